@@ -1,0 +1,23 @@
+"""Verified benchmarks of table-batched embedding kernels under variable batch sizes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from embbench.errors import UserError
+
+if TYPE_CHECKING:
+    from embbench.params.stats import batch_size_stats
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "__version__", "batch_size_stats"]
+
+# Loaded on first use, so that importing embbench does not import torch.
+_HOMES = {
+    "batch_size_stats": "embbench.params.stats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'embbench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from embbench.cli.main import main
+
+main()

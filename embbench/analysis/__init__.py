@@ -1,0 +1,1 @@
+"""Summaries, intervals, verdicts and trends. No I/O."""

@@ -1,0 +1,85 @@
+"""A case's headline figures and warnings, from its raw samples.
+
+One process's samples are not independent, so each process counts once, by its median.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+
+from embbench.report.records import Case, GpuActivity, Interval, Report
+
+_CONFIDENCE = 0.95
+_NOISY_SPREAD = 1.25
+_DRIFT = 1.1
+_LAUNCH_BOUND_SHARE = 0.8
+
+
+def summarise(report: Report) -> Report:
+    return replace(report, cases=[summarise_case(case) if case.status == "ok" else case for case in report.cases])
+
+
+def process_medians(case: Case) -> list[float]:
+    return [median(samples) for samples in case.samples_us]
+
+
+def summarise_case(case: Case) -> Case:
+    medians = process_medians(case)
+    median_us = round(median(medians), 4)
+    host_medians = [median(activity.host_us) for activity in case.gpu_activity]
+    case = replace(
+        case,
+        median_us=median_us,
+        interval=median_interval(medians),
+        host_median_us=median(host_medians) if host_medians else None,
+        lookups_per_s=None if case.lookups is None else case.lookups / median_us * 1e6,
+        gb_per_s=case.bytes.total / median_us / 1000 if case.bytes else None,
+        unique_gb_per_s=case.bytes.unique_total / median_us / 1000 if case.bytes else None,
+    )
+    return replace(case, warnings=list(dict.fromkeys([*case.warnings, *_warnings(case, median_us)])))
+
+
+def median_interval(medians: Sequence[float]) -> Interval | None:
+    """The narrowest pair of order statistics that holds the true median with 95% confidence, or else the widest.
+
+    It assumes nothing about the distribution. Five processes give their range, at 94%.
+    """
+    ordered, count = sorted(medians), len(medians)
+    if count < 2:
+        return None
+    trimmed, ways, outside = 0, 1, 1  # `outside` of the 2^count outcomes put the median below the interval
+    while True:
+        ways = ways * (count - trimmed) // (trimmed + 1)
+        if 1 - 2 * (outside + ways) / 2**count < _CONFIDENCE:
+            break
+        trimmed, outside = trimmed + 1, outside + ways
+    return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), 1 - 2 * outside / 2**count)
+
+
+def _warnings(case: Case, median_us: float) -> Iterator[str]:
+    if case.interval is None:
+        yield "one process gives no interval; use --processes 5"
+    elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
+        yield f"noisy: the interval's ends are {spread:.2f}x apart; use more --processes or a quieter machine"
+    if drift := _drift(case.samples_us):
+        yield f"samples still drifted by {drift - 1:+.0%} within a process; raise --time"
+    if case.host_median_us and case.host_median_us >= _LAUNCH_BOUND_SHARE * median_us:
+        yield "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+    yield from _throttling(case.gpu_activity)
+
+
+def _drift(processes: Sequence[Sequence[float]]) -> float | None:
+    """The last third of the samples over the first, where that is large and every process agrees on its direction."""
+    ratios = [median(one[-(len(one) // 3) :]) / median(one[: len(one) // 3]) for one in processes if len(one) >= 9]
+    if not ratios or min(ratios) <= 1 <= max(ratios):
+        return None
+    return None if 1 / _DRIFT < median(ratios) < _DRIFT else median(ratios)
+
+
+def _throttling(processes: Sequence[GpuActivity]) -> Iterator[str]:
+    if processes and not any(process.clock_mhz for process in processes):
+        yield "NVML did not answer, so the GPU's clock and throttling were not watched"
+    if throttled := sum(len(process.throttled_samples) for process in processes):
+        reasons = ", ".join(sorted({reason for process in processes for reason in process.throttle_reasons}))
+        total = sum(len(process.host_us) for process in processes)
+        yield f"the GPU was throttled ({reasons}) in {throttled:,} of {total:,} samples; they are kept"

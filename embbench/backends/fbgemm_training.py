@@ -1,0 +1,80 @@
+"""FBGEMM's stock training module, unpatched and with its own defaults."""
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+
+from embbench.backends.fbgemm_limits import training_limit
+from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
+from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.workload.spec import Workload
+
+_OPTIMIZERS = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": EmbOptimType.ADAM,
+}
+
+
+def build_module(workload: Workload, device: torch.device) -> Any:
+    on_cpu = device.type == "cpu"
+    place = (EmbeddingLocation.HOST, ComputeDevice.CPU) if on_cpu else (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+    return SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
+        feature_table_map=list(workload.feature_tables),
+        weights_precision=SparseType(workload.weights_dtype),
+        output_dtype=SparseType(workload.output_dtype),
+        pooling_mode=PoolingMode[workload.pooling.upper()],
+        optimizer=_OPTIMIZERS[workload.optimizer],
+        learning_rate=LEARNING_RATE,
+        eps=EPSILON,
+        beta1=ADAM_BETAS[0],
+        beta2=ADAM_BETAS[1],
+        embedding_table_index_type=TORCH_DTYPES[workload.index_dtype],
+        embedding_table_offset_type=TORCH_DTYPES[workload.index_dtype],
+        device=device,
+    )
+
+
+class FbgemmTraining(Backend):
+    @classmethod
+    def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
+        return build_limit(device) or training_limit(workload, device.type, phase)
+
+    def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
+        super().__init__(workload, tables, device)
+        self._module = build_module(workload, device)
+        self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
+        for table, weights in enumerate(self._weights):
+            tables.fill(table, weights)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        output: torch.Tensor = self._module(
+            batch.indices,
+            batch.offsets,
+            batch.per_sample_weights,
+            batch_size_per_feature_per_rank=batch.batch_size_per_feature_per_rank,
+        )
+        return output
+
+    def start_training(self) -> None:
+        # The module counts every forward call as one of Adam's steps.
+        if self.workload.optimizer == "adam":
+            self._module.set_optimizer_step(0)
+
+    def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
+        output.backward(gradient)
+
+    def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
+        return self._weights[table][rows]
+
+
+def build_limit(device: torch.device) -> str | None:
+    import fbgemm_gpu
+
+    if device.type == "cuda" and getattr(fbgemm_gpu, "__variant__", None) == "cpu":
+        return "the installed FBGEMM is the CPU build; `embbench doctor` gives the command that replaces it"
+    return None

@@ -1,0 +1,72 @@
+"""What a backend is given and what it must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.workload.batches import HostBatch
+from embbench.workload.spec import Workload
+
+# Large enough that one step shows in a 16-bit weight. None of these affects the time.
+LEARNING_RATE = 0.5
+EPSILON = 1e-8
+ADAM_BETAS = (0.9, 0.999)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One call's input, in the order feature, rank, sample. The tensors are on the device, and are read-only."""
+
+    indices: torch.Tensor
+    offsets: torch.Tensor  # one entry per bag, and the end
+    per_sample_weights: torch.Tensor | None
+    batch_size_per_feature_per_rank: list[list[int]]
+    offset_per_feature: list[int]  # where each feature starts in `indices`, and the end, as a KeyedJaggedTensor has it
+
+
+def to_device(workload: Workload, batch: HostBatch, device: torch.device) -> Batch:
+    index_dtype = TORCH_DTYPES[workload.index_dtype]
+    return Batch(
+        torch.from_numpy(batch.indices).to(device, index_dtype),
+        torch.from_numpy(batch.offsets).to(device, index_dtype),
+        None if batch.weights is None else torch.from_numpy(batch.weights).to(device),
+        batch.matrix.tolist(),
+        batch.index_starts.tolist(),
+    )
+
+
+class Backend(ABC):
+    """One implementation of the lookup. `forward` is all that a subclass must have."""
+
+    @classmethod
+    def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
+        """Why this case cannot run, or None. Asked before anything is allocated."""
+        return None
+
+    def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
+        """Allocate, and load the rows from `tables`. Not timed."""
+        self.workload = workload
+        self.device = device
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """The output, in the workload's layout and output dtype. Keep nothing about a batch for the next call."""
+
+    def start_training(self) -> None:
+        """Called once, before the first training step. Not timed."""
+
+    def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Update the rows by one optimizer step, given `forward`'s output and its gradient."""
+        raise NotImplementedError
+
+    def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
+        """The present values of some rows, so that `backward` can be verified."""
+        raise NotImplementedError
+
+
+def decline(backend: type[Backend], workload: Workload, device: torch.device, phase: str) -> str | None:
+    if phase == "backward" and backend.backward is Backend.backward:
+        return "this backend is forward only"
+    return backend.unsupported(workload, device, phase)

@@ -1,0 +1,162 @@
+"""The lookup in plain PyTorch.
+
+Tables of one dim share a tensor, so that all their features take a single embedding_bag call. Backward sums each
+distinct row's gradient with a second embedding_bag, over the transposed lookups, and never makes a dense gradient.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch.nn.functional import embedding_bag
+
+from embbench.backends.protocol import Backend, Batch
+from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.backends.torch_optimizer import SparseOptimizer
+from embbench.workload.batches import starts_of
+from embbench.workload.draws import Ints
+from embbench.workload.layout import block_starts
+from embbench.workload.spec import Workload
+
+
+@dataclass(frozen=True)
+class _Lookups:
+    """One group's share of a batch."""
+
+    rows: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
+
+
+class _Group:
+    """The tables of one dim, and the features that read them."""
+
+    def __init__(self, workload: Workload, tables: Tables, device: torch.device, dim: int) -> None:
+        members = [table for table in range(workload.tables) if workload.dim[table] == dim]
+        starts = list(accumulate((workload.rows[table] for table in members), initial=0))
+        self.dim = dim
+        self.first_row = dict(zip(members, starts, strict=False))
+        self.features = [feature for feature, table in enumerate(workload.feature_tables) if table in self.first_row]
+        self.weights = torch.empty(starts[-1], dim, dtype=TORCH_DTYPES[workload.weights_dtype], device=device)
+        for table, start in self.first_row.items():
+            tables.fill(table, self.weights[start : start + workload.rows[table]])
+        self._shifts = [self.first_row[workload.feature_tables[feature]] for feature in self.features]
+        self._is_whole_batch = len(self.features) == workload.features
+
+    def select(self, batch: Batch, bag_starts: list[int]) -> _Lookups:
+        starts = batch.offset_per_feature
+        spans = [slice(starts[feature], starts[feature + 1]) for feature in self.features]
+        rows = self._shifted(batch.indices, spans, self._shifts)
+        if self._is_whole_batch:
+            return _Lookups(rows, batch.offsets, batch.per_sample_weights)
+        # Each feature's offsets move to where its indices now start; the last one brings the closing offset.
+        new_starts = accumulate((span.stop - span.start for span in spans), initial=0)
+        moves = [start - span.start for span, start in zip(spans, new_starts, strict=False)]
+        bags = [slice(bag_starts[f], bag_starts[f + 1] + (f == self.features[-1])) for f in self.features]
+        weights = batch.per_sample_weights
+        return _Lookups(
+            rows,
+            self._shifted(batch.offsets, bags, moves),
+            None if weights is None else torch.cat([weights[span] for span in spans]),
+        )
+
+    @staticmethod
+    def _shifted(values: torch.Tensor, spans: list[slice], shifts: list[int]) -> torch.Tensor:
+        """The spans one after another, each plus its shift."""
+        sizes = [span.stop - span.start for span in spans]
+        if values.device.type == "cpu":  # where a call is cheap and repeat_interleave is not
+            shifted = values.new_empty(sum(sizes))
+            for span, shift, out in zip(spans, shifts, shifted.split(sizes), strict=True):
+                torch.add(values[span], shift, out=out)
+            return shifted
+        if sum(sizes) != len(values):
+            values = torch.cat([values[span] for span in spans])
+        return values + _repeat(np.array(shifts), np.array(sizes), values.device).to(values.dtype)
+
+
+def _repeat(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(np.repeat(values, counts))
+    both = torch.from_numpy(np.stack([values, counts])).to(device, non_blocking=True)
+    return both[0].repeat_interleave(both[1], output_size=int(counts.sum()))  # a known size spares a sync
+
+
+class TorchBag(Backend):
+    @classmethod
+    def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
+        if workload.index_dtype == "int32" and sum(workload.rows) > 2**31:
+            return "int32 indices cannot address tables of more than 2^31 rows in all"
+        return None
+
+    def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
+        super().__init__(workload, tables, device)
+        self._groups = {dim: _Group(workload, tables, device, dim) for dim in dict.fromkeys(workload.dim)}
+        self._dims = np.array(workload.feature_dims)
+        self._order = np.array([feature for group in self._groups.values() for feature in group.features])
+        self._unit = math.gcd(*self._groups)  # outputs are reordered in runs of this many elements
+        self._in_order = workload.ranks == 1 and bool((np.diff(self._order) > 0).all())
+        self._output_dtype = TORCH_DTYPES[workload.output_dtype]
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        matrix, lookups = self._split(batch)
+        pooled = [self._pool(group, part) for group, part in zip(self._groups.values(), lookups, strict=True)]
+        grouped = pooled[0].view(-1) if len(pooled) == 1 else torch.cat([part.view(-1) for part in pooled])
+        return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
+
+    def _split(self, batch: Batch) -> tuple[Ints, list[_Lookups]]:
+        matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
+        bag_starts = starts_of(matrix.sum(axis=1)).tolist()
+        return matrix, [group.select(batch, bag_starts) for group in self._groups.values()]
+
+    def _pool(self, group: _Group, part: _Lookups) -> torch.Tensor:
+        mode, weights = self.workload.pooling, None
+        if part.weights is not None:  # embedding_bag takes weights only for a sum
+            mode, weights = "sum", part.weights.to(group.weights.dtype)
+        pooled = embedding_bag(
+            part.rows, group.weights, part.offsets, mode=mode, per_sample_weights=weights, include_last_offset=True
+        )
+        return pooled if mode == self.workload.pooling else _over_lengths(pooled, part.offsets)
+
+    def _reorder(self, flat: torch.Tensor, matrix: Ints, *, to_rank_major: bool) -> torch.Tensor:
+        """Move blocks between the groups' order (group, feature, rank) and the output's (rank, feature)."""
+        if self._in_order:
+            return flat
+        sizes = matrix * (self._dims // self._unit)[:, None]
+        grouped = np.empty_like(sizes)
+        grouped[self._order] = starts_of(sizes[self._order].ravel())[:-1].reshape(sizes.shape)
+        moves = grouped - block_starts(matrix, self._dims // self._unit)
+        moves, sizes = (moves.T, sizes.T) if to_rank_major else (-moves[self._order], sizes[self._order])
+        sources = _repeat(moves.ravel(), sizes.ravel(), self.device)
+        sources += torch.arange(len(sources), device=self.device)
+        return flat.view(-1, self._unit).index_select(0, sources).view(-1)
+
+    def start_training(self) -> None:
+        self._optimizers = [SparseOptimizer(self.workload.optimizer, group.weights) for group in self._groups.values()]
+
+    def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
+        matrix, lookups = self._split(batch)
+        sizes = [(len(part.offsets) - 1) * dim for dim, part in zip(self._groups, lookups, strict=True)]
+        gradients = self._reorder(gradient, matrix, to_rank_major=False).float().split(sizes)
+        for dim, part, per_bag, optimizer in zip(self._groups, lookups, gradients, self._optimizers, strict=True):
+            optimizer.step(*self._row_gradients(part, per_bag.view(-1, dim)))
+
+    def _row_gradients(self, part: _Lookups, per_bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.workload.pooling == "mean":
+            per_bag = _over_lengths(per_bag, part.offsets)
+        bags = torch.repeat_interleave(part.offsets.diff().long(), output_size=len(part.rows))
+        rows, order = part.rows.sort()
+        unique, counts = rows.unique_consecutive(return_counts=True)
+        weights = None if part.weights is None else part.weights.index_select(0, order)
+        starts = counts.cumsum(0) - counts
+        summed = embedding_bag(bags.index_select(0, order), per_bag, starts, mode="sum", per_sample_weights=weights)
+        return unique.long(), summed
+
+    def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
+        group = self._groups[self.workload.dim[table]]
+        return group.weights.index_select(0, rows + group.first_row[table])
+
+
+def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return per_bag.float() / offsets.diff().clamp(min=1).unsqueeze(1)

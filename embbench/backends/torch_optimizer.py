@@ -1,0 +1,41 @@
+"""FBGEMM's optimizer steps in plain PyTorch, applied only to the rows that were looked up."""
+
+import torch
+
+from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE
+
+
+class SparseOptimizer:
+    def __init__(self, name: str, weights: torch.Tensor) -> None:
+        self._name = name
+        self._weights = weights
+        self._steps = 0
+        moments = {"sgd": 0, "rowwise-adagrad": 1, "adam": 2}[name]
+        self._state = torch.zeros(
+            moments, len(weights), weights.shape[1] if name == "adam" else 1, device=weights.device
+        ).unbind()
+
+    def step(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
+        """`rows` are distinct. `gradient` is their float32 gradient, and is overwritten."""
+        self._steps += 1
+        if self._name == "rowwise-adagrad":
+            gradient = self._adagrad(rows, gradient)
+        elif self._name == "adam":
+            gradient = self._adam(rows, gradient)
+        moved = self._weights.index_select(0, rows).float().sub_(gradient, alpha=LEARNING_RATE)
+        self._weights.index_copy_(0, rows, moved.to(self._weights.dtype))
+
+    def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        squares = self._state[0].index_select(0, rows).addcmul_(norms, norms, value=1 / gradient.shape[1])
+        self._state[0].index_copy_(0, rows, squares)
+        return gradient.div_(squares.sqrt_().add_(EPSILON))
+
+    def _adam(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        beta1, beta2 = ADAM_BETAS
+        first = self._state[0].index_select(0, rows).lerp_(gradient, 1 - beta1)
+        second = self._state[1].index_select(0, rows).lerp_(gradient.square_(), 1 - beta2)
+        self._state[0].index_copy_(0, rows, first)
+        self._state[1].index_copy_(0, rows, second)
+        divisor = second.div_(1 - beta2**self._steps).sqrt_().add_(EPSILON)
+        return first.div_(1 - beta1**self._steps).div_(divisor)

@@ -1,0 +1,23 @@
+import click
+
+from embbench.backends.registry import known_backends
+from embbench.cli import options
+from embbench.cli.output import Printable, emit
+from embbench.render.blocks import Block, Text
+from embbench.workload.presets import PRESETS
+
+
+@click.command("list")
+@options.format_option()
+def command(output_format: str) -> None:
+    """List the presets and backends."""
+    kinds = {
+        "presets": {name: preset.description for name, preset in PRESETS.items()},
+        "backends": {name: entry.description for name, entry in known_backends().items()},
+    }
+    data = {kind: [{"name": n, "description": text} for n, text in items.items()] for kind, items in kinds.items()}
+    blocks: list[Block] = []
+    for kind, items in kinds.items():
+        blocks += [Text(kind.title(), "strong"), *(Text(f"  {name}: {text}") for name, text in items.items())]
+    rows = [{"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items]
+    emit(Printable(data, lambda: blocks, lambda: rows), output_format)

@@ -1,0 +1,72 @@
+"""The entry point: finds a command, and turns what it raises into an exit code."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from embbench import __version__
+from embbench.cli.exits import BAD_INPUT, INTERRUPTED
+from embbench.errors import UserError, suggestion
+
+# Summaries live here so that --help imports no command.
+_COMMANDS = {
+    "run": "Verify and time kernels, print tables and save a report.",
+    "params": "Statistics of a workload's batch sizes and bags; allocates no tables.",
+    "show": "Print a stored report again, in any format.",
+    "list": "List the presets and backends.",
+    "doctor": "Check the installation, and give the command that mends it.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            raise UserError(f"{cmd_name!r} is not a command. {suggestion(cmd_name, _COMMANDS)}")
+        command: click.Command = import_module(f"embbench.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="embbench")
+def cli() -> None:
+    """Benchmark table-batched embedding kernels under a batch size for every feature and rank."""
+
+
+def invoke(arguments: list[str]) -> int:
+    try:
+        code: int | None = cli.main(arguments, prog_name="embbench", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return BAD_INPUT
+    except (click.ClickException, UserError) as error:
+        from embbench.render.blocks import printable
+
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        click.echo(f"Error: {printable(message)}", err=True)
+        return BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return INTERRUPTED
+    return code or 0
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, and its idle threads spin
+    for name in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(name) is signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(name, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(invoke(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""The worker process: verifying, clocks and sampling."""

@@ -1,0 +1,87 @@
+"""One backend on one workload, inside a worker: build it, verify a phase, time it."""
+
+from functools import partial
+
+import torch
+
+from embbench.backends.protocol import to_device
+from embbench.backends.reference import Reference, Step
+from embbench.backends.tables import Tables
+from embbench.measure import devices
+from embbench.measure.clock import Call
+from embbench.measure.sampling import Sampler
+from embbench.measure.survey import load_backend
+from embbench.measure.verify import Gradients, WrongResultError, check_output, check_rows
+from embbench.report.messages import Job, Measurement
+from embbench.workload.batches import draw_batches, inputs_sha256
+from embbench.workload.layout import OutputLayout
+
+_MIN_STEPS = 2  # the first step of Adagrad or Adam says nothing about a gradient's size
+
+
+class Bench:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._workload = workload = job.workload
+        backend = load_backend(job.target)
+        self._device = device = devices.enter(job.settings)
+        self._clock = devices.clock_for(device, job.settings.cache)
+        self._memory_before = self._clock.memory_in_use()
+        self._host_batches = draw_batches(workload)
+        self._layouts = [OutputLayout(workload, batch) for batch in self._host_batches]
+        self._batches = [to_device(workload, batch, device) for batch in self._host_batches]
+        tables = Tables(workload, device)
+        self._reference = Reference(workload, tables, device)
+        self._backend = backend(workload, tables, device)
+
+    def verify(self, phase: str, process: int) -> None:
+        """Check a phase and make it the one to time. The first process checks every batch, the others one each."""
+        everything = list(range(len(self._batches)))
+        chosen = everything if process == 0 else [process % len(everything)]
+        # On a CPU the kernel and the reference read the same memory.
+        fingerprint = partial(inputs_sha256, self._workload, self._host_batches)
+        before = fingerprint()
+        if phase == "forward":
+            for batch in chosen:
+                self._check_output(batch, self._backend.forward(self._batches[batch]))
+        else:
+            self._verify_training(chosen if len(chosen) >= _MIN_STEPS else chosen * _MIN_STEPS)
+        if fingerprint() != before:
+            raise WrongResultError("the backend changed its inputs")
+        prepare = self._prepare_forward if phase == "forward" else self._prepare_backward
+        self._sampler = Sampler(self._clock, prepare, len(self._batches))
+        self._clock.reset_peak_memory()
+
+    def _check_output(self, batch: int, output: torch.Tensor) -> None:
+        check_output(self._workload, self._reference, self._host_batches[batch], output)
+
+    def _verify_training(self, batches: list[int]) -> None:
+        self._gradients = Gradients(self._workload, self._layouts, self._device, len(batches))
+        self._backend.start_training()
+        steps = []
+        for number, batch in enumerate(batches):
+            gradient = self._gradients.window(self._layouts[batch], number)
+            output = self._backend.forward(self._batches[batch])
+            if number == 0 and "forward" not in self._job.phases:
+                self._check_output(batch, output)
+            self._backend.backward(self._batches[batch], output, gradient.clone())
+            steps.append(Step(self._host_batches[batch], self._layouts[batch], gradient))
+        check_rows(self._workload, self._reference, steps, self._backend)
+
+    def _prepare_forward(self, batch: int) -> Call:
+        return partial(self._backend.forward, self._batches[batch])
+
+    def _prepare_backward(self, batch: int) -> Call:
+        output = self._backend.forward(self._batches[batch])
+        if batch == 0:
+            self._gradients.reverse()
+        gradient = self._gradients.window(self._layouts[batch])
+        return partial(self._backend.backward, self._batches[batch], output, gradient)
+
+    def measure(self) -> Measurement:
+        self._sampler.run(self._job.settings.time_s)
+        return self.measurement()
+
+    def measurement(self) -> Measurement:
+        peak = self._clock.peak_memory()
+        return self._sampler.measurement(None if peak is None else max(0, peak - self._memory_before))

@@ -1,0 +1,28 @@
+"""What the sampler needs from a device's clock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    elapsed_us: float
+    host_us: float | None = None
+    clock_mhz: int | None = None
+    throttle_reasons: tuple[str, ...] = ()
+
+
+class Clock(Protocol):
+    def time(self, call: Call) -> Sample: ...
+
+    def probes(self) -> dict[str, float]:
+        """Microseconds for fixed control work that uses none of the libraries under test."""
+
+    def memory_in_use(self) -> int: ...
+
+    def reset_peak_memory(self) -> None: ...
+
+    def peak_memory(self) -> int | None: ...

@@ -1,0 +1,55 @@
+"""What is learnt in a worker before any table is allocated."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+import torch
+
+from embbench.backends.protocol import Backend, decline
+from embbench.errors import UserError
+from embbench.measure.devices import loaded_versions
+from embbench.params.reporter import report_params
+from embbench.report.messages import BackendSurvey, Description
+from embbench.report.records import PHASES, WorkloadRecord
+from embbench.workload.batches import HostBatch, draw_batches, inputs_sha256
+from embbench.workload.reuse import count_unique
+from embbench.workload.spec import Workload
+from embbench.workload.traffic import Counts, count_traffic, mean_traffic
+
+
+def load_backend(target: str) -> type[Backend]:
+    module, _, name = target.partition(":")
+    found = getattr(import_module(module), name, None)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise UserError(f"--backend {target}: {module} has no subclass of embbench.Backend named {name!r}")
+    return found
+
+
+def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
+    backend = load_backend(target)
+    declined = {
+        (workload.name, phase): decline(backend, workload, torch.device(device), phase)
+        for workload in workloads
+        for phase in PHASES
+    }
+    return BackendSurvey(loaded_versions(), declined)
+
+
+def describe(workload: Workload) -> Description:
+    batches = draw_batches(workload)
+    params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
+    counts = [count_batch(workload, batch) for batch in batches]
+    return Description(
+        WorkloadRecord(workload.to_spec(), inputs_sha256(workload, batches), params),
+        lookups=sum(len(batch.indices) for batch in batches) / len(batches),
+        traffic={phase: mean_traffic([count_traffic(workload, one, phase) for one in counts]) for phase in PHASES},
+    )
+
+
+def count_batch(workload: Workload, batch: HostBatch) -> Counts:
+    indices = [batch.indices[batch.span_of(feature)] for feature in range(workload.features)]
+    unique = [
+        count_unique((indices[f] for f in features), sum(len(indices[f]) for f in features), rows)
+        for rows, features in zip(workload.rows, workload.features_by_table(), strict=True)
+    ]
+    return Counts(batch.matrix.sum(axis=1).tolist(), [len(part) for part in indices], unique)

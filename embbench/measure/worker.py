@@ -1,0 +1,49 @@
+"""A worker process: answers the runner's calls until the connection closes."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from embbench.errors import UserError
+from embbench.measure import devices, survey
+from embbench.measure.bench import Bench
+from embbench.measure.verify import WrongResultError
+from embbench.report.messages import Failure
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "find_device": devices.find_device,
+    "survey_backend": survey.survey_backend,
+    "describe": survey.describe,
+}
+
+
+def serve(connection: Connection) -> None:
+    """A call names one of the functions above, or "open", or then a method of the opened Bench."""
+    with suppress(OSError):  # if memory runs out, the kernel should take this process and not the run
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    bench = None
+    while True:
+        name, arguments = connection.recv()
+        try:
+            if name == "open":
+                bench, answer = Bench(*arguments), None
+            else:
+                answer = (_FUNCTIONS.get(name) or getattr(bench, name))(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            answer = failure_of(error)
+        connection.send(answer)
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, UserError):
+        return Failure(str(error), is_users_mistake=True)
+    if isinstance(error, WrongResultError):
+        return Failure(f"wrong result: {error}")
+    message = " ".join(str(error).split())[:500]
+    if isinstance(error, MemoryError) or "out of memory" in message or "can't allocate memory" in message:
+        return Failure(f"ran out of memory: {message}")
+    return Failure(f"{type(error).__name__}: {message}")

@@ -1,0 +1,1 @@
+"""Turns results into text and pages, and decides nothing."""

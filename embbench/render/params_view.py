@@ -1,0 +1,103 @@
+"""The params reporter's findings as blocks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from embbench.render.blocks import Block, Column, Grid, Table, Text, label_column
+from embbench.units import counted, size
+from embbench.workload.summary import Params, Stats
+
+_GRID_ROWS, _GRID_COLUMNS = 32, 8
+_LISTED_FEATURES, _LISTED_RANKS = 40, 16
+_STATS_COLUMNS = [Column("mean"), Column("std"), Column("min"), Column("max"), Column("total")]
+
+
+def params_overview(name: str, params: Params) -> list[Block]:
+    shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
+    notes = [
+        f"Padding waste {params.padding_waste:.1%} (empty bags, were every feature padded to the largest). "
+        f"Rank imbalance {params.rank_imbalance:.2f} (largest rank over the mean)."
+    ]
+    if len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
+        notes.append(
+            f"This is the first batch; all {len(params.per_batch)} hold {min(totals):,} to {max(totals):,} bags."
+        )
+    overall = Table(
+        f"Workload {name}: {shape}, {counted(params.tables, 'table')} of {size(params.table_bytes)} in all",
+        [label_column(""), *_STATS_COLUMNS],
+        [["batch size", *_stats(params.batch_size)], ["bag size", *_stats(params.bag_size)]],
+        notes,
+    )
+    return [overall, _grid(params)]
+
+
+def params_view(name: str, params: Params) -> list[Block]:
+    return [*params_overview(name, params), _features(params), _ranks(params)]
+
+
+def _stats(stats: Stats, decimals: int = 4) -> list[str]:
+    moments = [f"{value:,.{decimals}f}" for value in (stats.mean, stats.std)]
+    return [*moments, f"{stats.min:,}", f"{stats.max:,}", f"{stats.total:,}"]
+
+
+def _grid(params: Params) -> Grid:
+    matrix = params.batch_size_per_feature_per_rank
+    rows, columns = _bins(params.features, _GRID_ROWS), _bins(params.ranks, _GRID_COLUMNS)
+    means = [
+        [
+            sum(sum(matrix[f][ranks.start : ranks.stop]) for f in features) / len(features) / len(ranks)
+            for ranks in columns
+        ]
+        for features in rows
+    ]
+    is_summary = len(rows) < params.features or len(columns) < params.ranks
+    return Grid(
+        "Batch size by feature and rank",
+        [params.per_feature[one.start].name if len(one) == 1 else f"f{one.start}-{one[-1]}" for one in rows],
+        [f"r{one.start}" if len(one) == 1 else f"r{one.start}-{one[-1]}" for one in columns],
+        means,
+        ["Each cell is the mean of a block; --format json has the whole matrix."] if is_summary else [],
+    )
+
+
+def _bins(count: int, most: int) -> list[range]:
+    bins = min(count, most)
+    return [range(start, stop) for start, stop in pairwise(count * number // bins for number in range(bins + 1))]
+
+
+def largest(weights: Sequence[float], most: int) -> list[int]:
+    """The positions of the largest few, in their own order."""
+    return sorted(sorted(range(len(weights)), key=lambda number: -weights[number])[:most])
+
+
+def _features(params: Params) -> Table:
+    shown = [params.per_feature[n] for n in largest([f.indices for f in params.per_feature], _LISTED_FEATURES)]
+    columns = [label_column("feature"), Column("table", expendable=4), Column("rows", expendable=2)]
+    columns += [Column("dim", expendable=3), Column("batch mean"), Column("std"), Column("min", expendable=5)]
+    columns += [Column("max", expendable=5), Column("total"), Column("bag mean"), Column("bag std", expendable=1)]
+    rows: list[list[str | Text]] = [
+        [
+            feature.name,
+            *(f"{count:,}" for count in (feature.table, feature.rows, feature.dim)),
+            *_stats(feature.batch_size, 2),
+            *_stats(feature.bag_size, 2)[:2],
+            *(f"{count:,}" for count in (feature.indices, feature.unique_rows)),
+        ]
+        for feature in shown
+    ]
+    notes = _cut_note(len(shown), params.features, "features with the most indices")
+    return Table("Per feature", [*columns, Column("indices"), Column("unique rows")], rows, notes)
+
+
+def _ranks(params: Params) -> Table:
+    shown = largest([rank.batch_size.total for rank in params.per_rank], _LISTED_RANKS)
+    return Table(
+        "Batch size per rank",
+        [label_column("rank"), *_STATS_COLUMNS],
+        [[f"r{rank}", *_stats(params.per_rank[rank].batch_size, 2)] for rank in shown],
+        _cut_note(len(shown), params.ranks, "ranks with the most bags"),
+    )
+
+
+def _cut_note(shown: int, count: int, which: str) -> list[str]:
+    return [f"The {shown} {which}, of {count:,}; --format json has them all."] if shown < count else []

@@ -1,0 +1,54 @@
+"""Rows as CSV that is safe to open in a spreadsheet."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from embbench.render.blocks import printable
+from embbench.report.records import Case, Report
+from embbench.workload.summary import Params
+
+Row = dict[str, Any]
+_CASE_COLUMNS = ("id", "workload", "backend", "phase", "status", "reason", "median_us")
+_RATE_COLUMNS = ("host_median_us", "lookups", "lookups_per_s", "gb_per_s", "unique_gb_per_s", "peak_memory_bytes")
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    import pandas  # slow to import, and needed by no other format
+
+    cells = [{name: _inert(value) for name, value in row.items()} for row in rows]
+    return pandas.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def _inert(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    if not isinstance(value, str):
+        return value
+    value = printable(value)
+    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def report_rows(report: Report) -> list[Row]:
+    commit = report.environment.git.commit if report.environment.git else None
+    return [_case_row(case) | {"device": report.environment.device, "commit": commit} for case in report.cases]
+
+
+def _case_row(case: Case) -> Row:
+    return {
+        **{name: getattr(case, name) for name in _CASE_COLUMNS},
+        **{name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")},
+        "processes": len(case.samples_us),
+        **{name: getattr(case, name) for name in _RATE_COLUMNS},
+        **{f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")},
+        "warnings": "; ".join(case.warnings),
+    }
+
+
+def params_rows(params: Params) -> list[Row]:
+    rows = []
+    for feature in params.per_feature:
+        row: Row = {}
+        for name, value in asdict(feature).items():
+            row |= {f"{name}_{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        rows.append(row)
+    return rows

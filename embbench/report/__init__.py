@@ -1,0 +1,1 @@
+"""The report's records, reading and atomic writing."""

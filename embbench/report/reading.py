@@ -1,0 +1,75 @@
+"""Opens stored reports, and says what is wrong with a file that is not one."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from embbench.errors import UserError, blaming
+from embbench.report.records import FORMAT, VERSION, Case, Report
+from embbench.textfile import read_text
+
+_MAX_REPORT_BYTES = 2**31
+
+
+class _Header(msgspec.Struct):
+    format: Any = None
+    version: Any = None
+
+
+def read_report(path: Path) -> Report:
+    with blaming(path):
+        return decode_report(read_text(path, _MAX_REPORT_BYTES))
+
+
+def decode_report(text: str) -> Report:
+    _check_header(text)
+    try:
+        report = msgspec.json.decode(text, type=Report)
+    except msgspec.ValidationError as error:
+        raise UserError(f"the report is damaged: {error}") from None
+    if len({case.id for case in report.cases}) < len(report.cases):
+        raise UserError("the report is damaged: two cases have the same id")
+    for case in report.cases:
+        _check_case(case, report)
+    return report
+
+
+def _check_header(text: str) -> None:
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except msgspec.ValidationError:
+        header = _Header()
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(_why_not_json(text, error)) from None
+    if header.format != FORMAT:
+        raise UserError(f'not an embbench report (it lacks "format": "{FORMAT}")')
+    if type(header.version) is not int or header.version < 1:
+        raise UserError(f"the report is damaged: its version is {header.version!r}")
+    if header.version > VERSION:
+        raise UserError(f"format version {header.version} is newer than this embbench reads ({VERSION}); upgrade it")
+
+
+def _why_not_json(text: str, error: Exception) -> str:
+    if not text.strip():
+        return "the file is empty"
+    if "truncated" in str(error):
+        return "the file is cut off before the end of its JSON"
+    if FORMAT in text and ("NaN" in text or "Infinity" in text):
+        return "it holds NaN or Infinity, which no measured report does"
+    return f"not an embbench report ({error})"
+
+
+def _check_case(case: Case, report: Report) -> None:
+    if case.workload not in report.workloads:
+        raise UserError(f"the report is damaged: case {case.id} names a workload that it does not hold")
+    if case.status != "ok":
+        return
+    if not case.samples_us or not all(case.samples_us) or case.median_us is None or case.median_us <= 0:
+        raise UserError(f"the report is damaged: case {case.id} is ok but has no samples or no median")
+    if any(min(times, default=1) <= 0 for times in (*case.samples_us, *case.probes_us.values())):
+        raise UserError(f"the report is damaged: case {case.id} has a time that is not positive")
+
+
+def report_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Report)}

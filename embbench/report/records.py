@@ -1,0 +1,127 @@
+"""The report, as plain dataclasses. The JSON keys are these field names, so fields are added but never renamed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+from embbench.workload.summary import Params
+from embbench.workload.traffic import Traffic
+
+FORMAT: Final = "embbench.report"
+VERSION = 1
+PHASES = ("forward", "backward")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+    l2_bytes: int
+    multiprocessors: int
+    compute_capability: str
+    driver: str | None = None
+    max_clock_mhz: int | None = None
+    power_limit_w: float | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """`cores` and `memory_bytes` are what the run was allowed: in a container, its limits."""
+
+    cpu: str
+    architecture: str
+    cores: float
+    memory_bytes: int
+    gpu: Gpu | None = None
+
+
+@dataclass(frozen=True)
+class Git:
+    commit: str
+    dirty: bool
+    committed_at: int = 0  # Unix time
+    depth: int | None = None  # commits up to this one; unknown in a shallow clone
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: str
+    hardware: Hardware
+    threads: int
+    cache: str
+    versions: dict[str, str]
+    git: Git | None
+    switches: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a run measures. A report holds them with `device` and `cache` decided."""
+
+    device: str = "auto"
+    threads: int = 1
+    processes: int = 5
+    time_s: float = 0.2
+    cache: str = "auto"
+    timeout_s: float = 600.0
+
+
+@dataclass(frozen=True)
+class WorkloadRecord:
+    spec: dict[str, Any]
+    inputs_sha256: str
+    params: Params
+
+
+@dataclass(frozen=True)
+class Interval:
+    low_us: float
+    high_us: float
+    confidence: float
+
+
+@dataclass(frozen=True)
+class GpuActivity:
+    """What one process saw on a GPU, sample by sample. Clocks and reasons are empty without NVML."""
+
+    host_us: list[float]
+    clock_mhz: list[int]
+    throttled_samples: list[int]
+    throttle_reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload, backend and phase. Lists of samples, probes and GPU activity have an entry per process."""
+
+    id: str
+    workload: str
+    backend: str
+    phase: str
+    status: Literal["ok", "unsupported", "failed"]
+    reason: str | None = None
+    median_us: float | None = None
+    interval: Interval | None = None
+    host_median_us: float | None = None
+    lookups: float | None = None
+    lookups_per_s: float | None = None
+    gb_per_s: float | None = None
+    unique_gb_per_s: float | None = None
+    bytes: Traffic | None = None
+    peak_memory_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    probes_us: dict[str, list[float]] = field(default_factory=dict)
+    samples_us: list[list[float]] = field(default_factory=list)
+    gpu_activity: list[GpuActivity] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Report:
+    format: Literal["embbench.report"]
+    version: int
+    complete: bool
+    created: str
+    environment: Environment
+    settings: Settings
+    workloads: dict[str, WorkloadRecord]
+    cases: list[Case]
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Plans cases, starts and watches workers, and collects their results."""

@@ -1,0 +1,132 @@
+"""Decides the device, and which cases will run, before any table is allocated."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from embbench import __version__
+from embbench.errors import UserError
+from embbench.report.messages import BackendSurvey, Description, DeviceFacts, Job
+from embbench.report.records import FORMAT, VERSION, Environment, Report, Settings
+from embbench.runner import host, privacy
+from embbench.runner.git import checked_out
+from embbench.runner.installation import Installation, diagnose, installed_wheels
+from embbench.runner.memory import check_fits
+from embbench.runner.processes import Server, WorkerError
+from embbench.workload.spec import Workload
+
+_SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
+_FBGEMM_MODULE = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+
+
+@dataclass(frozen=True)
+class Request:
+    workloads: list[Workload]
+    backends: dict[str, str]  # name to module:Class
+    phases: tuple[str, ...]
+    settings: Settings
+    backends_were_named: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    blank: Report  # all but the cases
+    device: DeviceFacts
+    jobs: list[Job]  # with every phase asked for
+    declined: dict[str, str]  # reasons, by case id
+    descriptions: dict[str, Description]
+
+
+def make_plan(server: Server, request: Request) -> Plan:
+    device = find_device(server, request.settings.device)
+    cache = request.settings.cache
+    if cache == "auto":
+        cache = "cold" if device.gpu else "warm"
+    settings = replace(request.settings, device=device.device, cache=cache)
+    for workload in request.workloads:
+        check_fits(workload, trains="backward" in request.phases, gpu_free_bytes=device.free_bytes)
+    preload(server, request, device)
+    surveys, warnings = _survey_backends(server, request, device)
+    jobs = [
+        Job(workload, backend, request.backends[backend], request.phases, settings)
+        for workload in request.workloads
+        for backend in surveys
+    ]
+    reasons = {job.case_id(p): surveys[job.backend].declined[job.workload.name, p] for job in jobs for p in job.phases}
+    descriptions = {workload.name: _describe(server, workload, settings) for workload in request.workloads}
+    blank = Report(
+        FORMAT,
+        VERSION,
+        complete=False,
+        created=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        environment=_environment(settings, device, list(surveys.values())),
+        settings=settings,
+        workloads={name: description.record for name, description in descriptions.items()},
+        cases=[],
+        warnings=[privacy.scrub(warning) for warning in warnings + _crowding(settings)],
+    )
+    return Plan(blank, device, jobs, {case: reason for case, reason in reasons.items() if reason}, descriptions)
+
+
+def find_device(server: Server, wanted: str) -> DeviceFacts:
+    try:
+        facts: DeviceFacts = server.call(_SURVEY_TIMEOUT_S, "find_device", wanted)
+    except WorkerError as error:
+        raise UserError(f"--device {wanted}: {error}") from None
+    return facts
+
+
+def preload(server: Server, request: Request, device: DeviceFacts) -> None:
+    if device.gpu is None and set(request.backends) != {"torch"}:
+        server.preload([_FBGEMM_MODULE])
+
+
+def survey_backend(server: Server, target: str, workloads: list[Workload], device: DeviceFacts) -> BackendSurvey:
+    survey: BackendSurvey = server.call(_SURVEY_TIMEOUT_S, "survey_backend", target, workloads, device.device)
+    return survey
+
+
+def _survey_backends(
+    server: Server, request: Request, device: DeviceFacts
+) -> tuple[dict[str, BackendSurvey], list[str]]:
+    surveys, warnings = {}, []
+    for name, target in request.backends.items():
+        try:
+            surveys[name] = survey_backend(server, target, request.workloads, device)
+        except WorkerError as error:
+            trouble = _loading_trouble(name, str(error), device)
+            if request.backends_were_named:
+                cases = [(workload.name, phase) for workload in request.workloads for phase in request.phases]
+                surveys[name] = BackendSurvey({}, dict.fromkeys(cases, trouble))
+            else:
+                warnings.append(f"Going on without the {name} backend: {trouble}.")
+    return surveys, warnings
+
+
+def _loading_trouble(name: str, error: str, device: DeviceFacts) -> str:
+    if not name.startswith("fbgemm") or ":" in name:
+        return f"it does not load: {error}"
+    diagnosis = diagnose(Installation(device.versions["torch"], installed_wheels(), device.gpu is not None, error))
+    return f"{diagnosis.problem if diagnosis else error}; `embbench doctor` gives the command that mends it"
+
+
+def _describe(server: Server, workload: Workload, settings: Settings) -> Description:
+    try:
+        description: Description = server.call(max(settings.timeout_s, _SURVEY_TIMEOUT_S), "describe", workload)
+    except WorkerError as error:
+        raise UserError(f"cannot make the batches of workload {workload.name}: {error}") from None
+    return description
+
+
+def _environment(settings: Settings, device: DeviceFacts, surveys: list[BackendSurvey]) -> Environment:
+    versions = {"embbench": __version__} | device.versions
+    for survey in surveys:
+        versions |= survey.versions
+    hardware, commit = host.hardware(device.gpu), checked_out(Path.cwd())
+    return Environment(device.device, hardware, settings.threads, settings.cache, versions, commit, privacy.switches())
+
+
+def _crowding(settings: Settings) -> list[str]:
+    if settings.threads <= (cores := host.cores()):
+        return []
+    return [f"--threads {settings.threads} is more than the {cores:g} cores allowed here, so times include waiting."]

@@ -1,0 +1,194 @@
+"""Starts worker processes, calls them against a deadline, and says how they died."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from embbench.errors import UserError
+from embbench.report.messages import Failure
+from embbench.runner import host
+
+_BOOTSTRAP = Path(__file__).parents[1] / "measure" / "bootstrap.py"
+_SERVER_TIMEOUT_S = 300.0  # importing torch from a cold network disk
+
+
+class WorkerError(Exception):
+    """A worker raised, died or hung."""
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    return os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Server:
+    """A fork server. What it and its workers print goes to a log, or with `verbose` to stderr."""
+
+    def __init__(self, threads: int, *, verbose: bool = False, python: str = sys.executable) -> None:
+        self._command = [python, "-P", str(_BOOTSTRAP)]
+        self._environment = worker_environment(threads)
+        self._log = None if verbose else _scratch_file()
+        self._preloaded: list[str] = []
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*self._command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2 if self._log is None else self._log,
+                stderr=subprocess.STDOUT,
+                env=self._environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._stop()
+        if self._log is not None:
+            os.close(self._log)
+
+    def _stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._connection.close()
+        self._process.wait()
+
+    def preload(self, modules: list[str]) -> None:
+        try:
+            self._ask("preload", modules)
+            self._preloaded = modules
+        except (EOFError, OSError):  # the import crashed; let it cost only the workers that need it
+            self._stop()
+            self._start()
+
+    @contextmanager
+    def worker(self, timeout_s: float) -> Iterator["Worker"]:
+        ours, theirs = Pipe()
+        with ours:
+            with theirs:
+                worker = Worker(self, ours, self._fork(theirs), timeout_s)
+            try:
+                yield worker
+            finally:
+                worker.end()
+
+    def call(self, timeout_s: float, name: str, *arguments: Any) -> Any:
+        """One call in a worker of its own."""
+        with self.worker(timeout_s) as worker:
+            return worker.call(name, *arguments)
+
+    def _fork(self, channel: Connection) -> int:
+        for _ in range(2):
+            try:
+                pid: int = self._ask("fork", handle=channel.fileno())
+                return pid
+            except (EOFError, OSError):
+                last_words = self.last_words(0)
+                self._stop()
+                self._start()
+                if self._preloaded:
+                    self.preload(self._preloaded)
+        raise UserError(f"{self._command[0]} cannot start a worker: {last_words or 'it ended without a word'}")
+
+    def reap(self, pid: int) -> int | None:
+        try:
+            code: int = self._ask("reap", pid)
+        except (EOFError, OSError):
+            return None
+        return code
+
+    def _ask(self, name: str, *arguments: Any, handle: int | None = None) -> Any:
+        self._connection.send((name, arguments))
+        if handle is not None:
+            send_handle(self._connection, handle, self._process.pid)
+        if not self._connection.poll(_SERVER_TIMEOUT_S):
+            raise TimeoutError
+        return self._connection.recv()
+
+    def log_size(self) -> int:
+        return 0 if self._log is None else os.fstat(self._log).st_size
+
+    def last_words(self, since: int) -> str:
+        if self._log is None:
+            return ""
+        text = os.pread(self._log, 4096, max(since, self.log_size() - 4096)).decode(errors="replace")
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", text).strip().splitlines()
+        return lines[-1].strip()[:300] if lines else ""
+
+
+def _scratch_file() -> int:
+    """In memory where that can be, so that a full disk does not stop a run."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("embbench-log")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Worker:
+    def __init__(self, server: Server, connection: Connection, pid: int, timeout_s: float) -> None:
+        self._server = server
+        self._connection = connection
+        self._pid: int | None = pid
+        self._timeout_s = timeout_s
+        self._oom_kills = host.oom_kills()
+        self.restart_timeout()
+
+    def restart_timeout(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        self.send(name, *arguments)
+        return self.receive()
+
+    def send(self, name: str, *arguments: Any) -> None:
+        self._log_start = self._server.log_size()
+        with suppress(OSError):  # receive() tells how it died
+            self._connection.send((name, arguments))
+
+    def receive(self) -> Any:
+        try:
+            if not self._connection.poll(max(0.0, self._deadline - time.monotonic())):
+                raise WorkerError(f"timed out: the worker gave no result within --timeout {self._timeout_s:g} s")
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerError(self._cause_of_death()) from None
+        if isinstance(answer, Failure):
+            raise (UserError if answer.is_users_mistake else WorkerError)(answer.reason)
+        return answer
+
+    def end(self) -> int | None:
+        pid, self._pid = self._pid, None
+        return None if pid is None else self._server.reap(pid)
+
+    def _cause_of_death(self) -> str:
+        cause = describe_exit(self.end(), out_of_memory=host.oom_kills() > self._oom_kills)
+        last_words = self._server.last_words(self._log_start)
+        return f"the worker {cause}" + (f": {last_words}" if last_words else "")
+
+
+def describe_exit(code: int | None, *, out_of_memory: bool) -> str:
+    if code is None:
+        return "was lost with the process that started it"
+    if code >= 0:
+        return f"exited with code {code}"
+    if code != -signal.SIGKILL:
+        return f"crashed with {signal.Signals(-code).name}"
+    if out_of_memory:
+        return "was killed for running out of memory (try --max-rows or a smaller batch)"
+    return "was killed by SIGKILL, which most often means that memory ran out"

@@ -1,0 +1,33 @@
+"""Quantities as people read them."""
+
+import math
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """At least `digits` significant digits, and never an exponent."""
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{min(decimals, 9)}f}"
+
+
+def _scaled(value: float, units: list[str]) -> str:
+    for unit in units[:-1]:
+        if value < 999.5:
+            return f"{significant(value)} {unit}".rstrip()
+        value /= 1000
+    return f"{significant(value)} {units[-1]}"
+
+
+def duration(microseconds: float) -> str:
+    return _scaled(microseconds, ["us", "ms", "s"])
+
+
+def size(count_bytes: float) -> str:
+    return f"{count_bytes:.0f} B" if count_bytes < 1000 else _scaled(count_bytes, ["B", "kB", "MB", "GB", "TB", "PB"])
+
+
+def rate(per_second: float) -> str:
+    return _scaled(per_second, ["", "k", "M", "G"])
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,1 @@
+"""Specs, presets, the VBE layout, seeded batches and byte counts."""

@@ -1,0 +1,124 @@
+"""From loose fields (a preset, a file, flags) to a checked Workload."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.units import counted
+from embbench.workload.batches import draw_matrices
+from embbench.workload.spec import DRAW_FIELDS, SETTINGS, Workload, flag
+from embbench.workload.values import check_cells
+
+Fields = dict[str, Any]
+
+
+def field_name(key: object) -> str:
+    name = str(key).strip().lstrip("-").replace("-", "_")
+    if name not in SETTINGS:
+        raise UserError(f"{brief(key)} is not a workload field. {suggestion(name, SETTINGS)}")
+    return name
+
+
+def parse_fields(raw: Mapping[Any, Any], *, as_flags: bool = False) -> Fields:
+    parsed = {}
+    for key, value in raw.items():
+        name = field_name(key)
+        if value is not None:
+            with blaming(flag(name) if as_flags else key):
+                parsed[name] = SETTINGS[name].parse(value)
+    return parsed
+
+
+def override(base: Fields, changes: Fields) -> Fields:
+    """`changes` laid over `base`. A given matrix replaces a drawn one, and the other way round."""
+    merged = dict(base)
+    if "batch_sizes" in changes:
+        merged = {name: value for name, value in base.items() if name not in DRAW_FIELDS}
+    elif "batch_sizes" in base and _asks_for_a_draw(base, changes):
+        matrix = merged.pop("batch_sizes")
+        means = tuple(sum(row) / len(row) for row in matrix)
+        if changes.get("features", len(matrix)) != len(matrix):
+            means = (sum(means) / len(means),)
+        merged |= {"features": len(matrix), "ranks": len(matrix[0]), "batch_size": means}
+    return merged | changes
+
+
+def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:
+    as_it_is = {"features": len(base["batch_sizes"]), "ranks": len(base["batch_sizes"][0]), "redraw": False}
+    return any(name in changes and changes[name] != as_it_is.get(name) for name in DRAW_FIELDS)
+
+
+def build(given: Fields) -> Workload:
+    workload = Workload(**(given | _matrix_shape(given)))
+    workload = replace(workload, feature_tables=_feature_tables(workload))
+    workload = _spread(workload)
+    if workload.max_rows:
+        workload = replace(workload, rows=tuple(min(rows, workload.max_rows) for rows in workload.rows))
+    _check_together(workload)
+    return workload
+
+
+def _matrix_shape(given: Fields) -> Fields:
+    matrix = given.get("batch_sizes")
+    if matrix is None:
+        lists = [value for name, value in given.items() if SETTINGS[name].per or name == "feature_tables"]
+        return {"features": given.get("features", max(map(len, lists), default=1))}
+    if _asks_for_a_draw(given, given):
+        others = ", ".join(f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given)
+        raise UserError(
+            f"--batch-sizes gives a {len(matrix)} x {len(matrix[0])} matrix, but {others} asks for a drawn one. "
+            "Use one or the other"
+        )
+    return {"features": len(matrix), "ranks": len(matrix[0])}
+
+
+def _feature_tables(workload: Workload) -> tuple[int, ...]:
+    tables = workload.feature_tables or tuple(range(workload.features))
+    if len(tables) != workload.features:
+        raise _wrong_length("feature_tables", tables, workload.features, "feature")
+    if unread := set(range(max(tables))) - set(tables):
+        raise UserError(f"--feature-tables: {_typed(tables)} leaves table {min(unread)} without a feature")
+    return tables
+
+
+def _spread(workload: Workload) -> Workload:
+    """Repeat single values, so that there is one for each table or feature."""
+    counts = {"table": max(workload.feature_tables) + 1, "feature": workload.features}
+    spread: Fields = {}
+    for name, setting in SETTINGS.items():
+        if setting.per:
+            items, count = getattr(workload, name), counts[setting.per]
+            if len(items) not in (1, count):
+                raise _wrong_length(name, items, count, setting.per)
+            spread[name] = items * (count // len(items))
+    for per, names in (("feature", workload.feature_names), ("table", workload.table_names)):
+        if names and len(names) != counts[per]:
+            raise _wrong_length(f"{per}_names", names, counts[per], per)
+    return replace(workload, **spread)
+
+
+def _check_together(workload: Workload) -> None:
+    check_cells(workload.features, workload.ranks)
+    if workload.index_dtype == "int32" and max(workload.rows) > 2**31:
+        raise UserError(f"--index-dtype int32 cannot address {max(workload.rows):,} rows")
+    for feature, hottest in enumerate(workload.heavy_hitters):
+        if math.fsum(hottest) > 1.001:
+            raise UserError(f"heavy_hitters: feature {feature}'s probabilities add up to {math.fsum(hottest):.3f}")
+    if workload.redraw and not any(workload.batch_std) and all(mean % 1 == 0 for mean in workload.batch_size):
+        raise UserError("--redraw would draw the same matrix every time, because --batch-std is 0")
+    if workload.batch_sizes is None and not all(matrix.any() for matrix in draw_matrices(workload)):
+        raise UserError(f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero")
+
+
+def _wrong_length(name: str, items: tuple[Any, ...], count: int, per: str) -> UserError:
+    return UserError(
+        f"{flag(name)}: {_typed(items)} has {counted(len(items), 'value')}, but the workload has {counted(count, per)}"
+    )
+
+
+def _typed(value: Any) -> str:
+    items = value if isinstance(value, tuple) else (value,)
+    shown = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:8]]
+    return ",".join(shown) + (",..." if len(items) > 8 else "")

@@ -1,0 +1,119 @@
+"""The workload. Each field is declared once, here, and gives its flag, its file key and its sweep name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from embbench.workload import values
+from embbench.workload.values import Matrix, listed, number, whole
+
+DTYPE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2, "int32": 32, "int64": 64}
+FLOAT_DTYPES = ("fp32", "fp16", "bf16")
+INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
+MAX_FEATURES = 2**17
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How one workload field is read and described."""
+
+    parse: Callable[[Any], Any]
+    help: str
+    metavar: str = "N"
+    per: Literal["table", "feature"] | None = None
+    group: Literal["shape", "kernel", "file"] = "shape"  # "file" fields have no flag
+
+
+def _field(default: Any, parse: Callable[[Any], Any], help: str, metavar: str = "N", **more: Any) -> Any:
+    return field(default=default, metadata={"setting": Setting(parse, help, metavar, **more)})
+
+
+def _each(per: str, default: float, parse: Callable[[Any], Any], help: str) -> Any:
+    return _field((default,), listed(parse), f"{help} One value, or one per {per}.", "N[,N...]", per=per)
+
+
+def _choice(options: tuple[str, ...], help: str, group: str = "kernel") -> Any:
+    return _field(options[0], values.choice(*options), help, "|".join(options), group=group)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that fixes a benchmark's inputs. Per-table and per-feature fields hold one entry for each."""
+
+    name: str = _field("custom", values.label, "The workload's name in tables and reports.", "TEXT")
+    batch_sizes: Matrix | None = _field(
+        None,
+        values.matrix,
+        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', or a flat list for one rank.",
+        "MATRIX",
+    )
+    features: int = _field(1, whole(1, MAX_FEATURES), "Features of a drawn matrix.")
+    ranks: int = _field(1, whole(1, values.MAX_CELLS), "Source ranks of a drawn matrix.")
+    batch_size: tuple[float, ...] = _each("feature", 128.0, number(), "Mean of a drawn cell.")
+    batch_std: tuple[float, ...] = _each("feature", 0.0, number(), "Standard deviation of a drawn cell.")
+    batch_dist: str = _choice(("normal", "uniform", "lognormal"), "Distribution of drawn cells.", "shape")
+    redraw: bool = _field(False, values.boolean, "Draw a new matrix for every batch.")
+    rows: tuple[int, ...] = _each("table", 100_000, whole(1), "Rows of a table.")
+    dim: tuple[int, ...] = _each("table", 64, whole(1, 2**20), "Columns of a table.")
+    max_rows: int | None = _field(None, whole(1), "Cap every table at this many rows.")
+    feature_tables: tuple[int, ...] = _field(
+        (), listed(whole(0, MAX_FEATURES)), "The table that each feature reads, such as 0,0,1.", "N,N..."
+    )
+    bag_size: tuple[float, ...] = _each("feature", 10.0, number(), "Mean indices in a bag; may be fractional.")
+    bag_std: tuple[float, ...] = _each("feature", 0.0, number(), "Standard deviation of the bag size.")
+    zipf: tuple[float, ...] = _each("feature", 0.0, number(0, 1000), "Zipf exponent of the indices; 0 is uniform.")
+    zipf_offset: tuple[float, ...] = _field(
+        (1.0,), listed(number(1e-9)), "q in (k + q)^-zipf, with k from 0.", per="feature", group="file"
+    )
+    heavy_hitters: tuple[tuple[float, ...], ...] = _field(
+        ((),),
+        listed(listed(number(0, 1), may_be_empty=True)),
+        "Probabilities of each feature's hottest rows.",
+        per="feature",
+        group="file",
+    )
+    feature_names: tuple[str, ...] = _field((), listed(values.label), "A name for each feature.", group="file")
+    table_names: tuple[str, ...] = _field((), listed(values.label), "A name for each table.", group="file")
+    batches: int = _field(3, whole(1, 10_000), "Different batches that the samples rotate through.")
+    seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
+    pooling: str = _choice(("sum", "mean"), "How a bag's rows are combined.")
+    weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
+    weights_dtype: str = _choice(FLOAT_DTYPES, "Type of the table rows.")
+    output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
+    index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
+    optimizer: str = _choice(("rowwise-adagrad", "sgd", "adam"), "The step that backward includes.")
+
+    @property
+    def tables(self) -> int:
+        return len(self.rows)
+
+    @property
+    def feature_dims(self) -> list[int]:
+        return [self.dim[table] for table in self.feature_tables]
+
+    def features_by_table(self) -> list[list[int]]:
+        readers: list[list[int]] = [[] for _ in self.rows]
+        for feature, table in enumerate(self.feature_tables):
+            readers[table].append(feature)
+        return readers
+
+    def to_spec(self) -> dict[str, Any]:
+        """The fields as a report stores them: enough to build this workload again."""
+        unused = DRAW_FIELDS if self.batch_sizes else ()
+        spec = {name: getattr(self, name) for name in SETTINGS if name not in unused}
+        return {name: _as_lists(value) for name, value in spec.items() if value not in (None, ())}
+
+
+def _as_lists(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    return [_as_lists(item) for item in value] if value and isinstance(value[0], tuple) else list(value)
+
+
+SETTINGS: dict[str, Setting] = {item.name: item.metadata["setting"] for item in fields(Workload) if item.metadata}
+DRAW_FIELDS = ("features", "ranks", "batch_size", "batch_std", "batch_dist", "redraw")
+
+
+def flag(name: str) -> str:
+    """A field's name as messages spell it."""
+    return name if SETTINGS[name].group == "file" else "--" + name.replace("_", "-")

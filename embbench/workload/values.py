@@ -1,0 +1,146 @@
+"""Parsers for one field's value, whether it was typed after a flag or read from a file."""
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from embbench.errors import UserError, blaming, brief, suggestion
+
+T = TypeVar("T")
+Matrix = tuple[tuple[int, ...], ...]
+
+MAX_CELLS = 2**24
+MAX_COUNT = 2**40
+
+
+def plain(value: Any) -> Any:
+    """Tensors and arrays, 0-d ones too, as Python lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_number(value: Any) -> int | float:
+    value = plain(value)
+    if isinstance(value, str):
+        for convert in (int, float):
+            try:
+                value = convert(value)
+                break
+            except ValueError:
+                continue
+    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+        raise UserError(f"{brief(value)} is not a number")
+    return value
+
+
+def number(low: float = 0, high: float = MAX_COUNT) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        found = _as_number(value)
+        if found < low:
+            raise UserError(f"{brief(found)} is " + ("negative" if low == 0 else f"below the minimum of {low:g}"))
+        if found > high:
+            raise UserError(f"{brief(found)} is above the limit of {high:,}")
+        return float(found)
+
+    return parse
+
+
+def whole(low: int = 0, high: int = MAX_COUNT) -> Callable[[Any], int]:
+    in_range = number(low, high)
+
+    def parse(value: Any) -> int:
+        if type(value) is int and low <= value <= high:
+            return value
+        if in_range(value) != math.floor(found := _as_number(value)):
+            raise UserError(f"{brief(found)} is not a whole number")
+        return int(found)
+
+    return parse
+
+
+def choice(*options: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in options:
+            raise UserError(f"{brief(value)} is not known. {suggestion(word, options)}")
+        return word
+
+    return parse
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise UserError(f"{brief(value)} is neither true nor false")
+    return word in ("true", "yes", "on", "1")
+
+
+def label(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise UserError(f"{brief(value)} is not a name")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in str(value)):
+        raise UserError(f"{brief(value)} holds a control character or a byte that is not text")
+    return str(value)
+
+
+def listed(parse: Callable[[Any], T], *, may_be_empty: bool = False) -> Callable[[Any], tuple[T, ...]]:
+    """One value, a list, or comma-separated text."""
+
+    def parse_all(value: Any) -> tuple[T, ...]:
+        value = plain(value)
+        if isinstance(value, str):
+            value = [item.strip() for item in value.strip().strip("[]").split(",")]
+        items = value if isinstance(value, list | tuple) else [value]
+        if not items and not may_be_empty:
+            raise UserError("the list is empty")
+        return tuple(map(parse, items))
+
+    return parse_all
+
+
+def _matrix_text(text: str) -> Any:
+    if text.lstrip().startswith("["):
+        try:
+            return json.loads(re.sub(r",\s*]", "]", text))
+        except (ValueError, RecursionError):
+            raise UserError(f"{brief(text)} is not a matrix such as [[1,2],[3,4]] or 1,2;3,4") from None
+    if ";" in text:
+        return [row.split(",") for row in text.strip().removesuffix(";").split(";")]
+    return text.split(",")
+
+
+def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
+    """Batch sizes with a row per feature and a column per rank. A flat list is one rank."""
+    value = _matrix_text(value) if isinstance(value, str) else plain(value)
+    rows = [plain(row) for row in (value if isinstance(value, list | tuple) else [value])]
+    rows = [row if isinstance(row, list | tuple) else [row] for row in rows]
+    if not rows or not any(rows):
+        raise UserError(f"{brief(value)} is empty")
+    check_cells(len(rows), len(rows[0]))
+    for feature, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise UserError(
+                f"the matrix is ragged: feature {feature} has {len(row)} ranks, {brief(list(row))}, "
+                f"but feature 0 has {len(rows[0])}"
+            )
+    cells = tuple(_matrix_row(feature, row) for feature, row in enumerate(rows))
+    if not may_be_zero and not any(map(any, cells)):
+        raise UserError(f"every batch size in {brief([list(row) for row in cells])} is zero, so there is no work")
+    return cells
+
+
+def _matrix_row(feature: int, row: Any) -> tuple[int, ...]:
+    if all(type(cell) is int and 0 <= cell <= MAX_COUNT for cell in row):
+        return tuple(row)
+    cells = []
+    for rank, cell in enumerate(row):
+        with blaming(f"feature {feature}, rank {rank}"):
+            cells.append(whole()(cell))
+    return tuple(cells)
+
+
+def check_cells(features: int, ranks: int) -> None:
+    if features * ranks > MAX_CELLS:
+        raise UserError(f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix cells")

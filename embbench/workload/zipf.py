@@ -1,0 +1,120 @@
+"""Row ids under a bounded Zipf law, for any exponent >= 0 and any number of rows.
+
+The k-th hottest row, from 0, has weight (k + offset)^-exponent. The hottest 1,024 rows get a bucket each. The rest
+share buckets at most 1/512 as wide as their rank, inside which the law is all but flat. An alias table picks the
+bucket, so a draw costs the same however large the table is.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from embbench.workload.draws import Floats, Ints, Purpose, stream, uniform
+
+_BUCKETS_PER_OCTAVE = 512
+_COIN_BITS = 28
+
+
+@dataclass(frozen=True)
+class Skew:
+    rows: int
+    exponent: float
+    offset: float = 1.0
+    heavy_hitters: tuple[float, ...] = ()  # probabilities of rows that come before the Zipf ranks
+
+
+class RowSampler:
+    def __init__(self, skew: Skew, seed: int, table: int) -> None:
+        self._rows = skew.rows
+        self._buckets = _buckets(skew) if skew.exponent or skew.heavy_hitters else None
+        # Seeded by table, so that features which share a table share its hot rows.
+        self._shift = int(stream(seed, Purpose.SCATTER, table).random_raw()) % skew.rows
+        self._stride = _scatter_stride(skew.rows)
+
+    def draw(self, bits: np.random.PCG64, count: int) -> Ints:
+        if self._buckets is None:
+            return (uniform(bits, count) * self._rows).astype(np.int64)
+        return self.row_of_rank(self._buckets.draw_ranks(bits, count))
+
+    def row_of_rank(self, ranks: Ints) -> Ints:
+        """A permutation that spreads the hot rows through the table."""
+        spread = ranks * self._stride + self._shift
+        return spread - spread // self._rows * self._rows  # NumPy's // by a scalar is much faster than its %
+
+
+def _scatter_stride(rows: int) -> int:
+    stride = max(1, min(rows * 618_034 // 1_000_000, 2**62 // rows))
+    while math.gcd(stride, rows) != 1:
+        stride -= 1
+    return stride
+
+
+@dataclass(frozen=True)
+class _Buckets:
+    """An alias table. Slot i holds its own bucket at 2i, and the one that fills it up at 2i + 1."""
+
+    slot_bits: int
+    thresholds: Ints
+    starts: Ints
+    widths: Floats
+
+    def draw_ranks(self, bits: np.random.PCG64, count: int) -> Ints:
+        raw = bits.random_raw(count).view(np.int64)
+        slots = (raw >> _COIN_BITS) & (2**self.slot_bits - 1)
+        picked = 2 * slots + ((raw & (2**_COIN_BITS - 1)) >= self.thresholds.take(slots))
+        within: Ints = (uniform(bits, count) * self.widths.take(picked)).astype(np.int64)
+        within += self.starts.take(picked)
+        return within
+
+
+@lru_cache(maxsize=64)
+def _buckets(skew: Skew) -> _Buckets:
+    starts, widths, masses = _masses(skew)
+    slot_bits = max(1, (len(masses) - 1).bit_length())
+    padding = (0, 2**slot_bits - len(masses))
+    shares = np.pad(np.floor(masses * 2.0 ** (slot_bits + _COIN_BITS)).astype(np.int64), padding)
+    shares[masses.argmax()] += 2 ** (slot_bits + _COIN_BITS) - shares.sum()
+    thresholds, aliases = _alias_table(shares, 2**_COIN_BITS)
+    pairs = np.stack([np.arange(len(shares)), aliases], axis=1).ravel()
+    return _Buckets(slot_bits, thresholds, np.pad(starts, padding)[pairs], np.pad(widths, padding)[pairs] * 1.0)
+
+
+def _masses(skew: Skew) -> tuple[Ints, Ints, Floats]:
+    """Each bucket's first rank, width and probability."""
+    hottest = np.array(skew.heavy_hitters[: skew.rows], dtype=np.float64)
+    edges = _edges(skew.rows - len(hottest))
+    middles = edges[:-1] + (np.diff(edges) - 1) / 2
+    # Rounded, because the last digit of a vectorised power differs between processors.
+    mantissas, exponents = np.frexp((1 + middles / skew.offset) ** -skew.exponent)
+    tail = np.ldexp(np.round(mantissas * 2.0**20), exponents) * np.diff(edges)
+    if len(tail):
+        tail *= max(0.0, 1 - math.fsum(hottest)) / math.fsum(tail)
+    masses = np.concatenate([hottest, tail])
+    if not masses.any():
+        masses += 1
+    edges = np.concatenate([np.arange(len(hottest)), edges + len(hottest)])
+    return edges[:-1], np.diff(edges), masses / math.fsum(masses)
+
+
+def _edges(ranks: int) -> Ints:
+    octaves = [np.arange(min(ranks, 2 * _BUCKETS_PER_OCTAVE))]
+    start = 2 * _BUCKETS_PER_OCTAVE
+    while start < ranks:
+        octaves.append(np.arange(start, min(2 * start, ranks), start // _BUCKETS_PER_OCTAVE))
+        start *= 2
+    return np.concatenate([*octaves, [ranks]]).astype(np.int64)
+
+
+def _alias_table(shares: Ints, capacity: int) -> tuple[Ints, Ints]:
+    """Walker's table in one sweep: heavy slots top up the light ones in order, and each other once they run short."""
+    thresholds, aliases = shares.copy(), np.arange(len(shares))
+    light, heavy = np.flatnonzero(shares < capacity), np.flatnonzero(shares > capacity)
+    if len(light):
+        missing = capacity - shares[light]
+        taken, given = np.cumsum(missing), np.cumsum(shares[heavy] - capacity)
+        aliases[light] = heavy[np.searchsorted(given, taken - missing, side="right")]
+        thresholds[heavy] = capacity - (taken[np.searchsorted(taken, given)] - given)
+        aliases[heavy[:-1]] = heavy[1:]
+    return thresholds, aliases
