@@ -54,7 +54,7 @@ class Backend(ABC):
     def forward(self, batch: Batch) -> torch.Tensor:
         """The output, in the workload's layout and output dtype. Keep nothing about a batch for the next call."""
 
-    def start_training(self) -> None:
+    def start_training(self) -> None:  # noqa: B027
         """Called once, before the first training step. Not timed."""
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:

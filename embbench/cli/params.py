@@ -6,10 +6,10 @@ from embbench.cli import options
 
 
 @click.command("params", cls=options.SectionedCommand)
-@click.argument("name", metavar="[WORKLOAD]", required=False)
+@click.argument("source", metavar="[WORKLOAD]", required=False)
 @options.workload_options
 @options.format_option()
-def command(name: str | None, **flags: Any) -> None:
+def command(source: str | None, **flags: Any) -> None:
     """Statistics of a workload's batch sizes, bags and rows. No tables are allocated."""
     from embbench.cli.output import Printable, emit
     from embbench.cli.workloads import load_workloads
@@ -18,7 +18,7 @@ def command(name: str | None, **flags: Any) -> None:
     from embbench.runner.memory import check_params_fit
     from embbench.workload.batches import draw_features, draw_matrices
 
-    (workload,) = load_workloads([name] if name else [], flags)
+    (workload,) = load_workloads([source] if source else [], flags)
     check_params_fit(workload)
 
     from embbench.params.reporter import report_params  # imports torch, so bad input is refused first

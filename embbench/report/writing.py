@@ -95,7 +95,7 @@ def _claim(path: Path) -> IO[bytes] | None:
     """A lock that ends with this process, however it ends."""
     key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
     try:
-        lock = Path(tempfile.gettempdir(), f"embbench-{os.getuid()}-{key}.lock").open("ab")
+        lock = Path(tempfile.gettempdir(), f"embbench-{os.getuid()}-{key}.lock").open("ab")  # noqa: SIM115
     except OSError:
         return None
     try:

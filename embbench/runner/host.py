@@ -30,7 +30,7 @@ def cores(root: Path = _ROOT) -> float:
         words = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         if quota := re.fullmatch(r"(\d+) (\d+)", words):
             allowed.append(int(quota[1]) / int(quota[2]))
-    return min(allowed)
+    return float(min(allowed))
 
 
 def memory_limits(root: Path = _ROOT) -> Iterator[tuple[int, int]]:

@@ -22,6 +22,9 @@ from embbench.runner import host
 
 _BOOTSTRAP = Path(__file__).parents[1] / "measure" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 300.0  # importing torch from a cold network disk
+# Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the process did before,
+# and the page faults can double a CPU time.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 class WorkerError(Exception):
@@ -29,7 +32,8 @@ class WorkerError(Exception):
 
 
 def worker_environment(threads: int) -> dict[str, str]:
-    return os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
+    pools = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
+    return _KEEP_FREED_MEMORY | dict(os.environ) | pools
 
 
 class Server:

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from embbench.backends.fbgemm_limits import CPU_MAX_ADAGRAD_DIM, training_limit
+from embbench.backends.fbgemm_training import build_module
+from tests.support.helpers import tiny, verified
+
+
+@pytest.mark.parametrize(
+    ("device", "phase", "fields", "words"),
+    [
+        ("cpu", "forward", {"index_dtype": "int32"}, "int32"),
+        ("cpu", "forward", {"weighted": True, "pooling": "mean"}, "weighted mean"),
+        ("cpu", "backward", {"dim": 32_768}, "Adagrad"),
+        ("cpu", "forward", {"optimizer": "adam"}, "Adam"),
+        ("cpu", "forward", {"weights_dtype": "bf16"}, "not bf16"),
+        ("cpu", "forward", {"dim": 6}, "multiple of 4"),
+        ("cpu", "backward", {"feature_tables": [1, 0]}, "rising order"),
+        ("cuda", "forward", {"dim": 2052}, "2,048"),
+        ("cuda", "forward", {"batch_sizes": [2**30, 1]}, "1,073,741,823"),
+        ("cuda", "forward", {"batch_sizes": [[1] * 65_536]}, "65,535"),
+        ("cuda", "forward", {"batch_sizes": [1, 0, 0]}, "uninitialised"),
+        ("cuda", "forward", {"batch_sizes": [2**20], "bag_size": 2**11}, "2,147,483,648"),
+    ],
+)
+def test_declined_with_the_reason(device, phase, fields, words):
+    assert words in training_limit(tiny(**fields), device, phase)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"dim": 2048}, {"batch_sizes": [2**30 - 1, 1], "bag_size": 1}, {"optimizer": "adam"}]
+)
+def test_cuda_limits_are_not_too_tight(fields):
+    assert training_limit(tiny(**fields), "cuda", "backward") is None
+
+
+def test_what_is_just_allowed_on_cpu_runs():
+    assert verified("fbgemm", tiny(dim=CPU_MAX_ADAGRAD_DIM)).samples_us
+    assert verified("fbgemm", tiny(feature_tables=[1, 0]), ["forward"]).samples_us
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise-adagrad", "adam"])
+def test_cuda_arguments_construct_on_meta(optimizer):
+    workload = tiny(dim=[8, 16], optimizer=optimizer, weights_dtype="fp16", output_dtype="bf16", index_dtype="int32")
+    module = build_module(workload, torch.device("meta"))
+    assert [(spec[2].name, spec[3].name) for spec in module.embedding_specs] == [("DEVICE", "CUDA")] * 2
+    assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [((50, d), torch.half) for d in (8, 16)]

@@ -1,0 +1,106 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embbench.backends.protocol import LEARNING_RATE, to_device
+from embbench.backends.tables import Tables
+from embbench.backends.torch_bag import TorchBag
+from embbench.measure.verify import WrongResultError
+from embbench.workload.batches import draw_batches
+from tests.support.helpers import EDGE_SHAPES, tiny, verified
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("backend", ["fbgemm", "torch"])
+@pytest.mark.parametrize("shape", EDGE_SHAPES)
+def test_edge_shapes(backend, shape):
+    assert len(verified(backend, tiny(**EDGE_SHAPES[shape])).samples_us) == 3
+
+
+@pytest.mark.parametrize("backend", ["fbgemm", "torch"])
+@pytest.mark.parametrize(
+    ("pooling", "rows", "output", "optimizer"),
+    list(
+        itertools.product(["sum", "mean", "weighted"], ["fp32", "fp16"], ["fp32", "fp16"], ["sgd", "rowwise-adagrad"])
+    ),
+)
+def test_kernel_options(backend, pooling, rows, output, optimizer):
+    fields = {"weighted": True} if pooling == "weighted" else {"pooling": pooling}
+    fields |= {"weights_dtype": rows, "output_dtype": output, "optimizer": optimizer}
+    workload = tiny(batch_sizes=[[200, 90], [40, 0]], rows=[3, 900], dim=[8, 20], bag_size=30, bag_std=30, **fields)
+    assert verified(backend, workload).samples_us
+
+
+@given(st.data())
+def test_torch_on_random_workloads(data):
+    count = data.draw(st.integers(1, 4))
+    fields = {
+        "dim": st.lists(st.integers(1, 9), min_size=count, max_size=count),
+        "feature_tables": st.permutations([*range(count), 0]),
+        "bag_size": st.floats(0, 5),
+        "pooling": st.sampled_from(["sum", "mean"]),
+        "weighted": st.booleans(),
+        "weights_dtype": st.sampled_from(["fp32", "fp16", "bf16"]),
+        "output_dtype": st.sampled_from(["fp32", "fp16", "bf16"]),
+        "index_dtype": st.sampled_from(["int32", "int64"]),
+        "optimizer": st.sampled_from(["sgd", "rowwise-adagrad", "adam"]),
+        "ranks": st.integers(1, 3),
+    }
+    workload = tiny(features=count + 1, batch_size=6, batch_std=2, **data.draw(st.fixed_dictionaries(fields)))
+    assert verified("torch", workload).samples_us
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
+    """Ties the torch backend, and through it the reference, to code that shares nothing with either."""
+    workload = tiny(batch_sizes=[[9]], rows=2, bag_size=4, pooling="mean", optimizer=optimizer)
+    backend = TorchBag(workload, Tables(workload, CPU), CPU)
+    backend.start_training()
+    theirs = torch.nn.EmbeddingBag.from_pretrained(Tables(workload, CPU).tensor(0), False, include_last_offset=True)
+    stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](theirs.parameters(), lr=LEARNING_RATE)
+    for batch in (to_device(workload, batch, CPU) for batch in draw_batches(workload)):
+        gradient = torch.linspace(-1, 2, 72)
+        backend.backward(batch, backend.forward(batch), gradient)
+        stepper.zero_grad()
+        theirs(batch.indices, batch.offsets).backward(gradient.view(9, 8))
+        stepper.step()
+    torch.testing.assert_close(backend.read_rows(0, torch.arange(2)), theirs.weight.detach())
+
+
+@pytest.mark.parametrize(
+    ("fault", "fields", "message"),
+    [
+        ("FeatureMajor", {}, "feature 0, bag 2"),
+        ("SlightlyOff", {}, "feature 0, bag 0"),
+        ("ReturnsNan", {}, "is nan"),
+        ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
+        ("RemembersOutput", {}, "feature 0"),
+        ("ClearsIndices", {}, "changed its inputs"),
+        ("SkipsUpdate", {}, "after 3 steps table 0"),
+        ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200, "optimizer": "sgd"}, "table 0"),
+        ("ForgetsState", {}, "table 0"),
+        ("ForgetsState", {"optimizer": "adam"}, "table 0"),
+        ("DropsDuplicates", {"optimizer": "sgd", "rows": 3}, "table 0"),
+        ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
+    ],
+)
+def test_a_wrong_kernel_is_caught(fault, fields, message):
+    with pytest.raises(WrongResultError, match=message):
+        verified(f"tests.support.faulty:{fault}", tiny(**fields))
+
+
+def test_backward_alone_still_checks_its_forward():
+    with pytest.raises(WrongResultError, match="bag"):
+        verified("tests.support.faulty:SlightlyOff", tiny(), ["backward"])
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_stored_rows_are_exact_and_distinct(dtype):
+    tables = Tables(tiny(rows=2100, weights_dtype=dtype), CPU)
+    stored = [tables.tensor(table).double() for table in (0, 1)]
+    assert torch.equal(stored[1], tables.exact_rows(1, torch.arange(2100)))
+    assert len(torch.cat(stored).unique(dim=0)) == 4200

@@ -1,0 +1,54 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+
+from tests.support.reports import case, report, saved
+
+HOSTILE = "=[bold]a|b:smile:<b>@x *y*"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    cases = [case([1000, 1100, 1200], "fbgemm"), case([10, 11, 12]), case([], "x", status="unsupported", reason="no")]
+    return saved(tmp_path / "r.json", report(*cases))
+
+
+def test_golden_table(cli, stored):
+    assert cli("show", stored).out == Path(__file__).with_name("report.txt").read_text("utf-8")
+
+
+def test_nothing_is_cut_in_a_log_or_a_narrow_terminal(cli, tmp_path, monkeypatch):
+    path = saved(tmp_path / "r.json", report(case([1234.5, 1300], "b" * 150)))
+    assert f"{'b' * 150}  forward  1.27 ms  1.23 ms - 1.30 ms" in cli("show", path).out
+    monkeypatch.setenv("COLUMNS", "40")
+    narrow = cli("show", saved(path, report(case([1234.5, 1300])))).out
+    assert "1.23 ms - 1.30 ms" in narrow and "…" not in narrow
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_codes"), [([], False), (["FORCE_COLOR"], True), (["FORCE_COLOR", "NO_COLOR"], False)]
+)
+def test_colour_switches(cli, stored, monkeypatch, variables, has_codes):
+    for name in variables:
+        monkeypatch.setenv(name, "1")
+    shown = cli("show", stored).out
+    assert ("\x1b[" in shown) == has_codes
+    assert "peak memory" in shown
+
+
+def test_names_stay_text(cli, tmp_path):
+    failed = case([], "x", workload=HOSTILE, status="failed", reason="\x1b[2J\n::error::x")
+    path = saved(tmp_path / "r.json", report(case([5, 6], workload=HOSTILE), failed))
+    table = cli("show", path).out
+    assert f"Results for {HOSTILE}" in table and r"\x1b[2J\n::error::x" in table
+    assert r"=\[bold\]a\|b:smile:&lt;b&gt;@<!-- -->x \*y\*" in cli("show", path, "--format", "markdown").out
+    first, _ = csv.DictReader(io.StringIO(cli("show", path, "--format", "csv").out))
+    assert (first["workload"], first["median_us"], first["processes"]) == ("'" + HOSTILE, "5.5", "2")
+
+
+def test_a_large_matrix_is_summarised(cli):
+    shown = cli("params", "--features", 200, "--ranks", 64, "--batch-size", 2, "--bag-size", 1).out
+    assert "r56-63" in shown and "f193-199" in shown
+    assert len(shown.splitlines()) < 120

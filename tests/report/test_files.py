@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from embbench.atomic import replacing
+from embbench.report.reading import read_report, report_schema
+from embbench.report.writing import to_json
+from tests.support.reports import case, report
+
+REPORT = report(case([10, 11], workload="größe 😀"))
+TEXT = to_json(REPORT)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_report_reads_back_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "r.json").write_text(TEXT, encoding, newline="\r\n")
+    assert read_report(tmp_path / "r.json") == REPORT
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "empty"),
+        (TEXT[:-40], "cut off"),
+        ("[1, 2]", "not an embbench report"),
+        ("<html>", "not an embbench report"),
+        (TEXT.replace('"version": 1', '"version": 2'), "version 2 is newer"),
+        (TEXT.replace("[10.0,", "[NaN,"), "NaN"),
+        (TEXT.replace("[10.0,", "[null,"), "samples_us"),
+        (TEXT.replace("[10.0,", "[-1,"), "not positive"),
+        (TEXT.replace("[10.0, 10.0, 10.0]", "[]"), "no samples"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_named_with_its_cause(cli, tmp_path, text, words):
+    (tmp_path / "bad.json").write_text(text)
+    assert cli("show", "bad.json").is_refusal("bad.json", words)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "r.json").write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "r.json") as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_published_schema_is_current():
+    published = Path(__file__).parents[2] / "docs" / "report.schema.json"
+    assert json.loads(published.read_text()) == report_schema(), "see docs/contributing.md to regenerate it"

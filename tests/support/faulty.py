@@ -1,0 +1,89 @@
+"""Backends with one fault each."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+
+import torch
+
+from embbench.backends.torch_bag import TorchBag
+
+
+class Aborts(TorchBag):
+    def forward(self, batch):
+        print("heap is corrupt", flush=True)
+        os.abort()
+
+
+class Hangs(TorchBag):
+    def backward(self, batch, output, gradient):
+        time.sleep(600)
+
+
+class IsKilled(TorchBag):
+    def forward(self, batch):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Raises(TorchBag):
+    def forward(self, batch):
+        raise RuntimeError(f"no file {os.path.expanduser('~')}/kernel.so with {os.environ.get('MY_TOKEN')}")
+
+
+class FeatureMajor(TorchBag):
+    def _reorder(self, flat, matrix, *, to_rank_major):
+        return flat
+
+
+class SlightlyOff(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch) * 1.001
+
+
+class ReturnsNan(TorchBag):
+    def forward(self, batch):
+        return torch.full_like(super().forward(batch), float("nan"))
+
+
+class IgnoresWeights(TorchBag):
+    def forward(self, batch):
+        return super().forward(replace(batch, per_sample_weights=None))
+
+
+class RemembersOutput(TorchBag):
+    first = None
+
+    def forward(self, batch):
+        self.first = super().forward(batch) if self.first is None else self.first
+        return self.first
+
+
+class ClearsIndices(TorchBag):
+    def forward(self, batch):
+        batch.indices.zero_()
+        return super().forward(batch)
+
+
+class SkipsUpdate(TorchBag):
+    def backward(self, batch, output, gradient):
+        pass
+
+
+class ForgetsState(TorchBag):
+    def backward(self, batch, output, gradient):
+        self.start_training()
+        super().backward(batch, output, gradient)
+
+
+class DropsDuplicates(TorchBag):
+    def _row_gradients(self, part, per_bag):
+        rows, summed = super()._row_gradients(part, per_bag)
+        return rows, summed / part.rows.unique(return_counts=True)[1].unsqueeze(1)
+
+
+class DecaysEveryRow(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient)
+        for group in self._groups.values():
+            group.weights[-1] *= 0.5

@@ -1,0 +1,68 @@
+import json
+from dataclasses import dataclass
+
+from embbench.backends.registry import target_of
+from embbench.measure.bench import Bench
+from embbench.report.messages import Job
+from embbench.report.records import PHASES, Settings
+from embbench.workload.build import build, parse_fields
+
+TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")
+QUICK = ("--processes", "1", "--time", "0.001", "--device", "cpu")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def cases(self):
+        return {case["id"].split("/", 1)[1]: case for case in self.json["cases"]}
+
+    def is_refusal(self, *words):
+        """Exit 2, and one line that holds all the words."""
+        assert (self.code, self.out, len(self.err.splitlines())) == (2, "", 1), self
+        assert all(word in self.err for word in words), self.err
+        return True
+
+
+def workload(**fields):
+    return build(parse_fields(fields))
+
+
+def tiny(**fields):
+    shape = {} if "features" in fields else {"batch_sizes": [[2, 1], [1, 3]]}
+    return workload(**(shape | {"rows": 50, "dim": 8, "bag_size": 3} | fields))
+
+
+def verified(backend, workload, phases=PHASES, device="cpu"):
+    """Verifies in this process, as a worker would, and returns the last phase's measurement."""
+    settings = Settings(device=device, cache="warm", time_s=0)
+    bench = Bench(Job(workload, backend, target_of(backend), tuple(phases), settings))
+    for phase in phases:
+        bench.verify(phase, 0)
+    return bench.measure()
+
+
+# Workloads that every backend that takes them must get right.
+EDGE_SHAPES = {
+    "one cell": {"batch_sizes": [[1]]},
+    "one feature": {"batch_sizes": [[3, 0, 2]]},
+    "one rank": {"batch_sizes": [4, 1, 2]},
+    "zero cell": {"batch_sizes": [[2, 0], [1, 3]]},
+    "zero rank": {"batch_sizes": [[0, 2], [0, 3]]},
+    "zero feature": {"batch_sizes": [[2, 1], [0, 0], [1, 1]], "dim": [8, 4, 8]},
+    "empty bags": {"bag_size": 0.6},
+    "no indices": {"bag_size": 0},
+    "three rows under zipf": {"rows": 3, "zipf": 1.2, "bag_size": 40},
+    "shared tables": {"batch_sizes": [[2, 1], [1, 3], [2, 2]], "feature_tables": [0, 0, 1]},
+    "mixed dims": {"batch_sizes": [[2, 1], [1, 3], [2, 2]], "dim": [4, 12, 4], "bag_std": 2},
+    "redrawn": {"features": 3, "ranks": 2, "batch_size": 4, "batch_std": 3, "redraw": True},
+    "rows past the pattern's period": {"rows": 2500, "bag_size": 20},
+}

@@ -1,0 +1,38 @@
+"""Reports with chosen samples, for the code that reads them."""
+
+from dataclasses import replace
+from functools import cache
+
+from embbench.analysis.summary import summarise
+from embbench.measure.survey import describe
+from embbench.report.records import FORMAT, VERSION, Case, Environment, Git, Hardware, Report, Settings
+from embbench.report.writing import to_json
+from tests.support.helpers import tiny
+
+ENVIRONMENT = Environment(
+    "cpu", Hardware("Some CPU", "x86_64", 2, 8 * 10**9), 1, "warm", {"torch": "2.13.0"}, Git("a" * 40, False), {}
+)
+
+
+@cache
+def description(name):
+    return describe(tiny(name=name))
+
+
+def case(medians, backend="torch", phase="forward", workload="w", **fields):
+    described = description(workload)
+    measured = {"samples_us": [[float(time)] * 3 for time in medians], "bytes": described.traffic[phase], "lookups": 21}
+    fields = {"status": "ok"} | (measured if len(medians) else {}) | fields
+    return Case(f"{workload}/{backend}/{phase}", workload, backend, phase, **fields)
+
+
+def report(*cases, created="2026-01-01T00:00:00+00:00", complete=True, **environment):
+    workloads = {one.workload: description(one.workload).record for one in cases}
+    where = replace(ENVIRONMENT, **environment)
+    return summarise(Report(FORMAT, VERSION, complete, created, where, Settings("cpu"), workloads, list(cases)))
+
+
+def saved(path, one):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(to_json(one))
+    return path

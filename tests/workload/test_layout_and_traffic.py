@@ -1,0 +1,54 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embbench.measure.survey import describe
+from embbench.workload.batches import draw_batches
+from embbench.workload.layout import OutputLayout
+from embbench.workload.reuse import count_unique
+from embbench.workload.traffic import Counts, Traffic, count_traffic
+from tests.support.helpers import tiny
+
+
+def starts(workload):
+    layout = OutputLayout(workload, draw_batches(workload)[0])
+    return [layout.row_starts(feature).tolist() for feature in range(workload.features)]
+
+
+def test_output_is_rank_major():
+    first, second = starts(tiny(dim=1))
+    assert np.argsort(first + second).tolist() == [0, 1, 3, 2, 4, 5, 6]
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.lists(st.integers(0, 3), min_size=3, max_size=3)), max_size=4))
+def test_layout_matches_nested_loops(features):
+    dims, matrix = zip((2, [1, 0, 0]), *features, strict=True)
+    expected, position = [[] for _ in dims], 0
+    for rank in range(3):
+        for feature, dim in enumerate(dims):
+            for _ in range(matrix[feature][rank]):
+                expected[feature].append(position)
+                position += dim
+    assert starts(tiny(batch_sizes=matrix, dim=dims)) == expected
+
+
+def test_bytes_come_from_each_features_own_sizes():
+    forward = describe(tiny(batch_sizes=[1, 3], bag_size=[2, 5], dim=[4, 8])).traffic["forward"]
+    assert (forward.weights, forward.indices, forward.offsets, forward.output) == (512, 136, 40, 112)
+    assert forward.total == 800
+
+
+def test_backward_counts_gradients_unique_rows_and_state():
+    workload = tiny(batch_sizes=[1, 3], dim=[4, 8], weights_dtype="fp16", weighted=True)
+    found = count_traffic(workload, Counts([1, 3], [2, 15], [2, 10]), "backward")
+    assert found == Traffic(176, 176, 136, 40, 68, 0, 512, 176, 96, total=1204, unique_total=804)
+
+
+def test_a_shared_tables_rows_count_once():
+    assert describe(tiny(feature_tables=[0, 0], rows=1)).traffic["forward"].unique_weights == 32
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=20), max_size=4), st.sampled_from([10, 10**12]))
+def test_unique_rows(chunks, rows):
+    arrays = [np.array(chunk, dtype=np.int64) for chunk in chunks]
+    assert count_unique(arrays, sum(map(len, chunks)), rows) == len({row for chunk in chunks for row in chunk})
