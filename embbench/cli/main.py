@@ -17,6 +17,9 @@ _COMMANDS = {
     "run": "Verify and time kernels, print tables and save a report.",
     "params": "Statistics of a workload's batch sizes and bags; allocates no tables.",
     "show": "Print a stored report again, in any format.",
+    "compare": "Judge two stored reports, or folders of them.",
+    "ab": "Measure two sides in turn, now, and judge them.",
+    "history": "Follow each case across many commits.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that mends it.",
 }

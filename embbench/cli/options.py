@@ -16,6 +16,7 @@ from embbench.workload.spec import SETTINGS, Workload, flag
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = dict[str, Any]
 FORMATS = ("table", "json", "markdown", "csv")
+REPORT_FORMATS = (*FORMATS, "github-benchmark", "bencher")
 
 
 class GroupedOption(click.Option):
@@ -82,13 +83,13 @@ def _setting(name: str, field: str, parse: Callable[[Any], Any], metavar: str, h
     return option("Measuring", name, field, default=default, callback=parsed_by(parse), **keywords)
 
 
-def measuring_options(defaults: Settings) -> Callable[[F], F]:
+def measuring_options(defaults: Settings, processes_help: str = "Fresh processes for each case.") -> Callable[[F], F]:
     backend_help = f"A backend's name, or module:Class. Repeatable.  [default: {', '.join(DEFAULT_BACKENDS)}]"
     cache_help = "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU."
     rows = [
         ("--device", "device", _device, "auto|cpu|cuda[:N]", "Where to run."),
         ("--threads", "threads", values.whole(1, 4096), "N", "CPU threads in a worker."),
-        ("--processes", "processes", values.whole(1, 10_000), "N", "Fresh processes for each case."),
+        ("--processes", "processes", values.whole(1, 10_000), "N", processes_help),
         ("--time", "time_s", values.number(0, 86_400), "SECONDS", "Sampling time for each case and process."),
         ("--cache", "cache", values.choice("auto", "cold", "warm"), "auto|cold|warm", cache_help),
         ("--timeout", "timeout_s", values.number(0.001, 10**6), "SECONDS", "Limit for each case and process."),
@@ -109,6 +110,25 @@ def format_option(*formats: str) -> Callable[[F], F]:
 def output_option(command: F) -> F:
     text = "The file or folder to save the report in.  [default: a new file under results/]"
     return option("Output", "-o", "--output", metavar="FILE", help=text)(command)
+
+
+def tolerance_option(command: F) -> F:
+    text = (
+        "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids. Repeatable.  [default: 5]"
+    )
+    return option("Judging", "--tolerance", "tolerances", multiple=True, metavar="[PATTERN=]PERCENT", help=text)(
+        command
+    )
+
+
+def judging_options(command: F) -> F:
+    different = "Judge even if hardware, threads, cache mode or inputs differ."
+    decorate: Callable[[F], F] = _all_of(
+        tolerance_option,
+        option("Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."),
+        option("Judging", "--allow-different", is_flag=True, help=different),
+    )
+    return decorate(command)
 
 
 PATH = click.Path(path_type=Path)

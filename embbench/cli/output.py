@@ -10,6 +10,7 @@ from typing import TextIO
 from embbench.errors import UserError
 from embbench.render import terminal
 from embbench.render.blocks import Block, Text, Tone
+from embbench.render.exports import EXPORTS
 from embbench.render.markdown import to_markdown
 from embbench.render.report_view import report_view
 from embbench.render.spreadsheet import Row, report_rows, to_csv
@@ -32,7 +33,8 @@ def emit(result: Printable, output_format: str) -> None:
             console = terminal.console_for(sys.stdout)
             with console.capture() as captured:
                 terminal.print_blocks(console, result.blocks())
-            text = "".join(line.rstrip(" ") + "\n" for line in captured.get().removesuffix("\n").split("\n"))
+            lines = terminal.for_encoding(captured.get(), console.encoding).removesuffix("\n").split("\n")
+            text = "".join(line.rstrip(" ") + "\n" for line in lines)
         elif output_format == "json":
             text = to_json(result.data) + "\n"
         else:
@@ -41,7 +43,9 @@ def emit(result: Printable, output_format: str) -> None:
 
 
 def emit_report(report: Report, output_format: str) -> None:
-    emit(Printable(report, lambda: report_view(report), lambda: report_rows(report)), output_format)
+    export = EXPORTS.get(output_format)
+    result = Printable(export(report) if export else report, lambda: report_view(report), lambda: report_rows(report))
+    emit(result, "json" if export else output_format)
 
 
 def say(message: str, tone: Tone = "plain") -> None:

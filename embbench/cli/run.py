@@ -10,7 +10,7 @@ from embbench.report.records import Settings
 @click.argument("names", metavar="[WORKLOAD]...", nargs=-1)
 @options.workload_options
 @options.measuring_options(Settings())
-@options.format_option()
+@options.format_option(*options.REPORT_FORMATS)
 @options.output_option
 def command(names: tuple[str, ...], **flags: Any) -> int:
     """Verify and time kernels, print tables and save a report.

@@ -9,7 +9,7 @@ from embbench.backends.reference import Reference, Step
 from embbench.backends.tables import Tables
 from embbench.measure import devices
 from embbench.measure.clock import Call
-from embbench.measure.sampling import Sampler
+from embbench.measure.sampling import WARM_UP_SHARE, Sampler
 from embbench.measure.survey import load_backend
 from embbench.measure.verify import Gradients, WrongResultError, check_output, check_rows
 from embbench.report.messages import Job, Measurement
@@ -81,6 +81,14 @@ class Bench:
     def measure(self) -> Measurement:
         self._sampler.run(self._job.settings.time_s)
         return self.measurement()
+
+    def warm_up(self) -> float:
+        return self._sampler.warm_up(self._job.settings.time_s * WARM_UP_SHARE)
+
+    def take_turn(self, samples: int, probe: bool) -> None:
+        self._sampler.take(samples)
+        if probe:
+            self._sampler.probe()
 
     def measurement(self) -> Measurement:
         peak = self._clock.peak_memory()

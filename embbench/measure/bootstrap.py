@@ -5,6 +5,7 @@ Only this package is made importable, not the folder around it, which may hold a
 
 import gc
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -17,9 +18,14 @@ def main() -> None:
     sys.modules["embbench"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 
+    from embbench import backends
     from embbench.measure import server
 
-    sys.path.append(str(Path.cwd()))  # for --backend module:Class
+    if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
+        # In embbench's own repository a git: side brings its kernels, and the harness stays the same for both.
+        backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))
+    else:
+        sys.path.append(str(Path.cwd()))  # for --backend module:Class
     server.main(int(sys.argv[1]))
 
 

@@ -11,7 +11,7 @@ from embbench.report.messages import Measurement
 from embbench.report.records import GpuActivity
 
 _BLOCKS = 4
-_WARM_UP_SHARE = 0.25
+WARM_UP_SHARE = 0.25
 
 
 class Sampler:
@@ -27,7 +27,7 @@ class Sampler:
         self._probes: dict[str, list[float]] = defaultdict(list)
 
     def run(self, seconds: float) -> None:
-        self.warm_up(seconds * _WARM_UP_SHARE)
+        self.warm_up(seconds * WARM_UP_SHARE)
         end = self._now() + seconds
         self.probe()
         while not self._samples or self._now() < end:

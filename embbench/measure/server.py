@@ -26,7 +26,6 @@ def main(descriptor: int) -> None:
                 connection.send(_reap(*arguments))
             else:
                 _preload(*arguments)
-                connection.send(None)
     except (EOFError, OSError):
         os.killpg(0, signal.SIGKILL)
 

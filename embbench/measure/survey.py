@@ -1,5 +1,7 @@
 """What is learnt in a worker before any table is allocated."""
 
+import os
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -32,7 +34,13 @@ def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> B
         for workload in workloads
         for phase in PHASES
     }
-    return BackendSurvey(loaded_versions(), declined)
+    return BackendSurvey(loaded_versions(), declined, _uses_checkout())
+
+
+def _uses_checkout() -> bool:
+    checkout = os.environ.get("EMBBENCH_CHECKOUT")
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return checkout is not None and any(isinstance(file, str) and file.startswith(checkout) for file in files)
 
 
 def describe(workload: Workload) -> Description:

@@ -56,6 +56,11 @@ def print_text(console: Console, text: Text) -> None:
     console.print(_rich(text), soft_wrap=has_long_word or text.tone == "strong")
 
 
+def for_encoding(text: str, encoding: str) -> str:
+    """Sparklines in ASCII, where the stream has no block characters."""
+    return text if encoding.startswith("utf") else text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
+
+
 def _rich(cell: str | Text) -> rich.text.Text:
     text = as_text(cell)
     return rich.text.Text(printable(text.text), style=_STYLES[text.tone])

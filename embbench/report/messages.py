@@ -34,6 +34,7 @@ class DeviceFacts:
 class BackendSurvey:
     versions: dict[str, str]
     declined: dict[tuple[str, str], str | None]  # by workload name and phase
+    uses_checkout: bool = False  # whether any of its code came from the worktree of a git: side
 
 
 @dataclass(frozen=True)

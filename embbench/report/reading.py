@@ -22,6 +22,16 @@ def read_report(path: Path) -> Report:
         return decode_report(read_text(path, _MAX_REPORT_BYTES))
 
 
+def read_reports(path: Path, *, recursive: bool = False) -> list[Report]:
+    """One report, or all those in a folder."""
+    if not path.is_dir():
+        return [read_report(path)]
+    files = sorted(file for file in path.glob("**/*.json" if recursive else "*.json") if not file.name.startswith("."))
+    if not files:
+        raise UserError(f"{path}: the folder holds no .json reports")
+    return [read_report(file) for file in files]
+
+
 def decode_report(text: str) -> Report:
     _check_header(text)
     try:

@@ -115,6 +115,17 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Pairing:
+    """Marks one side of an `ab`. Sample i of process p was taken in turn with the other side's."""
+
+    session: str
+    side: Literal["base", "head"]
+    label: str
+    looks: int  # times that the verdict could be looked at, which share the error rate
+    backend: str | None = None  # of a backend: side, whose cases match the other side's whatever its backend
+
+
+@dataclass(frozen=True)
 class Report:
     format: Literal["embbench.report"]
     version: int
@@ -125,3 +136,4 @@ class Report:
     workloads: dict[str, WorkloadRecord]
     cases: list[Case]
     warnings: list[str] = field(default_factory=list)
+    pairing: Pairing | None = None

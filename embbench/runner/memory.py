@@ -7,15 +7,15 @@ from embbench.workload.footprint import footprint
 from embbench.workload.spec import Workload
 
 
-def check_fits(workload: Workload, *, trains: bool, gpu_free_bytes: int | None = None) -> None:
+def check_fits(workload: Workload, *, trains: bool, gpu_free_bytes: int | None = None, copies: int = 1) -> None:
     need = footprint(workload)
-    tables = need.table_bytes + need.state_bytes * trains
-    batches = need.batch_bytes + need.output_bytes
+    tables = copies * (need.table_bytes + need.state_bytes * trains)
+    batches = copies * (need.batch_bytes + need.output_bytes)
     if gpu_free_bytes is None:
         _check(workload, tables, batches, host.available_memory(), "memory")
     else:
         _check(workload, tables, batches, gpu_free_bytes, "GPU memory")
-        _check(workload, 0, need.batch_bytes, host.available_memory(), "host memory")
+        _check(workload, 0, copies * need.batch_bytes, host.available_memory(), "host memory")
 
 
 def check_params_fit(workload: Workload) -> None:

@@ -26,6 +26,7 @@ class Request:
     phases: tuple[str, ...]
     settings: Settings
     backends_were_named: bool = True
+    copies: int = 1  # workers that hold the tables at the same time
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,14 @@ def make_plan(server: Server, request: Request) -> Plan:
         cache = "cold" if device.gpu else "warm"
     settings = replace(request.settings, device=device.device, cache=cache)
     for workload in request.workloads:
-        check_fits(workload, trains="backward" in request.phases, gpu_free_bytes=device.free_bytes)
+        check_fits(
+            workload, trains="backward" in request.phases, gpu_free_bytes=device.free_bytes, copies=request.copies
+        )
     preload(server, request, device)
     surveys, warnings = _survey_backends(server, request, device)
+    checkout = server.interpreter.checkout
+    if checkout and not any(survey.uses_checkout for survey in surveys.values()):
+        warnings.append("No backend imported anything from a git: side's worktree, so that commit was not measured.")
     jobs = [
         Job(workload, backend, request.backends[backend], request.phases, settings)
         for workload in request.workloads
@@ -59,7 +65,7 @@ def make_plan(server: Server, request: Request) -> Plan:
         VERSION,
         complete=False,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
-        environment=_environment(settings, device, list(surveys.values())),
+        environment=_environment(settings, device, list(surveys.values()), checkout or Path.cwd()),
         settings=settings,
         workloads={name: description.record for name, description in descriptions.items()},
         cases=[],
@@ -118,11 +124,11 @@ def _describe(server: Server, workload: Workload, settings: Settings) -> Descrip
     return description
 
 
-def _environment(settings: Settings, device: DeviceFacts, surveys: list[BackendSurvey]) -> Environment:
+def _environment(settings: Settings, device: DeviceFacts, surveys: list[BackendSurvey], folder: Path) -> Environment:
     versions = {"embbench": __version__} | device.versions
     for survey in surveys:
         versions |= survey.versions
-    hardware, commit = host.hardware(device.gpu), checked_out(Path.cwd())
+    hardware, commit = host.hardware(device.gpu), checked_out(folder)
     return Environment(device.device, hardware, settings.threads, settings.cache, versions, commit, privacy.switches())
 
 

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -36,12 +37,25 @@ def worker_environment(threads: int) -> dict[str, str]:
     return _KEEP_FREED_MEMORY | dict(os.environ) | pools
 
 
+@dataclass(frozen=True)
+class Interpreter:
+    """The Python that workers run under."""
+
+    python: str = sys.executable
+    checkout: Path | None = None  # a worktree
+    import_path: tuple[Path, ...] = ()  # searched before all else
+
+
 class Server:
     """A fork server. What it and its workers print goes to a log, or with `verbose` to stderr."""
 
-    def __init__(self, threads: int, *, verbose: bool = False, python: str = sys.executable) -> None:
-        self._command = [python, "-P", str(_BOOTSTRAP)]
+    def __init__(self, threads: int, *, verbose: bool = False, interpreter: Interpreter | None = None) -> None:
+        self.interpreter = interpreter = interpreter or Interpreter()
+        self._command = [interpreter.python, "-P", str(_BOOTSTRAP)]
         self._environment = worker_environment(threads)
+        if interpreter.checkout:
+            paths = filter(None, [*map(str, interpreter.import_path), os.environ.get("PYTHONPATH")])
+            self._environment |= {"EMBBENCH_CHECKOUT": str(interpreter.checkout), "PYTHONPATH": os.pathsep.join(paths)}
         self._log = None if verbose else _scratch_file()
         self._preloaded: list[str] = []
         self._start()
@@ -74,12 +88,16 @@ class Server:
         self._process.wait()
 
     def preload(self, modules: list[str]) -> None:
-        try:
-            self._ask("preload", modules)
-            self._preloaded = modules
-        except (EOFError, OSError):  # the import crashed; let it cost only the workers that need it
-            self._stop()
-            self._start()
+        """Have the server import modules, without waiting for it."""
+        self._preloaded = modules
+        with suppress(OSError):
+            self._connection.send(("preload", (modules,)))
+
+    def restart(self) -> None:
+        self._stop()
+        self._start()
+        if self._preloaded:
+            self.preload(self._preloaded)
 
     @contextmanager
     def worker(self, timeout_s: float) -> Iterator["Worker"]:
@@ -104,10 +122,8 @@ class Server:
                 return pid
             except (EOFError, OSError):
                 last_words = self.last_words(0)
-                self._stop()
-                self._start()
-                if self._preloaded:
-                    self.preload(self._preloaded)
+                self._preloaded = []  # if an import crashed, let it cost only the workers that need it
+                self.restart()
         raise UserError(f"{self._command[0]} cannot start a worker: {last_words or 'it ended without a word'}")
 
     def reap(self, pid: int) -> int | None:
@@ -150,8 +166,14 @@ class Worker:
         self._connection = connection
         self._pid: int | None = pid
         self._timeout_s = timeout_s
+        self._unanswered = 0
         self._oom_kills = host.oom_kills()
         self.restart_timeout()
+
+    def pin(self, cores: set[int]) -> None:
+        if self._pid is not None:
+            with suppress(OSError):
+                os.sched_setaffinity(self._pid, cores)
 
     def restart_timeout(self) -> None:
         self._deadline = time.monotonic() + self._timeout_s
@@ -162,10 +184,19 @@ class Worker:
 
     def send(self, name: str, *arguments: Any) -> None:
         self._log_start = self._server.log_size()
+        self._unanswered += 1
         with suppress(OSError):  # receive() tells how it died
             self._connection.send((name, arguments))
 
     def receive(self) -> Any:
+        """The answer to the last call sent, once those before it have succeeded."""
+        answer = None
+        while self._unanswered:
+            self._unanswered -= 1
+            answer = self._receive_one()
+        return answer
+
+    def _receive_one(self) -> Any:
         try:
             if not self._connection.poll(max(0.0, self._deadline - time.monotonic())):
                 raise WorkerError(f"timed out: the worker gave no result within --timeout {self._timeout_s:g} s")

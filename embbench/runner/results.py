@@ -36,10 +36,10 @@ class Results:
 
     def report(self) -> Report:
         """Every case that has a result so far, with its raw samples."""
-        cases = (self._case(job, phase) for job in self.plan.jobs for phase in job.phases)
+        cases = (self.case(job, phase) for job in self.plan.jobs for phase in job.phases)
         return replace(self.plan.blank, complete=self.complete, cases=[case for case in cases if case])
 
-    def _case(self, job: Job, phase: str) -> Case | None:
+    def case(self, job: Job, phase: str) -> Case | None:
         case_id = job.case_id(phase)
         names = (case_id, job.workload.name, job.backend, phase)
         if case_id in self.plan.declined:

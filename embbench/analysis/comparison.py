@@ -1,0 +1,162 @@
+"""Judges every case of two sets of reports."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from embbench.analysis.differences import Difference, differences
+from embbench.analysis.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.summary import process_medians
+from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
+from embbench.errors import UserError
+from embbench.report.records import Case, Report
+
+_MOST_PROCESSES_ADVISED = 200
+
+
+@dataclass(frozen=True)
+class CaseComparison:
+    id: str
+    verdict: Verdict
+    ratio: float | None = None  # head over base
+    low: float | None = None
+    high: float | None = None
+    base_us: float | None = None  # the geometric mean of the processes' medians
+    head_us: float | None = None
+    tolerance: float | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: str
+    head: str
+    paired: bool
+    cases: list[CaseComparison]
+    differences: list[Difference]
+    warnings: list[str]
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    reports: Sequence[Report]
+
+
+def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: bool = False) -> Comparison:
+    base, head = _without_repeats(base), _without_repeats(head)
+    found = check_comparable(base, head, allow_different=allow_different)
+    looks = _paired_looks(base, head)
+    by_backend = bool(looks) and all(
+        side.reports[0].pairing and side.reports[0].pairing.backend for side in (base, head)
+    )
+    before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
+    common = before.keys() & after.keys()
+    asked_of_head = {case.id for report in head.reports for case in report.cases}
+    if not common and not before.keys() & asked_of_head:
+        raise UserError(f"{base.label} and {head.label} have no case in common")
+    ids = {key: (after.get(key) or before[key])[0].id for key in before | after}
+    tolerances.check_all_match(list(ids.values()))
+    error_rate = ERROR_RATE / max(1, len(common)) / (looks or 1)
+    cases = [
+        compare_case(before.get(key, []), after.get(key, []), tolerances.of(case_id), error_rate, bool(looks))
+        for key, case_id in ids.items()
+    ]
+    complete = all(report.complete for side in (base, head) for report in side.reports)
+    return Comparison(base.label, head.label, bool(looks), cases, found, _warnings(base) + _warnings(head), complete)
+
+
+def _without_repeats(side: Side) -> Side:
+    """A copy of a report is not more evidence."""
+    distinct = {(one.created, *(case.median_us for case in one.cases)): one for one in side.reports}
+    return Side(side.label, list(distinct.values()))
+
+
+def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[Difference]:
+    def between(one: Side, other: Side) -> list[Difference]:
+        first_with = {name: report for report in reversed(one.reports) for name in report.workloads}
+        pairs = {
+            (id(known), id(report)): (known, report)
+            for report in other.reports
+            for known in (one.reports[0], *(first_with[name] for name in report.workloads if name in first_with))
+        }
+        return list(dict.fromkeys(found for pair in pairs.values() for found in differences(*pair)))
+
+    for one, other in ((base, base), (head, head), (base, head)):
+        found = between(one, other)
+        blocking = [str(difference) for difference in found if difference.blocks]
+        if blocking and not allow_different:
+            who = f"the reports in {one.label}" if one is other else f"{one.label} and {other.label}"
+            raise UserError(f"{who} are not comparable ({'; '.join(blocking)}). --allow-different judges them anyway")
+    return found
+
+
+def _paired_looks(base: Side, head: Side) -> int | None:
+    """If the two are the sides of one `ab`, the looks that it allowed itself."""
+    one, other = base.reports[0].pairing, head.reports[0].pairing
+    if len(base.reports) == len(head.reports) == 1 and one and other and one.session == other.session:
+        return one.looks if one.side != other.side else None
+    return None
+
+
+def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
+    cases = defaultdict(list)
+    for case in (case for report in side.reports for case in report.cases):
+        if case.status != "unsupported":
+            cases[f"{case.workload}/{case.phase}" if by_backend else case.id].append(case)
+    return dict(cases)
+
+
+def _warnings(side: Side) -> list[str]:
+    warnings = list(dict.fromkeys(f"{side.label}: {warning}" for one in side.reports for warning in one.warnings))
+    if not all(report.complete for report in side.reports):
+        warnings.append(f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes.")
+    if len(commits := {one.environment.git.commit for one in side.reports if one.environment.git}) > 1:
+        warnings.append(f"{side.label} pools reports from {len(commits)} different commits.")
+    return warnings
+
+
+def compare_case(
+    base: Sequence[Case], head: Sequence[Case], tolerance: float, error_rate: float, is_paired: bool
+) -> CaseComparison:
+    """One case, from each report of either side that has it."""
+    case_id, times = (head or base)[0].id, (_pooled_us(base), _pooled_us(head))
+    failures = [
+        f"{name}: {case.reason}"
+        for name, side in (("head", head), ("base", base))
+        for case in side
+        if case.status == "failed"
+    ]
+    if failures or not base or not head:
+        verdict: Verdict = "failed" if failures else "missing" if base else "new"
+        note = failures[0] if failures else "head did not measure it" if base else None
+        return CaseComparison(case_id, verdict, None, None, None, *times, note=note)
+    estimate = (
+        paired(base[0], head[0], error_rate)
+        if is_paired
+        else unpaired(list(map(Run.of, base)), list(map(Run.of, head)), error_rate)
+    )
+    verdict = judge(estimate, tolerance)
+    note = _what_would_settle(estimate, tolerance, is_paired) if verdict == "inconclusive" else None
+    return CaseComparison(case_id, verdict, estimate.ratio, estimate.low, estimate.high, *times, tolerance, note)
+
+
+def _pooled_us(cases: Sequence[Case]) -> float | None:
+    medians = [time for case in cases for time in process_medians(case)]
+    return geometric_mean(medians) if medians else None
+
+
+def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
+    if estimate.low is None:
+        return "one process shows nothing of the noise; measure both sides with --processes 5 or more"
+    in_turns = "" if is_paired else ", or `embbench ab`"
+    gap = abs(math.log(estimate.ratio / (1 + tolerance)))
+    if estimate.machine_shift and abs(math.log(estimate.machine_shift)) >= gap:
+        return f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` cancels that"
+    needed = estimate.processes * (estimate.noise / gap) ** 2 if gap else math.inf
+    if needed > _MOST_PROCESSES_ADVISED:
+        return f"too near the tolerance for this much noise; use another --tolerance, a quieter machine{in_turns}"
+    return f"about --processes {max(math.ceil(needed * 1.5), estimate.processes + 1)} should settle it{in_turns}"

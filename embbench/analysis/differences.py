@@ -1,0 +1,54 @@
+"""What is not the same in two reports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from embbench.report.records import Environment, Report, WorkloadRecord
+from embbench.workload.spec import SETTINGS, Workload
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    base: str
+    head: str
+    blocks: bool  # the times would not be comparable
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.base} -> {self.head}"
+
+
+def machine(environment: Environment) -> dict[str, str]:
+    """All that must be equal for two times to be comparable. A host's memory size does not have to be."""
+    hardware = environment.hardware
+    return {
+        "device": f"{hardware.gpu.name}, {hardware.gpu.multiprocessors} SMs" if hardware.gpu else "cpu",
+        "processor": f"{hardware.cpu} ({hardware.architecture}, {hardware.cores:g} cores)",
+        "threads": str(environment.threads),
+        "cache mode": environment.cache,
+    }
+
+
+def work(record: WorkloadRecord) -> dict[str, str]:
+    """All that must be equal for two cases to be the same work."""
+    kernel = [name for name, setting in SETTINGS.items() if setting.group == "kernel"]
+    return {"inputs": record.inputs_sha256[:16]} | {n: str(record.spec.get(n, getattr(Workload, n))) for n in kernel}
+
+
+def _software(environment: Environment) -> dict[str, str]:
+    git, gpu = environment.git, environment.hardware.gpu
+    commit = {"commit": git.commit[:8] + "+dirty" * git.dirty} if git else {}
+    return commit | environment.versions | environment.switches | ({"driver": gpu.driver} if gpu and gpu.driver else {})
+
+
+def differences(base: Report, head: Report) -> Iterator[Difference]:
+    yield from _differing(machine(base.environment), machine(head.environment), blocks=True)
+    for name in sorted(base.workloads.keys() & head.workloads.keys()):
+        yield from _differing(work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} ")
+    yield from _differing(_software(base.environment), _software(head.environment), blocks=False)
+
+
+def _differing(base: dict[str, str], head: dict[str, str], *, blocks: bool, prefix: str = "") -> Iterator[Difference]:
+    for name in base | head:
+        if base.get(name) != head.get(name):
+            yield Difference(prefix + name, base.get(name, "none"), head.get(name, "none"), blocks)

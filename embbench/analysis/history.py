@@ -1,0 +1,134 @@
+"""Each case across commits, and the commits where it stepped."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from statistics import median
+
+import numpy as np
+
+from embbench.analysis.differences import machine, work
+from embbench.analysis.estimates import Estimate, Run, unpaired
+from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
+from embbench.report.records import Case, Report
+
+_Found = tuple[Report, Case]
+_WINDOW = 8  # commits on either side that a step is judged on
+
+
+@dataclass(frozen=True)
+class Point:
+    commit: str | None
+    dirty: bool
+    created: str
+    median_us: float | None  # None where the case failed
+    processes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    point: int  # the first one at the new level
+    commit: str | None
+    verdict: Verdict
+    ratio: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Series:
+    id: str
+    machine: str
+    inputs: str
+    points: list[Point]
+    steps: list[Step]
+
+
+@dataclass(frozen=True)
+class History:
+    reports: int
+    series: list[Series]
+    warnings: list[str]
+
+
+def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
+    """A series never mixes machines or inputs. Reports of one clean commit are pooled."""
+    found: dict[tuple[str, ...], list[_Found]] = defaultdict(list)
+    for report in sorted(reports, key=lambda report: report.created):
+        where = _machine_label(report)
+        for case in report.cases:
+            if case.status != "unsupported":
+                found[where, case.id, *work(report.workloads[case.workload]).values()].append((report, case))
+    grouped = {key: _by_commit(cases) for key, cases in found.items()}
+    if grouped:
+        tolerances.check_all_match(list(dict.fromkeys(key[1] for key in grouped)))
+    # Every boundary between two commits is a place where a step could be claimed, by either of two tests.
+    error_rate = ERROR_RATE / max(1, sum(2 * (len(points) - 1) for points in grouped.values()))
+    series = [_series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()]
+    incomplete = sum(not report.complete for report in reports)
+    return History(len(reports), series, [f"{incomplete:,} of the reports are incomplete."] * bool(incomplete))
+
+
+def _machine_label(report: Report) -> str:
+    return "{device} on {processor}, threads {threads}, {cache mode} cache".format_map(machine(report.environment))
+
+
+def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
+    """In order of ancestry where every report knows it, else of commit date. Reports with no commit come last."""
+    has_depth = all(git.depth is not None for report, _ in found if (git := report.environment.git))
+
+    def position(one: _Found) -> tuple[bool, int | None, int, bool]:
+        git = one[0].environment.git
+        return (False, git.depth if has_depth else 0, git.committed_at, git.dirty) if git else (True, 0, 0, False)
+
+    points = defaultdict(list)
+    for report, case in sorted(found, key=position):
+        git = report.environment.git
+        points[git.commit if git and not git.dirty else report.created].append((report, case))
+    return list(points.values())
+
+
+def _series(key: tuple[str, ...], found: list[list[_Found]], tolerance: float, error_rate: float) -> Series:
+    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in found]
+    points = [_point(pooled[0][0], measured) for pooled, measured in zip(found, runs, strict=True)]
+    timed = [number for number, measured in enumerate(runs) if measured]
+    splits = dict(_steps([runs[number] for number in timed], tolerance, error_rate))
+    steps = [
+        Step(timed[split], points[timed[split]].commit, judge(change, tolerance), change.ratio, change.low, change.high)
+        for split, change in sorted(splits.items())
+    ]
+    return Series(key[1], key[0], key[2], points, steps)
+
+
+def _point(report: Report, runs: Sequence[Run]) -> Point:
+    git, medians = report.environment.git, [time for run in runs for time in run.medians_us]
+    median_us = median(medians) if medians else None
+    return Point(git.commit if git else None, bool(git and git.dirty), report.created, median_us, len(medians))
+
+
+def _steps(points: list[list[Run]], tolerance: float, error_rate: float) -> Iterator[tuple[int, Estimate]]:
+    """Split where a step is likeliest, keep the split if `compare` would call it one, and go on in both halves."""
+    levels = np.array([np.mean([run.level() for run in runs]) for runs in points])
+    segments = [(0, len(points))]
+    while segments:
+        start, stop = segments.pop()
+        for split, window in _candidates(levels[start:stop]):
+            split += start
+            before, after = points[max(start, split - window) : split], points[split : min(stop, split + window)]
+            estimate = unpaired(list(chain(*before)), list(chain(*after)), error_rate)
+            if judge(estimate, tolerance) in ("slower", "faster"):
+                yield split, estimate
+                segments += [(start, split), (split, stop)]
+                break
+
+
+def _candidates(levels: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The best split between windows of commits, then the largest jump between neighbours, which finds a spike."""
+    if len(levels) < 2:
+        return
+    totals, splits = np.concatenate([[0], np.cumsum(levels)]), np.arange(1, len(levels))
+    for window in (_WINDOW, 1):
+        before, after = np.minimum(splits, window), np.minimum(len(levels) - splits, window)
+        change = (totals[splits + after] - totals[splits]) / after - (totals[splits] - totals[splits - before]) / before
+        yield int(splits[np.argmax(np.abs(change) / np.sqrt(1 / before + 1 / after))]), window

@@ -1,0 +1,58 @@
+"""From an interval to a verdict."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from embbench.analysis.estimates import Estimate
+from embbench.errors import UserError, blaming
+from embbench.workload.values import number
+
+Verdict = Literal["slower", "faster", "unchanged", "inconclusive", "missing", "new", "failed"]
+ERROR_RATE = 0.05  # for all the intervals of one comparison together
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    default: float = 0.05
+    by_pattern: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def parse(cls, texts: Sequence[str]) -> Self:
+        default, by_pattern = cls.default, []
+        for text in texts:
+            pattern, _, percent = text.rpartition("=")
+            with blaming(f"--tolerance {text}"):
+                value = number(0, 10_000)(percent.strip().removesuffix("%"))
+                if 0 < value < 1 and "%" not in percent:
+                    raise UserError(f"write {value * 100:g}% or {value:g}%, whichever is meant")
+            if pattern:
+                by_pattern.append((pattern, value / 100))
+            else:
+                default = value / 100
+        return cls(default, tuple(by_pattern))
+
+    def of(self, case_id: str) -> float:
+        """The last matching pattern wins."""
+        return next((value for pattern, value in self.by_pattern[::-1] if _matches(pattern, case_id)), self.default)
+
+    def check_all_match(self, case_ids: Sequence[str]) -> None:
+        for pattern, _ in self.by_pattern:
+            if not any(_matches(pattern, case_id) for case_id in case_ids):
+                raise UserError(f"--tolerance: {pattern!r} matches no case; ids look like {case_ids[0]!r}")
+
+
+def _matches(pattern: str, case_id: str) -> bool:
+    """Only * and ? are special, since swept names hold brackets."""
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), case_id))
+
+
+def judge(estimate: Estimate, tolerance: float) -> Verdict:
+    if estimate.low is None or estimate.high is None:
+        return "inconclusive"
+    if estimate.low > 1 + tolerance:
+        return "slower"
+    if estimate.high < 1 - tolerance:
+        return "faster"
+    return "unchanged" if estimate.high <= 1 + tolerance else "inconclusive"

@@ -1,0 +1,48 @@
+"""A comparison as blocks."""
+
+from collections import Counter
+
+from embbench.analysis.comparison import CaseComparison, Comparison
+from embbench.render.blocks import Block, Column, Table, Text, Tone, label_column
+from embbench.units import counted, duration
+
+VERDICT_TONES: dict[str, Tone] = {
+    "slower": "bad",
+    "failed": "bad",
+    "missing": "bad",
+    "inconclusive": "warning",
+    "faster": "good",
+    "unchanged": "plain",
+    "new": "plain",
+}
+
+
+def comparison_view(comparison: Comparison) -> list[Block]:
+    columns = [label_column("case"), Column("base", expendable=1), Column("head", expendable=1), Column("ratio")]
+    columns += [Column("interval"), Column("tolerance", expendable=2), label_column("verdict")]
+    how = "pairs of processes that took turns" if comparison.paired else "processes, allowing for the machine's speed"
+    note = f"Ratio is head over base. The intervals hold together with 95% confidence, over {how}."
+    blocks: list[Block] = [
+        Table(f"{comparison.base} -> {comparison.head}", columns, [_row(case) for case in comparison.cases], [note])
+    ]
+    blocks += [Text(f"Differs, {found}", "warning" if found.blocks else "plain") for found in comparison.differences]
+    blocks += [Text(f"{case.id}: {case.note}", VERDICT_TONES[case.verdict]) for case in comparison.cases if case.note]
+    blocks += [Text(warning, "warning") for warning in comparison.warnings]
+    return [*blocks, _summary(comparison)]
+
+
+def _row(case: CaseComparison) -> list[str | Text]:
+    return [
+        case.id,
+        *("" if time is None else duration(time) for time in (case.base_us, case.head_us)),
+        "" if case.ratio is None else f"{case.ratio:.3f}x",
+        "" if case.low is None else f"{case.low:.3f} - {case.high:.3f}",
+        "" if case.tolerance is None else f"{case.tolerance * 100:g}%",
+        Text(case.verdict, VERDICT_TONES[case.verdict]),
+    ]
+
+
+def _summary(comparison: Comparison) -> Text:
+    counts = Counter[str](case.verdict for case in comparison.cases)
+    parts = [f"{counts[verdict]} {verdict}" for verdict in VERDICT_TONES if counts[verdict]]
+    return Text(f"{counted(len(comparison.cases), 'case')}: {', '.join(parts)}.", "strong")
