@@ -7,13 +7,17 @@ from embbench.errors import UserError
 
 if TYPE_CHECKING:
     from embbench.params.stats import batch_size_stats
+    from embbench.sources.capture import capture
+    from embbench.sources.unpack import unpack_batches
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "__version__", "batch_size_stats"]
+__all__ = ["UserError", "__version__", "batch_size_stats", "capture", "unpack_batches"]
 
 # Loaded on first use, so that importing embbench does not import torch.
 _HOMES = {
     "batch_size_stats": "embbench.params.stats",
+    "capture": "embbench.sources.capture",
+    "unpack_batches": "embbench.sources.unpack",
 }
 
 

@@ -21,7 +21,9 @@ def blaming(place: object) -> Iterator[None]:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else all of them."""
     known = list(known)
-    nearest = difflib.get_close_matches(word.lower(), known, n=1) or [name for name in known if word and word in name]
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    nearest = [by_lower[name] for name in close] or [name for name in known if word and word in name]
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known[:40])}."
 
 

@@ -14,8 +14,9 @@ from embbench.workload.draws import Floats
 
 # Before the data say otherwise, a kernel slows with the machine as the probes do, give or take this share.
 _SENSITIVITY, _SENSITIVITY_SD = 1.0, 0.35
-# Processes of one run share some of its luck, so their mean varies more than their spread says.
-_RUN_EFFECT = 1.5
+# Processes of one run share some of its luck, so their mean has about this many times the variance that their
+# spread suggests. Chosen on runs of identical code on a shared machine.
+_RUN_EFFECT = 3.0
 _TRIMMED_SHARE = 0.2
 
 

@@ -29,6 +29,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         output_dtype=SparseType(workload.output_dtype),
         pooling_mode=PoolingMode[workload.pooling.upper()],
         optimizer=_OPTIMIZERS[workload.optimizer],
+        stochastic_rounding=workload.stochastic_rounding,
         learning_rate=LEARNING_RATE,
         eps=EPSILON,
         beta1=ADAM_BETAS[0],

@@ -35,7 +35,7 @@ def hold_contest(sides: list[SideSpec], request: Request, flags: Flags) -> int:
         blanks = [Side(side.label, [one.results.plan.blank]) for side, one in zip(sides, (base, head), strict=True)]
         check_comparable(*blanks, allow_different=flags["allow_different"])
         is_decided = _stopping_rule(head.results, tolerances)
-        announce(head.results.plan, request, flags["output_format"])
+        announce(head.results.plan, request, printed_later=False)
         reports = collect([base.results, head.results], files, partial(pairs.run_pairs, base, head, is_decided))
     code = conclude(reports, files)
     if code == exits.INTERRUPTED:  # a verdict now would be a look that the error rate does not allow for

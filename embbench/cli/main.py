@@ -20,6 +20,7 @@ _COMMANDS = {
     "compare": "Judge two stored reports, or folders of them.",
     "ab": "Measure two sides in turn, now, and judge them.",
     "history": "Follow each case across many commits.",
+    "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that mends it.",
 }

@@ -14,7 +14,7 @@ from embbench.analysis.summary import summarise
 from embbench.backends.registry import DEFAULT_BACKENDS, target_of
 from embbench.cli import exits
 from embbench.cli.options import Flags
-from embbench.cli.output import emit_report, say
+from embbench.cli.output import emit_report, say, say_notes
 from embbench.errors import UserError, blaming
 from embbench.render.blocks import printable
 from embbench.render.terminal import console_for
@@ -28,7 +28,7 @@ from embbench.workload.spec import Workload
 
 
 def make_request(workloads: list[Workload], flags: Flags) -> Request:
-    settings = Settings(**{item.name: flags[item.name] for item in fields(Settings)})
+    settings = Settings(**{item.name: flags[item.name] for item in fields(Settings) if item.name in flags})
     if settings.time_s >= settings.timeout_s:
         raise UserError(f"--time {settings.time_s:g} does not fit within --timeout {settings.timeout_s:g}")
     backends = {name: target_of(name) for name in flags["backends"] or DEFAULT_BACKENDS}
@@ -49,18 +49,19 @@ def measure_and_report(request: Request, flags: Flags) -> int:
         with Server(request.settings.threads, verbose=flags["verbose"]) as server:
             results = Results(make_plan(server, request))
             results.check_something_can_run()
-            announce(results.plan, request, flags["output_format"])
+            announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown"))
             (report,) = collect([results], [file], lambda progress: rounds.run_rounds(server, results, progress))
         emit_report(report, flags["output_format"])
         return conclude([report], [file])
 
 
-def announce(plan: Plan, request: Request, output_format: str) -> None:
-    if request.settings.device == "auto":
-        say(f"--device auto chose {plan.device.device}: {plan.device.why}.")
-    if output_format not in ("table", "markdown"):  # which print them with the results
+def announce(plan: Plan, request: Request, *, printed_later: bool) -> None:
+    if not printed_later:
+        say_notes(request.workloads)
         for warning in plan.blank.warnings:
             say(warning, "warning")
+    if request.settings.device == "auto":
+        say(f"--device auto chose {plan.device.device}: {plan.device.why}.")
 
 
 def collect(

@@ -69,7 +69,10 @@ def _field_option(name: str) -> Callable[[F], F]:
 
 def workload_options(command: F) -> F:
     fields: list[Callable[[F], F]] = [_field_option(name) for name in SETTINGS if SETTINGS[name].group != "file"]
-    return _all_of(*fields)(command)
+    text = "Run each value of any workload field, such as dim=32,64. Repeatable, for every combination."
+    return _all_of(*fields, option("Shape", "--sweep", "sweeps", multiple=True, metavar="FIELD=A,B", help=text))(
+        command
+    )
 
 
 def _device(text: str) -> str:

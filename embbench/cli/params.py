@@ -1,8 +1,12 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from embbench.cli import options
+
+if TYPE_CHECKING:
+    from embbench.workload.spec import Workload
+    from embbench.workload.summary import Params
 
 
 @click.command("params", cls=options.SectionedCommand)
@@ -11,19 +15,28 @@ from embbench.cli import options
 @options.format_option()
 def command(source: str | None, **flags: Any) -> None:
     """Statistics of a workload's batch sizes, bags and rows. No tables are allocated."""
-    from embbench.cli.output import Printable, emit
+    from embbench.cli.output import Printable, emit, say_notes
     from embbench.cli.workloads import load_workloads
     from embbench.render.params_view import params_view
     from embbench.render.spreadsheet import params_rows
-    from embbench.runner.memory import check_params_fit
-    from embbench.workload.batches import draw_features, draw_matrices
 
-    (workload,) = load_workloads([source] if source else [], flags)
+    workloads = load_workloads([source] if source else [], flags)
+    found = {workload.name: _params_of(workload) for workload in workloads}
+    say_notes(workloads)
+    result = Printable(
+        found[workloads[0].name] if len(found) == 1 else {"workloads": found},
+        lambda: [block for name, params in found.items() for block in params_view(name, params)],
+        lambda: [{"workload": name} | row for name, params in found.items() for row in params_rows(params)],
+    )
+    emit(result, flags["output_format"])
+
+
+def _params_of(workload: "Workload") -> "Params":
+    from embbench.runner.memory import check_params_fit
+    from embbench.sources.replay import first_batch
+
     check_params_fit(workload)
 
     from embbench.params.reporter import report_params  # imports torch, so bad input is refused first
 
-    matrices = draw_matrices(workload)
-    params = report_params(workload, matrices, draw_features(workload, 0, matrices[0]))
-    result = Printable(params, lambda: params_view(workload.name, params), lambda: params_rows(params))
-    emit(result, flags["output_format"])
+    return report_params(workload, *first_batch(workload))

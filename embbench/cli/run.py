@@ -15,8 +15,8 @@ from embbench.report.records import Settings
 def command(names: tuple[str, ...], **flags: Any) -> int:
     """Verify and time kernels, print tables and save a report.
 
-    WORKLOAD is a preset's name, and flags override its fields. Without one it is the preset `small`, or with
-    --batch-sizes or --features a workload of plain defaults.
+    WORKLOAD is a preset's name or a file: a spec, a report, an FBGEMM config, a trace or a capture. Flags override
+    its fields. Without one it is the preset `small`, or with --batch-sizes or --features a workload of plain defaults.
     """
     from embbench.cli.measuring import make_request, measure_and_report
     from embbench.cli.workloads import load_workloads

@@ -13,7 +13,8 @@ from embbench.measure.sampling import WARM_UP_SHARE, Sampler
 from embbench.measure.survey import load_backend
 from embbench.measure.verify import Gradients, WrongResultError, check_output, check_rows
 from embbench.report.messages import Job, Measurement
-from embbench.workload.batches import draw_batches, inputs_sha256
+from embbench.sources.replay import load_batches
+from embbench.workload.batches import inputs_sha256
 from embbench.workload.layout import OutputLayout
 
 _MIN_STEPS = 2  # the first step of Adagrad or Adam says nothing about a gradient's size
@@ -27,7 +28,7 @@ class Bench:
         self._device = device = devices.enter(job.settings)
         self._clock = devices.clock_for(device, job.settings.cache)
         self._memory_before = self._clock.memory_in_use()
-        self._host_batches = draw_batches(workload)
+        self._host_batches = load_batches(workload)
         self._layouts = [OutputLayout(workload, batch) for batch in self._host_batches]
         self._batches = [to_device(workload, batch, device) for batch in self._host_batches]
         tables = Tables(workload, device)
@@ -79,7 +80,8 @@ class Bench:
         return partial(self._backend.backward, self._batches[batch], output, gradient)
 
     def measure(self) -> Measurement:
-        self._sampler.run(self._job.settings.time_s)
+        settings = self._job.settings
+        self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
         return self.measurement()
 
     def warm_up(self) -> float:

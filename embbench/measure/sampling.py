@@ -26,21 +26,21 @@ class Sampler:
         self._samples: list[Sample] = []
         self._probes: dict[str, list[float]] = defaultdict(list)
 
-    def run(self, seconds: float) -> None:
-        self.warm_up(seconds * WARM_UP_SHARE)
+    def run(self, seconds: float, min_samples: int = 1, warmup_calls: int = 1) -> None:
+        self.warm_up(seconds * WARM_UP_SHARE, warmup_calls)
         end = self._now() + seconds
         self.probe()
-        while not self._samples or self._now() < end:
+        while len(self._samples) < min_samples or self._now() < end:
             block_end = min(end, self._now() + seconds / _BLOCKS)
             self.take(self._batches)
             while self._now() < block_end:
                 self.take(self._batches)
             self.probe()
 
-    def warm_up(self, seconds: float) -> float:
+    def warm_up(self, seconds: float, min_calls: int = 1) -> float:
         """Make unrecorded calls for a while, and return the seconds that one takes, groundwork included."""
         start, calls = self._now(), 0
-        while not calls or self._now() - start < seconds:
+        while calls < max(1, min_calls) or self._now() - start < seconds:
             self._clock.time(self._prepare(calls % self._batches))
             calls += 1
         return (self._now() - start) / calls

@@ -11,8 +11,11 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from pathlib import Path
 
+from embbench.errors import UserError
 from embbench.measure import worker
+from embbench.sources.trace_files import read_trace
 
 
 def main(descriptor: int) -> None:
@@ -24,18 +27,25 @@ def main(descriptor: int) -> None:
                 connection.send(_fork(connection))
             elif name == "reap":
                 connection.send(_reap(*arguments))
-            else:
+            elif name == "preload":
                 _preload(*arguments)
+            else:
+                _hold_trace(*arguments)
     except (EOFError, OSError):
         os.killpg(0, signal.SIGKILL)
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(module: str) -> None:
     """Only for CPU runs: importing FBGEMM starts the CUDA driver, which a forked child could not use."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    for module in modules:
-        with suppress(Exception):  # a worker meets the same error, and reports it
-            import_module(module)
+    with suppress(Exception):  # a worker meets the same error, and reports it
+        import_module(module)
+
+
+def _hold_trace(path: str) -> None:
+    """Read once here, a trace is in every worker's memory without another read or copy."""
+    with suppress(UserError):
+        read_trace(Path(path))
 
 
 def _fork(connection: Connection) -> int:

@@ -13,7 +13,8 @@ from embbench.measure.devices import loaded_versions
 from embbench.params.reporter import report_params
 from embbench.report.messages import BackendSurvey, Description
 from embbench.report.records import PHASES, WorkloadRecord
-from embbench.workload.batches import HostBatch, draw_batches, inputs_sha256
+from embbench.sources.replay import load_batches
+from embbench.workload.batches import HostBatch, inputs_sha256
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import Counts, count_traffic, mean_traffic
@@ -44,11 +45,13 @@ def _uses_checkout() -> bool:
 
 
 def describe(workload: Workload) -> Description:
-    batches = draw_batches(workload)
+    batches = load_batches(workload)
     params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
     counts = [count_batch(workload, batch) for batch in batches]
     return Description(
-        WorkloadRecord(workload.to_spec(), inputs_sha256(workload, batches), params),
+        WorkloadRecord(
+            workload.to_spec(), inputs_sha256(workload, batches), params, dict(workload.swept), list(workload.notes)
+        ),
         lookups=sum(len(batch.indices) for batch in batches) / len(batches),
         traffic={phase: mean_traffic([count_traffic(workload, one, phase) for one in counts]) for phase in PHASES},
     )

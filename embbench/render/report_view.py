@@ -5,6 +5,7 @@ from typing import Any
 
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.params_view import params_overview
+from embbench.render.sweep_view import status_text, sweep_tables, sweeps_of
 from embbench.report.records import Case, Environment, Report
 from embbench.units import counted, duration, rate, significant, size
 
@@ -14,11 +15,13 @@ _KERNEL_FIELDS = {"pooling": "{} pooling", "weights_dtype": "{} rows", "output_d
 def report_view(report: Report) -> list[Block]:
     blocks: list[Block] = [*environment_lines(report.environment)]
     by_workload: dict[str, list[Case]] = defaultdict(list)
-    for case in report.cases:
+    for case in (case for case in report.cases if not report.workloads[case.workload].swept):
         by_workload[case.workload].append(case)
     for name, cases in by_workload.items():
         blocks += params_overview(name, report.workloads[name].params)
         blocks.append(results_table(f"Results for {name}: {kernel_line(report.workloads[name].spec)}", cases))
+    for name, cases in sweeps_of(report).items():
+        blocks += sweep_tables(report, name, cases)
     return [*blocks, *remarks(report)]
 
 
@@ -72,10 +75,6 @@ def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
     ]
 
 
-def status_text(case: Case) -> Text:
-    return Text(case.status, "bad" if case.status == "failed" else "warning")
-
-
 def remarks(report: Report) -> list[Text]:
     lines = [Text(_method(timed), "faint")] if (timed := [case for case in report.cases if case.status == "ok"]) else []
     if not report.complete:
@@ -84,8 +83,8 @@ def remarks(report: Report) -> list[Text]:
         if case.status != "ok":
             lines.append(Text(f"{case.id} {case.status}: {case.reason}", status_text(case).tone))
         lines += [Text(f"{case.id}: {warning}", "warning") for warning in case.warnings]
-    lines += [Text(warning, "warning") for warning in report.warnings]
-    return lines
+    notes = dict.fromkeys(note for record in report.workloads.values() for note in record.notes)
+    return lines + [Text(warning, "warning") for warning in (*notes, *report.warnings)]
 
 
 def _method(cases: list[Case]) -> str:

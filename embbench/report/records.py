@@ -63,6 +63,8 @@ class Settings:
     time_s: float = 0.2
     cache: str = "auto"
     timeout_s: float = 600.0
+    min_samples: int = 1
+    warmup_calls: int = 1
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class WorkloadRecord:
     spec: dict[str, Any]
     inputs_sha256: str
     params: Params
+    swept: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what its file lost, and what was assumed instead
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def make_plan(server: Server, request: Request) -> Plan:
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         environment=_environment(settings, device, list(surveys.values()), checkout or Path.cwd()),
         settings=settings,
-        workloads={name: description.record for name, description in descriptions.items()},
+        workloads={name: privacy.without_paths(description.record) for name, description in descriptions.items()},
         cases=[],
         warnings=[privacy.scrub(warning) for warning in warnings + _crowding(settings)],
     )
@@ -84,7 +84,9 @@ def find_device(server: Server, wanted: str) -> DeviceFacts:
 
 def preload(server: Server, request: Request, device: DeviceFacts) -> None:
     if device.gpu is None and set(request.backends) != {"torch"}:
-        server.preload([_FBGEMM_MODULE])
+        server.prepare("preload", _FBGEMM_MODULE)
+    for trace in {workload.trace for workload in request.workloads if workload.trace}:
+        server.prepare("hold", trace)
 
 
 def survey_backend(server: Server, target: str, workloads: list[Workload], device: DeviceFacts) -> BackendSurvey:

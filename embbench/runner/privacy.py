@@ -4,6 +4,9 @@ import getpass
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
+
+from embbench.report.records import WorkloadRecord
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY|APIKEY", re.IGNORECASE)
 _PLAIN_VALUE = re.compile(r"[0-9.,-]{0,12}|true|false|on|off|yes|no|[A-Za-z][A-Za-z0-9_]{0,7}", re.IGNORECASE)
@@ -29,3 +32,12 @@ def scrub(text: str) -> str:
     with suppress(KeyError, OSError):
         text = re.sub(rf"(?<=/){re.escape(getpass.getuser())}\b", "USER", text)
     return text
+
+
+def without_paths(record: WorkloadRecord) -> WorkloadRecord:
+    """A trace's path as a report holds it: from the current folder if it lies there, else without the home folder."""
+    if "trace" not in record.spec:
+        return record
+    relative = os.path.relpath(record.spec["trace"])
+    path = os.path.abspath(relative) if relative.startswith("..") else relative
+    return replace(record, spec=record.spec | {"trace": scrub(path)})

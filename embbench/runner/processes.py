@@ -22,7 +22,7 @@ from embbench.report.messages import Failure
 from embbench.runner import host
 
 _BOOTSTRAP = Path(__file__).parents[1] / "measure" / "bootstrap.py"
-_SERVER_TIMEOUT_S = 300.0  # importing torch from a cold network disk
+_SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
 # Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the process did before,
 # and the page faults can double a CPU time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -57,7 +57,7 @@ class Server:
             paths = filter(None, [*map(str, interpreter.import_path), os.environ.get("PYTHONPATH")])
             self._environment |= {"EMBBENCH_CHECKOUT": str(interpreter.checkout), "PYTHONPATH": os.pathsep.join(paths)}
         self._log = None if verbose else _scratch_file()
-        self._preloaded: list[str] = []
+        self._preparations: dict[tuple[str, str], None] = {}
         self._start()
 
     def _start(self) -> None:
@@ -87,17 +87,17 @@ class Server:
         self._connection.close()
         self._process.wait()
 
-    def preload(self, modules: list[str]) -> None:
-        """Have the server import modules, without waiting for it."""
-        self._preloaded = modules
+    def prepare(self, name: str, argument: str) -> None:
+        """Have the server "preload" a module or "hold" a trace for all later workers, without waiting for it."""
+        self._preparations[name, argument] = None
         with suppress(OSError):
-            self._connection.send(("preload", (modules,)))
+            self._connection.send((name, (argument,)))
 
     def restart(self) -> None:
         self._stop()
         self._start()
-        if self._preloaded:
-            self.preload(self._preloaded)
+        for preparation in list(self._preparations):
+            self.prepare(*preparation)
 
     @contextmanager
     def worker(self, timeout_s: float) -> Iterator["Worker"]:
@@ -122,7 +122,7 @@ class Server:
                 return pid
             except (EOFError, OSError):
                 last_words = self.last_words(0)
-                self._preloaded = []  # if an import crashed, let it cost only the workers that need it
+                self._preparations = {}  # if an import crashed, let it cost only the workers that need it
                 self.restart()
         raise UserError(f"{self._command[0]} cannot start a worker: {last_words or 'it ended without a word'}")
 

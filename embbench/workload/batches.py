@@ -57,6 +57,12 @@ def starts_of(counts: Ints) -> Ints:
     return starts
 
 
+def split_evenly(totals: Ints, ranks: int) -> Ints:
+    """A matrix with these totals for its features. The first ranks take what does not divide."""
+    matrix: Ints = totals[:, None] // ranks + (np.arange(ranks) < totals[:, None] % ranks)
+    return matrix
+
+
 def draw_matrices(workload: Workload) -> list[Ints]:
     """The matrix of each batch."""
     if workload.batch_sizes is not None:

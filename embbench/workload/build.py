@@ -1,7 +1,7 @@
 """From loose fields (a preset, a file, flags) to a checked Workload."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +14,19 @@ from embbench.workload.values import check_cells
 Fields = dict[str, Any]
 
 
-def field_name(key: object) -> str:
+def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
     name = str(key).strip().lstrip("-").replace("-", "_")
     if name not in SETTINGS:
-        raise UserError(f"{brief(key)} is not a workload field. {suggestion(name, SETTINGS)}")
+        raise UserError(f"{brief(key)} is not a workload field. {suggestion(name, [*SETTINGS, *other_keys])}")
     return name
 
 
-def parse_fields(raw: Mapping[Any, Any], *, as_flags: bool = False) -> Fields:
+def parse_fields(raw: Mapping[Any, Any], *, as_flags: bool = False, other_keys: Sequence[str] = ()) -> Fields:
     parsed = {}
     for key, value in raw.items():
-        name = field_name(key)
+        name = field_name(key, other_keys)
+        if name in parsed:
+            raise UserError(f"the key {name!r} is given twice")
         if value is not None:
             with blaming(flag(name) if as_flags else key):
                 parsed[name] = SETTINGS[name].parse(value)
@@ -63,7 +65,7 @@ def build(given: Fields) -> Workload:
 def _matrix_shape(given: Fields) -> Fields:
     matrix = given.get("batch_sizes")
     if matrix is None:
-        lists = [value for name, value in given.items() if SETTINGS[name].per or name == "feature_tables"]
+        lists = [value for name, value in given.items() if SETTINGS[name].per or name.endswith(("_tables", "_names"))]
         return {"features": given.get("features", max(map(len, lists), default=1))}
     if _asks_for_a_draw(given, given):
         others = ", ".join(f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given)

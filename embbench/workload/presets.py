@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from embbench.errors import UserError, suggestion
+from embbench.workload.build import Fields, parse_fields
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -56,3 +59,9 @@ PRESETS = {
     ),
 }
 # fmt: on
+
+
+def preset_fields(name: str) -> Fields:
+    if name not in PRESETS:
+        raise UserError(f"{name!r} is not a preset. {suggestion(name, PRESETS)}")
+    return parse_fields(PRESETS[name].fields | {"name": name})

@@ -11,6 +11,7 @@ DTYPE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
 MAX_FEATURES = 2**17
+MAX_BATCHES = 10_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Workload:
     batch_sizes: Matrix | None = _field(
         None,
         values.matrix,
-        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', or a flat list for one rank.",
+        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', a flat list for one rank, or a file.",
         "MATRIX",
     )
     features: int = _field(1, whole(1, MAX_FEATURES), "Features of a drawn matrix.")
@@ -74,7 +75,15 @@ class Workload:
     )
     feature_names: tuple[str, ...] = _field((), listed(values.label), "A name for each feature.", group="file")
     table_names: tuple[str, ...] = _field((), listed(values.label), "A name for each table.", group="file")
-    batches: int = _field(3, whole(1, 10_000), "Different batches that the samples rotate through.")
+    trace: str | None = _field(None, values.label, "A file of real batches to replay.", group="file")
+    trace_sha256: str | None = _field(None, values.label, "That file's digest.", group="file")
+    trace_features: int | None = _field(
+        None, whole(1, MAX_FEATURES), "Features in a trace that has no matrix.", group="file"
+    )
+    select_features: tuple[int, ...] = _field(
+        (), values.ranges(MAX_FEATURES), "Features to take from a trace, such as 0-9,42.", "RANGES"
+    )
+    batches: int = _field(3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through.")
     seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
     pooling: str = _choice(("sum", "mean"), "How a bag's rows are combined.")
     weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
@@ -82,6 +91,12 @@ class Workload:
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
     optimizer: str = _choice(("rowwise-adagrad", "sgd", "adam"), "The step that backward includes.")
+    stochastic_rounding: bool = _field(
+        True, values.boolean, "How FBGEMM rounds updated fp16 rows; on by default, as there.", group="kernel"
+    )
+    # About where the workload came from; no part of its spec.
+    swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def tables(self) -> int:

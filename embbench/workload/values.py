@@ -100,6 +100,18 @@ def listed(parse: Callable[[Any], T], *, may_be_empty: bool = False) -> Callable
     return parse_all
 
 
+def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
+    """Distinct numbers, written as 0-9,42."""
+
+    def span(item: Any) -> range:
+        first, _, last = str(item).partition("-")
+        if not (found := range(whole(0, high)(first), whole(0, high)(last or first) + 1)):
+            raise UserError(f"{brief(item)} runs backwards")
+        return found
+
+    return lambda value: tuple(dict.fromkeys(number for one in listed(span)(value) for number in one))
+
+
 def _matrix_text(text: str) -> Any:
     if text.lstrip().startswith("["):
         try:

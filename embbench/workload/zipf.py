@@ -44,6 +44,24 @@ class RowSampler:
         return spread - spread // self._rows * self._rows  # NumPy's // by a scalar is much faster than its %
 
 
+def fit_exponent(rows: int, lookups: int, unique: int) -> float:
+    """The exponent under which that many lookups are expected to touch that many distinct rows."""
+
+    def expected(exponent: float) -> float:
+        _, widths, masses = _masses(Skew(rows, exponent))
+        return float(widths @ (1 - (1 - masses / widths) ** lookups))
+
+    uniform_unique = expected(0)
+    chance = 2 * math.sqrt(max(0.0, min(lookups, rows) - uniform_unique))
+    if unique >= uniform_unique - chance - 1e-3:
+        return 0.0
+    low, high = 0.0, 8.0
+    for _ in range(13):
+        middle = (low + high) / 2
+        low, high = (middle, high) if expected(middle) > unique else (low, middle)
+    return round(low, 3)
+
+
 def _scatter_stride(rows: int) -> int:
     stride = max(1, min(rows * 618_034 // 1_000_000, 2**62 // rows))
     while math.gcd(stride, rows) != 1:

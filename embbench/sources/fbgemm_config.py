@@ -1,0 +1,141 @@
+"""FBGEMM's TBEDataConfig, as its params reporter writes it and as people type it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.workload import values
+from embbench.workload.batches import split_evenly
+from embbench.workload.build import Fields, parse_fields
+from embbench.workload.spec import MAX_FEATURES
+
+_KEYS = {
+    "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu Es Ds max_indices "
+    "embedding_specs feature_table_map indices_params_list",
+    "batch_params": "B sigma_B vbe_distribution vbe_num_ranks Bs",
+    "pooling_params": "L sigma_L length_distribution Ls",
+    "indices_params": "heavy_hitters zipf_q zipf_s index_dtype offset_dtype",
+}
+_count, _amount = values.whole(), values.number()
+
+
+@dataclass
+class _Reading:
+    config: dict[str, Any]
+    features: int
+    fields: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def per_feature(self, holder: dict[str, Any], *keys: str) -> list[float]:
+        """The first of `keys` that the file has, with a value for each feature."""
+        key = next((key for key in keys if holder.get(key) is not None), None)
+        if key is None:
+            raise UserError(f"it has neither {' nor '.join(keys)}")
+        with blaming(key):
+            found = list(values.listed(_amount)(holder[key]))
+            if len(found) not in (1, self.features):
+                raise UserError(f"it has {len(found)} values, but T is {self.features}")
+        return found * (self.features // len(found))
+
+
+def is_config(document: dict[str, Any]) -> bool:
+    return "batch_params" in document or "pooling_params" in document
+
+
+def config_fields(config: dict[str, Any], ranks: int | None) -> tuple[Fields, list[str]]:
+    """The workload, and notes on what the file lost and what is assumed in its place."""
+    _section(config, "")
+    with blaming("T"):
+        reading = _Reading(config, values.whole(1, MAX_FEATURES)(config.get("T")))
+    _tables(reading)
+    _batch_sizes(reading, _section(config.get("batch_params"), "batch_params"), ranks)
+    _bags(reading, _section(config.get("pooling_params"), "pooling_params"))
+    _skew(reading)
+    return parse_fields(reading.fields | {"weighted": config.get("weighted")}), reading.notes
+
+
+def _section(section: Any, name: str) -> dict[str, Any]:
+    if not isinstance(section, dict):
+        raise UserError(f"{name} is {brief(section)}, not an object")
+    known = _KEYS[name].split()
+    for key in section.keys() - set(known):
+        raise UserError(f"{key!r} is not a key of {name or 'TBEDataConfig'}. {suggestion(key, known)}")
+    return section
+
+
+def _tables(reading: _Reading) -> None:
+    config = reading.config
+    with blaming("feature_table_map"):
+        tables = values.listed(_count)(config.get("feature_table_map") or list(range(reading.features)))
+        if len(tables) != reading.features:
+            raise UserError(f"it has {len(tables)} values, but T is {reading.features}")
+    if config.get("embedding_specs"):
+        with blaming("embedding_specs"):
+            shapes = values.listed(values.listed(_amount))(config["embedding_specs"])
+            if any(len(shape) != 2 for shape in shapes):
+                raise UserError("each entry must be [rows, dim]")
+    else:
+        by_feature = zip(reading.per_feature(config, "Es", "E"), reading.per_feature(config, "Ds", "D"), strict=True)
+        shapes = tuple(shape for _, shape in sorted(dict(zip(tables, by_feature, strict=True)).items()))
+        if config.get("mixed_dim") and len({dim for _, dim in shapes}) == 1:
+            reading.notes.append(f"The file says mixed_dim but has no Ds; every table gets dim {shapes[0][1]:g}.")
+    rows, dims = ([math.ceil(size) for size in column] for column in zip(*shapes, strict=True))
+    reading.fields |= {"features": reading.features, "feature_tables": tables, "rows": rows, "dim": dims}
+
+
+def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) -> None:
+    with blaming("vbe_num_ranks"):
+        stated = _count(batch.get("vbe_num_ranks") or 1)
+    # The reporter writes the number of features there, and only it estimates heavy hitters.
+    skew = reading.config.get("indices_params")
+    is_reported = stated == reading.features and bool(
+        batch.get("Bs") or (isinstance(skew, dict) and skew.get("heavy_hitters"))
+    )
+    if batch.get("sigma_B") and not batch.get("Bs") and not is_reported:
+        reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
+        reading.fields |= {"batch_std": batch["sigma_B"], "batch_dist": batch.get("vbe_distribution")}
+        reading.notes.append("The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B.")
+        return
+    with blaming("Bs"):
+        totals = np.array([_count(total) for total in reading.per_feature(batch, "Bs", "B")])
+    chosen = ranks or (1 if is_reported else stated)
+    values.check_cells(reading.features, chosen)
+    reading.fields["batch_sizes"] = split_evenly(totals, chosen)
+    assumed = f"each feature's total is split evenly over {chosen} ranks" if chosen > 1 else "one rank is assumed"
+    cause = " (its vbe_num_ranks is the number of features)" * (is_reported and stated > 1)
+    reading.notes.append(f"The file lost the split over ranks{cause}; {assumed}.{' --ranks sets it.' * (not ranks)}")
+
+
+def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
+    means = np.array(reading.per_feature(pooling, "Ls", "L"))
+    bags = np.sum(reading.fields.get("batch_sizes", np.ones((reading.features, 1))), axis=1)
+    with blaming("sigma_L"):
+        overall = _amount(pooling.get("sigma_L") or 0)
+    # sigma_L is over all features together, and rounded up, so part or all of it is the spread between their means.
+    between = float(np.cov(means, fweights=bags.astype(np.int64))) if bags.sum() > 1 and reading.features > 1 else 0.0
+    within = overall**2 - between if overall > math.ceil(math.sqrt(between) - 1e-9) else 0.0
+    mean_square = float(bags @ means**2) / max(1, bags.sum())
+    stds = means * math.sqrt(within / mean_square) if mean_square else means * 0
+    reading.fields |= {"bag_size": means, "bag_std": np.round(stds, 4)}
+    if overall and (pooling.get("Ls") or pooling.get("length_distribution") == "uniform"):
+        reading.notes.append(
+            "The file has one sigma_L for all features; what their means do not explain is shared out in proportion "
+            "to those means, as a normal spread."
+        )
+
+
+def _skew(reading: _Reading) -> None:
+    each = reading.config.get("indices_params_list")
+    if each and (not isinstance(each, list) or len(each) != reading.features):
+        raise UserError(f"indices_params_list must have an entry for each of the {reading.features} features")
+    laws = [_section(law, "indices_params") for law in each or [reading.config.get("indices_params") or {}]]
+    reading.fields["zipf"] = [law.get("zipf_s") or 0 for law in laws]
+    reading.fields["zipf_offset"] = [law.get("zipf_q") or 1 for law in laws]
+    reading.fields["heavy_hitters"] = [law.get("heavy_hitters") or [] for law in laws]
+    if not each and reading.features > 1:
+        reading.notes.append("The file has no per-feature skew; every feature gets the overall one.")
+    if any("int32" in str(law.get("index_dtype")) for law in laws):
+        reading.notes.append("The file's indices were int32. They run as int64 unless you pass --index-dtype int32.")

@@ -1,0 +1,74 @@
+"""Any file given as WORKLOAD."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from embbench.errors import UserError, blaming, brief
+from embbench.sources import fbgemm_config, size_tables, trace_files
+from embbench.sources.documents import read_document
+from embbench.sources.replay import trace_workload
+from embbench.sources.specs import spec_workloads
+from embbench.sources.table_shapes import SizeTable
+from embbench.workload.build import Fields, build, override, parse_fields
+from embbench.workload.spec import Workload
+
+_REPORT_FORMAT, _REPORT_VERSION = "embbench.report", 1
+_DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+
+
+def file_workloads(path: Path, changes: Fields) -> list[Workload]:
+    """The workloads in a file, with `changes` laid over each."""
+    suffix = path.suffix.lower()
+    if suffix in trace_files.SUFFIXES:
+        return [finish({"name": Path(path.name.removesuffix(".gz")).stem, "trace": str(path)}, changes)]
+    if suffix not in _DOCUMENT_SUFFIXES:
+        table = size_tables.read_size_table(path)
+        with blaming(path):
+            return [finish(_table_fields(table, path), changes, table.notes)]
+    with blaming(path):
+        bases, notes = _document_fields(read_document(path), path, changes)
+        return [finish(base, changes, notes) for base in bases]
+
+
+def _table_fields(table: SizeTable, path: Path) -> Fields:
+    return parse_fields({"name": path.stem, "batch_sizes": table.matrix, "feature_names": table.names or None})
+
+
+def _document_fields(document: Any, path: Path, changes: Fields) -> tuple[list[Fields], list[str]]:
+    if isinstance(document, list) or (isinstance(document, dict) and "per_feature" in document):
+        return [_table_fields(size_tables.from_document(document), path)], []
+    if not isinstance(document, dict):
+        raise UserError(f"it holds {brief(document)}, not a workload")
+    if document.get("format") == _REPORT_FORMAT:
+        return _report_fields(document, path), []
+    if fbgemm_config.is_config(document):
+        fields, notes = fbgemm_config.config_fields(document, changes.get("ranks"))
+        return [{"name": path.stem} | fields], notes
+    return spec_workloads(document, path), []
+
+
+def _report_fields(report: dict[str, Any], path: Path) -> list[Fields]:
+    if report.get("version") != _REPORT_VERSION:
+        raise UserError(f"report version {brief(report.get('version'))} is not one that this embbench reads")
+    try:
+        specs = [parse_fields(record["spec"]) for record in report["workloads"].values()]
+    except (KeyError, TypeError, AttributeError):
+        specs = []
+    if not specs:
+        raise UserError("the report is damaged: it holds no workload spec")
+    for spec in (spec for spec in specs if "trace" in spec):
+        places = [Path(spec["trace"]).expanduser(), path.parent / Path(spec["trace"]).name]
+        spec["trace"] = str(next(filter(os.path.exists, places), places[0]))
+    return specs
+
+
+def finish(base: Fields, changes: Fields, notes: list[str] | None = None) -> Workload:
+    if "trace" not in base:
+        if "select_features" in changes:
+            raise UserError("--select-features picks features out of a trace, and this workload is not one")
+        return replace(build(override(base, changes)), notes=tuple(notes or ()))
+    with blaming(base["trace"]):
+        workload, notes = trace_workload(base | changes)
+    return replace(workload, notes=tuple(notes))

@@ -1,0 +1,200 @@
+"""A trace as a workload, and any workload's batches."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from embbench.errors import UserError, blaming
+from embbench.sources.trace_files import Trace, read_trace
+from embbench.sources.unpack import UnpackedBatch, check_matrix
+from embbench.workload.batches import (
+    FeatureInput,
+    HostBatch,
+    assemble,
+    draw_batches,
+    draw_features,
+    draw_indices,
+    draw_matrices,
+    draw_weights,
+    split_evenly,
+    starts_of,
+)
+from embbench.workload.build import Fields, build
+from embbench.workload.draws import Ints
+from embbench.workload.spec import SETTINGS, Workload, flag
+from embbench.workload.values import check_cells
+
+_DLRM_TABLES, _DLRM_BATCH = 856, 65_536
+_SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
+_DRAWN_ONLY = ("batch_size", "batch_std", "batch_dist", "redraw")
+
+
+def load_batches(workload: Workload) -> list[HostBatch]:
+    if workload.trace is None:
+        return draw_batches(workload)
+    with blaming(workload.trace):
+        trace = read_trace(Path(workload.trace))
+        _check_unchanged(trace, workload.trace_sha256)
+        options = {name: value for name in SETTINGS if (value := getattr(workload, name))}
+        batches = _shaped(trace, options)
+        return [_finished(workload, trace, number, batch) for number, batch in enumerate(batches)]
+
+
+def first_batch(workload: Workload) -> tuple[list[Ints], Iterable[FeatureInput]]:
+    """Every batch's matrix and the first one's features, which for a drawn workload are never all in memory."""
+    if workload.trace is None:
+        matrices = draw_matrices(workload)
+        return matrices, draw_features(workload, 0, matrices[0])
+    batches = load_batches(workload)
+    return [batch.matrix for batch in batches], batches[0].features()
+
+
+def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
+    """The workload of the trace that `given` names, and notes on what had to be assumed."""
+    trace = read_trace(Path(given["trace"]))
+    _check_unchanged(trace, given.get("trace_sha256"))
+    given, notes = dict(given), []
+    first = trace.batches[0]
+    if first.batch_size_per_feature_per_rank is None and not given.keys() & {"batch_sizes", "trace_features"}:
+        is_dlrm = len(first.offsets) - 1 == _DLRM_TABLES * _DLRM_BATCH
+        if "features" not in given:
+            assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
+            notes.append(f"The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it.")
+        given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
+    batches = _shaped(trace, given)
+    fields = _selected_fields(trace, given.get("select_features", ())) | given | _measured_fields(trace, batches, given)
+    if "rows" not in fields:
+        fields["rows"] = tuple(largest + 1 for largest in _largest_indices(build(fields | {"rows": (1,)}), batches))
+        notes.append("Each table's rows are inferred from its largest index; --rows sets them.")
+    if "dim" not in fields:
+        notes.append(f"The file has no dims; {Workload.dim[0]} is assumed. --dim sets them.")
+    if first.indices.dtype == np.int32 and "index_dtype" not in fields:
+        notes.append("The file's indices are int32. They run as int64 unless you pass --index-dtype int32.")
+    if not trace.has_indices:
+        notes.append("This capture holds no ids; indices are drawn with a skew fitted to the real ones.")
+    workload = build(fields)
+    return workload, notes + _check_rows(workload, batches)
+
+
+def _check_unchanged(trace: Trace, sha256: str | None) -> None:
+    if sha256 not in (None, trace.sha256):
+        raise UserError("the file has changed since the workload was made from it")
+
+
+def _shaped(trace: Trace, options: Fields) -> list[HostBatch]:
+    """The batches with a matrix each, the chosen features and the wanted ranks."""
+    ranks = options.get("ranks") or (len(options["batch_sizes"][0]) if "batch_sizes" in options else None)
+    batches = []
+    for number, raw in enumerate(trace.batches[: options.get("batches")]):
+        with blaming(f"batch {number}"):
+            batch = HostBatch(_matrix(raw, options), raw.offsets, raw.indices, raw.per_sample_weights)  # type: ignore[arg-type]
+            batch = _select(batch, options["select_features"]) if options.get("select_features") else batch
+            if ranks and ranks != batch.matrix.shape[1]:
+                check_cells(len(batch.matrix), ranks)
+                batch = replace(batch, matrix=split_evenly(batch.matrix.sum(axis=1), ranks))
+            batches.append(batch)
+            if batch.matrix.shape != batches[0].matrix.shape or (batch.weights is None) != (batches[0].weights is None):
+                raise UserError("its features, its ranks or its having weights differ from batch 0's")
+    if not (batches := [batch for batch in batches if batch.matrix.any()]):
+        raise UserError("it holds no bags")
+    return batches
+
+
+def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
+    if raw.batch_size_per_feature_per_rank is not None:
+        return raw.batch_size_per_feature_per_rank
+    bags, features = len(raw.offsets) - 1, options.get("trace_features")
+    if not features:
+        matrix = np.array(options["batch_sizes"], dtype=np.int64)
+        check_matrix(matrix, raw.offsets)
+        return matrix
+    if bags % features:
+        raise UserError(f"its {bags:,} bags do not divide among {features:,} features; give --batch-sizes")
+    return np.full((features, 1), bags // features, dtype=np.int64)
+
+
+def _select(batch: HostBatch, features: tuple[int, ...]) -> HostBatch:
+    if max(features) >= len(batch.matrix):
+        raise UserError(f"--select-features: there is no feature {max(features)} among its {len(batch.matrix):,}")
+    spans = [batch.span_of(feature) for feature in features]
+    return HostBatch(
+        batch.matrix[list(features)],
+        starts_of(np.concatenate([np.diff(batch.offsets_of(feature)) for feature in features])),
+        np.concatenate([batch.indices[span] for span in spans]),
+        None if batch.weights is None else np.concatenate([batch.weights[span] for span in spans]),
+    )
+
+
+def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
+    """What the file says of its tables and features, for the chosen ones."""
+    names = trace.batches[0].feature_names
+    fields: Fields = ({"feature_names": names} if names else {}) | trace.fields
+    if not features:
+        return fields
+    of_feature = [fields["feature_tables"][f] for f in features] if "feature_tables" in fields else list(features)
+    tables = list(dict.fromkeys(of_feature))
+    for name, value in fields.items():
+        per = SETTINGS[name].per or name.removesuffix("_names")
+        if per in ("table", "feature") and len(value) > 1:
+            fields[name] = tuple(value[number] for number in (tables if per == "table" else features))
+    return fields | {"feature_tables": tuple(map(tables.index, of_feature))}
+
+
+def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> Fields:
+    """The fields that the batches themselves fix. A stored spec repeats them; nothing may change them."""
+    first = batches[0]
+    means = np.diff(first.index_starts) / np.maximum(first.matrix.sum(axis=1), 1)
+    fixed = {
+        "batch_sizes": tuple(map(tuple, first.matrix.tolist())),
+        "features": len(means),
+        "bag_size": tuple(means.tolist()),
+    }
+    for name in (*fixed, *_DRAWN_ONLY, "bag_std", *_SKEW_FIELDS * trace.has_indices):
+        if name in given and given[name] != fixed.get(name) and not _is_default(name, given[name]):
+            raise UserError(f"{flag(name)} cannot change a trace, which is replayed exactly")
+    weighted = {} if first.weights is None or "weighted" in given else {"weighted": True}
+    return (
+        fixed
+        | weighted
+        | {"batches": min(given.get("batches", len(trace.batches)), len(trace.batches)), "trace_sha256": trace.sha256}
+    )
+
+
+def _is_default(name: str, value: object) -> bool:
+    return (
+        name in ("bag_std", *_SKEW_FIELDS) and isinstance(value, tuple) and set(value) == set(getattr(Workload, name))
+    )
+
+
+def _largest_indices(workload: Workload, batches: list[HostBatch]) -> list[int]:
+    return [
+        max(int(batch.indices[batch.span_of(feature)].max(initial=0)) for batch in batches for feature in features)
+        for features in workload.features_by_table()
+    ]
+
+
+def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
+    sizes = zip(workload.rows, _largest_indices(workload, batches), strict=True)
+    beyond = [(table, rows, largest) for table, (rows, largest) in enumerate(sizes) if largest >= rows]
+    for table, rows, largest in beyond:
+        if rows != workload.max_rows:
+            raise UserError(f"index {largest:,} is out of range for table {table}, which has {rows:,} rows")
+    return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."] * bool(beyond)
+
+
+def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -> HostBatch:
+    if not trace.has_indices:
+        drawn = (
+            FeatureInput(real.lengths, draw_indices(workload, number, feature, int(real.lengths.sum())))
+            for feature, real in enumerate(batch.features())
+        )
+        return assemble(workload, number, batch.matrix, drawn)
+    indices = batch.indices.astype(np.int64, copy=bool(workload.max_rows))
+    if workload.max_rows:
+        indices %= workload.max_rows
+    if not workload.weighted:
+        return HostBatch(batch.matrix, batch.offsets, indices)
+    weights = draw_weights(workload, number, len(indices)) if batch.weights is None else batch.weights
+    return HostBatch(batch.matrix, batch.offsets, indices, weights)

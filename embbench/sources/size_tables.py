@@ -1,0 +1,47 @@
+"""Files for --batch-sizes: JSON, or delimited text in wide or long form."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from embbench.errors import UserError, blaming
+from embbench.sources.delimited import split_rows
+from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.table_shapes import SizeTable, read_rows
+from embbench.textfile import read_text
+from embbench.workload import values
+
+_KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
+
+
+def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The fields with a file named in `batch_sizes` read in, and notes on how it was read."""
+    key = next((key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)), None)
+    if key is None:
+        return raw, []
+    path = folder / os.path.expanduser(raw[key])
+    is_typed = re.fullmatch(r"\s*\[.*|[\d\s,;.+eE-]*", raw[key], re.DOTALL)
+    if is_typed or not (os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])):
+        return raw, []
+    table = read_size_table(path)
+    names = {"feature_names": table.names} if table.names else {}
+    return names | raw | {key: table.matrix}, [f"{path.name}: {note}" for note in table.notes]
+
+
+def read_size_table(path: Path) -> SizeTable:
+    with blaming(path):
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            raise UserError("a workbook cannot be read; save the sheet as CSV")
+        text = read_text(path, MAX_TEXT_BYTES)
+        if path.suffix.lower() == ".json" or re.match(r'\s*(\[\s*[\[\d{"]|{)', text):
+            return from_document(parse_document(text, ".json"))
+        return read_rows(*split_rows(text))
+
+
+def from_document(document: Any) -> SizeTable:
+    if isinstance(document, dict):
+        if not (found := [document[key] for key in _KEYS if key in document]):
+            raise UserError(f"it is neither a matrix nor an object with the key {_KEYS[0]!r}")
+        document = found[0]
+    return SizeTable(values.matrix(document))

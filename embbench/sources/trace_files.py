@@ -1,0 +1,152 @@
+"""Reads .pt, .pt.gz and .npz files of batches without running anything that is in them."""
+
+import gzip
+import hashlib
+import json
+import re
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from embbench.errors import UserError, brief
+from embbench.sources.unpack import UnpackedBatch, unpack_batches
+from embbench.units import size
+from embbench.workload.build import Fields, parse_fields
+
+SUFFIXES = (".pt", ".pth", ".gz", ".npz")
+CAPTURE_FORMAT, CAPTURE_VERSION = "embbench.capture", 1
+MAX_TRACE_BYTES = 64 * 10**9
+_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
+_TABLE_KEYS = ("rows", "dim", "feature_tables")
+
+
+@dataclass(frozen=True)
+class Trace:
+    batches: list[UnpackedBatch]
+    fields: Fields  # what the file says of its tables and kernel
+    sha256: str
+    has_indices: bool = True  # a statistics-only capture has none
+
+
+def read_trace(path: Path) -> Trace:
+    try:
+        status = path.stat()
+        _check_size(status.st_size, status.st_size)
+        return _read(path, status.st_mtime_ns, status.st_size)
+    except UserError:
+        raise
+    except MemoryError:
+        raise UserError("it does not fit in memory") from None
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
+
+
+@lru_cache(maxsize=4)
+def _read(path: Path, *_version: int) -> Trace:
+    content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
+    extras = content if isinstance(content, Mapping) else {}
+    meta = _capture_meta(extras["meta"]) if "meta" in extras else {}
+    fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | meta.get("fields", {}))
+    if meta.get("statistics_only"):
+        for batch in extras["batches"]:  # stand-ins that take no memory
+            batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
+    batches = unpack_batches(content)
+    with path.open("rb") as file:
+        return Trace(batches, fields, hashlib.file_digest(file, "sha256").hexdigest(), not meta.get("statistics_only"))
+
+
+def _capture_meta(text: Any) -> dict[str, Any]:
+    try:
+        meta = json.loads(str(text))
+    except (ValueError, RecursionError):
+        return {}
+    if not isinstance(meta, dict) or meta.get("format") != CAPTURE_FORMAT:
+        return {}
+    if meta.get("version") != CAPTURE_VERSION:
+        raise UserError(f"capture version {brief(meta.get('version'))} is newer than this embbench reads; upgrade it")
+    return meta
+
+
+def _check_size(packed: int, unpacked: int) -> None:
+    if unpacked > MAX_TRACE_BYTES:
+        raise UserError(f"it is larger, unpacked, than the limit of {size(MAX_TRACE_BYTES)}")
+    if unpacked > max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * packed):
+        raise UserError(f"it unpacks to more than the limit of {_MAX_EXPANSION} times its size")
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        _check_size(path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+
+
+def _load_npz(path: Path) -> Any:
+    _check_archive(path)
+    with np.load(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    if "arr_0" in arrays:  # numpy.savez without names
+        return tuple(arrays.values())
+    batches: dict[int, dict[str, Any]] = defaultdict(dict)
+    for key in list(arrays):
+        if numbered := re.fullmatch(r"(\d+)/(\w+)", key):
+            batches[int(numbered[1])][numbered[2]] = arrays.pop(key)
+    return arrays | {"batches": [batches[number] for number in sorted(batches)]} if batches else arrays
+
+
+def _load_pt(path: Path) -> Any:
+    with path.open("rb") as packed:
+        if packed.read(2) != b"\x1f\x8b":
+            return _torch_load(path)
+        packed.seek(0)
+        with tempfile.NamedTemporaryFile(prefix="embbench-", suffix=".pt") as unpacked:
+            _gunzip(packed, unpacked)
+            return _torch_load(Path(unpacked.name))
+
+
+def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:
+    with gzip.open(packed) as stream:
+        if not stream.peek(2).startswith((b"PK", b"\x80")):
+            raise UserError("what it unpacks to was not written by torch.save")
+        while piece := stream.read(2**24):
+            unpacked.write(piece)
+            _check_size(packed.tell(), unpacked.tell())
+    unpacked.flush()
+
+
+class _Request:
+    """Takes the fields of a pickled TBERequest."""
+
+
+class _Jagged:
+    """Takes the fields of a pickled KeyedJaggedTensor, and answers as one."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values", "lengths", "offsets", "weights", "stride_per_key_per_rank"):
+            raise AttributeError(name)
+        return lambda: vars(self).get(f"_{name}")
+
+
+def _torch_load(path: Path) -> Any:
+    import torch
+
+    if is_archive := zipfile.is_zipfile(path):
+        _check_archive(path)
+    stand_ins: list[Any] = [
+        (_Request, "fbgemm_gpu.tbe.utils.requests.TBERequest"),
+        (_Jagged, "torchrec.sparse.jagged_tensor.KeyedJaggedTensor"),
+    ]
+    try:
+        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except Exception as error:  # a damaged pickle can raise anything
+        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise UserError(f"it holds a pickled {named[1]}, which is never loaded; save plain tensors") from None
+        raise UserError("it is cut off, or was not written by torch.save") from None

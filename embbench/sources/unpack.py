@@ -1,0 +1,186 @@
+"""Batches in all the shapes that people have them in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embbench.errors import UserError, blaming, brief
+from embbench.workload import values
+from embbench.workload.batches import starts_of
+from embbench.workload.draws import Ints
+
+MAX_INDICES = 2**32
+MATRIX_KEY = "batch_size_per_feature_per_rank"
+_KEYS = {
+    "indices": ("indices", "values"),
+    "offsets": ("offsets",),
+    "lengths": ("lengths",),
+    "weights": ("per_sample_weights", "weights"),
+    "matrix": (MATRIX_KEY, "Bs_per_feature_per_rank", "stride_per_key_per_rank", "batch_sizes", "matrix"),
+    "names": ("feature_names", "keys"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class UnpackedBatch:
+    """One checked batch, as NumPy arrays. The matrix is None where the source does not say."""
+
+    indices: NDArray[np.integer[Any]]
+    offsets: Ints
+    per_sample_weights: NDArray[np.float32] | None = None
+    batch_size_per_feature_per_rank: Ints | None = None
+    feature_names: tuple[str, ...] = ()
+
+
+def unpack_batches(source: Any) -> list[UnpackedBatch]:
+    """Unpack one batch, or a list of them, and check each.
+
+    A batch is `(indices, offsets)`, optionally followed by weights and a matrix; `(indices, offsets, lengths)`; a
+    dict; FBGEMM's TBERequest; or TorchRec's KeyedJaggedTensor. Anything else raises UserError.
+    """
+    if isinstance(source, Mapping) and "batches" in source:
+        source = source["batches"]
+    if not isinstance(source, list | tuple) or not source or _is_array(source[0]):
+        return [_unpack(source)]
+    batches = []
+    for number, batch in enumerate(source):
+        with blaming(f"batch {number}"):
+            batches.append(_unpack(batch))
+    return batches
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, int | float) or getattr(item, "ndim", 1) == 0 for item in value[:1])
+    return hasattr(value, "shape") or isinstance(value, int)
+
+
+def _unpack(batch: Any) -> UnpackedBatch:
+    if isinstance(batch, list | tuple) and 2 <= len(batch) <= 4:
+        return _checked(**_from_sequence(*batch))
+    if isinstance(batch, Mapping):
+        return _checked(**_named(batch))
+    if callable(getattr(batch, "values", None)) and callable(getattr(batch, "keys", None)):
+        return _checked(**_from_jagged(batch))
+    if hasattr(batch, "indices") and hasattr(batch, "offsets"):
+        return _checked(**_named({key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys}))
+    what = f"a {type(batch).__name__}" + (f" of {len(batch)} items" if isinstance(batch, list | tuple) else "")
+    raise UserError(f"{what} is not a batch: give (indices, offsets), a dict, a TBERequest or a KeyedJaggedTensor")
+
+
+def _named(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {part: next((batch[k] for k in keys if batch.get(k) is not None), None) for part, keys in _KEYS.items()}
+
+
+def _from_sequence(indices: Any, offsets: Any, third: Any = None, matrix: Any = None) -> dict[str, Any]:
+    """The third item is weights if it is float, lengths if it has one for each bag, and else the matrix."""
+    parts = {"indices": indices, "offsets": offsets, "matrix": matrix}
+    if third is None:
+        return parts
+    is_nested_list = isinstance(third, list | tuple) and bool(third) and isinstance(third[0], list | tuple)
+    if not is_nested_list and _array(third, "the third item").dtype.kind == "f":
+        return parts | {"weights": third}
+    if not is_nested_list and (
+        matrix is not None or _array(third, "lengths").size == _array(offsets, "offsets").size - 1
+    ):
+        return parts | {"lengths": third}
+    return parts | {"matrix": third}
+
+
+def _from_jagged(batch: Any) -> dict[str, Any]:
+    def ask(*methods: str) -> Any:
+        return next((getattr(batch, method)() for method in methods if hasattr(batch, method)), None)
+
+    names, lengths = list(batch.keys()), ask("lengths_or_none", "lengths")
+    offsets = ask("offsets_or_none", "offsets")
+    matrix = values.plain(ask("stride_per_key_per_rank"))
+    if not matrix and names and (lengths is not None or offsets is not None):
+        bags = len(offsets) - 1 if lengths is None else _array(lengths, "lengths").size
+        matrix = [[bags // len(names)]] * len(names)
+    weights = ask("weights_or_none", "weights")
+    return {
+        "indices": batch.values(),
+        "offsets": offsets,
+        "lengths": lengths,
+        "weights": weights,
+        "matrix": matrix,
+        "names": names,
+    }
+
+
+def _array(value: Any, name: str) -> np.ndarray:
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = (value.float() if value.is_floating_point() else value).numpy()
+        array = np.asarray([values.plain(item) for item in value] if isinstance(value, list | tuple) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"{name} is not a dense array of numbers") from None
+    if array.dtype.kind not in "iuf":
+        raise UserError(f"{name} is {brief(value)}, not an array of numbers")
+    if array.size > MAX_INDICES:
+        raise UserError(f"{name} has {array.size:,} entries, above the limit of {MAX_INDICES:,}")
+    return array
+
+
+def _integers(value: Any, name: str) -> np.ndarray:
+    array = _array(value, name)
+    if array.size and array.dtype.kind == "f":
+        raise UserError(f"{name} must be integers, not {array.dtype}")
+    return array if array.dtype in (np.int32, np.int64) else array.astype(np.int64)
+
+
+def _checked(
+    indices: Any, offsets: Any, lengths: Any = None, weights: Any = None, matrix: Any = None, names: Any = None
+) -> UnpackedBatch:
+    if indices is None or (offsets is None and lengths is None):
+        raise UserError("a batch needs indices, and offsets or lengths")
+    indices = _integers(indices, "indices").reshape(-1)
+    lengths = None if lengths is None else _integers(lengths, "lengths")
+    offsets = starts_of(lengths.reshape(-1)) if offsets is None else _integers(offsets, "offsets").reshape(-1)
+    check_offsets(offsets, len(indices))
+    if len(indices) and indices.min() < 0:
+        raise UserError(f"indices[{indices.argmin()}] is {indices.min()}, which is out of range")
+    if lengths is not None and not np.array_equal(lengths.reshape(-1), np.diff(offsets)):
+        raise UserError(f"the {lengths.size:,} lengths are not the differences of the {len(offsets):,} offsets")
+    if matrix is None and lengths is not None and lengths.ndim == 2:
+        matrix = [[lengths.shape[1]]] * len(lengths)
+    if matrix is not None:
+        with blaming(MATRIX_KEY):
+            matrix = np.array(values.matrix(matrix, may_be_zero=True), dtype=np.int64)
+        check_matrix(matrix, offsets)
+    names = tuple(map(str, values.plain(names))) if names is not None and matrix is not None else ()
+    if names and len(names) != len(matrix):
+        raise UserError(f"there are {len(names)} feature names, but the matrix has {len(matrix)} features")
+    return UnpackedBatch(indices, offsets.astype(np.int64, copy=False), _weights(weights, len(indices)), matrix, names)
+
+
+def check_offsets(offsets: np.ndarray, indices: int) -> None:
+    if len(offsets) == 0 or offsets[0] != 0:
+        raise UserError(f"offsets must start at 0, not with {offsets[:1].tolist()}")
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        at = int(falls.argmax())
+        raise UserError(f"offsets fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}")
+    if offsets[-1] != indices:
+        raise UserError(
+            f"offsets end at {offsets[-1]:,}, but there are {indices:,} indices; the last must be that count"
+        )
+
+
+def check_matrix(matrix: Ints, offsets: np.ndarray) -> None:
+    if matrix.sum() != len(offsets) - 1:
+        raise UserError(f"the matrix adds up to {matrix.sum():,} bags, but the offsets hold {len(offsets) - 1:,}")
+
+
+def _weights(value: Any, indices: int) -> NDArray[np.float32] | None:
+    if value is None:
+        return None
+    weights = _array(value, "weights").reshape(-1).astype(np.float32, copy=False)
+    if len(weights) != indices:
+        raise UserError(f"there are {len(weights):,} weights for {indices:,} indices")
+    if not np.isfinite(weights).all():
+        raise UserError("the weights hold NaN or infinity")
+    return weights

@@ -1,0 +1,44 @@
+"""--sweep FIELD=A,B as every combination of the values."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import product
+
+from embbench.errors import UserError, blaming
+from embbench.workload.build import field_name
+
+MAX_SWEEP = 1000
+
+
+def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
+    """With no sweep, the one empty combination."""
+    axes: dict[str, list[str]] = {}
+    for text in sweeps:
+        with blaming(f"--sweep {text[:60]}"):
+            key, _, listed = text.partition("=")
+            name, items = field_name(key), _split(listed)
+            if not all(items):
+                raise UserError("write FIELD=A,B, with a value that is itself a list in brackets")
+            if name in axes or len(set(items)) < len(items):
+                raise UserError("a field or a value is given twice")
+            axes[name] = items
+    if (count := math.prod(map(len, axes.values()))) > MAX_SWEEP:
+        raise UserError(f"--sweep makes {count:,} workloads, above the limit of {MAX_SWEEP:,}")
+    return [dict(zip(axes, chosen, strict=True)) for chosen in product(*axes.values())]
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are outside brackets."""
+    items, depth = [""], 0
+    for token in re.split(r"([\[\],])", text):
+        depth += (token == "[") - (token == "]")
+        if token == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += token.strip()
+    return items
+
+
+def swept_name(name: str, combination: dict[str, str]) -> str:
+    return f"{name}[{','.join(f'{key}={value}' for key, value in combination.items())}]" if combination else name

@@ -1,0 +1,114 @@
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from embbench.errors import UserError
+from embbench.sources.size_tables import read_size_table
+
+MATRIX = ((64, 2048), (1000, 0), (7, 12))
+CLEAN = "feature,r0,r1\nuser,64,2048\nitem,1000,0\ncafé,7,12\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "sizes.csv").write_bytes(text.encode(encoding))
+        return read_size_table(tmp_path / "sizes.csv")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(read, encoding, newline):
+    table = read(CLEAN.replace("\n", newline), encoding)
+    assert (table.matrix, table.names) == (MATRIX, ("user", "item", "café"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "64,2048\n1000,0\n7,12",
+        "a,64,2048\nb,1000,0\nc,7,12",
+        "r0\tr1\n64\t2048\n1000\t0\n7\t12",
+        ",0,1\n0,64,2048\n1,1000,0\n2,7,12",
+        "Unnamed: 0,feature,0,1\n0,a,64,2048\n1,b,1000,0\n2,c,7,12",
+        '"r0","r1"\n"a",64,2048\n"b",1000,0\n"c",7,12',
+        "Sizes, week 3;;\nExported;2026;\n;;\nfeature;r0;r1\na;64,0;2.048,0\n\nb;1.000,0;0,0\nc;7,0;12,0\n;;",
+        "sep=;\n64;2.048\n1.000;0\n7;12",
+        '64,"2,048"\n"1,000",0\n7,12',
+        "64\t2\u00a0048\n1'000\t0\n7\t12",
+        "64.000,2048.000\n1000.000,0.000\n7.000,12.000",
+        "6.4e+01 2.048e+03\n1.0e+03 0.0e+00\n7.0e+00 1.2e+01",
+        "# from the trainer\nname,rank 1,rank 0,Total\na,2048,64,2112\nb,0,1000,1000\nc,12,7,19\nTotal,2060,1071,3131",
+        "feature,r0,r1\n,-,-\na,64,2048\nb,1000,0\nc,7,12",
+        "r0,r1,feature,remark\n64,2048,a,ok\n1000,0,b,ok\n7,12,c,ok",
+        "rank,a,b,c\n0,64,1000,7\n1,2048,0,12",
+        "Title\nRank,Batch Size,Feature\n1,2048,a\n0,64,a\n0,1000,b\n1,0,b\n0,7,c\n1,12.0,c",
+        "feature,rank,batch_size\n10,0,7\n10,1,12\n1,0,64\n1,1,2048\n2,0,1000\n2,1,0",
+        "[[64, 2048], [1000, 0], [7, 12.0]]",
+        '{"batch_size_per_feature_per_rank": [[64, 2048], [1000, 0], [7, 12]]}',
+    ],
+)
+def test_the_same_table_saved_other_ways(read, text):
+    assert read(text).matrix == MATRIX
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0,1\n64,32", "line 1: 0,1 could be rank numbers"),
+        ("0,64\n1,32\n2,16", "column 1: 0,1,2 could be an index"),
+        ("0,0,5\n0,1,6\n1,0,7\n1,1,8", "could be feature and rank"),
+        ("a,0,5\na,1,6", "line 2: the name 'a'"),
+        ("1.000;2.000\n3.000;4.000", "line 1, column 1: '1.000' could be 1 or 1000"),
+        ("5,1.024\n6,7", "line 1, column 2: '1.024' could be"),
+        ("1,024,5\n2,048,6", "line 1, column 2: '024'"),
+        ("a,b\n1,2\n3", "line 3 has 1 cells"),
+        ("r0,r1\n1,500,7\n5,300,9", "line 2 has 3 cells"),
+        ("5,,2\n3,4,5", "line 1, column 2: it is empty"),
+        ("5,2\n3x,4", "line 2, column 1: '3x'"),
+        ("NaN,2\nNaN,4", "line 1, column 1: 'NaN'"),
+        ("#DIV/0!,2\n3,4", "line 1, column 1: '#DIV/0!'"),
+        ("5,2.5", "line 1, column 2: 2.5 is not a whole"),
+        ("5,-2", "line 1, column 2: -2 is negative"),
+        ("name,rows,r0\na,100,5", "line 1, column 2: 'rows'"),
+        ("name,r0,r1,total\na,1,2,4", "not the sum"),
+        ("feature,rank,batch_size\na,0,1\na,1,2\nb,0,3", "no line for feature b, rank 1"),
+        ("feature,rank,batch_size\na,0,1\na,0,2", "line 3: feature a, rank 0"),
+        ("feature,rank,batch_size\na,0,1,024", "line 2, column 4"),
+        ("feature,rank,batch_size\na,999999999,1", "matrix cells"),
+        ("only,words", "no row of numbers"),
+        ("\n\n", "empty"),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_named(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+@given(
+    st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(st.integers(1, 10**7), min_size=n, max_size=n), min_size=1)),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["{}", "{:.1f}", "{:,}"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_pandas_output_is_read_right_or_refused(read, matrix, separator, style, index, header):
+    text = pd.DataFrame(matrix).map(style.format).to_csv(sep=separator, index=index, header=header)
+    try:
+        found = read(text).matrix
+    except UserError:
+        assert not (index and header) or style == "{:,}"
+    else:
+        # One headerless line that starts with its index, 0, cannot be told from a zero cell.
+        assert found == tuple(map(tuple, matrix)) or (len(matrix) == 1 and index and not header)
+
+
+@given(st.text('0123456789,;.\t\n"- ar[]#', max_size=40))
+def test_any_text_gives_a_matrix_or_one_error(read, text):
+    try:
+        assert min(map(min, read(text).matrix)) >= 0
+    except UserError as error:
+        assert "sizes.csv" in str(error)
