@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 from embbench.analysis.differences import Difference, differences
 from embbench.analysis.estimates import Estimate, Run, paired, unpaired
-from embbench.analysis.summary import process_medians
+from embbench.analysis.summary import CPU_VBE_NOTE, process_medians
 from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
@@ -111,7 +111,11 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
 
 
 def _warnings(side: Side) -> list[str]:
-    warnings = list(dict.fromkeys(f"{side.label}: {warning}" for one in side.reports for warning in one.warnings))
+    warnings = list(
+        dict.fromkeys(
+            f"{side.label}: {warning}" for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE
+        )
+    )
     if not all(report.complete for report in side.reports):
         warnings.append(f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes.")
     if len(commits := {one.environment.git.commit for one in side.reports if one.environment.git}) > 1:
@@ -134,6 +138,8 @@ def compare_case(
         verdict: Verdict = "failed" if failures else "missing" if base else "new"
         note = failures[0] if failures else "head did not measure it" if base else None
         return CaseComparison(case_id, verdict, None, None, None, *times, note=note)
+    if any(case.simulated for case in (*base, *head)):
+        return CaseComparison(case_id, "inconclusive", note="an interpreter's times are meaningless; run it on a GPU")
     estimate = (
         paired(base[0], head[0], error_rate)
         if is_paired

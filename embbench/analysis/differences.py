@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from embbench.report.records import Environment, Report, WorkloadRecord
+from embbench.report.records import Report, WorkloadRecord
 from embbench.workload.spec import SETTINGS, Workload
 
 
@@ -18,14 +18,15 @@ class Difference:
         return f"{self.what}: {self.base} -> {self.head}"
 
 
-def machine(environment: Environment) -> dict[str, str]:
+def machine(report: Report) -> dict[str, str]:
     """All that must be equal for two times to be comparable. A host's memory size does not have to be."""
-    hardware = environment.hardware
+    environment, hardware = report.environment, report.environment.hardware
     return {
         "device": f"{hardware.gpu.name}, {hardware.gpu.multiprocessors} SMs" if hardware.gpu else "cpu",
         "processor": f"{hardware.cpu} ({hardware.architecture}, {hardware.cores:g} cores)",
         "threads": str(environment.threads),
         "cache mode": environment.cache,
+        "launch": f"{report.sharding.world_size} real ranks" if report.sharding else "one process",
     }
 
 
@@ -35,17 +36,25 @@ def work(record: WorkloadRecord) -> dict[str, str]:
     return {"inputs": record.inputs_sha256[:16]} | {n: str(record.spec.get(n, getattr(Workload, n))) for n in kernel}
 
 
-def _software(environment: Environment) -> dict[str, str]:
+def _software(report: Report) -> dict[str, str]:
+    environment = report.environment
     git, gpu = environment.git, environment.hardware.gpu
     commit = {"commit": git.commit[:8] + "+dirty" * git.dirty} if git else {}
-    return commit | environment.versions | environment.switches | ({"driver": gpu.driver} if gpu and gpu.driver else {})
+    plan = {"plan": report.sharding.plan} if report.sharding else {}
+    return (
+        commit
+        | plan
+        | environment.versions
+        | environment.switches
+        | ({"driver": gpu.driver} if gpu and gpu.driver else {})
+    )
 
 
 def differences(base: Report, head: Report) -> Iterator[Difference]:
-    yield from _differing(machine(base.environment), machine(head.environment), blocks=True)
+    yield from _differing(machine(base), machine(head), blocks=True)
     for name in sorted(base.workloads.keys() & head.workloads.keys()):
         yield from _differing(work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} ")
-    yield from _differing(_software(base.environment), _software(head.environment), blocks=False)
+    yield from _differing(_software(base), _software(head), blocks=False)
 
 
 def _differing(base: dict[str, str], head: dict[str, str], *, blocks: bool, prefix: str = "") -> Iterator[Difference]:

@@ -14,9 +14,9 @@ from embbench.workload.draws import Floats
 
 # Before the data say otherwise, a kernel slows with the machine as the probes do, give or take this share.
 _SENSITIVITY, _SENSITIVITY_SD = 1.0, 0.35
-# Processes of one run share some of its luck, so their mean has about this many times the variance that their
-# spread suggests. Chosen on runs of identical code on a shared machine.
-_RUN_EFFECT = 3.0
+# All processes of one run share some luck, which their spread does not show. On a shared machine its sd, in logs, was
+# about 0.04; on a quieter one it is taken to shrink with the noise that can be seen.
+_RUN_LUCK, _RUN_LUCK_PER_NOISE = 0.04, 0.7
 _TRIMMED_SHARE = 0.2
 
 
@@ -44,6 +44,9 @@ class Run:
         probes = [times for times in case.probes_us.values() if len(times) == len(medians)]
         return cls(medians, np.log(medians), np.log(probes).mean(axis=0) if probes else None)
 
+    def typical_us(self) -> float:
+        return math.exp(self.times.mean())
+
     def level(self) -> float:
         """The log time, less the machine's assumed part in it."""
         return float(np.mean(self.times if self.probes is None else self.times - _SENSITIVITY * self.probes))
@@ -61,7 +64,8 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     if (fewest := min(len(side.times) for side in sides)) < 2:
         return Estimate(math.exp(change))
     slope, slope_variance = _sensitivity(sides)
-    variances = [side.variance_of_mean(slope) for side in sides]
+    luck = min(_RUN_LUCK, _RUN_LUCK_PER_NOISE * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)))
+    variances = [side.variance_of_mean(slope, luck) for side in sides]
     spread = sum(variance**2 / (len(side.times) - 1) for variance, side in zip(variances, sides, strict=True))
     quantile = stdtrit(sum(variances) ** 2 / spread if spread else math.inf, 1 - error_rate / 2)
     noise = float(quantile) * math.sqrt(sum(variances) + shift**2 * slope_variance)
@@ -79,9 +83,9 @@ class _Sample:
         self.probes = np.concatenate(probes) if has_probes else np.zeros_like(self.times)
         self._run_ends = np.cumsum([len(run.times) for run in runs])
 
-    def variance_of_mean(self, slope: float) -> float:
+    def variance_of_mean(self, slope: float, luck: float) -> float:
         residuals = self.times - slope * self.probes
-        variance = _RUN_EFFECT * float(residuals.var(ddof=1)) / len(residuals)
+        variance = float(residuals.var(ddof=1)) / len(residuals) + luck**2 / len(self._run_ends)
         if len(self._run_ends) == 1:
             return variance
         # Pooled runs are no more certain than their means agree.

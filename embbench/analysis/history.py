@@ -58,7 +58,7 @@ def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
     for report in sorted(reports, key=lambda report: report.created):
         where = _machine_label(report)
         for case in report.cases:
-            if case.status != "unsupported":
+            if case.status != "unsupported" and not case.simulated:
                 found[where, case.id, *work(report.workloads[case.workload]).values()].append((report, case))
     grouped = {key: _by_commit(cases) for key, cases in found.items()}
     if grouped:
@@ -71,7 +71,7 @@ def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
 
 
 def _machine_label(report: Report) -> str:
-    return "{device} on {processor}, threads {threads}, {cache mode} cache".format_map(machine(report.environment))
+    return "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(machine(report))
 
 
 def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:

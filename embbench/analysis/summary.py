@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
+from embbench.analysis.stragglers import find_straggler
 from embbench.report.records import Case, GpuActivity, Interval, Report
 
+CPU_VBE_NOTE = "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU."
 _CONFIDENCE = 0.95
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
@@ -16,7 +18,16 @@ _LAUNCH_BOUND_SHARE = 0.8
 
 
 def summarise(report: Report) -> Report:
-    return replace(report, cases=[summarise_case(case) if case.status == "ok" else case for case in report.cases])
+    cases = [summarise_case(case) if case.status == "ok" else case for case in report.cases]
+    if report.sharding:
+        cases = [
+            replace(case, straggler=find_straggler(case, report.sharding)) if case.ranks else case for case in cases
+        ]
+    vbe = {name for name, record in report.workloads.items() if record.spec.get("layout") == "vbe"}
+    is_misleading = report.environment.device == "cpu" and any(
+        case.backend == "fbgemm" and case.status == "ok" and case.workload in vbe for case in cases
+    )
+    return replace(report, cases=cases, warnings=list(dict.fromkeys(report.warnings + [CPU_VBE_NOTE] * is_misleading)))
 
 
 def process_medians(case: Case) -> list[float]:
@@ -57,6 +68,9 @@ def median_interval(medians: Sequence[float]) -> Interval | None:
 
 
 def _warnings(case: Case, median_us: float) -> Iterator[str]:
+    if case.simulated:
+        yield "verified under an interpreter, so its times are meaningless"
+        return
     if case.interval is None:
         yield "one process gives no interval; use --processes 5"
     elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:

@@ -3,16 +3,19 @@
 import numpy as np
 
 from embbench.workload.batches import draw_matrices
-from embbench.workload.spec import Workload
+from embbench.workload.footprint import footprint
+from embbench.workload.spec import DTYPE_BITS, Workload
+from embbench.workload.traffic import row_bytes
 
 CUDA_MAX_DIM = 2048
 CUDA_MAX_GRID = 65_535
 CPU_MAX_ADAGRAD_DIM = 8192
+_NBIT_CUDA_MAX_ROW_BYTES = {"int2": 1024, "int4": 2048, "int8": 4096, "fp8": 4096, "fp16": 8192, "fp32": 8192}
 
 
 def training_limit(workload: Workload, device_type: str, phase: str) -> str | None:
-    if workload.weights_dtype not in ("fp32", "fp16"):
-        return f"FBGEMM's training module stores fp32 or fp16 rows, not {workload.weights_dtype}"
+    if workload.pooling == "none" and workload.layout == "vbe":
+        return "FBGEMM's VBE needs pooling; use --layout padded"
     if odd := [dim for dim in workload.dim if dim % 4]:
         return f"FBGEMM needs every dim to be a multiple of 4, and {odd[0]} is not"
     if workload.weighted and workload.pooling == "mean":
@@ -23,7 +26,7 @@ def training_limit(workload: Workload, device_type: str, phase: str) -> str | No
 
 
 def _cpu_limit(workload: Workload, phase: str) -> str | None:
-    if workload.index_dtype == "int32":
+    if workload.index_dtype == "int32" and workload.layout == "vbe":
         return "FBGEMM's CPU VBE path corrupts memory with int32 indices"
     if workload.optimizer == "adam":
         return "FBGEMM has Adam only on CUDA"
@@ -48,7 +51,7 @@ def _cuda_limit(workload: Workload) -> str | None:
                 f"with {workload.features:,} features FBGEMM's CUDA kernels take at most {max_bags:,} bags "
                 f"in one feature, not {bags.max():,}"
             )
-        if bags.sum() < workload.features:
+        if workload.layout == "vbe" and bags.sum() < workload.features:
             return (
                 f"with fewer bags ({bags.sum()}) than features ({workload.features}) FBGEMM's CUDA forward "
                 "returns uninitialised output"
@@ -56,3 +59,22 @@ def _cuda_limit(workload: Workload) -> str | None:
         if bags @ np.array(workload.bag_size) >= 2**31:
             return f"FBGEMM's CUDA kernels take fewer than {2**31:,} indices in a batch"
     return None
+
+
+def inference_limit(workload: Workload, device_type: str) -> str | None:
+    if workload.layout == "vbe":
+        return "FBGEMM's inference module has no VBE; use --layout padded"
+    per_byte = max(1, 8 // DTYPE_BITS[workload.weights_dtype])
+    if odd := [dim for dim in workload.dim if dim % per_byte]:
+        return f"{workload.weights_dtype} rows need every dim to be a multiple of {per_byte}, and {odd[0]} is not"
+    return _cuda_inference_limit(workload) if device_type == "cuda" else None
+
+
+def _cuda_inference_limit(workload: Workload) -> str | None:
+    widest, limit = row_bytes(workload, max(workload.dim)), _NBIT_CUDA_MAX_ROW_BYTES[workload.weights_dtype]
+    if widest > limit:
+        return (
+            f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} bytes, not {widest:,}"
+        )
+    elements = footprint(workload).output_elements
+    return f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements" if elements >= 2**31 else None

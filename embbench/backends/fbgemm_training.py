@@ -8,7 +8,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 
 from embbench.backends.fbgemm_limits import training_limit
-from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
+from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
 
@@ -19,9 +19,13 @@ _OPTIMIZERS = {
 }
 
 
+def location(workload: Workload, device: torch.device) -> Any:
+    on_gpu = {"device": "DEVICE", "uvm": "MANAGED", "uvm-cached": "MANAGED_CACHING"}[workload.placement]
+    return EmbeddingLocation["HOST" if device.type == "cpu" else on_gpu]
+
+
 def build_module(workload: Workload, device: torch.device) -> Any:
-    on_cpu = device.type == "cpu"
-    place = (EmbeddingLocation.HOST, ComputeDevice.CPU) if on_cpu else (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+    place = (location(workload, device), ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA)
     return SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
         feature_table_map=list(workload.feature_tables),
@@ -30,6 +34,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         pooling_mode=PoolingMode[workload.pooling.upper()],
         optimizer=_OPTIMIZERS[workload.optimizer],
         stochastic_rounding=workload.stochastic_rounding,
+        cache_load_factor=workload.cache_ratio,
         learning_rate=LEARNING_RATE,
         eps=EPSILON,
         beta1=ADAM_BETAS[0],
@@ -41,6 +46,9 @@ def build_module(workload: Workload, device: torch.device) -> Any:
 
 
 class FbgemmTraining(Backend):
+    weights_dtypes = ("fp32", "fp16")
+    placements = ("device", "uvm", "uvm-cached")
+
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         return build_limit(device) or training_limit(workload, device.type, phase)
@@ -53,11 +61,9 @@ class FbgemmTraining(Backend):
             tables.fill(table, weights)
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        matrix = batch.batch_size_per_feature_per_rank if self.workload.layout == "vbe" else None
         output: torch.Tensor = self._module(
-            batch.indices,
-            batch.offsets,
-            batch.per_sample_weights,
-            batch_size_per_feature_per_rank=batch.batch_size_per_feature_per_rank,
+            batch.indices, batch.offsets, batch.per_sample_weights, batch_size_per_feature_per_rank=matrix
         )
         return output
 
@@ -70,7 +76,11 @@ class FbgemmTraining(Backend):
         output.backward(gradient)
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
+        self._module.flush()  # a UVM cache holds updated rows back
         return self._weights[table][rows]
+
+    def regions(self) -> list[Region]:
+        return [(self._module, "_generate_vbe_metadata", "metadata")]
 
 
 def build_limit(device: torch.device) -> str | None:

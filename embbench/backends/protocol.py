@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.batches import HostBatch
-from embbench.workload.spec import Workload
+from embbench.workload.spec import FLOAT_DTYPES, Workload
 
 # Large enough that one step shows in a 16-bit weight. None of these affects the time.
 LEARNING_RATE = 0.5
 EPSILON = 1e-8
 ADAM_BETAS = (0.9, 0.999)
+
+Region = tuple[object, str, str]  # an object, the name of its method, and the part: "metadata", "optimizer", ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ def to_device(workload: Workload, batch: HostBatch, device: torch.device) -> Bat
 class Backend(ABC):
     """One implementation of the lookup. `forward` is all that a subclass must have."""
 
+    weights_dtypes: ClassVar[tuple[str, ...]] = FLOAT_DTYPES
+    placements: ClassVar[tuple[str, ...]] = ("device",)
+    simulated: ClassVar[bool] = False  # true under an interpreter, whose times mean nothing
+
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         """Why this case cannot run, or None. Asked before anything is allocated."""
@@ -65,8 +72,19 @@ class Backend(ABC):
         """The present values of some rows, so that `backward` can be verified."""
         raise NotImplementedError
 
+    def regions(self) -> list[Region]:
+        """For `explain`: methods whose time belongs to a part of the call that their operators' names do not show."""
+        return []
+
 
 def decline(backend: type[Backend], workload: Workload, device: torch.device, phase: str) -> str | None:
     if phase == "backward" and backend.backward is Backend.backward:
         return "this backend is forward only"
+    if workload.weights_dtype not in backend.weights_dtypes:
+        hint = "; quantised rows need --backend fbgemm-nbit" * (workload.weights_dtype not in FLOAT_DTYPES)
+        return f"this backend stores {', '.join(backend.weights_dtypes)} rows, not {workload.weights_dtype}{hint}"
+    if workload.placement not in backend.placements:
+        return f"this backend has no --placement {workload.placement}"
+    if workload.placement != "device" and device.type != "cuda":
+        return f"--placement {workload.placement} needs a CUDA device"
     return backend.unsupported(workload, device, phase)

@@ -61,7 +61,7 @@ class Reference:
         self._piece_elements = 2**17 if device.type == "cpu" else 2**23
 
     def output(self, batch: HostBatch, layout: OutputLayout, feature: int) -> Iterator[Expected]:
-        table, offsets = self._workload.feature_tables[feature], batch.offsets_of(feature)
+        table, offsets = self._workload.feature_tables[feature], layout.row_offsets(feature)
         piece = self._piece_rows(table)
         starts = layout.row_starts(feature)
         for first in range(0, len(starts), piece):
@@ -81,7 +81,8 @@ class Reference:
     def _sum_tolerance(self, batch: HostBatch, bounds: Ints, sums: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         workload = self._workload
         # embedding_bag returns, and weighs, in the table's own type, so the coarser type sets the precision.
-        coarse = max(_ULP.get(workload.weights_dtype, 0.0), _ULP[workload.output_dtype])
+        # Quantised rows may be unpacked in fp16.
+        coarse = max(_ULP.get(workload.weights_dtype, _ULP["fp16"]), _ULP[workload.output_dtype])
         term = 1.0 if batch.weights is None else np.abs(batch.weights[bounds[0] : bounds[-1]]).max(initial=1.0)
         root = lengths.sqrt()
         return sums.abs() * (coarse + 2 * _ULP["fp32"] * root) + float(term) * root * (coarse + _ULP["fp32"] * lengths)
@@ -98,7 +99,7 @@ class Reference:
 
     def _contributions(self, step: Step, features: Sequence[int]) -> _Contributions:
         batch = step.batch
-        lengths = np.concatenate([np.diff(batch.offsets_of(feature)) for feature in features])
+        lengths = np.concatenate([np.diff(step.layout.row_offsets(feature)) for feature in features])
         rows = np.concatenate([batch.indices[batch.span_of(feature)] for feature in features])
         starts = np.repeat(np.concatenate([step.layout.row_starts(feature) for feature in features]), lengths)
         factors = np.ones(len(rows))

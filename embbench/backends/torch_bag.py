@@ -5,6 +5,7 @@ distinct row's gradient with a second embedding_bag, over the transposed lookups
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
-from embbench.backends.protocol import Backend, Batch
+from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch_optimizer import SparseOptimizer
 from embbench.workload.batches import starts_of
@@ -97,11 +98,16 @@ class TorchBag(Backend):
         self._order = np.array([feature for group in self._groups.values() for feature in group.features])
         self._unit = math.gcd(*self._groups)  # outputs are reordered in runs of this many elements
         self._in_order = workload.ranks == 1 and bool((np.diff(self._order) > 0).all())
+        self._optimizers: list[SparseOptimizer] = []
         self._output_dtype = TORCH_DTYPES[workload.output_dtype]
 
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix, lookups = self._split(batch)
+        if self.workload.pooling == "none":  # which has one dim, and so one group
+            return self._groups[self._unit].weights.index_select(0, lookups[0].rows).to(self._output_dtype)
         pooled = [self._pool(group, part) for group, part in zip(self._groups.values(), lookups, strict=True)]
+        if self.workload.layout == "padded":
+            return self._side_by_side(pooled, int(matrix[0, 0])).to(self._output_dtype)
         grouped = pooled[0].view(-1) if len(pooled) == 1 else torch.cat([part.view(-1) for part in pooled])
         return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
 
@@ -118,6 +124,10 @@ class TorchBag(Backend):
             part.rows, group.weights, part.offsets, mode=mode, per_sample_weights=weights, include_last_offset=True
         )
         return pooled if mode == self.workload.pooling else _over_lengths(pooled, part.offsets)
+
+    def _side_by_side(self, pooled: list[torch.Tensor], bags: int) -> torch.Tensor:
+        blocks = [block for part in pooled for block in part.split(bags)]
+        return torch.cat([blocks[position] for position in np.argsort(self._order).tolist()], dim=1)
 
     def _reorder(self, flat: torch.Tensor, matrix: Ints, *, to_rank_major: bool) -> torch.Tensor:
         """Move blocks between the groups' order (group, feature, rank) and the output's (rank, feature)."""
@@ -137,25 +147,40 @@ class TorchBag(Backend):
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         matrix, lookups = self._split(batch)
-        sizes = [(len(part.offsets) - 1) * dim for dim, part in zip(self._groups, lookups, strict=True)]
-        gradients = self._reorder(gradient, matrix, to_rank_major=False).float().split(sizes)
+        gradients = self._by_group(gradient.float(), matrix, lookups)
         for dim, part, per_bag, optimizer in zip(self._groups, lookups, gradients, self._optimizers, strict=True):
             optimizer.step(*self._row_gradients(part, per_bag.view(-1, dim)))
+
+    def _by_group(self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]) -> Sequence[torch.Tensor]:
+        if self.workload.pooling == "none":
+            return [gradient]
+        if self.workload.layout == "padded":
+            blocks = gradient.split(self._dims.tolist(), dim=1)
+            return [torch.cat([blocks[feature] for feature in group.features]) for group in self._groups.values()]
+        sizes = [(len(part.offsets) - 1) * dim for dim, part in zip(self._groups, lookups, strict=True)]
+        return self._reorder(gradient, matrix, to_rank_major=False).split_with_sizes(sizes)
 
     def _row_gradients(self, part: _Lookups, per_bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.workload.pooling == "mean":
             per_bag = _over_lengths(per_bag, part.offsets)
-        bags = torch.repeat_interleave(part.offsets.diff().long(), output_size=len(part.rows))
         rows, order = part.rows.sort()
+        bags = order
+        if self.workload.pooling != "none":
+            bags = torch.repeat_interleave(part.offsets.diff().long(), output_size=len(rows)).index_select(0, order)
         unique, counts = rows.unique_consecutive(return_counts=True)
         weights = None if part.weights is None else part.weights.index_select(0, order)
         starts = counts.cumsum(0) - counts
-        summed = embedding_bag(bags.index_select(0, order), per_bag, starts, mode="sum", per_sample_weights=weights)
+        summed = embedding_bag(bags, per_bag, starts, mode="sum", per_sample_weights=weights)
         return unique.long(), summed
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
         group = self._groups[self.workload.dim[table]]
         return group.weights.index_select(0, rows + group.first_row[table])
+
+    def regions(self) -> list[Region]:
+        parts = {"_split": "metadata", "_reorder": "layout", "_side_by_side": "layout", "_by_group": "layout"}
+        steps: list[Region] = [(optimizer, "step", "optimizer") for optimizer in self._optimizers]
+        return [(self, method, part) for method, part in (parts | {"_row_gradients": "lookup"}).items()] + steps
 
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

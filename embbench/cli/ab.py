@@ -14,7 +14,7 @@ from embbench.report.records import Settings
 @options.measuring_options(Settings(processes=48, time_s=0.15), "Most pairs of fresh processes for each case.")
 @options.option("Measuring", "--build", metavar="COMMAND", help="A shell command to run in each git: side's worktree.")
 @options.judging_options
-@options.format_option()
+@options.format_option(*options.PAGE_FORMATS)
 @options.option("Output", "-o", "--output", metavar="FOLDER", help="Where base.json and head.json are saved.")
 def command(base: str, head: str, names: tuple[str, ...], **flags: Any) -> int:
     """Measure two sides in turn, now, on the same inputs, and judge them.

@@ -10,7 +10,7 @@ from embbench.cli import options
 @click.argument("base", type=options.PATH)
 @click.argument("head", type=options.PATH)
 @options.judging_options
-@options.format_option()
+@options.format_option(*options.PAGE_FORMATS)
 def command(base: Path, head: Path, **flags: Any) -> int:
     """Judge two stored reports, or folders of reports, which are pooled.
 

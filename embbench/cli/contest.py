@@ -36,8 +36,10 @@ def hold_contest(sides: list[SideSpec], request: Request, flags: Flags) -> int:
         check_comparable(*blanks, allow_different=flags["allow_different"])
         is_decided = _stopping_rule(head.results, tolerances)
         announce(head.results.plan, request, printed_later=False)
-        reports = collect([base.results, head.results], files, partial(pairs.run_pairs, base, head, is_decided))
-    code = conclude(reports, files)
+        reports, is_interrupted = collect(
+            [base.results, head.results], files, partial(pairs.run_pairs, base, head, is_decided)
+        )
+    code = conclude(reports, files, is_interrupted)
     if code == exits.INTERRUPTED:  # a verdict now would be a look that the error rate does not allow for
         return code
     judged = [Side(side.label, [report]) for side, report in zip(sides, reports, strict=True)]

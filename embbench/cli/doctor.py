@@ -8,7 +8,8 @@ from embbench.cli.output import Printable, emit
 from embbench.render.blocks import Block, Text
 from embbench.runner.installation import Diagnosis, Installation, diagnose, installed_wheels
 from embbench.runner.planning import find_device, survey_backend
-from embbench.runner.processes import Server, WorkerError
+from embbench.runner.processes import Server
+from embbench.runner.workers import WorkerError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from embbench.cli import options
 @click.command("history")
 @click.argument("folder", type=options.PATH)
 @options.tolerance_option
-@options.format_option()
+@options.format_option(*options.PAGE_FORMATS)
 def command(folder: Path, tolerances: tuple[str, ...], output_format: str) -> None:
     """Follow each case through the reports in FOLDER and below it, in commit order, and mark where it stepped."""
     from embbench.analysis.history import trace_history

@@ -20,6 +20,8 @@ _COMMANDS = {
     "compare": "Judge two stored reports, or folders of them.",
     "ab": "Measure two sides in turn, now, and judge them.",
     "history": "Follow each case across many commits.",
+    "explain": "Where the time goes, and how far it is from the machine's limit.",
+    "dist": "Run on real ranks with torch.distributed, and find the straggler.",
     "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that mends it.",

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -26,6 +27,8 @@ from embbench.runner.processes import Server
 from embbench.runner.results import Results
 from embbench.workload.spec import Workload
 
+Extension = Callable[[Server, Results, Report], Report]
+
 
 def make_request(workloads: list[Workload], flags: Flags) -> Request:
     settings = Settings(**{item.name: flags[item.name] for item in fields(Settings) if item.name in flags})
@@ -43,16 +46,19 @@ def report_file(output: str | None, label: str) -> ReportFile:
         return ReportFile(new_path(Path(output or DEFAULT_FOLDER), label))
 
 
-def measure_and_report(request: Request, flags: Flags) -> int:
-    """Plan, measure in rounds, save and print."""
+def measure_and_report(request: Request, flags: Flags, extend: Extension | None = None) -> int:
+    """Plan, measure in rounds, save and print. `extend` may add to the finished report, which is then saved again."""
     with closing(report_file(flags["output"], request.workloads[0].name)) as file:
         with Server(request.settings.threads, verbose=flags["verbose"]) as server:
             results = Results(make_plan(server, request))
             results.check_something_can_run()
-            announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown"))
-            (report,) = collect([results], [file], lambda progress: rounds.run_rounds(server, results, progress))
+            announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown", "html"))
+            (report,), is_interrupted = collect([results], [file], partial(rounds.run_rounds, server, results))
+            if extend and report.complete:
+                report = extend(server, results, report)
+                file.save(report)
         emit_report(report, flags["output_format"])
-        return conclude([report], [file])
+        return conclude([report], [file], is_interrupted)
 
 
 def announce(plan: Plan, request: Request, *, printed_later: bool) -> None:
@@ -66,8 +72,9 @@ def announce(plan: Plan, request: Request, *, printed_later: bool) -> None:
 
 def collect(
     results: Sequence[Results], files: Sequence[ReportFile], work: Callable[[rounds.Progress], None]
-) -> list[Report]:
-    """Do the work, and save what there is as it arrives and however it ends."""
+) -> tuple[list[Report], bool]:
+    """Do the work, and save what there is as it arrives and however it ends. Also says if it was interrupted."""
+    is_interrupted = False
 
     def save(*, always: bool) -> list[Report]:
         if not always and not all(file.is_due() for file in files):
@@ -87,20 +94,21 @@ def collect(
 
             work(progress)
     except KeyboardInterrupt:
+        is_interrupted = True
         say("Interrupted.", "warning")
     finally:
         with _uninterrupted():
             reports = save(always=True)
-    return reports
+    return reports, is_interrupted
 
 
-def conclude(reports: Sequence[Report], files: Sequence[ReportFile]) -> int:
+def conclude(reports: Sequence[Report], files: Sequence[ReportFile], is_interrupted: bool) -> int:
     for file in files:
         if file.error:
             raise UserError(f"the results above are not saved: {file.error}")
         if file.saved:
             say(f"Saved {file.path}")
-    if not all(report.complete for report in reports):
+    if is_interrupted:
         return exits.INTERRUPTED
     return exits.FAILED if any(case.status == "failed" for report in reports for case in report.cases) else exits.OK
 

@@ -16,7 +16,8 @@ from embbench.workload.spec import SETTINGS, Workload, flag
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = dict[str, Any]
 FORMATS = ("table", "json", "markdown", "csv")
-REPORT_FORMATS = (*FORMATS, "github-benchmark", "bencher")
+PAGE_FORMATS = (*FORMATS, "html")
+REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher")
 
 
 class GroupedOption(click.Option):
@@ -113,6 +114,11 @@ def format_option(*formats: str) -> Callable[[F], F]:
 def output_option(command: F) -> F:
     text = "The file or folder to save the report in.  [default: a new file under results/]"
     return option("Output", "-o", "--output", metavar="FILE", help=text)(command)
+
+
+def plan_option(default: str | None) -> Callable[[F], F]:
+    text = "Which rank owns each table: balanced by counted bytes, round-robin, or as a file says."
+    return option("Ranks", "--plan", default=default, show_default=True, metavar="balanced|round-robin|FILE", help=text)
 
 
 def tolerance_option(command: F) -> F:

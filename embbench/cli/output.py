@@ -38,6 +38,10 @@ def emit(result: Printable, output_format: str) -> None:
             text = "".join(line.rstrip(" ") + "\n" for line in lines)
         elif output_format == "json":
             text = to_json(result.data) + "\n"
+        elif output_format == "html":
+            from embbench.render.html import to_html  # matplotlib is slow to import
+
+            text = to_html(result.data, result.blocks())
         else:
             text = to_markdown(result.blocks()) if output_format == "markdown" else to_csv(result.rows())
         sys.stdout.write(text)

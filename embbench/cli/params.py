@@ -12,9 +12,36 @@ if TYPE_CHECKING:
 @click.command("params", cls=options.SectionedCommand)
 @click.argument("source", metavar="[WORKLOAD]", required=False)
 @options.workload_options
+@options.plan_option(None)
 @options.format_option()
-def command(source: str | None, **flags: Any) -> None:
-    """Statistics of a workload's batch sizes, bags and rows. No tables are allocated."""
+def command(source: str | None, plan: str | None, **flags: Any) -> None:
+    """Statistics of a workload's batch sizes, bags and rows. No tables are allocated.
+
+    With --plan it prints each owning rank's counted load and traffic instead, for as many ranks as the matrix has.
+    """
+    if plan:
+        _print_sharding(source, plan, flags)
+    else:
+        _print_params(source, flags)
+
+
+def _print_sharding(source: str | None, plan: str, flags: options.Flags) -> None:
+    from embbench.cli.output import Printable, emit, say_notes
+    from embbench.cli.workloads import load_one_workload
+    from embbench.render.dist_view import sharding_rows, sharding_table
+    from embbench.runner.memory import check_params_fit
+    from embbench.sources.plans import plan_sharding
+
+    workload = load_one_workload(source, flags)
+    check_params_fit(workload)
+    sharding = plan_sharding(workload, plan)
+    say_notes([workload])
+    emit(
+        Printable(sharding, lambda: [sharding_table(sharding)], lambda: sharding_rows(sharding)), flags["output_format"]
+    )
+
+
+def _print_params(source: str | None, flags: options.Flags) -> None:
     from embbench.cli.output import Printable, emit, say_notes
     from embbench.cli.workloads import load_workloads
     from embbench.render.params_view import params_view

@@ -36,6 +36,13 @@ def load_workloads(sources: Sequence[str], flags: Flags) -> list[Workload]:
     return workloads
 
 
+def load_one_workload(source: str | None, flags: Flags) -> Workload:
+    workload, *others = load_workloads([source] if source else [], flags)
+    if others:
+        raise UserError(f"this takes one workload, not {len(others) + 1}; `embbench run` takes suites and sweeps")
+    return workload
+
+
 def _from_source(source: str, changes: Fields) -> list[Workload]:
     if not source:
         is_ad_hoc = "batch_sizes" in changes or "features" in changes

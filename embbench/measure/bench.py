@@ -8,16 +8,18 @@ from embbench.backends.protocol import to_device
 from embbench.backends.reference import Reference, Step
 from embbench.backends.tables import Tables
 from embbench.measure import devices
+from embbench.measure.attribution import attribute
 from embbench.measure.clock import Call
+from embbench.measure.profiling import record_calls
 from embbench.measure.sampling import WARM_UP_SHARE, Sampler
 from embbench.measure.survey import load_backend
-from embbench.measure.verify import Gradients, WrongResultError, check_output, check_rows
-from embbench.report.messages import Job, Measurement
+from embbench.measure.verify import Gradients, WrongResultError, batches_to_check, check_output, check_rows
+from embbench.report.messages import Job, Measurement, Profiled
 from embbench.sources.replay import load_batches
 from embbench.workload.batches import inputs_sha256
-from embbench.workload.layout import OutputLayout
+from embbench.workload.layout import OutputLayout, laid_out
 
-_MIN_STEPS = 2  # the first step of Adagrad or Adam says nothing about a gradient's size
+_PROFILED_S, _MOST_PROFILED_CALLS = 0.06, 21
 
 
 class Bench:
@@ -28,7 +30,7 @@ class Bench:
         self._device = device = devices.enter(job.settings)
         self._clock = devices.clock_for(device, job.settings.cache)
         self._memory_before = self._clock.memory_in_use()
-        self._host_batches = load_batches(workload)
+        self._host_batches = [laid_out(workload, batch) for batch in load_batches(workload)]
         self._layouts = [OutputLayout(workload, batch) for batch in self._host_batches]
         self._batches = [to_device(workload, batch, device) for batch in self._host_batches]
         tables = Tables(workload, device)
@@ -36,9 +38,8 @@ class Bench:
         self._backend = backend(workload, tables, device)
 
     def verify(self, phase: str, process: int) -> None:
-        """Check a phase and make it the one to time. The first process checks every batch, the others one each."""
-        everything = list(range(len(self._batches)))
-        chosen = everything if process == 0 else [process % len(everything)]
+        """Check a phase, and make it the one to time."""
+        chosen = batches_to_check(len(self._batches), phase, process)
         # On a CPU the kernel and the reference read the same memory.
         fingerprint = partial(inputs_sha256, self._workload, self._host_batches)
         before = fingerprint()
@@ -46,11 +47,12 @@ class Bench:
             for batch in chosen:
                 self._check_output(batch, self._backend.forward(self._batches[batch]))
         else:
-            self._verify_training(chosen if len(chosen) >= _MIN_STEPS else chosen * _MIN_STEPS)
+            self._verify_training(chosen)
         if fingerprint() != before:
             raise WrongResultError("the backend changed its inputs")
-        prepare = self._prepare_forward if phase == "forward" else self._prepare_backward
-        self._sampler = Sampler(self._clock, prepare, len(self._batches))
+        self._case_id = self._job.case_id(phase)
+        self._prepare = self._prepare_forward if phase == "forward" else self._prepare_backward
+        self._sampler = Sampler(self._clock, self._prepare, len(self._batches))
         self._clock.reset_peak_memory()
 
     def _check_output(self, batch: int, output: torch.Tensor) -> None:
@@ -81,16 +83,24 @@ class Bench:
 
     def measure(self) -> Measurement:
         settings = self._job.settings
-        self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
+        with self._clock.labelled(f"embbench {self._case_id}"):
+            self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
         return self.measurement()
 
     def warm_up(self) -> float:
         return self._sampler.warm_up(self._job.settings.time_s * WARM_UP_SHARE)
 
     def take_turn(self, samples: int, probe: bool) -> None:
-        self._sampler.take(samples)
+        with self._clock.labelled(f"embbench {self._case_id}"):
+            self._sampler.take(samples)
         if probe:
             self._sampler.probe()
+
+    def profile(self, keep_events: bool) -> Profiled:
+        calls = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
+        prepared = (self._prepare(call % len(self._batches)) for call in range(calls))
+        events = record_calls(self._clock, prepared, self._backend.regions(), self._device)
+        return Profiled(attribute(events), events if keep_events else [])
 
     def measurement(self) -> Measurement:
         peak = self._clock.peak_memory()

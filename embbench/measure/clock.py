@@ -1,6 +1,7 @@
 """What the sampler needs from a device's clock."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,11 +16,16 @@ class Sample:
     throttle_reasons: tuple[str, ...] = ()
 
 
-class Clock(Protocol):
+class Stopwatch(Protocol):
     def time(self, call: Call) -> Sample: ...
 
     def probes(self) -> dict[str, float]:
         """Microseconds for fixed control work that uses none of the libraries under test."""
+
+
+class Clock(Stopwatch, Protocol):
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        """Names a stretch of work for an outside profiler."""
 
     def memory_in_use(self) -> int: ...
 

@@ -1,7 +1,7 @@
 """The CPU's clock, cache flush, probes and memory."""
 
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from time import perf_counter_ns
 
@@ -30,6 +30,9 @@ class CpuClock:
     def _gather(self) -> None:
         for rows in self._probe_rows.reshape(-1, len(self._probe_output)):
             self._probe_table.take(rows, axis=0, out=self._probe_output, mode="wrap")
+
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def memory_in_use(self) -> int:
         return _status_bytes("VmRSS") or 0

@@ -1,5 +1,7 @@
 """Every call to torch.cuda."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter_ns
 
 import torch
@@ -47,6 +49,11 @@ def free_bytes(device: torch.device) -> int:
     return free - _flush_bytes(device) - 2 * _PROBE_BYTES
 
 
+def spin(cycles: int) -> None:
+    """Enqueue a kernel that does nothing for a known number of clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
 def _flush_bytes(device: torch.device) -> int:
     return max(4 * int(torch.cuda.get_device_properties(device).L2_cache_size), _MIN_FLUSH_BYTES)
 
@@ -79,6 +86,14 @@ class CudaClock:
     def probes(self) -> dict[str, float]:
         target, source = self._probe
         return {"copy": self.time(lambda: target.copy_(source)).elapsed_us, "python": elapsed_us(python_loop)}
+
+    @contextmanager
+    def labelled(self, name: str) -> Iterator[None]:
+        torch.cuda.nvtx.range_push(name)
+        try:
+            yield
+        finally:
+            torch.cuda.nvtx.range_pop()
 
     def memory_in_use(self) -> int:
         return torch.cuda.memory_allocated(self._device)

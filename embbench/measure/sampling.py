@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from embbench.measure.clock import Call, Clock, Sample
+from embbench.measure.clock import Call, Sample, Stopwatch
 from embbench.report.messages import Measurement
 from embbench.report.records import GpuActivity
 
@@ -16,7 +16,7 @@ WARM_UP_SHARE = 0.25
 
 class Sampler:
     def __init__(
-        self, clock: Clock, prepare: Callable[[int], Call], batches: int, now: Callable[[], float] = time.monotonic
+        self, clock: Stopwatch, prepare: Callable[[int], Call], batches: int, now: Callable[[], float] = time.monotonic
     ) -> None:
         """`prepare(batch)` does a call's untimed groundwork, and returns the call to time."""
         self._clock = clock

@@ -15,6 +15,7 @@ from embbench.report.messages import BackendSurvey, Description
 from embbench.report.records import PHASES, WorkloadRecord
 from embbench.sources.replay import load_batches
 from embbench.workload.batches import HostBatch, inputs_sha256
+from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import Counts, count_traffic, mean_traffic
@@ -35,7 +36,7 @@ def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> B
         for workload in workloads
         for phase in PHASES
     }
-    return BackendSurvey(loaded_versions(), declined, _uses_checkout())
+    return BackendSurvey(loaded_versions(), declined, backend.simulated, _uses_checkout())
 
 
 def _uses_checkout() -> bool:
@@ -47,7 +48,7 @@ def _uses_checkout() -> bool:
 def describe(workload: Workload) -> Description:
     batches = load_batches(workload)
     params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
-    counts = [count_batch(workload, batch) for batch in batches]
+    counts = [count_batch(workload, laid_out(workload, batch)) for batch in batches]
     return Description(
         WorkloadRecord(
             workload.to_spec(), inputs_sha256(workload, batches), params, dict(workload.swept), list(workload.notes)

@@ -19,6 +19,13 @@ class WrongResultError(Exception):
     """The kernel ran, and what it computed is wrong."""
 
 
+def batches_to_check(batches: int, phase: str, process: int) -> list[int]:
+    """The first process checks every batch, and the others one each."""
+    chosen = list(range(batches)) if process == 0 else [process % batches]
+    # The first step of Adagrad or Adam says nothing about a gradient's size, so there are at least two.
+    return chosen * 2 if phase == "backward" and len(chosen) == 1 else chosen
+
+
 def check_output(workload: Workload, reference: Reference, batch: HostBatch, output: object) -> None:
     layout = OutputLayout(workload, batch)
     dtype = TORCH_DTYPES[workload.output_dtype]
@@ -30,7 +37,12 @@ def check_output(workload: Workload, reference: Reference, batch: HostBatch, out
     for feature, dim in enumerate(workload.feature_dims):
         for expected in reference.output(batch, layout, feature):
             found = rows_at(flat, expected.places, dim)
-            _compare(found, expected, f"feature {feature}, bag", expected.first.__add__)
+            _compare(
+                found,
+                expected,
+                f"feature {(workload.feature_names or range(workload.features))[feature]}, bag",
+                expected.first.__add__,
+            )
 
 
 def check_rows(workload: Workload, reference: Reference, steps: Sequence[Step], backend: Backend) -> None:

@@ -1,5 +1,6 @@
 """A worker process: answers the runner's calls until the connection closes."""
 
+import signal
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError
-from embbench.measure import devices, survey
+from embbench.measure import bandwidth, devices, load, survey
 from embbench.measure.bench import Bench
+from embbench.measure.rank_bench import RankBench
 from embbench.measure.verify import WrongResultError
 from embbench.report.messages import Failure
 
@@ -17,24 +19,28 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "find_device": devices.find_device,
     "survey_backend": survey.survey_backend,
     "describe": survey.describe,
+    "count_load": load.count_load,
+    "measure_limits": bandwidth.measure_limits,
 }
+_BENCHES: dict[str, Callable[..., Any]] = {"open": Bench, "open_rank": RankBench}
 
 
 def serve(connection: Connection) -> None:
-    """A call names one of the functions above, or "open", or then a method of the opened Bench."""
+    """A call names one of the functions above, or opens a bench, or then names a method of that bench."""
     with suppress(OSError):  # if memory runs out, the kernel should take this process and not the run
         Path("/proc/self/oom_score_adj").write_text("1000")
     bench = None
     while True:
         name, arguments = connection.recv()
         try:
-            if name == "open":
-                bench, answer = Bench(*arguments), None
+            if name in _BENCHES:
+                bench, answer = _BENCHES[name](*arguments), None
             else:
                 answer = (_FUNCTIONS.get(name) or getattr(bench, name))(*arguments)
         except Exception as error:
             traceback.print_exc()
-            answer = failure_of(error)
+            connection.send(failure_of(error))
+            signal.pause()  # calls that are already on their way must not run; the runner ends this process
         connection.send(answer)
 
 

@@ -39,7 +39,7 @@ def _feature_params(workload: Workload, feature: int, batch_size: Stats, inputs:
     table = workload.feature_tables[feature]
     bag_size = stats_of(inputs.lengths)
     return FeatureParams(
-        name=workload.feature_names[feature] if workload.feature_names else f"f{feature}",
+        name=workload.feature_name(feature),
         table=table,
         rows=workload.rows[table],
         dim=workload.dim[table],

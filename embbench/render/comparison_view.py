@@ -28,7 +28,7 @@ def comparison_view(comparison: Comparison) -> list[Block]:
     blocks += [Text(f"Differs, {found}", "warning" if found.blocks else "plain") for found in comparison.differences]
     blocks += [Text(f"{case.id}: {case.note}", VERDICT_TONES[case.verdict]) for case in comparison.cases if case.note]
     blocks += [Text(warning, "warning") for warning in comparison.warnings]
-    return [*blocks, _summary(comparison)]
+    return [*blocks, Text(summary_line(comparison), "strong")]
 
 
 def _row(case: CaseComparison) -> list[str | Text]:
@@ -42,7 +42,7 @@ def _row(case: CaseComparison) -> list[str | Text]:
     ]
 
 
-def _summary(comparison: Comparison) -> Text:
+def summary_line(comparison: Comparison) -> str:
     counts = Counter[str](case.verdict for case in comparison.cases)
     parts = [f"{counts[verdict]} {verdict}" for verdict in VERDICT_TONES if counts[verdict]]
-    return Text(f"{counted(len(comparison.cases), 'case')}: {', '.join(parts)}.", "strong")
+    return f"{counted(len(comparison.cases), 'case')}: {', '.join(parts)}."

@@ -10,7 +10,7 @@ def _github_benchmark(report: Report) -> list[dict[str, Any]]:
     """github-action-benchmark's customSmallerIsBetter."""
     entries = []
     for case in report.cases:
-        if case.median_us is not None:
+        if case.median_us is not None and not case.simulated:
             entry = {"name": case.id, "unit": "us", "value": case.median_us}
             if case.interval:
                 reach = max(case.interval.high_us - case.median_us, case.median_us - case.interval.low_us)
@@ -23,7 +23,7 @@ def _bencher(report: Report) -> dict[str, Any]:
     """Bencher Metric Format. Its built-in latency measure is in nanoseconds."""
     benchmarks = {}
     for case in report.cases:
-        if case.median_us is not None:
+        if case.median_us is not None and not case.simulated:
             times_us = {"value": case.median_us}
             if case.interval:
                 times_us |= {"lower_value": case.interval.low_us, "upper_value": case.interval.high_us}

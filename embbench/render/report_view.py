@@ -4,6 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 from embbench.render.blocks import Block, Column, Table, Text, label_column
+from embbench.render.dist_view import dist_view
+from embbench.render.explain_view import explanation_view
 from embbench.render.params_view import params_overview
 from embbench.render.sweep_view import status_text, sweep_tables, sweeps_of
 from embbench.report.records import Case, Environment, Report
@@ -18,11 +20,12 @@ def report_view(report: Report) -> list[Block]:
     for case in (case for case in report.cases if not report.workloads[case.workload].swept):
         by_workload[case.workload].append(case)
     for name, cases in by_workload.items():
-        blocks += params_overview(name, report.workloads[name].params)
+        if not (report.explanation and name == report.explanation.twin):
+            blocks += params_overview(name, report.workloads[name].params)
         blocks.append(results_table(f"Results for {name}: {kernel_line(report.workloads[name].spec)}", cases))
     for name, cases in sweeps_of(report).items():
         blocks += sweep_tables(report, name, cases)
-    return [*blocks, *remarks(report)]
+    return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
 
 
 def environment_lines(environment: Environment) -> list[Text]:
@@ -46,6 +49,8 @@ def commit_label(environment: Environment) -> str:
 
 def kernel_line(spec: dict[str, Any]) -> str:
     parts = [text.format(spec[name]) for name, text in _KERNEL_FIELDS.items() if name in spec]
+    unusual = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
+    parts += [spec[name] for name, usual in unusual.items() if spec.get(name, usual) != usual]
     return ", ".join(parts + ["weighted"] * bool(spec.get("weighted")))
 
 
@@ -60,7 +65,7 @@ def results_table(title: str, cases: list[Case]) -> Table:
 
 
 def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
-    if case.status != "ok" or case.median_us is None:
+    if case.simulated or case.median_us is None:
         return [status_text(case)]
     best = min(rival.median_us for rival in rivals if rival.median_us and rival.phase == case.phase)
     return [

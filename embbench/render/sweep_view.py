@@ -48,7 +48,7 @@ def sweep_tables(report: Report, name: str, cases: list[Case]) -> list[Table]:
 def _cell(case: Case | None) -> str | Text:
     if case is None:
         return ""
-    if case.median_us is None:
+    if case.simulated or case.median_us is None:
         return status_text(case)
     if case.interval is None:
         return duration(case.median_us)
@@ -57,4 +57,6 @@ def _cell(case: Case | None) -> str | Text:
 
 
 def status_text(case: Case) -> Text:
+    if case.simulated:
+        return Text("meaningless", "warning")
     return Text(case.status, "bad" if case.status == "failed" else "warning")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
-from embbench.workload.summary import Params
-from embbench.workload.traffic import Traffic
+from embbench.report.explanation import Explanation, Limits
+from embbench.workload.summary import Params, Sharding, Traffic
 
 FORMAT: Final = "embbench.report"
 VERSION = 1
@@ -94,8 +94,25 @@ class GpuActivity:
 
 
 @dataclass(frozen=True)
+class RankTimes:
+    """One rank's medians in one process of `dist`."""
+
+    lookup_us: float
+    exchange_us: float
+    waiting_us: float
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    slowest_in: int  # processes
+    features: dict[str, float]  # its heaviest, as shares of its counted bytes
+    balance_would_save_us: float
+
+
+@dataclass(frozen=True)
 class Case:
-    """One workload, backend and phase. Lists of samples, probes and GPU activity have an entry per process."""
+    """One workload, backend and phase. Samples, probes, GPU activity and ranks have an entry per process."""
 
     id: str
     workload: str
@@ -103,6 +120,7 @@ class Case:
     phase: str
     status: Literal["ok", "unsupported", "failed"]
     reason: str | None = None
+    simulated: bool = False  # an interpreter ran it, so its times mean nothing
     median_us: float | None = None
     interval: Interval | None = None
     host_median_us: float | None = None
@@ -116,6 +134,8 @@ class Case:
     probes_us: dict[str, list[float]] = field(default_factory=dict)
     samples_us: list[list[float]] = field(default_factory=list)
     gpu_activity: list[GpuActivity] = field(default_factory=list)
+    ranks: list[list[RankTimes]] = field(default_factory=list)
+    straggler: Straggler | None = None
 
 
 @dataclass(frozen=True)
@@ -141,3 +161,6 @@ class Report:
     cases: list[Case]
     warnings: list[str] = field(default_factory=list)
     pairing: Pairing | None = None
+    limits: Limits | None = None
+    explanation: Explanation | None = None
+    sharding: Sharding | None = None

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import re
 import secrets
@@ -12,8 +13,6 @@ from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
-
-import msgspec
 
 from embbench.atomic import replacing
 from embbench.errors import UserError
@@ -32,14 +31,7 @@ def to_json(value: Any, indent: str = "") -> str:
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
         return "[\n" + ",\n".join(inner + to_json(item, inner) for item in value) + f"\n{indent}]"
-    text = msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-    # Escaped, so that it survives any locale and any pipe.
-    return text if text.isascii() else re.sub(r"[^\x00-\x7f]", _escaped, text)
-
-
-def _escaped(match: re.Match[str]) -> str:
-    units = match.group().encode("utf-16-be").hex(" ", 2).split()
-    return "".join(f"\\u{unit}" for unit in units)
+    return json.dumps(value, allow_nan=False)
 
 
 def new_path(folder: Path, label: str, suffix: str = ".json") -> Path:

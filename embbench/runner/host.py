@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from embbench.report.records import Gpu, Hardware
 
 _ROOT = Path("/")
@@ -16,12 +14,22 @@ _ROOT = Path("/")
 
 def hardware(gpu: Gpu | None) -> Hardware:
     model = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    memory = min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())])
+    memory = min([_physical_memory(), *(limit for limit, _ in memory_limits())])
     return Hardware(model[1] if model else platform.processor() or "unknown", platform.machine(), cores(), memory, gpu)
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in memory_limits())])
+    found = re.search(r"^MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")), re.MULTILINE)
+    return min(
+        [
+            int(found[1]) * 1024 if found else _physical_memory(),
+            *(max(0, limit - used) for limit, used in memory_limits()),
+        ]
+    )
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def cores(root: Path = _ROOT) -> float:

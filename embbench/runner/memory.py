@@ -14,8 +14,15 @@ def check_fits(workload: Workload, *, trains: bool, gpu_free_bytes: int | None =
     if gpu_free_bytes is None:
         _check(workload, tables, batches, host.available_memory(), "memory")
     else:
-        _check(workload, tables, batches, gpu_free_bytes, "GPU memory")
-        _check(workload, 0, copies * need.batch_bytes, host.available_memory(), "host memory")
+        share_on_gpu = {"device": 1, "uvm": 0, "uvm-cached": workload.cache_ratio}[workload.placement]
+        _check(workload, round(tables * share_on_gpu), batches, gpu_free_bytes, "GPU memory")
+        _check(
+            workload,
+            tables * (workload.placement != "device"),
+            copies * need.batch_bytes,
+            host.available_memory(),
+            "host memory",
+        )
 
 
 def check_params_fit(workload: Workload) -> None:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from embbench.errors import UserError
 from embbench.report.messages import Job
 from embbench.report.records import Case
-from embbench.runner.processes import Server, Worker, WorkerError
+from embbench.runner.processes import Server
 from embbench.runner.results import Results
 from embbench.runner.rounds import Progress
+from embbench.runner.workers import Worker, WorkerError
 
 _TURN_S = 0.004
 _FEWEST_PAIRS = 10

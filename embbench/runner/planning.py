@@ -12,7 +12,8 @@ from embbench.runner import host, privacy
 from embbench.runner.git import checked_out
 from embbench.runner.installation import Installation, diagnose, installed_wheels
 from embbench.runner.memory import check_fits
-from embbench.runner.processes import Server, WorkerError
+from embbench.runner.processes import Server
+from embbench.runner.workers import WorkerError
 from embbench.workload.spec import Workload
 
 _SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
@@ -26,6 +27,7 @@ class Request:
     phases: tuple[str, ...]
     settings: Settings
     backends_were_named: bool = True
+    allocated: list[Workload] | None = None  # the parts that this process holds, if not the whole workloads
     copies: int = 1  # workers that hold the tables at the same time
 
 
@@ -36,6 +38,7 @@ class Plan:
     jobs: list[Job]  # with every phase asked for
     declined: dict[str, str]  # reasons, by case id
     descriptions: dict[str, Description]
+    simulated_backends: set[str]
 
 
 def make_plan(server: Server, request: Request) -> Plan:
@@ -44,12 +47,13 @@ def make_plan(server: Server, request: Request) -> Plan:
     if cache == "auto":
         cache = "cold" if device.gpu else "warm"
     settings = replace(request.settings, device=device.device, cache=cache)
-    for workload in request.workloads:
+    held = request if request.allocated is None else replace(request, workloads=request.allocated)
+    for workload in held.workloads:
         check_fits(
             workload, trains="backward" in request.phases, gpu_free_bytes=device.free_bytes, copies=request.copies
         )
     preload(server, request, device)
-    surveys, warnings = _survey_backends(server, request, device)
+    surveys, warnings = _survey_backends(server, held, device)
     checkout = server.interpreter.checkout
     if checkout and not any(survey.uses_checkout for survey in surveys.values()):
         warnings.append("No backend imported anything from a git: side's worktree, so that commit was not measured.")
@@ -58,7 +62,9 @@ def make_plan(server: Server, request: Request) -> Plan:
         for workload in request.workloads
         for backend in surveys
     ]
-    reasons = {job.case_id(p): surveys[job.backend].declined[job.workload.name, p] for job in jobs for p in job.phases}
+    reasons = {
+        job.case_id(p): surveys[job.backend].declined.get((job.workload.name, p)) for job in jobs for p in job.phases
+    }
     descriptions = {workload.name: _describe(server, workload, settings) for workload in request.workloads}
     blank = Report(
         FORMAT,
@@ -71,7 +77,8 @@ def make_plan(server: Server, request: Request) -> Plan:
         cases=[],
         warnings=[privacy.scrub(warning) for warning in warnings + _crowding(settings)],
     )
-    return Plan(blank, device, jobs, {case: reason for case, reason in reasons.items() if reason}, descriptions)
+    declined = {case: reason for case, reason in reasons.items() if reason}
+    return Plan(blank, device, jobs, declined, descriptions, {name for name in surveys if surveys[name].simulated})
 
 
 def find_device(server: Server, wanted: str) -> DeviceFacts:
@@ -83,7 +90,7 @@ def find_device(server: Server, wanted: str) -> DeviceFacts:
 
 
 def preload(server: Server, request: Request, device: DeviceFacts) -> None:
-    if device.gpu is None and set(request.backends) != {"torch"}:
+    if device.gpu is None and set(request.backends) - {"torch", "triton"}:
         server.prepare("preload", _FBGEMM_MODULE)
     for trace in {workload.trace for workload in request.workloads if workload.trace}:
         server.prepare("hold", trace)

@@ -1,4 +1,4 @@
-"""Starts worker processes, calls them against a deadline, and says how they died."""
+"""Starts the fork server, and workers from it."""
 
 import os
 import re
@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,18 +17,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from embbench.errors import UserError
-from embbench.report.messages import Failure
-from embbench.runner import host
+from embbench.runner.workers import Worker
 
 _BOOTSTRAP = Path(__file__).parents[1] / "measure" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
 # Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the process did before,
 # and the page faults can double a CPU time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-
-
-class WorkerError(Exception):
-    """A worker raised, died or hung."""
 
 
 def worker_environment(threads: int) -> dict[str, str]:
@@ -100,7 +94,7 @@ class Server:
             self.prepare(*preparation)
 
     @contextmanager
-    def worker(self, timeout_s: float) -> Iterator["Worker"]:
+    def worker(self, timeout_s: float) -> Iterator[Worker]:
         ours, theirs = Pipe()
         with ours:
             with theirs:
@@ -158,72 +152,3 @@ def _scratch_file() -> int:
         return os.memfd_create("embbench-log")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-class Worker:
-    def __init__(self, server: Server, connection: Connection, pid: int, timeout_s: float) -> None:
-        self._server = server
-        self._connection = connection
-        self._pid: int | None = pid
-        self._timeout_s = timeout_s
-        self._unanswered = 0
-        self._oom_kills = host.oom_kills()
-        self.restart_timeout()
-
-    def pin(self, cores: set[int]) -> None:
-        if self._pid is not None:
-            with suppress(OSError):
-                os.sched_setaffinity(self._pid, cores)
-
-    def restart_timeout(self) -> None:
-        self._deadline = time.monotonic() + self._timeout_s
-
-    def call(self, name: str, *arguments: Any) -> Any:
-        self.send(name, *arguments)
-        return self.receive()
-
-    def send(self, name: str, *arguments: Any) -> None:
-        self._log_start = self._server.log_size()
-        self._unanswered += 1
-        with suppress(OSError):  # receive() tells how it died
-            self._connection.send((name, arguments))
-
-    def receive(self) -> Any:
-        """The answer to the last call sent, once those before it have succeeded."""
-        answer = None
-        while self._unanswered:
-            self._unanswered -= 1
-            answer = self._receive_one()
-        return answer
-
-    def _receive_one(self) -> Any:
-        try:
-            if not self._connection.poll(max(0.0, self._deadline - time.monotonic())):
-                raise WorkerError(f"timed out: the worker gave no result within --timeout {self._timeout_s:g} s")
-            answer = self._connection.recv()
-        except (EOFError, OSError):
-            raise WorkerError(self._cause_of_death()) from None
-        if isinstance(answer, Failure):
-            raise (UserError if answer.is_users_mistake else WorkerError)(answer.reason)
-        return answer
-
-    def end(self) -> int | None:
-        pid, self._pid = self._pid, None
-        return None if pid is None else self._server.reap(pid)
-
-    def _cause_of_death(self) -> str:
-        cause = describe_exit(self.end(), out_of_memory=host.oom_kills() > self._oom_kills)
-        last_words = self._server.last_words(self._log_start)
-        return f"the worker {cause}" + (f": {last_words}" if last_words else "")
-
-
-def describe_exit(code: int | None, *, out_of_memory: bool) -> str:
-    if code is None:
-        return "was lost with the process that started it"
-    if code >= 0:
-        return f"exited with code {code}"
-    if code != -signal.SIGKILL:
-        return f"crashed with {signal.Signals(-code).name}"
-    if out_of_memory:
-        return "was killed for running out of memory (try --max-rows or a smaller batch)"
-    return "was killed by SIGKILL, which most often means that memory ran out"

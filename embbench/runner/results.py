@@ -53,10 +53,12 @@ class Results:
         return Case(
             *names,
             "ok",
+            simulated=job.backend in self.plan.simulated_backends,
             lookups=description.lookups,
             bytes=description.traffic[phase],
             peak_memory_bytes=max(peaks, default=None),
             probes_us={name: [process.probes_us[name] for process in processes] for name in processes[0].probes_us},
             samples_us=[process.samples_us for process in processes],
+            ranks=[process.ranks for process in processes if process.ranks],
             gpu_activity=[process.gpu_activity for process in processes if process.gpu_activity],
         )

@@ -2,41 +2,45 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from embbench.errors import UserError
 from embbench.report.messages import Job
-from embbench.runner.processes import Server, WorkerError
+from embbench.runner.processes import Server
 from embbench.runner.results import Results
+from embbench.runner.workers import WorkerError
 
 Progress = Callable[[str, float], None]  # what starts now, and the share of the work that is done
+Announce = Callable[[str], None]  # the case that starts now
+# Runs a job's phases in a fresh process, and returns those that are left because one before them failed.
+RunProcess = Callable[[Job, int, Announce], tuple[str, ...]]
 
 
 def run_rounds(server: Server, results: Results, progress: Progress) -> None:
+    in_rounds(results, progress, partial(_run_process, server, results))
+
+
+def in_rounds(results: Results, progress: Progress, run_process: RunProcess) -> None:
     jobs, rounds = results.plan.jobs, results.plan.blank.settings.processes
+
+    def announce(process: int, number: int, case_id: str) -> None:
+        progress(f"round {process + 1} of {rounds}: {case_id}", (process + number / len(jobs)) / rounds)
+
     for process in range(rounds):
         for number, job in enumerate(jobs):
-            done = (process * len(jobs) + number) / (rounds * len(jobs))
-
-            def announce(case_id: str, process: int = process, done: float = done) -> None:
-                progress(f"round {process + 1} of {rounds}: {case_id}", done)
-
             phases = results.open_phases(job)
             while phases:
-                phases = _run_process(server, replace(job, phases=phases), process, results, announce)
+                phases = run_process(replace(job, phases=phases), process, partial(announce, process, number))
     results.complete = True
 
 
-def _run_process(
-    server: Server, job: Job, process: int, results: Results, announce: Callable[[str], None]
-) -> tuple[str, ...]:
-    """Returns the phases that are left for another process, because one before them failed."""
+def _run_process(server: Server, results: Results, job: Job, process: int, announce: Announce) -> tuple[str, ...]:
     with server.worker(job.settings.timeout_s) as worker:
+        worker.send("open", job)
         for position, phase in enumerate(job.phases):
             announce(job.case_id(phase))
             worker.restart_timeout()
             try:
-                if position == 0:
-                    worker.call("open", job)
                 worker.call("verify", phase, process)
                 results.add(job.case_id(phase), worker.call("measure"))
             except (WorkerError, UserError) as error:

@@ -51,30 +51,46 @@ def _without_repeats(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _yaml(text: str) -> Any:
-    """Every scalar stays text for the field's own parser, so that `no` is a name and `010` is ten."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
+    """Built from the parser's events: every scalar stays text for the field's own parser, so that `no` is a name and
+    `010` is ten; no tag constructs anything; and nesting is refused before it can exhaust a stack."""
+    import yaml
 
+    anchors: dict[str | None, Any] = {}
+    open_nodes: list[tuple[Any, list[Any]]] = [(None, [])]
     try:
-        return _merged(YAML(typ="base", pure=True).load(text), {})
-    except YAMLError as error:
-        raise ValueError(str(error).split("To suppress")[0]) from None
+        for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event, []))
+                if len(open_nodes) > MAX_NESTING:
+                    raise UserError(_TOO_DEEP)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                start, items = open_nodes.pop()
+                anchors[start.anchor] = _mapping(items) if isinstance(event, yaml.MappingEndEvent) else items
+                open_nodes[-1][1].append(anchors[start.anchor])
+            elif isinstance(event, yaml.ScalarEvent):
+                anchors[event.anchor] = None if event.value in ("", "~", "null") else event.value
+                open_nodes[-1][1].append(anchors[event.anchor])
+            elif isinstance(event, yaml.AliasEvent):
+                open_nodes[-1][1].append(anchors[event.anchor])
+    except yaml.YAMLError as error:
+        raise (UserError(_TOO_DEEP) if "nesting depth" in str(error) else ValueError(str(error))) from None
+    except KeyError as error:
+        raise ValueError(f"there is no anchor {error}") from None
+    if len(documents := open_nodes[0][1]) != 1:
+        raise UserError(f"it holds {len(documents)} YAML documents, not one")
+    return documents[0]
 
 
-def _merged(node: Any, done: dict[int, Any]) -> Any:
-    """Apply merge keys and nulls, once for each node however often it is aliased."""
-    if not isinstance(node, dict | list):
-        return None if node in ("", "~", "null") else node
-    if id(node) not in done:
-        if isinstance(node, list):
-            done[id(node)] = [_merged(item, done) for item in node]
-        else:
-            own = {key: _merged(value, done) for key, value in node.items()}
-            parents = own.pop("<<", [])
-            for parent in parents if isinstance(parents, list) else [parents]:
-                own = dict(parent or {}) | own
-            done[id(node)] = own
-    return done[id(node)]
+def _mapping(items: list[Any]) -> dict[str, Any]:
+    if not all(isinstance(key, str) for key in items[::2]):
+        raise ValueError("a key is not a plain word")
+    own = _without_repeats(list(zip(items[::2], items[1::2], strict=True)))
+    merged = own.pop("<<", [])
+    for parent in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(parent, dict):
+            raise ValueError("<< can only merge a mapping")
+        own = parent | own
+    return own
 
 
 def _count_values(node: Any, depth: int, counted: dict[int, int]) -> int:

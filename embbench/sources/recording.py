@@ -65,6 +65,8 @@ class Recording:
             raise ValueError("its ranks or its having weights differ from the first call's")
         self._kind: tuple[tuple[int, ...], bool] = (matrix.shape, per_sample_weights is not None)
         self._fields["weighted"] = per_sample_weights is not None
+        if batch_size_per_feature_per_rank or "layout" not in self._fields:
+            self._fields["layout"] = "vbe" if batch_size_per_feature_per_rank else "padded"
         batch = {"offsets": bounds, MATRIX_KEY: matrix}
         if self._statistics_only:
             self._count_reuse(HostBatch(matrix, bounds, ids))

@@ -19,10 +19,10 @@ from embbench.workload.batches import (
     draw_matrices,
     draw_weights,
     split_evenly,
-    starts_of,
 )
 from embbench.workload.build import Fields, build
 from embbench.workload.draws import Ints
+from embbench.workload.sharding import select
 from embbench.workload.spec import SETTINGS, Workload, flag
 from embbench.workload.values import check_cells
 
@@ -118,13 +118,7 @@ def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
 def _select(batch: HostBatch, features: tuple[int, ...]) -> HostBatch:
     if max(features) >= len(batch.matrix):
         raise UserError(f"--select-features: there is no feature {max(features)} among its {len(batch.matrix):,}")
-    spans = [batch.span_of(feature) for feature in features]
-    return HostBatch(
-        batch.matrix[list(features)],
-        starts_of(np.concatenate([np.diff(batch.offsets_of(feature)) for feature in features])),
-        np.concatenate([batch.indices[span] for span in spans]),
-        None if batch.weights is None else np.concatenate([batch.weights[span] for span in spans]),
-    )
+    return select(batch, features)
 
 
 def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:

@@ -103,6 +103,10 @@ def _spread(workload: Workload) -> Workload:
 
 def _check_together(workload: Workload) -> None:
     check_cells(workload.features, workload.ranks)
+    if workload.pooling == "none" and workload.weighted:
+        raise UserError("--weighted weighs the rows of a sum, and --pooling none has no sum")
+    if workload.pooling == "none" and len(set(workload.dim)) > 1:
+        raise UserError(f"--pooling none needs one --dim for all tables, not {_typed(workload.dim)}")
     if workload.index_dtype == "int32" and max(workload.rows) > 2**31:
         raise UserError(f"--index-dtype int32 cannot address {max(workload.rows):,} rows")
     for feature, hottest in enumerate(workload.heavy_hitters):

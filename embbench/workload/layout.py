@@ -1,7 +1,8 @@
 """Where each bag's result lies in a kernel's output.
 
 Inputs run feature, rank, sample. VBE output is flat and runs rank, feature, sample, dim, so that an all-to-all can
-send each rank one contiguous block.
+send each rank one contiguous block. Padded output is [batch, sum of dims]. Unpooled output is [indices, dim], in input
+order.
 """
 
 from collections.abc import Sequence
@@ -19,16 +20,44 @@ def block_starts(matrix: Ints, feature_dims: Sequence[int] | Ints) -> Ints:
     return starts_of(rank_major.ravel())[:-1].reshape(rank_major.shape).T
 
 
+def laid_out(workload: Workload, batch: HostBatch) -> HostBatch:
+    """The batch as the kernel gets it. Padding gives every feature the largest one's bags, as one rank."""
+    if workload.layout == "vbe":
+        return batch
+    bags = batch.matrix.sum(axis=1)
+    lengths = np.zeros((len(bags), bags.max()), dtype=np.int64)
+    lengths[np.arange(bags.max()) < bags[:, None]] = np.diff(batch.offsets)
+    return HostBatch(np.full((len(bags), 1), bags.max()), starts_of(lengths.ravel()), batch.indices, batch.weights)
+
+
 class OutputLayout:
+    """For a batch that is already laid out."""
+
     def __init__(self, workload: Workload, batch: HostBatch) -> None:
-        self._matrix = batch.matrix
-        self._dims = np.array(workload.feature_dims)
-        self._blocks = block_starts(batch.matrix, self._dims)
-        self.shape: tuple[int, ...] = (int(batch.matrix.sum(axis=1) @ self._dims),)
+        self._batch = batch
+        self._dims = dims = np.array(workload.feature_dims)
+        self._is_pooled = workload.pooling != "none"
+        self._counts, self._strides = batch.matrix, dims  # rows in each block, and the step between them
+        self.shape: tuple[int, ...]
+        if not self._is_pooled:
+            self._counts = np.diff(batch.index_starts)[:, None]
+            self._blocks = batch.index_starts[:-1, None] * dims[0]
+            self.shape = (len(batch.indices), int(dims[0]))
+        elif workload.layout == "padded":
+            self._blocks, self._strides = starts_of(dims)[:-1, None], np.full_like(dims, dims.sum())
+            self.shape = (int(batch.matrix[0, 0]), int(dims.sum()))
+        else:
+            self._blocks = block_starts(batch.matrix, dims)
+            self.shape = (int(batch.matrix.sum(axis=1) @ dims),)
+
+    def row_offsets(self, feature: int) -> Ints:
+        """Which indices make each of a feature's output rows. Unpooled, every index is a bag of its own."""
+        offsets = self._batch.offsets_of(feature)
+        return offsets if self._is_pooled else np.arange(offsets[0], offsets[-1] + 1)
 
     def row_starts(self, feature: int) -> Ints:
-        """The first element, in the flattened output, of each of a feature's bags."""
-        bags, dim = self._matrix[feature], self._dims[feature]
-        first_bags = starts_of(bags)
-        starts: Ints = np.repeat(self._blocks[feature] - first_bags[:-1] * dim, bags) + np.arange(first_bags[-1]) * dim
+        """The first element, in the flattened output, of each of a feature's rows."""
+        counts, stride = self._counts[feature], self._strides[feature]
+        firsts = starts_of(counts)
+        starts: Ints = np.repeat(self._blocks[feature] - firsts[:-1] * stride, counts) + np.arange(firsts[-1]) * stride
         return starts

@@ -85,12 +85,19 @@ class Workload:
     )
     batches: int = _field(3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through.")
     seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
-    pooling: str = _choice(("sum", "mean"), "How a bag's rows are combined.")
+    pooling: str = _choice(("sum", "mean", "none"), "How a bag's rows are combined; none gives a row for each index.")
     weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
-    weights_dtype: str = _choice(FLOAT_DTYPES, "Type of the table rows.")
+    weights_dtype: str = _choice((*FLOAT_DTYPES, "fp8", *INTEGER_ROW_DTYPES), "Type of the table rows.")
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
     optimizer: str = _choice(("rowwise-adagrad", "sgd", "adam"), "The step that backward includes.")
+    layout: str = _choice(
+        ("vbe", "padded"), "padded runs the same lookups as one fixed batch, filled up with empty bags."
+    )
+    placement: str = _choice(("device", "uvm", "uvm-cached"), "Where the tables live on a GPU machine.")
+    cache_ratio: float = _field(
+        0.2, number(1e-9, 1), "The share of rows in the GPU cache of uvm-cached.", group="kernel"
+    )
     stochastic_rounding: bool = _field(
         True, values.boolean, "How FBGEMM rounds updated fp16 rows; on by default, as there.", group="kernel"
     )
@@ -105,6 +112,9 @@ class Workload:
     @property
     def feature_dims(self) -> list[int]:
         return [self.dim[table] for table in self.feature_tables]
+
+    def feature_name(self, feature: int) -> str:
+        return self.feature_names[feature] if self.feature_names else f"f{feature}"
 
     def features_by_table(self) -> list[list[int]]:
         readers: list[list[int]] = [[] for _ in self.rows]

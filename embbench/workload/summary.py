@@ -1,4 +1,4 @@
-"""What the params reporter finds. Reports store these records as they are."""
+"""What is counted of a workload: its params and its bytes. Reports store these records as they are."""
 
 from dataclasses import dataclass
 
@@ -48,3 +48,44 @@ class Params:
     padding_waste: float  # the share of empty bags, were every feature padded to the largest
     rank_imbalance: float  # the largest rank's bags over the mean rank's
     table_bytes: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes per call. `unique_total` counts every row once, as if the cache never missed twice."""
+
+    weights: int
+    unique_weights: int
+    indices: int
+    offsets: int
+    per_sample_weights: int
+    output: int
+    gradients: int
+    weights_written: int
+    optimizer_state: int
+    total: int
+    unique_total: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One owning rank's load in the first batch. `heaviest_features` are shares of its `lookup_bytes`."""
+
+    rank: int
+    tables: list[int]
+    features: int
+    table_bytes: int
+    lookups: int
+    lookup_bytes: int
+    sent_bytes: int
+    received_bytes: int
+    heaviest_features: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    plan: str
+    world_size: int
+    owners: list[int]  # the rank of each table
+    ranks: list[Shard]
+    basis: str = "counted, not timed"

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from embbench.workload.spec import DTYPE_BITS, Workload
+import numpy as np
+
+from embbench.workload.draws import Ints
+from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
+from embbench.workload.summary import Traffic
 
 
 @dataclass(frozen=True)
@@ -15,29 +19,13 @@ class Counts:
     unique_rows: Sequence[int]  # per table
 
 
-@dataclass(frozen=True)
-class Traffic:
-    """Bytes per call. `unique_total` counts every row once, as if the cache never missed twice."""
-
-    weights: int
-    unique_weights: int
-    indices: int
-    offsets: int
-    per_sample_weights: int
-    output: int
-    gradients: int
-    weights_written: int
-    optimizer_state: int
-    total: int
-    unique_total: int
-
-
 def element_bytes(dtype: str) -> int:
     return DTYPE_BITS[dtype] // 8
 
 
 def row_bytes(workload: Workload, dim: int) -> int:
-    return dim * element_bytes(workload.weights_dtype)
+    """An integer row starts with an fp16 scale and bias."""
+    return -(-dim * DTYPE_BITS[workload.weights_dtype] // 8) + 4 * (workload.weights_dtype in INTEGER_ROW_DTYPES)
 
 
 def state_bytes(workload: Workload, dim: int) -> int:
@@ -51,7 +39,8 @@ def count_traffic(workload: Workload, counts: Counts, phase: str) -> Traffic:
     offsets = (sum(counts.bags) + 1) * element_bytes(workload.index_dtype)
     sample_weights = 4 * lookups * workload.weighted
     inputs = indices + offsets + sample_weights
-    output = _dot(counts.bags, dims) * element_bytes(workload.output_dtype)
+    output_rows = counts.lookups if workload.pooling == "none" else counts.bags
+    output = _dot(output_rows, dims) * element_bytes(workload.output_dtype)
     unique = _dot(counts.unique_rows, [row_bytes(workload, dim) for dim in workload.dim])
     if phase == "forward":
         read = _dot(counts.lookups, [row_bytes(workload, dim) for dim in dims])
@@ -63,6 +52,16 @@ def count_traffic(workload: Workload, counts: Counts, phase: str) -> Traffic:
     update = inputs + 2 * unique + state
     totals = (update + gradients, update + min(gradients, output))
     return Traffic(unique, unique, indices, offsets, sample_weights, 0, gradients, unique, state, *totals)
+
+
+def forward_bytes(workload: Workload, bags: Ints, lookups: Ints) -> Ints:
+    """Forward's total, less the closing offset, shared out over counts that have a row for each feature."""
+    index = element_bytes(workload.index_dtype)
+    rows = np.array([[row_bytes(workload, dim)] for dim in workload.feature_dims])
+    outputs = np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
+    written = outputs * (lookups if workload.pooling == "none" else bags)
+    moved: Ints = lookups * (rows + index + 4 * workload.weighted) + bags * index + written
+    return moved
 
 
 def mean_traffic(each: Sequence[Traffic]) -> Traffic:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from embbench.backends.fbgemm_limits import CPU_MAX_ADAGRAD_DIM, training_limit
+from embbench.backends import fbgemm_nbit
+from embbench.backends.fbgemm_limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
 from embbench.backends.fbgemm_training import build_module
 from tests.support.helpers import tiny, verified
 
@@ -13,7 +14,7 @@ from tests.support.helpers import tiny, verified
         ("cpu", "forward", {"weighted": True, "pooling": "mean"}, "weighted mean"),
         ("cpu", "backward", {"dim": 32_768}, "Adagrad"),
         ("cpu", "forward", {"optimizer": "adam"}, "Adam"),
-        ("cpu", "forward", {"weights_dtype": "bf16"}, "not bf16"),
+        ("cpu", "forward", {"pooling": "none"}, "--layout padded"),
         ("cpu", "forward", {"dim": 6}, "multiple of 4"),
         ("cpu", "backward", {"feature_tables": [1, 0]}, "rising order"),
         ("cuda", "forward", {"dim": 2052}, "2,048"),
@@ -45,3 +46,15 @@ def test_cuda_arguments_construct_on_meta(optimizer):
     module = build_module(workload, torch.device("meta"))
     assert [(spec[2].name, spec[3].name) for spec in module.embedding_specs] == [("DEVICE", "CUDA")] * 2
     assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [((50, d), torch.half) for d in (8, 16)]
+
+
+def test_uvm_and_inference_arguments_construct_on_meta():
+    meta = torch.device("meta")
+    assert build_module(tiny(placement="uvm"), meta).embedding_specs[0][2].name == "MANAGED"
+    inference = fbgemm_nbit.build_module(tiny(layout="padded", weights_dtype="int4"), meta)
+    assert (inference.embedding_specs[0][4].name, inference.row_alignment) == ("DEVICE", 16)
+
+
+def test_the_inference_row_limit_on_cuda():
+    limits = [inference_limit(tiny(layout="padded", weights_dtype="int8", dim=dim), "cuda") for dim in (4092, 4096)]
+    assert limits[0] is None and "4,096 bytes" in limits[1]

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embbench.backends.protocol import LEARNING_RATE, to_device
+from embbench.backends.protocol import LEARNING_RATE, decline, to_device
+from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
+from embbench.measure.survey import load_backend
 from embbench.measure.verify import WrongResultError
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
@@ -35,6 +37,37 @@ def test_kernel_options(backend, pooling, rows, output, optimizer):
     assert verified(backend, workload).samples_us
 
 
+@pytest.mark.parametrize("backend", ["fbgemm", "torch"])
+@pytest.mark.parametrize("fields", [{"dim": [4, 12]}, {"index_dtype": "int32", "weighted": True}, {"pooling": "none"}])
+def test_padded_and_unpooled(backend, fields):
+    assert verified(backend, tiny(layout="padded", bag_std=2, **fields)).samples_us
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "fp8", "int8", "int4", "int2"])
+@pytest.mark.parametrize("fields", [{"dim": [4, 12], "weighted": True}, {"pooling": "mean"}, {"pooling": "none"}])
+def test_inference_rows(dtype, fields):
+    workload = tiny(layout="padded", weights_dtype=dtype, rows=1500, bag_std=2, output_dtype="fp16", **fields)
+    assert verified("fbgemm-nbit", workload, ["forward"]).samples_us
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "phase", "fields", "words"),
+    [
+        ("fbgemm-nbit", "cpu", "forward", {}, "--layout padded"),
+        ("fbgemm-nbit", "cpu", "backward", {"layout": "padded"}, "forward only"),
+        ("fbgemm-nbit", "cpu", "forward", {"layout": "padded", "weights_dtype": "int2", "dim": 6}, "multiple of 4"),
+        ("fbgemm", "cpu", "forward", {"weights_dtype": "bf16"}, "not bf16"),
+        ("fbgemm", "cpu", "forward", {"output_dtype": "bf16"}, "only on CUDA"),
+        ("fbgemm", "cpu", "forward", {"placement": "uvm"}, "needs a CUDA device"),
+        ("torch", "cuda", "forward", {"placement": "uvm"}, "no --placement uvm"),
+        ("torch", "cpu", "forward", {"weights_dtype": "int4"}, "fbgemm-nbit"),
+        ("triton", "cuda", "backward", {"optimizer": "adam"}, "not Adam"),
+    ],
+)
+def test_backends_decline_with_a_reason(backend, device, phase, fields, words):
+    assert words in decline(load_backend(target_of(backend)), tiny(**fields), torch.device(device), phase)
+
+
 @given(st.data())
 def test_torch_on_random_workloads(data):
     count = data.draw(st.integers(1, 4))
@@ -48,6 +81,7 @@ def test_torch_on_random_workloads(data):
         "output_dtype": st.sampled_from(["fp32", "fp16", "bf16"]),
         "index_dtype": st.sampled_from(["int32", "int64"]),
         "optimizer": st.sampled_from(["sgd", "rowwise-adagrad", "adam"]),
+        "layout": st.sampled_from(["vbe", "padded"]),
         "ranks": st.integers(1, 3),
     }
     workload = tiny(features=count + 1, batch_size=6, batch_std=2, **data.draw(st.fixed_dictionaries(fields)))

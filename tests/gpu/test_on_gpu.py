@@ -1,46 +1,89 @@
+"""Tests for a real GPU. They use unittest, because scripts/gpu-check runs them where pytest may be missing."""
+
+import os
+import unittest
 from importlib.util import find_spec
 
-import pytest
 import torch
 
-from embbench.backends.protocol import decline
+from embbench.backends.protocol import decline, to_device
 from embbench.backends.registry import BUILT_IN
-from embbench.measure import devices
+from embbench.backends.tables import Tables
+from embbench.measure import cuda, devices
+from embbench.measure.bench import Bench
 from embbench.measure.survey import load_backend
+from embbench.report.messages import Job
+from embbench.report.records import PHASES, Settings
+from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
-pytestmark = pytest.mark.gpu
-CUDA = torch.device("cuda", 0)
-OPTIONS = {
+DEVICE = torch.device(os.environ.get("EMBBENCH_TEST_DEVICE", "cuda:0"))  # "cpu" rehearses these tests
+on_gpu = unittest.skipUnless(DEVICE.type == "cuda", "needs a CUDA device")
+CASES = EDGE_SHAPES | {
     "mean": {"pooling": "mean", "optimizer": "sgd"},
     "weighted fp16": {"weighted": True, "weights_dtype": "fp16", "output_dtype": "fp16"},
+    "bf16 rows": {"weights_dtype": "bf16"},
     "bf16 output, int32": {"output_dtype": "bf16", "index_dtype": "int32"},
     "adam": {"optimizer": "adam"},
+    "hot wide rows": {"batch_sizes": [[300, 7], [0, 90]], "dim": [128, 320], "bag_size": 20, "zipf": 1.3},
+    "padded": {"layout": "padded"},
+    "unpooled": {"layout": "padded", "pooling": "none"},
+    "uvm": {"placement": "uvm"},
+    "uvm-cached": {"placement": "uvm-cached", "rows": 5000},
+    **{dtype: {"layout": "padded", "weights_dtype": dtype, "dim": 32} for dtype in ("fp8", "int8", "int4", "int2")},
 }
 
 
-@pytest.mark.parametrize("backend", BUILT_IN)
-@pytest.mark.parametrize("case", EDGE_SHAPES | OPTIONS)
-def test_kernels(backend, case):
-    if backend.startswith("fbgemm") and not find_spec("fbgemm_gpu"):
-        pytest.skip("needs FBGEMM")
-    workload, kernel = tiny(**(EDGE_SHAPES | OPTIONS)[case]), load_backend(BUILT_IN[backend].target)
-    reasons = {phase: decline(kernel, workload, CUDA, phase) for phase in ("forward", "backward")}
-    if reasons["forward"]:
-        pytest.skip(reasons["forward"])
-    measurement = verified(backend, workload, [phase for phase in reasons if not reasons[phase]], "cuda:0")
-    assert len(measurement.gpu_activity.host_us) == len(measurement.samples_us) == 3
+@unittest.skipUnless(DEVICE.type == "cpu" or torch.cuda.is_available(), "needs a CUDA device")
+class OnGpu(unittest.TestCase):
+    def backend(self, name, library):
+        if not find_spec(library):
+            self.skipTest(f"needs {library}")
+        return load_backend(BUILT_IN[name].target)
 
+    def check_kernels(self, name, library):
+        backend = self.backend(name, library)
+        for case, fields in CASES.items():
+            workload = tiny(**fields)
+            if phases := [phase for phase in PHASES if not decline(backend, workload, DEVICE, phase)]:
+                with self.subTest(case):
+                    self.assertEqual(len(verified(name, workload, phases, str(DEVICE)).samples_us), 3)
 
-def test_the_clock_waits_for_the_device():
-    finished = torch.cuda.Event()
-    devices.clock_for(CUDA, "cold").time(lambda: (torch.cuda._sleep(50_000_000), finished.record()))
-    assert finished.query()
+    def test_torch(self):
+        self.check_kernels("torch", "torch")
 
+    @on_gpu
+    def test_triton(self):
+        self.check_kernels("triton", "triton")
 
-def test_run_chooses_the_gpu(cli):
-    result = cli("run", "--backend", "torch", "--processes", "2", "--format", "json")
-    environment = result.json["environment"]
-    assert (result.code, environment["device"], environment["cache"]) == (0, "cuda:0", "cold")
-    assert environment["hardware"]["gpu"]["name"] == torch.cuda.get_device_name(0)
-    assert all(case["host_median_us"] and case["peak_memory_bytes"] > 48e6 for case in result.json["cases"])
+    def test_fbgemm(self):
+        self.check_kernels("fbgemm", "fbgemm_gpu")
+
+    def test_fbgemm_nbit(self):
+        self.check_kernels("fbgemm-nbit", "fbgemm_gpu")
+
+    @on_gpu
+    def test_triton_never_waits_for_the_device(self):
+        workload = tiny(bag_size=40)
+        backend = self.backend("triton", "triton")(workload, Tables(workload, DEVICE), DEVICE)
+        batch = to_device(workload, draw_batches(workload)[0], DEVICE)
+        backend.start_training()
+        torch.cuda.set_sync_debug_mode("error")
+        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+        output = backend.forward(batch)
+        backend.backward(batch, output, output)
+        self.assertEqual(output.device, DEVICE)
+
+    @on_gpu
+    def test_the_clock_waits_for_the_device(self):
+        finished = torch.cuda.Event()
+        sample = devices.clock_for(DEVICE, "cold").time(lambda: (cuda.spin(50_000_000), finished.record()))
+        self.assertTrue(finished.query())
+        self.assertIsNotNone(sample.host_us)
+
+    def test_the_profile_finds_the_lookup(self):
+        settings = Settings(str(DEVICE), cache="warm", time_s=0)
+        bench = Bench(Job(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))
+        bench.verify("forward", 0)
+        profile = bench.profile(keep_events=False).profile
+        self.assertIn("lookup", [one.part for one in (profile.kernels if DEVICE.type == "cuda" else profile.operators)])

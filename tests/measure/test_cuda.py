@@ -93,6 +93,14 @@ def test_warm_samples_are_not_flushed_and_throttled_ones_are_kept(log):
     assert len(measurement.gpu_activity.host_us) == 2
 
 
+def test_nvtx_ranges_close_even_on_an_error(log, monkeypatch):
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", log.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: log.append("pop"))
+    with pytest.raises(KeyError), devices.clock_for(DEVICE, "warm").labelled("case"):
+        raise KeyError
+    assert log == ["case", "pop"]
+
+
 def test_device_facts_and_the_free_memory_check(log):
     facts = devices.find_device("cuda:1")
     assert (log, facts.device) == (["select cuda:1"], "cuda:1")

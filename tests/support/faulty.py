@@ -87,3 +87,24 @@ class DecaysEveryRow(TorchBag):
         super().backward(batch, output, gradient)
         for group in self._groups.values():
             group.weights[-1] *= 0.5
+
+
+class _OnRankOne(TorchBag):
+    def forward(self, batch):
+        output = super().forward(batch)
+        return self.fault(output) if os.environ.get("RANK") == "1" else output
+
+
+class DiesOnRankOne(_OnRankOne):
+    def fault(self, output):
+        os.abort()
+
+
+class HangsOnRankOne(_OnRankOne):
+    def fault(self, output):
+        time.sleep(600)
+
+
+class WrongOnRankOne(_OnRankOne):
+    def fault(self, output):
+        return output + 1

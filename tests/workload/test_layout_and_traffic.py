@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -6,7 +7,8 @@ from embbench.measure.survey import describe
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from embbench.workload.reuse import count_unique
-from embbench.workload.traffic import Counts, Traffic, count_traffic
+from embbench.workload.summary import Traffic
+from embbench.workload.traffic import Counts, count_traffic
 from tests.support.helpers import tiny
 
 
@@ -52,3 +54,15 @@ def test_a_shared_tables_rows_count_once():
 def test_unique_rows(chunks, rows):
     arrays = [np.array(chunk, dtype=np.int64) for chunk in chunks]
     assert count_unique(arrays, sum(map(len, chunks)), rows) == len({row for chunk in chunks for row in chunk})
+
+
+@pytest.mark.parametrize(("dtype", "row"), [("fp8", 8), ("int8", 12), ("int4", 8), ("int2", 6)])
+def test_quantised_rows_count_their_scale_and_bias(dtype, row):
+    assert describe(tiny(weights_dtype=dtype)).traffic["forward"].weights == 21 * row
+
+
+def test_padding_adds_offsets_and_output_but_no_lookups():
+    vbe, padded, unpooled = (describe(tiny(**fields)) for fields in ({}, {"layout": "padded"}, {"pooling": "none"}))
+    assert vbe.record.inputs_sha256 == padded.record.inputs_sha256
+    found = [(one.weights, one.offsets, one.output) for one in (x.traffic["forward"] for x in (vbe, padded, unpooled))]
+    assert found == [(672, 64, 224), (672, 72, 256), (672, 64, 672)]

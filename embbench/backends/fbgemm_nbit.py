@@ -1,0 +1,54 @@
+"""FBGEMM's inference module, with float or quantised rows. It has neither VBE nor a backward pass."""
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+
+from embbench.backends.fbgemm_limits import inference_limit
+from embbench.backends.fbgemm_training import build_limit, location
+from embbench.backends.protocol import Backend, Batch
+from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.workload.spec import Workload
+
+_PIECE_ELEMENTS = 2**20
+
+
+def build_module(workload: Workload, device: torch.device) -> Any:
+    storage = (SparseType(workload.weights_dtype), location(workload, device))
+    return IntNBitTableBatchedEmbeddingBagsCodegen(
+        [("", rows, dim, *storage) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
+        feature_table_map=list(workload.feature_tables),
+        pooling_mode=PoolingMode[workload.pooling.upper()],
+        output_dtype=SparseType(workload.output_dtype),
+        cache_load_factor=workload.cache_ratio,
+        indices_dtype=TORCH_DTYPES[workload.index_dtype],
+        device=device,
+    )
+
+
+class FbgemmNbit(Backend):
+    weights_dtypes = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
+    placements = ("device", "uvm", "uvm-cached")
+
+    @classmethod
+    def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
+        return build_limit(device) or inference_limit(workload, device.type)
+
+    def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
+        super().__init__(workload, tables, device)
+        self._module = build_module(workload, device)
+        self._module.initialize_weights()
+        # Into the views that assign_embedding_weights would fill, in pieces, so that no table exists twice.
+        for table, views in enumerate(self._module.split_embedding_weights()):
+            rows, piece = workload.rows[table], max(1, _PIECE_ELEMENTS // workload.dim[table])
+            for start in range(0, rows, piece):
+                for view, content in zip(views, tables.packed(table, start, min(start + piece, rows)), strict=True):
+                    if content is not None:
+                        view[start : start + piece].copy_(content)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        output: torch.Tensor = self._module(batch.indices, batch.offsets, batch.per_sample_weights)
+        return output

@@ -1,0 +1,33 @@
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from embbench.cli import options
+from embbench.errors import blaming
+from embbench.report.records import Settings
+
+
+@click.command("explain", cls=options.SectionedCommand)
+@click.argument("source", metavar="[WORKLOAD]", required=False)
+@options.workload_options
+@options.measuring_options(Settings())
+@options.format_option(*options.PAGE_FORMATS)
+@options.output_option
+@options.option("Output", "--trace", "trace_file", type=options.PATH, help="Save the profiler's trace, for Perfetto.")
+def command(source: str | None, trace_file: Path | None, **flags: Any) -> int:
+    """Run a workload as VBE and padded, profile it, measure the machine's bandwidth, and say what follows."""
+    from embbench.cli.explanation import explain, twin_of
+    from embbench.cli.measuring import make_request, measure_and_report
+    from embbench.cli.workloads import load_one_workload
+    from embbench.report.writing import check_writable
+
+    workload = load_one_workload(source, flags)
+    if trace_file:
+        with blaming("--trace"):
+            check_writable(trace_file)
+    twin = twin_of(workload)
+    return measure_and_report(
+        make_request([workload, twin], flags), flags, partial(explain, workload, twin, trace_file)
+    )

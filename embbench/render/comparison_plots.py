@@ -1,0 +1,61 @@
+"""The plots of a comparison and of a history."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from embbench.analysis.comparison import Comparison
+from embbench.analysis.history import History, Series
+from embbench.render import plotting
+from embbench.render.history_view import point_label, series_name
+from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, pages, row_chart
+from embbench.units import duration
+
+_COLOURS = {"slower": RED, "faster": GREEN, "unchanged": BLUE, "inconclusive": AMBER}
+_MOST_TRENDS = 60
+
+
+def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
+    judged = sorted((case for case in comparison.cases if case.ratio), key=lambda case: -(case.ratio or 0))
+    for title, cases in pages("Head over base, slowest first", judged):
+        axes, rows = row_chart([case.id for case in cases]), np.arange(len(cases))
+        ratios, tolerances = np.array([(case.ratio, case.tolerance) for case in cases]).T
+        axes.barh(rows, 2 * tolerances, 1, 1 - tolerances, color="#e9edf2", label="tolerance")
+        axes.axvline(1, color=GREY, linewidth=0.8)
+        for verdict, colour in _COLOURS.items():
+            if chosen := [row for row, case in enumerate(cases) if case.verdict == verdict]:
+                ends = np.array([(cases[row].low or ratios[row], cases[row].high or ratios[row]) for row in chosen])
+                axes.hlines(chosen, ends[:, 0], ends[:, 1], color=colour)
+                axes.plot(ratios[chosen], chosen, "o", color=colour, markersize=4, label=verdict)
+        axes.set_xscale("log")
+        # A wild interval runs off the edge, and does not squash the others.
+        lows, highs = ([getattr(case, end) or 1 for case in cases] for end in ("low", "high"))
+        left = max(min(*lows, *ratios, 1 - min(tolerances.max(), 0.5)), min(*ratios, 1) / 3)
+        right = min(max(*highs, *ratios, 1 + tolerances.max()), max(*ratios, 1) * 3)
+        axes.set_xlim(left / 1.03, right * 1.03)
+        plotting.log_ticks(axes.xaxis, as_time=False)
+        plotting.legend_above(axes)
+        yield finished(title, axes, "A case is slower when its whole interval lies to the right of the tolerance.")
+
+
+def trend_plots(history: History) -> Iterator[Plot]:
+    timed = [series for series in history.series if any(point.median_us for point in series.points)]
+    for series in sorted(timed, key=lambda series: not series.steps)[:_MOST_TRENDS]:
+        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first." * (len(timed) > _MOST_TRENDS)
+        yield _trend(series, series_name(series, [one for one in timed if one.machine == series.machine]), cut)
+
+
+def _trend(series: Series, name: str, cut: str) -> Plot:
+    axes, count = plotting.chart(2.2), len(series.points)
+    times = [point.median_us or np.nan for point in series.points]
+    axes.plot(times, ".-" if count <= 100 else "-", color=BLUE, linewidth=1)
+    for step in series.steps:
+        axes.axvline(step.point, color=_COLOURS[step.verdict], linestyle="--", linewidth=1)
+        text = f" {point_label(series.points[step.point])} {step.ratio:.2f}x"
+        axes.text(step.point, 0.03, text, color=_COLOURS[step.verdict], transform=axes.get_xaxis_transform())
+    ticks = sorted({round(position) for position in np.linspace(0, count - 1, 7)})
+    axes.set_xticks(ticks, [plotting.label(point_label(series.points[position])) for position in ticks])
+    axes.set_ylim(0, 1.15 * np.nanmax(times))
+    axes.yaxis.set_major_formatter(lambda value, _: duration(value) if value else "0")
+    axes.grid(axis="y")
+    return finished(name, axes, f"{series.machine}.{cut}")

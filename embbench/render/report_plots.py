@@ -1,0 +1,139 @@
+"""The plots of one report."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from embbench.analysis.stragglers import typical_times
+from embbench.render import plotting
+from embbench.render.explain_view import timed_cases
+from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, label, pages, row_chart
+from embbench.render.sweep_view import pivot, sweeps_of
+from embbench.report.explanation import PARTS, Limits, Profile
+from embbench.report.records import Case, Report
+from embbench.workload.summary import Params
+
+_PART_COLOURS = dict(zip(PARTS, (BLUE, RED, "#8a5fb0", AMBER, GREEN, "#c9ced6", GREY), strict=True))
+_MOST_HEAT_MAPS, _MOST_DOTS, _MOST_CURVES, _MOST_NAMED = 6, 40, 8, 40
+
+
+def plots(report: Report) -> Iterator[Plot]:
+    cases = timed_cases(report)
+    for name, swept in sweeps_of(report).items():
+        yield from _sweep(report, name, swept)
+    for title, page in pages("Each process's samples", cases, 25):
+        yield _samples(title, page)
+    for case in (case for case in cases if case.ranks):
+        yield _ranks(case)
+    if report.explanation and report.explanation.profiles:
+        yield _breakdown(report.explanation.profiles)
+    if report.limits and cases:
+        yield _bandwidth(cases, report.limits)
+    distinct: dict[str, Params] = {}
+    for name, record in report.workloads.items():
+        matrix = record.params.batch_size_per_feature_per_rank
+        if len(distinct) < _MOST_HEAT_MAPS and all(
+            matrix != one.batch_size_per_feature_per_rank for one in distinct.values()
+        ):
+            distinct[name] = record.params
+            yield _heat_map(name, record.params)
+
+
+def _samples(title: str, cases: Sequence[Case]) -> Plot:
+    axes = row_chart([case.id for case in cases], row_height=0.42)
+    dots, medians = [], []
+    for row, case in enumerate(cases):
+        for process, samples in enumerate(case.samples_us):
+            height = row + 0.7 * ((process + 0.5) / len(case.samples_us) - 0.5)
+            dots += [(time, height) for time in np.quantile(samples, np.linspace(0, 1, min(len(samples), _MOST_DOTS)))]
+            medians.append((np.median(samples), height))
+    axes.plot(*np.transpose(dots), ".", markersize=3, color=BLUE, alpha=0.35, label="samples")
+    axes.plot(*np.transpose(medians), "|", markersize=5, color=RED, label="a process's median")
+    axes.set_xscale("log")
+    plotting.log_ticks(axes.xaxis)
+    plotting.legend_above(axes)
+    return finished(
+        title, axes, f"A line of dots for each process; beyond {_MOST_DOTS} samples, evenly spaced quantiles."
+    )
+
+
+def _breakdown(profiles: dict[str, Profile]) -> Plot:
+    axes, left = row_chart(list(profiles), row_height=0.36), np.zeros(len(profiles))
+    for part, colour in _PART_COLOURS.items():
+        shares = np.array([100 * profile.parts.get(part, 0) for profile in profiles.values()])
+        bars = axes.barh(range(len(profiles)), shares, left=left, color=colour, label=part)
+        axes.bar_label(
+            bars, [f"{share:.0f}%" * bool(share >= 5) for share in shares], label_type="center", color="white"
+        )
+        left += shares
+    axes.set(xlim=(0, 100), xlabel="% of the call, under the profiler")
+    plotting.legend_above(axes)
+    return finished("Where the time goes", axes)
+
+
+def _ranks(case: Case) -> Plot:
+    axes, times = plotting.chart(2.6), typical_times(case)
+    below = np.zeros(len(times))
+    for stage, colour in (("lookup", BLUE), ("exchange", AMBER), ("waiting", "#c9ced6")):
+        heights = np.array([getattr(one, f"{stage}_us") for one in times]) / 1000
+        axes.bar(range(len(times)), heights, bottom=below, color=colour, label=stage)
+        below += heights
+    axes.set(xlabel="rank", ylabel="ms")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    plotting.legend_above(axes)
+    return finished(f"Time by rank: {case.id}", axes)
+
+
+def _bandwidth(cases: Sequence[Case], limits: Limits) -> Plot:
+    axes, rows = row_chart([case.id for case in cases], row_height=0.36), np.arange(len(cases))
+    axes.barh(rows - 0.2, [case.gb_per_s or 0 for case in cases], 0.4, color=BLUE, label="all bytes")
+    axes.barh(rows + 0.2, [case.unique_gb_per_s or 0 for case in cases], 0.4, color="#9cbfe6", label="each row once")
+    axes.axvline(limits.stream_gb_per_s, color=RED, label="streaming limit")
+    axes.axvline(limits.random_row_gb_per_s, color=AMBER, linestyle="--", label="random-row limit")
+    axes.set_xlabel("GB/s")
+    plotting.legend_above(axes)
+    return finished("Bandwidth against this machine's limits", axes, "A bar beyond a limit is served by the cache.")
+
+
+def _heat_map(name: str, params: Params) -> Plot:
+    matrix = np.ma.masked_equal(params.batch_size_per_feature_per_rank, 0)
+    axes = plotting.chart(min(8.0, 1.4 + 0.2 * params.features))
+    scale = LogNorm() if matrix.max() > 100 * matrix.min() else None
+    image = axes.imshow(matrix, aspect="auto", interpolation="none", cmap="viridis", norm=scale)
+    axes.figure.colorbar(image, ax=axes, label="batch size", format=StrMethodFormatter("{x:,.0f}"))
+    axes.set(xlabel="source rank", ylabel="feature")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if params.features <= _MOST_NAMED:
+        axes.set_yticks(range(params.features), [label(feature.name) for feature in params.per_feature])
+    return finished(f"Batch size by feature and rank: {name}", axes, "A white cell has no samples.")
+
+
+def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
+    fields, lines = pivot(report, cases)
+    values = list(dict.fromkeys(value for line in lines.values() for value in line))
+    curves = {
+        ", ".join([*(f"{field}={value}" for field, value in zip(fields, line[:-2], strict=False)), *line[-2:]]): timed
+        for line, found in lines.items()
+        if (
+            timed := {
+                values.index(value): case for value, case in found.items() if case.median_us and not case.simulated
+            }
+        )
+    }
+    for title, page in pages(f"Sweep of {name} over {fields[-1]}", list(curves.items()), _MOST_CURVES):
+        axes = plotting.chart(4)
+        for text, curve in page:
+            (drawn,) = axes.plot(list(curve), [case.median_us or 0 for case in curve.values()], ".-", label=label(text))
+            if bands := [
+                (x, case.interval.low_us, case.interval.high_us) for x, case in curve.items() if case.interval
+            ]:
+                axes.fill_between(*np.transpose(bands), color=drawn.get_color(), alpha=0.15, linewidth=0)
+        step = -(-len(values) // 16)
+        axes.set_xticks(range(0, len(values), step), [label(value) for value in values[::step]])
+        axes.set(xlabel=fields[-1], yscale="log")
+        axes.grid()
+        plotting.log_ticks(axes.yaxis)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        yield finished(title, axes, "Median time, with its interval as a band.")

@@ -1,0 +1,54 @@
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from embbench.report.records import Git
+from tests.support.reports import case, report, saved
+
+HOSTILE = '</svg><script>document.title="owned"</script>$\\x$ 名'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for depth, time in enumerate([100, 100, 200]):
+        one = report(case([time, time + 1, time + 2], workload=HOSTILE), git=Git(str(depth) * 40, False, depth=depth))
+        saved(tmp_path / "h" / f"{depth}.json", one)
+    return tmp_path / "h"
+
+
+@pytest.mark.parametrize("command", ["show h/0.json", "compare h/0.json h/2.json", "history h"])
+def test_pages_have_plots_load_nothing_and_keep_names_as_text(cli, folder, command):
+    text = cli(*command.split(), "--format=html").out
+    page = Page(text)
+    assert text.isascii() and "svg" in page.tags and "table" in page.tags and "script" not in page.tags
+    assert any(HOSTILE in text for text in page.texts)
+    assert all(link.startswith(("#", "data:")) for link in page.links)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
+    (tmp_path / "page.html").write_text(cli("show", "h/0.json", "--format=html").out)
+    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags = ["--headless", *quiet.split(), "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    command = ["chromium", *flags, *["--no-sandbox"] * (os.geteuid() == 0), (tmp_path / "page.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert re.search("<title>(.*)</title>", dom)[1] == "embbench report, 2026-01-01"
+    assert Page(dom).tags.count("svg") == 2 and "script" not in Page(dom).tags
