@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from embbench.analysis.differences import Difference, differences
 from embbench.analysis.estimates import Estimate, Run, paired, unpaired
-from embbench.analysis.summary import CPU_VBE_NOTE, process_medians
+from embbench.analysis.summary import CPU_VBE_NOTE, process_medians, without_copies
 from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
@@ -47,7 +47,7 @@ class Side:
 
 
 def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: bool = False) -> Comparison:
-    base, head = _without_repeats(base), _without_repeats(head)
+    base, head = (Side(side.label, without_copies(side.reports)) for side in (base, head))
     found = check_comparable(base, head, allow_different=allow_different)
     looks = _paired_looks(base, head)
     by_backend = bool(looks) and all(
@@ -65,14 +65,27 @@ def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: 
         compare_case(before.get(key, []), after.get(key, []), tolerances.of(case_id), error_rate, bool(looks))
         for key, case_id in ids.items()
     ]
+    cases = [_with_context(case, base, head) for case in cases]
     complete = all(report.complete for side in (base, head) for report in side.reports)
-    return Comparison(base.label, head.label, bool(looks), cases, found, _warnings(base) + _warnings(head), complete)
+    return Comparison(
+        base.label, head.label, bool(looks), cases, found, _warnings(base, ids) + _warnings(head, ids), complete
+    )
 
 
-def _without_repeats(side: Side) -> Side:
-    """A copy of a report is not more evidence."""
-    distinct = {(one.created, *(case.median_us for case in one.cases)): one for one in side.reports}
-    return Side(side.label, list(distinct.values()))
+def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
+    unused = [s.label for s in (base, head) if (pairing := s.reports[0].pairing) and pairing.checkout_unused]
+    if unused and case.verdict in ("slower", "faster", "unchanged", "inconclusive"):
+        note = f"nothing was imported from the worktree of {unused[0]}, so that commit was not measured; try --build"
+        return replace(case, verdict="inconclusive", note=note)
+    if case.verdict in ("missing", "new"):
+        name, side = ("head", head) if case.verdict == "missing" else ("base", base)
+        if reason := _declined(side).get(case.id):
+            return replace(case, note=f"{name} could not run it: {reason}")
+    return case
+
+
+def _declined(side: Side) -> dict[str, str | None]:
+    return {case.id: case.reason for one in side.reports for case in one.cases if case.status == "unsupported"}
 
 
 def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[Difference]:
@@ -110,12 +123,16 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     return dict(cases)
 
 
-def _warnings(side: Side) -> list[str]:
+def _warnings(side: Side, judged: dict[str, str]) -> list[str]:
     warnings = list(
         dict.fromkeys(
             f"{side.label}: {warning}" for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE
         )
     )
+    unjudged = {reason: case_id for case_id, reason in _declined(side).items() if case_id not in judged}
+    warnings += [
+        f"{side.label} could not run {case_id}, which is not judged: {why}" for why, case_id in unjudged.items()
+    ]
     if not all(report.complete for report in side.reports):
         warnings.append(f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes.")
     if len(commits := {one.environment.git.commit for one in side.reports if one.environment.git}) > 1:

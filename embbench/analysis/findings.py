@@ -21,7 +21,7 @@ _ADVICE = {
 
 
 def padding_costs(report: Report, vbe: str, padded: str) -> list[PaddingCost]:
-    timed = {(c.workload, c.backend, c.phase): c for c in report.cases if c.status == "ok" and not c.simulated}
+    timed = {(c.workload, c.backend, c.phase): c for c in report.cases if c.is_timed}
     pairs = [
         (case, timed[padded, *key[1:]]) for key, case in timed.items() if key[0] == vbe and (padded, *key[1:]) in timed
     ]
@@ -51,9 +51,7 @@ def _output_bytes(case: Case) -> int:
 
 
 def findings(report: Report, explanation: Explanation) -> list[str]:
-    cases = [
-        case for case in report.cases if case.workload == explanation.workload and case.gb_per_s and not case.simulated
-    ]
+    cases = [case for case in report.cases if case.workload == explanation.workload and case.is_timed]
     found = [
         line
         for case in cases

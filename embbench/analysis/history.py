@@ -10,6 +10,7 @@ import numpy as np
 
 from embbench.analysis.differences import machine, work
 from embbench.analysis.estimates import Estimate, Run, unpaired
+from embbench.analysis.summary import without_copies
 from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
 from embbench.report.records import Case, Report
 
@@ -55,7 +56,7 @@ class History:
 def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
     """A series never mixes machines or inputs. Reports of one clean commit are pooled."""
     found: dict[tuple[str, ...], list[_Found]] = defaultdict(list)
-    for report in sorted(reports, key=lambda report: report.created):
+    for report in sorted(without_copies(reports), key=lambda report: report.created):
         where = _machine_label(report)
         for case in report.cases:
             if case.status != "unsupported" and not case.simulated:
@@ -71,7 +72,15 @@ def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
 
 
 def _machine_label(report: Report) -> str:
-    return "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(machine(report))
+    """With what else makes two reports of one commit unlike: a sharding plan, or being a side of an `ab`."""
+    plan = f", plan {report.sharding.plan}" if report.sharding else ""
+    side = report.pairing.label if report.pairing and report.pairing.label.startswith("python:") else ""
+    turns = f", in turns {side}".rstrip() if report.pairing else ""
+    return (
+        "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(machine(report))
+        + plan
+        + turns
+    )
 
 
 def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:

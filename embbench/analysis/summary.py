@@ -30,6 +30,13 @@ def summarise(report: Report) -> Report:
     return replace(report, cases=cases, warnings=list(dict.fromkeys(report.warnings + [CPU_VBE_NOTE] * is_misleading)))
 
 
+def without_copies(reports: Sequence[Report]) -> list[Report]:
+    """A copy of a report is not more evidence."""
+    return list(
+        {(one.created, one.environment.git, *(case.median_us for case in one.cases)): one for one in reports}.values()
+    )
+
+
 def process_medians(case: Case) -> list[float]:
     return [median(samples) for samples in case.samples_us]
 

@@ -22,6 +22,8 @@ def training_limit(workload: Workload, device_type: str, phase: str) -> str | No
         return "FBGEMM computes a weighted mean wrongly, without an error"
     if phase == "backward" and list(workload.feature_tables) != sorted(workload.feature_tables):
         return "FBGEMM's backward needs --feature-tables in rising order"
+    if phase == "backward" and workload.index_dtype == "int32" and sum(workload.rows) >= 2**31:
+        return f"with int32 indices FBGEMM's backward takes fewer than {2**31:,} rows in all tables together"
     return _cuda_limit(workload) if device_type == "cuda" else _cpu_limit(workload, phase)
 
 

@@ -71,6 +71,7 @@ class FbgemmTraining(Backend):
         # The module counts every forward call as one of Adam's steps.
         if self.workload.optimizer == "adam":
             self._module.set_optimizer_step(0)
+            self._module.iter_cpu.zero_()  # the copy that its kernel is given
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         output.backward(gradient)

@@ -46,7 +46,7 @@ class _Contributions:
     gradient_starts: Ints
     factors: np.ndarray
     gradient: torch.Tensor
-    noise: float  # what summing in float32 may add to a row's gradient, per lookup
+    noise: float  # what rounding may add to a row's gradient, for each lookup of factor 1
 
 
 def rows_at(tensor: torch.Tensor, starts: torch.Tensor, dim: int) -> torch.Tensor:
@@ -107,8 +107,10 @@ class Reference:
             factors *= np.concatenate([batch.weights[batch.span_of(feature)] for feature in features])
         if self._workload.pooling == "mean":
             factors /= np.repeat(lengths, lengths)
-        largest = np.abs(factors).max(initial=0) * gradient_scale(self._workload)
-        noise = 8 * _ULP["fp32"] * largest * math.sqrt(lengths.max(initial=0))
+        noise = 8 * _ULP["fp32"] * math.sqrt(lengths.max(initial=0))
+        if self._workload.pooling == "mean":  # FBGEMM's CUDA kernel stores the divided gradient in the output's type
+            noise += _ULP[self._workload.output_dtype] / 2
+        noise *= gradient_scale(self._workload)
         order = np.argsort(rows)
         return _Contributions(rows[order], starts[order], factors[order], step.gradient, float(noise))
 
@@ -128,9 +130,10 @@ class Reference:
         return Expected(0, places, weights, tolerance)
 
     def _row_gradients(self, table: int, rows: Ints, step: _Contributions) -> tuple[torch.Tensor, ...]:
-        """Which of `rows` the step touches, how often, and their gradients summed over duplicates."""
+        """Which of `rows` the step touches, how often (by weight), and their gradients summed over duplicates."""
         begin, end = np.searchsorted(step.rows, [rows[0], rows[-1] + 1])
-        touched, slots, lookups = np.unique(step.rows[begin:end], return_inverse=True, return_counts=True)
+        touched, slots = np.unique(step.rows[begin:end], return_inverse=True)
+        lookups = np.bincount(slots, np.abs(step.factors[begin:end]))
         dim, piece = self._workload.dim[table], self._piece_rows(table)
         summed = torch.zeros(len(touched), dim, dtype=torch.float64, device=self._device)
         for start in range(begin, end, piece):

@@ -9,7 +9,6 @@ from pathlib import Path
 from embbench.analysis.comparison import Side, check_comparable, compare, compare_case
 from embbench.analysis.verdicts import ERROR_RATE, Tolerances
 from embbench.backends.registry import target_of
-from embbench.cli import exits
 from embbench.cli.measuring import announce, collect, conclude
 from embbench.cli.options import Flags
 from embbench.cli.verdict import deliver
@@ -39,17 +38,19 @@ def hold_contest(sides: list[SideSpec], request: Request, flags: Flags) -> int:
         reports, is_interrupted = collect(
             [base.results, head.results], files, partial(pairs.run_pairs, base, head, is_decided)
         )
-    code = conclude(reports, files, is_interrupted)
-    if code == exits.INTERRUPTED:  # a verdict now would be a look that the error rate does not allow for
-        return code
+    if is_interrupted:  # a verdict now would be a look that the error rate does not allow for
+        return conclude(reports, files, is_interrupted)
     judged = [Side(side.label, [report]) for side, report in zip(sides, reports, strict=True)]
     comparison = compare(judged[0], judged[1], tolerances, allow_different=flags["allow_different"])
-    return deliver(comparison, flags["output_format"], strict=flags["strict"])
+    code = deliver(comparison, flags["output_format"], strict=flags["strict"])
+    return conclude(reports, files, is_interrupted) or code
 
 
 def _requests(sides: list[SideSpec], request: Request, flags: Flags) -> list[Request]:
     if flags["build"] and all(side.kind != "git" for side in sides):
         raise UserError("--build runs in a git: side's worktree, and neither side is one")
+    if 2.5 * request.settings.time_s >= request.settings.timeout_s:
+        raise UserError(f"--timeout {request.settings.timeout_s:g} must hold both sides' --time, and their warm-up")
     named = [side.backend for side in sides if side.backend]
     if named and flags["backends"]:
         raise UserError(f"--backend {flags['backends'][0]} cannot be used with the side backend:{named[0]}")
@@ -74,7 +75,9 @@ def _planned(sides: list[SideSpec], servers: list[Server], requests: list[Reques
     for side, server, request in zip(sides, servers, requests, strict=True):
         with blaming(side.label):
             plan = make_plan(server, request)
-            pairing = Pairing(session, "head" if contestants else "base", side.label, looks, side.backend)
+            pairing = Pairing(
+                session, "head" if contestants else "base", side.label, looks, side.backend, plan.checkout_unused
+            )
             results = Results(replace(plan, blank=replace(plan.blank, pairing=pairing)))
             results.check_something_can_run()
         contestants.append(pairs.Contestant(server, results))

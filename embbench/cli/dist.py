@@ -24,13 +24,14 @@ class _RemembersArguments(options.SectionedCommand):
 @options.measuring_options(Settings())
 @options.format_option(*options.REPORT_FORMATS)
 @options.output_option
-def command(source: str | None, nproc: int | None, plan: str, **flags: Any) -> int:
+def command(source: str | None, nproc: int | None, **flags: Any) -> int:
     """Place the tables on real ranks, exchange their outputs, and find the straggler.
 
     The matrix needs a column for each rank. Across machines, start it as `torchrun ... -m embbench dist ...`.
     """
     from embbench.cli.measuring import make_request, report_file
     from embbench.cli.workloads import load_one_workload
+    from embbench.runner.memory import check_params_fit
     from embbench.sources.plans import plan_sharding
 
     is_rank = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
@@ -45,7 +46,8 @@ def command(source: str | None, nproc: int | None, plan: str, **flags: Any) -> i
             f"the matrix has {workload.ranks} ranks, but the world size is {world_size}; "
             f"--ranks {world_size} makes a matrix that fits"
         )
-    request, sharding = make_request([workload], flags), plan_sharding(workload, plan)
+    check_params_fit(workload)
+    request, sharding = make_request([workload], flags), plan_sharding(workload, flags["plan"])
     if is_rank:
         from embbench.cli.rank import be_a_rank
 

@@ -1,5 +1,4 @@
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +15,7 @@ from embbench.report.records import Settings
 @options.format_option(*options.PAGE_FORMATS)
 @options.output_option
 @options.option("Output", "--trace", "trace_file", type=options.PATH, help="Save the profiler's trace, for Perfetto.")
-def command(source: str | None, trace_file: Path | None, **flags: Any) -> int:
+def command(source: str | None, **flags: Any) -> int:
     """Run a workload as VBE and padded, profile it, measure the machine's bandwidth, and say what follows."""
     from embbench.cli.explanation import explain, twin_of
     from embbench.cli.measuring import make_request, measure_and_report
@@ -24,7 +23,7 @@ def command(source: str | None, trace_file: Path | None, **flags: Any) -> int:
     from embbench.report.writing import check_writable
 
     workload = load_one_workload(source, flags)
-    if trace_file:
+    if trace_file := flags["trace_file"]:
         with blaming("--trace"):
             check_writable(trace_file)
     twin = twin_of(workload)

@@ -9,6 +9,7 @@ from embbench.errors import UserError
 from embbench.report.explanation import Explanation
 from embbench.report.records import Report
 from embbench.runner.explaining import measure_limits, profile_cases, save_trace
+from embbench.runner.privacy import scrub
 from embbench.runner.processes import Server
 from embbench.runner.results import Results
 from embbench.runner.workers import WorkerError
@@ -34,7 +35,7 @@ def explain(
     try:
         report = replace(report, limits=measure_limits(server, workload, report.settings, loads))
     except WorkerError as error:
-        passes.warnings.append(f"The machine's bandwidth was not measured: {error}")
+        passes.warnings.append(scrub(f"The machine's bandwidth was not measured: {error}"))
     if trace:
         try:
             save_trace(trace, passes.events)

@@ -55,8 +55,11 @@ def measure_and_report(request: Request, flags: Flags, extend: Extension | None 
             announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown", "html"))
             (report,), is_interrupted = collect([results], [file], partial(rounds.run_rounds, server, results))
             if extend and report.complete:
-                report = extend(server, results, report)
-                file.save(report)
+                try:
+                    report = extend(server, results, report)
+                    file.save(report)
+                except KeyboardInterrupt:
+                    is_interrupted = True
         emit_report(report, flags["output_format"])
         return conclude([report], [file], is_interrupted)
 
@@ -116,7 +119,7 @@ def conclude(reports: Sequence[Report], files: Sequence[ReportFile], is_interrup
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """A second Ctrl-C must not cost the results."""
-    handlers = {name: signal.signal(name, signal.SIG_IGN) for name in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {name: signal.signal(name, signal.SIG_IGN) for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
         yield
     finally:

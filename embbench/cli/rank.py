@@ -20,7 +20,7 @@ from embbench.errors import UserError, blaming
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits
 from embbench.runner.peers import Peers, PeersLostError
-from embbench.runner.planning import Plan, Request, find_device, make_plan
+from embbench.runner.planning import Plan, Request, make_plan
 from embbench.runner.processes import Server
 from embbench.runner.ranks import run_ranks
 from embbench.runner.results import Results
@@ -78,7 +78,8 @@ def _take_part(server: Server, peers: Peers, request: Request, sharding: Shardin
 def _own_plan(server: Server, rank: int, request: Request, sharding: Sharding) -> Plan:
     (workload,), local_rank = request.workloads, int(os.environ["LOCAL_RANK"])
     owned = features_by_owner(workload, sharding.owners)
-    on_gpu = find_device(server, request.settings.device).gpu is not None
+    # Asked without opening a device, or every rank would take memory on the first GPU.
+    on_gpu = request.settings.device != "cpu" and server.call(_PLANNING_S, "why_no_gpu") is None
     settings = replace(request.settings, device=f"cuda:{local_rank}") if on_gpu else request.settings
     own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
     plan = make_plan(server, replace(request, settings=settings, allocated=own))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from embbench.cli.options import Flags
 from embbench.errors import UserError, blaming
+from embbench.runner.privacy import scrub
+from embbench.sources import trace_files
 from embbench.sources.files import file_workloads, finish
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, parse_fields
@@ -18,7 +20,7 @@ from embbench.workload.sweeps import combinations, swept_name
 
 
 def load_workloads(sources: Sequence[str], flags: Flags) -> list[Workload]:
-    _check_output_spares_inputs([*sources, flags.get("batch_sizes")], flags.get("output"))
+    _check_outputs_spare_inputs(sources, flags)
     typed = {name: flags[name] for name in SETTINGS if flags.get(name) is not None}
     workloads = []
     for source in sources or [""]:
@@ -26,8 +28,9 @@ def load_workloads(sources: Sequence[str], flags: Flags) -> list[Workload]:
             if both := sorted(typed.keys() & swept.keys()):
                 raise UserError(f"{flag(both[0])} is both set and swept")
             raw, notes = with_size_table(typed | swept, Path())
+            shown = {field: scrub(value) for field, value in swept.items()}  # a value may be a path
             workloads += [
-                replace(one, name=swept_name(one.name, swept), swept=tuple(swept.items()), notes=(*notes, *one.notes))
+                replace(one, name=swept_name(one.name, shown), swept=tuple(shown.items()), notes=(*notes, *one.notes))
                 for one in _from_source(source, parse_fields(raw, as_flags=True))
             ]
     name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
@@ -54,10 +57,19 @@ def _from_source(source: str, changes: Fields) -> list[Workload]:
     return [finish(fields, changes)]
 
 
-def _check_output_spares_inputs(inputs: list[str | None], output: str | None) -> None:
-    if (
-        output
-        and os.path.isfile(output)
-        and any(i and os.path.isfile(i) and os.path.samefile(i, output) for i in inputs)
-    ):
-        raise UserError(f"-o {output} would overwrite the file that the workload comes from")
+def _check_outputs_spare_inputs(sources: Sequence[str], flags: Flags) -> None:
+    given = [*sources, flags.get("batch_sizes"), flags.get("plan")]
+    inputs = [path for path in given if isinstance(path, str) and os.path.isfile(path)]
+    for name, output in (("-o", flags.get("output")), ("--trace", flags.get("trace_file"))):
+        if output and os.path.isfile(output):
+            # By its kind too, since a spec can name further files.
+            is_input_kind = Path(output).suffix.lower() in (
+                *trace_files.SUFFIXES,
+                ".csv",
+                ".tsv",
+                ".toml",
+                ".yaml",
+                ".yml",
+            )
+            if is_input_kind or any(os.path.samefile(path, output) for path in inputs):
+                raise UserError(f"{name} {output} would overwrite a workload's file")

@@ -59,13 +59,13 @@ def _flush_bytes(device: torch.device) -> int:
 
 
 class CudaClock:
-    def __init__(self, device: torch.device, cold: bool) -> None:
+    def __init__(self, device: torch.device, cold: bool, *, watched: bool = True) -> None:
         self._device = device
         self._flush = torch.empty(_flush_bytes(device), dtype=torch.uint8, device=device) if cold else None
         self._probe = torch.empty(2, _PROBE_BYTES, dtype=torch.uint8, device=device)
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
-        self._monitor = Monitor(str(torch.cuda.get_device_properties(device).uuid))
+        self._monitor = Monitor(str(torch.cuda.get_device_properties(device).uuid)) if watched else None
 
     def time(self, call: Call) -> Sample:
         if self._flush is not None:
@@ -78,7 +78,7 @@ class CudaClock:
         result = call()
         host_us = (perf_counter_ns() - began) / 1000
         self._end.record(stream)
-        clock_mhz, reasons = self._monitor.read()  # while the GPU is still at work
+        clock_mhz, reasons = self._monitor.read() if self._monitor else (None, ())  # while the GPU is still at work
         self._end.synchronize()
         del result
         return Sample(max(self._start.elapsed_time(self._end) * 1000, 0.001), host_us, clock_mhz, reasons)

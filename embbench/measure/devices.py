@@ -30,9 +30,9 @@ def enter(settings: Settings) -> torch.device:
     return cuda.select(device.index) if device.type == "cuda" else device
 
 
-def clock_for(device: torch.device, cache: str) -> Clock:
+def clock_for(device: torch.device, cache: str, *, watched: bool = True) -> Clock:
     cold = cache == "cold"
-    return cuda.CudaClock(device, cold) if device.type == "cuda" else CpuClock(cold)
+    return cuda.CudaClock(device, cold, watched=watched) if device.type == "cuda" else CpuClock(cold)
 
 
 def loaded_versions() -> dict[str, str]:

@@ -24,8 +24,11 @@ class RankBench:
     def __init__(self, job: Job, member: Membership) -> None:
         self._job, self._member, workload = job, member, job.workload
         self._device = device = devices.enter(job.settings)
-        self._clock = devices.clock_for(device, job.settings.cache)
-        self._unflushed = devices.clock_for(device, "warm") if job.settings.cache == "cold" else self._clock
+        # Unwatched, since one rank's NVML query would count as the others' waiting.
+        self._clock = devices.clock_for(device, job.settings.cache, watched=False)
+        self._unflushed = (
+            devices.clock_for(device, "warm", watched=False) if job.settings.cache == "cold" else self._clock
+        )
         self._memory_before = self._clock.memory_in_use()
         self._dtype = TORCH_DTYPES[workload.output_dtype]
         batches, owned = load_batches(workload), features_by_owner(workload, member.owners)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError
-from embbench.measure import bandwidth, devices, load, survey
+from embbench.measure import bandwidth, cuda, devices, load, survey
 from embbench.measure.bench import Bench
 from embbench.measure.rank_bench import RankBench
 from embbench.measure.verify import WrongResultError
 from embbench.report.messages import Failure
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "why_no_gpu": cuda.why_no_gpu,
     "find_device": devices.find_device,
     "survey_backend": survey.survey_backend,
     "describe": survey.describe,

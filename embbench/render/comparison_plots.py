@@ -7,7 +7,7 @@ import numpy as np
 from embbench.analysis.comparison import Comparison
 from embbench.analysis.history import History, Series
 from embbench.render import plotting
-from embbench.render.history_view import point_label, series_name
+from embbench.render.history_view import named_series, point_label
 from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, pages, row_chart
 from embbench.units import duration
 
@@ -39,10 +39,10 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
 
 
 def trend_plots(history: History) -> Iterator[Plot]:
-    timed = [series for series in history.series if any(point.median_us for point in series.points)]
-    for series in sorted(timed, key=lambda series: not series.steps)[:_MOST_TRENDS]:
+    timed = [(name, one) for name, one in named_series(history) if any(point.median_us for point in one.points)]
+    for name, series in sorted(timed, key=lambda named: not named[1].steps)[:_MOST_TRENDS]:
         cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first." * (len(timed) > _MOST_TRENDS)
-        yield _trend(series, series_name(series, [one for one in timed if one.machine == series.machine]), cut)
+        yield _trend(series, name, cut)
 
 
 def _trend(series: Series, name: str, cut: str) -> Plot:

@@ -10,7 +10,7 @@ _LISTED_OPERATORS, _LISTED_LOADS = 4, 10
 
 
 def timed_cases(report: Report) -> list[Case]:
-    return [case for case in report.cases if case.status == "ok" and not case.simulated]
+    return [case for case in report.cases if case.is_timed]
 
 
 def explanation_view(report: Report) -> list[Block]:

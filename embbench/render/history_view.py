@@ -1,6 +1,7 @@
 """A history as blocks."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from itertools import pairwise
 from statistics import median
@@ -18,30 +19,37 @@ _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 def history_view(history: History) -> list[Block]:
     blocks: list[Block] = []
+    columns = [label_column("case"), Column("commits", expendable=2), Column("first", expendable=1)]
+    columns += [Column("last"), label_column("trend"), Column("steps")]
+    named = named_series(history)
     for machine in dict.fromkeys(series.machine for series in history.series):
-        here = [series for series in history.series if series.machine == machine]
-        columns = [label_column("case"), Column("commits", expendable=2), Column("first", expendable=1)]
-        columns += [Column("last"), label_column("trend"), Column("steps")]
-        blocks.append(Table(machine, columns, [_row(series, here) for series in here]))
-        blocks += [line for series in here for line in _events(series, here)]
+        here = [(name, series) for name, series in named if series.machine == machine]
+        blocks.append(Table(machine, columns, [_row(*one) for one in here]))
+        blocks += [line for one in here for line in _events(*one)]
     return blocks + [Text(warning, "warning") for warning in history.warnings]
 
 
-def series_name(series: Series, siblings: list[Series]) -> str:
-    is_ambiguous = sum(other.id == series.id for other in siblings) > 1
-    return (
-        f"{series.id} (inputs {series.inputs[:6]}, from {point_label(series.points[0])})" if is_ambiguous else series.id
-    )
+def named_series(history: History) -> list[tuple[str, Series]]:
+    """A case whose inputs changed has several series, which its id alone does not tell apart."""
+    counts = Counter((series.machine, series.id) for series in history.series)
+    return [
+        (
+            one.id
+            + f" (inputs {one.inputs[:6]}, from {point_label(one.points[0])})" * (counts[one.machine, one.id] > 1),
+            one,
+        )
+        for one in history.series
+    ]
 
 
 def point_label(point: Point) -> str:
     return point.commit[:8] + "+dirty" * point.dirty if point.commit else point.created[:19]
 
 
-def _row(series: Series, siblings: list[Series]) -> list[str | Text]:
+def _row(name: str, series: Series) -> list[str | Text]:
     ends = [series.points[0].median_us, series.points[-1].median_us]
     return [
-        series_name(series, siblings),
+        name,
         f"{len(series.points):,}",
         *("failed" if time is None else duration(time) for time in ends),
         sparkline([point.median_us for point in series.points]),
@@ -49,8 +57,7 @@ def _row(series: Series, siblings: list[Series]) -> list[str | Text]:
     ]
 
 
-def _events(series: Series, siblings: list[Series]) -> list[Text]:
-    name = series_name(series, siblings)
+def _events(name: str, series: Series) -> list[Text]:
     lines = [
         Text(
             f"{name}: {step.verdict} at {point_label(series.points[step.point])}, "

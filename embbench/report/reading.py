@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from embbench.errors import UserError, blaming
-from embbench.report.records import FORMAT, VERSION, Case, Report
+from embbench.formats import REPORT_FORMAT, check_version
+from embbench.report.records import Case, Report
 from embbench.textfile import read_text
 
 _MAX_REPORT_BYTES = 2**31
@@ -52,12 +53,9 @@ def _check_header(text: str) -> None:
         header = _Header()
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(_why_not_json(text, error)) from None
-    if header.format != FORMAT:
-        raise UserError(f'not an embbench report (it lacks "format": "{FORMAT}")')
-    if type(header.version) is not int or header.version < 1:
-        raise UserError(f"the report is damaged: its version is {header.version!r}")
-    if header.version > VERSION:
-        raise UserError(f"format version {header.version} is newer than this embbench reads ({VERSION}); upgrade it")
+    if header.format != REPORT_FORMAT:
+        raise UserError(f'not an embbench report (it lacks "format": "{REPORT_FORMAT}")')
+    check_version("report", header.version)
 
 
 def _why_not_json(text: str, error: Exception) -> str:
@@ -65,7 +63,7 @@ def _why_not_json(text: str, error: Exception) -> str:
         return "the file is empty"
     if "truncated" in str(error):
         return "the file is cut off before the end of its JSON"
-    if FORMAT in text and ("NaN" in text or "Infinity" in text):
+    if REPORT_FORMAT in text and ("NaN" in text or "Infinity" in text):
         return "it holds NaN or Infinity, which no measured report does"
     return f"not an embbench report ({error})"
 

@@ -1,13 +1,11 @@
 """The report, as plain dataclasses. The JSON keys are these field names, so fields are added but never renamed."""
 
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from embbench.report.explanation import Explanation, Limits
 from embbench.workload.summary import Params, Sharding, Traffic
 
-FORMAT: Final = "embbench.report"
-VERSION = 1
 PHASES = ("forward", "backward")
 
 
@@ -137,6 +135,10 @@ class Case:
     ranks: list[list[RankTimes]] = field(default_factory=list)
     straggler: Straggler | None = None
 
+    @property
+    def is_timed(self) -> bool:
+        return self.status == "ok" and not self.simulated
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -147,6 +149,7 @@ class Pairing:
     label: str
     looks: int  # times that the verdict could be looked at, which share the error rate
     backend: str | None = None  # of a backend: side, whose cases match the other side's whatever its backend
+    checkout_unused: bool = False  # a git: side from whose worktree nothing was imported
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Passes:
 
 
 def profile_cases(server: Server, jobs: list[Job], report: Report, *, keep_events: bool) -> Passes:
-    passes, timed = Passes(), {case.id: case for case in report.cases if case.status == "ok" and not case.simulated}
+    passes, timed = Passes(), {case.id: case for case in report.cases if case.is_timed}
     wanted = [(job, phase) for job in jobs for phase in job.phases if job.case_id(phase) in timed]
     for job, phase in wanted:
         case = timed[job.case_id(phase)]

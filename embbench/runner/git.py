@@ -1,5 +1,6 @@
 """The commit that a report belongs to."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -9,8 +10,12 @@ from embbench.report.records import Git
 def git(folder: Path, *arguments: str) -> str | None:
     """A git command's output, or None if it failed or there is no git."""
     command = ["git", "--no-optional-locks", *arguments]
+    # Inside a git hook these point at the user's own index and tree, whatever the folder.
+    environment = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")}
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, check=True)
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=True
+        )
     except (OSError, subprocess.CalledProcessError):
         return None
     return done.stdout.decode(errors="surrogateescape").strip()

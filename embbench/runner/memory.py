@@ -15,10 +15,18 @@ def check_fits(workload: Workload, *, trains: bool, gpu_free_bytes: int | None =
         _check(workload, tables, batches, host.available_memory(), "memory")
     else:
         share_on_gpu = {"device": 1, "uvm": 0, "uvm-cached": workload.cache_ratio}[workload.placement]
-        _check(workload, round(tables * share_on_gpu), batches, gpu_free_bytes, "GPU memory")
+        # FBGEMM's cache keeps a map of all rows and two words for each slot, and builds that map on the host.
+        mapped_rows = copies * sum(workload.rows) * (workload.placement == "uvm-cached")
         _check(
             workload,
-            tables * (workload.placement != "device"),
+            round(tables * share_on_gpu + mapped_rows * (4 + 16 * share_on_gpu)),
+            batches,
+            gpu_free_bytes,
+            "GPU memory",
+        )
+        _check(
+            workload,
+            tables * (workload.placement != "device") + 16 * mapped_rows,
             copies * need.batch_bytes,
             host.available_memory(),
             "host memory",

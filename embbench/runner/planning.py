@@ -1,13 +1,15 @@
 """Decides the device, and which cases will run, before any table is allocated."""
 
+import sys
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from embbench import __version__
 from embbench.errors import UserError
+from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.report.messages import BackendSurvey, Description, DeviceFacts, Job
-from embbench.report.records import FORMAT, VERSION, Environment, Report, Settings
+from embbench.report.records import Environment, Report, Settings
 from embbench.runner import host, privacy
 from embbench.runner.git import checked_out
 from embbench.runner.installation import Installation, diagnose, installed_wheels
@@ -39,6 +41,7 @@ class Plan:
     declined: dict[str, str]  # reasons, by case id
     descriptions: dict[str, Description]
     simulated_backends: set[str]
+    checkout_unused: bool
 
 
 def make_plan(server: Server, request: Request) -> Plan:
@@ -55,8 +58,7 @@ def make_plan(server: Server, request: Request) -> Plan:
     preload(server, request, device)
     surveys, warnings = _survey_backends(server, held, device)
     checkout = server.interpreter.checkout
-    if checkout and not any(survey.uses_checkout for survey in surveys.values()):
-        warnings.append("No backend imported anything from a git: side's worktree, so that commit was not measured.")
+    checkout_unused = checkout is not None and not any(survey.uses_checkout for survey in surveys.values())
     jobs = [
         Job(workload, backend, request.backends[backend], request.phases, settings)
         for workload in request.workloads
@@ -67,18 +69,28 @@ def make_plan(server: Server, request: Request) -> Plan:
     }
     descriptions = {workload.name: _describe(server, workload, settings) for workload in request.workloads}
     blank = Report(
-        FORMAT,
-        VERSION,
+        REPORT_FORMAT,
+        VERSIONS["report"],
         complete=False,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         environment=_environment(settings, device, list(surveys.values()), checkout or Path.cwd()),
         settings=settings,
         workloads={name: privacy.without_paths(description.record) for name, description in descriptions.items()},
         cases=[],
-        warnings=[privacy.scrub(warning) for warning in warnings + _crowding(settings)],
+        warnings=[
+            privacy.scrub(warning) for warning in warnings + _crowding(settings) + _all_hits(request, descriptions)
+        ],
     )
     declined = {case: reason for case, reason in reasons.items() if reason}
-    return Plan(blank, device, jobs, declined, descriptions, {name for name in surveys if surveys[name].simulated})
+    return Plan(
+        blank,
+        device,
+        jobs,
+        declined,
+        descriptions,
+        {name for name in surveys if surveys[name].simulated},
+        checkout_unused,
+    )
 
 
 def find_device(server: Server, wanted: str) -> DeviceFacts:
@@ -109,7 +121,8 @@ def _survey_backends(
         try:
             surveys[name] = survey_backend(server, target, request.workloads, device)
         except WorkerError as error:
-            trouble = _loading_trouble(name, str(error), device)
+            is_ours = name in ("fbgemm", "fbgemm-nbit") and server.interpreter.python == sys.executable
+            trouble = _fbgemm_trouble(str(error), device) if is_ours else f"it does not load: {error}"
             if request.backends_were_named:
                 cases = [(workload.name, phase) for workload in request.workloads for phase in request.phases]
                 surveys[name] = BackendSurvey({}, dict.fromkeys(cases, trouble))
@@ -118,9 +131,7 @@ def _survey_backends(
     return surveys, warnings
 
 
-def _loading_trouble(name: str, error: str, device: DeviceFacts) -> str:
-    if not name.startswith("fbgemm") or ":" in name:
-        return f"it does not load: {error}"
+def _fbgemm_trouble(error: str, device: DeviceFacts) -> str:
     diagnosis = diagnose(Installation(device.versions["torch"], installed_wheels(), device.gpu is not None, error))
     return f"{diagnosis.problem if diagnosis else error}; `embbench doctor` gives the command that mends it"
 
@@ -145,3 +156,13 @@ def _crowding(settings: Settings) -> list[str]:
     if settings.threads <= (cores := host.cores()):
         return []
     return [f"--threads {settings.threads} is more than the {cores:g} cores allowed here, so times include waiting."]
+
+
+def _all_hits(request: Request, descriptions: dict[str, Description]) -> list[str]:
+    return [
+        f"The batches of {one.name} fit the UVM cache, so only hits are timed; raise --batches or lower --cache-ratio."
+        for one in request.workloads
+        if one.placement == "uvm-cached"
+        and one.batches * descriptions[one.name].traffic["forward"].unique_weights
+        <= one.cache_ratio * descriptions[one.name].record.params.table_bytes
+    ]

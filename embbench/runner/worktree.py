@@ -56,6 +56,8 @@ def _remove_abandoned() -> None:
     for line in (git(Path.cwd(), "worktree", "list", "--porcelain") or "").splitlines():
         tree = Path(line.removeprefix("worktree "))
         if line.startswith("worktree ") and tree.name == "tree" and tree.parent.name.startswith(_PREFIX):
+            if not tree.parent.exists():  # the system has cleared its temporary folder
+                _remove(tree.parent)
             with suppress(OSError), (tree.parent / "lock").open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove(tree.parent)

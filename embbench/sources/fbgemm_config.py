@@ -94,7 +94,7 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     is_reported = stated == reading.features and bool(
         batch.get("Bs") or (isinstance(skew, dict) and skew.get("heavy_hitters"))
     )
-    if batch.get("sigma_B") and not batch.get("Bs") and not is_reported:
+    if batch.get("sigma_B") is not None and not batch.get("Bs") and not is_reported:
         reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
         reading.fields |= {"batch_std": batch["sigma_B"], "batch_dist": batch.get("vbe_distribution")}
         reading.notes.append("The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming, brief
+from embbench.formats import REPORT_FORMAT, check_version
 from embbench.sources import fbgemm_config, size_tables, trace_files
 from embbench.sources.documents import read_document
 from embbench.sources.replay import trace_workload
@@ -13,8 +14,8 @@ from embbench.sources.specs import spec_workloads
 from embbench.sources.table_shapes import SizeTable
 from embbench.workload.build import Fields, build, override, parse_fields
 from embbench.workload.spec import Workload
+from embbench.workload.values import label
 
-_REPORT_FORMAT, _REPORT_VERSION = "embbench.report", 1
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 
 
@@ -22,7 +23,7 @@ def file_workloads(path: Path, changes: Fields) -> list[Workload]:
     """The workloads in a file, with `changes` laid over each."""
     suffix = path.suffix.lower()
     if suffix in trace_files.SUFFIXES:
-        return [finish({"name": Path(path.name.removesuffix(".gz")).stem, "trace": str(path)}, changes)]
+        return [finish({"name": label(Path(path.name.removesuffix(".gz")).stem), "trace": str(path)}, changes)]
     if suffix not in _DOCUMENT_SUFFIXES:
         table = size_tables.read_size_table(path)
         with blaming(path):
@@ -41,17 +42,17 @@ def _document_fields(document: Any, path: Path, changes: Fields) -> tuple[list[F
         return [_table_fields(size_tables.from_document(document), path)], []
     if not isinstance(document, dict):
         raise UserError(f"it holds {brief(document)}, not a workload")
-    if document.get("format") == _REPORT_FORMAT:
+    if document.get("format") == REPORT_FORMAT:
         return _report_fields(document, path), []
     if fbgemm_config.is_config(document):
         fields, notes = fbgemm_config.config_fields(document, changes.get("ranks"))
-        return [{"name": path.stem} | fields], notes
-    return spec_workloads(document, path), []
+        return [{"name": label(path.stem)} | fields], notes
+    notes = []
+    return spec_workloads(document, path, notes), notes
 
 
 def _report_fields(report: dict[str, Any], path: Path) -> list[Fields]:
-    if report.get("version") != _REPORT_VERSION:
-        raise UserError(f"report version {brief(report.get('version'))} is not one that this embbench reads")
+    check_version("report", report.get("version"))
     try:
         specs = [parse_fields(record["spec"]) for record in report["workloads"].values()]
     except (KeyError, TypeError, AttributeError):
@@ -65,10 +66,15 @@ def _report_fields(report: dict[str, Any], path: Path) -> list[Fields]:
 
 
 def finish(base: Fields, changes: Fields, notes: list[str] | None = None) -> Workload:
+    if "trace" in changes and "trace" not in base:
+        raise UserError("give traces as WORKLOAD arguments; another workload cannot be swept over them")
     if "trace" not in base:
-        if "select_features" in changes:
+        if "select_features" in base | changes:
             raise UserError("--select-features picks features out of a trace, and this workload is not one")
-        return replace(build(override(base, changes)), notes=tuple(notes or ()))
+        workload = build(override(base, changes))
+        is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
+        redrawn = ["The given batch sizes are replaced by a matrix drawn around each feature's mean."] * is_redrawn
+        return replace(workload, notes=(*(notes or ()), *redrawn))
     with blaming(base["trace"]):
         workload, notes = trace_workload(base | changes)
     return replace(workload, notes=tuple(notes))

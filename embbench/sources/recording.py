@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from embbench.atomic import replacing
-from embbench.sources.trace_files import CAPTURE_FORMAT, CAPTURE_VERSION
+from embbench.formats import CAPTURE_FORMAT, VERSIONS
 from embbench.sources.unpack import MATRIX_KEY, check_matrix, check_offsets
 from embbench.units import size
 from embbench.workload.batches import HostBatch
@@ -96,7 +96,7 @@ class Recording:
         if self._statistics_only:
             rows = [fields["rows"][table] for table in fields["feature_tables"]]
             fields["zipf"] = [fit_exponent(count, *reuse) for count, reuse in zip(rows, self._reuse, strict=True)]
-        meta = {"format": CAPTURE_FORMAT, "version": CAPTURE_VERSION, "statistics_only": self._statistics_only}
+        meta = {"format": CAPTURE_FORMAT, "version": VERSIONS["capture"], "statistics_only": self._statistics_only}
         arrays: dict[str, Any] = {"meta": np.array(json.dumps(meta | {"fields": fields}))}
         arrays |= {f"{n}/{key}": array for n, batch in enumerate(self._batches) for key, array in batch.items()}
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,9 @@
 """A trace as a workload, and any workload's batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -26,8 +27,10 @@ from embbench.workload.sharding import select
 from embbench.workload.spec import SETTINGS, Workload, flag
 from embbench.workload.values import check_cells
 
+T = TypeVar("T")
 _DLRM_TABLES, _DLRM_BATCH = 856, 65_536
 _SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
+_DIVISIONS = {"trace_features", "trace_batch_sizes"}
 _DRAWN_ONLY = ("batch_size", "batch_std", "batch_dist", "redraw")
 
 
@@ -57,7 +60,10 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
     _check_unchanged(trace, given.get("trace_sha256"))
     given, notes = dict(given), []
     first = trace.batches[0]
-    if first.batch_size_per_feature_per_rank is None and not given.keys() & {"batch_sizes", "trace_features"}:
+    is_undivided = first.batch_size_per_feature_per_rank is None and not given.keys() & _DIVISIONS
+    if is_undivided and "batch_sizes" in given:
+        given["trace_batch_sizes"] = given.pop("batch_sizes")
+    elif is_undivided:
         is_dlrm = len(first.offsets) - 1 == _DLRM_TABLES * _DLRM_BATCH
         if "features" not in given:
             assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
@@ -107,7 +113,7 @@ def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
         return raw.batch_size_per_feature_per_rank
     bags, features = len(raw.offsets) - 1, options.get("trace_features")
     if not features:
-        matrix = np.array(options["batch_sizes"], dtype=np.int64)
+        matrix = np.array(options["trace_batch_sizes"], dtype=np.int64)
         check_matrix(matrix, raw.offsets)
         return matrix
     if bags % features:
@@ -127,13 +133,21 @@ def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
     fields: Fields = ({"feature_names": names} if names else {}) | trace.fields
     if not features:
         return fields
-    of_feature = [fields["feature_tables"][f] for f in features] if "feature_tables" in fields else list(features)
-    tables = list(dict.fromkeys(of_feature))
+    of_feature = (
+        _picked("feature_tables", fields["feature_tables"], features) if "feature_tables" in fields else features
+    )
+    tables = {table: number for number, table in enumerate(dict.fromkeys(of_feature))}
     for name, value in fields.items():
         per = SETTINGS[name].per or name.removesuffix("_names")
         if per in ("table", "feature") and len(value) > 1:
-            fields[name] = tuple(value[number] for number in (tables if per == "table" else features))
-    return fields | {"feature_tables": tuple(map(tables.index, of_feature))}
+            fields[name] = _picked(name, value, list(tables) if per == "table" else features)
+    return fields | {"feature_tables": tuple(tables[table] for table in of_feature)}
+
+
+def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, ...]:
+    if max(numbers) >= len(items):
+        raise UserError(f"its {name} has only {len(items)} values")
+    return tuple(items[number] for number in numbers)
 
 
 def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> Fields:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.formats import check_version
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
@@ -12,45 +13,44 @@ from embbench.workload.spec import SETTINGS, Workload
 from embbench.workload.values import label, listed, plain
 
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description")
-_VERSION = "1"
 
 
-def spec_workloads(document: dict[str, Any], path: Path) -> list[Fields]:
-    if str(document.get("version", _VERSION)) != _VERSION:
-        raise UserError(f"spec version {brief(document['version'])} is not one that this embbench reads ({_VERSION})")
+def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[Fields]:
+    """Adds to `notes` what there is to say about the size tables that it reads."""
+    check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
-        return [_workload(shared, path, {"name": path.stem})]
-    suite = []
+        return [_workload(shared, path, {"name": label(path.stem)}, notes)]
+    defaults, suite = _workload(shared | {"preset": None}, path, {}, notes), []
     for number, entry in enumerate(_entries(document["workloads"], "workloads")):
         with blaming(f"workload {entry.get('name', number)}"):
             if "workloads" in entry:
                 raise UserError("a suite cannot hold another suite")
-            named = {"name": entry.get("preset", f"{path.stem}-{number}")} | entry
-            suite.append(
-                _workload(
-                    named | {"preset": (shared | entry).get("preset")},
-                    path,
-                    _workload(shared | {"preset": None}, path, {}),
-                )
-            )
+            unnamed = {"name": entry.get("preset", f"{path.stem}-{number}"), "preset": shared.get("preset")}
+            suite.append(_workload(unnamed | entry, path, defaults, notes))
     return suite
 
 
-def _workload(entry: dict[str, Any], path: Path, defaults: Fields) -> Fields:
+def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[str]) -> Fields:
     raw = {key: value for key, value in entry.items() if key not in _STRUCTURE}
     if "batch_size_per_feature_per_rank" in raw:
         raw["batch_sizes"] = raw.pop("batch_size_per_feature_per_rank")
     features = raw.pop("features") if isinstance(raw.get("features"), list | dict) else None
-    own = parse_fields(with_size_table(raw, path.parent)[0], other_keys=_STRUCTURE)
+    raw, table_notes = with_size_table(raw, path.parent)
+    notes += table_notes
+    own = parse_fields(raw, other_keys=_STRUCTURE)
     if "trace" in own:
         own["trace"] = os.path.join(path.parent, os.path.expanduser(own["trace"]))
     fields = override(override(preset_fields(str(entry["preset"])) if entry.get("preset") else {}, defaults), own)
     if entry.get("tables") is not None:
         fields |= _columns(_entries(entry["tables"], "tables"), "table", fields)
-    if features is not None:
-        fields = override(fields, _feature_fields(_entries(features, "features"), fields))
-    return fields
+    if features is None:
+        return fields
+    listed_fields = _feature_fields(_entries(features, "features"), fields)
+    if "batch_sizes" in own and "batch_sizes" not in listed_fields:  # the matrix is this spec's, so it must fit
+        matrix: Fields = {name: own[name] for name in ("batch_sizes", "feature_names") if name in own}
+        return override(fields | listed_fields, matrix) | {"features": listed_fields["features"]}
+    return override(fields, listed_fields)
 
 
 def _entries(value: Any, key: str) -> list[dict[str, Any]]:
@@ -76,6 +76,8 @@ def _columns(entries: list[dict[str, Any]], per: str, fields: Fields, extra: tup
             )
     for key in (key for key in keys if any(key in entry for entry in entries)):
         inherited = fields.get(key, getattr(Workload, key))
+        if len(inherited) not in (1, len(entries)) and not all(key in entry for entry in entries):
+            raise UserError(f"{key} has {len(inherited)} values, but there are {len(entries)} {per}s")
         column = []
         for number, (name, entry) in enumerate(zip(names, entries, strict=True)):
             with blaming(f"{per} {name}: {key}"):
@@ -91,20 +93,20 @@ def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
         if lacking := [name for name, entry in zip(names, entries, strict=True) if "batch_sizes" not in entry]:
             raise UserError(f"feature {lacking[0]} has no batch_sizes, though other features have")
         columns |= parse_fields({"batch_sizes": [listed(plain)(entry["batch_sizes"]) for entry in entries]})
-    if any("table" in entry for entry in entries) or set(names) <= set(fields.get("table_names", ())):
-        tables = fields.get("table_names", ())
+    if any("table" in entry for entry in entries) or set(names) & set(fields.get("table_names", ())):
+        tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
         chosen = [
             _table_number(name, entry.get("table", name), tables) for name, entry in zip(names, entries, strict=True)
         ]
-        if unread := [table for number, table in enumerate(tables) if number not in chosen]:
-            raise UserError(f"no feature reads table {unread[0]}")
+        if unread := set(tables.values()) - set(chosen):
+            raise UserError(f"no feature reads table {list(tables)[min(unread)]}")
         columns["feature_tables"] = tuple(chosen)
     return columns
 
 
-def _table_number(feature: str, table: Any, tables: tuple[str, ...]) -> int:
+def _table_number(feature: str, table: Any, tables: dict[str, int]) -> int:
     if str(table) in tables:
-        return tables.index(str(table))
+        return tables[str(table)]
     if str(table).isdecimal():
         return int(table)
     raise UserError(f"feature {feature}: there is no table {brief(table)}. {suggestion(str(table), tables)}")

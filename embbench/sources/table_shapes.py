@@ -31,6 +31,11 @@ def _is(kind: re.Pattern[str], cell: str) -> bool:
     return bool(kind.fullmatch(re.sub(r"[\W_]", "", cell.lower())))
 
 
+def _stands_for_a_number(cell: str) -> bool:
+    """A number, or what a program or a spreadsheet prints for a missing one."""
+    return looks_numeric(cell) or _is(_NO_VALUE, cell) or bool(re.fullmatch(r"#[A-Z/0]+[!?]", cell))
+
+
 def _is_label_title(cell: str) -> bool:
     return _is(_FEATURE, cell) or _is(_INDEX, cell) or _is(_RANK, cell)
 
@@ -85,7 +90,7 @@ def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row], list[Row]]:
     width = max(len(row.cells) for row in rows[-3:])
 
     def is_header(row: Row) -> bool:
-        return not any(map(looks_numeric, row.cells)) or _is_numbered_header(row)
+        return not any(map(_stands_for_a_number, row.cells)) or _is_numbered_header(row)
 
     def is_title(row: Row) -> bool:
         """Such as "Exported,2026", which is short and has a header below it."""
@@ -163,8 +168,8 @@ def _check_unnamed_first_column(header: Row, body: list[Row]) -> None:
 
 def _is_label_column(header: Row | None, body: list[Row], column: int) -> bool:
     cells = [row.cell(column) for row in body]
-    if not any(looks_numeric(cell) or _is(_NO_VALUE, cell) for cell in cells):
-        return True
+    if not any(map(_stands_for_a_number, cells)) and any(cells):
+        return not (header and re.fullmatch(r"(?i)(r|rank|gpu)?[ _]?\d+", header.cell(column)))
     if header is None or not _is_label_title(header.cell(column)):
         return False
     return bool(header.cell(column)) or (column == 0 and len(set(cells)) == len(cells))
@@ -203,8 +208,14 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
             raise UserError(f"{header.place(columns[-1])}: {titles[-1]!r} is not the sum of the columns before it")
         titles.pop()
     numbers = [re.search(r"\d{1,9}", title) for title in titles]
+    has_one_rank = any(_is(_SIZE, title) for title in titles)  # beside "batch_size", no other column is one
     for column, title, number in zip(columns, titles, numbers, strict=False):
-        if _is(_NOT_A_RANK, title) or _is(_RANK, title) or (any(numbers) and not number):
+        if (
+            (has_one_rank and not _is(_SIZE, title))
+            or _is(_NOT_A_RANK, title)
+            or _is(_RANK, title)
+            or (any(numbers) and not number)
+        ):
             raise UserError(f"{header.place(column)}: {title!r} does not look like a rank's batch size; remove it")
     keys = [int(number[0]) for number in numbers if number]
     order = sorted(range(len(titles)), key=keys.__getitem__) if len(set(keys)) == len(titles) else range(len(titles))

@@ -17,13 +17,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from embbench.errors import UserError, brief
+from embbench.errors import UserError
+from embbench.formats import CAPTURE_FORMAT, check_version
 from embbench.sources.unpack import UnpackedBatch, unpack_batches
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
 
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
-CAPTURE_FORMAT, CAPTURE_VERSION = "embbench.capture", 1
 MAX_TRACE_BYTES = 64 * 10**9
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
@@ -71,8 +71,7 @@ def _capture_meta(text: Any) -> dict[str, Any]:
         return {}
     if not isinstance(meta, dict) or meta.get("format") != CAPTURE_FORMAT:
         return {}
-    if meta.get("version") != CAPTURE_VERSION:
-        raise UserError(f"capture version {brief(meta.get('version'))} is newer than this embbench reads; upgrade it")
+    check_version("capture", meta.get("version"))
     return meta
 
 
@@ -106,9 +105,9 @@ def _load_pt(path: Path) -> Any:
         if packed.read(2) != b"\x1f\x8b":
             return _torch_load(path)
         packed.seek(0)
-        with tempfile.NamedTemporaryFile(prefix="embbench-", suffix=".pt") as unpacked:
+        with tempfile.TemporaryFile() as unpacked:  # nameless, so that not even a kill leaves it behind
             _gunzip(packed, unpacked)
-            return _torch_load(Path(unpacked.name))
+            return _torch_load(Path(f"/dev/fd/{unpacked.fileno()}"))
 
 
 def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:

@@ -38,6 +38,8 @@ def override(base: Fields, changes: Fields) -> Fields:
     merged = dict(base)
     if "batch_sizes" in changes:
         merged = {name: value for name, value in base.items() if name not in DRAW_FIELDS}
+        if "feature_names" in base and "feature_names" in changes:
+            changes = changes | _in_order_of(base["feature_names"], changes)
     elif "batch_sizes" in base and _asks_for_a_draw(base, changes):
         matrix = merged.pop("batch_sizes")
         means = tuple(sum(row) / len(row) for row in matrix)
@@ -45,6 +47,14 @@ def override(base: Fields, changes: Fields) -> Fields:
             means = (sum(means) / len(means),)
         merged |= {"features": len(matrix), "ranks": len(matrix[0]), "batch_size": means}
     return merged | changes
+
+
+def _in_order_of(names: tuple[str, ...], table: Fields) -> Fields:
+    """A matrix that names its features is matched to the workload's by name, not by position."""
+    rows = dict(zip(table["feature_names"], table["batch_sizes"], strict=False))
+    if odd := sorted(rows.keys() ^ set(names)):
+        raise UserError(f"feature {odd[0]!r} is in the batch sizes or in the workload, but not in both")
+    return {"feature_names": names, "batch_sizes": tuple(rows[name] for name in names)}
 
 
 def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:

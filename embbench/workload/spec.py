@@ -80,6 +80,7 @@ class Workload:
     trace_features: int | None = _field(
         None, whole(1, MAX_FEATURES), "Features in a trace that has no matrix.", group="file"
     )
+    trace_batch_sizes: Matrix | None = _field(None, values.matrix, "The matrix of such a trace.", group="file")
     select_features: tuple[int, ...] = _field(
         (), values.ranges(MAX_FEATURES), "Features to take from a trace, such as 0-9,42.", "RANGES"
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Callable
@@ -80,9 +81,11 @@ def boolean(value: Any) -> bool:
 def label(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise UserError(f"{brief(value)} is not a name")
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in str(value)):
-        raise UserError(f"{brief(value)} holds a control character or a byte that is not text")
-    return str(value)
+    # Under an ASCII locale, Python hands over UTF-8 in arguments and file names as lone surrogates.
+    text = re.sub("[\udc80-\udcff]+", lambda raw: os.fsencode(raw[0]).decode(errors="replace"), str(value))
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise UserError(f"{brief(value)} holds a control character")
+    return text
 
 
 def listed(parse: Callable[[Any], T], *, may_be_empty: bool = False) -> Callable[[Any], tuple[T, ...]]:

@@ -3,7 +3,8 @@ import torch
 
 from embbench.backends import fbgemm_nbit
 from embbench.backends.fbgemm_limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
-from embbench.backends.fbgemm_training import build_module
+from embbench.backends.fbgemm_training import FbgemmTraining, build_module
+from embbench.backends.tables import Tables
 from tests.support.helpers import tiny, verified
 
 
@@ -17,6 +18,7 @@ from tests.support.helpers import tiny, verified
         ("cpu", "forward", {"pooling": "none"}, "--layout padded"),
         ("cpu", "forward", {"dim": 6}, "multiple of 4"),
         ("cpu", "backward", {"feature_tables": [1, 0]}, "rising order"),
+        ("cuda", "backward", {"index_dtype": "int32", "rows": 2**30}, "all tables"),
         ("cuda", "forward", {"dim": 2052}, "2,048"),
         ("cuda", "forward", {"batch_sizes": [2**30, 1]}, "1,073,741,823"),
         ("cuda", "forward", {"batch_sizes": [[1] * 65_536]}, "65,535"),
@@ -46,6 +48,14 @@ def test_cuda_arguments_construct_on_meta(optimizer):
     module = build_module(workload, torch.device("meta"))
     assert [(spec[2].name, spec[3].name) for spec in module.embedding_specs] == [("DEVICE", "CUDA")] * 2
     assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [((50, d), torch.half) for d in (8, 16)]
+
+
+def test_adams_step_count_starts_with_training():
+    workload, meta = tiny(optimizer="adam"), torch.device("meta")
+    backend = FbgemmTraining(workload, Tables(workload, meta), meta)
+    backend._module.iter_cpu += 9  # as nine forward calls leave it
+    backend.start_training()
+    assert backend._module.iter_cpu.item() == 0
 
 
 def test_uvm_and_inference_arguments_construct_on_meta():

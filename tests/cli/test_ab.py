@@ -1,13 +1,12 @@
 """Real pairs of processes. No verdict here depends on how fast the machine is."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 
 from embbench.runner.pairs import looks_after
-from tests.support.helpers import TINY
+from tests.support.helpers import TINY, git
 
 BRIEF = (*TINY, "--processes=2", "--time=0.001", "--device=cpu", "--tolerance=10000", "--format=json", "-o", "out")
 KERNEL = """
@@ -18,11 +17,6 @@ class Mine(TorchBag):
     def forward(self, batch):
         return super().forward(batch) * {}
 """
-
-
-def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 def test_backends_are_paired_and_the_saved_sides_judge_alike(cli, tmp_path):
@@ -50,7 +44,8 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
     assert cli("ab", "git:HEAD", "git:nowhere").is_refusal("git:nowhere", "no such commit")
     assert cli("ab", "git:HEAD", "git:HEAD", "--build=exit 7").is_refusal("--build", "7")
     unused = cli("ab", "git:HEAD", f"python:{sys.executable}", *BRIEF, "--backend=torch", "--phase=forward")
-    assert "was not measured" in unused.json["warnings"][0]
+    (case,) = unused.json["cases"]
+    assert case["verdict"] == "inconclusive" and "was not measured" in case["note"]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,11 @@ def test_a_case_that_went_missing_fails(compare):
     assert "head.json is incomplete" in result.out
 
 
+def test_what_neither_side_could_run_is_said(compare):
+    both = report(case(STEADY), case([], "fbgemm", status="unsupported", reason="it does not load"))
+    assert "could not run w/fbgemm/forward, which is not judged: it does not load" in compare(both, base=both).out
+
+
 def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
     base, head = (report(case(STEADY * slow, probes_us={"python": [slow] * 5})) for slow in (1.0, 1.4))
     result = compare(head, base=base)

@@ -21,6 +21,7 @@ DEVICE = torch.device(os.environ.get("EMBBENCH_TEST_DEVICE", "cuda:0"))  # "cpu"
 on_gpu = unittest.skipUnless(DEVICE.type == "cuda", "needs a CUDA device")
 CASES = EDGE_SHAPES | {
     "mean": {"pooling": "mean", "optimizer": "sgd"},
+    "mean, fp16 output": {"pooling": "mean", "output_dtype": "fp16"},
     "weighted fp16": {"weighted": True, "weights_dtype": "fp16", "output_dtype": "fp16"},
     "bf16 rows": {"weights_dtype": "bf16"},
     "bf16 output, int32": {"output_dtype": "bf16", "index_dtype": "int32"},

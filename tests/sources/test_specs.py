@@ -54,6 +54,15 @@ def test_the_three_formats_agree(load):
     assert (flat.name, load("m.toml", SPECS["m.toml"], dim="16")[0].dim) == ("m", (16, 16))
 
 
+def test_a_named_size_table_is_matched_by_name(load, tmp_path):
+    (tmp_path / "sizes.csv").write_text("clicks,7\nuser,9")
+    (flagged,) = load("m.toml", SPECS["m.toml"], batch_sizes=str(tmp_path / "sizes.csv"))
+    (inside,) = load("n.toml", 'batch_sizes = "sizes.csv"\nfeatures = {user = {}, clicks = {}}')
+    assert flagged.batch_sizes == inside.batch_sizes == ((9,), (7,))
+    with pytest.raises(UserError, match="'clicks' is in"):
+        load("n.toml", 'batch_sizes = "sizes.csv"\nfeatures = {user = {}, item = {}}')
+
+
 def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
     (tmp_path / "sizes.csv").write_text("a,3,4\nb,5,6")
     text = 'pooling="mean"\n[[workloads]]\npreset="small"\n[[workloads]]\nname="own"\nbatch_sizes="sizes.csv"'
@@ -69,6 +78,9 @@ def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
         ("s.toml", "tabels = 1", "Did you mean 'tables'"),
         ("s.toml", "[tables.a]\nrow = 1", "table a: 'row'.*'rows'"),
         ("s.toml", "[tables.users]\n[features.f]\ntable = 'user'", "no table 'user'.*'users'"),
+        ("s.toml", "batch_sizes = [1, 2, 3]\nfeatures = {a = {}, b = {}}", "3 x 1 matrix"),
+        ("s.toml", "tables = {user = {}, item = {}}\nfeatures = {item = {}, usr = {}}", "no table 'usr'"),
+        ("s.toml", "dim = [4, 8]\ntables = {a = {}, b = {}, c = {dim = 4}}", "2 values"),
         ("s.toml", "version = 2", "version 2"),
         ("s.toml", "dim = ", "not valid TOML"),
         ("s.yaml", "dim: 1\ndim: 2", "twice"),
@@ -132,9 +144,10 @@ def test_bad_sweeps(cli, flags, words):
 VBE = "vbe --num-tables 2 --batch-size-list 3,1 --embedding-dim-list 8,4 --bag-size-list 2,5 --num-embeddings-list 9,9"
 
 
-def test_fbgemms_vbe_flags(cli):
+def test_fbgemms_vbe_flags(cli, tmp_path):
+    (tmp_path / "r.json").touch()
     more = "--alpha-list 1.0,1.15 --bag-size-sigma-list None --weighted --bench-iterations 12 --emb-weights-dtype fp16"
-    result = cli(*VBE.split(), *more.split(), "--emb-location=device", "--processes=2", "--format=json")
+    result = cli(*VBE.split(), *more.split(), "--emb-location=device", "--processes=2", "--format=json", "-o", "r.json")
     spec = result.json["workloads"]["vbe"]["spec"]
     assert (spec["batch_sizes"], spec["zipf"], spec["weights_dtype"]) == ([[3], [1]], [0, 1.15], "fp16")
     assert [list(map(len, case["samples_us"])) for case in result.cases.values()] == [[6, 6], [6, 6]]

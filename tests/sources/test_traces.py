@@ -104,6 +104,8 @@ def test_features_are_picked_and_the_report_replays(cli, tmp_path):
     assert cli("run", "r.json", *flags).json["workloads"]["t"]["inputs_sha256"] == record["inputs_sha256"]
     assert cli("params", "t.pt", "--rows=9").is_refusal("index 9 is out of range", "9 rows")
     assert cli("params", "t.pt", "--batch-sizes=2,3").is_refusal("5 bags", "hold 4")
+    assert cli("params", "t.pt", "--batch-sizes=1,3", "--select-features=1", "--format=json").json["indices"] == 3
+    assert cli("explain", "--trace", "t.pt").is_refusal("--trace t.pt would overwrite")
     assert cli("params", "t.pt", "--zipf=2").is_refusal("--zipf", "replayed exactly")
     assert cli("params", "t.pt", "--max-rows=4", "--format=json").json["per_feature"][0]["unique_rows"] == 2
     torch.save((INDICES + 1, OFFSETS), tmp_path / "t.pt")

@@ -1,4 +1,5 @@
 import json
+import subprocess
 from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
@@ -30,6 +31,11 @@ class Outcome:
         assert (self.code, self.out, len(self.err.splitlines())) == (2, "", 1), self
         assert all(word in self.err for word in words), self.err
         return True
+
+
+def git(*arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    return subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 def workload(**fields):

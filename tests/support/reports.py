@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cache
 
 from embbench.analysis.summary import summarise
+from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.measure.survey import describe
-from embbench.report.records import FORMAT, VERSION, Case, Environment, Git, Hardware, Report, Settings
+from embbench.report.records import Case, Environment, Git, Hardware, Report, Settings
 from embbench.report.writing import to_json
 from tests.support.helpers import tiny
 
@@ -29,7 +30,9 @@ def case(medians, backend="torch", phase="forward", workload="w", **fields):
 def report(*cases, created="2026-01-01T00:00:00+00:00", complete=True, **environment):
     workloads = {one.workload: description(one.workload).record for one in cases}
     where = replace(ENVIRONMENT, **environment)
-    return summarise(Report(FORMAT, VERSION, complete, created, where, Settings("cpu"), workloads, list(cases)))
+    return summarise(
+        Report(REPORT_FORMAT, VERSIONS["report"], complete, created, where, Settings("cpu"), workloads, list(cases))
+    )
 
 
 def saved(path, one):

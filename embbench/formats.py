@@ -1,0 +1,16 @@
+"""The stored formats, and the newest version of each. Every version from 1 up to it must stay readable."""
+
+from typing import Final
+
+from embbench.errors import UserError, brief
+
+REPORT_FORMAT: Final = "embbench.report"
+CAPTURE_FORMAT: Final = "embbench.capture"
+VERSIONS = {"report": 1, "spec": 1, "capture": 1}
+
+
+def check_version(kind: str, version: object) -> None:
+    if not str(version).isdecimal() or int(str(version)) < 1:
+        raise UserError(f"the {kind} is damaged: its version is {brief(version)}")
+    if int(str(version)) > VERSIONS[kind]:
+        raise UserError(f"{kind} version {version} is newer than this embbench reads ({VERSIONS[kind]}); upgrade it")

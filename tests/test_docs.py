@@ -1,0 +1,50 @@
+"""Runs the manual. A block under a line such as `name.toml`: is that file; python and sh blocks are run in order."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import git
+from tests.support.processes import EMBBENCH, finish, start
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MEASURING = ("run", "ab", "explain", "dist", "vbe")
+
+
+def run_command(cli, folder, line):
+    words = shlex.split(line, comments=True)
+    arguments = words[1 : words.index(">")] if ">" in words else words[1:]
+    if arguments[0] in MEASURING:
+        arguments += ["--processes=1", "--time=0.001"]
+    result = finish(start(folder, *EMBBENCH, *arguments)) if arguments[0] == "dist" else cli(*arguments)
+    assert result.code == 0 and result.out, f"{line}\n{result.err}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "\nscripts/embbench " in page.read_text()], ids=lambda p: p.name
+)
+def test_the_commands_run(cli, tmp_path, page):
+    git("init", "-q", "--initial-branch=main")
+    (tmp_path / "other-venv").symlink_to(sys.prefix)
+    for name, language, text in BLOCK.findall(page.read_text()):
+        if name:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+            git("add", name)
+            git("commit", "-qm", name)
+        elif language == "python":
+            exec(text, {})
+        for line in text.replace("\\\n", "").splitlines() if language == "sh" else []:
+            if line.startswith("scripts/embbench "):
+                run_command(cli, tmp_path, line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

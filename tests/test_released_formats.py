@@ -1,0 +1,45 @@
+"""Files that released versions wrote. They stay as they are, and every later version must open them whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import embbench
+from embbench.cli.workloads import load_workloads
+from embbench.measure.survey import describe
+
+FIXTURES = Path(__file__).parent / "fixtures"
+REPORTS = sorted(
+    [*FIXTURES.glob("report-*.json"), *(Path(__file__).parents[1] / "results" / "examples").glob("*.json")]
+)
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("path", REPORTS, ids=lambda path: path.name)
+def test_reports_open_whole_and_reproduce_their_inputs(cli, path):
+    stored = json.loads(path.read_text())
+    assert holds(cli("show", path, "--format=json").json, stored)
+    assert cli("show", path).code == cli("compare", path, path).code == 0
+    for workload in load_workloads([str(path)], {}):
+        assert describe(workload).record.inputs_sha256 == stored["workloads"][workload.name]["inputs_sha256"]
+
+
+@pytest.mark.parametrize(("name", "digest"), [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")])
+def test_specs_and_captures_give_the_same_inputs(name, digest):
+    (workload,) = load_workloads([str(FIXTURES / name)], {})
+    assert describe(workload).record.inputs_sha256.startswith(digest)
+
+
+def test_the_public_names():
+    functions = {"batch_size_stats", "capture", "unpack_batches"}
+    for_backends = {"Backend", "Batch", "LEARNING_RATE", "EPSILON", "ADAM_BETAS"}
+    assert functions | for_backends | {"UserError", "__version__"} <= set(embbench.__all__)
+    assert all(getattr(embbench, name) for name in embbench.__all__)
