@@ -90,9 +90,7 @@ def torch_forward(_: Path) -> None:
         torch.nn.functional.embedding_bag, rows, weights, batch.offsets, mode="sum", include_last_offset=True
     )
     (mine, floor), (beside, stock) = in_turns(500, ours, bare), in_turns(30, ours, theirs)
-    print(
-        f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, {stock / beside:.1f}x FBGEMM's speed"
-    )
+    print(f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, {stock / beside:.1f}x FBGEMM's speed")
 
 
 def timer(_: Path) -> None:
@@ -142,9 +140,7 @@ def worker_costs(fields: dict[str, object], seconds: float = 0) -> list[float]:
 def memory(_: Path) -> None:
     need, (_, peak, growth) = footprint(WORK), worker_costs(FIELDS, seconds=20)
     held = (need.table_bytes + need.state_bytes + need.batch_bytes) / 1e6
-    print(
-        f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 s of sampling"
-    )
+    print(f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 s of sampling")
 
 
 def scaling(folder: Path) -> None:

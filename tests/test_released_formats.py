@@ -32,7 +32,9 @@ def test_reports_open_whole_and_reproduce_their_inputs(cli, path):
         assert describe(workload).record.inputs_sha256 == stored["workloads"][workload.name]["inputs_sha256"]
 
 
-@pytest.mark.parametrize(("name", "digest"), [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")])
+@pytest.mark.parametrize(
+    ("name", "digest"), [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")]
+)
 def test_specs_and_captures_give_the_same_inputs(name, digest):
     (workload,) = load_workloads([str(FIXTURES / name)], {})
     assert describe(workload).record.inputs_sha256.startswith(digest)

@@ -67,9 +67,8 @@ def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: 
     ]
     cases = [_with_context(case, base, head) for case in cases]
     complete = all(report.complete for side in (base, head) for report in side.reports)
-    return Comparison(
-        base.label, head.label, bool(looks), cases, found, _warnings(base, ids) + _warnings(head, ids), complete
-    )
+    warnings = [warning for side in (base, head) for warning in _warnings(side, set(ids.values()))]
+    return Comparison(base.label, head.label, bool(looks), cases, found, warnings, complete)
 
 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
@@ -123,12 +122,9 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     return dict(cases)
 
 
-def _warnings(side: Side, judged: dict[str, str]) -> list[str]:
-    warnings = list(
-        dict.fromkeys(
-            f"{side.label}: {warning}" for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE
-        )
-    )
+def _warnings(side: Side, judged: set[str]) -> list[str]:
+    stored = dict.fromkeys(warning for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE)
+    warnings = [f"{side.label}: {warning}" for warning in stored]
     unjudged = {reason: case_id for case_id, reason in _declined(side).items() if case_id not in judged}
     warnings += [
         f"{side.label} could not run {case_id}, which is not judged: {why}" for why, case_id in unjudged.items()
@@ -179,7 +175,10 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if estimate.machine_shift and abs(math.log(estimate.machine_shift)) >= gap:
         return f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` cancels that"
-    needed = estimate.processes * (estimate.noise / gap) ** 2 if gap else math.inf
-    if needed > _MOST_PROCESSES_ADVISED:
+    times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf  # with room for the estimate to move
+    if times * estimate.processes > _MOST_PROCESSES_ADVISED:
         return f"too near the tolerance for this much noise; use another --tolerance, a quieter machine{in_turns}"
-    return f"about --processes {max(math.ceil(needed * 1.5), estimate.processes + 1)} should settle it{in_turns}"
+    if is_paired:
+        return f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
+    # More processes in one run would share that run's luck.
+    return f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, should settle it{in_turns}"

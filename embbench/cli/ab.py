@@ -15,7 +15,9 @@ from embbench.report.records import Settings
 @options.option("Measuring", "--build", metavar="COMMAND", help="A shell command to run in each git: side's worktree.")
 @options.judging_options
 @options.format_option(*options.PAGE_FORMATS)
-@options.option("Output", "-o", "--output", metavar="FOLDER", help="Where base.json and head.json are saved.")
+@options.option(
+    "Output", "-o", "--output", metavar="PATH", help="A folder for base.json and head.json, or NAME.json for two files."
+)
 def command(base: str, head: str, names: tuple[str, ...], **flags: Any) -> int:
     """Measure two sides in turn, now, on the same inputs, and judge them.
 

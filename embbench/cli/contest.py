@@ -61,9 +61,12 @@ def _requests(sides: list[SideSpec], request: Request, flags: Flags) -> list[Req
 
 
 def _report_files(output: str | None) -> list[ReportFile]:
-    folder = Path(output) if output else new_path(DEFAULT_FOLDER, "ab", suffix="")
+    given = Path(output) if output else new_path(DEFAULT_FOLDER, "ab", suffix="")
+    names = ("base.json", "head.json")
     with blaming("-o"):
-        return [ReportFile(folder / f"{role}.json") for role in ("base", "head")]
+        return [
+            ReportFile(given.with_suffix(f".{name}") if given.suffix == ".json" else given / name) for name in names
+        ]
 
 
 def _planned(sides: list[SideSpec], servers: list[Server], requests: list[Request]) -> list[pairs.Contestant]:

@@ -43,7 +43,10 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
     assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (" M kernel.py\n?? out/\n", 1)
     assert cli("ab", "git:HEAD", "git:nowhere").is_refusal("git:nowhere", "no such commit")
     assert cli("ab", "git:HEAD", "git:HEAD", "--build=exit 7").is_refusal("--build", "7")
-    unused = cli("ab", "git:HEAD", f"python:{sys.executable}", *BRIEF, "--backend=torch", "--phase=forward")
+    unused = cli(
+        "ab", "git:HEAD", f"python:{sys.executable}", *BRIEF, "--backend=torch", "--phase=forward", "-o", "u.json"
+    )
+    assert sorted(path.name for path in tmp_path.glob("u.*")) == ["u.base.json", "u.head.json"]
     (case,) = unused.json["cases"]
     assert case["verdict"] == "inconclusive" and "was not measured" in case["note"]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import embbench
+from embbench.backends.fbgemm_nbit import FbgemmNbit
 from embbench.backends.fbgemm_training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
@@ -100,3 +101,13 @@ def test_trainings_own_error_passes_through_and_a_copy_is_not_tapped(tmp_path):
         train(backend)
         raise ZeroDivisionError
     assert captured.files and duplicate.forward.args[0] is duplicate
+
+
+def test_the_inference_module_and_a_fixed_batch(tmp_path):
+    workload = tiny(batch_sizes=[4, 4], layout="padded", weights_dtype="int4", output_dtype="fp16", batches=1)
+    backend = FbgemmNbit(workload, Tables(workload, CPU), CPU)
+    with embbench.capture(backend._module, tmp_path / "p.npz"):
+        backend.forward(to_device(workload, draw_batches(workload)[0], CPU))
+    again = replayed(tmp_path / "p.npz")
+    assert again.inputs_sha256 == describe(workload).record.inputs_sha256
+    assert [again.spec[name] for name in ("layout", "weights_dtype", "output_dtype")] == ["padded", "int4", "fp16"]
