@@ -195,10 +195,12 @@ def update(
     # Loaded before the loops and without masks; otherwise Triton 3.7 fails to compile this for short rows.
     head = tl.where(exists, start, 0)
     feature = features + 3 * tl.load(owners + tl.load(order + head))
-    key, dim = tl.load(keys + head).to(tl.int64), tl.load(feature + 1) * ALIGN
+    key, dim_units = tl.load(keys + head).to(tl.int64), tl.load(feature + 1)
+    dim = dim_units * ALIGN
     row_start = tl.load(feature) * ALIGN + (key - tl.load(feature + 2)) * dim
     columns = tl.arange(0, COLUMNS)
-    in_row = columns[None, :] < tl.where(exists, dim, 0)[:, None]
+    # Multiplied last, since Triton 3.9 forgets across a `where` that vector loads are safe.
+    in_row = columns[None, :] < (tl.where(exists, dim_units, 0) * ALIGN)[:, None]
 
     # A run is some single lookups, whole chunks that are already summed, and some more single lookups.
     first_chunk = (start + CHUNK - 1) // CHUNK
