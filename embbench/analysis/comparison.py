@@ -13,7 +13,7 @@ from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
 
-_MOST_PROCESSES_ADVISED = 200
+_ENOUGH_PROCESSES, _ENOUGH_PAIRS, _MOST_PROCESSES_ADVISED = 5, 12, 200
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
     unused = [s.label for s in (base, head) if (pairing := s.reports[0].pairing) and pairing.checkout_unused]
     if unused and case.verdict in ("slower", "faster", "unchanged", "inconclusive"):
-        note = f"nothing was imported from the worktree of {unused[0]}, so that commit was not measured; try --build"
+        note = (
+            f"nothing was imported from the worktree of {unused[0]}, so that commit was not measured; "
+            "name its kernel with --backend module:Class, or build its library with --build"
+        )
         return replace(case, verdict="inconclusive", note=note)
     if case.verdict in ("missing", "new"):
         name, side = ("head", head) if case.verdict == "missing" else ("base", base)
@@ -171,13 +174,15 @@ def _pooled_us(cases: Sequence[Case]) -> float | None:
 def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
     if estimate.low is None:
         return "one process shows nothing of the noise; measure both sides with --processes 5 or more"
+    if estimate.processes < (enough := _ENOUGH_PAIRS if is_paired else _ENOUGH_PROCESSES):
+        return f"{estimate.processes} processes show little of the noise; use --processes {enough} or more"
     in_turns = "" if is_paired else ", or `embbench ab`"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if estimate.machine_shift and abs(math.log(estimate.machine_shift)) >= gap:
         return f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` cancels that"
     times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf  # with room for the estimate to move
     if times * estimate.processes > _MOST_PROCESSES_ADVISED:
-        return f"too near the tolerance for this much noise; use another --tolerance, a quieter machine{in_turns}"
+        return f"too near the tolerance for this much noise; use another --tolerance or a quieter machine{in_turns}"
     if is_paired:
         return f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
     # More processes in one run would share that run's luck.

@@ -80,6 +80,8 @@ class Backend(ABC):
 def decline(backend: type[Backend], workload: Workload, device: torch.device, phase: str) -> str | None:
     if phase == "backward" and backend.backward is Backend.backward:
         return "this backend is forward only"
+    if phase == "backward" and backend.read_rows is Backend.read_rows:
+        return "this backend has no read_rows, without which its backward cannot be verified"
     if workload.weights_dtype not in backend.weights_dtypes:
         hint = "; quantised rows need --backend fbgemm-nbit" * (workload.weights_dtype not in FLOAT_DTYPES)
         return f"this backend stores {', '.join(backend.weights_dtypes)} rows, not {workload.weights_dtype}{hint}"

@@ -11,6 +11,7 @@ from embbench.analysis.verdicts import ERROR_RATE, Tolerances
 from embbench.backends.registry import target_of
 from embbench.cli.measuring import announce, collect, conclude
 from embbench.cli.options import Flags
+from embbench.cli.output import say
 from embbench.cli.verdict import deliver
 from embbench.errors import UserError, blaming
 from embbench.report.records import Case, Pairing
@@ -19,7 +20,7 @@ from embbench.runner import pairs
 from embbench.runner.planning import Request, find_device, make_plan, preload
 from embbench.runner.processes import Server
 from embbench.runner.results import Results
-from embbench.runner.sides import SideSpec, opened
+from embbench.runner.sides import SideSpec, leaves_out_uncommitted_work, opened
 
 
 def hold_contest(sides: list[SideSpec], request: Request, flags: Flags) -> int:
@@ -35,6 +36,8 @@ def hold_contest(sides: list[SideSpec], request: Request, flags: Flags) -> int:
         check_comparable(*blanks, allow_different=flags["allow_different"])
         is_decided = _stopping_rule(head.results, tolerances)
         announce(head.results.plan, request, printed_later=False)
+        for side in filter(leaves_out_uncommitted_work, sides):
+            say(f"{side.label} lacks your uncommitted changes; a python: side runs the working tree.", "warning")
         reports, is_interrupted = collect(
             [base.results, head.results], files, partial(pairs.run_pairs, base, head, is_decided)
         )

@@ -39,7 +39,8 @@ def _examine() -> Checkup:
                 versions |= survey_backend(server, entry.target, [], device).versions
                 errors[name] = None
             except WorkerError as error:
-                errors[name] = str(error)
+                is_absent = "No module named 'triton'" in str(error)
+                errors[name] = "Triton is not installed; only this backend needs it" if is_absent else str(error)
     wheels = installed_wheels()
     problem = diagnose(Installation(versions["torch"], wheels, device.gpu is not None, errors["fbgemm"]))
     return Checkup(f"{device.device} ({device.why})", versions | wheels, errors, problem)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from embbench.backends.protocol import to_device
+from embbench.backends.protocol import Batch, to_device
 from embbench.backends.reference import Reference, Step
 from embbench.backends.tables import Tables
 from embbench.measure import devices
@@ -20,6 +20,7 @@ from embbench.workload.batches import inputs_sha256
 from embbench.workload.layout import OutputLayout, laid_out
 
 _PROFILED_S, _MOST_PROFILED_CALLS = 0.06, 21
+_DECOY_INDICES = 4096
 
 
 class Bench:
@@ -45,7 +46,7 @@ class Bench:
         before = fingerprint()
         if phase == "forward":
             for batch in chosen:
-                self._check_output(batch, self._backend.forward(self._batches[batch]))
+                self._verify_forward(batch, after_a_decoy=process == batch == 0)
         else:
             self._verify_training(chosen)
         if fingerprint() != before:
@@ -54,6 +55,25 @@ class Bench:
         self._prepare = self._prepare_forward if phase == "forward" else self._prepare_backward
         self._sampler = Sampler(self._clock, self._prepare, len(self._batches))
         self._clock.reset_peak_memory()
+
+    def _verify_forward(self, batch: int, *, after_a_decoy: bool) -> None:
+        decoy = self._decoy_output(self._batches[batch]) if after_a_decoy else None
+        output = self._backend.forward(self._batches[batch])
+        try:
+            self._check_output(batch, output)
+        except WrongResultError as error:
+            if output is decoy and isinstance(output, torch.Tensor):
+                raise WrongResultError(f"{error}; is an earlier call's output being reused?") from None
+            raise
+
+    def _decoy_output(self, batch: Batch) -> object:
+        """A call with other indices in the same memory, so that a backend which caches by batch goes wrong next."""
+        first = batch.indices[:_DECOY_INDICES]
+        real = first.clone()
+        first.zero_()
+        output = self._backend.forward(batch)
+        first.copy_(real)
+        return output
 
     def _check_output(self, batch: int, output: torch.Tensor) -> None:
         check_output(self._workload, self._reference, self._host_batches[batch], output)

@@ -1,10 +1,12 @@
 """What is learnt in a worker before any table is allocated."""
 
+import inspect
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
@@ -26,6 +28,8 @@ def load_backend(target: str) -> type[Backend]:
     found = getattr(import_module(module), name, None)
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise UserError(f"--backend {target}: {module} has no subclass of embbench.Backend named {name!r}")
+    if not isinstance(inspect.getattr_static(found, "unsupported"), classmethod | staticmethod):
+        raise UserError(f"--backend {target}: {name}.unsupported must be a @classmethod")
     return found
 
 
@@ -64,4 +68,5 @@ def count_batch(workload: Workload, batch: HostBatch) -> Counts:
         count_unique((indices[f] for f in features), sum(len(indices[f]) for f in features), rows)
         for rows, features in zip(workload.rows, workload.features_by_table(), strict=True)
     ]
-    return Counts(batch.matrix.sum(axis=1).tolist(), [len(part) for part in indices], unique)
+    filled = [int(np.count_nonzero(feature.lengths)) for feature in batch.features()]
+    return Counts(batch.matrix.sum(axis=1).tolist(), filled, [len(part) for part in indices], unique)

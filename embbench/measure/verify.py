@@ -49,7 +49,8 @@ def check_rows(workload: Workload, reference: Reference, steps: Sequence[Step], 
     for table, features in enumerate(workload.features_by_table()):
         for expected in reference.updated_rows(steps, table, features):
             found = backend.read_rows(table, expected.places).detach().to(expected.values)
-            _compare(found, expected, f"after {len(steps)} steps table {table}, row", expected.places.__getitem__)
+            name = workload.table_names[table] if workload.table_names else table
+            _compare(found, expected, f"after {len(steps)} steps table {name}, row", expected.places.__getitem__)
 
 
 def _compare(found: torch.Tensor, expected: Expected, place: str, number: Callable[[int], object]) -> None:

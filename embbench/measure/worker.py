@@ -8,12 +8,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from embbench.errors import UserError
 from embbench.measure import bandwidth, cuda, devices, load, survey
 from embbench.measure.bench import Bench
+from embbench.measure.failures import failure_of
 from embbench.measure.rank_bench import RankBench
-from embbench.measure.verify import WrongResultError
-from embbench.report.messages import Failure
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "why_no_gpu": cuda.why_no_gpu,
@@ -43,14 +41,3 @@ def serve(connection: Connection) -> None:
             connection.send(failure_of(error))
             signal.pause()  # calls that are already on their way must not run; the runner ends this process
         connection.send(answer)
-
-
-def failure_of(error: Exception) -> Failure:
-    if isinstance(error, UserError):
-        return Failure(str(error), is_users_mistake=True)
-    if isinstance(error, WrongResultError):
-        return Failure(f"wrong result: {error}")
-    message = " ".join(str(error).split())[:500]
-    if isinstance(error, MemoryError) or "out of memory" in message or "can't allocate memory" in message:
-        return Failure(f"ran out of memory: {message}")
-    return Failure(f"{type(error).__name__}: {message}")

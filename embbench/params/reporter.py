@@ -47,4 +47,5 @@ def _feature_params(workload: Workload, feature: int, batch_size: Stats, inputs:
         bag_size=bag_size,
         indices=bag_size.total,
         unique_rows=count_unique(inputs.index_chunks, bag_size.total, workload.rows[table]),
+        table_name=workload.table_names[table] if workload.table_names else None,
     )

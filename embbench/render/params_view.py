@@ -78,7 +78,8 @@ def _features(params: Params) -> Table:
     rows: list[list[str | Text]] = [
         [
             feature.name,
-            *(f"{count:,}" for count in (feature.table, feature.rows, feature.dim)),
+            feature.table_name or f"{feature.table:,}",
+            *(f"{count:,}" for count in (feature.rows, feature.dim)),
             *_stats(feature.batch_size, 2),
             *_stats(feature.bag_size, 2)[:2],
             *(f"{count:,}" for count in (feature.indices, feature.unique_rows)),

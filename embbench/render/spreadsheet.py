@@ -30,7 +30,9 @@ def _inert(value: Any) -> Any:
 
 def report_rows(report: Report) -> list[Row]:
     commit = report.environment.git.commit if report.environment.git else None
-    return [_case_row(case) | {"device": report.environment.device, "commit": commit} for case in report.cases]
+    where = {"device": report.environment.device, "commit": commit}
+    swept = {name: {f"swept_{key}": one.swept[key] for key in one.swept} for name, one in report.workloads.items()}
+    return [_case_row(case) | where | swept[case.workload] for case in report.cases]
 
 
 def _case_row(case: Case) -> Row:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from embbench.errors import UserError, suggestion
 from embbench.runner import worktree
+from embbench.runner.git import checked_out
 from embbench.runner.privacy import scrub
 from embbench.runner.processes import Interpreter
 
@@ -36,6 +37,11 @@ def parse_side(text: str) -> SideSpec:
     elif kind == "git":
         value = worktree.resolve(value)
     return SideSpec(scrub(text), kind, value)
+
+
+def leaves_out_uncommitted_work(side: SideSpec) -> bool:
+    here = checked_out(Path.cwd()) if side.kind == "git" else None
+    return here is not None and here.dirty and here.commit == side.value
 
 
 def _find_python(side: str, path: str) -> str:

@@ -17,6 +17,7 @@ from embbench.workload.spec import Workload
 from embbench.workload.values import label
 
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+_REDRAWN = "The given batch sizes, and their skew over ranks, are replaced by a draw around each feature's mean."
 
 
 def file_workloads(path: Path, changes: Fields) -> list[Workload]:
@@ -73,8 +74,7 @@ def finish(base: Fields, changes: Fields, notes: list[str] | None = None) -> Wor
             raise UserError("--select-features picks features out of a trace, and this workload is not one")
         workload = build(override(base, changes))
         is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
-        redrawn = ["The given batch sizes are replaced by a matrix drawn around each feature's mean."] * is_redrawn
-        return replace(workload, notes=(*(notes or ()), *redrawn))
+        return replace(workload, notes=(*(notes or ()), *[_REDRAWN] * is_redrawn))
     with blaming(base["trace"]):
         workload, notes = trace_workload(base | changes)
     return replace(workload, notes=tuple(notes))

@@ -141,7 +141,8 @@ def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
         per = SETTINGS[name].per or name.removesuffix("_names")
         if per in ("table", "feature") and len(value) > 1:
             fields[name] = _picked(name, value, list(tables) if per == "table" else features)
-    return fields | {"feature_tables": tuple(tables[table] for table in of_feature)}
+    as_in_the_file = {"feature_names": tuple(f"f{feature}" for feature in features)}
+    return as_in_the_file | fields | {"feature_tables": tuple(tables[table] for table in of_feature)}
 
 
 def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, ...]:

@@ -127,7 +127,10 @@ def _wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
     for row in body:
         if len(row.cells) != len((header or body[0]).cells):
             other = header or body[0]
-            raise UserError(f"line {row.line} has {len(row.cells)} cells, but line {other.line} has {len(other.cells)}")
+            raise UserError(
+                f"line {row.line} has {len(row.cells)} cells, but line {other.line} has {len(other.cells)}"
+                + "; if a cell is empty, write 0 for no samples" * (len(row.cells) < len(other.cells))
+            )
     used = [n for n in range(width) if any(row.cell(n) for row in body) or (header and header.cell(n))]
     labels = list(takewhile(lambda column: _is_label_column(header, body, column), used[:-1]))
     if header:  # a name or a remark may also stand behind the sizes, under a title that is no rank's

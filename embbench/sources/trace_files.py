@@ -1,5 +1,6 @@
 """Reads .pt, .pt.gz and .npz files of batches without running anything that is in them."""
 
+import glob
 import gzip
 import hashlib
 import json
@@ -44,6 +45,10 @@ def read_trace(path: Path) -> Trace:
         return _read(path, status.st_mtime_ns, status.st_size)
     except UserError:
         raise
+    except FileNotFoundError as error:
+        parts = sorted(file.name for file in path.parent.glob(f"{glob.escape(path.stem)}.*.npz"))
+        hint = f". A capture has a file for each module and rank: {', '.join(parts[:4])}" * bool(parts)
+        raise UserError(f"cannot read it: {error.strerror}{hint}") from None
     except MemoryError:
         raise UserError("it does not fit in memory") from None
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:

@@ -29,6 +29,7 @@ class FeatureParams:
     bag_size: Stats
     indices: int
     unique_rows: int
+    table_name: str | None = None
 
 
 @dataclass(frozen=True)

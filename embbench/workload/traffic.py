@@ -15,6 +15,7 @@ class Counts:
     """What one batch holds."""
 
     bags: Sequence[int]  # per feature
+    filled_bags: Sequence[int]  # per feature: those that are not empty
     lookups: Sequence[int]  # per feature
     unique_rows: Sequence[int]  # per table
 
@@ -50,7 +51,8 @@ def count_traffic(workload: Workload, counts: Counts, phase: str) -> Traffic:
     gradients = _dot(counts.lookups, dims) * element_bytes(workload.output_dtype)
     state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
     update = inputs + 2 * unique + state
-    totals = (update + gradients, update + min(gradients, output))
+    gradient_rows = counts.lookups if workload.pooling == "none" else counts.filled_bags
+    totals = (update + gradients, update + _dot(gradient_rows, dims) * element_bytes(workload.output_dtype))
     return Traffic(unique, unique, indices, offsets, sample_weights, 0, gradients, unique, state, *totals)
 
 

@@ -113,6 +113,7 @@ def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
         ("ReturnsNan", {}, "is nan"),
         ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
         ("RemembersOutput", {}, "feature 0"),
+        ("CachesByBatch", {}, "earlier call's output"),
         ("ClearsIndices", {}, "changed its inputs"),
         ("SkipsUpdate", {}, "after 3 steps table 0"),
         ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200, "optimizer": "sgd"}, "table 0"),

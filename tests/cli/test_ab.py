@@ -40,6 +40,7 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
     assert (result.code, {case["verdict"] for case in result.json["cases"]}) == (1, {"failed"})
     assert all(case["note"].startswith("head: wrong result") and case["base_us"] for case in result.json["cases"])
     assert (result.json["differences"][0]["what"], result.json["warnings"]) == ("commit", [])
+    assert "git:HEAD lacks your uncommitted" in result.err and "git:HEAD~1 lacks" not in result.err
     assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (" M kernel.py\n?? out/\n", 1)
     assert cli("ab", "git:HEAD", "git:nowhere").is_refusal("git:nowhere", "no such commit")
     assert cli("ab", "git:HEAD", "git:HEAD", "--build=exit 7").is_refusal("--build", "7")

@@ -39,6 +39,11 @@ def test_verdicts_and_exit_codes(compare, head, flags, verdicts, code):
     assert all(one["note"] for one in result.json["cases"] if one["verdict"] in ("inconclusive", "failed", "missing"))
 
 
+def test_too_few_processes_are_named_as_the_cause(compare):
+    (one,) = compare(report(case([100, 130])), "--format=json").json["cases"]
+    assert one["verdict"] == "inconclusive" and "--processes 5" in one["note"]
+
+
 def test_a_case_that_went_missing_fails(compare):
     result = compare(report(case(STEADY), complete=False), base=report(case(STEADY), case(STEADY, "other")))
     assert (result.code, result.out.splitlines()[-1]) == (1, "2 cases: 1 missing, 1 unchanged.")

@@ -40,7 +40,7 @@ def test_a_fault_costs_its_own_case(cli, monkeypatch):
     assert failed["faulty:Aborts/forward"] == "the worker crashed with SIGABRT: heap is corrupt"
     assert "--timeout 4 s" in failed["faulty:Hangs/backward"]
     assert "memory" in failed["faulty:IsKilled/forward"]
-    assert failed["faulty:Raises/forward"] == "RuntimeError: no file ~/kernel.so with (secret)"
+    assert failed["faulty:Raises/forward"].startswith("RuntimeError: no file ~/kernel.so with (secret) (at faulty.py")
     assert failed["faulty:SkipsUpdate/backward"].startswith("wrong result")
     assert all(result.cases[name]["median_us"] is None for name in failed)
     assert result.json["environment"]["switches"] == {"FBGEMM_API_KEY": "(set)", "FBGEMM_NO_JK": "1"}
@@ -51,6 +51,11 @@ def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):
     result = cli("run", *flags, "--format", "json")
     assert (result.code, [case["status"] for case in result.cases.values()]) == (0, ["unsupported"] * 2 + ["ok"] * 2)
     assert cli("run", *flags, "--backend", "fbgemm").is_refusal("nothing can run", "int32")
+
+
+@pytest.mark.parametrize(("name", "cause"), [("HidesItsRows", "read_rows"), ("ForgetsClassmethod", "@classmethod")])
+def test_an_incomplete_backend_is_told_what_it_lacks(cli, name, cause):
+    assert cli("run", *TINY, *QUICK, f"--backend=faulty:{name}", "--phase=backward").is_refusal(cause)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -36,6 +36,13 @@ def test_doctor_on_a_sound_installation(cli):
     assert (result.code, result.out.splitlines()[-1]) == (0, "Nothing to mend.")
 
 
+def test_doctor_finds_the_library_that_torch_could_not_load(cli, tmp_path, monkeypatch):
+    (tmp_path / "fbgemm_gpu.py").write_text("import torch; torch.ops.load_library('/absent/libnvidia-ml.so.1')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    result = cli("doctor", "--format=json")
+    assert (result.code, result.json["problem"]["kind"]) == (1, "CUDA wheel without a driver")
+
+
 @pytest.mark.parametrize(
     "source", ["raise OSError('libtbb.so.12: cannot open shared object file')", "import os; os.abort()"]
 )

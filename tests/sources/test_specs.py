@@ -121,6 +121,8 @@ def test_a_swept_report_is_pivoted_and_is_a_workload_again(cli):
     assert "zipf backend phase dim=4 dim=[8,16]" in " ".join(shown.split())
     first = cli("show", "first.json", "--format=json").json["workloads"]
     assert list(first)[-1] == "custom[zipf=1.2,dim=[8,16]]"
+    header, line, *_ = cli("show", "first.json", "--format=csv").out.splitlines()
+    assert header.endswith(",swept_zipf,swept_dim") and line.endswith(",0,4")
     again = cli("run", "first.json", *QUICK, "--backend=torch", "--phase=forward", "--format=json").json["workloads"]
     assert [one["inputs_sha256"] for one in again.values()] == [one["inputs_sha256"] for one in first.values()]
     assert list(cli("params", "first.json", "--format=json").json["workloads"]) == list(first)

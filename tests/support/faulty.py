@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from embbench import Backend
 from embbench.backends.torch_bag import TorchBag
 
 
@@ -59,6 +60,12 @@ class RemembersOutput(TorchBag):
         return self.first
 
 
+class CachesByBatch(TorchBag):
+    def forward(self, batch):
+        cache = vars(self).setdefault("cache", {})
+        return cache[id(batch)] if id(batch) in cache else cache.setdefault(id(batch), super().forward(batch))
+
+
 class ClearsIndices(TorchBag):
     def forward(self, batch):
         batch.indices.zero_()
@@ -87,6 +94,15 @@ class DecaysEveryRow(TorchBag):
         super().backward(batch, output, gradient)
         for group in self._groups.values():
             group.weights[-1] *= 0.5
+
+
+class HidesItsRows(TorchBag):
+    read_rows = Backend.read_rows
+
+
+class ForgetsClassmethod(TorchBag):
+    def unsupported(self, workload, device, phase):
+        return None
 
 
 class _OnRankOne(TorchBag):

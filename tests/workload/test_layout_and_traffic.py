@@ -42,7 +42,7 @@ def test_bytes_come_from_each_features_own_sizes():
 
 def test_backward_counts_gradients_unique_rows_and_state():
     workload = tiny(batch_sizes=[1, 3], dim=[4, 8], weights_dtype="fp16", weighted=True)
-    found = count_traffic(workload, Counts([1, 3], [2, 15], [2, 10]), "backward")
+    found = count_traffic(workload, Counts([1, 3], [1, 3], [2, 15], [2, 10]), "backward")
     assert found == Traffic(176, 176, 136, 40, 68, 0, 512, 176, 96, total=1204, unique_total=804)
 
 
@@ -66,3 +66,4 @@ def test_padding_adds_offsets_and_output_but_no_lookups():
     assert vbe.record.inputs_sha256 == padded.record.inputs_sha256
     found = [(one.weights, one.offsets, one.output) for one in (x.traffic["forward"] for x in (vbe, padded, unpooled))]
     assert found == [(672, 64, 224), (672, 72, 256), (672, 64, 672)]
+    assert padded.traffic["backward"].unique_total - vbe.traffic["backward"].unique_total == 72 - 64
