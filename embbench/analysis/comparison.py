@@ -13,7 +13,7 @@ from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
 
-_ENOUGH_PROCESSES, _ENOUGH_PAIRS, _MOST_PROCESSES_ADVISED = 5, 12, 200
+_ENOUGH_PROCESSES, _ENOUGH_PAIRS, _MOST_PROCESSES_ADVISED = 5, 10, 200
 
 
 @dataclass(frozen=True)

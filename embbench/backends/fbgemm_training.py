@@ -1,5 +1,6 @@
 """FBGEMM's stock training module, unpatched and with its own defaults."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 
 from embbench.backends.fbgemm_limits import training_limit
+from embbench.backends.prefault import PrefaultedZeros
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
@@ -55,7 +57,8 @@ class FbgemmTraining(Backend):
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
-        self._module = build_module(workload, device)
+        with PrefaultedZeros() if device.type == "cpu" else nullcontext():
+            self._module = build_module(workload, device)
         self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
         for table, weights in enumerate(self._weights):
             tables.fill(table, weights)

@@ -11,7 +11,7 @@ from embbench.report.records import Settings
 @click.argument("head")
 @click.argument("names", metavar="[WORKLOAD]...", nargs=-1)
 @options.workload_options
-@options.measuring_options(Settings(processes=48, time_s=0.15), "Most pairs of fresh processes for each case.")
+@options.measuring_options(Settings(processes=40, time_s=0.15), "Most pairs of fresh processes for each case.")
 @options.option("Measuring", "--build", metavar="COMMAND", help="A shell command to run in each git: side's worktree.")
 @options.judging_options
 @options.format_option(*options.PAGE_FORMATS)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from embbench.cli import options
+from embbench.cli.head_start import started_server
 from embbench.errors import blaming
 from embbench.report.records import Settings
 
@@ -17,6 +18,7 @@ from embbench.report.records import Settings
 @options.option("Output", "--trace", "trace_file", type=options.PATH, help="Save the profiler's trace, for Perfetto.")
 def command(source: str | None, **flags: Any) -> int:
     """Run a workload as VBE and padded, profile it, measure the machine's bandwidth, and say what follows."""
+    server = started_server(flags)
     from embbench.cli.explanation import explain, twin_of
     from embbench.cli.measuring import make_request, measure_and_report
     from embbench.cli.workloads import load_one_workload
@@ -28,5 +30,5 @@ def command(source: str | None, **flags: Any) -> int:
             check_writable(trace_file)
     twin = twin_of(workload)
     return measure_and_report(
-        make_request([workload, twin], flags), flags, partial(explain, workload, twin, trace_file)
+        server, make_request([workload, twin], flags), flags, partial(explain, workload, twin, trace_file)
     )

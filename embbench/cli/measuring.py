@@ -46,20 +46,19 @@ def report_file(output: str | None, label: str) -> ReportFile:
         return ReportFile(new_path(Path(output or DEFAULT_FOLDER), label))
 
 
-def measure_and_report(request: Request, flags: Flags, extend: Extension | None = None) -> int:
+def measure_and_report(server: Server, request: Request, flags: Flags, extend: Extension | None = None) -> int:
     """Plan, measure in rounds, save and print. `extend` may add to the finished report, which is then saved again."""
     with closing(report_file(flags["output"], request.workloads[0].name)) as file:
-        with Server(request.settings.threads, verbose=flags["verbose"]) as server:
-            results = Results(make_plan(server, request))
-            results.check_something_can_run()
-            announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown", "html"))
-            (report,), is_interrupted = collect([results], [file], partial(rounds.run_rounds, server, results))
-            if extend and report.complete:
-                try:
-                    report = extend(server, results, report)
-                    file.save(report)
-                except KeyboardInterrupt:
-                    is_interrupted = True
+        results = Results(make_plan(server, request))
+        results.check_something_can_run()
+        announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown", "html"))
+        (report,), is_interrupted = collect([results], [file], partial(rounds.run_rounds, server, results))
+        if extend and report.complete:
+            try:
+                report = extend(server, results, report)
+                file.save(report)
+            except KeyboardInterrupt:
+                is_interrupted = True
         emit_report(report, flags["output_format"])
         return conclude([report], [file], is_interrupted)
 

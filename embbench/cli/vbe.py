@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from embbench.cli import options
+from embbench.cli.head_start import started_server
 from embbench.errors import UserError, blaming
 from embbench.report.records import Settings
 from embbench.workload import values
@@ -59,6 +60,7 @@ def command(unknown: tuple[str, ...], num_tables: int, bench_iterations: int, **
 
     The iterations are shared among the processes. An alpha of 1 or less is uniform, as it is there.
     """
+    server = started_server(flags)
     from embbench.cli.measuring import make_request, measure_and_report
     from embbench.cli.workloads import load_workloads
 
@@ -68,7 +70,7 @@ def command(unknown: tuple[str, ...], num_tables: int, bench_iterations: int, **
     flags["zipf"] = [alpha if alpha > 1 else 0 for alpha in flags["zipf"]]
     flags["min_samples"] = -(-bench_iterations // flags["processes"])
     flags |= {"name": "vbe", "backends": flags["backends"] or ("fbgemm",)}
-    return measure_and_report(make_request(load_workloads([], flags), flags), flags)
+    return measure_and_report(server, make_request(load_workloads([], flags), flags), flags)
 
 
 def _one_per_table(name: str, text: str | None, tables: int) -> list[float]:

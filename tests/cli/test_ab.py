@@ -68,4 +68,4 @@ def test_bad_sides(cli, arguments, words):
 
 
 def test_looks_are_few_and_fixed():
-    assert [looks_after(pairs) for pairs in (5, 20, 48)] == [[5], [10, 20], [12, 24, 48]]
+    assert [looks_after(pairs) for pairs in (5, 20, 40)] == [[5], [10, 20], [10, 20, 40]]
