@@ -11,6 +11,7 @@ from embbench.units import counted, duration, size
 from embbench.workload.summary import Sharding
 
 _LISTED_RANKS = 16
+_EVEN_SHARE = 0.02
 
 
 def sharding_table(sharding: Sharding) -> Table:
@@ -71,6 +72,8 @@ def _rows(case: Case) -> Iterator[list[str | Text]]:
 def _sentence(case: Case, straggler: Straggler) -> str:
     features = ", ".join(f"{name} {share:.0%}" for name, share in straggler.features.items())
     share = straggler.balance_would_save_us / (case.median_us or 1)
+    if share < _EVEN_SHARE:
+        return f"{case.backend} {case.phase}: no rank stands out. Perfect balance would save {share:.1%} of the step."
     return (
         f"{case.backend} {case.phase}: rank {straggler.rank} is the straggler, in {straggler.slowest_in} of "
         f"{counted(len(case.ranks), 'process', 'processes')} (its bytes: {features or 'none'}). "

@@ -22,8 +22,8 @@ from embbench.runner.workers import Worker
 _BOOTSTRAP = Path(__file__).parents[1] / "measure" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
 # Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the process did before,
-# and the page faults can double a CPU time.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+# and the page faults can triple a CPU time. MALLOC_MMAP_THRESHOLD_ would cover only blocks up to 32 MB.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 def worker_environment(threads: int) -> dict[str, str]:
