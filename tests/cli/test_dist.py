@@ -25,10 +25,8 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
     for case in (result.cases["fbgemm/forward"], result.cases["fbgemm/backward"]):
         assert [len(process) for process in case["ranks"]] == [2, 2] and case["straggler"]["rank"] in (0, 1)
         assert case["median_us"] >= min(rank["exchange_us"] for process in case["ranks"] for rank in process)
-    assert (
-        "Perfect balance would save" in cli("show", "r.json").out
-        and "Time by rank" in cli("show", "r.json", "--format=html").out
-    )
+    assert "Perfect balance would save" in cli("show", "r.json").out
+    assert "Time by rank" in cli("show", "r.json", "--format=html").out
     assert cli("compare", "r.json", "r.json", "--format=json").cases["fbgemm/forward"]["ratio"] == 1
     assert "2 real ranks" in cli("history", ".").out
     assert "Warning" not in result.err and "Traceback" not in result.err
