@@ -170,18 +170,21 @@ def timed_with_peak(*arguments: object) -> str:
     return f"{time.perf_counter() - start:.1f} s, {peak_kb / 1000:.0f} MB"
 
 
+SECTIONS = {one.__name__: one for one in (turnaround, zipf, torch_forward, timer, capture, memory, scaling)}
+
+
 def main(names: list[str]) -> None:
-    torch.set_num_threads(1)
-    for section in (turnaround, zipf, torch_forward, timer, capture, memory, scaling):
-        if section is memory:  # from here on, children stand in for workers; FBGEMM's script above runs as it is
-            os.environ |= worker_environment(threads=1)
-        if not names or section.__name__ in names:
-            with tempfile.TemporaryDirectory() as folder:
-                section(Path(folder))
+    for name in names or SECTIONS:
+        # Turnaround starts both programs as a user would. The rest stand in for workers, with their allocator.
+        environment = os.environ if name == "turnaround" else worker_environment(threads=1)
+        subprocess.run([sys.executable, __file__, "--section", name], env=environment, check=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--as-a-worker"]:
         as_a_worker(*sys.argv[2:])
+    elif sys.argv[1:2] == ["--section"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            SECTIONS[sys.argv[2]](Path(scratch))
     else:
         main(sys.argv[1:])
