@@ -56,7 +56,10 @@ def dist_view(report: Report) -> Iterator[Block]:
         return
     columns = [label_column("backend"), label_column("phase"), Column("rank"), Column("lookup"), Column("exchange")]
     note = "A step is the slowest rank's sum. Backward's lookup is its update. Waiting includes one small all-reduce."
-    yield Table("Time by rank", [*columns, Column("waiting")], [row for case in cases for row in _rows(case)], [note])
+    notes = [note]
+    if report.sharding.world_size > _LISTED_RANKS:
+        notes.append(f"The {_LISTED_RANKS} ranks with the longest lookups; --format json has them all.")
+    yield Table("Time by rank", [*columns, Column("waiting")], [row for case in cases for row in _rows(case)], notes)
     yield from (Text(_sentence(case, case.straggler)) for case in cases if case.straggler)
 
 
