@@ -103,18 +103,19 @@ class TorchBag(Backend):
         self._output_dtype = TORCH_DTYPES[workload.output_dtype]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        matrix, lookups = batch.batch_size_per_feature_per_rank, self._split(batch)
+        matrix, lookups = self._split(batch)
         if self.workload.pooling == "none":  # which has one dim, and so one group
             return self._groups[self._unit].weights.index_select(0, lookups[0].rows).to(self._output_dtype)
         pooled = [self._pool(group, part) for group, part in zip(self._groups.values(), lookups, strict=True)]
         if self.workload.layout == "padded":
-            return self._side_by_side(pooled, matrix[0][0]).to(self._output_dtype)
+            return self._side_by_side(pooled, int(matrix[0, 0])).to(self._output_dtype)
         grouped = pooled[0].view(-1) if len(pooled) == 1 else torch.cat([part.view(-1) for part in pooled])
         return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
 
-    def _split(self, batch: Batch) -> list[_Lookups]:
-        bag_starts = list(accumulate(map(sum, batch.batch_size_per_feature_per_rank), initial=0))
-        return [group.select(batch, bag_starts) for group in self._groups.values()]
+    def _split(self, batch: Batch) -> tuple[Ints, list[_Lookups]]:
+        matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
+        bag_starts = starts_of(matrix.sum(axis=1)).tolist()
+        return matrix, [group.select(batch, bag_starts) for group in self._groups.values()]
 
     def _pool(self, group: _Group, part: _Lookups) -> torch.Tensor:
         mode, weights = self.workload.pooling, None
@@ -129,11 +130,10 @@ class TorchBag(Backend):
         blocks = [block for part in pooled for block in part.split(bags)]
         return torch.cat([blocks[position] for position in np.argsort(self._order).tolist()], dim=1)
 
-    def _reorder(self, flat: torch.Tensor, batch_sizes: list[list[int]], *, to_rank_major: bool) -> torch.Tensor:
+    def _reorder(self, flat: torch.Tensor, matrix: Ints, *, to_rank_major: bool) -> torch.Tensor:
         """Move blocks between the groups' order (group, feature, rank) and the output's (rank, feature)."""
         if self._in_order:
             return flat
-        matrix = np.array(batch_sizes, dtype=np.int64)
         sizes = matrix * (self._dims // self._unit)[:, None]
         grouped = np.empty_like(sizes)
         grouped[self._order] = starts_of(sizes[self._order].ravel())[:-1].reshape(sizes.shape)
@@ -147,14 +147,12 @@ class TorchBag(Backend):
         self._optimizers = [SparseOptimizer(self.workload.optimizer, group.weights) for group in self._groups.values()]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
-        matrix, lookups = batch.batch_size_per_feature_per_rank, self._split(batch)
+        matrix, lookups = self._split(batch)
         gradients = self._by_group(gradient.float(), matrix, lookups)
         for dim, part, per_bag, optimizer in zip(self._groups, lookups, gradients, self._optimizers, strict=True):
             optimizer.step(*self._row_gradients(part, per_bag.view(-1, dim)))
 
-    def _by_group(
-        self, gradient: torch.Tensor, matrix: list[list[int]], lookups: list[_Lookups]
-    ) -> Sequence[torch.Tensor]:
+    def _by_group(self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]) -> Sequence[torch.Tensor]:
         if self.workload.pooling == "none":
             return [gradient]
         if self.workload.layout == "padded":
