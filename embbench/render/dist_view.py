@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from embbench.analysis.stragglers import typical_times
 from embbench.render.blocks import Block, Column, Table, Text, label_column
-from embbench.render.params_view import largest
+from embbench.render.params_view import cut_note, largest
 from embbench.report.records import Case, Report, Straggler
 from embbench.units import counted, duration, size
 from embbench.workload.summary import Sharding
@@ -37,7 +37,7 @@ def sharding_table(sharding: Sharding) -> Table:
             ]
             for shard in shown
         ],
-        notes + [f"The {len(shown)} heaviest ranks; --format json has them all."] * (len(shown) < len(loads)),
+        notes + cut_note(len(shown), len(loads), "heaviest ranks"),
     )
 
 
@@ -56,9 +56,7 @@ def dist_view(report: Report) -> Iterator[Block]:
         return
     columns = [label_column("backend"), label_column("phase"), Column("rank"), Column("lookup"), Column("exchange")]
     note = "A step is the slowest rank's sum. Backward's lookup is its update. Waiting includes one small all-reduce."
-    notes = [note]
-    if report.sharding.world_size > _LISTED_RANKS:
-        notes.append(f"The {_LISTED_RANKS} ranks with the longest lookups; --format json has them all.")
+    notes = [note, *cut_note(_LISTED_RANKS, report.sharding.world_size, "ranks with the longest lookups")]
     yield Table("Time by rank", [*columns, Column("waiting")], [row for case in cases for row in _rows(case)], notes)
     yield from (Text(_sentence(case, case.straggler)) for case in cases if case.straggler)
 

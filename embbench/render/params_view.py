@@ -86,7 +86,7 @@ def _features(params: Params) -> Table:
         ]
         for feature in shown
     ]
-    notes = _cut_note(len(shown), params.features, "features with the most indices")
+    notes = cut_note(len(shown), params.features, "features with the most indices")
     return Table("Per feature", [*columns, Column("indices"), Column("unique rows")], rows, notes)
 
 
@@ -96,9 +96,9 @@ def _ranks(params: Params) -> Table:
         "Batch size per rank",
         [label_column("rank"), *_STATS_COLUMNS],
         [[f"r{rank}", *_stats(params.per_rank[rank].batch_size, 2)] for rank in shown],
-        _cut_note(len(shown), params.ranks, "ranks with the most bags"),
+        cut_note(len(shown), params.ranks, "ranks with the most bags"),
     )
 
 
-def _cut_note(shown: int, count: int, which: str) -> list[str]:
+def cut_note(shown: int, count: int, which: str) -> list[str]:
     return [f"The {shown} {which}, of {count:,}; --format json has them all."] if shown < count else []

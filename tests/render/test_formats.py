@@ -3,11 +3,10 @@ import io
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from embbench.report.records import RankTimes
-from embbench.workload.sharding import count_sharding
+from embbench.sources.plans import plan_sharding
 from tests.support.helpers import tiny
 from tests.support.reports import case, report, saved
 
@@ -45,8 +44,7 @@ def test_colour_switches(cli, stored, monkeypatch, variables, has_codes):
 
 @pytest.mark.parametrize(("ranks", "is_cut"), [(16, False), (17, True)])
 def test_a_cut_list_of_rank_times_says_so(cli, tmp_path, ranks, is_cut):
-    matrix = np.ones((1, ranks), dtype=np.int64)
-    sharding = count_sharding(tiny(batch_sizes=matrix.tolist()), "round-robin", [0], matrix, np.array([ranks]))
+    sharding = plan_sharding(tiny(batch_sizes=[[1] * ranks]), "round-robin")
     timed = case([50], ranks=[[RankTimes(1 + rank, 5, 5) for rank in range(ranks)]])
     shown = cli("show", saved(tmp_path / "r.json", replace(report(timed), sharding=sharding))).out
     assert ("The 16 ranks with the longest lookups" in shown) == is_cut
