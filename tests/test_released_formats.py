@@ -1,11 +1,13 @@
 """Files that released versions wrote. They stay as they are, and every later version must open them whole."""
 
+import inspect
 import json
 from pathlib import Path
 
 import pytest
 
 import embbench
+from embbench.cli.main import cli as commands
 from embbench.cli.workloads import load_workloads
 from embbench.measure.survey import describe
 
@@ -45,3 +47,36 @@ def test_the_public_names():
     for_backends = {"Backend", "Batch", "LEARNING_RATE", "EPSILON", "ADAM_BETAS"}
     assert functions | for_backends | {"UserError", "__version__"} <= set(embbench.__all__)
     assert all(getattr(embbench, name) for name in embbench.__all__)
+
+
+def test_the_released_signatures():
+    def parameters(function):
+        return list(inspect.signature(function).parameters)
+
+    backend = embbench.Backend
+    assert parameters(backend.unsupported) == ["workload", "device", "phase"]
+    assert parameters(backend) == ["workload", "tables", "device"]
+    assert parameters(backend.forward) == ["self", "batch"]
+    assert parameters(backend.backward) == ["self", "batch", "output", "gradient"]
+    assert parameters(backend.read_rows) == ["self", "table", "rows"]
+    assert backend.__abstractmethods__ == {"forward"}
+    assert parameters(embbench.capture)[:5] == ["model", "path", "every", "max_bytes", "statistics_only"]
+    assert parameters(embbench.Batch)[:5] == [
+        "indices",
+        "offsets",
+        "per_sample_weights",
+        "batch_size_per_feature_per_rank",
+        "offset_per_feature",
+    ]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("flags-*.json")), ids=lambda path: path.name)
+def test_released_flags_and_their_choices_remain(path):
+    for name, released in json.loads(path.read_text()).items():
+        choices = {
+            flag: set(getattr(option.type, "choices", ()))
+            for option in commands.get_command(None, name).params
+            for flag in option.opts + option.secondary_opts
+        }
+        assert released.keys() <= choices.keys(), name
+        assert all(set(released[flag]) <= choices[flag] for flag in released), name
