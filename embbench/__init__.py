@@ -27,7 +27,9 @@ __all__ = [
 
 # Loaded on first use, so that importing embbench does not import torch.
 _HOMES = {
-    **dict.fromkeys(["ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"], "embbench.backends.protocol"),
+    **dict.fromkeys(
+        ["ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"], "embbench.backends.protocol"
+    ),
     "batch_size_stats": "embbench.params.stats",
     "capture": "embbench.sources.capture",
     "unpack_batches": "embbench.sources.unpack",

@@ -23,7 +23,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     known = list(known)
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    nearest = [by_lower[name] for name in close] or [name for name in known if word and word in name]
+    nearest = [by_lower[name] for name in close] or [
+        name for name in known if word and word in name
+    ]
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known[:40])}."
 
 

@@ -13,4 +13,6 @@ def check_version(kind: str, version: object) -> None:
     if not str(version).isdecimal() or int(str(version)) < 1:
         raise UserError(f"the {kind} is damaged: its version is {brief(version)}")
     if int(str(version)) > VERSIONS[kind]:
-        raise UserError(f"{kind} version {version} is newer than this embbench reads ({VERSIONS[kind]}); upgrade it")
+        raise UserError(
+            f"{kind} version {version} is newer than this embbench reads ({VERSIONS[kind]}); upgrade it"
+        )

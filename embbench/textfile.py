@@ -19,7 +19,9 @@ def read_text(path: Path, limit_bytes: int) -> str:
     try:
         with path.open("rb") as file:
             known = path.stat().st_size
-            content = b"" if known > limit_bytes else file.read(known or limit_bytes + 1)  # a pipe has no size
+            content = (
+                b"" if known > limit_bytes else file.read(known or limit_bytes + 1)
+            )  # a pipe has no size
     except OSError as error:
         raise UserError(f"cannot read it: {error.strerror}") from None
     if max(known, len(content)) > limit_bytes:

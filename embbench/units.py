@@ -22,7 +22,11 @@ def duration(microseconds: float) -> str:
 
 
 def size(count_bytes: float) -> str:
-    return f"{count_bytes:.0f} B" if count_bytes < 1000 else _scaled(count_bytes, ["B", "kB", "MB", "GB", "TB", "PB"])
+    return (
+        f"{count_bytes:.0f} B"
+        if count_bytes < 1000
+        else _scaled(count_bytes, ["B", "kB", "MB", "GB", "TB", "PB"])
+    )
 
 
 def rate(per_second: float) -> str:

@@ -44,8 +44,17 @@ AB = [
 
 def embbench(*arguments: object, slowdown: float = 1.0) -> str:
     environment = os.environ | {"PLANTED_SLOWDOWN": str(slowdown)}
-    command = [sys.executable, "-m", "embbench", *map(str, arguments), "--device=cpu", "--format=json"]
-    done = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    command = [
+        sys.executable,
+        "-m",
+        "embbench",
+        *map(str, arguments),
+        "--device=cpu",
+        "--format=json",
+    ]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
+    )
     if done.returncode not in (0, 1):
         sys.exit(done.stderr)
     return done.stdout
@@ -54,7 +63,14 @@ def embbench(*arguments: object, slowdown: float = 1.0) -> str:
 def stored_run(folder: Path, slowdown: float, trial: int) -> None:
     path = folder / f"run-{slowdown}-{trial}.json"
     if not path.exists() or not read_report(path).complete:
-        embbench("run", "--backend=planted:Fbgemm", "--backend=planted:Torch", "-o", path, slowdown=slowdown)
+        embbench(
+            "run",
+            "--backend=planted:Fbgemm",
+            "--backend=planted:Torch",
+            "-o",
+            path,
+            slowdown=slowdown,
+        )
 
 
 def ab_trial(folder: Path, trials: AbTrials, trial: int) -> None:
@@ -62,38 +78,64 @@ def ab_trial(folder: Path, trials: AbTrials, trial: int) -> None:
     if outcome.exists():
         return
     python = folder / f"python-{trials.slowdown}"
-    python.write_text(f'#!/bin/sh\nPLANTED_SLOWDOWN={trials.slowdown} exec "{sys.executable}" "$@"\n')
+    python.write_text(
+        f'#!/bin/sh\nPLANTED_SLOWDOWN={trials.slowdown} exec "{sys.executable}" "$@"\n'
+    )
     python.chmod(0o755)
     backend, phase = CASES[trial % len(CASES)]
-    flags = [f"--backend={backend}", f"--phase={phase}", f"--tolerance={trials.tolerance}", "-o", outcome.parent]
+    flags = [
+        f"--backend={backend}",
+        f"--phase={phase}",
+        f"--tolerance={trials.tolerance}",
+        "-o",
+        outcome.parent,
+    ]
     start = time.monotonic()
-    (case,) = json.loads(embbench("ab", f"python:{sys.executable}", f"python:{python}", *flags))["cases"]
+    (case,) = json.loads(embbench("ab", f"python:{sys.executable}", f"python:{python}", *flags))[
+        "cases"
+    ]
     outcome.write_text(json.dumps(case | {"seconds": time.monotonic() - start}))
 
 
 def report_compare(folder: Path) -> None:
     runs = {
-        slowdown: [Side(path.name, [read_report(path)]) for path in folder.glob(f"run-{slowdown}-*.json")]
+        slowdown: [
+            Side(path.name, [read_report(path)]) for path in folder.glob(f"run-{slowdown}-*.json")
+        ]
         for slowdown in RUNS
     }
     for slowdown, heads in runs.items():
         pairs = permutations(heads, 2) if slowdown == 1 else product(runs[1.0], heads)
         judged = [compare(base, head, Tolerances()).cases for base, head in pairs]
         if slowdown == 1:
-            alarms = statistics.mean(any(case.verdict == "slower" for case in cases) for cases in judged)
+            alarms = statistics.mean(
+                any(case.verdict == "slower" for case in cases) for cases in judged
+            )
             naive = statistics.mean(any(case.ratio > 1.05 for case in cases) for cases in judged)
-            print(f"compare, identical, {len(judged)} pairs: false alarms {alarms:.1%} (ratio > 1.05: {naive:.0%})")
+            print(
+                f"compare, identical, {len(judged)} pairs: false alarms {alarms:.1%} (ratio > 1.05: {naive:.0%})"
+            )
         else:
-            caught = [statistics.mean(case.verdict == "slower" for case in one) for one in zip(*judged, strict=True)]
+            caught = [
+                statistics.mean(case.verdict == "slower" for case in one)
+                for one in zip(*judged, strict=True)
+            ]
             each = ", ".join(f"{share:.0%}" for share in caught)
-            print(f"compare, {slowdown}x, {len(judged)} pairs: caught {statistics.mean(caught):.1%} (by case: {each})")
+            print(
+                f"compare, {slowdown}x, {len(judged)} pairs: caught {statistics.mean(caught):.1%} (by case: {each})"
+            )
 
 
 def report_ab(folder: Path) -> None:
     for trials in AB:
-        outcomes = [json.loads((trials.path(folder, n) / "outcome.json").read_text()) for n in range(trials.count)]
+        outcomes = [
+            json.loads((trials.path(folder, n) / "outcome.json").read_text())
+            for n in range(trials.count)
+        ]
         verdicts, seconds = ([one[key] for one in outcomes] for key in ("verdict", "seconds"))
-        counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts)))
+        counts = ", ".join(
+            f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))
+        )
         times = f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s"
         print(f"ab, {trials.slowdown}x at tolerance {trials.tolerance}: {counts}; {times}")
 

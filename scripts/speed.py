@@ -26,16 +26,22 @@ from embbench.backends.fbgemm_training import FbgemmTraining, build_module
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
-from embbench.measure.bench import Bench
-from embbench.measure.cpu import CpuClock
-from embbench.report.messages import Job
+from embbench.launch.fork_server import worker_environment
 from embbench.report.records import PHASES, Settings
-from embbench.runner.processes import worker_environment
+from embbench.worker.bench import Bench
+from embbench.worker.clocks.cpu import CpuClock
+from embbench.worker.messages import Job
 from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
 from embbench.workload.footprint import footprint
 
-FIELDS = {"batch_sizes": ",".join(map(str, BATCH_SIZES)), "rows": ROWS, "dim": DIM, "bag_size": BAG, "zipf": ZIPF}
+FIELDS = {
+    "batch_sizes": ",".join(map(str, BATCH_SIZES)),
+    "rows": ROWS,
+    "dim": DIM,
+    "bag_size": BAG,
+    "zipf": ZIPF,
+}
 WORK = build(parse_fields(FIELDS))
 CPU = torch.device("cpu")
 EMBBENCH = [sys.executable, "-m", "embbench"]
@@ -52,7 +58,9 @@ def in_turns(repeats: int, *rivals: Callable[[], object]) -> list[float]:
 
 
 def execute(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        list(map(str, command)), check=True, capture_output=True, text=True
+    ).stdout
 
 
 def flags(fields: dict[str, object]) -> list[str]:
@@ -61,9 +69,18 @@ def flags(fields: dict[str, object]) -> list[str]:
 
 def turnaround(folder: Path) -> None:
     ours = partial(
-        execute, *EMBBENCH, "run", "--backend=fbgemm", "--device=cpu", *flags(FIELDS), "-o", folder / "r.json"
+        execute,
+        *EMBBENCH,
+        "run",
+        "--backend=fbgemm",
+        "--device=cpu",
+        *flags(FIELDS),
+        "-o",
+        folder / "r.json",
     )
-    mine, theirs = in_turns(5, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py")))
+    mine, theirs = in_turns(
+        5, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py"))
+    )
     print(f"turnaround: embbench {mine:.1f} s, FBGEMM {theirs:.1f} s, ratio {mine / theirs:.2f}")
     print(f"--help: {in_turns(11, partial(execute, *EMBBENCH, '--help'))[0]:.2f} s")
 
@@ -75,22 +92,42 @@ def zipf(_: Path) -> None:
         5,
         partial(draw_batches, workload),
         partial(generate_requests, 1, bags, 1, BAG, ROWS, alpha=ZIPF, use_cpu=True),
-        partial(torch.ops.fbgemm.tbe_generate_indices_from_distribution, torch.tensor([]), 1.0, ZIPF, ROWS, bags * BAG),
+        partial(
+            torch.ops.fbgemm.tbe_generate_indices_from_distribution,
+            torch.tensor([]),
+            1.0,
+            ZIPF,
+            ROWS,
+            bags * BAG,
+        ),
     )
     rates = ", ".join(f"{bags * BAG / seconds / 1e6:.1f}" for seconds in (mine, *theirs))
-    print(f"Zipf M indices/s (embbench, FBGEMM's two): {rates}; {min(theirs) / mine:.1f}x the faster")
+    print(
+        f"Zipf M indices/s (embbench, FBGEMM's two): {rates}; {min(theirs) / mine:.1f}x the faster"
+    )
 
 
 def torch_forward(_: Path) -> None:
     tables, batch = Tables(WORK, CPU), to_device(WORK, draw_batches(WORK)[0], CPU)
-    ours, theirs = (partial(backend(WORK, tables, CPU).forward, batch) for backend in (TorchBag, FbgemmTraining))
+    ours, theirs = (
+        partial(backend(WORK, tables, CPU).forward, batch) for backend in (TorchBag, FbgemmTraining)
+    )
     weights = torch.cat([tables.tensor(table) for table in range(WORK.tables)])
-    rows = batch.indices + (torch.arange(WORK.tables) * ROWS).repeat_interleave(torch.tensor(BATCH_SIZES) * BAG)
+    rows = batch.indices + (torch.arange(WORK.tables) * ROWS).repeat_interleave(
+        torch.tensor(BATCH_SIZES) * BAG
+    )
     bare = partial(
-        torch.nn.functional.embedding_bag, rows, weights, batch.offsets, mode="sum", include_last_offset=True
+        torch.nn.functional.embedding_bag,
+        rows,
+        weights,
+        batch.offsets,
+        mode="sum",
+        include_last_offset=True,
     )
     (mine, floor), (beside, stock) = in_turns(500, ours, bare), in_turns(30, ours, theirs)
-    print(f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, {stock / beside:.1f}x FBGEMM's speed")
+    print(
+        f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, {stock / beside:.1f}x FBGEMM's speed"
+    )
 
 
 def timer(_: Path) -> None:
@@ -100,16 +137,22 @@ def timer(_: Path) -> None:
             pass
 
     clock = CpuClock(cold=False)
-    read, empty = (statistics.median(clock.time(call).elapsed_us for _ in range(300)) for call in (wait, int))
+    read, empty = (
+        statistics.median(clock.time(call).elapsed_us for _ in range(300)) for call in (wait, int)
+    )
     print(f"timer: a 2,000 us wait reads {read:.1f} us, and an empty call {empty:.2f} us")
 
 
 def capture(folder: Path) -> None:
-    workload = build(parse_fields({"batch_sizes": "32,32", "rows": 1000, "dim": 16, "layout": "padded"}))
+    workload = build(
+        parse_fields({"batch_sizes": "32,32", "rows": 1000, "dim": 16, "layout": "padded"})
+    )
     batch, module = to_device(workload, draw_batches(workload)[0], CPU), build_module(workload, CPU)
     plain = module.forward
     with embbench.capture(module, folder / "c.npz", every=10**9):
-        calls = (partial(forward, batch.indices, batch.offsets) for forward in (plain, module.forward))
+        calls = (
+            partial(forward, batch.indices, batch.offsets) for forward in (plain, module.forward)
+        )
         bare, tapped = in_turns(10_000, *calls)
     print(
         f"capture: skipping adds {(tapped - bare) * 1e6:.1f} us, {tapped / bare - 1:.1%} of a {bare * 1e6:.0f} us call"
@@ -117,15 +160,23 @@ def capture(folder: Path) -> None:
 
 
 def resident_mb(key: str) -> float:
-    return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    return (
+        int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    )
 
 
 def as_a_worker(fields: str, seconds: str) -> None:
     """Prints the seconds up to the end of verification, the peak above the imports, and the growth while sampling."""
-    workload, imports, start = build(parse_fields(json.loads(fields))), resident_mb("VmRSS"), time.perf_counter()
+    workload, imports, start = (
+        build(parse_fields(json.loads(fields))),
+        resident_mb("VmRSS"),
+        time.perf_counter(),
+    )
     settings = Settings("cpu", cache="warm", time_s=float(seconds))
     CpuClock.reset_peak_memory = lambda _: None  # so that this peak includes verification
-    bench = Bench(Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", PHASES, settings))
+    bench = Bench(
+        Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", PHASES, settings)
+    )
     for phase in PHASES:
         bench.verify(phase, 0)
     took, before = time.perf_counter() - start, resident_mb("VmRSS")
@@ -134,13 +185,17 @@ def as_a_worker(fields: str, seconds: str) -> None:
 
 
 def worker_costs(fields: dict[str, object], seconds: float = 0) -> list[float]:
-    return json.loads(execute(sys.executable, __file__, "--as-a-worker", json.dumps(fields), seconds))
+    return json.loads(
+        execute(sys.executable, __file__, "--as-a-worker", json.dumps(fields), seconds)
+    )
 
 
 def memory(_: Path) -> None:
     need, (_, peak, growth) = footprint(WORK), worker_costs(FIELDS, seconds=20)
     held = (need.table_bytes + need.state_bytes + need.batch_bytes) / 1e6
-    print(f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 s of sampling")
+    print(
+        f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 s of sampling"
+    )
 
 
 def scaling(folder: Path) -> None:
@@ -149,7 +204,15 @@ def scaling(folder: Path) -> None:
     for name in ("features", "ranks", "batch_size", "rows"):
         more_took, more_peak, _ = worker_costs(base | {name: 10 * base[name]})
         print(f"10x {name}: time {more_took / took:.1f}x, memory {more_peak / peak:.1f}x")
-    tiny = ["run", "--features=2", "--rows=100", "--backend=torch", "--processes=2", "--time=0", "--device=cpu"]
+    tiny = [
+        "run",
+        "--features=2",
+        "--rows=100",
+        "--backend=torch",
+        "--processes=2",
+        "--time=0",
+        "--device=cpu",
+    ]
     for count in (10, 100):
         sweep = f"--sweep=seed={','.join(map(str, range(count // 2)))}"
         print(f"{count} cases: {timed_with_peak(*tiny, sweep, '-o', folder / f'{count}.json')}")
@@ -157,20 +220,28 @@ def scaling(folder: Path) -> None:
     for count in (100, 1000):
         (history := folder / f"history-{count}").mkdir()
         for number in range(count):
-            report["environment"]["git"] = {"commit": f"{number:040x}", "dirty": False, "depth": number}
+            report["environment"]["git"] = {
+                "commit": f"{number:040x}",
+                "dirty": False,
+                "depth": number,
+            }
             (history / f"{number}.json").write_text(json.dumps(report))
         print(f"history of {count} reports of 10 cases: {timed_with_peak('history', history)}")
 
 
 def timed_with_peak(*arguments: object) -> str:
-    report_peak = "import re; print(re.findall(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[0])"
+    report_peak = (
+        "import re; print(re.findall(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[0])"
+    )
     script = f"import sys; from embbench.cli.main import invoke; assert invoke(sys.argv[1:]) == 0; {report_peak}"
     start = time.perf_counter()
     peak_kb = int(execute(sys.executable, "-c", script, *arguments).split()[-1])
     return f"{time.perf_counter() - start:.1f} s, {peak_kb / 1000:.0f} MB"
 
 
-SECTIONS = {one.__name__: one for one in (turnaround, zipf, torch_forward, timer, capture, memory, scaling)}
+SECTIONS = {
+    one.__name__: one for one in (turnaround, zipf, torch_forward, timer, capture, memory, scaling)
+}
 
 
 def main(names: list[str]) -> None:

@@ -9,7 +9,12 @@ from embbench.cli.main import invoke
 from tests.support.helpers import Outcome
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -22,7 +27,11 @@ def plain_environment(monkeypatch):
     for name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     # Workers find the tests' own backends, and `python -m embbench` finds this checkout.
-    paths = [str(Path(__file__).parent / "support"), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    paths = [
+        str(Path(__file__).parent / "support"),
+        str(Path(__file__).parents[1]),
+        os.environ.get("PYTHONPATH"),
+    ]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
 
 

@@ -21,12 +21,16 @@ def run_command(cli, folder, line):
     arguments = words[1 : words.index(">")] if ">" in words else words[1:]
     if arguments[0] in MEASURING:
         arguments += ["--processes=1", "--time=0.001"]
-    result = finish(start(folder, *EMBBENCH, *arguments)) if arguments[0] == "dist" else cli(*arguments)
+    result = (
+        finish(start(folder, *EMBBENCH, *arguments)) if arguments[0] == "dist" else cli(*arguments)
+    )
     assert result.code == 0 and result.out, f"{line}\n{result.err}"
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "\nscripts/embbench " in page.read_text()], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if "\nscripts/embbench " in page.read_text()],
+    ids=lambda p: p.name,
 )
 def test_the_commands_run(cli, tmp_path, page):
     git("init", "-q", "--initial-branch=main")

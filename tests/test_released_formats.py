@@ -8,12 +8,15 @@ import pytest
 
 import embbench
 from embbench.cli.main import cli as commands
-from embbench.cli.workloads import load_workloads
-from embbench.measure.survey import describe
+from embbench.sources.load import load_workloads
+from embbench.worker.survey import describe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REPORTS = sorted(
-    [*FIXTURES.glob("report-*.json"), *(Path(__file__).parents[1] / "results" / "examples").glob("*.json")]
+    [
+        *FIXTURES.glob("report-*.json"),
+        *(Path(__file__).parents[1] / "results" / "examples").glob("*.json"),
+    ]
 )
 
 
@@ -31,11 +34,15 @@ def test_reports_open_whole_and_reproduce_their_inputs(cli, path):
     assert holds(cli("show", path, "--format=json").json, stored)
     assert cli("show", path).code == cli("compare", path, path).code == 0
     for workload in load_workloads([str(path)], {}):
-        assert describe(workload).record.inputs_sha256 == stored["workloads"][workload.name]["inputs_sha256"]
+        assert (
+            describe(workload).record.inputs_sha256
+            == stored["workloads"][workload.name]["inputs_sha256"]
+        )
 
 
 @pytest.mark.parametrize(
-    ("name", "digest"), [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")]
+    ("name", "digest"),
+    [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")],
 )
 def test_specs_and_captures_give_the_same_inputs(name, digest):
     (workload,) = load_workloads([str(FIXTURES / name)], {})
@@ -60,7 +67,13 @@ def test_the_released_signatures():
     assert parameters(backend.backward) == ["self", "batch", "output", "gradient"]
     assert parameters(backend.read_rows) == ["self", "table", "rows"]
     assert backend.__abstractmethods__ == {"forward"}
-    assert parameters(embbench.capture)[:5] == ["model", "path", "every", "max_bytes", "statistics_only"]
+    assert parameters(embbench.capture)[:5] == [
+        "model",
+        "path",
+        "every",
+        "max_bytes",
+        "statistics_only",
+    ]
     assert parameters(embbench.Batch)[:5] == [
         "indices",
         "offsets",

@@ -46,7 +46,9 @@ class Side:
     reports: Sequence[Report]
 
 
-def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: bool = False) -> Comparison:
+def compare(
+    base: Side, head: Side, tolerances: Tolerances, *, allow_different: bool = False
+) -> Comparison:
     base, head = (Side(side.label, without_copies(side.reports)) for side in (base, head))
     found = check_comparable(base, head, allow_different=allow_different)
     looks = _paired_looks(base, head)
@@ -62,7 +64,9 @@ def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: 
     tolerances.check_all_match(list(ids.values()))
     error_rate = ERROR_RATE / max(1, len(common)) / (looks or 1)
     cases = [
-        compare_case(before.get(key, []), after.get(key, []), tolerances.of(case_id), error_rate, bool(looks))
+        compare_case(
+            before.get(key, []), after.get(key, []), tolerances.of(case_id), error_rate, bool(looks)
+        )
         for key, case_id in ids.items()
     ]
     cases = [_with_context(case, base, head) for case in cases]
@@ -72,7 +76,11 @@ def compare(base: Side, head: Side, tolerances: Tolerances, *, allow_different: 
 
 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
-    unused = [s.label for s in (base, head) if (pairing := s.reports[0].pairing) and pairing.checkout_unused]
+    unused = [
+        s.label
+        for s in (base, head)
+        if (pairing := s.reports[0].pairing) and pairing.checkout_unused
+    ]
     if unused and case.verdict in ("slower", "faster", "unchanged", "inconclusive"):
         note = (
             f"nothing was imported from the worktree of {unused[0]}, so that commit was not measured; "
@@ -87,7 +95,12 @@ def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseCompariso
 
 
 def _declined(side: Side) -> dict[str, str | None]:
-    return {case.id: case.reason for one in side.reports for case in one.cases if case.status == "unsupported"}
+    return {
+        case.id: case.reason
+        for one in side.reports
+        for case in one.cases
+        if case.status == "unsupported"
+    }
 
 
 def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[Difference]:
@@ -96,7 +109,10 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
         pairs = {
             (id(known), id(report)): (known, report)
             for report in other.reports
-            for known in (one.reports[0], *(first_with[name] for name in report.workloads if name in first_with))
+            for known in (
+                one.reports[0],
+                *(first_with[name] for name in report.workloads if name in first_with),
+            )
         }
         return list(dict.fromkeys(found for pair in pairs.values() for found in differences(*pair)))
 
@@ -104,15 +120,24 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
         found = between(one, other)
         blocking = [str(difference) for difference in found if difference.blocks]
         if blocking and not allow_different:
-            who = f"the reports in {one.label}" if one is other else f"{one.label} and {other.label}"
-            raise UserError(f"{who} are not comparable ({'; '.join(blocking)}). --allow-different judges them anyway")
+            who = (
+                f"the reports in {one.label}" if one is other else f"{one.label} and {other.label}"
+            )
+            raise UserError(
+                f"{who} are not comparable ({'; '.join(blocking)}). --allow-different judges them anyway"
+            )
     return found
 
 
 def _paired_looks(base: Side, head: Side) -> int | None:
     """If the two are the sides of one `ab`, the looks that it allowed itself."""
     one, other = base.reports[0].pairing, head.reports[0].pairing
-    if len(base.reports) == len(head.reports) == 1 and one and other and one.session == other.session:
+    if (
+        len(base.reports) == len(head.reports) == 1
+        and one
+        and other
+        and one.session == other.session
+    ):
         return one.looks if one.side != other.side else None
     return None
 
@@ -126,15 +151,25 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
 
 
 def _warnings(side: Side, judged: set[str]) -> list[str]:
-    stored = dict.fromkeys(warning for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE)
+    stored = dict.fromkeys(
+        warning for one in side.reports for warning in one.warnings if warning != CPU_VBE_NOTE
+    )
     warnings = [f"{side.label}: {warning}" for warning in stored]
-    unjudged = {reason: case_id for case_id, reason in _declined(side).items() if case_id not in judged}
+    unjudged = {
+        reason: case_id for case_id, reason in _declined(side).items() if case_id not in judged
+    }
     warnings += [
-        f"{side.label} could not run {case_id}, which is not judged: {why}" for why, case_id in unjudged.items()
+        f"{side.label} could not run {case_id}, which is not judged: {why}"
+        for why, case_id in unjudged.items()
     ]
     if not all(report.complete for report in side.reports):
-        warnings.append(f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes.")
-    if len(commits := {one.environment.git.commit for one in side.reports if one.environment.git}) > 1:
+        warnings.append(
+            f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes."
+        )
+    if (
+        len(commits := {one.environment.git.commit for one in side.reports if one.environment.git})
+        > 1
+    ):
         warnings.append(f"{side.label} pools reports from {len(commits)} different commits.")
     return warnings
 
@@ -155,7 +190,9 @@ def compare_case(
         note = failures[0] if failures else "head did not measure it" if base else None
         return CaseComparison(case_id, verdict, None, None, None, *times, note=note)
     if any(case.simulated for case in (*base, *head)):
-        return CaseComparison(case_id, "inconclusive", note="an interpreter's times are meaningless; run it on a GPU")
+        return CaseComparison(
+            case_id, "inconclusive", note="an interpreter's times are meaningless; run it on a GPU"
+        )
     estimate = (
         paired(base[0], head[0], error_rate)
         if is_paired
@@ -163,7 +200,9 @@ def compare_case(
     )
     verdict = judge(estimate, tolerance)
     note = _what_would_settle(estimate, tolerance, is_paired) if verdict == "inconclusive" else None
-    return CaseComparison(case_id, verdict, estimate.ratio, estimate.low, estimate.high, *times, tolerance, note)
+    return CaseComparison(
+        case_id, verdict, estimate.ratio, estimate.low, estimate.high, *times, tolerance, note
+    )
 
 
 def _pooled_us(cases: Sequence[Case]) -> float | None:
@@ -173,17 +212,23 @@ def _pooled_us(cases: Sequence[Case]) -> float | None:
 
 def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
     if estimate.low is None:
-        return "one process shows nothing of the noise; measure both sides with --processes 5 or more"
+        return (
+            "one process shows nothing of the noise; measure both sides with --processes 5 or more"
+        )
     if estimate.processes < (enough := _ENOUGH_PAIRS if is_paired else _ENOUGH_PROCESSES):
         return f"{estimate.processes} processes show little of the noise; use --processes {enough} or more"
     in_turns = "" if is_paired else ", or `embbench ab`"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if estimate.machine_shift and abs(math.log(estimate.machine_shift)) >= gap:
         return f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` cancels that"
-    times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf  # with room for the estimate to move
+    times = (
+        1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
+    )  # with room for the estimate to move
     if times * estimate.processes > _MOST_PROCESSES_ADVISED:
         return f"too near the tolerance for this much noise; use another --tolerance or a quieter machine{in_turns}"
     if is_paired:
-        return f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
+        return (
+            f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
+        )
     # More processes in one run would share that run's luck.
     return f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, should settle it{in_turns}"

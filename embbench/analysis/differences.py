@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from embbench.report.records import Report, WorkloadRecord
-from embbench.workload.spec import SETTINGS, Workload
+from embbench.workload.spec import FIELDS, Workload
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,24 @@ def machine(report: Report) -> dict[str, str]:
     """All that must be equal for two times to be comparable. A host's memory size does not have to be."""
     environment, hardware = report.environment, report.environment.hardware
     return {
-        "device": f"{hardware.gpu.name}, {hardware.gpu.multiprocessors} SMs" if hardware.gpu else "cpu",
+        "device": f"{hardware.gpu.name}, {hardware.gpu.multiprocessors} SMs"
+        if hardware.gpu
+        else "cpu",
         "processor": f"{hardware.cpu} ({hardware.architecture}, {hardware.cores:g} cores)",
         "threads": str(environment.threads),
         "cache mode": environment.cache,
-        "launch": f"{report.sharding.world_size} real ranks" if report.sharding else "not distributed",
+        "launch": f"{report.sharding.world_size} real ranks"
+        if report.sharding
+        else "not distributed",
     }
 
 
 def work(record: WorkloadRecord) -> dict[str, str]:
     """All that must be equal for two cases to be the same work."""
-    kernel = [name for name, setting in SETTINGS.items() if setting.group == "kernel"]
-    return {"inputs": record.inputs_sha256[:16]} | {n: str(record.spec.get(n, getattr(Workload, n))) for n in kernel}
+    kernel = [name for name, info in FIELDS.items() if info.group == "kernel"]
+    return {"inputs": record.inputs_sha256[:16]} | {
+        n: str(record.spec.get(n, getattr(Workload, n))) for n in kernel
+    }
 
 
 def _software(report: Report) -> dict[str, str]:
@@ -53,11 +59,15 @@ def _software(report: Report) -> dict[str, str]:
 def differences(base: Report, head: Report) -> Iterator[Difference]:
     yield from _differing(machine(base), machine(head), blocks=True)
     for name in sorted(base.workloads.keys() & head.workloads.keys()):
-        yield from _differing(work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} ")
+        yield from _differing(
+            work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} "
+        )
     yield from _differing(_software(base), _software(head), blocks=False)
 
 
-def _differing(base: dict[str, str], head: dict[str, str], *, blocks: bool, prefix: str = "") -> Iterator[Difference]:
+def _differing(
+    base: dict[str, str], head: dict[str, str], *, blocks: bool, prefix: str = ""
+) -> Iterator[Difference]:
     for name in base | head:
         if base.get(name) != head.get(name):
             yield Difference(prefix + name, base.get(name, "none"), head.get(name, "none"), blocks)

@@ -49,7 +49,9 @@ class Run:
 
     def level(self) -> float:
         """The log time, less the machine's assumed part in it."""
-        return float(np.mean(self.times if self.probes is None else self.times - _SENSITIVITY * self.probes))
+        return float(
+            np.mean(self.times if self.probes is None else self.times - _SENSITIVITY * self.probes)
+        )
 
 
 def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Estimate:
@@ -64,14 +66,21 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     if (fewest := min(len(side.times) for side in sides)) < 2:
         return Estimate(math.exp(change))
     slope, slope_variance = _sensitivity(sides)
-    luck = min(_RUN_LUCK, _RUN_LUCK_PER_NOISE * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)))
+    luck = min(
+        _RUN_LUCK,
+        _RUN_LUCK_PER_NOISE * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)),
+    )
     variances = [side.variance_of_mean(slope, luck) for side in sides]
-    spread = sum(variance**2 / (len(side.times) - 1) for variance, side in zip(variances, sides, strict=True))
+    spread = sum(
+        variance**2 / (len(side.times) - 1) for variance, side in zip(variances, sides, strict=True)
+    )
     quantile = stdtrit(sum(variances) ** 2 / spread if spread else math.inf, 1 - error_rate / 2)
     noise = float(quantile) * math.sqrt(sum(variances) + shift**2 * slope_variance)
     centre = change - slope * shift
     low, high = min(centre - noise, change), max(centre + noise, change)
-    return Estimate(_exp(change), _exp(low), _exp(high), fewest, noise, math.exp(shift) if has_probes else None)
+    return Estimate(
+        _exp(change), _exp(low), _exp(high), fewest, noise, math.exp(shift) if has_probes else None
+    )
 
 
 class _Sample:
@@ -121,7 +130,9 @@ def paired(base: Case, head: Case, error_rate: float) -> Estimate:
     if count < 2:
         return Estimate(math.exp(centre))
     squares = float(np.clip(ratios, kept[0], kept[-1]).var()) * count
-    noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * math.sqrt(squares / len(kept) / (len(kept) - 1))
+    noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * math.sqrt(
+        squares / len(kept) / (len(kept) - 1)
+    )
     return Estimate(_exp(centre), _exp(centre - noise), _exp(centre + noise), count, noise)
 
 

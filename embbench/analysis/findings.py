@@ -23,7 +23,9 @@ _ADVICE = {
 def padding_costs(report: Report, vbe: str, padded: str) -> list[PaddingCost]:
     timed = {(c.workload, c.backend, c.phase): c for c in report.cases if c.is_timed}
     pairs = [
-        (case, timed[padded, *key[1:]]) for key, case in timed.items() if key[0] == vbe and (padded, *key[1:]) in timed
+        (case, timed[padded, *key[1:]])
+        for key, case in timed.items()
+        if key[0] == vbe and (padded, *key[1:]) in timed
     ]
     return [_padding_cost(one, other, ERROR_RATE / len(pairs)) for one, other in pairs]
 
@@ -51,7 +53,9 @@ def _output_bytes(case: Case) -> int:
 
 
 def findings(report: Report, explanation: Explanation) -> list[str]:
-    cases = [case for case in report.cases if case.workload == explanation.workload and case.is_timed]
+    cases = [
+        case for case in report.cases if case.workload == explanation.workload and case.is_timed
+    ]
     found = [
         line
         for case in cases
@@ -60,15 +64,24 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
     ]
     forward = [case for case in cases if case.phase == "forward"]
     if report.limits and forward:
-        found += distance_from_limit(max(forward, key=lambda case: case.gb_per_s or 0), report.limits)
-    found += [line for cost in explanation.padding if cost.phase == "forward" for line in what_vbe_buys(cost)]
+        found += distance_from_limit(
+            max(forward, key=lambda case: case.gb_per_s or 0), report.limits
+        )
+    found += [
+        line
+        for cost in explanation.padding
+        if cost.phase == "forward"
+        for line in what_vbe_buys(cost)
+    ]
     return [*found, *uneven_load(explanation.loads)]
 
 
 def dominant_part(case: Case, profile: Profile) -> Iterator[str]:
     part, share = max(profile.parts.items(), key=lambda item: item[1])
     if part in _ADVICE and share >= _DOMINANT_SHARE:
-        culprit = next((one.name for one in profile.kernels or profile.operators if one.part == part), None)
+        culprit = next(
+            (one.name for one in profile.kernels or profile.operators if one.part == part), None
+        )
         chiefly = f", chiefly {culprit}" if culprit and part != "host overhead" else ""
         yield f"{case.backend} {case.phase} is {share:.0%} {part}{chiefly}; {_ADVICE[part]}."
 

@@ -53,31 +53,43 @@ class History:
     warnings: list[str]
 
 
-def trace_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
+def build_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
     """A series never mixes machines or inputs. Reports of one clean commit are pooled."""
     found: dict[tuple[str, ...], list[_Found]] = defaultdict(list)
     for report in sorted(without_copies(reports), key=lambda report: report.created):
         where = _machine_label(report)
         for case in report.cases:
             if case.status != "unsupported" and not case.simulated:
-                found[where, case.id, *work(report.workloads[case.workload]).values()].append((report, case))
+                found[where, case.id, *work(report.workloads[case.workload]).values()].append(
+                    (report, case)
+                )
     grouped = {key: _by_commit(cases) for key, cases in found.items()}
     if grouped:
         tolerances.check_all_match(list(dict.fromkeys(key[1] for key in grouped)))
     # Every boundary between two commits is a place where a step could be claimed, by either of two tests.
     error_rate = ERROR_RATE / max(1, sum(2 * (len(points) - 1) for points in grouped.values()))
-    series = [_series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()]
+    series = [
+        _series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()
+    ]
     incomplete = sum(not report.complete for report in reports)
-    return History(len(reports), series, [f"{incomplete:,} of the reports are incomplete."] * bool(incomplete))
+    return History(
+        len(reports), series, [f"{incomplete:,} of the reports are incomplete."] * bool(incomplete)
+    )
 
 
 def _machine_label(report: Report) -> str:
     """With what else makes two reports of one commit unlike: a sharding plan, or being a side of an `ab`."""
     plan = f", plan {report.sharding.plan}" if report.sharding else ""
-    side = report.pairing.label if report.pairing and report.pairing.label.startswith("python:") else ""
+    side = (
+        report.pairing.label
+        if report.pairing and report.pairing.label.startswith("python:")
+        else ""
+    )
     turns = f", in turns {side}".rstrip() if report.pairing else ""
     return (
-        "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(machine(report))
+        "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(
+            machine(report)
+        )
         + plan
         + turns
     )
@@ -89,7 +101,11 @@ def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
 
     def position(one: _Found) -> tuple[bool, int | None, int, bool]:
         git = one[0].environment.git
-        return (False, git.depth if has_depth else 0, git.committed_at, git.dirty) if git else (True, 0, 0, False)
+        return (
+            (False, git.depth if has_depth else 0, git.committed_at, git.dirty)
+            if git
+            else (True, 0, 0, False)
+        )
 
     points = defaultdict(list)
     for report, case in sorted(found, key=position):
@@ -98,13 +114,22 @@ def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
     return list(points.values())
 
 
-def _series(key: tuple[str, ...], found: list[list[_Found]], tolerance: float, error_rate: float) -> Series:
+def _series(
+    key: tuple[str, ...], found: list[list[_Found]], tolerance: float, error_rate: float
+) -> Series:
     runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in found]
     points = [_point(pooled[0][0], measured) for pooled, measured in zip(found, runs, strict=True)]
     timed = [number for number, measured in enumerate(runs) if measured]
     splits = dict(_steps([runs[number] for number in timed], tolerance, error_rate))
     steps = [
-        Step(timed[split], points[timed[split]].commit, judge(change, tolerance), change.ratio, change.low, change.high)
+        Step(
+            timed[split],
+            points[timed[split]].commit,
+            judge(change, tolerance),
+            change.ratio,
+            change.low,
+            change.high,
+        )
         for split, change in sorted(splits.items())
     ]
     return Series(key[1], key[0], key[2], points, steps)
@@ -113,10 +138,18 @@ def _series(key: tuple[str, ...], found: list[list[_Found]], tolerance: float, e
 def _point(report: Report, runs: Sequence[Run]) -> Point:
     git, medians = report.environment.git, [time for run in runs for time in run.medians_us]
     median_us = median(medians) if medians else None
-    return Point(git.commit if git else None, bool(git and git.dirty), report.created, median_us, len(medians))
+    return Point(
+        git.commit if git else None,
+        bool(git and git.dirty),
+        report.created,
+        median_us,
+        len(medians),
+    )
 
 
-def _steps(points: list[list[Run]], tolerance: float, error_rate: float) -> Iterator[tuple[int, Estimate]]:
+def _steps(
+    points: list[list[Run]], tolerance: float, error_rate: float
+) -> Iterator[tuple[int, Estimate]]:
     """Split where a step is likeliest, keep the split if `compare` would call it one, and go on in both halves."""
     levels = np.array([np.mean([run.level() for run in runs]) for runs in points])
     segments = [(0, len(points))]
@@ -124,7 +157,10 @@ def _steps(points: list[list[Run]], tolerance: float, error_rate: float) -> Iter
         start, stop = segments.pop()
         for split, window in _candidates(levels[start:stop]):
             split += start
-            before, after = points[max(start, split - window) : split], points[split : min(stop, split + window)]
+            before, after = (
+                points[max(start, split - window) : split],
+                points[split : min(stop, split + window)],
+            )
             estimate = unpaired(list(chain(*before)), list(chain(*after)), error_rate)
             if judge(estimate, tolerance) in ("slower", "faster"):
                 yield split, estimate
@@ -139,5 +175,7 @@ def _candidates(levels: np.ndarray) -> Iterator[tuple[int, int]]:
     totals, splits = np.concatenate([[0], np.cumsum(levels)]), np.arange(1, len(levels))
     for window in (_WINDOW, 1):
         before, after = np.minimum(splits, window), np.minimum(len(levels) - splits, window)
-        change = (totals[splits + after] - totals[splits]) / after - (totals[splits] - totals[splits - before]) / before
+        change = (totals[splits + after] - totals[splits]) / after - (
+            totals[splits] - totals[splits - before]
+        ) / before
         yield int(splits[np.argmax(np.abs(change) / np.sqrt(1 / before + 1 / after))]), window

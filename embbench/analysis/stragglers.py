@@ -22,5 +22,12 @@ def find_straggler(case: Case, sharding: Sharding) -> Straggler:
     """Perfect balance gives every rank the mean lookup time, and leaves the exchange as it is."""
     lookups = [times.lookup_us for times in typical_times(case)]
     rank = lookups.index(max(lookups))
-    slowest_in = sum(process[rank].lookup_us == max(one.lookup_us for one in process) for process in case.ranks)
-    return Straggler(rank, slowest_in, sharding.ranks[rank].heaviest_features, round(max(lookups) - mean(lookups), 3))
+    slowest_in = sum(
+        process[rank].lookup_us == max(one.lookup_us for one in process) for process in case.ranks
+    )
+    return Straggler(
+        rank,
+        slowest_in,
+        sharding.ranks[rank].heaviest_features,
+        round(max(lookups) - mean(lookups), 3),
+    )

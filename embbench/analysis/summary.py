@@ -10,7 +10,9 @@ from statistics import median
 from embbench.analysis.stragglers import find_straggler
 from embbench.report.records import Case, GpuActivity, Interval, Report
 
-CPU_VBE_NOTE = "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU."
+CPU_VBE_NOTE = (
+    "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU."
+)
 _CONFIDENCE = 0.95
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
@@ -21,19 +23,27 @@ def summarise(report: Report) -> Report:
     cases = [summarise_case(case) if case.status == "ok" else case for case in report.cases]
     if report.sharding:
         cases = [
-            replace(case, straggler=find_straggler(case, report.sharding)) if case.ranks else case for case in cases
+            replace(case, straggler=find_straggler(case, report.sharding)) if case.ranks else case
+            for case in cases
         ]
     vbe = {name for name, record in report.workloads.items() if record.spec.get("layout") == "vbe"}
     is_misleading = report.environment.device == "cpu" and any(
         case.backend == "fbgemm" and case.status == "ok" and case.workload in vbe for case in cases
     )
-    return replace(report, cases=cases, warnings=list(dict.fromkeys(report.warnings + [CPU_VBE_NOTE] * is_misleading)))
+    return replace(
+        report,
+        cases=cases,
+        warnings=list(dict.fromkeys(report.warnings + [CPU_VBE_NOTE] * is_misleading)),
+    )
 
 
 def without_copies(reports: Sequence[Report]) -> list[Report]:
     """A copy of a report is not more evidence."""
     return list(
-        {(one.created, one.environment.git, *(case.median_us for case in one.cases)): one for one in reports}.values()
+        {
+            (one.created, one.environment.git, *(case.median_us for case in one.cases)): one
+            for one in reports
+        }.values()
     )
 
 
@@ -54,7 +64,9 @@ def summarise_case(case: Case) -> Case:
         gb_per_s=case.bytes.total / median_us / 1000 if case.bytes else None,
         unique_gb_per_s=case.bytes.unique_total / median_us / 1000 if case.bytes else None,
     )
-    return replace(case, warnings=list(dict.fromkeys([*case.warnings, *_warnings(case, median_us)])))
+    return replace(
+        case, warnings=list(dict.fromkeys([*case.warnings, *_warnings(case, median_us)]))
+    )
 
 
 def median_interval(medians: Sequence[float]) -> Interval | None:
@@ -65,13 +77,19 @@ def median_interval(medians: Sequence[float]) -> Interval | None:
     ordered, count = sorted(medians), len(medians)
     if count < 2:
         return None
-    trimmed, ways, outside = 0, 1, 1  # `outside` of the 2^count outcomes put the median below the interval
+    trimmed, ways, outside = (
+        0,
+        1,
+        1,
+    )  # `outside` of the 2^count outcomes put the median below the interval
     while True:
         ways = ways * (count - trimmed) // (trimmed + 1)
         if 1 - 2 * (outside + ways) / 2**count < _CONFIDENCE:
             break
         trimmed, outside = trimmed + 1, outside + ways
-    return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), 1 - 2 * outside / 2**count)
+    return Interval(
+        round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), 1 - 2 * outside / 2**count
+    )
 
 
 def _warnings(case: Case, median_us: float) -> Iterator[str]:
@@ -91,7 +109,11 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
 
 def _drift(processes: Sequence[Sequence[float]]) -> float | None:
     """The last third of the samples over the first, where that is large and every process agrees on its direction."""
-    ratios = [median(one[-(len(one) // 3) :]) / median(one[: len(one) // 3]) for one in processes if len(one) >= 9]
+    ratios = [
+        median(one[-(len(one) // 3) :]) / median(one[: len(one) // 3])
+        for one in processes
+        if len(one) >= 9
+    ]
     if not ratios or min(ratios) <= 1 <= max(ratios):
         return None
     return None if 1 / _DRIFT < median(ratios) < _DRIFT else median(ratios)
@@ -101,6 +123,8 @@ def _throttling(processes: Sequence[GpuActivity]) -> Iterator[str]:
     if processes and not any(process.clock_mhz for process in processes):
         yield "NVML did not answer, so the GPU's clock and throttling were not watched"
     if throttled := sum(len(process.throttled_samples) for process in processes):
-        reasons = ", ".join(sorted({reason for process in processes for reason in process.throttle_reasons}))
+        reasons = ", ".join(
+            sorted({reason for process in processes for reason in process.throttle_reasons})
+        )
         total = sum(len(process.host_us) for process in processes)
         yield f"the GPU was throttled ({reasons}) in {throttled:,} of {total:,} samples; they are kept"

@@ -35,12 +35,17 @@ class Tolerances:
 
     def of(self, case_id: str) -> float:
         """The last matching pattern wins."""
-        return next((value for pattern, value in self.by_pattern[::-1] if _matches(pattern, case_id)), self.default)
+        return next(
+            (value for pattern, value in self.by_pattern[::-1] if _matches(pattern, case_id)),
+            self.default,
+        )
 
     def check_all_match(self, case_ids: Sequence[str]) -> None:
         for pattern, _ in self.by_pattern:
             if not any(_matches(pattern, case_id) for case_id in case_ids):
-                raise UserError(f"--tolerance: {pattern!r} matches no case; ids look like {case_ids[0]!r}")
+                raise UserError(
+                    f"--tolerance: {pattern!r} matches no case; ids look like {case_ids[0]!r}"
+                )
 
 
 def _matches(pattern: str, case_id: str) -> bool:

@@ -10,7 +10,14 @@ from embbench.workload.traffic import row_bytes
 CUDA_MAX_DIM = 2048
 CUDA_MAX_GRID = 65_535
 CPU_MAX_ADAGRAD_DIM = 8192
-_NBIT_CUDA_MAX_ROW_BYTES = {"int2": 1024, "int4": 2048, "int8": 4096, "fp8": 4096, "fp16": 8192, "fp32": 8192}
+_NBIT_CUDA_MAX_ROW_BYTES = {
+    "int2": 1024,
+    "int4": 2048,
+    "int8": 4096,
+    "fp8": 4096,
+    "fp16": 8192,
+    "fp32": 8192,
+}
 
 
 def training_limit(workload: Workload, device_type: str, phase: str) -> str | None:
@@ -34,7 +41,11 @@ def _cpu_limit(workload: Workload, phase: str) -> str | None:
         return "FBGEMM has Adam only on CUDA"
     if workload.output_dtype == "bf16":
         return "FBGEMM's training module has bf16 output only on CUDA"
-    if phase == "backward" and workload.optimizer == "rowwise-adagrad" and max(workload.dim) > CPU_MAX_ADAGRAD_DIM:
+    if (
+        phase == "backward"
+        and workload.optimizer == "rowwise-adagrad"
+        and max(workload.dim) > CPU_MAX_ADAGRAD_DIM
+    ):
         return f"FBGEMM's CPU rowwise Adagrad crashes on wide rows; the limit here is dim {CPU_MAX_ADAGRAD_DIM:,}"
     return None
 
@@ -73,10 +84,15 @@ def inference_limit(workload: Workload, device_type: str) -> str | None:
 
 
 def _cuda_inference_limit(workload: Workload) -> str | None:
-    widest, limit = row_bytes(workload, max(workload.dim)), _NBIT_CUDA_MAX_ROW_BYTES[workload.weights_dtype]
+    widest, limit = (
+        row_bytes(workload, max(workload.dim)),
+        _NBIT_CUDA_MAX_ROW_BYTES[workload.weights_dtype],
+    )
     if widest > limit:
-        return (
-            f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} bytes, not {widest:,}"
-        )
+        return f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} bytes, not {widest:,}"
     elements = footprint(workload).output_elements
-    return f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements" if elements >= 2**31 else None
+    return (
+        f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements"
+        if elements >= 2**31
+        else None
+    )

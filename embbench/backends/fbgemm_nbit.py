@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
-from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
 
 from embbench.backends.fbgemm_limits import inference_limit
 from embbench.backends.fbgemm_training import build_limit, location
@@ -45,7 +47,9 @@ class FbgemmNbit(Backend):
         for table, views in enumerate(self._module.split_embedding_weights()):
             rows, piece = workload.rows[table], max(1, _PIECE_ELEMENTS // workload.dim[table])
             for start in range(0, rows, piece):
-                for view, content in zip(views, tables.packed(table, start, min(start + piece, rows)), strict=True):
+                for view, content in zip(
+                    views, tables.packed(table, start, min(start + piece, rows)), strict=True
+                ):
                     if content is not None:
                         view[start : start + piece].copy_(content)
 

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 
 from embbench.backends.fbgemm_limits import training_limit
 from embbench.backends.prefault import PrefaultedZeros
@@ -22,12 +25,17 @@ _OPTIMIZERS = {
 
 
 def location(workload: Workload, device: torch.device) -> Any:
-    on_gpu = {"device": "DEVICE", "uvm": "MANAGED", "uvm-cached": "MANAGED_CACHING"}[workload.placement]
+    on_gpu = {"device": "DEVICE", "uvm": "MANAGED", "uvm-cached": "MANAGED_CACHING"}[
+        workload.placement
+    ]
     return EmbeddingLocation["HOST" if device.type == "cpu" else on_gpu]
 
 
 def build_module(workload: Workload, device: torch.device) -> Any:
-    place = (location(workload, device), ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA)
+    place = (
+        location(workload, device),
+        ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA,
+    )
     return SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
         feature_table_map=list(workload.feature_tables),
@@ -66,7 +74,10 @@ class FbgemmTraining(Backend):
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix = batch.batch_size_per_feature_per_rank if self.workload.layout == "vbe" else None
         output: torch.Tensor = self._module(
-            batch.indices, batch.offsets, batch.per_sample_weights, batch_size_per_feature_per_rank=matrix
+            batch.indices,
+            batch.offsets,
+            batch.per_sample_weights,
+            batch_size_per_feature_per_rank=matrix,
         )
         return output
 

@@ -15,7 +15,9 @@ LEARNING_RATE = 0.5
 EPSILON = 1e-8
 ADAM_BETAS = (0.9, 0.999)
 
-Region = tuple[object, str, str]  # an object, the name of its method, and the part: "metadata", "optimizer", ...
+Region = tuple[
+    object, str, str
+]  # an object, the name of its method, and the part: "metadata", "optimizer", ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class Batch:
     offsets: torch.Tensor  # one entry per bag, and the end
     per_sample_weights: torch.Tensor | None
     batch_size_per_feature_per_rank: list[list[int]]
-    offset_per_feature: list[int]  # where each feature starts in `indices`, and the end, as a KeyedJaggedTensor has it
+    offset_per_feature: list[
+        int
+    ]  # where each feature starts in `indices`, and the end, as a KeyedJaggedTensor has it
 
 
 def to_device(workload: Workload, batch: HostBatch, device: torch.device) -> Batch:
@@ -77,13 +81,17 @@ class Backend(ABC):
         return []
 
 
-def decline(backend: type[Backend], workload: Workload, device: torch.device, phase: str) -> str | None:
+def decline(
+    backend: type[Backend], workload: Workload, device: torch.device, phase: str
+) -> str | None:
     if phase == "backward" and backend.backward is Backend.backward:
         return "this backend is forward only"
     if phase == "backward" and backend.read_rows is Backend.read_rows:
         return "this backend has no read_rows, without which its backward cannot be verified"
     if workload.weights_dtype not in backend.weights_dtypes:
-        hint = "; quantised rows need --backend fbgemm-nbit" * (workload.weights_dtype not in FLOAT_DTYPES)
+        hint = "; quantised rows need --backend fbgemm-nbit" * (
+            workload.weights_dtype not in FLOAT_DTYPES
+        )
         return f"this backend stores {', '.join(backend.weights_dtypes)} rows, not {workload.weights_dtype}{hint}"
     if workload.placement not in backend.placements:
         return f"this backend has no --placement {workload.placement}"

@@ -73,24 +73,43 @@ class Reference:
                 rows = self._tables.exact_rows(table, self._tensor(batch.indices[span]))
                 if batch.weights is not None:
                     rows *= self._tensor(batch.weights[span]).unsqueeze(1)
-                sums.index_add_(0, self._tensor(np.searchsorted(bounds, span, side="right") - 1), rows)
+                sums.index_add_(
+                    0, self._tensor(np.searchsorted(bounds, span, side="right") - 1), rows
+                )
             tolerance = self._sum_tolerance(batch, bounds, sums, lengths)
             divisor = lengths.clamp(min=1) if self._workload.pooling == "mean" else 1
-            yield Expected(first, self._tensor(starts[first : first + piece]), sums / divisor, tolerance / divisor)
+            yield Expected(
+                first,
+                self._tensor(starts[first : first + piece]),
+                sums / divisor,
+                tolerance / divisor,
+            )
 
-    def _sum_tolerance(self, batch: HostBatch, bounds: Ints, sums: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    def _sum_tolerance(
+        self, batch: HostBatch, bounds: Ints, sums: torch.Tensor, lengths: torch.Tensor
+    ) -> torch.Tensor:
         workload = self._workload
         # embedding_bag returns, and weighs, in the table's own type, so the coarser type sets the precision.
         # Quantised rows may be unpacked in fp16.
         coarse = max(_ULP.get(workload.weights_dtype, _ULP["fp16"]), _ULP[workload.output_dtype])
-        term = 1.0 if batch.weights is None else np.abs(batch.weights[bounds[0] : bounds[-1]]).max(initial=1.0)
+        term = (
+            1.0
+            if batch.weights is None
+            else np.abs(batch.weights[bounds[0] : bounds[-1]]).max(initial=1.0)
+        )
         root = lengths.sqrt()
-        return sums.abs() * (coarse + 2 * _ULP["fp32"] * root) + float(term) * root * (coarse + _ULP["fp32"] * lengths)
+        return sums.abs() * (coarse + 2 * _ULP["fp32"] * root) + float(term) * root * (
+            coarse + _ULP["fp32"] * lengths
+        )
 
-    def updated_rows(self, steps: Sequence[Step], table: int, features: Sequence[int]) -> Iterator[Expected]:
+    def updated_rows(
+        self, steps: Sequence[Step], table: int, features: Sequence[int]
+    ) -> Iterator[Expected]:
         """The rows that `steps` touch, and a few that they must leave alone, after all the steps."""
         each_step = [self._contributions(step, features) for step in steps]
-        bystanders = np.linspace(0, self._workload.rows[table] - 1, _UNTOUCHED_ROWS).astype(np.int64)
+        bystanders = np.linspace(0, self._workload.rows[table] - 1, _UNTOUCHED_ROWS).astype(
+            np.int64
+        )
         checked = np.sort(np.concatenate([bystanders, *(step.rows for step in each_step)]))
         checked = checked[np.diff(checked, prepend=-1) > 0]
         piece = self._piece_rows(table)
@@ -99,20 +118,30 @@ class Reference:
 
     def _contributions(self, step: Step, features: Sequence[int]) -> _Contributions:
         batch = step.batch
-        lengths = np.concatenate([np.diff(step.layout.row_offsets(feature)) for feature in features])
+        lengths = np.concatenate(
+            [np.diff(step.layout.row_offsets(feature)) for feature in features]
+        )
         rows = np.concatenate([batch.indices[batch.span_of(feature)] for feature in features])
-        starts = np.repeat(np.concatenate([step.layout.row_starts(feature) for feature in features]), lengths)
+        starts = np.repeat(
+            np.concatenate([step.layout.row_starts(feature) for feature in features]), lengths
+        )
         factors = np.ones(len(rows))
         if batch.weights is not None:
-            factors *= np.concatenate([batch.weights[batch.span_of(feature)] for feature in features])
+            factors *= np.concatenate(
+                [batch.weights[batch.span_of(feature)] for feature in features]
+            )
         if self._workload.pooling == "mean":
             factors /= np.repeat(lengths, lengths)
         noise = 8 * _ULP["fp32"] * math.sqrt(lengths.max(initial=0))
-        if self._workload.pooling == "mean":  # FBGEMM's CUDA kernel stores the divided gradient in the output's type
+        if (
+            self._workload.pooling == "mean"
+        ):  # FBGEMM's CUDA kernel stores the divided gradient in the output's type
             noise += _ULP[self._workload.output_dtype] / 2
         noise *= gradient_scale(self._workload)
         order = np.argsort(rows)
-        return _Contributions(rows[order], starts[order], factors[order], step.gradient, float(noise))
+        return _Contributions(
+            rows[order], starts[order], factors[order], step.gradient, float(noise)
+        )
 
     def _train(self, table: int, rows: Ints, each_step: Sequence[_Contributions]) -> Expected:
         places = self._tensor(rows)
@@ -129,7 +158,9 @@ class Reference:
             tolerance[touched] += rounding + 2 * LEARNING_RATE * step.noise * lookups / divisor
         return Expected(0, places, weights, tolerance)
 
-    def _row_gradients(self, table: int, rows: Ints, step: _Contributions) -> tuple[torch.Tensor, ...]:
+    def _row_gradients(
+        self, table: int, rows: Ints, step: _Contributions
+    ) -> tuple[torch.Tensor, ...]:
         """Which of `rows` the step touches, how often (by weight), and their gradients summed over duplicates."""
         begin, end = np.searchsorted(step.rows, [rows[0], rows[-1] + 1])
         touched, slots = np.unique(step.rows[begin:end], return_inverse=True)
@@ -141,7 +172,11 @@ class Reference:
             terms = rows_at(step.gradient, self._tensor(step.gradient_starts[span]), dim)
             terms *= self._tensor(step.factors[span]).unsqueeze(1)
             summed.index_add_(0, self._tensor(slots[span.start - begin : span.stop - begin]), terms)
-        return self._tensor(np.searchsorted(rows, touched)), self._tensor(lookups).double().unsqueeze(1), summed
+        return (
+            self._tensor(np.searchsorted(rows, touched)),
+            self._tensor(lookups).double().unsqueeze(1),
+            summed,
+        )
 
     def _piece_rows(self, table: int) -> int:
         return max(1, self._piece_elements // self._workload.dim[table])
@@ -164,7 +199,9 @@ class _Optimizer:
         self._first = torch.zeros_like(weights if name == "adam" else weights[:, :1])
         self._second = torch.zeros_like(self._first)
 
-    def step(self, touched: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+    def step(
+        self, touched: torch.Tensor, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
         self._steps += 1
         if self._name == "sgd":
             return gradient, 1.0

@@ -27,7 +27,9 @@ _EXACT_BITS = {"fp16": 10, "bf16": 7}  # on a grid this fine the sum needs no ro
 class Tables:
     """The rows that every backend starts from."""
 
-    def __init__(self, workload: Workload, device: torch.device, numbers: Sequence[int] = ()) -> None:
+    def __init__(
+        self, workload: Workload, device: torch.device, numbers: Sequence[int] = ()
+    ) -> None:
         """With `numbers`, table i here is table numbers[i] of the workload, as on a rank that owns only those."""
         self._numbers = numbers or range(workload.tables)
         self._workload = replace(
@@ -43,7 +45,9 @@ class Tables:
         """A new [rows, dim] tensor on the device, in the workload's weights dtype."""
         workload = self._workload
         shape = (workload.rows[table], workload.dim[table])
-        weights = torch.empty(shape, dtype=TORCH_DTYPES[workload.weights_dtype], device=self._device)
+        weights = torch.empty(
+            shape, dtype=TORCH_DTYPES[workload.weights_dtype], device=self._device
+        )
         self.fill(table, weights)
         return weights
 
@@ -53,7 +57,11 @@ class Tables:
         pattern, shifts = self._pattern[:, :dim].to(out).contiguous(), self._shifts(table).to(out)
         blocks, rest = divmod(rows, _PERIOD)
         if blocks:
-            torch.add(pattern, shifts[:blocks].unsqueeze(1), out=out[: rows - rest].view(blocks, _PERIOD, dim))
+            torch.add(
+                pattern,
+                shifts[:blocks].unsqueeze(1),
+                out=out[: rows - rest].view(blocks, _PERIOD, dim),
+            )
         if rest:
             torch.add(pattern[:rest], shifts[blocks], out=out[rows - rest :])
 
@@ -79,7 +87,9 @@ class Tables:
 
     def _values(self, table: int, rows: torch.Tensor) -> torch.Tensor:
         pattern = self._pattern[:, : self._workload.dim[table]]
-        return pattern.index_select(0, rows % _PERIOD).add_(self._shifts(table).index_select(0, rows // _PERIOD))
+        return pattern.index_select(0, rows % _PERIOD).add_(
+            self._shifts(table).index_select(0, rows // _PERIOD)
+        )
 
     def _shifts(self, table: int) -> torch.Tensor:
         if self._last_shifts[0] != table:
@@ -89,11 +99,17 @@ class Tables:
 
     def _draw(self, shape: tuple[int, int], *place: int) -> torch.Tensor:
         steps = 2.0 ** _EXACT_BITS.get(self._workload.weights_dtype, 22)
-        drawn = uniform(stream(self._workload.seed, Purpose.TABLES, *place), shape[0] * shape[1]) * steps // 1
+        drawn = (
+            uniform(stream(self._workload.seed, Purpose.TABLES, *place), shape[0] * shape[1])
+            * steps
+            // 1
+        )
         return torch.from_numpy(drawn / steps - 0.5).view(shape).to(self._device, torch.float32)
 
 
-def _quantised(values: torch.Tensor, rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _quantised(
+    values: torch.Tensor, rows: torch.Tensor, bits: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes, with a scale and a bias that differ by row and give values that fp16 holds exactly."""
     codes = ((values + 1) * 2 ** (bits - 1)).to(torch.uint8)
     scale, bias = (2 + rows % 3) * 2.0 ** -(bits + 2), (4 + rows % 5) * -0.0625

@@ -39,11 +39,19 @@ class _Group:
         starts = list(accumulate((workload.rows[table] for table in members), initial=0))
         self.dim = dim
         self.first_row = dict(zip(members, starts, strict=False))
-        self.features = [feature for feature, table in enumerate(workload.feature_tables) if table in self.first_row]
-        self.weights = torch.empty(starts[-1], dim, dtype=TORCH_DTYPES[workload.weights_dtype], device=device)
+        self.features = [
+            feature
+            for feature, table in enumerate(workload.feature_tables)
+            if table in self.first_row
+        ]
+        self.weights = torch.empty(
+            starts[-1], dim, dtype=TORCH_DTYPES[workload.weights_dtype], device=device
+        )
         for table, start in self.first_row.items():
             tables.fill(table, self.weights[start : start + workload.rows[table]])
-        self._shifts = [self.first_row[workload.feature_tables[feature]] for feature in self.features]
+        self._shifts = [
+            self.first_row[workload.feature_tables[feature]] for feature in self.features
+        ]
         self._is_whole_batch = len(self.features) == workload.features
 
     def select(self, batch: Batch, bag_starts: list[int]) -> _Lookups:
@@ -55,7 +63,10 @@ class _Group:
         # Each feature's offsets move to where its indices now start; the last one brings the closing offset.
         new_starts = accumulate((span.stop - span.start for span in spans), initial=0)
         moves = [start - span.start for span, start in zip(spans, new_starts, strict=False)]
-        bags = [slice(bag_starts[f], bag_starts[f + 1] + (f == self.features[-1])) for f in self.features]
+        bags = [
+            slice(bag_starts[f], bag_starts[f + 1] + (f == self.features[-1]))
+            for f in self.features
+        ]
         weights = batch.per_sample_weights
         return _Lookups(
             rows,
@@ -70,7 +81,9 @@ class _Group:
         if values.is_cpu:  # where a numpy call is cheap and repeat_interleave is not
             source = values.numpy()
             shifted = np.empty(sum(sizes), source.dtype)
-            for span, shift, (start, stop) in zip(spans, shifts, pairwise(accumulate(sizes, initial=0)), strict=True):
+            for span, shift, (start, stop) in zip(
+                spans, shifts, pairwise(accumulate(sizes, initial=0)), strict=True
+            ):
                 np.add(source[span], shift, out=shifted[start:stop])
             return torch.from_numpy(shifted)
         if sum(sizes) != len(values):
@@ -82,7 +95,9 @@ def _repeat(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         return torch.from_numpy(np.repeat(values, counts))
     both = torch.from_numpy(np.stack([values, counts])).to(device, non_blocking=True)
-    return both[0].repeat_interleave(both[1], output_size=int(counts.sum()))  # a known size spares a sync
+    return both[0].repeat_interleave(
+        both[1], output_size=int(counts.sum())
+    )  # a known size spares a sync
 
 
 class TorchBag(Backend):
@@ -94,9 +109,13 @@ class TorchBag(Backend):
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
-        self._groups = {dim: _Group(workload, tables, device, dim) for dim in dict.fromkeys(workload.dim)}
+        self._groups = {
+            dim: _Group(workload, tables, device, dim) for dim in dict.fromkeys(workload.dim)
+        }
         self._dims = np.array(workload.feature_dims)
-        self._order = np.array([feature for group in self._groups.values() for feature in group.features])
+        self._order = np.array(
+            [feature for group in self._groups.values() for feature in group.features]
+        )
         self._unit = math.gcd(*self._groups)  # outputs are reordered in runs of this many elements
         self._in_order = workload.ranks == 1 and bool((np.diff(self._order) > 0).all())
         self._optimizers: list[SparseOptimizer] = []
@@ -105,11 +124,22 @@ class TorchBag(Backend):
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix, lookups = self._split(batch)
         if self.workload.pooling == "none":  # which has one dim, and so one group
-            return self._groups[self._unit].weights.index_select(0, lookups[0].rows).to(self._output_dtype)
-        pooled = [self._pool(group, part) for group, part in zip(self._groups.values(), lookups, strict=True)]
+            return (
+                self._groups[self._unit]
+                .weights.index_select(0, lookups[0].rows)
+                .to(self._output_dtype)
+            )
+        pooled = [
+            self._pool(group, part)
+            for group, part in zip(self._groups.values(), lookups, strict=True)
+        ]
         if self.workload.layout == "padded":
             return self._side_by_side(pooled, int(matrix[0, 0])).to(self._output_dtype)
-        grouped = pooled[0].view(-1) if len(pooled) == 1 else torch.cat([part.view(-1) for part in pooled])
+        grouped = (
+            pooled[0].view(-1)
+            if len(pooled) == 1
+            else torch.cat([part.view(-1) for part in pooled])
+        )
         return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
 
     def _split(self, batch: Batch) -> tuple[Ints, list[_Lookups]]:
@@ -122,7 +152,12 @@ class TorchBag(Backend):
         if part.weights is not None:  # embedding_bag takes weights only for a sum
             mode, weights = "sum", part.weights.to(group.weights.dtype)
         pooled = embedding_bag(
-            part.rows, group.weights, part.offsets, mode=mode, per_sample_weights=weights, include_last_offset=True
+            part.rows,
+            group.weights,
+            part.offsets,
+            mode=mode,
+            per_sample_weights=weights,
+            include_last_offset=True,
         )
         return pooled if mode == self.workload.pooling else _over_lengths(pooled, part.offsets)
 
@@ -138,36 +173,54 @@ class TorchBag(Backend):
         grouped = np.empty_like(sizes)
         grouped[self._order] = starts_of(sizes[self._order].ravel())[:-1].reshape(sizes.shape)
         moves = grouped - block_starts(matrix, self._dims // self._unit)
-        moves, sizes = (moves.T, sizes.T) if to_rank_major else (-moves[self._order], sizes[self._order])
+        moves, sizes = (
+            (moves.T, sizes.T) if to_rank_major else (-moves[self._order], sizes[self._order])
+        )
         sources = _repeat(moves.ravel(), sizes.ravel(), self.device)
         sources += torch.arange(len(sources), device=self.device)
         return flat.view(-1, self._unit).index_select(0, sources).view(-1)
 
     def start_training(self) -> None:
-        self._optimizers = [SparseOptimizer(self.workload.optimizer, group.weights) for group in self._groups.values()]
+        self._optimizers = [
+            SparseOptimizer(self.workload.optimizer, group.weights)
+            for group in self._groups.values()
+        ]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         matrix, lookups = self._split(batch)
         gradients = self._by_group(gradient.float(), matrix, lookups)
-        for dim, part, per_bag, optimizer in zip(self._groups, lookups, gradients, self._optimizers, strict=True):
+        for dim, part, per_bag, optimizer in zip(
+            self._groups, lookups, gradients, self._optimizers, strict=True
+        ):
             optimizer.step(*self._row_gradients(part, per_bag.view(-1, dim)))
 
-    def _by_group(self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]) -> Sequence[torch.Tensor]:
+    def _by_group(
+        self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]
+    ) -> Sequence[torch.Tensor]:
         if self.workload.pooling == "none":
             return [gradient]
         if self.workload.layout == "padded":
             blocks = gradient.split(self._dims.tolist(), dim=1)
-            return [torch.cat([blocks[feature] for feature in group.features]) for group in self._groups.values()]
-        sizes = [(len(part.offsets) - 1) * dim for dim, part in zip(self._groups, lookups, strict=True)]
+            return [
+                torch.cat([blocks[feature] for feature in group.features])
+                for group in self._groups.values()
+            ]
+        sizes = [
+            (len(part.offsets) - 1) * dim for dim, part in zip(self._groups, lookups, strict=True)
+        ]
         return self._reorder(gradient, matrix, to_rank_major=False).split_with_sizes(sizes)
 
-    def _row_gradients(self, part: _Lookups, per_bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _row_gradients(
+        self, part: _Lookups, per_bag: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.workload.pooling == "mean":
             per_bag = _over_lengths(per_bag, part.offsets)
         rows, order = part.rows.sort()
         bags = order
         if self.workload.pooling != "none":
-            bags = torch.repeat_interleave(part.offsets.diff().long(), output_size=len(rows)).index_select(0, order)
+            bags = torch.repeat_interleave(
+                part.offsets.diff().long(), output_size=len(rows)
+            ).index_select(0, order)
         unique, counts = rows.unique_consecutive(return_counts=True)
         weights = None if part.weights is None else part.weights.index_select(0, order)
         starts = counts.cumsum(0) - counts
@@ -179,9 +232,16 @@ class TorchBag(Backend):
         return group.weights.index_select(0, rows + group.first_row[table])
 
     def regions(self) -> list[Region]:
-        parts = {"_split": "metadata", "_reorder": "layout", "_side_by_side": "layout", "_by_group": "layout"}
+        parts = {
+            "_split": "metadata",
+            "_reorder": "layout",
+            "_side_by_side": "layout",
+            "_by_group": "layout",
+        }
         steps: list[Region] = [(optimizer, "step", "optimizer") for optimizer in self._optimizers]
-        return [(self, method, part) for method, part in (parts | {"_row_gradients": "lookup"}).items()] + steps
+        return [
+            (self, method, part) for method, part in (parts | {"_row_gradients": "lookup"}).items()
+        ] + steps
 
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,9 @@ class SparseOptimizer:
 
     def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        squares = self._state[0].index_select(0, rows).addcmul_(norms, norms, value=1 / gradient.shape[1])
+        squares = (
+            self._state[0].index_select(0, rows).addcmul_(norms, norms, value=1 / gradient.shape[1])
+        )
         self._state[0].index_copy_(0, rows, squares)
         return gradient.div_(squares.sqrt_().add_(EPSILON))
 

@@ -38,7 +38,12 @@ def _tile(
 
 @triton.jit
 def _output_starts(
-    cells: tl.tensor, cell_count: tl.tensor, cell: tl.tensor, samples: tl.tensor, dim: tl.tensor, row_stride: tl.tensor
+    cells: tl.tensor,
+    cell_count: tl.tensor,
+    cell: tl.tensor,
+    samples: tl.tensor,
+    dim: tl.tensor,
+    row_stride: tl.tensor,
 ) -> tl.tensor:
     """In units of ALIGN. A padded output has a row stride; in a VBE block it is the dim."""
     return tl.load(cells + 2 * (cell_count + 1) + cell) + samples * tl.maximum(dim, row_stride)
@@ -78,9 +83,13 @@ def pool(
         live = places < lengths[:, None]
         rows = tl.load(indices + starts[:, None] + places, mask=live, other=0).to(tl.int64)
         addresses = table + (rows * dim)[:, :, None] + columns[None, None, :]
-        values = tl.load(addresses, mask=live[:, :, None] & in_row[None, None, :], other=0.0).to(tl.float32)
+        values = tl.load(addresses, mask=live[:, :, None] & in_row[None, None, :], other=0.0).to(
+            tl.float32
+        )
         if WEIGHTED:
-            values *= tl.load(sample_weights + starts[:, None] + places, mask=live, other=0.0)[:, :, None]
+            values *= tl.load(sample_weights + starts[:, None] + places, mask=live, other=0.0)[
+                :, :, None
+            ]
         sums += values
         done += IN_FLIGHT
     pooled = tl.sum(sums, axis=1)
@@ -88,7 +97,9 @@ def pool(
         pooled /= tl.maximum(lengths, 1).to(tl.float32)[:, None]
     targets = _output_starts(cells, cell_count, cell, samples, dim_units, row_stride) * ALIGN
     mask = exists[:, None] & in_row[None, :]
-    tl.store(output + targets[:, None] + columns[None, :], pooled.to(output.dtype.element_ty), mask=mask)
+    tl.store(
+        output + targets[:, None] + columns[None, :], pooled.to(output.dtype.element_ty), mask=mask
+    )
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -216,17 +227,27 @@ def update(
         positions += tl.where(positions >= first_chunk[:, None] * CHUNK, chunks[:, None] * CHUNK, 0)
         lookup = tl.load(order + positions, mask=live, other=0)
         addresses = (
-            gradient + (tl.load(sources + lookup, mask=live, other=0) * ALIGN)[:, :, None] + columns[None, None, :]
+            gradient
+            + (tl.load(sources + lookup, mask=live, other=0) * ALIGN)[:, :, None]
+            + columns[None, None, :]
         )
-        values = tl.load(addresses, mask=live[:, :, None] & in_row[:, None, :], other=0.0).to(tl.float32)
+        values = tl.load(addresses, mask=live[:, :, None] & in_row[:, None, :], other=0.0).to(
+            tl.float32
+        )
         sums += values * tl.load(factors + lookup, mask=live, other=0.0)[:, :, None]
         done += IN_FLIGHT
     most = tl.max(chunks)
     done = most * 0
     while done < most:
         numbers = done + tl.arange(0, IN_FLIGHT)[None, :]
-        summed = partials + ((first_chunk[:, None] + numbers) * COLUMNS)[:, :, None] + columns[None, None, :]
-        sums += tl.load(summed, mask=(numbers < chunks[:, None])[:, :, None] & in_row[:, None, :], other=0.0)
+        summed = (
+            partials
+            + ((first_chunk[:, None] + numbers) * COLUMNS)[:, :, None]
+            + columns[None, None, :]
+        )
+        sums += tl.load(
+            summed, mask=(numbers < chunks[:, None])[:, :, None] & in_row[:, None, :], other=0.0
+        )
         done += IN_FLIGHT
     step = tl.sum(sums, axis=1)
 

@@ -25,7 +25,9 @@ _CHUNK = 64
 
 class TritonVbe(Backend):
     simulated = os.environ.get("TRITON_INTERPRET") == "1"
-    tile = 2**16 if simulated else GPU_TILE  # the interpreter pays for each program, not for its size
+    tile = (
+        2**16 if simulated else GPU_TILE
+    )  # the interpreter pays for each program, not for its size
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
@@ -42,15 +44,24 @@ class TritonVbe(Backend):
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
         sizes = [rows * dim for rows, dim in zip(workload.rows, workload.dim, strict=True)]
-        self._weights = torch.empty(sum(sizes), dtype=TORCH_DTYPES[workload.weights_dtype], device=device)
+        self._weights = torch.empty(
+            sum(sizes), dtype=TORCH_DTYPES[workload.weights_dtype], device=device
+        )
         self._tables: list[torch.Tensor] = [
-            part.view(-1, dim) for part, dim in zip(self._weights.split(sizes), workload.dim, strict=True)
+            part.view(-1, dim)
+            for part, dim in zip(self._weights.split(sizes), workload.dim, strict=True)
         ]
         for table, weights in enumerate(self._tables):
             tables.fill(table, weights)
         self._align = align = math.gcd(8, *workload.dim)
-        positions, first_rows = list(accumulate(sizes, initial=0)), list(accumulate(workload.rows, initial=0))
-        described = [(positions[t] // align, workload.dim[t] // align, first_rows[t]) for t in workload.feature_tables]
+        positions, first_rows = (
+            list(accumulate(sizes, initial=0)),
+            list(accumulate(workload.rows, initial=0)),
+        )
+        described = [
+            (positions[t] // align, workload.dim[t] // align, first_rows[t])
+            for t in workload.feature_tables
+        ]
         self._features = torch.tensor(described, dtype=torch.int64, device=device)
         self._dims = np.array(workload.feature_dims) // align
         self._row_stride = int(self._dims.sum()) if workload.layout == "padded" else 0
@@ -64,8 +75,14 @@ class TritonVbe(Backend):
         """The kernels' table of cells, the sizes that go with it, the number of tiles and the output's elements."""
         matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
         bags = matrix.ravel()
-        outputs = starts_of(self._dims)[:-1] if self._row_stride else block_starts(matrix, self._dims).ravel()
-        table = np.stack([starts_of(-(-bags // self._bags)), starts_of(bags), np.append(outputs, 0)])
+        outputs = (
+            starts_of(self._dims)[:-1]
+            if self._row_stride
+            else block_starts(matrix, self._dims).ravel()
+        )
+        table = np.stack(
+            [starts_of(-(-bags // self._bags)), starts_of(bags), np.append(outputs, 0)]
+        )
         cells = torch.from_numpy(table)
         if self.device.type == "cuda":  # a copy from pageable memory may wait for the stream
             cells = cells.pin_memory()
@@ -75,9 +92,19 @@ class TritonVbe(Backend):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         cells, sizes, tiles, elements = self._cells(batch)
-        output = torch.empty(elements, dtype=TORCH_DTYPES[self.workload.output_dtype], device=self.device)
+        output = torch.empty(
+            elements, dtype=TORCH_DTYPES[self.workload.output_dtype], device=self.device
+        )
         kernels.pool[tiles, cdiv(max(self.workload.dim), self._columns)](
-            *(self._weights, self._features, cells, batch.indices, batch.offsets, batch.per_sample_weights, output),
+            *(
+                self._weights,
+                self._features,
+                cells,
+                batch.indices,
+                batch.offsets,
+                batch.per_sample_weights,
+                output,
+            ),
             *sizes,
             **self._pooling,
             ALIGN=self._align,
@@ -89,7 +116,9 @@ class TritonVbe(Backend):
 
     def start_training(self) -> None:
         self._is_adagrad = self.workload.optimizer == "rowwise-adagrad"
-        self._squares = torch.zeros(sum(self.workload.rows) if self._is_adagrad else 1, device=self.device)
+        self._squares = torch.zeros(
+            sum(self.workload.rows) if self._is_adagrad else 1, device=self.device
+        )
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         if not (lookups := len(batch.indices)):
@@ -97,7 +126,11 @@ class TritonVbe(Backend):
         keys, *about = self._transposed(batch)
         keys, order = keys.sort()
         sorted_lookups = (gradient, self._features, keys, order, *about)
-        shape: dict[str, Any] = {"ALIGN": self._align, "CHUNK": _CHUNK, "COLUMNS": self._row_columns}
+        shape: dict[str, Any] = {
+            "ALIGN": self._align,
+            "CHUNK": _CHUNK,
+            "COLUMNS": self._row_columns,
+        }
         rows_at_once = max(1, self.tile // self._row_columns)
         partials = torch.empty(max(1, lookups // _CHUNK), self._row_columns, device=self.device)
         if lookups >= _CHUNK:
@@ -107,11 +140,22 @@ class TritonVbe(Backend):
         # Only the device knows how many distinct rows there are, so the grid is sized for the most there can be.
         runs = min(lookups, sum(self.workload.rows))
         run_numbers = (keys != keys.roll(1)).cumsum(0)
-        run_starts = torch.searchsorted(run_numbers - run_numbers[:1], torch.arange(runs + 1, device=self.device))
+        run_starts = torch.searchsorted(
+            run_numbers - run_numbers[:1], torch.arange(runs + 1, device=self.device)
+        )
         in_flight = min(4, rows_at_once)
         rows = rows_at_once // in_flight
         kernels.update[(cdiv(runs, rows),)](
-            *(self._weights, self._squares, *sorted_lookups, partials, run_starts, runs, LEARNING_RATE, EPSILON),
+            *(
+                self._weights,
+                self._squares,
+                *sorted_lookups,
+                partials,
+                run_starts,
+                runs,
+                LEARNING_RATE,
+                EPSILON,
+            ),
             **shape,
             ADAGRAD=self._is_adagrad,
             ROWS=rows,
@@ -120,11 +164,23 @@ class TritonVbe(Backend):
 
     def _transposed(self, batch: Batch) -> list[torch.Tensor]:
         cells, sizes, tiles, _ = self._cells(batch)
-        key_dtype = torch.int32 if sum(self.workload.rows) < 2**31 else torch.int64  # half the passes of a radix sort
+        key_dtype = (
+            torch.int32 if sum(self.workload.rows) < 2**31 else torch.int64
+        )  # half the passes of a radix sort
         dtypes = (key_dtype, torch.int64, torch.float32, torch.int32)
-        outputs = [torch.empty(len(batch.indices), dtype=dtype, device=self.device) for dtype in dtypes]
+        outputs = [
+            torch.empty(len(batch.indices), dtype=dtype, device=self.device) for dtype in dtypes
+        ]
         kernels.transpose[(tiles,)](
-            *(self._features, cells, batch.indices, batch.offsets, batch.per_sample_weights, *outputs, *sizes),
+            *(
+                self._features,
+                cells,
+                batch.indices,
+                batch.offsets,
+                batch.per_sample_weights,
+                *outputs,
+                *sizes,
+            ),
             **self._pooling,
             BAGS=self._bags,
             IN_FLIGHT=1 if self._in_flight == 1 else 16,

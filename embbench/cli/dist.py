@@ -17,7 +17,10 @@ class _RemembersArguments(options.SectionedCommand):
 @click.command("dist", cls=_RemembersArguments)
 @click.argument("source", metavar="[WORKLOAD]", required=False)
 @options.option(
-    "Ranks", "--nproc", type=click.IntRange(min=1), help="Local ranks to launch; not needed under torchrun."
+    "Ranks",
+    "--nproc",
+    type=click.IntRange(min=1),
+    help="Local ranks to launch; not needed under torchrun.",
 )
 @options.plan_option("balanced")
 @options.workload_options
@@ -30,16 +33,20 @@ def command(source: str | None, nproc: int | None, **flags: Any) -> int:
     The matrix needs a column for each rank. Across machines, start it as `torchrun ... -m embbench dist ...`.
     """
     from embbench.cli.measuring import make_request, report_file
-    from embbench.cli.workloads import load_one_workload
     from embbench.runner.memory import check_params_fit
+    from embbench.sources.load import load_one_workload
     from embbench.sources.plans import plan_sharding
 
-    is_rank = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+    is_rank = all(
+        name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
+    )
     world_size = int(os.environ["WORLD_SIZE"]) if is_rank else nproc
     if world_size is None:
         raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
     if ":" in flags["device"]:
-        raise UserError(f"--device {flags['device']}: each rank takes a GPU of its own; use --device cuda")
+        raise UserError(
+            f"--device {flags['device']}: each rank takes a GPU of its own; use --device cuda"
+        )
     workload = load_one_workload(source, flags)
     if workload.ranks != world_size:
         raise UserError(

@@ -5,11 +5,11 @@ import click
 from embbench.backends.registry import known_backends
 from embbench.cli import exits, options
 from embbench.cli.output import Printable, emit
+from embbench.launch.fork_server import Server
+from embbench.launch.workers import WorkerError
 from embbench.render.blocks import Block, Text
-from embbench.runner.installation import Diagnosis, Installation, diagnose, installed_wheels
 from embbench.runner.planning import find_device, survey_backend
-from embbench.runner.processes import Server
-from embbench.runner.workers import WorkerError
+from embbench.system.installation import Diagnosis, Installation, diagnose, installed_wheels
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,32 @@ def _examine() -> Checkup:
                 errors[name] = None
             except WorkerError as error:
                 is_absent = "No module named 'triton'" in str(error)
-                errors[name] = "Triton is not installed; only this backend needs it" if is_absent else str(error)
+                errors[name] = (
+                    "Triton is not installed; only this backend needs it"
+                    if is_absent
+                    else str(error)
+                )
     wheels = installed_wheels()
-    problem = diagnose(Installation(versions["torch"], wheels, device.gpu is not None, errors["fbgemm"]))
+    problem = diagnose(
+        Installation(versions["torch"], wheels, device.gpu is not None, errors["fbgemm"])
+    )
     return Checkup(f"{device.device} ({device.why})", versions | wheels, errors, problem)
 
 
 def _view(checkup: Checkup) -> list[Block]:
     blocks: list[Block] = [
         Text(f"Device: {checkup.device}"),
-        Text("Installed: " + ", ".join(f"{name} {version}" for name, version in checkup.versions.items())),
+        Text(
+            "Installed: "
+            + ", ".join(f"{name} {version}" for name, version in checkup.versions.items())
+        ),
     ]
     for name, error in checkup.backends.items():
-        blocks.append(Text(f"Backend {name}: {error}", "warning") if error else Text(f"Backend {name}: loads", "good"))
+        blocks.append(
+            Text(f"Backend {name}: {error}", "warning")
+            if error
+            else Text(f"Backend {name}: loads", "good")
+        )
     if checkup.problem is None:
         return [*blocks, Text("Nothing to mend.", "good")]
     problem = checkup.problem

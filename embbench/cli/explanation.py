@@ -6,13 +6,13 @@ from pathlib import Path
 from embbench.analysis.findings import findings, padding_costs
 from embbench.cli.output import say
 from embbench.errors import UserError
+from embbench.launch.fork_server import Server
+from embbench.launch.workers import WorkerError
 from embbench.report.explanation import Explanation
 from embbench.report.records import Report
 from embbench.runner.explaining import measure_limits, profile_cases, save_trace
-from embbench.runner.privacy import scrub
-from embbench.runner.processes import Server
 from embbench.runner.results import Results
-from embbench.runner.workers import WorkerError
+from embbench.system.privacy import scrub
 from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 
@@ -23,7 +23,12 @@ def twin_of(workload: Workload) -> Workload:
 
 
 def explain(
-    workload: Workload, twin: Workload, trace: Path | None, server: Server, results: Results, report: Report
+    workload: Workload,
+    twin: Workload,
+    trace: Path | None,
+    server: Server,
+    results: Results,
+    report: Report,
 ) -> Report:
     say("Profiling, and measuring the machine's bandwidth")
     jobs = [job for job in results.plan.jobs if job.workload.name == workload.name]
@@ -43,6 +48,12 @@ def explain(
         except OSError as error:
             passes.warnings.append(f"The trace was not saved: {error.strerror}")
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
-    found = Explanation(workload.name, twin.name, loads, passes.profiles, padding_costs(report, vbe.name, padded.name))
+    found = Explanation(
+        workload.name,
+        twin.name,
+        loads,
+        passes.profiles,
+        padding_costs(report, vbe.name, padded.name),
+    )
     found = replace(found, findings=findings(report, found))
     return replace(report, explanation=found, warnings=report.warnings + passes.warnings)

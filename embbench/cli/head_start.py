@@ -7,11 +7,13 @@ import click
 from embbench.cli.options import Flags
 
 if TYPE_CHECKING:
-    from embbench.runner.processes import Server
+    from embbench.launch.fork_server import Server
 
 
 def started_server(flags: Flags) -> "Server":
     """It is stopped when the command ends."""
-    from embbench.runner.processes import Server  # --help does not need it
+    from embbench.launch.fork_server import Server  # --help does not need it
 
-    return click.get_current_context().with_resource(Server(flags["threads"], verbose=flags["verbose"]))
+    return click.get_current_context().with_resource(
+        Server(flags["threads"], verbose=flags["verbose"])
+    )

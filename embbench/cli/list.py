@@ -15,9 +15,17 @@ def command(output_format: str) -> None:
         "presets": {name: preset.description for name, preset in PRESETS.items()},
         "backends": {name: entry.description for name, entry in known_backends().items()},
     }
-    data = {kind: [{"name": n, "description": text} for n, text in items.items()] for kind, items in kinds.items()}
+    data = {
+        kind: [{"name": n, "description": text} for n, text in items.items()]
+        for kind, items in kinds.items()
+    }
     blocks: list[Block] = []
     for kind, items in kinds.items():
-        blocks += [Text(kind.title(), "strong"), *(Text(f"  {name}: {text}") for name, text in items.items())]
-    rows = [{"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items]
+        blocks += [
+            Text(kind.title(), "strong"),
+            *(Text(f"  {name}: {text}") for name, text in items.items()),
+        ]
+    rows = [
+        {"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items
+    ]
     emit(Printable(data, lambda: blocks, lambda: rows), output_format)

@@ -17,13 +17,13 @@ from embbench.cli import exits
 from embbench.cli.options import Flags
 from embbench.cli.output import emit_report, say, say_notes
 from embbench.errors import UserError, blaming
+from embbench.launch.fork_server import Server
 from embbench.render.blocks import printable
 from embbench.render.terminal import console_for
 from embbench.report.records import PHASES, Report, Settings
 from embbench.report.writing import DEFAULT_FOLDER, ReportFile, new_path
 from embbench.runner import rounds
 from embbench.runner.planning import Plan, Request, make_plan
-from embbench.runner.processes import Server
 from embbench.runner.results import Results
 from embbench.workload.spec import Workload
 
@@ -31,12 +31,18 @@ Extension = Callable[[Server, Results, Report], Report]
 
 
 def make_request(workloads: list[Workload], flags: Flags) -> Request:
-    settings = Settings(**{item.name: flags[item.name] for item in fields(Settings) if item.name in flags})
+    settings = Settings(
+        **{item.name: flags[item.name] for item in fields(Settings) if item.name in flags}
+    )
     if settings.time_s >= settings.timeout_s:
-        raise UserError(f"--time {settings.time_s:g} does not fit within --timeout {settings.timeout_s:g}")
+        raise UserError(
+            f"--time {settings.time_s:g} does not fit within --timeout {settings.timeout_s:g}"
+        )
     backends = {name: target_of(name) for name in flags["backends"] or DEFAULT_BACKENDS}
     phases = tuple(phase for phase in PHASES if phase in (flags["phases"] or PHASES))
-    return Request(workloads, backends, phases, settings, backends_were_named=bool(flags["backends"]))
+    return Request(
+        workloads, backends, phases, settings, backends_were_named=bool(flags["backends"])
+    )
 
 
 def report_file(output: str | None, label: str) -> ReportFile:
@@ -46,13 +52,21 @@ def report_file(output: str | None, label: str) -> ReportFile:
         return ReportFile(new_path(Path(output or DEFAULT_FOLDER), label))
 
 
-def measure_and_report(server: Server, request: Request, flags: Flags, extend: Extension | None = None) -> int:
+def measure_and_report(
+    server: Server, request: Request, flags: Flags, extend: Extension | None = None
+) -> int:
     """Plan, measure in rounds, save and print. `extend` may add to the finished report, which is then saved again."""
     with closing(report_file(flags["output"], request.workloads[0].name)) as file:
         results = Results(make_plan(server, request))
         results.check_something_can_run()
-        announce(results.plan, request, printed_later=flags["output_format"] in ("table", "markdown", "html"))
-        (report,), is_interrupted = collect([results], [file], partial(rounds.run_rounds, server, results))
+        announce(
+            results.plan,
+            request,
+            printed_later=flags["output_format"] in ("table", "markdown", "html"),
+        )
+        (report,), is_interrupted = collect(
+            [results], [file], partial(rounds.run_rounds, server, results)
+        )
         if extend and report.complete:
             try:
                 report = extend(server, results, report)
@@ -112,13 +126,20 @@ def conclude(reports: Sequence[Report], files: Sequence[ReportFile], is_interrup
             say(f"Saved {file.path}")
     if is_interrupted:
         return exits.INTERRUPTED
-    return exits.FAILED if any(case.status == "failed" for report in reports for case in report.cases) else exits.OK
+    return (
+        exits.FAILED
+        if any(case.status == "failed" for report in reports for case in report.cases)
+        else exits.OK
+    )
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """A second Ctrl-C must not cost the results."""
-    handlers = {name: signal.signal(name, signal.SIG_IGN) for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    handlers = {
+        name: signal.signal(name, signal.SIG_IGN)
+        for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    }
     try:
         yield
     finally:
@@ -139,8 +160,16 @@ def _progress_display() -> Iterator[rounds.Progress]:
 
         yield log
         return
-    columns = (BarColumn(bar_width=20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    columns = (
+        BarColumn(bar_width=20),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     # Redrawn only between cases: a refresh thread would compete with the kernel for a core.
-    with Progress(*columns, console=console_for(sys.stderr), transient=True, auto_refresh=False) as bar:
+    with Progress(
+        *columns, console=console_for(sys.stderr), transient=True, auto_refresh=False
+    ) as bar:
         task = bar.add_task("", total=1)
-        yield lambda doing, share: bar.update(task, description=printable(doing), completed=share, refresh=True)
+        yield lambda doing, share: bar.update(
+            task, description=printable(doing), completed=share, refresh=True
+        )

@@ -11,7 +11,7 @@ from embbench.backends.registry import DEFAULT_BACKENDS
 from embbench.errors import UserError, blaming
 from embbench.report.records import PHASES, Settings
 from embbench.workload import values
-from embbench.workload.spec import SETTINGS, Workload, flag
+from embbench.workload.spec import FIELDS, Workload, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = dict[str, Any]
@@ -61,19 +61,21 @@ def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def _field_option(name: str) -> Callable[[F], F]:
-    setting, default = SETTINGS[name], getattr(Workload, name)
+    info, default = FIELDS[name], getattr(Workload, name)
     if isinstance(default, bool):
         names = f"{flag(name)}/--no-{flag(name)[2:]}"
-        return option(setting.group.title(), names, default=None, help=setting.help)
-    return option(setting.group.title(), flag(name), metavar=setting.metavar, help=setting.help)
+        return option(info.group.title(), names, default=None, help=info.help)
+    return option(info.group.title(), flag(name), metavar=info.metavar, help=info.help)
 
 
 def workload_options(command: F) -> F:
-    fields: list[Callable[[F], F]] = [_field_option(name) for name in SETTINGS if SETTINGS[name].group != "file"]
+    fields: list[Callable[[F], F]] = [
+        _field_option(name) for name in FIELDS if FIELDS[name].group != "file"
+    ]
     text = "Run each value of any workload field, such as dim=32,64. Repeatable, for every combination."
-    return _all_of(*fields, option("Shape", "--sweep", "sweeps", multiple=True, metavar="FIELD=A,B", help=text))(
-        command
-    )
+    return _all_of(
+        *fields, option("Shape", "--sweep", "sweeps", multiple=True, metavar="FIELD=A,B", help=text)
+    )(command)
 
 
 def _device(text: str) -> str:
@@ -82,33 +84,74 @@ def _device(text: str) -> str:
     return text
 
 
-def _setting(name: str, field: str, parse: Callable[[Any], Any], metavar: str, help: str, default: Any) -> Any:
+def _setting(
+    name: str, field: str, parse: Callable[[Any], Any], metavar: str, help: str, default: Any
+) -> Any:
     keywords = {"metavar": metavar, "help": help, "show_default": True, "type": str}
     return option("Measuring", name, field, default=default, callback=parsed_by(parse), **keywords)
 
 
-def measuring_options(defaults: Settings, processes_help: str = "Fresh processes for each case.") -> Callable[[F], F]:
-    backend_help = f"A backend's name, or module:Class. Repeatable.  [default: {', '.join(DEFAULT_BACKENDS)}]"
-    cache_help = "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU."
+def measuring_options(
+    defaults: Settings, processes_help: str = "Fresh processes for each case."
+) -> Callable[[F], F]:
+    backend_help = (
+        f"A backend's name, or module:Class. Repeatable.  [default: {', '.join(DEFAULT_BACKENDS)}]"
+    )
+    cache_help = (
+        "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU."
+    )
     rows = [
         ("--device", "device", _device, "auto|cpu|cuda[:N]", "Where to run."),
         ("--threads", "threads", values.whole(1, 4096), "N", "CPU threads in a worker."),
         ("--processes", "processes", values.whole(1, 10_000), "N", processes_help),
-        ("--time", "time_s", values.number(0, 86_400), "SECONDS", "Sampling time for each case and process."),
+        (
+            "--time",
+            "time_s",
+            values.number(0, 86_400),
+            "SECONDS",
+            "Sampling time for each case and process.",
+        ),
         ("--cache", "cache", values.choice("auto", "cold", "warm"), "auto|cold|warm", cache_help),
-        ("--timeout", "timeout_s", values.number(0.001, 10**6), "SECONDS", "Limit for each case and process."),
+        (
+            "--timeout",
+            "timeout_s",
+            values.number(0.001, 10**6),
+            "SECONDS",
+            "Limit for each case and process.",
+        ),
     ]
     return _all_of(
-        option("Measuring", "--backend", "backends", multiple=True, metavar="NAME", help=backend_help),
-        option("Measuring", "--phase", "phases", multiple=True, type=click.Choice(PHASES), help="[default: both]"),
+        option(
+            "Measuring", "--backend", "backends", multiple=True, metavar="NAME", help=backend_help
+        ),
+        option(
+            "Measuring",
+            "--phase",
+            "phases",
+            multiple=True,
+            type=click.Choice(PHASES),
+            help="[default: both]",
+        ),
         *(_setting(*row, default=getattr(defaults, row[1])) for row in rows),
-        option("Output", "--verbose", is_flag=True, help="Pass on what workers and their libraries print."),
+        option(
+            "Output",
+            "--verbose",
+            is_flag=True,
+            help="Pass on what workers and their libraries print.",
+        ),
     )
 
 
 def format_option(*formats: str) -> Callable[[F], F]:
     choices = click.Choice(formats or FORMATS)
-    return option("Output", "--format", "output_format", type=choices, default="table", help="What goes to stdout.")
+    return option(
+        "Output",
+        "--format",
+        "output_format",
+        type=choices,
+        default="table",
+        help="What goes to stdout.",
+    )
 
 
 def output_option(command: F) -> F:
@@ -118,23 +161,35 @@ def output_option(command: F) -> F:
 
 def plan_option(default: str | None) -> Callable[[F], F]:
     text = "Which rank owns each table: balanced by counted bytes, round-robin, or as a file says."
-    return option("Ranks", "--plan", default=default, show_default=True, metavar="balanced|round-robin|FILE", help=text)
+    return option(
+        "Ranks",
+        "--plan",
+        default=default,
+        show_default=True,
+        metavar="balanced|round-robin|FILE",
+        help=text,
+    )
 
 
 def tolerance_option(command: F) -> F:
-    text = (
-        "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids. Repeatable.  [default: 5]"
-    )
-    return option("Judging", "--tolerance", "tolerances", multiple=True, metavar="[PATTERN=]PERCENT", help=text)(
-        command
-    )
+    text = "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids. Repeatable.  [default: 5]"
+    return option(
+        "Judging",
+        "--tolerance",
+        "tolerances",
+        multiple=True,
+        metavar="[PATTERN=]PERCENT",
+        help=text,
+    )(command)
 
 
 def judging_options(command: F) -> F:
     different = "Judge even if hardware, threads, cache mode or inputs differ."
     decorate: Callable[[F], F] = _all_of(
         tolerance_option,
-        option("Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."),
+        option(
+            "Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."
+        ),
         option("Judging", "--allow-different", is_flag=True, help=different),
     )
     return decorate(command)

@@ -34,7 +34,11 @@ def emit(result: Printable, output_format: str) -> None:
             console = terminal.console_for(sys.stdout)
             with console.capture() as captured:
                 terminal.print_blocks(console, result.blocks())
-            lines = terminal.for_encoding(captured.get(), console.encoding).removesuffix("\n").split("\n")
+            lines = (
+                terminal.for_encoding(captured.get(), console.encoding)
+                .removesuffix("\n")
+                .split("\n")
+            )
             text = "".join(line.rstrip(" ") + "\n" for line in lines)
         elif output_format == "json":
             text = to_json(result.data) + "\n"
@@ -43,13 +47,21 @@ def emit(result: Printable, output_format: str) -> None:
 
             text = to_html(result.data, result.blocks())
         else:
-            text = to_markdown(result.blocks()) if output_format == "markdown" else to_csv(result.rows())
+            text = (
+                to_markdown(result.blocks())
+                if output_format == "markdown"
+                else to_csv(result.rows())
+            )
         sys.stdout.write(text)
 
 
 def emit_report(report: Report, output_format: str) -> None:
     export = EXPORTS.get(output_format)
-    result = Printable(export(report) if export else report, lambda: report_view(report), lambda: report_rows(report))
+    result = Printable(
+        export(report) if export else report,
+        lambda: report_view(report),
+        lambda: report_rows(report),
+    )
     emit(result, "json" if export else output_format)
 
 

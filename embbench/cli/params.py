@@ -27,9 +27,9 @@ def command(source: str | None, plan: str | None, **flags: Any) -> None:
 
 def _print_sharding(source: str | None, plan: str, flags: options.Flags) -> None:
     from embbench.cli.output import Printable, emit, say_notes
-    from embbench.cli.workloads import load_one_workload
     from embbench.render.dist_view import sharding_rows, sharding_table
     from embbench.runner.memory import check_params_fit
+    from embbench.sources.load import load_one_workload
     from embbench.sources.plans import plan_sharding
 
     workload = load_one_workload(source, flags)
@@ -37,15 +37,16 @@ def _print_sharding(source: str | None, plan: str, flags: options.Flags) -> None
     sharding = plan_sharding(workload, plan)
     say_notes([workload])
     emit(
-        Printable(sharding, lambda: [sharding_table(sharding)], lambda: sharding_rows(sharding)), flags["output_format"]
+        Printable(sharding, lambda: [sharding_table(sharding)], lambda: sharding_rows(sharding)),
+        flags["output_format"],
     )
 
 
 def _print_params(source: str | None, flags: options.Flags) -> None:
     from embbench.cli.output import Printable, emit, say_notes
-    from embbench.cli.workloads import load_workloads
     from embbench.render.params_view import params_view
     from embbench.render.spreadsheet import params_rows
+    from embbench.sources.load import load_workloads
 
     workloads = load_workloads([source] if source else [], flags)
     found = {workload.name: _params_of(workload) for workload in workloads}
@@ -53,7 +54,11 @@ def _print_params(source: str | None, flags: options.Flags) -> None:
     result = Printable(
         found[workloads[0].name] if len(found) == 1 else {"workloads": found},
         lambda: [block for name, params in found.items() for block in params_view(name, params)],
-        lambda: [{"workload": name} | row for name, params in found.items() for row in params_rows(params)],
+        lambda: [
+            {"workload": name} | row
+            for name, params in found.items()
+            for row in params_rows(params)
+        ],
     )
     emit(result, flags["output_format"])
 
@@ -64,6 +69,8 @@ def _params_of(workload: "Workload") -> "Params":
 
     check_params_fit(workload)
 
-    from embbench.params.reporter import report_params  # imports torch, so bad input is refused first
+    from embbench.params.reporter import (
+        report_params,  # imports torch, so bad input is refused first
+    )
 
     return report_params(workload, *first_batch(workload))

@@ -17,11 +17,11 @@ from embbench.cli.options import Flags
 from embbench.cli.output import emit_report, say
 from embbench.cli.torchrun import EXIT_FILE
 from embbench.errors import UserError, blaming
+from embbench.launch.fork_server import Server
+from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits
-from embbench.runner.peers import Peers, PeersLostError
 from embbench.runner.planning import Plan, Request, make_plan
-from embbench.runner.processes import Server
 from embbench.runner.ranks import run_ranks
 from embbench.runner.results import Results
 from embbench.workload.sharding import features_by_owner, part_of
@@ -36,7 +36,9 @@ def be_a_rank(request: Request, sharding: Sharding, flags: Flags) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     with Server(request.settings.threads, verbose=flags["verbose"]) as server:
         store, rank, world_size = next(distributed.rendezvous("env://"))
-        peers = Peers(store, rank, world_size, f"embbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}")
+        peers = Peers(
+            store, rank, world_size, f"embbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        )
         try:
             code = _take_part(server, peers, request, sharding, flags)
         except (UserError, PeersLostError) as error:
@@ -47,18 +49,26 @@ def be_a_rank(request: Request, sharding: Sharding, flags: Flags) -> int:
         Path(os.environ[EXIT_FILE]).write_text(str(code))
     if code == exits.INTERRUPTED:
         return code
-    with suppress(PeersLostError):  # no rank leaves before rank 0 has printed, or torchrun would stop it
+    with suppress(
+        PeersLostError
+    ):  # no rank leaves before rank 0 has printed, or torchrun would stop it
         code = peers.gather(code, _PARTING_S if code else _PLANNING_S)[0]
         return exits.OK if EXIT_FILE in os.environ else code
     return code or exits.FAILED
 
 
-def _take_part(server: Server, peers: Peers, request: Request, sharding: Sharding, flags: Flags) -> int:
+def _take_part(
+    server: Server, peers: Peers, request: Request, sharding: Sharding, flags: Flags
+) -> int:
     with ExitStack() as stack:
         files: list[ReportFile] = []
         try:
             if peers.rank == 0:
-                files.append(stack.enter_context(closing(report_file(flags["output"], request.workloads[0].name))))
+                files.append(
+                    stack.enter_context(
+                        closing(report_file(flags["output"], request.workloads[0].name))
+                    )
+                )
             with blaming(f"rank {peers.rank}"):
                 plan: Plan | UserError = _own_plan(server, peers.rank, request, sharding)
         except UserError as error:
@@ -80,13 +90,17 @@ def _own_plan(server: Server, rank: int, request: Request, sharding: Sharding) -
     owned = features_by_owner(workload, sharding.owners)
     # Asked without opening a device, or every rank would take memory on the first GPU.
     on_gpu = request.settings.device != "cpu" and server.call(_PLANNING_S, "why_no_gpu") is None
-    settings = replace(request.settings, device=f"cuda:{local_rank}") if on_gpu else request.settings
+    settings = (
+        replace(request.settings, device=f"cuda:{local_rank}") if on_gpu else request.settings
+    )
     own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
     plan = make_plan(server, replace(request, settings=settings, allocated=own))
     neighbours = owned[rank - local_rank :][: int(os.environ.get("LOCAL_WORLD_SIZE", "1"))]
     if not on_gpu and any(neighbours):
         with blaming("with the other ranks on its machine"):
-            together = part_of(workload, [feature for features in neighbours for feature in features])
+            together = part_of(
+                workload, [feature for features in neighbours for feature in features]
+            )
             check_fits(together.workload, trains="backward" in request.phases)
     return plan
 
@@ -110,6 +124,8 @@ def _agreed(peers: Peers, plan: Plan | UserError, sharding: Sharding) -> Plan:
         if "error" in theirs:
             raise UserError(theirs["error"])
         if theirs["same"] != everyone[0]["same"]:
-            raise UserError(f"rank {rank} and rank 0 differ in inputs, plan, device, flags or working backends")
+            raise UserError(
+                f"rank {rank} and rank 0 differ in inputs, plan, device, flags or working backends"
+            )
     declined = {case: reason for theirs in everyone for case, reason in theirs["declined"].items()}
     return replace(plan, declined=declined, blank=replace(plan.blank, sharding=sharding))

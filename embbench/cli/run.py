@@ -21,6 +21,6 @@ def command(names: tuple[str, ...], **flags: Any) -> int:
     """
     server = started_server(flags)
     from embbench.cli.measuring import make_request, measure_and_report
-    from embbench.cli.workloads import load_workloads
+    from embbench.sources.load import load_workloads
 
     return measure_and_report(server, make_request(load_workloads(names, flags), flags), flags)

@@ -9,9 +9,15 @@ from embbench.render.comparison_view import comparison_view
 
 
 def deliver(comparison: Comparison, output_format: str, *, strict: bool) -> int:
-    result = Printable(comparison, lambda: comparison_view(comparison), lambda: list(map(asdict, comparison.cases)))
+    result = Printable(
+        comparison, lambda: comparison_view(comparison), lambda: list(map(asdict, comparison.cases))
+    )
     emit(result, output_format)
     verdicts = {case.verdict for case in comparison.cases}
     if verdicts & {"slower", "failed", "missing"}:
         return exits.FAILED
-    return exits.INCONCLUSIVE if strict and ("inconclusive" in verdicts or not comparison.complete) else exits.OK
+    return (
+        exits.INCONCLUSIVE
+        if strict and ("inconclusive" in verdicts or not comparison.complete)
+        else exits.OK
+    )

@@ -11,13 +11,18 @@ from embbench.workload.spec import Workload
 from embbench.workload.summary import FeatureParams, Params, Sizes, Stats
 
 
-def report_params(workload: Workload, matrices: Sequence[Ints], first_batch: Iterable[FeatureInput]) -> Params:
+def report_params(
+    workload: Workload, matrices: Sequence[Ints], first_batch: Iterable[FeatureInput]
+) -> Params:
     sizes = matrix_stats(matrices[0])
     features = [
         _feature_params(workload, feature, sizes.per_feature[feature], inputs)
         for feature, inputs in enumerate(first_batch)
     ]
-    bag_size = pooled([feature.bag_size for feature in features], [feature.batch_size.total for feature in features])
+    bag_size = pooled(
+        [feature.bag_size for feature in features],
+        [feature.batch_size.total for feature in features],
+    )
     return Params(
         features=workload.features,
         tables=workload.tables,
@@ -35,7 +40,9 @@ def report_params(workload: Workload, matrices: Sequence[Ints], first_batch: Ite
     )
 
 
-def _feature_params(workload: Workload, feature: int, batch_size: Stats, inputs: FeatureInput) -> FeatureParams:
+def _feature_params(
+    workload: Workload, feature: int, batch_size: Stats, inputs: FeatureInput
+) -> FeatureParams:
     table = workload.feature_tables[feature]
     bag_size = stats_of(inputs.lengths)
     return FeatureParams(

@@ -33,7 +33,9 @@ def batch_size_stats(batch_size_per_feature_per_rank: Any) -> BatchSizeStats:
     A flat list is one rank. A ragged, negative, fractional or all-zero matrix raises UserError.
     """
     with blaming("batch_size_per_feature_per_rank"):
-        return matrix_stats(np.array(values.matrix(batch_size_per_feature_per_rank), dtype=np.int64))
+        return matrix_stats(
+            np.array(values.matrix(batch_size_per_feature_per_rank), dtype=np.int64)
+        )
 
 
 def matrix_stats(matrix: Ints) -> BatchSizeStats:
@@ -64,6 +66,10 @@ def pooled(parts: Sequence[Stats], counts: Sequence[int]) -> Stats:
     groups = [(part, count) for part, count in zip(parts, counts, strict=True) if count]
     size, total = sum(counts), sum(part.total for part in parts)
     mean = total / size
-    squares = math.fsum((count - 1) * part.std**2 + count * (part.mean - mean) ** 2 for part, count in groups)
+    squares = math.fsum(
+        (count - 1) * part.std**2 + count * (part.mean - mean) ** 2 for part, count in groups
+    )
     std = math.sqrt(squares / (size - 1)) if size > 1 else 0.0
-    return Stats(mean, std, min(part.min for part, _ in groups), max(part.max for part, _ in groups), total)
+    return Stats(
+        mean, std, min(part.min for part, _ in groups), max(part.max for part, _ in groups), total
+    )

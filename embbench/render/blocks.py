@@ -54,11 +54,16 @@ def printable(text: str) -> str:
     """Control characters spelt out, so that no stored name can move the cursor or start a line in a CI log."""
     if text.isprintable():
         return text
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") else char for char in text)
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
+    )
 
 
 def grid_as_table(grid: Grid) -> Table:
     rows: list[list[str | Text]] = [
-        [label, *(f"{value:,.0f}" for value in row)] for label, row in zip(grid.row_labels, grid.values, strict=True)
+        [label, *(f"{value:,.0f}" for value in row)]
+        for label, row in zip(grid.row_labels, grid.values, strict=True)
     ]
-    return Table(grid.title, [label_column("feature"), *map(Column, grid.column_labels)], rows, grid.notes)
+    return Table(
+        grid.title, [label_column("feature"), *map(Column, grid.column_labels)], rows, grid.notes
+    )

@@ -16,7 +16,9 @@ _MOST_TRENDS = 60
 
 
 def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
-    judged = sorted((case for case in comparison.cases if case.ratio), key=lambda case: -(case.ratio or 0))
+    judged = sorted(
+        (case for case in comparison.cases if case.ratio), key=lambda case: -(case.ratio or 0)
+    )
     for title, cases in pages("Head over base, slowest first", judged):
         axes, rows = row_chart([case.id for case in cases]), np.arange(len(cases))
         ratios, tolerances = np.array([(case.ratio, case.tolerance) for case in cases]).T
@@ -24,7 +26,12 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
         axes.axvline(1, color=GREY, linewidth=0.8)
         for verdict, colour in _COLOURS.items():
             if chosen := [row for row, case in enumerate(cases) if case.verdict == verdict]:
-                ends = np.array([(cases[row].low or ratios[row], cases[row].high or ratios[row]) for row in chosen])
+                ends = np.array(
+                    [
+                        (cases[row].low or ratios[row], cases[row].high or ratios[row])
+                        for row in chosen
+                    ]
+                )
                 axes.hlines(chosen, ends[:, 0], ends[:, 1], color=colour)
                 axes.plot(ratios[chosen], chosen, "o", color=colour, markersize=4, label=verdict)
         axes.set_xscale("log")
@@ -35,13 +42,23 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
         axes.set_xlim(left / 1.03, right * 1.03)
         plotting.log_ticks(axes.xaxis, as_time=False)
         plotting.legend_above(axes)
-        yield finished(title, axes, "A case is slower when its whole interval lies to the right of the tolerance.")
+        yield finished(
+            title,
+            axes,
+            "A case is slower when its whole interval lies to the right of the tolerance.",
+        )
 
 
 def trend_plots(history: History) -> Iterator[Plot]:
-    timed = [(name, one) for name, one in named_series(history) if any(point.median_us for point in one.points)]
+    timed = [
+        (name, one)
+        for name, one in named_series(history)
+        if any(point.median_us for point in one.points)
+    ]
     for name, series in sorted(timed, key=lambda named: not named[1].steps)[:_MOST_TRENDS]:
-        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first." * (len(timed) > _MOST_TRENDS)
+        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first." * (
+            len(timed) > _MOST_TRENDS
+        )
         yield _trend(series, name, cut)
 
 
@@ -52,9 +69,17 @@ def _trend(series: Series, name: str, cut: str) -> Plot:
     for step in series.steps:
         axes.axvline(step.point, color=_COLOURS[step.verdict], linestyle="--", linewidth=1)
         text = f" {point_label(series.points[step.point])} {step.ratio:.2f}x"
-        axes.text(step.point, 0.03, text, color=_COLOURS[step.verdict], transform=axes.get_xaxis_transform())
+        axes.text(
+            step.point,
+            0.03,
+            text,
+            color=_COLOURS[step.verdict],
+            transform=axes.get_xaxis_transform(),
+        )
     ticks = sorted({round(position) for position in np.linspace(0, count - 1, 7)})
-    axes.set_xticks(ticks, [plotting.label(point_label(series.points[position])) for position in ticks])
+    axes.set_xticks(
+        ticks, [plotting.label(point_label(series.points[position])) for position in ticks]
+    )
     axes.set_ylim(0, 1.15 * np.nanmax(times))
     axes.yaxis.set_major_formatter(lambda value, _: duration(value) if value else "0")
     axes.grid(axis="y")

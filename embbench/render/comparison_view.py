@@ -18,15 +18,36 @@ VERDICT_TONES: dict[str, Tone] = {
 
 
 def comparison_view(comparison: Comparison) -> list[Block]:
-    columns = [label_column("case"), Column("base", expendable=1), Column("head", expendable=1), Column("ratio")]
+    columns = [
+        label_column("case"),
+        Column("base", expendable=1),
+        Column("head", expendable=1),
+        Column("ratio"),
+    ]
     columns += [Column("interval"), Column("tolerance", expendable=2), label_column("verdict")]
-    how = "pairs of processes that took turns" if comparison.paired else "processes, allowing for the machine's speed"
+    how = (
+        "pairs of processes that took turns"
+        if comparison.paired
+        else "processes, allowing for the machine's speed"
+    )
     note = f"Ratio is head over base. The intervals hold together with 95% confidence, over {how}."
     blocks: list[Block] = [
-        Table(f"{comparison.base} -> {comparison.head}", columns, [_row(case) for case in comparison.cases], [note])
+        Table(
+            f"{comparison.base} -> {comparison.head}",
+            columns,
+            [_row(case) for case in comparison.cases],
+            [note],
+        )
     ]
-    blocks += [Text(f"Differs, {found}", "warning" if found.blocks else "plain") for found in comparison.differences]
-    blocks += [Text(f"{case.id}: {case.note}", VERDICT_TONES[case.verdict]) for case in comparison.cases if case.note]
+    blocks += [
+        Text(f"Differs, {found}", "warning" if found.blocks else "plain")
+        for found in comparison.differences
+    ]
+    blocks += [
+        Text(f"{case.id}: {case.note}", VERDICT_TONES[case.verdict])
+        for case in comparison.cases
+        if case.note
+    ]
     blocks += [Text(warning, "warning") for warning in comparison.warnings]
     return [*blocks, Text(summary_line(comparison), "strong")]
 

@@ -32,8 +32,16 @@ def sharding_table(sharding: Sharding) -> Table:
         [*columns, Column("lookups"), Column("lookup bytes"), Column("sent"), Column("received")],
         [
             [
-                *(str(shard.rank), f"{len(shard.tables):,}", f"{shard.features:,}", size(shard.table_bytes)),
-                *(f"{shard.lookups:,}", *map(size, (shard.lookup_bytes, shard.sent_bytes, shard.received_bytes))),
+                *(
+                    str(shard.rank),
+                    f"{len(shard.tables):,}",
+                    f"{shard.features:,}",
+                    size(shard.table_bytes),
+                ),
+                *(
+                    f"{shard.lookups:,}",
+                    *map(size, (shard.lookup_bytes, shard.sent_bytes, shard.received_bytes)),
+                ),
             ]
             for shard in shown
         ],
@@ -43,7 +51,8 @@ def sharding_table(sharding: Sharding) -> Table:
 
 def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
     return [
-        asdict(one) | {"tables": len(one.tables), "heaviest_features": ", ".join(one.heaviest_features)}
+        asdict(one)
+        | {"tables": len(one.tables), "heaviest_features": ", ".join(one.heaviest_features)}
         for one in sharding.ranks
     ]
 
@@ -54,10 +63,24 @@ def dist_view(report: Report) -> Iterator[Block]:
     yield sharding_table(report.sharding)
     if not (cases := [case for case in report.cases if case.ranks and not case.simulated]):
         return
-    columns = [label_column("backend"), label_column("phase"), Column("rank"), Column("lookup"), Column("exchange")]
+    columns = [
+        label_column("backend"),
+        label_column("phase"),
+        Column("rank"),
+        Column("lookup"),
+        Column("exchange"),
+    ]
     note = "A step is the slowest rank's sum. Backward's lookup is its update. Waiting includes one small all-reduce."
-    notes = [note, *cut_note(_LISTED_RANKS, report.sharding.world_size, "ranks with the longest lookups")]
-    yield Table("Time by rank", [*columns, Column("waiting")], [row for case in cases for row in _rows(case)], notes)
+    notes = [
+        note,
+        *cut_note(_LISTED_RANKS, report.sharding.world_size, "ranks with the longest lookups"),
+    ]
+    yield Table(
+        "Time by rank",
+        [*columns, Column("waiting")],
+        [row for case in cases for row in _rows(case)],
+        notes,
+    )
     yield from (Text(_sentence(case, case.straggler)) for case in cases if case.straggler)
 
 

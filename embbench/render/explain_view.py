@@ -2,7 +2,15 @@
 
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.params_view import largest
-from embbench.report.explanation import PARTS, Explanation, Limits, Load, PaddingCost, Profile, Reuse
+from embbench.report.explanation import (
+    PARTS,
+    Explanation,
+    Limits,
+    Load,
+    PaddingCost,
+    Profile,
+    Reuse,
+)
 from embbench.report.records import Case, Report
 from embbench.units import duration, significant, size
 
@@ -17,19 +25,42 @@ def explanation_view(report: Report) -> list[Block]:
     blocks: list[Block] = [_bandwidth(timed_cases(report), report.limits)] if report.limits else []
     if (explanation := report.explanation) is None:
         return blocks
-    profiled = [(case, explanation.profiles[case.id]) for case in report.cases if case.id in explanation.profiles]
+    profiled = [
+        (case, explanation.profiles[case.id])
+        for case in report.cases
+        if case.id in explanation.profiles
+    ]
     blocks = ([_parts(profiled), _operators(profiled)] if profiled else []) + blocks
     blocks += [_padding(explanation.padding)] if explanation.padding else []
-    return [*blocks, *_loads(explanation), Text("What follows", "strong"), *map(Text, explanation.findings)]
+    return [
+        *blocks,
+        *_loads(explanation),
+        Text("What follows", "strong"),
+        *map(Text, explanation.findings),
+    ]
 
 
 def _parts(profiled: list[tuple[Case, Profile]]) -> Table:
-    parts = [part for part in PARTS if any(profile.parts.get(part, 0) >= 0.005 for _, profile in profiled)]
+    parts = [
+        part
+        for part in PARTS
+        if any(profile.parts.get(part, 0) >= 0.005 for _, profile in profiled)
+    ]
     return Table(
         "Where the time goes",
-        [label_column("backend"), label_column("phase"), *map(Column, parts), Column("profiled call", expendable=1)],
         [
-            [case.backend, case.phase, *(f"{one.parts.get(part, 0):.0%}" for part in parts), duration(one.profiled_us)]
+            label_column("backend"),
+            label_column("phase"),
+            *map(Column, parts),
+            Column("profiled call", expendable=1),
+        ],
+        [
+            [
+                case.backend,
+                case.phase,
+                *(f"{one.parts.get(part, 0):.0%}" for part in parts),
+                duration(one.profiled_us),
+            ]
             for case, one in profiled
         ],
         [
@@ -48,7 +79,12 @@ def _operators(profiled: list[tuple[Case, Profile]]) -> Table:
         ):
             for number, one in enumerate(shares[:_LISTED_OPERATORS]):
                 rows.append(
-                    [f"{case.backend} {case.phase}{where}" * (number == 0), f"{one.share:.1%}", one.part, one.name]
+                    [
+                        f"{case.backend} {case.phase}{where}" * (number == 0),
+                        f"{one.share:.1%}",
+                        one.part,
+                        one.name,
+                    ]
                 )
     columns = [
         label_column("case"),
@@ -63,7 +99,9 @@ def _bandwidth(cases: list[Case], limits: Limits) -> Table:
     def row(case: Case) -> list[str | Text]:
         cells: list[str | Text] = [case.id]
         for achieved in (case.gb_per_s or 0, case.unique_gb_per_s or 0):
-            shares = (achieved / limit for limit in (limits.stream_gb_per_s, limits.random_row_gb_per_s))
+            shares = (
+                achieved / limit for limit in (limits.stream_gb_per_s, limits.random_row_gb_per_s)
+            )
             cells += [significant(achieved), *(f"{share:.0%}" for share in shares)]
         return cells
 
@@ -73,8 +111,13 @@ def _bandwidth(cases: list[Case], limits: Limits) -> Table:
         f"{significant(limits.stream_gb_per_s)} GB/s, random {limits.row_bytes}-byte rows "
         f"{significant(limits.random_row_gb_per_s)} GB/s."
     ]
-    if any((case.gb_per_s or 0) > min(limits.stream_gb_per_s, limits.random_row_gb_per_s) for case in cases):
-        notes.append("A figure above 100% is the cache's doing: rows that repeat, or that stay in it between calls.")
+    if any(
+        (case.gb_per_s or 0) > min(limits.stream_gb_per_s, limits.random_row_gb_per_s)
+        for case in cases
+    ):
+        notes.append(
+            "A figure above 100% is the cache's doing: rows that repeat, or that stay in it between calls."
+        )
     columns = [label_column("case"), Column("GB/s"), *against, Column("unique GB/s"), *against]
     return Table("How far from the limit", columns, [row(case) for case in cases], notes)
 
@@ -83,35 +126,71 @@ def _padding(costs: list[PaddingCost]) -> Table:
     def both(vbe: int | None, padded: int | None) -> str:
         return f"{size(vbe)} -> {size(padded)}" if vbe and padded else ""
 
-    columns = [label_column("backend"), label_column("phase"), Column("VBE"), Column("padded"), Column("padded/VBE")]
+    columns = [
+        label_column("backend"),
+        label_column("phase"),
+        Column("VBE"),
+        Column("padded"),
+        Column("padded/VBE"),
+    ]
     columns += [Column("interval"), Column("output", expendable=1), Column("peak memory")]
     rows: list[list[str | Text]] = [
         [
-            *(cost.backend, cost.phase, duration(cost.vbe_us), duration(cost.padded_us), f"{significant(cost.ratio)}x"),
-            "none" if cost.low is None or cost.high is None else f"{significant(cost.low)} - {significant(cost.high)}",
+            *(
+                cost.backend,
+                cost.phase,
+                duration(cost.vbe_us),
+                duration(cost.padded_us),
+                f"{significant(cost.ratio)}x",
+            ),
+            "none"
+            if cost.low is None or cost.high is None
+            else f"{significant(cost.low)} - {significant(cost.high)}",
             both(cost.vbe_output_bytes, cost.padded_output_bytes),
             both(cost.vbe_peak_bytes, cost.padded_peak_bytes),
         ]
         for cost in costs
     ]
-    return Table("What VBE buys: the same lookups as one fixed batch, padded with empty bags", columns, rows)
+    return Table(
+        "What VBE buys: the same lookups as one fixed batch, padded with empty bags", columns, rows
+    )
 
 
 def _loads(explanation: Explanation) -> list[Table]:
     loads = explanation.loads
-    return [_load("feature", loads.by_feature), _load("source rank", loads.by_rank), _reuse(loads.reuse)]
+    return [
+        _load("feature", loads.by_feature),
+        _load("source rank", loads.by_rank),
+        _reuse(loads.reuse),
+    ]
 
 
 def _load(kind: str, loads: list[Load]) -> Table:
-    total, shown = sum(load.bytes for load in loads), largest([load.bytes for load in loads], _LISTED_LOADS)
+    total, shown = (
+        sum(load.bytes for load in loads),
+        largest([load.bytes for load in loads], _LISTED_LOADS),
+    )
     return Table(
         f"Load by {kind} (counted, not timed)",
-        [label_column(kind), Column("bags"), Column("lookups"), Column("forward bytes"), Column("share")],
         [
-            [load.name, f"{load.bags:,}", f"{load.lookups:,}", size(load.bytes), f"{load.bytes / total:.1%}"]
+            label_column(kind),
+            Column("bags"),
+            Column("lookups"),
+            Column("forward bytes"),
+            Column("share"),
+        ],
+        [
+            [
+                load.name,
+                f"{load.bags:,}",
+                f"{load.lookups:,}",
+                size(load.bytes),
+                f"{load.bytes / total:.1%}",
+            ]
             for load in (loads[number] for number in shown)
         ],
-        [f"The {len(shown)} heaviest of {len(loads):,}; the report has them all."] * (len(shown) < len(loads)),
+        [f"The {len(shown)} heaviest of {len(loads):,}; the report has them all."]
+        * (len(shown) < len(loads)),
     )
 
 
@@ -123,9 +202,21 @@ def _reuse(bins: list[Reuse]) -> Table:
     total = sum(one.lookups for one in bins)
     return Table(
         "Index reuse within a batch (counted)",
-        [Column("times looked up"), Column("rows"), Column("lookups"), Column("share"), label_column("", expendable=1)],
         [
-            [reuse_label(one), f"{one.rows:,}", f"{one.lookups:,}", f"{share:.1%}", "█" * round(30 * share)]
+            Column("times looked up"),
+            Column("rows"),
+            Column("lookups"),
+            Column("share"),
+            label_column("", expendable=1),
+        ],
+        [
+            [
+                reuse_label(one),
+                f"{one.rows:,}",
+                f"{one.lookups:,}",
+                f"{share:.1%}",
+                "█" * round(30 * share),
+            ]
             for one, share in ((one, one.lookups / total) for one in bins)
         ],
     )

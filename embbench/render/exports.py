@@ -13,7 +13,9 @@ def _github_benchmark(report: Report) -> list[dict[str, Any]]:
         if case.median_us is not None and not case.simulated:
             entry = {"name": case.id, "unit": "us", "value": case.median_us}
             if case.interval:
-                reach = max(case.interval.high_us - case.median_us, case.median_us - case.interval.low_us)
+                reach = max(
+                    case.interval.high_us - case.median_us, case.median_us - case.interval.low_us
+                )
                 entry["range"] = f"± {reach:.3f}"
             entries.append(entry)
     return entries
@@ -26,9 +28,17 @@ def _bencher(report: Report) -> dict[str, Any]:
         if case.median_us is not None and not case.simulated:
             times_us = {"value": case.median_us}
             if case.interval:
-                times_us |= {"lower_value": case.interval.low_us, "upper_value": case.interval.high_us}
-            benchmarks[case.id] = {"latency": {name: round(time * 1000, 1) for name, time in times_us.items()}}
+                times_us |= {
+                    "lower_value": case.interval.low_us,
+                    "upper_value": case.interval.high_us,
+                }
+            benchmarks[case.id] = {
+                "latency": {name: round(time * 1000, 1) for name, time in times_us.items()}
+            }
     return benchmarks
 
 
-EXPORTS: dict[str, Callable[[Report], object]] = {"github-benchmark": _github_benchmark, "bencher": _bencher}
+EXPORTS: dict[str, Callable[[Report], object]] = {
+    "github-benchmark": _github_benchmark,
+    "bencher": _bencher,
+}

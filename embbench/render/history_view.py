@@ -35,7 +35,8 @@ def named_series(history: History) -> list[tuple[str, Series]]:
     return [
         (
             one.id
-            + f" (inputs {one.inputs[:6]}, from {point_label(one.points[0])})" * (counts[one.machine, one.id] > 1),
+            + f" (inputs {one.inputs[:6]}, from {point_label(one.points[0])})"
+            * (counts[one.machine, one.id] > 1),
             one,
         )
         for one in history.series
@@ -67,7 +68,9 @@ def _events(name: str, series: Series) -> list[Text]:
         for step in series.steps
     ]
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
-        lines.append(Text(f"{name}: failed at {', '.join(failed[:5])}{', ...' * (len(failed) > 5)}", "bad"))
+        lines.append(
+            Text(f"{name}: failed at {', '.join(failed[:5])}{', ...' * (len(failed) > 5)}", "bad")
+        )
     return lines
 
 
@@ -78,7 +81,10 @@ def sparkline(times: list[float | None]) -> str:
     levels = [math.log(median(found)) if found else None for found in bins]
     known = [level for level in levels if level is not None] or [0]
     span = max(max(known) - min(known), _LEAST_RANGE)
-    return "".join("x" if one is None else BARS[round((one - min(known)) / span * (len(BARS) - 1))] for one in levels)
+    return "".join(
+        "x" if one is None else BARS[round((one - min(known)) / span * (len(BARS) - 1))]
+        for one in levels
+    )
 
 
 def history_rows(history: History) -> list[Row]:
@@ -86,5 +92,8 @@ def history_rows(history: History) -> list[Row]:
     for series in history.series:
         steps = {step.point: step.verdict for step in series.steps}
         names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
-        rows += [names | asdict(point) | {"step": steps.get(number)} for number, point in enumerate(series.points)]
+        rows += [
+            names | asdict(point) | {"step": steps.get(number)}
+            for number, point in enumerate(series.points)
+        ]
     return rows

@@ -17,11 +17,17 @@ def to_html(result: object, blocks: Sequence[Block]) -> str:
     with style():
         title, lead, plots = _parts(result)
     loader = jinja2.PackageLoader("embbench.render", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters |= {"printable": printable, "as_text": as_text}
     environment.tests["table"] = lambda block: isinstance(block, Table)
-    shown = [block for block in blocks if not isinstance(block, Grid)]  # the heat map shows it whole
-    page = environment.get_template("page.html").render(title=title, lead=lead, plots=plots, blocks=shown)
+    shown = [
+        block for block in blocks if not isinstance(block, Grid)
+    ]  # the heat map shows it whole
+    page = environment.get_template("page.html").render(
+        title=title, lead=lead, plots=plots, blocks=shown
+    )
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
 
 
@@ -31,6 +37,14 @@ def _parts(result: object) -> tuple[str, list[str], list[Plot]]:
         lead = result.explanation.findings if result.explanation else []
         return f"embbench report, {result.created[:10]}", lead, list(report_plots.plots(result))
     if isinstance(result, Comparison):
-        return "embbench comparison", [summary_line(result)], list(comparison_plots.ratio_plots(result))
+        return (
+            "embbench comparison",
+            [summary_line(result)],
+            list(comparison_plots.ratio_plots(result)),
+        )
     assert isinstance(result, History)
-    return f"embbench history of {result.reports:,} reports", [], list(comparison_plots.trend_plots(result))
+    return (
+        f"embbench history of {result.reports:,} reports",
+        [],
+        list(comparison_plots.trend_plots(result)),
+    )

@@ -45,7 +45,9 @@ def _grid(params: Params) -> Grid:
     rows, columns = _bins(params.features, _GRID_ROWS), _bins(params.ranks, _GRID_COLUMNS)
     means = [
         [
-            sum(sum(matrix[f][ranks.start : ranks.stop]) for f in features) / len(features) / len(ranks)
+            sum(sum(matrix[f][ranks.start : ranks.stop]) for f in features)
+            / len(features)
+            / len(ranks)
             for ranks in columns
         ]
         for features in rows
@@ -53,16 +55,24 @@ def _grid(params: Params) -> Grid:
     is_summary = len(rows) < params.features or len(columns) < params.ranks
     return Grid(
         "Batch size by feature and rank",
-        [params.per_feature[one.start].name if len(one) == 1 else f"f{one.start}-{one[-1]}" for one in rows],
+        [
+            params.per_feature[one.start].name if len(one) == 1 else f"f{one.start}-{one[-1]}"
+            for one in rows
+        ],
         [f"r{one.start}" if len(one) == 1 else f"r{one.start}-{one[-1]}" for one in columns],
         means,
-        ["Each cell is the mean of a block; --format json has the whole matrix."] if is_summary else [],
+        ["Each cell is the mean of a block; --format json has the whole matrix."]
+        if is_summary
+        else [],
     )
 
 
 def _bins(count: int, most: int) -> list[range]:
     bins = min(count, most)
-    return [range(start, stop) for start, stop in pairwise(count * number // bins for number in range(bins + 1))]
+    return [
+        range(start, stop)
+        for start, stop in pairwise(count * number // bins for number in range(bins + 1))
+    ]
 
 
 def largest(weights: Sequence[float], most: int) -> list[int]:
@@ -71,10 +81,23 @@ def largest(weights: Sequence[float], most: int) -> list[int]:
 
 
 def _features(params: Params) -> Table:
-    shown = [params.per_feature[n] for n in largest([f.indices for f in params.per_feature], _LISTED_FEATURES)]
+    shown = [
+        params.per_feature[n]
+        for n in largest([f.indices for f in params.per_feature], _LISTED_FEATURES)
+    ]
     columns = [label_column("feature"), Column("table", expendable=4), Column("rows", expendable=2)]
-    columns += [Column("dim", expendable=3), Column("batch mean"), Column("std"), Column("min", expendable=5)]
-    columns += [Column("max", expendable=5), Column("total"), Column("bag mean"), Column("bag std", expendable=1)]
+    columns += [
+        Column("dim", expendable=3),
+        Column("batch mean"),
+        Column("std"),
+        Column("min", expendable=5),
+    ]
+    columns += [
+        Column("max", expendable=5),
+        Column("total"),
+        Column("bag mean"),
+        Column("bag std", expendable=1),
+    ]
     rows: list[list[str | Text]] = [
         [
             feature.name,
@@ -101,4 +124,6 @@ def _ranks(params: Params) -> Table:
 
 
 def cut_note(shown: int, count: int, which: str) -> list[str]:
-    return [f"The {shown} {which}, of {count:,}; --format json has them all."] if shown < count else []
+    return (
+        [f"The {shown} {which}, of {count:,}; --format json has them all."] if shown < count else []
+    )

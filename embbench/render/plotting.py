@@ -60,25 +60,36 @@ def row_chart(labels: Sequence[str], row_height: float = 0.26) -> Axes:
     return axes
 
 
-def pages(title: str, items: Sequence[T], size: int = _ROWS_PER_PLOT) -> Iterator[tuple[str, Sequence[T]]]:
+def pages(
+    title: str, items: Sequence[T], size: int = _ROWS_PER_PLOT
+) -> Iterator[tuple[str, Sequence[T]]]:
     """So that an axis is never more than a screen away."""
     for start in range(0, len(items), size):
         part = items[start : start + size]
-        yield title + f" ({start + 1}-{start + len(part)} of {len(items)})" * (len(items) > size), part
+        yield (
+            title + f" ({start + 1}-{start + len(part)} of {len(items)})" * (len(items) > size),
+            part,
+        )
 
 
 def label(text: str) -> str:
     text = printable(text)
-    return text if len(text) <= _LONGEST_LABEL else f"{text[:24]}\u2026{text[25 - _LONGEST_LABEL :]}"
+    return (
+        text if len(text) <= _LONGEST_LABEL else f"{text[:24]}\u2026{text[25 - _LONGEST_LABEL :]}"
+    )
 
 
 def log_ticks(axis: Axis, *, as_time: bool = True) -> None:
     low, high = sorted(axis.get_view_interval())
     axis.set_major_locator(
-        MaxNLocator(6) if high < 5 * low else LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+        MaxNLocator(6)
+        if high < 5 * low
+        else LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
     )
     axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: duration(value) if as_time else f"{value:g}x"))
+    axis.set_major_formatter(
+        FuncFormatter(lambda value, _: duration(value) if as_time else f"{value:g}x")
+    )
 
 
 def legend_above(axes: Axes) -> None:
@@ -89,5 +100,7 @@ def finished(title: str, axes: Axes, caption: str = "") -> Plot:
     text = io.StringIO()
     figure = axes.figure
     assert isinstance(figure, Figure)
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
     return Plot(title, text.getvalue()[text.getvalue().index("<svg") :], caption)

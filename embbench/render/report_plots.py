@@ -9,7 +9,18 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from embbench.analysis.stragglers import typical_times
 from embbench.render import plotting
 from embbench.render.explain_view import timed_cases
-from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, label, pages, row_chart
+from embbench.render.plotting import (
+    AMBER,
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    Plot,
+    finished,
+    label,
+    pages,
+    row_chart,
+)
 from embbench.render.sweep_view import pivot, sweeps_of
 from embbench.report.explanation import PARTS, Limits, Profile
 from embbench.report.records import Case, Report
@@ -47,7 +58,10 @@ def _samples(title: str, cases: Sequence[Case]) -> Plot:
     for row, case in enumerate(cases):
         for process, samples in enumerate(case.samples_us):
             height = row + 0.7 * ((process + 0.5) / len(case.samples_us) - 0.5)
-            dots += [(time, height) for time in np.quantile(samples, np.linspace(0, 1, min(len(samples), _MOST_DOTS)))]
+            dots += [
+                (time, height)
+                for time in np.quantile(samples, np.linspace(0, 1, min(len(samples), _MOST_DOTS)))
+            ]
             medians.append((np.median(samples), height))
     axes.plot(*np.transpose(dots), ".", markersize=3, color=BLUE, alpha=0.35, label="samples")
     axes.plot(*np.transpose(medians), "|", markersize=5, color=RED, label="a process's median")
@@ -55,7 +69,9 @@ def _samples(title: str, cases: Sequence[Case]) -> Plot:
     plotting.log_ticks(axes.xaxis)
     plotting.legend_above(axes)
     return finished(
-        title, axes, f"A line of dots for each process; beyond {_MOST_DOTS} samples, evenly spaced quantiles."
+        title,
+        axes,
+        f"A line of dots for each process; beyond {_MOST_DOTS} samples, evenly spaced quantiles.",
     )
 
 
@@ -65,7 +81,10 @@ def _breakdown(profiles: dict[str, Profile]) -> Plot:
         shares = np.array([100 * profile.parts.get(part, 0) for profile in profiles.values()])
         bars = axes.barh(range(len(profiles)), shares, left=left, color=colour, label=part)
         axes.bar_label(
-            bars, [f"{share:.0f}%" * bool(share >= 5) for share in shares], label_type="center", color="white"
+            bars,
+            [f"{share:.0f}%" * bool(share >= 5) for share in shares],
+            label_type="center",
+            color="white",
         )
         left += shares
     axes.set(xlim=(0, 100), xlabel="% of the call, under the profiler")
@@ -88,13 +107,25 @@ def _ranks(case: Case) -> Plot:
 
 def _bandwidth(cases: Sequence[Case], limits: Limits) -> Plot:
     axes, rows = row_chart([case.id for case in cases], row_height=0.36), np.arange(len(cases))
-    axes.barh(rows - 0.2, [case.gb_per_s or 0 for case in cases], 0.4, color=BLUE, label="all bytes")
-    axes.barh(rows + 0.2, [case.unique_gb_per_s or 0 for case in cases], 0.4, color="#9cbfe6", label="each row once")
+    axes.barh(
+        rows - 0.2, [case.gb_per_s or 0 for case in cases], 0.4, color=BLUE, label="all bytes"
+    )
+    axes.barh(
+        rows + 0.2,
+        [case.unique_gb_per_s or 0 for case in cases],
+        0.4,
+        color="#9cbfe6",
+        label="each row once",
+    )
     axes.axvline(limits.stream_gb_per_s, color=RED, label="streaming limit")
     axes.axvline(limits.random_row_gb_per_s, color=AMBER, linestyle="--", label="random-row limit")
     axes.set_xlabel("GB/s")
     plotting.legend_above(axes)
-    return finished("Bandwidth against this machine's limits", axes, "A bar beyond a limit is served by the cache.")
+    return finished(
+        "Bandwidth against this machine's limits",
+        axes,
+        "A bar beyond a limit is served by the cache.",
+    )
 
 
 def _heat_map(name: str, params: Params) -> Plot:
@@ -106,7 +137,9 @@ def _heat_map(name: str, params: Params) -> Plot:
     axes.set(xlabel="source rank", ylabel="feature")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if params.features <= _MOST_NAMED:
-        axes.set_yticks(range(params.features), [label(feature.name) for feature in params.per_feature])
+        axes.set_yticks(
+            range(params.features), [label(feature.name) for feature in params.per_feature]
+        )
     return finished(f"Batch size by feature and rank: {name}", axes, "A white cell has no samples.")
 
 
@@ -114,22 +147,40 @@ def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
     fields, lines = pivot(report, cases)
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     curves = {
-        ", ".join([*(f"{field}={value}" for field, value in zip(fields, line[:-2], strict=False)), *line[-2:]]): timed
+        ", ".join(
+            [
+                *(f"{field}={value}" for field, value in zip(fields, line[:-2], strict=False)),
+                *line[-2:],
+            ]
+        ): timed
         for line, found in lines.items()
         if (
             timed := {
-                values.index(value): case for value, case in found.items() if case.median_us and not case.simulated
+                values.index(value): case
+                for value, case in found.items()
+                if case.median_us and not case.simulated
             }
         )
     }
-    for title, page in pages(f"Sweep of {name} over {fields[-1]}", list(curves.items()), _MOST_CURVES):
+    for title, page in pages(
+        f"Sweep of {name} over {fields[-1]}", list(curves.items()), _MOST_CURVES
+    ):
         axes = plotting.chart(4)
         for text, curve in page:
-            (drawn,) = axes.plot(list(curve), [case.median_us or 0 for case in curve.values()], ".-", label=label(text))
+            (drawn,) = axes.plot(
+                list(curve),
+                [case.median_us or 0 for case in curve.values()],
+                ".-",
+                label=label(text),
+            )
             if bands := [
-                (x, case.interval.low_us, case.interval.high_us) for x, case in curve.items() if case.interval
+                (x, case.interval.low_us, case.interval.high_us)
+                for x, case in curve.items()
+                if case.interval
             ]:
-                axes.fill_between(*np.transpose(bands), color=drawn.get_color(), alpha=0.15, linewidth=0)
+                axes.fill_between(
+                    *np.transpose(bands), color=drawn.get_color(), alpha=0.15, linewidth=0
+                )
         step = -(-len(values) // 16)
         axes.set_xticks(range(0, len(values), step), [label(value) for value in values[::step]])
         axes.set(xlabel=fields[-1], yscale="log")

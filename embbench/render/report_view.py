@@ -11,7 +11,12 @@ from embbench.render.sweep_view import status_text, sweep_tables, sweeps_of
 from embbench.report.records import Case, Environment, Report
 from embbench.units import counted, duration, rate, significant, size
 
-_KERNEL_FIELDS = {"pooling": "{} pooling", "weights_dtype": "{} rows", "output_dtype": "{} output", "optimizer": "{}"}
+_KERNEL_FIELDS = {
+    "pooling": "{} pooling",
+    "weights_dtype": "{} rows",
+    "output_dtype": "{} output",
+    "optimizer": "{}",
+}
 
 
 def report_view(report: Report) -> list[Block]:
@@ -22,7 +27,9 @@ def report_view(report: Report) -> list[Block]:
     for name, cases in by_workload.items():
         if not (report.explanation and name == report.explanation.twin):
             blocks += params_overview(name, report.workloads[name].params)
-        blocks.append(results_table(f"Results for {name}: {kernel_line(report.workloads[name].spec)}", cases))
+        blocks.append(
+            results_table(f"Results for {name}: {kernel_line(report.workloads[name].spec)}", cases)
+        )
     for name, cases in sweeps_of(report).items():
         blocks += sweep_tables(report, name, cases)
     return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
@@ -30,9 +37,16 @@ def report_view(report: Report) -> list[Block]:
 
 def environment_lines(environment: Environment) -> list[Text]:
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
-    lines = [Text(machine_line(environment), "strong"), Text(f"{versions}; {commit_label(environment)}", "faint")]
+    lines = [
+        Text(machine_line(environment), "strong"),
+        Text(f"{versions}; {commit_label(environment)}", "faint"),
+    ]
     if environment.switches:
-        lines.append(Text(" ".join(f"{name}={value}" for name, value in environment.switches.items()), "faint"))
+        lines.append(
+            Text(
+                " ".join(f"{name}={value}" for name, value in environment.switches.items()), "faint"
+            )
+        )
     return lines
 
 
@@ -44,7 +58,11 @@ def machine_line(environment: Environment) -> str:
 
 def commit_label(environment: Environment) -> str:
     git = environment.git
-    return f"commit {git.commit[:8]}{' with uncommitted changes' if git.dirty else ''}" if git else "no git commit"
+    return (
+        f"commit {git.commit[:8]}{' with uncommitted changes' if git.dirty else ''}"
+        if git
+        else "no git commit"
+    )
 
 
 def kernel_line(spec: dict[str, Any]) -> str:
@@ -57,7 +75,11 @@ def kernel_line(spec: dict[str, Any]) -> str:
 def results_table(title: str, cases: list[Case]) -> Table:
     on_gpu = any(case.host_median_us for case in cases)
     columns = [label_column("backend"), label_column("phase"), Column("median"), Column("interval")]
-    columns += [Column("host")] * on_gpu + [Column("lookups/s"), Column("GB/s"), Column("unique GB/s", expendable=2)]
+    columns += [Column("host")] * on_gpu + [
+        Column("lookups/s"),
+        Column("GB/s"),
+        Column("unique GB/s", expendable=2),
+    ]
     columns += [Column("vs best", expendable=1), Column("peak memory", expendable=3)]
     ordered = sorted(cases, key=lambda case: case.phase != "forward")
     rows = [[case.backend, case.phase, *_figures(case, cases, on_gpu)] for case in ordered]
@@ -70,7 +92,9 @@ def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
     best = min(rival.median_us for rival in rivals if rival.median_us and rival.phase == case.phase)
     return [
         Text(duration(case.median_us), "strong"),
-        f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}" if case.interval else "none",
+        f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}"
+        if case.interval
+        else "none",
         *[duration(case.host_median_us or 0)] * on_gpu,
         rate(case.lookups_per_s or 0),
         significant(case.gb_per_s or 0),
@@ -81,9 +105,15 @@ def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
 
 
 def remarks(report: Report) -> list[Text]:
-    lines = [Text(_method(timed), "faint")] if (timed := [case for case in report.cases if case.status == "ok"]) else []
+    lines = (
+        [Text(_method(timed), "faint")]
+        if (timed := [case for case in report.cases if case.status == "ok"])
+        else []
+    )
     if not report.complete:
-        lines.append(Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad"))
+        lines.append(
+            Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad")
+        )
     for case in report.cases:
         if case.status != "ok":
             lines.append(Text(f"{case.id} {case.status}: {case.reason}", status_text(case).tone))

@@ -10,7 +10,14 @@ from embbench.workload.summary import Params
 
 Row = dict[str, Any]
 _CASE_COLUMNS = ("id", "workload", "backend", "phase", "status", "reason", "median_us")
-_RATE_COLUMNS = ("host_median_us", "lookups", "lookups_per_s", "gb_per_s", "unique_gb_per_s", "peak_memory_bytes")
+_RATE_COLUMNS = (
+    "host_median_us",
+    "lookups",
+    "lookups_per_s",
+    "gb_per_s",
+    "unique_gb_per_s",
+    "peak_memory_bytes",
+)
 
 
 def to_csv(rows: Sequence[Row]) -> str:
@@ -31,14 +38,19 @@ def _inert(value: Any) -> Any:
 def report_rows(report: Report) -> list[Row]:
     commit = report.environment.git.commit if report.environment.git else None
     where = {"device": report.environment.device, "commit": commit}
-    swept = {name: {f"swept_{key}": one.swept[key] for key in one.swept} for name, one in report.workloads.items()}
+    swept = {
+        name: {f"swept_{key}": one.swept[key] for key in one.swept}
+        for name, one in report.workloads.items()
+    }
     return [_case_row(case) | where | swept[case.workload] for case in report.cases]
 
 
 def _case_row(case: Case) -> Row:
     return {
         **{name: getattr(case, name) for name in _CASE_COLUMNS},
-        **{name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")},
+        **{
+            name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")
+        },
         "processes": len(case.samples_us),
         **{name: getattr(case, name) for name in _RATE_COLUMNS},
         **{f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")},
@@ -51,6 +63,10 @@ def params_rows(params: Params) -> list[Row]:
     for feature in params.per_feature:
         row: Row = {}
         for name, value in asdict(feature).items():
-            row |= {f"{name}_{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+            row |= (
+                {f"{name}_{key}": item for key, item in value.items()}
+                if isinstance(value, dict)
+                else {name: value}
+            )
         rows.append(row)
     return rows

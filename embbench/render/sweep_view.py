@@ -39,9 +39,14 @@ def sweep_tables(report: Report, name: str, cases: list[Case]) -> list[Table]:
         Table(
             f"Sweep of {name} over {', '.join(fields)}: median time, and how far its interval reaches",
             [*labels, *(Column(f"{fields[-1]}={value}") for value in shown)],
-            [[*line, *(_cell(found.get(value)) for value in shown)] for line, found in lines.items()],
+            [
+                [*line, *(_cell(found.get(value)) for value in shown)]
+                for line, found in lines.items()
+            ],
         )
-        for shown in (values[start : start + _MOST_COLUMNS] for start in range(0, len(values), _MOST_COLUMNS))
+        for shown in (
+            values[start : start + _MOST_COLUMNS] for start in range(0, len(values), _MOST_COLUMNS)
+        )
     ]
 
 
@@ -52,7 +57,10 @@ def _cell(case: Case | None) -> str | Text:
         return status_text(case)
     if case.interval is None:
         return duration(case.median_us)
-    down, up = (1 - case.interval.low_us / case.median_us), (case.interval.high_us / case.median_us - 1)
+    down, up = (
+        (1 - case.interval.low_us / case.median_us),
+        (case.interval.high_us / case.median_us - 1),
+    )
     return f"{duration(case.median_us)} -{down:.0%}/+{up:.0%}"
 
 

@@ -13,8 +13,18 @@ from rich.console import Console
 
 from embbench.render.blocks import Block, Grid, Table, Text, as_text, grid_as_table, printable
 
-_STYLES = {"plain": "", "strong": "bold", "faint": "dim", "good": "green", "warning": "yellow", "bad": "bold red"}
-_HEAT = [f"{ink} on color({paper})" for ink, paper in [*(("bright_white", n) for n in (17, 19, 26)), ("black", 39)]]
+_STYLES = {
+    "plain": "",
+    "strong": "bold",
+    "faint": "dim",
+    "good": "green",
+    "warning": "yellow",
+    "bad": "bold red",
+}
+_HEAT = [
+    f"{ink} on color({paper})"
+    for ink, paper in [*(("bright_white", n) for n in (17, 19, 26)), ("black", 39)]
+]
 _SHADES = "░▒▓█"
 _UNLIMITED = 100_000
 _GAP = 2
@@ -24,7 +34,9 @@ def console_for(stream: TextIO) -> Console:
     """A log has no width unless COLUMNS gives it one, and no escape codes unless FORCE_COLOR asks for them."""
     is_terminal = stream.isatty()
     is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0", "false")
-    has_colour = (is_forced or (is_terminal and os.environ.get("TERM") != "dumb")) and not os.environ.get("NO_COLOR")
+    has_colour = (
+        is_forced or (is_terminal and os.environ.get("TERM") != "dumb")
+    ) and not os.environ.get("NO_COLOR")
     has_width = is_terminal or os.environ.get("COLUMNS", "").isdigit()
     return Console(
         file=stream,
@@ -58,7 +70,11 @@ def print_text(console: Console, text: Text) -> None:
 
 def for_encoding(text: str, encoding: str) -> str:
     """Sparklines in ASCII, where the stream has no block characters."""
-    return text if encoding.startswith("utf") else text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
+    return (
+        text
+        if encoding.startswith("utf")
+        else text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
+    )
 
 
 def _rich(cell: str | Text) -> rich.text.Text:
@@ -72,12 +88,19 @@ def _print_table(console: Console, block: Table | Grid) -> None:
     if isinstance(block, Grid):
         _shade(console, block, cells)
     print_text(console, Text(table.title, "strong"))
-    widths = [max(cell_len(c.title), *(row[n].cell_len for row in cells), 0) for n, c in enumerate(table.columns)]
+    widths = [
+        max(cell_len(c.title), *(row[n].cell_len for row in cells), 0)
+        for n, c in enumerate(table.columns)
+    ]
     for columns in _panels(widths, console.width):
-        drawn = rich.table.Table(box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1))
+        drawn = rich.table.Table(
+            box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1)
+        )
         for number in columns:
             column = table.columns[number]
-            drawn.add_column(_rich(column.title), justify="right" if column.numeric else "left", overflow="fold")
+            drawn.add_column(
+                _rich(column.title), justify="right" if column.numeric else "left", overflow="fold"
+            )
         for row in cells:
             drawn.add_row(*(row[number] for number in columns))
         console.print(drawn)
@@ -103,7 +126,9 @@ def _narrowed(table: Table, width: int) -> Table:
             kept.remove(number)
     if len(kept) == len(widths):
         return table
-    hidden = ", ".join(column.title for number, column in enumerate(table.columns) if number not in kept)
+    hidden = ", ".join(
+        column.title for number, column in enumerate(table.columns) if number not in kept
+    )
     return replace(
         table,
         columns=[table.columns[number] for number in kept],
@@ -116,7 +141,10 @@ def _panels(widths: list[int], width: int) -> list[list[int]]:
     """Columns that still do not fit go on below, beside the first column again, so that no number is broken."""
     panels = [[0]]
     for number in range(1, len(widths)):
-        if len(panels[-1]) > 1 and sum(widths[n] + _GAP for n in panels[-1]) + widths[number] > width:
+        if (
+            len(panels[-1]) > 1
+            and sum(widths[n] + _GAP for n in panels[-1]) + widths[number] > width
+        ):
             panels.append([0])
         panels[-1].append(number)
     return panels
@@ -131,5 +159,7 @@ def _shade(console: Console, grid: Grid, cells: list[list[rich.text.Text]]) -> N
             if console.color_system and value:
                 cell.align("right", width)
                 cell.stylize(_HEAT[level])
-            elif console.is_terminal and not console.color_system and not console.options.ascii_only:
+            elif (
+                console.is_terminal and not console.color_system and not console.options.ascii_only
+            ):
                 cell.append(" " + (_SHADES[level] if value else "·"))

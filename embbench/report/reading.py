@@ -27,7 +27,11 @@ def read_reports(path: Path, *, recursive: bool = False) -> list[Report]:
     """One report, or all those in a folder."""
     if not path.is_dir():
         return [read_report(path)]
-    files = sorted(file for file in path.glob("**/*.json" if recursive else "*.json") if not file.name.startswith("."))
+    files = sorted(
+        file
+        for file in path.glob("**/*.json" if recursive else "*.json")
+        if not file.name.startswith(".")
+    )
     if not files:
         raise UserError(f"{path}: the folder holds no .json reports")
     return [read_report(file) for file in files]
@@ -70,14 +74,26 @@ def _why_not_json(text: str, error: Exception) -> str:
 
 def _check_case(case: Case, report: Report) -> None:
     if case.workload not in report.workloads:
-        raise UserError(f"the report is damaged: case {case.id} names a workload that it does not hold")
+        raise UserError(
+            f"the report is damaged: case {case.id} names a workload that it does not hold"
+        )
     if case.status != "ok":
         return
-    if not case.samples_us or not all(case.samples_us) or case.median_us is None or case.median_us <= 0:
-        raise UserError(f"the report is damaged: case {case.id} is ok but has no samples or no median")
+    if (
+        not case.samples_us
+        or not all(case.samples_us)
+        or case.median_us is None
+        or case.median_us <= 0
+    ):
+        raise UserError(
+            f"the report is damaged: case {case.id} is ok but has no samples or no median"
+        )
     if any(min(times, default=1) <= 0 for times in (*case.samples_us, *case.probes_us.values())):
         raise UserError(f"the report is damaged: case {case.id} has a time that is not positive")
 
 
 def report_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Report)}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **msgspec.json.schema(Report),
+    }

@@ -71,7 +71,9 @@ class WorkloadRecord:
     inputs_sha256: str
     params: Params
     swept: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # what its file lost, and what was assumed instead
+    notes: list[str] = field(
+        default_factory=list
+    )  # what its file lost, and what was assumed instead
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,9 @@ class Pairing:
     side: Literal["base", "head"]
     label: str
     looks: int  # times that the verdict could be looked at, which share the error rate
-    backend: str | None = None  # of a backend: side, whose cases match the other side's whatever its backend
+    backend: str | None = (
+        None  # of a backend: side, whose cases match the other side's whatever its backend
+    )
     checkout_unused: bool = False  # a git: side from whose worktree nothing was imported
 
 

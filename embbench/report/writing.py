@@ -26,7 +26,9 @@ def to_json(value: Any, indent: str = "") -> str:
     if is_dataclass(value):
         value = {item.name: getattr(value, item.name) for item in fields(value)}
     inner = indent + "  "
-    if isinstance(value, dict) and not all(isinstance(item, int | float) for item in value.values()):
+    if isinstance(value, dict) and not all(
+        isinstance(item, int | float) for item in value.values()
+    ):
         lines = [f"{inner}{to_json(key)}: {to_json(item, inner)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):

@@ -1,1 +1,1 @@
-"""Plans cases, starts and watches workers, and collects their results."""
+"""The application: plans cases, drives workers and collects results. Also the Python API."""

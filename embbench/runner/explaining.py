@@ -7,12 +7,12 @@ from typing import Any
 
 from embbench.atomic import replacing
 from embbench.errors import UserError
+from embbench.launch.fork_server import Server
+from embbench.launch.workers import WorkerError
 from embbench.report.explanation import Limits, Loads, Profile
-from embbench.report.messages import Job, Profiled
 from embbench.report.records import Case, Report, Settings
-from embbench.runner.privacy import scrub
-from embbench.runner.processes import Server
-from embbench.runner.workers import WorkerError
+from embbench.system.privacy import scrub
+from embbench.worker.messages import Job, Profiled
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import row_bytes
 
@@ -41,9 +41,15 @@ def profile_cases(server: Server, jobs: list[Job], report: Report, *, keep_event
 
 
 def _profile(server: Server, job: Job, case: Case, report: Report, keep_events: bool) -> Profiled:
-    siblings = (one for one in report.cases if (one.workload, one.backend) == (case.workload, case.backend))
-    if job.settings.device == "cpu" and any((one.median_us or 0) > _LONGEST_PROFILED_CPU_CALL_US for one in siblings):
-        raise UserError("a call takes over a second, and its trace might not fit in memory; use smaller batches")
+    siblings = (
+        one for one in report.cases if (one.workload, one.backend) == (case.workload, case.backend)
+    )
+    if job.settings.device == "cpu" and any(
+        (one.median_us or 0) > _LONGEST_PROFILED_CPU_CALL_US for one in siblings
+    ):
+        raise UserError(
+            "a call takes over a second, and its trace might not fit in memory; use smaller batches"
+        )
     with server.worker(job.settings.timeout_s) as worker:
         worker.call("open", job)
         worker.call("verify", case.phase, 1)
@@ -54,8 +60,13 @@ def _profile(server: Server, job: Job, case: Case, report: Report, keep_events: 
 def measure_limits(server: Server, workload: Workload, settings: Settings, loads: Loads) -> Limits:
     """Random rows are as wide as the workload's mean lookup."""
     lookups = [load.lookups or 1e-9 for load in loads.by_feature]
-    widths = (row_bytes(workload, dim) * count for dim, count in zip(workload.feature_dims, lookups, strict=True))
-    limits: Limits = server.call(settings.timeout_s, "measure_limits", settings, round(sum(widths) / sum(lookups)))
+    widths = (
+        row_bytes(workload, dim) * count
+        for dim, count in zip(workload.feature_dims, lookups, strict=True)
+    )
+    limits: Limits = server.call(
+        settings.timeout_s, "measure_limits", settings, round(sum(widths) / sum(lookups))
+    )
     return limits
 
 
@@ -69,9 +80,20 @@ def save_trace(path: Path, events_by_case: dict[str, list[dict[str, Any]]]) -> N
             if (case_id, event["pid"]) not in processes:
                 processes[case_id, event["pid"]] = len(processes) + 1
                 name = case_id + " (GPU)" * event.get("cat", "").startswith(("kernel", "gpu_"))
-                merged.append({"ph": "M", "name": "process_name", "pid": len(processes), "args": {"name": name}})
+                merged.append(
+                    {
+                        "ph": "M",
+                        "name": "process_name",
+                        "pid": len(processes),
+                        "args": {"name": name},
+                    }
+                )
             flow = {"id": event["id"] + (number << 32)} if isinstance(event.get("id"), int) else {}
-            merged.append(event | flow | {"pid": processes[case_id, event["pid"]], "ts": round(event["ts"] - start, 3)})
+            merged.append(
+                event
+                | flow
+                | {"pid": processes[case_id, event["pid"]], "ts": round(event["ts"] - start, 3)}
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(json.dumps({"traceEvents": merged}).encode())

@@ -9,13 +9,13 @@ from functools import partial
 from typing import IO, Any, Literal
 
 from embbench.errors import UserError
-from embbench.report.messages import Job, Measurement, Membership, RankMeasurement
+from embbench.launch.fork_server import Server
+from embbench.launch.peers import Peers, PeersLostError, named
+from embbench.launch.workers import Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
 from embbench.report.records import RankTimes
-from embbench.runner.peers import Peers, PeersLostError, named
-from embbench.runner.processes import Server
 from embbench.runner.results import Results
 from embbench.runner.rounds import Announce, Progress, in_rounds
-from embbench.runner.workers import Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
+from embbench.worker.messages import Job, Measurement, Membership, RankMeasurement
 
 _WATCH_S = 0.25
 _GRACE_S = 10.0  # for a rank's runner to tell the others how its worker ended
@@ -33,19 +33,32 @@ class _JobEndedError(Exception):
     pass
 
 
-def run_ranks(server: Server, results: Results, peers: Peers, owners: list[int], progress: Progress) -> None:
+def run_ranks(
+    server: Server, results: Results, peers: Peers, owners: list[int], progress: Progress
+) -> None:
     """A rank that dies or hangs fails its case and ends the job. A wrong result fails only its case."""
     with suppress(_JobEndedError):
         in_rounds(results, progress, partial(_run_group, server, results, peers, owners))
 
 
 def _run_group(
-    server: Server, results: Results, peers: Peers, owners: list[int], job: Job, process: int, announce: Announce
+    server: Server,
+    results: Results,
+    peers: Peers,
+    owners: list[int],
+    job: Job,
+    process: int,
+    announce: Announce,
 ) -> tuple[str, ...]:
-    with tempfile.NamedTemporaryFile(prefix="embbench-") as counter, server.worker(job.settings.timeout_s) as worker:
+    with (
+        tempfile.NamedTemporaryFile(prefix="embbench-") as counter,
+        server.worker(job.settings.timeout_s) as worker,
+    ):
         counter.truncate(8)
         worker.send(
-            "open_rank", job, Membership(peers.rank, peers.world_size, owners, peers.key("group"), counter.name)
+            "open_rank",
+            job,
+            Membership(peers.rank, peers.world_size, owners, peers.key("group"), counter.name),
         )
         for position, phase in enumerate(job.phases):
             announce(job.case_id(phase))
@@ -64,7 +77,10 @@ def _run_group(
                 if any(one.kind in ("died", "timed out") for one in outcomes):
                     raise _JobEndedError
                 return job.phases[position + 1 :]
-            results.add(job.case_id(phase), _combined([RankMeasurement(**one.measurement or {}) for one in outcomes]))
+            results.add(
+                job.case_id(phase),
+                _combined([RankMeasurement(**one.measurement or {}) for one in outcomes]),
+            )
     return ()
 
 
@@ -92,10 +108,16 @@ def blame(outcomes: Sequence[Outcome], timeout_s: float) -> str:
     raised = [rank for rank in ranks if outcomes[rank].kind == "raised"]
     died = [rank for rank in ranks if outcomes[rank].kind == "died"]
     is_hang = any(one.kind == "timed out" for one in outcomes)
-    if culprits := died or [rank for rank in raised if outcomes[rank].progress % 2 == 0] or raised * (not is_hang):
+    if (
+        culprits := died
+        or [rank for rank in raised if outcomes[rank].progress % 2 == 0]
+        or raised * (not is_hang)
+    ):
         return f"rank {culprits[0]}: {outcomes[culprits[0]].reason}"
     least = min(one.progress for one in outcomes if one.kind != "ok")
-    hung = [rank for rank in ranks if outcomes[rank].kind != "ok" and outcomes[rank].progress == least]
+    hung = [
+        rank for rank in ranks if outcomes[rank].kind != "ok" and outcomes[rank].progress == least
+    ]
     return f"{named(hung)} hung: no result within --timeout {timeout_s:g} s"
 
 
@@ -104,6 +126,9 @@ def _combined(ranks: list[RankMeasurement]) -> Measurement:
     return Measurement(
         [max(times) for times in zip(*(rank.samples_us for rank in ranks), strict=True)],
         ranks[0].probes_us,
-        max((rank.peak_memory_bytes for rank in ranks if rank.peak_memory_bytes is not None), default=None),
+        max(
+            (rank.peak_memory_bytes for rank in ranks if rank.peak_memory_bytes is not None),
+            default=None,
+        ),
         ranks=[RankTimes(rank.lookup_us, rank.exchange_us, rank.waiting_us) for rank in ranks],
     )

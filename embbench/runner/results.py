@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from embbench.errors import UserError
-from embbench.report.messages import Job, Measurement
 from embbench.report.records import Case, Report
 from embbench.runner.planning import Plan
-from embbench.runner.privacy import scrub
+from embbench.system.privacy import scrub
+from embbench.worker.messages import Job, Measurement
 
 
 class Results:
@@ -20,13 +20,19 @@ class Results:
     def check_something_can_run(self) -> None:
         if not any(self.open_phases(job) for job in self.plan.jobs):
             reasons = {reason: case for case, reason in reversed(self.plan.declined.items())}
-            told = [f"{case}: {reason}" for reason, case in reversed(reasons.items())] or self.plan.blank.warnings
+            told = [
+                f"{case}: {reason}" for reason, case in reversed(reasons.items())
+            ] or self.plan.blank.warnings
             raise UserError("nothing can run. " + "; ".join(told[:5]))
 
     def open_phases(self, job: Job) -> tuple[str, ...]:
         """Those that were neither declined nor have failed."""
         closed = (self.plan.declined, self._failures)
-        return tuple(phase for phase in job.phases if not any(job.case_id(phase) in cases for cases in closed))
+        return tuple(
+            phase
+            for phase in job.phases
+            if not any(job.case_id(phase) in cases for cases in closed)
+        )
 
     def add(self, case_id: str, measurement: Measurement) -> None:
         self._measurements[case_id].append(measurement)
@@ -37,7 +43,9 @@ class Results:
     def report(self) -> Report:
         """Every case that has a result so far, with its raw samples."""
         cases = (self.case(job, phase) for job in self.plan.jobs for phase in job.phases)
-        return replace(self.plan.blank, complete=self.complete, cases=[case for case in cases if case])
+        return replace(
+            self.plan.blank, complete=self.complete, cases=[case for case in cases if case]
+        )
 
     def case(self, job: Job, phase: str) -> Case | None:
         case_id = job.case_id(phase)
@@ -49,7 +57,11 @@ class Results:
         if not (processes := self._measurements.get(case_id)):
             return None
         description = self.plan.descriptions[job.workload.name]
-        peaks = [process.peak_memory_bytes for process in processes if process.peak_memory_bytes is not None]
+        peaks = [
+            process.peak_memory_bytes
+            for process in processes
+            if process.peak_memory_bytes is not None
+        ]
         return Case(
             *names,
             "ok",
@@ -57,7 +69,10 @@ class Results:
             lookups=description.lookups,
             bytes=description.traffic[phase],
             peak_memory_bytes=max(peaks, default=None),
-            probes_us={name: [process.probes_us[name] for process in processes] for name in processes[0].probes_us},
+            probes_us={
+                name: [process.probes_us[name] for process in processes]
+                for name in processes[0].probes_us
+            },
             samples_us=[process.samples_us for process in processes],
             ranks=[process.ranks for process in processes if process.ranks],
             gpu_activity=[process.gpu_activity for process in processes if process.gpu_activity],

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from embbench.errors import UserError
-from embbench.report.messages import Job
-from embbench.runner.processes import Server
+from embbench.launch.fork_server import Server
+from embbench.launch.workers import WorkerError
 from embbench.runner.results import Results
-from embbench.runner.workers import WorkerError
+from embbench.worker.messages import Job
 
 Progress = Callable[[str, float], None]  # what starts now, and the share of the work that is done
 Announce = Callable[[str], None]  # the case that starts now
@@ -24,17 +24,23 @@ def in_rounds(results: Results, progress: Progress, run_process: RunProcess) -> 
     jobs, rounds = results.plan.jobs, results.plan.blank.settings.processes
 
     def announce(process: int, number: int, case_id: str) -> None:
-        progress(f"round {process + 1} of {rounds}: {case_id}", (process + number / len(jobs)) / rounds)
+        progress(
+            f"round {process + 1} of {rounds}: {case_id}", (process + number / len(jobs)) / rounds
+        )
 
     for process in range(rounds):
         for number, job in enumerate(jobs):
             phases = results.open_phases(job)
             while phases:
-                phases = run_process(replace(job, phases=phases), process, partial(announce, process, number))
+                phases = run_process(
+                    replace(job, phases=phases), process, partial(announce, process, number)
+                )
     results.complete = True
 
 
-def _run_process(server: Server, results: Results, job: Job, process: int, announce: Announce) -> tuple[str, ...]:
+def _run_process(
+    server: Server, results: Results, job: Job, process: int, announce: Announce
+) -> tuple[str, ...]:
     with server.worker(job.settings.timeout_s) as worker:
         worker.send("open", job)
         for position, phase in enumerate(job.phases):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embbench.errors import UserError, suggestion
-from embbench.runner import worktree
-from embbench.runner.git import checked_out
-from embbench.runner.privacy import scrub
-from embbench.runner.processes import Interpreter
+from embbench.launch.fork_server import Interpreter
+from embbench.system import worktree
+from embbench.system.git import checked_out
+from embbench.system.privacy import scrub
 
 _KINDS = ("python", "git", "backend")
 
@@ -31,7 +31,9 @@ class SideSpec:
 def parse_side(text: str) -> SideSpec:
     kind, _, value = text.partition(":")
     if kind not in _KINDS or not value:
-        raise UserError(f"{text!r} is not a side: python:PATH, git:REV or backend:NAME. {suggestion(kind, _KINDS)}")
+        raise UserError(
+            f"{text!r} is not a side: python:PATH, git:REV or backend:NAME. {suggestion(kind, _KINDS)}"
+        )
     if kind == "python":
         value = _find_python(text, value)
     elif kind == "git":
@@ -50,7 +52,9 @@ def _find_python(side: str, path: str) -> str:
     if found is None:
         raise UserError(f"{side}: there is no Python or virtual environment at that path")
     try:
-        check = subprocess.run([found, "-P", "-c", "print('ok')"], capture_output=True, stdin=subprocess.DEVNULL)
+        check = subprocess.run(
+            [found, "-P", "-c", "print('ok')"], capture_output=True, stdin=subprocess.DEVNULL
+        )
     except OSError as error:
         raise UserError(f"{side}: cannot run it: {error.strerror}") from None
     if check.stdout.strip() != b"ok":  # -P came with 3.11
@@ -69,4 +73,6 @@ def opened(side: SideSpec, build_command: str | None) -> Iterator[Interpreter]:
         if build_command:
             worktree.build(build_command, here, side.label)
         folders: list[Path] = [here, here / "src", root, root / "src"]
-        yield Interpreter(checkout=root, import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders))))
+        yield Interpreter(
+            checkout=root, import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders)))
+        )

@@ -51,7 +51,9 @@ def capture(
         budget, interval = Budget(whole()(max_bytes)), whole(1)(every)
         for name, module in _embedding_modules(model, "", set()):
             with _reporting(result, f"cannot watch {name or 'the module'}"):
-                taps[name] = _Tap(module, Recording(module, budget, statistics_only), interval, result)
+                taps[name] = _Tap(
+                    module, Recording(module, budget, statistics_only), interval, result
+                )
         if not taps:
             raise LookupError("the model holds no FBGEMM embedding module")
     try:
@@ -75,7 +77,9 @@ def _reporting(result: Captured, what: str) -> Iterator[None]:
             _log.warning("embbench.capture %s", problem)
 
 
-def _embedding_modules(holder: Any, name: str, seen: set[int]) -> Iterator[tuple[str, torch.nn.Module]]:
+def _embedding_modules(
+    holder: Any, name: str, seen: set[int]
+) -> Iterator[tuple[str, torch.nn.Module]]:
     if id(holder) in seen:
         return
     seen.add(id(holder))
@@ -84,7 +88,11 @@ def _embedding_modules(holder: Any, name: str, seen: set[int]) -> Iterator[tuple
         return
     # TorchRec keeps its lookups in plain lists, where named_modules() does not look.
     lists = {key: items for key, items in vars(holder).items() if isinstance(items, list | tuple)}
-    unlisted = [(f"{key}.{number}", item) for key, items in lists.items() for number, item in enumerate(items[:10_000])]
+    unlisted = [
+        (f"{key}.{number}", item)
+        for key, items in lists.items()
+        for number, item in enumerate(items[:10_000])
+    ]
     for key, child in [*holder._modules.items(), *unlisted]:
         if isinstance(child, torch.nn.Module):
             yield from _embedding_modules(child, f"{name}.{key}".lstrip("."), seen)
@@ -93,14 +101,21 @@ def _embedding_modules(holder: Any, name: str, seen: set[int]) -> Iterator[tuple
 def _file_for(path: Path, module: str) -> Path:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = str(torch.distributed.get_rank()) if is_distributed else os.environ.get("RANK", "")
-    parts = [path.name.removesuffix(".npz"), re.sub(r"[^\w.-]", "_", module), rank.isdecimal() * f"rank{rank}", "npz"]
+    parts = [
+        path.name.removesuffix(".npz"),
+        re.sub(r"[^\w.-]", "_", module),
+        rank.isdecimal() * f"rank{rank}",
+        "npz",
+    ]
     return path.with_name(".".join(filter(None, parts)))
 
 
 class _Tap:
     """Stands in for one module's `forward`. A hook would miss the callers who use `module.forward(...)`."""
 
-    def __init__(self, module: torch.nn.Module, recording: Recording, every: int, result: Captured) -> None:
+    def __init__(
+        self, module: torch.nn.Module, recording: Recording, every: int, result: Captured
+    ) -> None:
         self.recording = recording
         self._module = module
         self._forward = module.forward

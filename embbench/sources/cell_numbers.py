@@ -25,7 +25,9 @@ class NumberStyle:
         self._thousands: set[str] = set()
         distinct = set(cells)
         single_groups = [found for cell in distinct if (found := _ONE_GROUP.fullmatch(cell))]
-        for cell in (cell for cell in distinct if not cell.isdecimal() and not _ONE_GROUP.fullmatch(cell)):
+        for cell in (
+            cell for cell in distinct if not cell.isdecimal() and not _ONE_GROUP.fullmatch(cell)
+        ):
             if grouped := _GROUPED.fullmatch(cell):
                 self._thousands.add(grouped[2])
             elif decimal := _DECIMAL.fullmatch(cell):
@@ -35,16 +37,22 @@ class NumberStyle:
         has_plain = any(cell.isdecimal() and len(cell) <= 3 for cell in distinct)
         for found in single_groups:
             is_telling = has_plain or (found[1] == "," and not found[0].endswith("000"))
-            if (found[1] == "," == delimiter) or (is_telling and (found[1] == "," or delimiter in (";", "\t"))):
+            if (found[1] == "," == delimiter) or (
+                is_telling and (found[1] == "," or delimiter in (";", "\t"))
+            ):
                 self._thousands.add(found[1])
 
     def read(self, cell: str) -> int:
         if cell.isdecimal() and len(cell) < 13 and (cell[0] != "0" or cell == "0"):
             return int(cell)
         if not looks_numeric(cell):
-            raise UserError(f"{brief(cell)} is not a number" if cell else "it is empty; write 0 for no samples")
+            raise UserError(
+                f"{brief(cell)} is not a number" if cell else "it is empty; write 0 for no samples"
+            )
         if re.fullmatch(r"0\d\d", cell):
-            raise UserError(f"{cell!r} looks like part of a number that was split at its thousands separator")
+            raise UserError(
+                f"{cell!r} looks like part of a number that was split at its thousands separator"
+            )
         if found := _ONE_GROUP.fullmatch(cell):
             return self._read_one_group(cell, found[1])
         if grouped := _GROUPED.fullmatch(cell):
@@ -55,4 +63,6 @@ class NumberStyle:
         if (mark in self._decimal) != (mark in self._thousands):
             return _whole(cell.replace(mark, "." if mark in self._decimal else ""))
         as_decimal = float(cell.replace(mark, "."))
-        raise UserError(f"{cell!r} could be {as_decimal:g} or {cell.replace(mark, '')}; write it without the {mark!r}")
+        raise UserError(
+            f"{cell!r} could be {as_decimal:g} or {cell.replace(mark, '')}; write it without the {mark!r}"
+        )

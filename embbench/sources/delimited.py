@@ -44,7 +44,10 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
-            cells = [cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).strip() for cell in raw]
+            cells = [
+                cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).strip()
+                for cell in raw
+            ]
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not re.match(r"#+ +[^\d\s]", cells[0]):  # a comment, unlike #DIV/0!
@@ -67,4 +70,8 @@ def _splits(text: str, delimiter: str) -> int:
 def _is_space_separated(text: str) -> bool:
     """As numpy.savetxt writes, and unlike one column of numbers such as 1 024."""
     lines = [line.split() for line in text.strip().splitlines()[-_SNIFFED_ROWS:] if line.strip()]
-    return bool(lines) and len(lines[-1]) > 1 and sum(len(line) == len(lines[-1]) for line in lines) > len(lines) / 2
+    return (
+        bool(lines)
+        and len(lines[-1]) > 1
+        and sum(len(line) == len(lines[-1]) for line in lines) > len(lines) / 2
+    )

@@ -25,7 +25,13 @@ def parse_document(text: str, suffix: str) -> Any:
         raise UserError("the file is empty")
     kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(suffix, "JSON")
     try:
-        document = tomllib.loads(text) if kind == "TOML" else _yaml(text) if kind == "YAML" else _json(text)
+        document = (
+            tomllib.loads(text)
+            if kind == "TOML"
+            else _yaml(text)
+            if kind == "YAML"
+            else _json(text)
+        )
         if _count_values(document, 0, {}) > _MAX_VALUES:
             raise UserError(f"it expands to more than the limit of {_MAX_VALUES:,} values")
     except RecursionError:
@@ -65,7 +71,9 @@ def _yaml(text: str) -> Any:
                     raise UserError(_TOO_DEEP)
             elif isinstance(event, yaml.CollectionEndEvent):
                 start, items = open_nodes.pop()
-                anchors[start.anchor] = _mapping(items) if isinstance(event, yaml.MappingEndEvent) else items
+                anchors[start.anchor] = (
+                    _mapping(items) if isinstance(event, yaml.MappingEndEvent) else items
+                )
                 open_nodes[-1][1].append(anchors[start.anchor])
             elif isinstance(event, yaml.ScalarEvent):
                 anchors[event.anchor] = None if event.value in ("", "~", "null") else event.value
@@ -73,7 +81,9 @@ def _yaml(text: str) -> Any:
             elif isinstance(event, yaml.AliasEvent):
                 open_nodes[-1][1].append(anchors[event.anchor])
     except yaml.YAMLError as error:
-        raise (UserError(_TOO_DEEP) if "nesting depth" in str(error) else ValueError(str(error))) from None
+        raise (
+            UserError(_TOO_DEEP) if "nesting depth" in str(error) else ValueError(str(error))
+        ) from None
     except KeyError as error:
         raise ValueError(f"there is no anchor {error}") from None
     if len(documents := open_nodes[0][1]) != 1:
@@ -98,6 +108,10 @@ def _count_values(node: Any, depth: int, counted: dict[int, int]) -> int:
         raise UserError(_TOO_DEEP)
     if id(node) not in counted:
         items = node.values() if isinstance(node, dict) else node if isinstance(node, list) else []
-        nested = (_count_values(item, depth + 1, counted) for item in items if isinstance(item, dict | list))
+        nested = (
+            _count_values(item, depth + 1, counted)
+            for item in items
+            if isinstance(item, dict | list)
+        )
         counted[id(node)] = len(items) + sum(nested)
     return counted[id(node)]

@@ -62,14 +62,18 @@ def _section(section: Any, name: str) -> dict[str, Any]:
         raise UserError(f"{name} is {brief(section)}, not an object")
     known = _KEYS[name].split()
     for key in section.keys() - set(known):
-        raise UserError(f"{key!r} is not a key of {name or 'TBEDataConfig'}. {suggestion(key, known)}")
+        raise UserError(
+            f"{key!r} is not a key of {name or 'TBEDataConfig'}. {suggestion(key, known)}"
+        )
     return section
 
 
 def _tables(reading: _Reading) -> None:
     config = reading.config
     with blaming("feature_table_map"):
-        tables = values.listed(_count)(config.get("feature_table_map") or list(range(reading.features)))
+        tables = values.listed(_count)(
+            config.get("feature_table_map") or list(range(reading.features))
+        )
         if len(tables) != reading.features:
             raise UserError(f"it has {len(tables)} values, but T is {reading.features}")
     if config.get("embedding_specs"):
@@ -78,12 +82,25 @@ def _tables(reading: _Reading) -> None:
             if any(len(shape) != 2 for shape in shapes):
                 raise UserError("each entry must be [rows, dim]")
     else:
-        by_feature = zip(reading.per_feature(config, "Es", "E"), reading.per_feature(config, "Ds", "D"), strict=True)
-        shapes = tuple(shape for _, shape in sorted(dict(zip(tables, by_feature, strict=True)).items()))
+        by_feature = zip(
+            reading.per_feature(config, "Es", "E"),
+            reading.per_feature(config, "Ds", "D"),
+            strict=True,
+        )
+        shapes = tuple(
+            shape for _, shape in sorted(dict(zip(tables, by_feature, strict=True)).items())
+        )
         if config.get("mixed_dim") and len({dim for _, dim in shapes}) == 1:
-            reading.notes.append(f"The file says mixed_dim but has no Ds; every table gets dim {shapes[0][1]:g}.")
+            reading.notes.append(
+                f"The file says mixed_dim but has no Ds; every table gets dim {shapes[0][1]:g}."
+            )
     rows, dims = ([math.ceil(size) for size in column] for column in zip(*shapes, strict=True))
-    reading.fields |= {"features": reading.features, "feature_tables": tables, "rows": rows, "dim": dims}
+    reading.fields |= {
+        "features": reading.features,
+        "feature_tables": tables,
+        "rows": rows,
+        "dim": dims,
+    }
 
 
 def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) -> None:
@@ -96,17 +113,28 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     )
     if batch.get("sigma_B") is not None and not batch.get("Bs") and not is_reported:
         reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
-        reading.fields |= {"batch_std": batch["sigma_B"], "batch_dist": batch.get("vbe_distribution")}
-        reading.notes.append("The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B.")
+        reading.fields |= {
+            "batch_std": batch["sigma_B"],
+            "batch_dist": batch.get("vbe_distribution"),
+        }
+        reading.notes.append(
+            "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
+        )
         return
     with blaming("Bs"):
         totals = np.array([_count(total) for total in reading.per_feature(batch, "Bs", "B")])
     chosen = ranks or (1 if is_reported else stated)
     values.check_cells(reading.features, chosen)
     reading.fields["batch_sizes"] = split_evenly(totals, chosen)
-    assumed = f"each feature's total is split evenly over {chosen} ranks" if chosen > 1 else "one rank is assumed"
+    assumed = (
+        f"each feature's total is split evenly over {chosen} ranks"
+        if chosen > 1
+        else "one rank is assumed"
+    )
     cause = " (its vbe_num_ranks is the number of features)" * (is_reported and stated > 1)
-    reading.notes.append(f"The file lost the split over ranks{cause}; {assumed}.{' --ranks sets it.' * (not ranks)}")
+    reading.notes.append(
+        f"The file lost the split over ranks{cause}; {assumed}.{' --ranks sets it.' * (not ranks)}"
+    )
 
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
@@ -115,7 +143,11 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     with blaming("sigma_L"):
         overall = _amount(pooling.get("sigma_L") or 0)
     # sigma_L is over all features together, and rounded up, so part or all of it is the spread between their means.
-    between = float(np.cov(means, fweights=bags.astype(np.int64))) if bags.sum() > 1 and reading.features > 1 else 0.0
+    between = (
+        float(np.cov(means, fweights=bags.astype(np.int64)))
+        if bags.sum() > 1 and reading.features > 1
+        else 0.0
+    )
     within = overall**2 - between if overall > math.ceil(math.sqrt(between) - 1e-9) else 0.0
     mean_square = float(bags @ means**2) / max(1, bags.sum())
     stds = means * math.sqrt(within / mean_square) if mean_square else means * 0
@@ -130,12 +162,21 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
 def _skew(reading: _Reading) -> None:
     each = reading.config.get("indices_params_list")
     if each and (not isinstance(each, list) or len(each) != reading.features):
-        raise UserError(f"indices_params_list must have an entry for each of the {reading.features} features")
-    laws = [_section(law, "indices_params") for law in each or [reading.config.get("indices_params") or {}]]
+        raise UserError(
+            f"indices_params_list must have an entry for each of the {reading.features} features"
+        )
+    laws = [
+        _section(law, "indices_params")
+        for law in each or [reading.config.get("indices_params") or {}]
+    ]
     reading.fields["zipf"] = [law.get("zipf_s") or 0 for law in laws]
     reading.fields["zipf_offset"] = [law.get("zipf_q") or 1 for law in laws]
     reading.fields["heavy_hitters"] = [law.get("heavy_hitters") or [] for law in laws]
     if not each and reading.features > 1:
-        reading.notes.append("The file has no per-feature skew; every feature gets the overall one.")
+        reading.notes.append(
+            "The file has no per-feature skew; every feature gets the overall one."
+        )
     if any("int32" in str(law.get("index_dtype")) for law in laws):
-        reading.notes.append("The file's indices were int32. They run as int64 unless you pass --index-dtype int32.")
+        reading.notes.append(
+            "The file's indices were int32. They run as int64 unless you pass --index-dtype int32."
+        )

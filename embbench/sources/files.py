@@ -24,7 +24,12 @@ def file_workloads(path: Path, changes: Fields) -> list[Workload]:
     """The workloads in a file, with `changes` laid over each."""
     suffix = path.suffix.lower()
     if suffix in trace_files.SUFFIXES:
-        return [finish({"name": label(Path(path.name.removesuffix(".gz")).stem), "trace": str(path)}, changes)]
+        return [
+            finish(
+                {"name": label(Path(path.name.removesuffix(".gz")).stem), "trace": str(path)},
+                changes,
+            )
+        ]
     if suffix not in _DOCUMENT_SUFFIXES:
         table = size_tables.read_size_table(path)
         with blaming(path):
@@ -35,7 +40,9 @@ def file_workloads(path: Path, changes: Fields) -> list[Workload]:
 
 
 def _table_fields(table: SizeTable, path: Path) -> Fields:
-    return parse_fields({"name": path.stem, "batch_sizes": table.matrix, "feature_names": table.names or None})
+    return parse_fields(
+        {"name": path.stem, "batch_sizes": table.matrix, "feature_names": table.names or None}
+    )
 
 
 def _document_fields(document: Any, path: Path, changes: Fields) -> tuple[list[Fields], list[str]]:
@@ -68,10 +75,14 @@ def _report_fields(report: dict[str, Any], path: Path) -> list[Fields]:
 
 def finish(base: Fields, changes: Fields, notes: list[str] | None = None) -> Workload:
     if "trace" in changes and "trace" not in base:
-        raise UserError("give traces as WORKLOAD arguments; another workload cannot be swept over them")
+        raise UserError(
+            "give traces as WORKLOAD arguments; another workload cannot be swept over them"
+        )
     if "trace" not in base:
         if "select_features" in base | changes:
-            raise UserError("--select-features picks features out of a trace, and this workload is not one")
+            raise UserError(
+                "--select-features picks features out of a trace, and this workload is not one"
+            )
         workload = build(override(base, changes))
         is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
         return replace(workload, notes=(*(notes or ()), *[_REDRAWN] * is_redrawn))

@@ -26,7 +26,9 @@ def plan_sharding(workload: Workload, plan: str) -> Sharding:
     lookups = np.array([feature.lengths.sum() for feature in features])
     if plan in PLANS:
         owners = (
-            sharding.balanced(workload, matrices[0], lookups) if plan == "balanced" else sharding.round_robin(workload)
+            sharding.balanced(workload, matrices[0], lookups)
+            if plan == "balanced"
+            else sharding.round_robin(workload)
         )
     else:
         with blaming(plan):

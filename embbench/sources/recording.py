@@ -36,7 +36,9 @@ class Recording:
         self._budget = budget
         self._statistics_only = statistics_only
         self._batches: list[dict[str, np.ndarray]] = []
-        self._reuse = [(0, 0)] * len(self._fields["feature_tables"])  # lookups and unique rows of the fullest call
+        self._reuse = [(0, 0)] * len(
+            self._fields["feature_tables"]
+        )  # lookups and unique rows of the fullest call
 
     def add(
         self,
@@ -73,7 +75,10 @@ class Recording:
         elif per_sample_weights is None:
             batch["indices"] = ids
         else:
-            batch |= {"indices": ids, "per_sample_weights": _copied(per_sample_weights.detach().float())[: len(ids)]}
+            batch |= {
+                "indices": ids,
+                "per_sample_weights": _copied(per_sample_weights.detach().float())[: len(ids)],
+            }
         self._batches.append(batch)
 
     def _reserve(self, needed_bytes: int) -> bool:
@@ -95,10 +100,20 @@ class Recording:
         fields = dict(self._fields)
         if self._statistics_only:
             rows = [fields["rows"][table] for table in fields["feature_tables"]]
-            fields["zipf"] = [fit_exponent(count, *reuse) for count, reuse in zip(rows, self._reuse, strict=True)]
-        meta = {"format": CAPTURE_FORMAT, "version": VERSIONS["capture"], "statistics_only": self._statistics_only}
+            fields["zipf"] = [
+                fit_exponent(count, *reuse) for count, reuse in zip(rows, self._reuse, strict=True)
+            ]
+        meta = {
+            "format": CAPTURE_FORMAT,
+            "version": VERSIONS["capture"],
+            "statistics_only": self._statistics_only,
+        }
         arrays: dict[str, Any] = {"meta": np.array(json.dumps(meta | {"fields": fields}))}
-        arrays |= {f"{n}/{key}": array for n, batch in enumerate(self._batches) for key, array in batch.items()}
+        arrays |= {
+            f"{n}/{key}": array
+            for n, batch in enumerate(self._batches)
+            for key, array in batch.items()
+        }
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             np.savez(file, **arrays)
@@ -116,7 +131,9 @@ def _module_fields(module: Any) -> dict[str, Any]:
     return {
         "rows": [int(spec[is_inference]) for spec in specs],
         "dim": [int(spec[is_inference + 1]) for spec in specs],
-        "feature_tables": [int(table) for table in getattr(module, "feature_table_map", None) or range(len(specs))],
+        "feature_tables": [
+            int(table) for table in getattr(module, "feature_table_map", None) or range(len(specs))
+        ],
         "pooling": ("sum", "mean", "none")[int(module.pooling_mode)],
         "weights_dtype": dtype if dtype in DTYPE_BITS else None,
         "output_dtype": _OUTPUT_DTYPES.get(getattr(module, "output_dtype", 0)),

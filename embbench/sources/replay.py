@@ -24,7 +24,7 @@ from embbench.workload.batches import (
 from embbench.workload.build import Fields, build
 from embbench.workload.draws import Ints
 from embbench.workload.sharding import select
-from embbench.workload.spec import SETTINGS, Workload, flag
+from embbench.workload.spec import FIELDS, Workload, flag
 from embbench.workload.values import check_cells
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def load_batches(workload: Workload) -> list[HostBatch]:
     with blaming(workload.trace):
         trace = read_trace(Path(workload.trace))
         _check_unchanged(trace, workload.trace_sha256)
-        options = {name: value for name in SETTINGS if (value := getattr(workload, name))}
+        options = {name: value for name in FIELDS if (value := getattr(workload, name))}
         batches = _shaped(trace, options)
         return [_finished(workload, trace, number, batch) for number, batch in enumerate(batches)]
 
@@ -67,19 +67,31 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
         is_dlrm = len(first.offsets) - 1 == _DLRM_TABLES * _DLRM_BATCH
         if "features" not in given:
             assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
-            notes.append(f"The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it.")
+            notes.append(
+                f"The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."
+            )
         given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
     batches = _shaped(trace, given)
-    fields = _selected_fields(trace, given.get("select_features", ())) | given | _measured_fields(trace, batches, given)
+    fields = (
+        _selected_fields(trace, given.get("select_features", ()))
+        | given
+        | _measured_fields(trace, batches, given)
+    )
     if "rows" not in fields:
-        fields["rows"] = tuple(largest + 1 for largest in _largest_indices(build(fields | {"rows": (1,)}), batches))
+        fields["rows"] = tuple(
+            largest + 1 for largest in _largest_indices(build(fields | {"rows": (1,)}), batches)
+        )
         notes.append("Each table's rows are inferred from its largest index; --rows sets them.")
     if "dim" not in fields:
         notes.append(f"The file has no dims; {Workload.dim[0]} is assumed. --dim sets them.")
     if first.indices.dtype == np.int32 and "index_dtype" not in fields:
-        notes.append("The file's indices are int32. They run as int64 unless you pass --index-dtype int32.")
+        notes.append(
+            "The file's indices are int32. They run as int64 unless you pass --index-dtype int32."
+        )
     if not trace.has_indices:
-        notes.append("This capture holds no ids; indices are drawn with a skew fitted to the real ones.")
+        notes.append(
+            "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
+        )
     workload = build(fields)
     return workload, notes + _check_rows(workload, batches)
 
@@ -91,18 +103,30 @@ def _check_unchanged(trace: Trace, sha256: str | None) -> None:
 
 def _shaped(trace: Trace, options: Fields) -> list[HostBatch]:
     """The batches with a matrix each, the chosen features and the wanted ranks."""
-    ranks = options.get("ranks") or (len(options["batch_sizes"][0]) if "batch_sizes" in options else None)
+    ranks = options.get("ranks") or (
+        len(options["batch_sizes"][0]) if "batch_sizes" in options else None
+    )
     batches = []
     for number, raw in enumerate(trace.batches[: options.get("batches")]):
         with blaming(f"batch {number}"):
-            batch = HostBatch(_matrix(raw, options), raw.offsets, raw.indices, raw.per_sample_weights)  # type: ignore[arg-type]
-            batch = _select(batch, options["select_features"]) if options.get("select_features") else batch
+            batch = HostBatch(
+                _matrix(raw, options), raw.offsets, raw.indices, raw.per_sample_weights
+            )  # type: ignore[arg-type]
+            batch = (
+                _select(batch, options["select_features"])
+                if options.get("select_features")
+                else batch
+            )
             if ranks and ranks != batch.matrix.shape[1]:
                 check_cells(len(batch.matrix), ranks)
                 batch = replace(batch, matrix=split_evenly(batch.matrix.sum(axis=1), ranks))
             batches.append(batch)
-            if batch.matrix.shape != batches[0].matrix.shape or (batch.weights is None) != (batches[0].weights is None):
-                raise UserError("its features, its ranks or its having weights differ from batch 0's")
+            if batch.matrix.shape != batches[0].matrix.shape or (batch.weights is None) != (
+                batches[0].weights is None
+            ):
+                raise UserError(
+                    "its features, its ranks or its having weights differ from batch 0's"
+                )
     if not (batches := [batch for batch in batches if batch.matrix.any()]):
         raise UserError("it holds no bags")
     return batches
@@ -117,13 +141,17 @@ def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
         check_matrix(matrix, raw.offsets)
         return matrix
     if bags % features:
-        raise UserError(f"its {bags:,} bags do not divide among {features:,} features; give --batch-sizes")
+        raise UserError(
+            f"its {bags:,} bags do not divide among {features:,} features; give --batch-sizes"
+        )
     return np.full((features, 1), bags // features, dtype=np.int64)
 
 
 def _select(batch: HostBatch, features: tuple[int, ...]) -> HostBatch:
     if max(features) >= len(batch.matrix):
-        raise UserError(f"--select-features: there is no feature {max(features)} among its {len(batch.matrix):,}")
+        raise UserError(
+            f"--select-features: there is no feature {max(features)} among its {len(batch.matrix):,}"
+        )
     return select(batch, features)
 
 
@@ -134,15 +162,19 @@ def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
     if not features:
         return fields
     of_feature = (
-        _picked("feature_tables", fields["feature_tables"], features) if "feature_tables" in fields else features
+        _picked("feature_tables", fields["feature_tables"], features)
+        if "feature_tables" in fields
+        else features
     )
     tables = {table: number for number, table in enumerate(dict.fromkeys(of_feature))}
     for name, value in fields.items():
-        per = SETTINGS[name].per or name.removesuffix("_names")
+        per = FIELDS[name].per or name.removesuffix("_names")
         if per in ("table", "feature") and len(value) > 1:
             fields[name] = _picked(name, value, list(tables) if per == "table" else features)
     as_in_the_file = {"feature_names": tuple(f"f{feature}" for feature in features)}
-    return as_in_the_file | fields | {"feature_tables": tuple(tables[table] for table in of_feature)}
+    return (
+        as_in_the_file | fields | {"feature_tables": tuple(tables[table] for table in of_feature)}
+    )
 
 
 def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, ...]:
@@ -167,36 +199,53 @@ def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> F
     return (
         fixed
         | weighted
-        | {"batches": min(given.get("batches", len(trace.batches)), len(trace.batches)), "trace_sha256": trace.sha256}
+        | {
+            "batches": min(given.get("batches", len(trace.batches)), len(trace.batches)),
+            "trace_sha256": trace.sha256,
+        }
     )
 
 
 def _is_default(name: str, value: object) -> bool:
     return (
-        name in ("bag_std", *_SKEW_FIELDS) and isinstance(value, tuple) and set(value) == set(getattr(Workload, name))
+        name in ("bag_std", *_SKEW_FIELDS)
+        and isinstance(value, tuple)
+        and set(value) == set(getattr(Workload, name))
     )
 
 
 def _largest_indices(workload: Workload, batches: list[HostBatch]) -> list[int]:
     return [
-        max(int(batch.indices[batch.span_of(feature)].max(initial=0)) for batch in batches for feature in features)
+        max(
+            int(batch.indices[batch.span_of(feature)].max(initial=0))
+            for batch in batches
+            for feature in features
+        )
         for features in workload.features_by_table()
     ]
 
 
 def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
     sizes = zip(workload.rows, _largest_indices(workload, batches), strict=True)
-    beyond = [(table, rows, largest) for table, (rows, largest) in enumerate(sizes) if largest >= rows]
+    beyond = [
+        (table, rows, largest) for table, (rows, largest) in enumerate(sizes) if largest >= rows
+    ]
     for table, rows, largest in beyond:
         if rows != workload.max_rows:
-            raise UserError(f"index {largest:,} is out of range for table {table}, which has {rows:,} rows")
-    return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."] * bool(beyond)
+            raise UserError(
+                f"index {largest:,} is out of range for table {table}, which has {rows:,} rows"
+            )
+    return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."] * bool(
+        beyond
+    )
 
 
 def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -> HostBatch:
     if not trace.has_indices:
         drawn = (
-            FeatureInput(real.lengths, draw_indices(workload, number, feature, int(real.lengths.sum())))
+            FeatureInput(
+                real.lengths, draw_indices(workload, number, feature, int(real.lengths.sum()))
+            )
             for feature, real in enumerate(batch.features())
         )
         return assemble(workload, number, batch.matrix, drawn)
@@ -205,5 +254,7 @@ def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -
         indices %= workload.max_rows
     if not workload.weighted:
         return HostBatch(batch.matrix, batch.offsets, indices)
-    weights = draw_weights(workload, number, len(indices)) if batch.weights is None else batch.weights
+    weights = (
+        draw_weights(workload, number, len(indices)) if batch.weights is None else batch.weights
+    )
     return HostBatch(batch.matrix, batch.offsets, indices, weights)

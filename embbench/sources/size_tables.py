@@ -17,7 +17,9 @@ _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
 
 def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The fields with a file named in `batch_sizes` read in, and notes on how it was read."""
-    key = next((key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)), None)
+    key = next(
+        (key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)), None
+    )
     if key is None:
         return raw, []
     path = folder / os.path.expanduser(raw[key])

@@ -9,7 +9,7 @@ from embbench.formats import check_version
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
-from embbench.workload.spec import SETTINGS, Workload
+from embbench.workload.spec import FIELDS, Workload
 from embbench.workload.values import label, listed, plain
 
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description")
@@ -26,7 +26,10 @@ def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> li
         with blaming(f"workload {entry.get('name', number)}"):
             if "workloads" in entry:
                 raise UserError("a suite cannot hold another suite")
-            unnamed = {"name": entry.get("preset", f"{path.stem}-{number}"), "preset": shared.get("preset")}
+            unnamed = {
+                "name": entry.get("preset", f"{path.stem}-{number}"),
+                "preset": shared.get("preset"),
+            }
             suite.append(_workload(unnamed | entry, path, defaults, notes))
     return suite
 
@@ -41,14 +44,20 @@ def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[s
     own = parse_fields(raw, other_keys=_STRUCTURE)
     if "trace" in own:
         own["trace"] = os.path.join(path.parent, os.path.expanduser(own["trace"]))
-    fields = override(override(preset_fields(str(entry["preset"])) if entry.get("preset") else {}, defaults), own)
+    fields = override(
+        override(preset_fields(str(entry["preset"])) if entry.get("preset") else {}, defaults), own
+    )
     if entry.get("tables") is not None:
         fields |= _columns(_entries(entry["tables"], "tables"), "table", fields)
     if features is None:
         return fields
     listed_fields = _feature_fields(_entries(features, "features"), fields)
-    if "batch_sizes" in own and "batch_sizes" not in listed_fields:  # the matrix is this spec's, so it must fit
-        matrix: Fields = {name: own[name] for name in ("batch_sizes", "feature_names") if name in own}
+    if (
+        "batch_sizes" in own and "batch_sizes" not in listed_fields
+    ):  # the matrix is this spec's, so it must fit
+        matrix: Fields = {
+            name: own[name] for name in ("batch_sizes", "feature_names") if name in own
+        }
         return override(fields | listed_fields, matrix) | {"features": listed_fields["features"]}
     return override(fields, listed_fields)
 
@@ -57,14 +66,20 @@ def _entries(value: Any, key: str) -> list[dict[str, Any]]:
     """A list of tables of keys, or a table of them by name."""
     if isinstance(value, dict) and all(isinstance(item, dict | None) for item in value.values()):
         value = [{"name": name} | (item or {}) for name, item in value.items()]
-    if not isinstance(value, list) or not value or not all(isinstance(item, dict) for item in value):
+    if (
+        not isinstance(value, list)
+        or not value
+        or not all(isinstance(item, dict) for item in value)
+    ):
         raise UserError(f"{key}: {brief(value)} is not a list of entries with keys")
     return [{str(name).replace("-", "_"): item for name, item in entry.items()} for entry in value]
 
 
-def _columns(entries: list[dict[str, Any]], per: str, fields: Fields, extra: tuple[str, ...] = ()) -> Fields:
+def _columns(
+    entries: list[dict[str, Any]], per: str, fields: Fields, extra: tuple[str, ...] = ()
+) -> Fields:
     """Entries turned into one list for each field. What an entry leaves out comes from the workload's own value."""
-    keys = [name for name, setting in SETTINGS.items() if setting.per == per]
+    keys = [name for name, info in FIELDS.items() if info.per == per]
     names = [entry.get("name", f"{per[0]}{number}") for number, entry in enumerate(entries)]
     columns: Fields = {f"{per}_names": listed(label)(names)}
     if len(set(columns[f"{per}_names"])) < len(names):
@@ -77,26 +92,37 @@ def _columns(entries: list[dict[str, Any]], per: str, fields: Fields, extra: tup
     for key in (key for key in keys if any(key in entry for entry in entries)):
         inherited = fields.get(key, getattr(Workload, key))
         if len(inherited) not in (1, len(entries)) and not all(key in entry for entry in entries):
-            raise UserError(f"{key} has {len(inherited)} values, but there are {len(entries)} {per}s")
+            raise UserError(
+                f"{key} has {len(inherited)} values, but there are {len(entries)} {per}s"
+            )
         column = []
         for number, (name, entry) in enumerate(zip(names, entries, strict=True)):
             with blaming(f"{per} {name}: {key}"):
-                column += SETTINGS[key].parse([entry.get(key, inherited[number % len(inherited)])])
+                column += FIELDS[key].parse([entry.get(key, inherited[number % len(inherited)])])
         columns[key] = tuple(column)
     return columns
 
 
 def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
-    columns: Fields = _columns(entries, "feature", fields, extra=("table", "batch_sizes")) | {"features": len(entries)}
+    columns: Fields = _columns(entries, "feature", fields, extra=("table", "batch_sizes")) | {
+        "features": len(entries)
+    }
     names = columns["feature_names"]
     if any("batch_sizes" in entry for entry in entries):
-        if lacking := [name for name, entry in zip(names, entries, strict=True) if "batch_sizes" not in entry]:
+        if lacking := [
+            name for name, entry in zip(names, entries, strict=True) if "batch_sizes" not in entry
+        ]:
             raise UserError(f"feature {lacking[0]} has no batch_sizes, though other features have")
-        columns |= parse_fields({"batch_sizes": [listed(plain)(entry["batch_sizes"]) for entry in entries]})
-    if any("table" in entry for entry in entries) or set(names) & set(fields.get("table_names", ())):
+        columns |= parse_fields(
+            {"batch_sizes": [listed(plain)(entry["batch_sizes"]) for entry in entries]}
+        )
+    if any("table" in entry for entry in entries) or set(names) & set(
+        fields.get("table_names", ())
+    ):
         tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
         chosen = [
-            _table_number(name, entry.get("table", name), tables) for name, entry in zip(names, entries, strict=True)
+            _table_number(name, entry.get("table", name), tables)
+            for name, entry in zip(names, entries, strict=True)
         ]
         if unread := set(tables.values()) - set(chosen):
             raise UserError(f"no feature reads table {list(tables)[min(unread)]}")
@@ -109,4 +135,6 @@ def _table_number(feature: str, table: Any, tables: dict[str, int]) -> int:
         return tables[str(table)]
     if str(table).isdecimal():
         return int(table)
-    raise UserError(f"feature {feature}: there is no table {brief(table)}. {suggestion(str(table), tables)}")
+    raise UserError(
+        f"feature {feature}: there is no table {brief(table)}. {suggestion(str(table), tables)}"
+    )

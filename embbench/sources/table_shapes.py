@@ -15,7 +15,9 @@ _RANK = re.compile(r"(source|src)?ranks?(id|index|idx)?")
 _SIZE = re.compile(r"batch(size)?s?|size|bs?|stride")
 _INDEX = re.compile(r"|unnamed\d*|index|idx|id|no|row")
 _TOTAL = re.compile(r"(grand)?total|sum|all")
-_NOT_A_RANK = re.compile(r"rows|dims?|bag.*|zipf|mean|average|avg|std|min|max|numembeddings|embeddingdim")
+_NOT_A_RANK = re.compile(
+    r"rows|dims?|bag.*|zipf|mean|average|avg|std|min|max|numembeddings|embeddingdim"
+)
 _NO_VALUE = re.compile(r"nan|na|null|none|inf")
 _ADD_A_HEADER = "A header such as feature,rank0,rank1 settles it"
 
@@ -44,11 +46,21 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
     if not rows:
         raise UserError("the file is empty")
     for number, row in enumerate(rows[:50]):
-        found = [[n for n, cell in enumerate(row.cells) if _is(kind, cell)] for kind in (_FEATURE, _RANK, _SIZE)]
+        found = [
+            [n for n, cell in enumerate(row.cells) if _is(kind, cell)]
+            for kind in (_FEATURE, _RANK, _SIZE)
+        ]
         if all(found) and rows[number + 1 :]:
-            return _long(rows[number + 1 :], len(row.cells), *(columns[0] for columns in found), delimiter=delimiter)
+            return _long(
+                rows[number + 1 :],
+                len(row.cells),
+                *(columns[0] for columns in found),
+                delimiter=delimiter,
+            )
     header, body, skipped = _split_header(rows)
-    notes = [f"line {row.line} ({brief(','.join(row.cells))}) was skipped as a title." for row in skipped]
+    notes = [
+        f"line {row.line} ({brief(','.join(row.cells))}) was skipped as a title." for row in skipped
+    ]
     return replace(_wide(header, body, delimiter), notes=notes)
 
 
@@ -59,7 +71,9 @@ def _number(style: NumberStyle, row: Row, column: int) -> int:
         raise UserError(f"{row.place(column)}: {error}") from None
 
 
-def _long(rows: list[Row], width: int, feature: int, rank: int, size: int, *, delimiter: str) -> SizeTable:
+def _long(
+    rows: list[Row], width: int, feature: int, rank: int, size: int, *, delimiter: str
+) -> SizeTable:
     style = NumberStyle((row.cell(size) for row in rows), delimiter)
     cells: dict[tuple[str, int], int] = {}
     for row in rows:
@@ -67,9 +81,13 @@ def _long(rows: list[Row], width: int, feature: int, rank: int, size: int, *, de
         if not row.cell(feature) or not number:
             raise UserError(f"line {row.line}: {brief(row.cells)} lacks a feature or a rank number")
         if row.cell(width):
-            raise UserError(f"{row.place(width)}: {row.cell(width)!r} is beyond the header; is a number split in two?")
+            raise UserError(
+                f"{row.place(width)}: {row.cell(width)!r} is beyond the header; is a number split in two?"
+            )
         if (key := (row.cell(feature), int(number[1]))) in cells:
-            raise UserError(f"line {row.line}: feature {key[0]}, rank {key[1]} is given a second time")
+            raise UserError(
+                f"line {row.line}: feature {key[0]}, rank {key[1]} is given a second time"
+            )
         cells[key] = _number(style, row, size)
     features = list(dict.fromkeys(name for name, _ in cells))
     is_numbered = all(name.isdecimal() for name in features)
@@ -80,7 +98,9 @@ def _long(rows: list[Row], width: int, feature: int, rank: int, size: int, *, de
         matrix = [[cells[name, number] for number in ranks] for name in features]
     except KeyError as error:
         raise UserError(
-            "there is no line for feature {}, rank {}; write 0 for no samples".format(*error.args[0])
+            "there is no line for feature {}, rank {}; write 0 for no samples".format(
+                *error.args[0]
+            )
         ) from None
     return SizeTable(values.matrix(matrix), () if is_numbered else tuple(features))
 
@@ -104,7 +124,11 @@ def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row], list[Row]]:
     body = rows[len(above) :]
     # Below the header there may be a line of units, or the name of pandas' index.
     candidates = [row for row in reversed(above) if len(row.cells) >= min(2, width)]
-    header = max(candidates, key=lambda row: len([cell for cell in row.cells if cell.strip("-")]), default=None)
+    header = max(
+        candidates,
+        key=lambda row: len([cell for cell in row.cells if cell.strip("-")]),
+        default=None,
+    )
     return header, body, [row for row in above if row is not header]
 
 
@@ -129,11 +153,16 @@ def _wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
             other = header or body[0]
             raise UserError(
                 f"line {row.line} has {len(row.cells)} cells, but line {other.line} has {len(other.cells)}"
-                + "; if a cell is empty, write 0 for no samples" * (len(row.cells) < len(other.cells))
+                + "; if a cell is empty, write 0 for no samples"
+                * (len(row.cells) < len(other.cells))
             )
-    used = [n for n in range(width) if any(row.cell(n) for row in body) or (header and header.cell(n))]
+    used = [
+        n for n in range(width) if any(row.cell(n) for row in body) or (header and header.cell(n))
+    ]
     labels = list(takewhile(lambda column: _is_label_column(header, body, column), used[:-1]))
-    if header:  # a name or a remark may also stand behind the sizes, under a title that is no rank's
+    if (
+        header
+    ):  # a name or a remark may also stand behind the sizes, under a title that is no rank's
         titled = (n for n in used[len(labels) + 1 :] if re.fullmatch(r"\D+", header.cell(n)))
         labels += [column for column in titled if _is_label_column(header, body, column)]
     columns = [column for column in used if column not in labels]
@@ -141,19 +170,29 @@ def _wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
         _check_unambiguous(body, labels, columns)
     style = NumberStyle((row.cell(column) for row in body for column in columns), delimiter)
     matrix = [[_number(style, row, column) for column in columns] for row in body]
-    names = _names(header, body, [n for n in labels if not looks_numeric(body[0].cell(n))], columns[0])
+    names = _names(
+        header, body, [n for n in labels if not looks_numeric(body[0].cell(n))], columns[0]
+    )
     if names and len(matrix) > 1 and _is(_TOTAL, names[-1]):
         if matrix.pop() != [sum(column) for column in zip(*matrix, strict=True)]:
-            raise UserError(f"line {body[-1].line}: {names[-1]!r} is not the sum of the lines above it")
+            raise UserError(
+                f"line {body[-1].line}: {names[-1]!r} is not the sum of the lines above it"
+            )
         names.pop()
     if header and any(_is(_RANK, header.cell(column)) for column in labels):  # a line per rank
         _check_distinct([row.cell(labels[-1]) for row in body], body)
-        return SizeTable(values.matrix(list(zip(*matrix, strict=True))), tuple(header.cell(n) for n in columns))
+        return SizeTable(
+            values.matrix(list(zip(*matrix, strict=True))), tuple(header.cell(n) for n in columns)
+        )
     _check_distinct(names, body)
-    return SizeTable(values.matrix(_by_rank(header, columns, matrix) if header else matrix), tuple(names))
+    return SizeTable(
+        values.matrix(_by_rank(header, columns, matrix) if header else matrix), tuple(names)
+    )
 
 
-def _names(header: Row | None, body: list[Row], text_columns: list[int], first_size: int) -> list[str]:
+def _names(
+    header: Row | None, body: list[Row], text_columns: list[int], first_size: int
+) -> list[str]:
     titled = [column for column in text_columns if header and _is(_FEATURE, header.cell(column))]
     chosen = titled or [column for column in text_columns if column < first_size]
     return [row.cell(chosen[0]) for row in body] if chosen else []
@@ -184,14 +223,28 @@ def _check_unambiguous(body: list[Row], labels: list[int], columns: list[int]) -
         return
     top, first = [body[0].cell(n) for n in columns], [row.cell(columns[0]) for row in body]
     if _counts_up(top, 0) and (len(top) > 1 or not labels):
-        raise UserError(f"line {body[0].line}: {','.join(top[:4])} could be rank numbers or sizes. {_ADD_A_HEADER}")
-    if len(columns) > 1 and not labels and (_counts_up(first, 0) or (len(first) > 3 and _counts_up(first, 1))):
-        raise UserError(f"column {columns[0] + 1}: {','.join(first[:4])} could be an index or sizes. {_ADD_A_HEADER}")
+        raise UserError(
+            f"line {body[0].line}: {','.join(top[:4])} could be rank numbers or sizes. {_ADD_A_HEADER}"
+        )
+    if (
+        len(columns) > 1
+        and not labels
+        and (_counts_up(first, 0) or (len(first) > 3 and _counts_up(first, 1)))
+    ):
+        raise UserError(
+            f"column {columns[0] + 1}: {','.join(first[:4])} could be an index or sizes. {_ADD_A_HEADER}"
+        )
     if len(columns) == 3 and len(body) >= 4:
         second = [row.cell(columns[1]) for row in body]
-        is_grid = len(set(zip(first, second, strict=True))) == len(body) == len(set(first)) * len(set(second))
+        is_grid = (
+            len(set(zip(first, second, strict=True)))
+            == len(body)
+            == len(set(first)) * len(set(second))
+        )
         if is_grid and "0" in second:
-            raise UserError("columns 1 and 2 could be feature and rank; if so, add the header feature,rank,batch_size")
+            raise UserError(
+                "columns 1 and 2 could be feature and rank; if so, add the header feature,rank,batch_size"
+            )
 
 
 def _check_distinct(names: list[str], body: list[Row]) -> None:
@@ -208,10 +261,14 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
     titles = [header.cell(column) for column in columns]
     if len(titles) > 1 and _is(_TOTAL, titles[-1]):
         if any(row[-1] != sum(row[:-1]) for row in matrix):
-            raise UserError(f"{header.place(columns[-1])}: {titles[-1]!r} is not the sum of the columns before it")
+            raise UserError(
+                f"{header.place(columns[-1])}: {titles[-1]!r} is not the sum of the columns before it"
+            )
         titles.pop()
     numbers = [re.search(r"\d{1,9}", title) for title in titles]
-    has_one_rank = any(_is(_SIZE, title) for title in titles)  # beside "batch_size", no other column is one
+    has_one_rank = any(
+        _is(_SIZE, title) for title in titles
+    )  # beside "batch_size", no other column is one
     for column, title, number in zip(columns, titles, numbers, strict=False):
         if (
             (has_one_rank and not _is(_SIZE, title))
@@ -219,7 +276,13 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
             or _is(_RANK, title)
             or (any(numbers) and not number)
         ):
-            raise UserError(f"{header.place(column)}: {title!r} does not look like a rank's batch size; remove it")
+            raise UserError(
+                f"{header.place(column)}: {title!r} does not look like a rank's batch size; remove it"
+            )
     keys = [int(number[0]) for number in numbers if number]
-    order = sorted(range(len(titles)), key=keys.__getitem__) if len(set(keys)) == len(titles) else range(len(titles))
+    order = (
+        sorted(range(len(titles)), key=keys.__getitem__)
+        if len(set(keys)) == len(titles)
+        else range(len(titles))
+    )
     return [[row[position] for position in order] for row in matrix]

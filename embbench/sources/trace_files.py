@@ -47,7 +47,9 @@ def read_trace(path: Path) -> Trace:
         raise
     except FileNotFoundError as error:
         parts = sorted(file.name for file in path.parent.glob(f"{glob.escape(path.stem)}.*.npz"))
-        hint = f". A capture has a file for each module and rank: {', '.join(parts[:4])}" * bool(parts)
+        hint = f". A capture has a file for each module and rank: {', '.join(parts[:4])}" * bool(
+            parts
+        )
         raise UserError(f"cannot read it: {error.strerror}{hint}") from None
     except MemoryError:
         raise UserError("it does not fit in memory") from None
@@ -66,7 +68,12 @@ def _read(path: Path, *_version: int) -> Trace:
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
     batches = unpack_batches(content)
     with path.open("rb") as file:
-        return Trace(batches, fields, hashlib.file_digest(file, "sha256").hexdigest(), not meta.get("statistics_only"))
+        return Trace(
+            batches,
+            fields,
+            hashlib.file_digest(file, "sha256").hexdigest(),
+            not meta.get("statistics_only"),
+        )
 
 
 def _capture_meta(text: Any) -> dict[str, Any]:
@@ -102,7 +109,9 @@ def _load_npz(path: Path) -> Any:
     for key in list(arrays):
         if numbered := re.fullmatch(r"(\d+)/(\w+)", key):
             batches[int(numbered[1])][numbered[2]] = arrays.pop(key)
-    return arrays | {"batches": [batches[number] for number in sorted(batches)]} if batches else arrays
+    return (
+        arrays | {"batches": [batches[number] for number in sorted(batches)]} if batches else arrays
+    )
 
 
 def _load_pt(path: Path) -> Any:
@@ -110,7 +119,9 @@ def _load_pt(path: Path) -> Any:
         if packed.read(2) != b"\x1f\x8b":
             return _torch_load(path)
         packed.seek(0)
-        with tempfile.TemporaryFile() as unpacked:  # nameless, so that not even a kill leaves it behind
+        with (
+            tempfile.TemporaryFile() as unpacked
+        ):  # nameless, so that not even a kill leaves it behind
             _gunzip(packed, unpacked)
             return _torch_load(Path(f"/dev/fd/{unpacked.fileno()}"))
 
@@ -133,7 +144,14 @@ class _Jagged:
     """Takes the fields of a pickled KeyedJaggedTensor, and answers as one."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("keys", "values", "lengths", "offsets", "weights", "stride_per_key_per_rank"):
+        if name not in (
+            "keys",
+            "values",
+            "lengths",
+            "offsets",
+            "weights",
+            "stride_per_key_per_rank",
+        ):
             raise AttributeError(name)
         return lambda: vars(self).get(f"_{name}")
 
@@ -152,5 +170,7 @@ def _torch_load(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except Exception as error:  # a damaged pickle can raise anything
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise UserError(f"it holds a pickled {named[1]}, which is never loaded; save plain tensors") from None
+            raise UserError(
+                f"it holds a pickled {named[1]}, which is never loaded; save plain tensors"
+            ) from None
         raise UserError("it is cut off, or was not written by torch.save") from None

@@ -19,7 +19,13 @@ _KEYS = {
     "offsets": ("offsets",),
     "lengths": ("lengths",),
     "weights": ("per_sample_weights", "weights"),
-    "matrix": (MATRIX_KEY, "Bs_per_feature_per_rank", "stride_per_key_per_rank", "batch_sizes", "matrix"),
+    "matrix": (
+        MATRIX_KEY,
+        "Bs_per_feature_per_rank",
+        "stride_per_key_per_rank",
+        "batch_sizes",
+        "matrix",
+    ),
     "names": ("feature_names", "keys"),
 }
 
@@ -54,7 +60,9 @@ def unpack_batches(source: Any) -> list[UnpackedBatch]:
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return all(isinstance(item, int | float) or getattr(item, "ndim", 1) == 0 for item in value[:1])
+        return all(
+            isinstance(item, int | float) or getattr(item, "ndim", 1) == 0 for item in value[:1]
+        )
     return hasattr(value, "shape") or isinstance(value, int)
 
 
@@ -66,21 +74,34 @@ def _unpack(batch: Any) -> UnpackedBatch:
     if callable(getattr(batch, "values", None)) and callable(getattr(batch, "keys", None)):
         return _checked(**_from_jagged(batch))
     if hasattr(batch, "indices") and hasattr(batch, "offsets"):
-        return _checked(**_named({key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys}))
-    what = f"a {type(batch).__name__}" + (f" of {len(batch)} items" if isinstance(batch, list | tuple) else "")
-    raise UserError(f"{what} is not a batch: give (indices, offsets), a dict, a TBERequest or a KeyedJaggedTensor")
+        return _checked(
+            **_named({key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys})
+        )
+    what = f"a {type(batch).__name__}" + (
+        f" of {len(batch)} items" if isinstance(batch, list | tuple) else ""
+    )
+    raise UserError(
+        f"{what} is not a batch: give (indices, offsets), a dict, a TBERequest or a KeyedJaggedTensor"
+    )
 
 
 def _named(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {part: next((batch[k] for k in keys if batch.get(k) is not None), None) for part, keys in _KEYS.items()}
+    return {
+        part: next((batch[k] for k in keys if batch.get(k) is not None), None)
+        for part, keys in _KEYS.items()
+    }
 
 
-def _from_sequence(indices: Any, offsets: Any, third: Any = None, matrix: Any = None) -> dict[str, Any]:
+def _from_sequence(
+    indices: Any, offsets: Any, third: Any = None, matrix: Any = None
+) -> dict[str, Any]:
     """The third item is weights if it is float, lengths if it has one for each bag, and else the matrix."""
     parts = {"indices": indices, "offsets": offsets, "matrix": matrix}
     if third is None:
         return parts
-    is_nested_list = isinstance(third, list | tuple) and bool(third) and isinstance(third[0], list | tuple)
+    is_nested_list = (
+        isinstance(third, list | tuple) and bool(third) and isinstance(third[0], list | tuple)
+    )
     if not is_nested_list and _array(third, "the third item").dtype.kind == "f":
         return parts | {"weights": third}
     if not is_nested_list and (
@@ -92,7 +113,9 @@ def _from_sequence(indices: Any, offsets: Any, third: Any = None, matrix: Any = 
 
 def _from_jagged(batch: Any) -> dict[str, Any]:
     def ask(*methods: str) -> Any:
-        return next((getattr(batch, method)() for method in methods if hasattr(batch, method)), None)
+        return next(
+            (getattr(batch, method)() for method in methods if hasattr(batch, method)), None
+        )
 
     names, lengths = list(batch.keys()), ask("lengths_or_none", "lengths")
     offsets = ask("offsets_or_none", "offsets")
@@ -116,7 +139,9 @@ def _array(value: Any, name: str) -> np.ndarray:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
             value = (value.float() if value.is_floating_point() else value).numpy()
-        array = np.asarray([values.plain(item) for item in value] if isinstance(value, list | tuple) else value)
+        array = np.asarray(
+            [values.plain(item) for item in value] if isinstance(value, list | tuple) else value
+        )
     except (TypeError, ValueError, RuntimeError):
         raise UserError(f"{name} is not a dense array of numbers") from None
     if array.dtype.kind not in "iuf":
@@ -134,18 +159,29 @@ def _integers(value: Any, name: str) -> np.ndarray:
 
 
 def _checked(
-    indices: Any, offsets: Any, lengths: Any = None, weights: Any = None, matrix: Any = None, names: Any = None
+    indices: Any,
+    offsets: Any,
+    lengths: Any = None,
+    weights: Any = None,
+    matrix: Any = None,
+    names: Any = None,
 ) -> UnpackedBatch:
     if indices is None or (offsets is None and lengths is None):
         raise UserError("a batch needs indices, and offsets or lengths")
     indices = _integers(indices, "indices").reshape(-1)
     lengths = None if lengths is None else _integers(lengths, "lengths")
-    offsets = starts_of(lengths.reshape(-1)) if offsets is None else _integers(offsets, "offsets").reshape(-1)
+    offsets = (
+        starts_of(lengths.reshape(-1))
+        if offsets is None
+        else _integers(offsets, "offsets").reshape(-1)
+    )
     check_offsets(offsets, len(indices))
     if len(indices) and indices.min() < 0:
         raise UserError(f"indices[{indices.argmin()}] is {indices.min()}, which is out of range")
     if lengths is not None and not np.array_equal(lengths.reshape(-1), np.diff(offsets)):
-        raise UserError(f"the {lengths.size:,} lengths are not the differences of the {len(offsets):,} offsets")
+        raise UserError(
+            f"the {lengths.size:,} lengths are not the differences of the {len(offsets):,} offsets"
+        )
     if matrix is None and lengths is not None and lengths.ndim == 2:
         matrix = [[lengths.shape[1]]] * len(lengths)
     if matrix is not None:
@@ -154,8 +190,16 @@ def _checked(
         check_matrix(matrix, offsets)
     names = tuple(map(str, values.plain(names))) if names is not None and matrix is not None else ()
     if names and len(names) != len(matrix):
-        raise UserError(f"there are {len(names)} feature names, but the matrix has {len(matrix)} features")
-    return UnpackedBatch(indices, offsets.astype(np.int64, copy=False), _weights(weights, len(indices)), matrix, names)
+        raise UserError(
+            f"there are {len(names)} feature names, but the matrix has {len(matrix)} features"
+        )
+    return UnpackedBatch(
+        indices,
+        offsets.astype(np.int64, copy=False),
+        _weights(weights, len(indices)),
+        matrix,
+        names,
+    )
 
 
 def check_offsets(offsets: np.ndarray, indices: int) -> None:
@@ -163,7 +207,9 @@ def check_offsets(offsets: np.ndarray, indices: int) -> None:
         raise UserError(f"offsets must start at 0, not with {offsets[:1].tolist()}")
     if (falls := offsets[1:] < offsets[:-1]).any():
         at = int(falls.argmax())
-        raise UserError(f"offsets fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}")
+        raise UserError(
+            f"offsets fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}"
+        )
     if offsets[-1] != indices:
         raise UserError(
             f"offsets end at {offsets[-1]:,}, but there are {indices:,} indices; the last must be that count"
@@ -172,7 +218,9 @@ def check_offsets(offsets: np.ndarray, indices: int) -> None:
 
 def check_matrix(matrix: Ints, offsets: np.ndarray) -> None:
     if matrix.sum() != len(offsets) - 1:
-        raise UserError(f"the matrix adds up to {matrix.sum():,} bags, but the offsets hold {len(offsets) - 1:,}")
+        raise UserError(
+            f"the matrix adds up to {matrix.sum():,} bags, but the offsets hold {len(offsets) - 1:,}"
+        )
 
 
 def _weights(value: Any, indices: int) -> NDArray[np.float32] | None:

@@ -47,7 +47,9 @@ class HostBatch:
 
     def features(self) -> Iterator[FeatureInput]:
         for feature in range(len(self.matrix)):
-            yield FeatureInput(np.diff(self.offsets_of(feature)), [self.indices[self.span_of(feature)]])
+            yield FeatureInput(
+                np.diff(self.offsets_of(feature)), [self.indices[self.span_of(feature)]]
+            )
 
 
 def starts_of(counts: Ints) -> Ints:
@@ -75,7 +77,9 @@ def draw_matrices(workload: Workload) -> list[Ints]:
 def _draw_matrix(workload: Workload, batch: int) -> Ints:
     bits = stream(workload.seed, Purpose.MATRIX, batch)
     moments = zip(workload.batch_size, workload.batch_std, strict=True)
-    return np.stack([sizes(bits, workload.ranks, mean, std, workload.batch_dist) for mean, std in moments])
+    return np.stack(
+        [sizes(bits, workload.ranks, mean, std, workload.batch_dist) for mean, std in moments]
+    )
 
 
 def draw_features(workload: Workload, batch: int, matrix: Ints) -> Iterator[FeatureInput]:
@@ -88,7 +92,10 @@ def draw_features(workload: Workload, batch: int, matrix: Ints) -> Iterator[Feat
 def draw_indices(workload: Workload, batch: int, feature: int, count: int) -> Iterator[Ints]:
     table = workload.feature_tables[feature]
     skew = Skew(
-        workload.rows[table], workload.zipf[feature], workload.zipf_offset[feature], workload.heavy_hitters[feature]
+        workload.rows[table],
+        workload.zipf[feature],
+        workload.zipf_offset[feature],
+        workload.heavy_hitters[feature],
     )
     sampler = RowSampler(skew, workload.seed, table)
     bits = stream(workload.seed, Purpose.INDICES, batch, feature)
@@ -96,7 +103,9 @@ def draw_indices(workload: Workload, batch: int, feature: int, count: int) -> It
         yield sampler.draw(bits, min(CHUNK, count - start))
 
 
-def assemble(workload: Workload, batch: int, matrix: Ints, features: Iterable[FeatureInput]) -> HostBatch:
+def assemble(
+    workload: Workload, batch: int, matrix: Ints, features: Iterable[FeatureInput]
+) -> HostBatch:
     features = list(features)
     offsets = starts_of(np.concatenate([feature.lengths for feature in features]))
     indices = np.empty(offsets[-1], dtype=np.int64)
@@ -105,11 +114,18 @@ def assemble(workload: Workload, batch: int, matrix: Ints, features: Iterable[Fe
         for chunk in feature.index_chunks:
             indices[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
-    return HostBatch(matrix, offsets, indices, draw_weights(workload, batch, filled) if workload.weighted else None)
+    return HostBatch(
+        matrix,
+        offsets,
+        indices,
+        draw_weights(workload, batch, filled) if workload.weighted else None,
+    )
 
 
 def draw_weights(workload: Workload, batch: int, count: int) -> NDArray[np.float32]:
-    return (0.5 + uniform(stream(workload.seed, Purpose.SAMPLE_WEIGHTS, batch), count)).astype(np.float32)
+    return (0.5 + uniform(stream(workload.seed, Purpose.SAMPLE_WEIGHTS, batch), count)).astype(
+        np.float32
+    )
 
 
 def draw_batches(workload: Workload) -> list[HostBatch]:

@@ -8,7 +8,7 @@ from typing import Any
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.units import counted
 from embbench.workload.batches import draw_matrices
-from embbench.workload.spec import DRAW_FIELDS, SETTINGS, Workload, flag
+from embbench.workload.spec import DRAW_FIELDS, FIELDS, Workload, flag
 from embbench.workload.values import check_cells
 
 Fields = dict[str, Any]
@@ -16,12 +16,16 @@ Fields = dict[str, Any]
 
 def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
     name = str(key).strip().lstrip("-").replace("-", "_")
-    if name not in SETTINGS:
-        raise UserError(f"{brief(key)} is not a workload field. {suggestion(name, [*SETTINGS, *other_keys])}")
+    if name not in FIELDS:
+        raise UserError(
+            f"{brief(key)} is not a workload field. {suggestion(name, [*FIELDS, *other_keys])}"
+        )
     return name
 
 
-def parse_fields(raw: Mapping[Any, Any], *, as_flags: bool = False, other_keys: Sequence[str] = ()) -> Fields:
+def parse_fields(
+    raw: Mapping[Any, Any], *, as_flags: bool = False, other_keys: Sequence[str] = ()
+) -> Fields:
     parsed = {}
     for key, value in raw.items():
         name = field_name(key, other_keys)
@@ -29,7 +33,7 @@ def parse_fields(raw: Mapping[Any, Any], *, as_flags: bool = False, other_keys: 
             raise UserError(f"the key {name!r} is given twice")
         if value is not None:
             with blaming(flag(name) if as_flags else key):
-                parsed[name] = SETTINGS[name].parse(value)
+                parsed[name] = FIELDS[name].parse(value)
     return parsed
 
 
@@ -53,12 +57,18 @@ def _in_order_of(names: tuple[str, ...], table: Fields) -> Fields:
     """A matrix that names its features is matched to the workload's by name, not by position."""
     rows = dict(zip(table["feature_names"], table["batch_sizes"], strict=False))
     if odd := sorted(rows.keys() ^ set(names)):
-        raise UserError(f"feature {odd[0]!r} is in the batch sizes or in the workload, but not in both")
+        raise UserError(
+            f"feature {odd[0]!r} is in the batch sizes or in the workload, but not in both"
+        )
     return {"feature_names": names, "batch_sizes": tuple(rows[name] for name in names)}
 
 
 def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:
-    as_it_is = {"features": len(base["batch_sizes"]), "ranks": len(base["batch_sizes"][0]), "redraw": False}
+    as_it_is = {
+        "features": len(base["batch_sizes"]),
+        "ranks": len(base["batch_sizes"][0]),
+        "redraw": False,
+    }
     return any(name in changes and changes[name] != as_it_is.get(name) for name in DRAW_FIELDS)
 
 
@@ -67,7 +77,9 @@ def build(given: Fields) -> Workload:
     workload = replace(workload, feature_tables=_feature_tables(workload))
     workload = _spread(workload)
     if workload.max_rows:
-        workload = replace(workload, rows=tuple(min(rows, workload.max_rows) for rows in workload.rows))
+        workload = replace(
+            workload, rows=tuple(min(rows, workload.max_rows) for rows in workload.rows)
+        )
     _check_together(workload)
     return workload
 
@@ -75,10 +87,16 @@ def build(given: Fields) -> Workload:
 def _matrix_shape(given: Fields) -> Fields:
     matrix = given.get("batch_sizes")
     if matrix is None:
-        lists = [value for name, value in given.items() if SETTINGS[name].per or name.endswith(("_tables", "_names"))]
+        lists = [
+            value
+            for name, value in given.items()
+            if FIELDS[name].per or name.endswith(("_tables", "_names"))
+        ]
         return {"features": given.get("features", max(map(len, lists), default=1))}
     if _asks_for_a_draw(given, given):
-        others = ", ".join(f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given)
+        others = ", ".join(
+            f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given
+        )
         raise UserError(
             f"--batch-sizes gives a {len(matrix)} x {len(matrix[0])} matrix, but {others} asks for a drawn one. "
             "Use one or the other"
@@ -91,7 +109,9 @@ def _feature_tables(workload: Workload) -> tuple[int, ...]:
     if len(tables) != workload.features:
         raise _wrong_length("feature_tables", tables, workload.features, "feature")
     if unread := set(range(max(tables))) - set(tables):
-        raise UserError(f"--feature-tables: {_typed(tables)} leaves table {min(unread)} without a feature")
+        raise UserError(
+            f"--feature-tables: {_typed(tables)} leaves table {min(unread)} without a feature"
+        )
     return tables
 
 
@@ -99,11 +119,11 @@ def _spread(workload: Workload) -> Workload:
     """Repeat single values, so that there is one for each table or feature."""
     counts = {"table": max(workload.feature_tables) + 1, "feature": workload.features}
     spread: Fields = {}
-    for name, setting in SETTINGS.items():
-        if setting.per:
-            items, count = getattr(workload, name), counts[setting.per]
+    for name, info in FIELDS.items():
+        if info.per:
+            items, count = getattr(workload, name), counts[info.per]
             if len(items) not in (1, count):
-                raise _wrong_length(name, items, count, setting.per)
+                raise _wrong_length(name, items, count, info.per)
             spread[name] = items * (count // len(items))
     for per, names in (("feature", workload.feature_names), ("table", workload.table_names)):
         if names and len(names) != counts[per]:
@@ -116,16 +136,26 @@ def _check_together(workload: Workload) -> None:
     if workload.pooling == "none" and workload.weighted:
         raise UserError("--weighted weighs the rows of a sum, and --pooling none has no sum")
     if workload.pooling == "none" and len(set(workload.dim)) > 1:
-        raise UserError(f"--pooling none needs one --dim for all tables, not {_typed(workload.dim)}")
+        raise UserError(
+            f"--pooling none needs one --dim for all tables, not {_typed(workload.dim)}"
+        )
     if workload.index_dtype == "int32" and max(workload.rows) > 2**31:
         raise UserError(f"--index-dtype int32 cannot address {max(workload.rows):,} rows")
     for feature, hottest in enumerate(workload.heavy_hitters):
         if math.fsum(hottest) > 1.001:
-            raise UserError(f"heavy_hitters: feature {feature}'s probabilities add up to {math.fsum(hottest):.3f}")
-    if workload.redraw and not any(workload.batch_std) and all(mean % 1 == 0 for mean in workload.batch_size):
+            raise UserError(
+                f"heavy_hitters: feature {feature}'s probabilities add up to {math.fsum(hottest):.3f}"
+            )
+    if (
+        workload.redraw
+        and not any(workload.batch_std)
+        and all(mean % 1 == 0 for mean in workload.batch_size)
+    ):
         raise UserError("--redraw would draw the same matrix every time, because --batch-std is 0")
     if workload.batch_sizes is None and not all(matrix.any() for matrix in draw_matrices(workload)):
-        raise UserError(f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero")
+        raise UserError(
+            f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero"
+        )
 
 
 def _wrong_length(name: str, items: tuple[Any, ...], count: int, per: str) -> UserError:

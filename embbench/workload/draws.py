@@ -38,7 +38,9 @@ def uniform(bits: np.random.PCG64, count: int) -> Floats:
     return (bits.random_raw(count) >> np.uint64(11)).view(np.int64) * np.float64(2.0**-53)
 
 
-def sizes(bits: np.random.PCG64, count: int, mean: float, std: float, shape: str = "normal") -> Ints:
+def sizes(
+    bits: np.random.PCG64, count: int, mean: float, std: float, shape: str = "normal"
+) -> Ints:
     """Whole numbers >= 0 that have the given mean, fractional or not, and as nearly as they can the given std."""
     if mean == 0 or (std == 0 and mean % 1 == 0):
         return np.full(count, int(mean), dtype=np.int64)
@@ -48,13 +50,17 @@ def sizes(bits: np.random.PCG64, count: int, mean: float, std: float, shape: str
         raw = bits.random_raw(min(CHUNK, count - start))
         # Rounding up as often as the fraction says keeps the mean.
         dither = (raw & np.uint64(2**20 - 1)).view(np.int64) * 2.0**-20
-        drawn[start : start + CHUNK] = quantiles[(raw >> np.uint64(64 - _QUANTILE_BITS)).view(np.int64)] + dither
+        drawn[start : start + CHUNK] = (
+            quantiles[(raw >> np.uint64(64 - _QUANTILE_BITS)).view(np.int64)] + dither
+        )
     return drawn
 
 
 @lru_cache(maxsize=2048)
 def _quantiles(shape: str, mean: float, std: float) -> Floats:
-    spread = math.sqrt(max(0.0, std * std - 1 / 6)) / mean  # random rounding adds a variance of about 1/6
+    spread = (
+        math.sqrt(max(0.0, std * std - 1 / 6)) / mean
+    )  # random rounding adds a variance of about 1/6
     if shape == "lognormal":
         sigma = math.sqrt(math.log1p(min(spread, 1e6) ** 2))
         curve = np.array([math.exp(sigma * score) for score in _normal_scores()])
@@ -66,7 +72,9 @@ def _quantiles(shape: str, mean: float, std: float) -> Floats:
         curve = _clipped_normal_centre(spread) + _normal_scores()
     curve = np.maximum(curve, 0)
     # The grid hides last-digit differences between maths libraries.
-    quantiles: Floats = np.round(curve * (mean * len(curve) / math.fsum(curve)) * 2.0**16) * 2.0**-16
+    quantiles: Floats = (
+        np.round(curve * (mean * len(curve) / math.fsum(curve)) * 2.0**16) * 2.0**-16
+    )
     return quantiles
 
 
@@ -86,5 +94,7 @@ def _clipped_normal_centre(spread: float) -> float:
         centre = (low + high) / 2
         below, density = _NORMAL.cdf(centre), _NORMAL.pdf(centre)
         first, second = centre * below + density, (centre * centre + 1) * below + centre * density
-        low, high = (centre, high) if second > first * first * (1 + spread * spread) else (low, centre)
+        low, high = (
+            (centre, high) if second > first * first * (1 + spread * spread) else (low, centre)
+        )
     return low

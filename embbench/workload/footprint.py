@@ -24,17 +24,29 @@ def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
 
 
 def footprint(workload: Workload) -> Footprint:
-    bags = [int(total) for total in max(draw_matrices(workload), key=lambda matrix: matrix.sum()).sum(axis=1)]
+    bags = [
+        int(total)
+        for total in max(draw_matrices(workload), key=lambda matrix: matrix.sum()).sum(axis=1)
+    ]
     lookups = [round(count * mean) for count, mean in zip(bags, workload.bag_size, strict=True)]
     if workload.layout == "padded":
         bags = [max(bags)] * len(bags)
     output_rows = lookups if workload.pooling == "none" else bags
-    elements = sum(count * dim for count, dim in zip(output_rows, workload.feature_dims, strict=True))
-    seen_rows = [min(workload.rows[t], 64 * count) for t, count in zip(workload.feature_tables, lookups, strict=True)]
+    elements = sum(
+        count * dim for count, dim in zip(output_rows, workload.feature_dims, strict=True)
+    )
+    seen_rows = [
+        min(workload.rows[t], 64 * count)
+        for t, count in zip(workload.feature_tables, lookups, strict=True)
+    ]
     return Footprint(
         table_bytes=table_bytes(workload),
-        state_bytes=sum(r * state_bytes(workload, dim) for r, dim in zip(workload.rows, workload.dim, strict=True)),
-        batch_bytes=workload.batches * (8 * sum(bags) + (12 if workload.weighted else 8) * sum(lookups)),
+        state_bytes=sum(
+            r * state_bytes(workload, dim)
+            for r, dim in zip(workload.rows, workload.dim, strict=True)
+        ),
+        batch_bytes=workload.batches
+        * (8 * sum(bags) + (12 if workload.weighted else 8) * sum(lookups)),
         output_elements=elements,
         output_bytes=3 * elements * element_bytes(workload.output_dtype),
         largest_feature_bytes=24 * max(bags) + max(seen_rows),

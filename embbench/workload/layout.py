@@ -27,7 +27,12 @@ def laid_out(workload: Workload, batch: HostBatch) -> HostBatch:
     bags = batch.matrix.sum(axis=1)
     lengths = np.zeros((len(bags), bags.max()), dtype=np.int64)
     lengths[np.arange(bags.max()) < bags[:, None]] = np.diff(batch.offsets)
-    return HostBatch(np.full((len(bags), 1), bags.max()), starts_of(lengths.ravel()), batch.indices, batch.weights)
+    return HostBatch(
+        np.full((len(bags), 1), bags.max()),
+        starts_of(lengths.ravel()),
+        batch.indices,
+        batch.weights,
+    )
 
 
 class OutputLayout:
@@ -37,7 +42,10 @@ class OutputLayout:
         self._batch = batch
         self._dims = dims = np.array(workload.feature_dims)
         self._is_pooled = workload.pooling != "none"
-        self._counts, self._strides = batch.matrix, dims  # rows in each block, and the step between them
+        self._counts, self._strides = (
+            batch.matrix,
+            dims,
+        )  # rows in each block, and the step between them
         self.shape: tuple[int, ...]
         if not self._is_pooled:
             self._counts = np.diff(batch.index_starts)[:, None]
@@ -59,5 +67,8 @@ class OutputLayout:
         """The first element, in the flattened output, of each of a feature's rows."""
         counts, stride = self._counts[feature], self._strides[feature]
         firsts = starts_of(counts)
-        starts: Ints = np.repeat(self._blocks[feature] - firsts[:-1] * stride, counts) + np.arange(firsts[-1]) * stride
+        starts: Ints = (
+            np.repeat(self._blocks[feature] - firsts[:-1] * stride, counts)
+            + np.arange(firsts[-1]) * stride
+        )
         return starts

@@ -9,7 +9,7 @@ import numpy as np
 from embbench.workload.batches import HostBatch, draw_matrices, starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
-from embbench.workload.spec import SETTINGS, Workload
+from embbench.workload.spec import FIELDS, Workload
 from embbench.workload.summary import Shard, Sharding
 from embbench.workload.traffic import element_bytes, forward_bytes
 
@@ -30,7 +30,9 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
     numbers = {table: number for number, table in enumerate(tables)}
     chosen = {"table": tables, "feature": features}
     lists = {
-        name: tuple(getattr(workload, name)[n] for n in chosen[one.per]) for name, one in SETTINGS.items() if one.per
+        name: tuple(getattr(workload, name)[n] for n in chosen[one.per])
+        for name, one in FIELDS.items()
+        if one.per
     }
     rows = draw_matrices(workload)[0][list(features)]
     part = replace(
@@ -68,9 +70,14 @@ def features_by_owner(workload: Workload, owners: Sequence[int]) -> list[list[in
     return owned
 
 
-def exchange_elements(workload: Workload, owners: Sequence[int], matrix: Ints, rank: int) -> tuple[Ints, Ints]:
+def exchange_elements(
+    workload: Workload, owners: Sequence[int], matrix: Ints, rank: int
+) -> tuple[Ints, Ints]:
     """How many output elements a rank sends to each rank in forward, and how many it receives from each."""
-    blocks, owner = matrix * np.array(workload.feature_dims)[:, None], np.array(owners)[list(workload.feature_tables)]
+    blocks, owner = (
+        matrix * np.array(workload.feature_dims)[:, None],
+        np.array(owners)[list(workload.feature_tables)],
+    )
     received = np.zeros(workload.ranks, dtype=np.int64)
     np.add.at(received, owner, blocks[:, rank])
     return blocks[owner == rank].sum(axis=0), received
@@ -95,10 +102,14 @@ def _feature_bytes(workload: Workload, matrix: Ints, lookups: Ints) -> Ints:
     return forward_bytes(workload, matrix.sum(axis=1, keepdims=True), lookups[:, None])[:, 0]
 
 
-def count_sharding(workload: Workload, plan: str, owners: list[int], matrix: Ints, lookups: Ints) -> Sharding:
+def count_sharding(
+    workload: Workload, plan: str, owners: list[int], matrix: Ints, lookups: Ints
+) -> Sharding:
     """`lookups` has a count for each feature. What a rank keeps for itself is neither sent nor received."""
     moved = _feature_bytes(workload, matrix, lookups)
-    blocks = matrix * np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
+    blocks = (
+        matrix * np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
+    )
     needed = blocks.sum(axis=0)
     shards = []
     for rank, features in enumerate(features_by_owner(workload, owners)):
@@ -116,7 +127,9 @@ def count_sharding(workload: Workload, plan: str, owners: list[int], matrix: Int
                 sent_bytes=int(blocks[features].sum()) - kept,
                 received_bytes=int(needed[rank]) - kept,
                 heaviest_features={
-                    workload.feature_name(f): round(float(moved[f]) / total, 4) for f in heaviest if total
+                    workload.feature_name(f): round(float(moved[f]) / total, 4)
+                    for f in heaviest
+                    if total
                 },
             )
         )

@@ -7,7 +7,17 @@ from typing import Any, Literal
 from embbench.workload import values
 from embbench.workload.values import Matrix, listed, number, whole
 
-DTYPE_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2, "int32": 32, "int64": 64}
+DTYPE_BITS = {
+    "fp32": 32,
+    "fp16": 16,
+    "bf16": 16,
+    "fp8": 8,
+    "int8": 8,
+    "int4": 4,
+    "int2": 2,
+    "int32": 32,
+    "int64": 64,
+}
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
 MAX_FEATURES = 2**17
@@ -15,7 +25,7 @@ MAX_BATCHES = 10_000
 
 
 @dataclass(frozen=True)
-class Setting:
+class FieldInfo:
     """How one workload field is read and described."""
 
     parse: Callable[[Any], Any]
@@ -25,12 +35,16 @@ class Setting:
     group: Literal["shape", "kernel", "file"] = "shape"  # "file" fields have no flag
 
 
-def _field(default: Any, parse: Callable[[Any], Any], help: str, metavar: str = "N", **more: Any) -> Any:
-    return field(default=default, metadata={"setting": Setting(parse, help, metavar, **more)})
+def _field(
+    default: Any, parse: Callable[[Any], Any], help: str, metavar: str = "N", **more: Any
+) -> Any:
+    return field(default=default, metadata={"info": FieldInfo(parse, help, metavar, **more)})
 
 
 def _each(per: str, default: float, parse: Callable[[Any], Any], help: str) -> Any:
-    return _field((default,), listed(parse), f"{help} One value, or one per {per}.", "N[,N...]", per=per)
+    return _field(
+        (default,), listed(parse), f"{help} One value, or one per {per}.", "N[,N...]", per=per
+    )
 
 
 def _choice(options: tuple[str, ...], help: str, group: str = "kernel") -> Any:
@@ -51,20 +65,37 @@ class Workload:
     features: int = _field(1, whole(1, MAX_FEATURES), "Features of a drawn matrix.")
     ranks: int = _field(1, whole(1, values.MAX_CELLS), "Source ranks of a drawn matrix.")
     batch_size: tuple[float, ...] = _each("feature", 128.0, number(), "Mean of a drawn cell.")
-    batch_std: tuple[float, ...] = _each("feature", 0.0, number(), "Standard deviation of a drawn cell.")
-    batch_dist: str = _choice(("normal", "uniform", "lognormal"), "Distribution of drawn cells.", "shape")
+    batch_std: tuple[float, ...] = _each(
+        "feature", 0.0, number(), "Standard deviation of a drawn cell."
+    )
+    batch_dist: str = _choice(
+        ("normal", "uniform", "lognormal"), "Distribution of drawn cells.", "shape"
+    )
     redraw: bool = _field(False, values.boolean, "Draw a new matrix for every batch.")
     rows: tuple[int, ...] = _each("table", 100_000, whole(1), "Rows of a table.")
     dim: tuple[int, ...] = _each("table", 64, whole(1, 2**20), "Columns of a table.")
     max_rows: int | None = _field(None, whole(1), "Cap every table at this many rows.")
     feature_tables: tuple[int, ...] = _field(
-        (), listed(whole(0, MAX_FEATURES)), "The table that each feature reads, such as 0,0,1.", "N,N..."
+        (),
+        listed(whole(0, MAX_FEATURES)),
+        "The table that each feature reads, such as 0,0,1.",
+        "N,N...",
     )
-    bag_size: tuple[float, ...] = _each("feature", 10.0, number(), "Mean indices in a bag; may be fractional.")
-    bag_std: tuple[float, ...] = _each("feature", 0.0, number(), "Standard deviation of the bag size.")
-    zipf: tuple[float, ...] = _each("feature", 0.0, number(0, 1000), "Zipf exponent of the indices; 0 is uniform.")
+    bag_size: tuple[float, ...] = _each(
+        "feature", 10.0, number(), "Mean indices in a bag; may be fractional."
+    )
+    bag_std: tuple[float, ...] = _each(
+        "feature", 0.0, number(), "Standard deviation of the bag size."
+    )
+    zipf: tuple[float, ...] = _each(
+        "feature", 0.0, number(0, 1000), "Zipf exponent of the indices; 0 is uniform."
+    )
     zipf_offset: tuple[float, ...] = _field(
-        (1.0,), listed(number(1e-9)), "q in (k + q)^-zipf, with k from 0.", per="feature", group="file"
+        (1.0,),
+        listed(number(1e-9)),
+        "q in (k + q)^-zipf, with k from 0.",
+        per="feature",
+        group="file",
     )
     heavy_hitters: tuple[tuple[float, ...], ...] = _field(
         ((),),
@@ -73,34 +104,54 @@ class Workload:
         per="feature",
         group="file",
     )
-    feature_names: tuple[str, ...] = _field((), listed(values.label), "A name for each feature.", group="file")
-    table_names: tuple[str, ...] = _field((), listed(values.label), "A name for each table.", group="file")
-    trace: str | None = _field(None, values.label, "A file of real batches to replay.", group="file")
+    feature_names: tuple[str, ...] = _field(
+        (), listed(values.label), "A name for each feature.", group="file"
+    )
+    table_names: tuple[str, ...] = _field(
+        (), listed(values.label), "A name for each table.", group="file"
+    )
+    trace: str | None = _field(
+        None, values.label, "A file of real batches to replay.", group="file"
+    )
     trace_sha256: str | None = _field(None, values.label, "That file's digest.", group="file")
     trace_features: int | None = _field(
         None, whole(1, MAX_FEATURES), "Features in a trace that has no matrix.", group="file"
     )
-    trace_batch_sizes: Matrix | None = _field(None, values.matrix, "The matrix of such a trace.", group="file")
+    trace_batch_sizes: Matrix | None = _field(
+        None, values.matrix, "The matrix of such a trace.", group="file"
+    )
     select_features: tuple[int, ...] = _field(
         (), values.ranges(MAX_FEATURES), "Features to take from a trace, such as 0-9,42.", "RANGES"
     )
-    batches: int = _field(3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through.")
+    batches: int = _field(
+        3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through."
+    )
     seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
-    pooling: str = _choice(("sum", "mean", "none"), "How a bag's rows are combined; none gives a row for each index.")
+    pooling: str = _choice(
+        ("sum", "mean", "none"), "How a bag's rows are combined; none gives a row for each index."
+    )
     weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
-    weights_dtype: str = _choice((*FLOAT_DTYPES, "fp8", *INTEGER_ROW_DTYPES), "Type of the table rows.")
+    weights_dtype: str = _choice(
+        (*FLOAT_DTYPES, "fp8", *INTEGER_ROW_DTYPES), "Type of the table rows."
+    )
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
     optimizer: str = _choice(("rowwise-adagrad", "sgd", "adam"), "The step that backward includes.")
     layout: str = _choice(
-        ("vbe", "padded"), "padded runs the same lookups as one fixed batch, filled up with empty bags."
+        ("vbe", "padded"),
+        "padded runs the same lookups as one fixed batch, filled up with empty bags.",
     )
-    placement: str = _choice(("device", "uvm", "uvm-cached"), "Where the tables live on a GPU machine.")
+    placement: str = _choice(
+        ("device", "uvm", "uvm-cached"), "Where the tables live on a GPU machine."
+    )
     cache_ratio: float = _field(
         0.2, number(1e-9, 1), "The share of rows in the GPU cache of uvm-cached.", group="kernel"
     )
     stochastic_rounding: bool = _field(
-        True, values.boolean, "How FBGEMM rounds updated fp16 rows; on by default, as there.", group="kernel"
+        True,
+        values.boolean,
+        "How FBGEMM rounds updated fp16 rows; on by default, as there.",
+        group="kernel",
     )
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
@@ -126,20 +177,26 @@ class Workload:
     def to_spec(self) -> dict[str, Any]:
         """The fields as a report stores them: enough to build this workload again."""
         unused = DRAW_FIELDS if self.batch_sizes else ()
-        spec = {name: getattr(self, name) for name in SETTINGS if name not in unused}
+        spec = {name: getattr(self, name) for name in FIELDS if name not in unused}
         return {name: _as_lists(value) for name, value in spec.items() if value not in (None, ())}
 
 
 def _as_lists(value: Any) -> Any:
     if not isinstance(value, tuple):
         return value
-    return [_as_lists(item) for item in value] if value and isinstance(value[0], tuple) else list(value)
+    return (
+        [_as_lists(item) for item in value]
+        if value and isinstance(value[0], tuple)
+        else list(value)
+    )
 
 
-SETTINGS: dict[str, Setting] = {item.name: item.metadata["setting"] for item in fields(Workload) if item.metadata}
+FIELDS: dict[str, FieldInfo] = {
+    item.name: item.metadata["info"] for item in fields(Workload) if item.metadata
+}
 DRAW_FIELDS = ("features", "ranks", "batch_size", "batch_std", "batch_dist", "redraw")
 
 
 def flag(name: str) -> str:
     """A field's name as messages spell it."""
-    return name if SETTINGS[name].group == "file" else "--" + name.replace("_", "-")
+    return name if FIELDS[name].group == "file" else "--" + name.replace("_", "-")

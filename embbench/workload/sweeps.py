@@ -41,4 +41,8 @@ def _split(text: str) -> list[str]:
 
 
 def swept_name(name: str, combination: dict[str, str]) -> str:
-    return f"{name}[{','.join(f'{key}={value}' for key, value in combination.items())}]" if combination else name
+    return (
+        f"{name}[{','.join(f'{key}={value}' for key, value in combination.items())}]"
+        if combination
+        else name
+    )

@@ -26,7 +26,9 @@ def element_bytes(dtype: str) -> int:
 
 def row_bytes(workload: Workload, dim: int) -> int:
     """An integer row starts with an fp16 scale and bias."""
-    return -(-dim * DTYPE_BITS[workload.weights_dtype] // 8) + 4 * (workload.weights_dtype in INTEGER_ROW_DTYPES)
+    return -(-dim * DTYPE_BITS[workload.weights_dtype] // 8) + 4 * (
+        workload.weights_dtype in INTEGER_ROW_DTYPES
+    )
 
 
 def state_bytes(workload: Workload, dim: int) -> int:
@@ -52,8 +54,13 @@ def count_traffic(workload: Workload, counts: Counts, phase: str) -> Traffic:
     state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
     update = inputs + 2 * unique + state
     gradient_rows = counts.lookups if workload.pooling == "none" else counts.filled_bags
-    totals = (update + gradients, update + _dot(gradient_rows, dims) * element_bytes(workload.output_dtype))
-    return Traffic(unique, unique, indices, offsets, sample_weights, 0, gradients, unique, state, *totals)
+    totals = (
+        update + gradients,
+        update + _dot(gradient_rows, dims) * element_bytes(workload.output_dtype),
+    )
+    return Traffic(
+        unique, unique, indices, offsets, sample_weights, 0, gradients, unique, state, *totals
+    )
 
 
 def forward_bytes(workload: Workload, bags: Ints, lookups: Ints) -> Ints:
@@ -67,7 +74,12 @@ def forward_bytes(workload: Workload, bags: Ints, lookups: Ints) -> Ints:
 
 
 def mean_traffic(each: Sequence[Traffic]) -> Traffic:
-    return Traffic(*(round(sum(getattr(one, part.name) for one in each) / len(each)) for part in fields(Traffic)))
+    return Traffic(
+        *(
+            round(sum(getattr(one, part.name) for one in each) / len(each))
+            for part in fields(Traffic)
+        )
+    )
 
 
 def _dot(counts: Sequence[int], widths: Sequence[int]) -> int:

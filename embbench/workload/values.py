@@ -40,7 +40,10 @@ def number(low: float = 0, high: float = MAX_COUNT) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
         found = _as_number(value)
         if found < low:
-            raise UserError(f"{brief(found)} is " + ("negative" if low == 0 else f"below the minimum of {low:g}"))
+            raise UserError(
+                f"{brief(found)} is "
+                + ("negative" if low == 0 else f"below the minimum of {low:g}")
+            )
         if found > high:
             raise UserError(f"{brief(found)} is above the limit of {high:,}")
         return float(found)
@@ -82,13 +85,17 @@ def label(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise UserError(f"{brief(value)} is not a name")
     # Under an ASCII locale, Python hands over UTF-8 in arguments and file names as lone surrogates.
-    text = re.sub("[\udc80-\udcff]+", lambda raw: os.fsencode(raw[0]).decode(errors="replace"), str(value))
+    text = re.sub(
+        "[\udc80-\udcff]+", lambda raw: os.fsencode(raw[0]).decode(errors="replace"), str(value)
+    )
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise UserError(f"{brief(value)} holds a control character")
     return text
 
 
-def listed(parse: Callable[[Any], T], *, may_be_empty: bool = False) -> Callable[[Any], tuple[T, ...]]:
+def listed(
+    parse: Callable[[Any], T], *, may_be_empty: bool = False
+) -> Callable[[Any], tuple[T, ...]]:
     """One value, a list, or comma-separated text."""
 
     def parse_all(value: Any) -> tuple[T, ...]:
@@ -112,7 +119,9 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
             raise UserError(f"{brief(item)} runs backwards")
         return found
 
-    return lambda value: tuple(dict.fromkeys(number for one in listed(span)(value) for number in one))
+    return lambda value: tuple(
+        dict.fromkeys(number for one in listed(span)(value) for number in one)
+    )
 
 
 def _matrix_text(text: str) -> Any:
@@ -120,7 +129,9 @@ def _matrix_text(text: str) -> Any:
         try:
             return json.loads(re.sub(r",\s*]", "]", text))
         except (ValueError, RecursionError):
-            raise UserError(f"{brief(text)} is not a matrix such as [[1,2],[3,4]] or 1,2;3,4") from None
+            raise UserError(
+                f"{brief(text)} is not a matrix such as [[1,2],[3,4]] or 1,2;3,4"
+            ) from None
     if ";" in text:
         return [row.split(",") for row in text.strip().removesuffix(";").split(";")]
     return text.split(",")
@@ -142,7 +153,9 @@ def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
             )
     cells = tuple(_matrix_row(feature, row) for feature, row in enumerate(rows))
     if not may_be_zero and not any(map(any, cells)):
-        raise UserError(f"every batch size in {brief([list(row) for row in cells])} is zero, so there is no work")
+        raise UserError(
+            f"every batch size in {brief([list(row) for row in cells])} is zero, so there is no work"
+        )
     return cells
 
 
@@ -158,4 +171,6 @@ def _matrix_row(feature: int, row: Any) -> tuple[int, ...]:
 
 def check_cells(features: int, ranks: int) -> None:
     if features * ranks > MAX_CELLS:
-        raise UserError(f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix cells")
+        raise UserError(
+            f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix cells"
+        )

@@ -41,7 +41,9 @@ class RowSampler:
     def row_of_rank(self, ranks: Ints) -> Ints:
         """A permutation that spreads the hot rows through the table."""
         spread = ranks * self._stride + self._shift
-        return spread - spread // self._rows * self._rows  # NumPy's // by a scalar is much faster than its %
+        return (
+            spread - spread // self._rows * self._rows
+        )  # NumPy's // by a scalar is much faster than its %
 
 
 def fit_exponent(rows: int, lookups: int, unique: int) -> float:
@@ -96,7 +98,9 @@ def _buckets(skew: Skew) -> _Buckets:
     shares[masses.argmax()] += 2 ** (slot_bits + _COIN_BITS) - shares.sum()
     thresholds, aliases = _alias_table(shares, 2**_COIN_BITS)
     pairs = np.stack([np.arange(len(shares)), aliases], axis=1).ravel()
-    return _Buckets(slot_bits, thresholds, np.pad(starts, padding)[pairs], np.pad(widths, padding)[pairs] * 1.0)
+    return _Buckets(
+        slot_bits, thresholds, np.pad(starts, padding)[pairs], np.pad(widths, padding)[pairs] * 1.0
+    )
 
 
 def _masses(skew: Skew) -> tuple[Ints, Ints, Floats]:

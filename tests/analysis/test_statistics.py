@@ -16,12 +16,17 @@ def simulated_run(rng, slowdown, sensitivity, machine_sd):
     return Run(np.exp(times).tolist(), times, machine + rng.normal(0, 0.03, 5))
 
 
-@pytest.mark.parametrize(("sensitivity", "machine_sd"), [(1, 0), (0, 0.12), (0.5, 0.12), (1, 0.12), (1.4, 0.12)])
+@pytest.mark.parametrize(
+    ("sensitivity", "machine_sd"), [(1, 0), (0, 0.12), (0.5, 0.12), (1, 0.12), (1.4, 0.12)]
+)
 def test_stored_runs_rarely_alarm_and_mostly_catch(sensitivity, machine_sd):
     rng = np.random.default_rng(0)
 
     def share_slower(slowdown):
-        runs = [[[simulated_run(rng, s, sensitivity, machine_sd)] for s in (1, slowdown)] for _ in range(1000)]
+        runs = [
+            [[simulated_run(rng, s, sensitivity, machine_sd)] for s in (1, slowdown)]
+            for _ in range(1000)
+        ]
         return np.mean([judge(unpaired(*pair, 0.05 / 4), 0.05) == "slower" for pair in runs])
 
     assert share_slower(1) <= 0.02 / 4
@@ -34,8 +39,13 @@ def test_pairs_cover_the_truth_despite_outliers():
 
     def estimate(slowdown):
         machine = rng.lognormal(0, 0.3, (12, 9))
-        luck = np.exp(rng.normal(0, 0.03, (12, 1)) + rng.choice([0, 0.28, -0.28], (12, 1), p=[0.9, 0.05, 0.05]))
-        sides = (machine * rng.lognormal(0, 0.02, (12, 9)) * factor for factor in (1, luck * slowdown))
+        luck = np.exp(
+            rng.normal(0, 0.03, (12, 1))
+            + rng.choice([0, 0.28, -0.28], (12, 1), p=[0.9, 0.05, 0.05])
+        )
+        sides = (
+            machine * rng.lognormal(0, 0.02, (12, 9)) * factor for factor in (1, luck * slowdown)
+        )
         return paired(*(case([1], samples_us=side.tolist()) for side in sides), 0.05)
 
     found = [estimate(1.1) for _ in range(500)]
@@ -47,22 +57,34 @@ def test_the_paired_interval_is_scipys_trimmed_one():
     logs = np.random.default_rng(1).normal(0.1, 0.05, 20)
     found = paired(case(np.ones(20)), case(np.exp(logs)), 0.05)
     assert np.log(found.ratio) == pytest.approx(stats.trim_mean(logs, 0.2))
-    assert np.log([found.low, found.high]) == pytest.approx(stats.mstats.trimmed_mean_ci(logs), rel=0.01)
+    assert np.log([found.low, found.high]) == pytest.approx(
+        stats.mstats.trimmed_mean_ci(logs), rel=0.01
+    )
 
 
 def test_a_faster_machine_alone_convicts_nobody():
-    base, head = (Run.of(case([100, 101, 99, 100, 100], probes_us={"p": [probe] * 5})) for probe in (100, 50))
+    base, head = (
+        Run.of(case([100, 101, 99, 100, 100], probes_us={"p": [probe] * 5})) for probe in (100, 50)
+    )
     assert judge(unpaired([base], [head], 0.05), 0.05) == "inconclusive"
 
 
 def test_pooled_runs_that_disagree_widen_the_interval():
-    steady, moved = ([Run.of(case([time, time * 1.001] * 3)) for time in times] for times in ([100, 100], [100, 130]))
+    steady, moved = (
+        [Run.of(case([time, time * 1.001] * 3)) for time in times]
+        for times in ([100, 100], [100, 130])
+    )
     assert judge(unpaired(steady, moved, 0.05), 0.05) == "inconclusive"
 
 
 @pytest.mark.parametrize(
     ("low", "high", "verdict"),
-    [(1.06, 2, "slower"), (0.5, 0.94, "faster"), (0.5, 1.05, "unchanged"), (1.04, 1.06, "inconclusive")],
+    [
+        (1.06, 2, "slower"),
+        (0.5, 0.94, "faster"),
+        (0.5, 1.05, "unchanged"),
+        (1.04, 1.06, "inconclusive"),
+    ],
 )
 def test_verdicts_follow_the_interval(low, high, verdict):
     assert judge(Estimate(low, low, high), 0.05) == verdict
@@ -70,4 +92,6 @@ def test_verdicts_follow_the_interval(low, high, verdict):
 
 def test_tolerance_patterns():
     tolerances = Tolerances.parse(["10", "*/backward=20%", "w[dim=8]/*=0.5%"])
-    assert [tolerances.of(name) for name in ("w/a/forward", "w/a/backward", "w[dim=8]/a/backward")] == [0.1, 0.2, 0.005]
+    assert [
+        tolerances.of(name) for name in ("w/a/forward", "w/a/backward", "w[dim=8]/a/backward")
+    ] == [0.1, 0.2, 0.005]

@@ -44,10 +44,20 @@ def test_what_is_just_allowed_on_cpu_runs():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "rowwise-adagrad", "adam"])
 def test_cuda_arguments_construct_on_meta(optimizer):
-    workload = tiny(dim=[8, 16], optimizer=optimizer, weights_dtype="fp16", output_dtype="bf16", index_dtype="int32")
+    workload = tiny(
+        dim=[8, 16],
+        optimizer=optimizer,
+        weights_dtype="fp16",
+        output_dtype="bf16",
+        index_dtype="int32",
+    )
     module = build_module(workload, torch.device("meta"))
-    assert [(spec[2].name, spec[3].name) for spec in module.embedding_specs] == [("DEVICE", "CUDA")] * 2
-    assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [((50, d), torch.half) for d in (8, 16)]
+    assert [(spec[2].name, spec[3].name) for spec in module.embedding_specs] == [
+        ("DEVICE", "CUDA")
+    ] * 2
+    assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [
+        ((50, d), torch.half) for d in (8, 16)
+    ]
 
 
 def test_adams_step_count_starts_with_training():
@@ -66,5 +76,8 @@ def test_uvm_and_inference_arguments_construct_on_meta():
 
 
 def test_the_inference_row_limit_on_cuda():
-    limits = [inference_limit(tiny(layout="padded", weights_dtype="int8", dim=dim), "cuda") for dim in (4092, 4096)]
+    limits = [
+        inference_limit(tiny(layout="padded", weights_dtype="int8", dim=dim), "cuda")
+        for dim in (4092, 4096)
+    ]
     assert limits[0] is None and "4,096 bytes" in limits[1]

@@ -9,8 +9,8 @@ from embbench.backends.protocol import LEARNING_RATE, decline, to_device
 from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
-from embbench.measure.survey import load_backend
-from embbench.measure.verify import WrongResultError
+from embbench.worker.survey import load_backend
+from embbench.worker.verify import WrongResultError
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
@@ -27,26 +27,44 @@ def test_edge_shapes(backend, shape):
 @pytest.mark.parametrize(
     ("pooling", "rows", "output", "optimizer"),
     list(
-        itertools.product(["sum", "mean", "weighted"], ["fp32", "fp16"], ["fp32", "fp16"], ["sgd", "rowwise-adagrad"])
+        itertools.product(
+            ["sum", "mean", "weighted"],
+            ["fp32", "fp16"],
+            ["fp32", "fp16"],
+            ["sgd", "rowwise-adagrad"],
+        )
     ),
 )
 def test_kernel_options(backend, pooling, rows, output, optimizer):
     fields = {"weighted": True} if pooling == "weighted" else {"pooling": pooling}
     fields |= {"weights_dtype": rows, "output_dtype": output, "optimizer": optimizer}
-    workload = tiny(batch_sizes=[[200, 90], [40, 0]], rows=[3, 900], dim=[8, 20], bag_size=30, bag_std=30, **fields)
+    workload = tiny(
+        batch_sizes=[[200, 90], [40, 0]],
+        rows=[3, 900],
+        dim=[8, 20],
+        bag_size=30,
+        bag_std=30,
+        **fields,
+    )
     assert verified(backend, workload).samples_us
 
 
 @pytest.mark.parametrize("backend", ["fbgemm", "torch"])
-@pytest.mark.parametrize("fields", [{"dim": [4, 12]}, {"index_dtype": "int32", "weighted": True}, {"pooling": "none"}])
+@pytest.mark.parametrize(
+    "fields", [{"dim": [4, 12]}, {"index_dtype": "int32", "weighted": True}, {"pooling": "none"}]
+)
 def test_padded_and_unpooled(backend, fields):
     assert verified(backend, tiny(layout="padded", bag_std=2, **fields)).samples_us
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "fp8", "int8", "int4", "int2"])
-@pytest.mark.parametrize("fields", [{"dim": [4, 12], "weighted": True}, {"pooling": "mean"}, {"pooling": "none"}])
+@pytest.mark.parametrize(
+    "fields", [{"dim": [4, 12], "weighted": True}, {"pooling": "mean"}, {"pooling": "none"}]
+)
 def test_inference_rows(dtype, fields):
-    workload = tiny(layout="padded", weights_dtype=dtype, rows=1500, bag_std=2, output_dtype="fp16", **fields)
+    workload = tiny(
+        layout="padded", weights_dtype=dtype, rows=1500, bag_std=2, output_dtype="fp16", **fields
+    )
     assert verified("fbgemm-nbit", workload, ["forward"]).samples_us
 
 
@@ -55,7 +73,13 @@ def test_inference_rows(dtype, fields):
     [
         ("fbgemm-nbit", "cpu", "forward", {}, "--layout padded"),
         ("fbgemm-nbit", "cpu", "backward", {"layout": "padded"}, "forward only"),
-        ("fbgemm-nbit", "cpu", "forward", {"layout": "padded", "weights_dtype": "int2", "dim": 6}, "multiple of 4"),
+        (
+            "fbgemm-nbit",
+            "cpu",
+            "forward",
+            {"layout": "padded", "weights_dtype": "int2", "dim": 6},
+            "multiple of 4",
+        ),
         ("fbgemm", "cpu", "forward", {"weights_dtype": "bf16"}, "not bf16"),
         ("fbgemm", "cpu", "forward", {"output_dtype": "bf16"}, "only on CUDA"),
         ("fbgemm", "cpu", "forward", {"placement": "uvm"}, "needs a CUDA device"),
@@ -65,7 +89,9 @@ def test_inference_rows(dtype, fields):
     ],
 )
 def test_backends_decline_with_a_reason(backend, device, phase, fields, words):
-    assert words in decline(load_backend(target_of(backend)), tiny(**fields), torch.device(device), phase)
+    assert words in decline(
+        load_backend(target_of(backend)), tiny(**fields), torch.device(device), phase
+    )
 
 
 @given(st.data())
@@ -84,7 +110,9 @@ def test_torch_on_random_workloads(data):
         "layout": st.sampled_from(["vbe", "padded"]),
         "ranks": st.integers(1, 3),
     }
-    workload = tiny(features=count + 1, batch_size=6, batch_std=2, **data.draw(st.fixed_dictionaries(fields)))
+    workload = tiny(
+        features=count + 1, batch_size=6, batch_std=2, **data.draw(st.fixed_dictionaries(fields))
+    )
     assert verified("torch", workload).samples_us
 
 
@@ -94,8 +122,12 @@ def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
     workload = tiny(batch_sizes=[[9]], rows=2, bag_size=4, pooling="mean", optimizer=optimizer)
     backend = TorchBag(workload, Tables(workload, CPU), CPU)
     backend.start_training()
-    theirs = torch.nn.EmbeddingBag.from_pretrained(Tables(workload, CPU).tensor(0), False, include_last_offset=True)
-    stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](theirs.parameters(), lr=LEARNING_RATE)
+    theirs = torch.nn.EmbeddingBag.from_pretrained(
+        Tables(workload, CPU).tensor(0), False, include_last_offset=True
+    )
+    stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](
+        theirs.parameters(), lr=LEARNING_RATE
+    )
     for batch in (to_device(workload, batch, CPU) for batch in draw_batches(workload)):
         gradient = torch.linspace(-1, 2, 72)
         backend.backward(batch, backend.forward(batch), gradient)
@@ -116,7 +148,11 @@ def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
         ("CachesByBatch", {}, "earlier call's output"),
         ("ClearsIndices", {}, "changed its inputs"),
         ("SkipsUpdate", {}, "after 3 steps table 0"),
-        ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200, "optimizer": "sgd"}, "table 0"),
+        (
+            "SkipsUpdate",
+            {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200, "optimizer": "sgd"},
+            "table 0",
+        ),
         ("ForgetsState", {}, "table 0"),
         ("ForgetsState", {"optimizer": "adam"}, "table 0"),
         ("DropsDuplicates", {"optimizer": "sgd", "rows": 3}, "table 0"),

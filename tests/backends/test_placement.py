@@ -17,7 +17,9 @@ from tests.support.helpers import tiny
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "meta")
 
 
-@pytest.mark.parametrize("fields", [{}, {"dim": [4, 8], "weighted": True, "pooling": "mean", "optimizer": "adam"}])
+@pytest.mark.parametrize(
+    "fields", [{}, {"dim": [4, 8], "weighted": True, "pooling": "mean", "optimizer": "adam"}]
+)
 def test_torch_backend_and_reference_stay_on_the_device(fields):
     workload = tiny(**fields)
     host = draw_batches(workload)[0]
@@ -27,7 +29,9 @@ def test_torch_backend_and_reference_stay_on_the_device(fields):
         output = backend.forward(batch)
         backend.start_training()
         backend.backward(batch, output, torch.ones_like(output))
-        expected = next(Reference(workload, tables, DEVICE).output(host, OutputLayout(workload, host), 0))
+        expected = next(
+            Reference(workload, tables, DEVICE).output(host, OutputLayout(workload, host), 0)
+        )
         with pytest.raises(RuntimeError, match="device"):
             output + torch.ones(output.shape)
     assert (output.device, output.shape) == (DEVICE, OutputLayout(workload, host).shape)

@@ -15,7 +15,9 @@ from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, QUICK, TINY, tiny, verified
 
 GPU_TILES = "tests.support.triton_variants:GpuTiles"
-interpreted = pytest.mark.skipif(not TritonVbe.simulated, reason="with a GPU, tests/gpu runs the kernels")
+interpreted = pytest.mark.skipif(
+    not TritonVbe.simulated, reason="with a GPU, tests/gpu runs the kernels"
+)
 SHAPES = EDGE_SHAPES | {
     "wide rows": {"dim": [300, 5], "bag_size": 2},
     "one hot row": {"rows": 1, "batch_sizes": [[4]], "bag_size": 64},
@@ -51,7 +53,9 @@ def test_edge_shapes(shape):
     )
 )
 def test_random_workloads(fields):
-    assert verified(GPU_TILES, tiny(features=3, batch_size=6, batch_std=3, batches=1, **fields)).samples_us
+    assert verified(
+        GPU_TILES, tiny(features=3, batch_size=6, batch_std=3, batches=1, **fields)
+    ).samples_us
 
 
 @interpreted
@@ -62,7 +66,9 @@ def test_addresses_beyond_32_bits():
     inputs = [[[0, 1, 0]], [[0, 1], [0, 1], [0, 0]]]
     indices, offsets = (torch.tensor(values, dtype=torch.int32) for values in ([2**28 + 7], [0, 1]))
     shape = {"MEAN": False, "WEIGHTED": False, "ALIGN": 8, "BAGS": 2, "IN_FLIGHT": 1, "COLUMNS": 8}
-    triton_kernels.pool[1, 1](weights, *map(torch.tensor, inputs), indices, offsets, None, output, 1, 1, 0, **shape)
+    triton_kernels.pool[1, 1](
+        weights, *map(torch.tensor, inputs), indices, offsets, None, output, 1, 1, 0, **shape
+    )
     assert output.tolist() == list(range(8))
 
 
@@ -92,16 +98,40 @@ def test_the_host_never_reads_the_device_and_forward_is_one_launch(monkeypatch):
     ("capability", "fields"),
     [
         (80, {"dim": 128, "bag_size": 20}),
-        (90, {"dim": 128, "bag_size": 20, "weights_dtype": "bf16", "weighted": True, "pooling": "mean"}),
+        (
+            90,
+            {
+                "dim": 128,
+                "bag_size": 20,
+                "weights_dtype": "bf16",
+                "weighted": True,
+                "pooling": "mean",
+            },
+        ),
         (90, {"dim": 16, "bag_size": 20, "optimizer": "sgd", "weighted": True}),
-        (80, {"dim": 8, "bag_size": 1, "weights_dtype": "fp16", "index_dtype": "int32", "optimizer": "sgd"}),
+        (
+            80,
+            {
+                "dim": 8,
+                "bag_size": 1,
+                "weights_dtype": "fp16",
+                "index_dtype": "int32",
+                "optimizer": "sgd",
+            },
+        ),
         (90, {"dim": [8, 512], "output_dtype": "bf16"}),
     ],
 )
 def test_kernels_compile_with_vector_loads(monkeypatch, tmp_path, capability, fields):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "tests.support.triton_variants", str(capability), json.dumps(fields)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.triton_variants",
+        str(capability),
+        json.dumps(fields),
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     built = json.loads(done.stdout)
@@ -113,9 +143,10 @@ def test_interpreted_times_are_marked_and_never_judged(cli, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     result = cli("run", *TINY, *QUICK, "--backend=triton", "-o", "r.json")
     assert result.code == 0 and "triton   backward  meaningless" in result.out
-    assert {case["verdict"] for case in cli("compare", "r.json", "r.json", "--format=json").json["cases"]} == {
-        "inconclusive"
-    }
+    assert {
+        case["verdict"]
+        for case in cli("compare", "r.json", "r.json", "--format=json").json["cases"]
+    } == {"inconclusive"}
     assert cli("show", "r.json", "--format=bencher").json == {}
     monkeypatch.delenv("TRITON_INTERPRET")
     assert cli("run", *TINY, *QUICK, "--backend=triton").is_refusal("needs a GPU")

@@ -8,7 +8,16 @@ import pytest
 from embbench.runner.pairs import looks_after
 from tests.support.helpers import TINY, git
 
-BRIEF = (*TINY, "--processes=2", "--time=0.001", "--device=cpu", "--tolerance=10000", "--format=json", "-o", "out")
+BRIEF = (
+    *TINY,
+    "--processes=2",
+    "--time=0.001",
+    "--device=cpu",
+    "--tolerance=10000",
+    "--format=json",
+    "-o",
+    "out",
+)
 KERNEL = """
 import built
 from embbench.backends.torch_bag import TorchBag
@@ -21,9 +30,17 @@ class Mine(TorchBag):
 
 def test_backends_are_paired_and_the_saved_sides_judge_alike(cli, tmp_path):
     result = cli("ab", "backend:fbgemm", "backend:torch", *BRIEF)
-    assert (result.code, result.json["paired"], list(result.cases)) == (0, True, ["torch/forward", "torch/backward"])
-    base, head = (json.loads((tmp_path / "out" / f"{side}.json").read_text()) for side in ("base", "head"))
-    counts = [[list(map(len, case["samples_us"])) for case in side["cases"]] for side in (base, head)]
+    assert (result.code, result.json["paired"], list(result.cases)) == (
+        0,
+        True,
+        ["torch/forward", "torch/backward"],
+    )
+    base, head = (
+        json.loads((tmp_path / "out" / f"{side}.json").read_text()) for side in ("base", "head")
+    )
+    counts = [
+        [list(map(len, case["samples_us"])) for case in side["cases"]] for side in (base, head)
+    ]
     assert counts[0] == counts[1] and len(counts[0][0]) == 2
     again = cli("compare", "out/base.json", "out/head.json", "--tolerance=10000", "--format=json")
     assert again.json["cases"] == result.json["cases"]
@@ -36,16 +53,31 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
         git("add", "kernel.py")
         git("commit", "-qm", f"times {factor}")
     (tmp_path / "kernel.py").write_text("uncommitted work")
-    result = cli("ab", "git:HEAD~1", "git:HEAD", *BRIEF, "--backend=kernel:Mine", "--build=touch built.py")
+    result = cli(
+        "ab", "git:HEAD~1", "git:HEAD", *BRIEF, "--backend=kernel:Mine", "--build=touch built.py"
+    )
     assert (result.code, {case["verdict"] for case in result.json["cases"]}) == (1, {"failed"})
-    assert all(case["note"].startswith("head: wrong result") and case["base_us"] for case in result.json["cases"])
+    assert all(
+        case["note"].startswith("head: wrong result") and case["base_us"]
+        for case in result.json["cases"]
+    )
     assert (result.json["differences"][0]["what"], result.json["warnings"]) == ("commit", [])
     assert "git:HEAD lacks your uncommitted" in result.err and "git:HEAD~1 lacks" not in result.err
-    assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (" M kernel.py\n?? out/\n", 1)
+    assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (
+        " M kernel.py\n?? out/\n",
+        1,
+    )
     assert cli("ab", "git:HEAD", "git:nowhere").is_refusal("git:nowhere", "no such commit")
     assert cli("ab", "git:HEAD", "git:HEAD", "--build=exit 7").is_refusal("--build", "7")
     unused = cli(
-        "ab", "git:HEAD", f"python:{sys.executable}", *BRIEF, "--backend=torch", "--phase=forward", "-o", "u.json"
+        "ab",
+        "git:HEAD",
+        f"python:{sys.executable}",
+        *BRIEF,
+        "--backend=torch",
+        "--phase=forward",
+        "-o",
+        "u.json",
     )
     assert sorted(path.name for path in tmp_path.glob("u.*")) == ["u.base.json", "u.head.json"]
     (case,) = unused.json["cases"]

@@ -13,7 +13,10 @@ STEADY = np.array([100, 101, 99, 100, 100.5])
 @pytest.fixture
 def compare(cli, tmp_path):
     def run(head, *flags, base=None):
-        paths = saved(tmp_path / "base.json", base or report(case(STEADY))), saved(tmp_path / "head.json", head)
+        paths = (
+            saved(tmp_path / "base.json", base or report(case(STEADY))),
+            saved(tmp_path / "head.json", head),
+        )
         return cli("compare", *paths, *flags)
 
     return run
@@ -36,7 +39,11 @@ def compare(cli, tmp_path):
 def test_verdicts_and_exit_codes(compare, head, flags, verdicts, code):
     result = compare(report(*head), *flags, "--format", "json")
     assert ([one["verdict"] for one in result.json["cases"]], result.code) == (verdicts, code)
-    assert all(one["note"] for one in result.json["cases"] if one["verdict"] in ("inconclusive", "failed", "missing"))
+    assert all(
+        one["note"]
+        for one in result.json["cases"]
+        if one["verdict"] in ("inconclusive", "failed", "missing")
+    )
 
 
 def test_too_few_processes_are_named_as_the_cause(compare):
@@ -45,18 +52,25 @@ def test_too_few_processes_are_named_as_the_cause(compare):
 
 
 def test_a_case_that_went_missing_fails(compare):
-    result = compare(report(case(STEADY), complete=False), base=report(case(STEADY), case(STEADY, "other")))
+    result = compare(
+        report(case(STEADY), complete=False), base=report(case(STEADY), case(STEADY, "other"))
+    )
     assert (result.code, result.out.splitlines()[-1]) == (1, "2 cases: 1 missing, 1 unchanged.")
     assert "head.json is incomplete" in result.out
 
 
 def test_what_neither_side_could_run_is_said(compare):
     both = report(case(STEADY), case([], "fbgemm", status="unsupported", reason="it does not load"))
-    assert "could not run w/fbgemm/forward, which is not judged: it does not load" in compare(both, base=both).out
+    assert (
+        "could not run w/fbgemm/forward, which is not judged: it does not load"
+        in compare(both, base=both).out
+    )
 
 
 def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
-    base, head = (report(case(STEADY * slow, probes_us={"python": [slow] * 5})) for slow in (1.0, 1.4))
+    base, head = (
+        report(case(STEADY * slow, probes_us={"python": [slow] * 5})) for slow in (1.0, 1.4)
+    )
     result = compare(head, base=base)
     assert result.code == 0
     assert "the machine's own speed moved by +40%" in result.out
@@ -65,7 +79,9 @@ def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
 def test_more_cases_widen_every_interval(compare):
     many = report(*(case(STEADY, f"b{number}") for number in range(20)), case(STEADY))
     alone = compare(report(case(STEADY)), "--format=json").json["cases"][0]
-    assert compare(many, "--format=json", base=many).json["cases"][0]["high"] > alone["high"] + 0.005
+    assert (
+        compare(many, "--format=json", base=many).json["cases"][0]["high"] > alone["high"] + 0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +98,9 @@ def test_other_conditions_are_refused_unless_allowed(compare, change, words):
     assert allowed.code == 0 and words in allowed.out
 
 
-@pytest.mark.parametrize(("old", "new"), [('"inputs_sha256": "', '"inputs_sha256": "0'), ('"sum"', '"mean"')])
+@pytest.mark.parametrize(
+    ("old", "new"), [('"inputs_sha256": "', '"inputs_sha256": "0'), ('"sum"', '"mean"')]
+)
 def test_other_work_is_refused(compare, cli, tmp_path, old, new):
     compare(report(case(STEADY)))
     (tmp_path / "head.json").write_text((tmp_path / "head.json").read_text().replace(old, new))
@@ -92,9 +110,17 @@ def test_other_work_is_refused(compare, cli, tmp_path, old, new):
 
 
 def test_what_differed_is_shown(compare):
-    head = report(case(STEADY), git=Git("b" * 40, True), versions={"torch": "2.14.0"}, switches={"FBGEMM_X": "1"})
+    head = report(
+        case(STEADY),
+        git=Git("b" * 40, True),
+        versions={"torch": "2.14.0"},
+        switches={"FBGEMM_X": "1"},
+    )
     shown = compare(head, "--format", "markdown").out
-    assert all(words in shown for words in ("bbbbbbbb+dirty", "2.13.0 -&gt; 2.14.0", "FBGEMM_X: none", "| unchanged |"))
+    assert all(
+        words in shown
+        for words in ("bbbbbbbb+dirty", "2.13.0 -&gt; 2.14.0", "FBGEMM_X: none", "| unchanged |")
+    )
 
 
 def test_bad_usage(compare, cli):
@@ -118,12 +144,20 @@ def test_exports(cli, tmp_path):
         {"name": "w/torch/forward", "unit": "us", "value": 10, "range": "± 2.000"}
     ]
     latency = {"value": 10_000, "lower_value": 9_000, "upper_value": 12_000}
-    assert cli("show", path, "--format", "bencher").json == {"w/torch/forward": {"latency": latency}}
+    assert cli("show", path, "--format", "bencher").json == {
+        "w/torch/forward": {"latency": latency}
+    }
 
 
 def test_reading_commands_never_import_torch(tmp_path):
     path = str(saved(tmp_path / "r.json", report(case(STEADY))))
-    commands = [["--help"], ["run", "--help"], ["show", path], ["compare", path, path], ["history", str(tmp_path)]]
+    commands = [
+        ["--help"],
+        ["run", "--help"],
+        ["show", path],
+        ["compare", path, path],
+        ["history", str(tmp_path)],
+    ]
     script = f"from embbench.cli.main import *; print([invoke(c) for c in {commands}], 'torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 0] False"
@@ -132,7 +166,9 @@ def test_reading_commands_never_import_torch(tmp_path):
 def history_of(cli, folder, levels, *flags):
     rng = np.random.default_rng(0)
     for depth, level in enumerate(levels):
-        commit = Git(f"{depth:08d}", False, committed_at=1000 - depth, depth=depth)  # dates that mislead
+        commit = Git(
+            f"{depth:08d}", False, committed_at=1000 - depth, depth=depth
+        )  # dates that mislead
         one = report(case(level * rng.lognormal(0, 0.04, 5)), git=commit)
         saved(folder / f"{rng.integers(10**9)}.json", one)
     return cli("history", folder, *flags)
@@ -153,7 +189,10 @@ def test_history_marks_the_commits_that_stepped(cli, tmp_path, levels, steps):
 
 
 def test_history_keeps_machines_apart(cli, tmp_path):
-    saved(tmp_path / "h" / "other.json", report(case(STEADY * 9), hardware=Hardware("Other CPU", "x86_64", 2, 1)))
+    saved(
+        tmp_path / "h" / "other.json",
+        report(case(STEADY * 9), hardware=Hardware("Other CPU", "x86_64", 2, 1)),
+    )
     shown = history_of(cli, tmp_path / "h", [100] * 3 + [200] * 3).out
     assert "Other CPU" in shown and "Some CPU" in shown
     assert "▁▁▁███" in shown.replace("▂", "▁").replace("▇", "█")

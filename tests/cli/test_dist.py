@@ -9,22 +9,50 @@ import pytest
 from embbench.runner.ranks import Outcome, blame
 from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 
-BRIEF = ("--rows=50", "--bag-size=3", "--time=0.001", "--device=cpu", "--format=json", "-o", "r.json")
+BRIEF = (
+    "--rows=50",
+    "--bag-size=3",
+    "--time=0.001",
+    "--device=cpu",
+    "--format=json",
+    "-o",
+    "r.json",
+)
 SKEWED = ("--batch-sizes=9,9;1,1;8,8;1,1", "--dim=8")
 
 
 def dist(folder, *flags, processes=1):
-    return finish(start(folder, *EMBBENCH, "dist", "--nproc=2", f"--processes={processes}", *BRIEF, *flags))
+    return finish(
+        start(folder, *EMBBENCH, "dist", "--nproc=2", f"--processes={processes}", *BRIEF, *flags)
+    )
 
 
 def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
-    shape = ("--features=4", "--ranks=2", "--batch-size=5", "--batch-std=3", "--redraw", "--feature-tables=0,0,1,2")
-    result = dist(tmp_path, *shape, "--dim=8,4,16", "--backend=fbgemm", "--backend=faulty:WrongOnRankOne", processes=2)
+    shape = (
+        "--features=4",
+        "--ranks=2",
+        "--batch-size=5",
+        "--batch-std=3",
+        "--redraw",
+        "--feature-tables=0,0,1,2",
+    )
+    result = dist(
+        tmp_path,
+        *shape,
+        "--dim=8,4,16",
+        "--backend=fbgemm",
+        "--backend=faulty:WrongOnRankOne",
+        processes=2,
+    )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
     for case in (result.cases["fbgemm/forward"], result.cases["fbgemm/backward"]):
-        assert [len(process) for process in case["ranks"]] == [2, 2] and case["straggler"]["rank"] in (0, 1)
-        assert case["median_us"] >= min(rank["exchange_us"] for process in case["ranks"] for rank in process)
+        assert [len(process) for process in case["ranks"]] == [2, 2] and case["straggler"][
+            "rank"
+        ] in (0, 1)
+        assert case["median_us"] >= min(
+            rank["exchange_us"] for process in case["ranks"] for rank in process
+        )
     assert "Perfect balance would save" in cli("show", "r.json").out
     assert "Time by rank" in cli("show", "r.json", "--format=html").out
     assert cli("compare", "r.json", "r.json", "--format=json").cases["fbgemm/forward"]["ratio"] == 1
@@ -54,19 +82,33 @@ def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_s
     )
     backends = ("--backend=torch", "--backend=fbgemm-nbit")
     nodes = [
-        start(tmp_path, *torchrun, f"--node-rank={n}", *job, *backends, *BRIEF, env={"GLOO_SOCKET_IFNAME": "lo"})
+        start(
+            tmp_path,
+            *torchrun,
+            f"--node-rank={n}",
+            *job,
+            *backends,
+            *BRIEF,
+            env={"GLOO_SOCKET_IFNAME": "lo"},
+        )
         for n in (0, 1)
     ]
     first, second = map(finish, nodes)
     assert (first.code, second.code, second.out) == (0, 0, ""), first.err + second.err
     assert [case["status"] for case in first.cases.values()] == ["ok", "ok", "ok", "unsupported"]
-    traffic = [(one["tables"], one["sent_bytes"], one["received_bytes"]) for one in first.json["sharding"]["ranks"]]
+    traffic = [
+        (one["tables"], one["sent_bytes"], one["received_bytes"])
+        for one in first.json["sharding"]["ranks"]
+    ]
     assert traffic == [([0], 1280, 0), ([], 0, 1280)]
 
 
 @pytest.mark.parametrize(
     ("backend", "reason"),
-    [("DiesOnRankOne", "rank 1: the worker crashed with SIGABRT"), ("HangsOnRankOne", "rank 1 hung")],
+    [
+        ("DiesOnRankOne", "rank 1: the worker crashed with SIGABRT"),
+        ("HangsOnRankOne", "rank 1 hung"),
+    ],
 )
 def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
     result = dist(tmp_path, *SKEWED, f"--backend=faulty:{backend}", "--timeout=6")
@@ -77,18 +119,21 @@ def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
 
 
 def test_memory_is_checked_for_each_rank(tmp_path):
-    assert dist(tmp_path, "--batch-sizes=1,1;1,1", "--plan=round-robin", "--rows=100000000000,5").is_refusal(
-        "rank 0", "TB"
-    )
+    assert dist(
+        tmp_path, "--batch-sizes=1,1;1,1", "--plan=round-robin", "--rows=100000000000,5"
+    ).is_refusal("rank 0", "TB")
 
 
 def test_the_rank_that_others_wait_for_is_blamed():
-    waiting, own_error = Outcome("raised", "Connection closed", 5), Outcome("raised", "bad kernel", 4)
+    waiting, own_error = (
+        Outcome("raised", "Connection closed", 5),
+        Outcome("raised", "bad kernel", 4),
+    )
     assert blame([waiting, own_error], 9) == "rank 1: bad kernel"
     assert blame([waiting, Outcome("died", "crashed", 5)], 9) == "rank 1: crashed"
-    assert blame([Outcome("timed out", "", 7), Outcome("stopped", "", 5), Outcome("stopped", "", 7)], 9).startswith(
-        "rank 1 hung"
-    )
+    assert blame(
+        [Outcome("timed out", "", 7), Outcome("stopped", "", 5), Outcome("stopped", "", 7)], 9
+    ).startswith("rank 1 hung")
 
 
 def test_plans_are_counted_without_launching(cli, tmp_path):
@@ -102,7 +147,12 @@ def test_plans_are_counted_without_launching(cli, tmp_path):
         [1, 1, 1, 0],
     ]
     heavy = plan("round-robin").json["ranks"][0]
-    assert (heavy["lookups"], heavy["lookup_bytes"], heavy["sent_bytes"], heavy["received_bytes"]) == (
+    assert (
+        heavy["lookups"],
+        heavy["lookup_bytes"],
+        heavy["sent_bytes"],
+        heavy["received_bytes"],
+    ) == (
         34,
         2720,
         544,

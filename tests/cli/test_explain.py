@@ -5,18 +5,37 @@ import pytest
 
 from embbench.analysis import findings
 from embbench.analysis.summary import summarise_case
-from embbench.measure.attribution import CALL, REGION_PREFIX, attribute
 from embbench.report.explanation import Limits, Load, Loads, PaddingCost, Profile, Share
+from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute
 from tests.support.reports import case
 
 
 def test_explain_end_to_end(cli, tmp_path):
-    flags = ("--batch-sizes=300,200;20,0", "--rows=500", "--dim=8", "--bag-size=2", "--zipf=1.1", "--batches=1")
-    result = cli("explain", *flags, "--processes=2", "--time=0.001", "--device=cpu", "--trace=t.json", "-o", "r.json")
+    flags = (
+        "--batch-sizes=300,200;20,0",
+        "--rows=500",
+        "--dim=8",
+        "--bag-size=2",
+        "--zipf=1.1",
+        "--batches=1",
+    )
+    result = cli(
+        "explain",
+        *flags,
+        "--processes=2",
+        "--time=0.001",
+        "--device=cpu",
+        "--trace=t.json",
+        "-o",
+        "r.json",
+    )
     report = cli("show", "r.json", "--format=json").json
     explanation, forward = report["explanation"], report["cases"][0]
     assert result.code == 0 and result.out.endswith(explanation["findings"][-1] + "\n")
-    operators = {name: [one["name"] for one in found["operators"]] for name, found in explanation["profiles"].items()}
+    operators = {
+        name: [one["name"] for one in found["operators"]]
+        for name, found in explanation["profiles"].items()
+    }
     assert operators["custom/fbgemm/forward"][0] == "fbgemm::generate_vbe_metadata"
     assert "aten::mul" not in operators["custom/fbgemm/forward"]
     for name, profile in explanation["profiles"].items():
@@ -26,8 +45,14 @@ def test_explain_end_to_end(cli, tmp_path):
         assert sum(load["bytes"] for load in loads) + 8 == forward["bytes"]["total"]
     assert [load["lookups"] for load in explanation["loads"]["by_rank"]] == [640, 400]
     assert sum(one["lookups"] for one in explanation["loads"]["reuse"]) == 1040
-    assert sum(one["rows"] for one in explanation["loads"]["reuse"]) * 32 == forward["bytes"]["unique_weights"]
-    assert (explanation["padding"][0]["vbe_output_bytes"], explanation["padding"][0]["padded_output_bytes"]) == (
+    assert (
+        sum(one["rows"] for one in explanation["loads"]["reuse"]) * 32
+        == forward["bytes"]["unique_weights"]
+    )
+    assert (
+        explanation["padding"][0]["vbe_output_bytes"],
+        explanation["padding"][0]["padded_output_bytes"],
+    ) == (
         16640,
         32000,
     )
@@ -39,7 +64,15 @@ def test_explain_end_to_end(cli, tmp_path):
 
 
 def event(category, name, start, duration, tid=1, **args):
-    return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": duration, "tid": tid, "args": args}
+    return {
+        "ph": "X",
+        "cat": category,
+        "name": name,
+        "ts": start,
+        "dur": duration,
+        "tid": tid,
+        "args": args,
+    }
 
 
 def test_nested_operators_are_charged_to_their_caller():
@@ -70,12 +103,22 @@ def test_gpu_kernels_belong_to_the_call_that_launched_them():
             event("user_annotation", CALL, 100, 30),
             event("cuda_runtime", "cudaLaunchKernel", 105, 1, correlation=2),
             event("cuda_driver", "cuLaunchKernel", 110, 1, tid=2, correlation=3),
-            event("kernel", "void bounds_check_indices_kernel<long>(int)", 120, 10, tid=7, correlation=2),
+            event(
+                "kernel",
+                "void bounds_check_indices_kernel<long>(int)",
+                120,
+                10,
+                tid=7,
+                correlation=2,
+            ),
             event("kernel", "pool", 140, 60, tid=7, correlation=3),
             event("gpu_user_annotation", CALL, 120, 80, tid=7),
         ]
     )
-    assert profile.kernels == [Share("pool", "lookup", 0.6), Share("bounds_check_indices_kernel", "bounds check", 0.1)]
+    assert profile.kernels == [
+        Share("pool", "lookup", 0.6),
+        Share("bounds_check_indices_kernel", "bounds check", 0.1),
+    ]
     assert (profile.calls, profile.profiled_us, profile.parts["host overhead"]) == (1, 100, 0.3)
 
 
@@ -85,7 +128,11 @@ def said(lines):
 
 def test_the_dominant_part_is_named_unless_it_is_the_lookup():
     def about(**parts):
-        return said(findings.dominant_part(case([1]), Profile(1, 1, parts, [Share("op", "metadata", 0.5)], [])))
+        return said(
+            findings.dominant_part(
+                case([1]), Profile(1, 1, parts, [Share("op", "metadata", 0.5)], [])
+            )
+        )
 
     assert "is 90% metadata, chiefly op" in about(metadata=0.9, lookup=0.1)
     assert about(metadata=0.1, lookup=0.9) == about(metadata=0.35, lookup=0.3) == ""
@@ -117,11 +164,16 @@ def test_distance_from_the_limit(every, unique, words):
     ],
 )
 def test_a_layout_wins_only_beyond_its_interval(interval, words):
-    assert words in said(findings.what_vbe_buys(PaddingCost("b", "forward", 1, 1, *interval, 10, 30, None, None)))
+    assert words in said(
+        findings.what_vbe_buys(PaddingCost("b", "forward", 1, 1, *interval, 10, 30, None, None))
+    )
 
 
 def test_uneven_load():
-    even, uneven = ([Load(f"r{n}", 1, 1, size) for n, size in enumerate(sizes)] for sizes in ([1] * 4, [1, 7, 1, 1]))
+    even, uneven = (
+        [Load(f"r{n}", 1, 1, size) for n, size in enumerate(sizes)]
+        for sizes in ([1] * 4, [1, 7, 1, 1])
+    )
     assert said(findings.uneven_load(Loads(even, even, []))) == ""
     sentence = said(findings.uneven_load(Loads(uneven, uneven, [])))
     assert "70% of the bytes" in sentence and "rank 1 move 2.8x" in sentence

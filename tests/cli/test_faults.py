@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from embbench.launch.workers import describe_exit
 from embbench.report.reading import read_report
 from embbench.report.writing import ReportFile, new_path
-from embbench.runner import host
-from embbench.runner.git import checked_out
-from embbench.runner.workers import describe_exit
+from embbench.system import host
+from embbench.system.git import checked_out
 from tests.support.helpers import QUICK, TINY, git
 from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 from tests.support.reports import case, report, saved
@@ -56,7 +56,9 @@ def test_a_full_disk_still_prints_the_results(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
     (tmp_path / "r.json").write_text("earlier")
-    result = finish(start(tmp_path, *EMBBENCH, "run", *TORCH, *QUICK, "-o", "r.json", preexec_fn=allow_no_files))
+    result = finish(
+        start(tmp_path, *EMBBENCH, "run", *TORCH, *QUICK, "-o", "r.json", preexec_fn=allow_no_files)
+    )
     assert result.code == 2 and "torch    backward" in result.out and "not saved" in result.err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
@@ -104,11 +106,18 @@ def test_reports_hold_no_home_folder_or_user_name(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("LOGNAME", "someone")
     monkeypatch.setenv("FBGEMM_REPORT_PATH", str(home))
-    (home / "trace.npz").write_bytes((Path(__file__).parents[1] / "fixtures" / "capture-v1.npz").read_bytes())
+    (home / "trace.npz").write_bytes(
+        (Path(__file__).parents[1] / "fixtures" / "capture-v1.npz").read_bytes()
+    )
     (tmp_path / "work").mkdir()
     monkeypatch.chdir("work")
-    text = cli("run", home / "trace.npz", "--backend=torch", *QUICK, "--format=json", "-o", "r.json").out
-    assert getpass.getuser() not in text and json.loads(text)["workloads"]["trace"]["spec"]["trace"] == "~/trace.npz"
+    text = cli(
+        "run", home / "trace.npz", "--backend=torch", *QUICK, "--format=json", "-o", "r.json"
+    ).out
+    assert (
+        getpass.getuser() not in text
+        and json.loads(text)["workloads"]["trace"]["spec"]["trace"] == "~/trace.npz"
+    )
     assert cli("params", "r.json").code == 0
 
 

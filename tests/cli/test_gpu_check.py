@@ -15,5 +15,9 @@ def test_a_rehearsal_needs_only_torch_and_numpy(tmp_path, monkeypatch):
     done = subprocess.run(command, capture_output=True, text=True)
     report = json.loads((tmp_path / "r.json").read_text())
     assert "gpu-check, ok: the tests on cpu passed." in report["warnings"], done.stderr[-3000:]
-    assert {case["backend"] for case in report["cases"] if case["status"] == "ok"} == {"fbgemm", "fbgemm-nbit", "torch"}
+    assert {case["backend"] for case in report["cases"] if case["status"] == "ok"} == {
+        "fbgemm",
+        "fbgemm-nbit",
+        "torch",
+    }
     assert report["limits"]["stream_gb_per_s"] > 0 and "How far from the limit" in done.stdout

@@ -15,14 +15,22 @@ def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
     result = cli("run", *TINY, "--time", "0.001", "--device", "cpu", "--format", "json")
     (saved,) = (tmp_path / "results").iterdir()
     assert (result.code, result.json["complete"], saved.read_text()) == (0, True, result.out)
-    assert list(result.cases) == ["fbgemm/forward", "fbgemm/backward", "torch/forward", "torch/backward"]
+    assert list(result.cases) == [
+        "fbgemm/forward",
+        "fbgemm/backward",
+        "torch/forward",
+        "torch/backward",
+    ]
     for case in result.cases.values():
         medians = [statistics.median(samples) for samples in case["samples_us"]]
         assert (case["status"], len(medians)) == ("ok", 5)
         assert case["median_us"] == pytest.approx(statistics.median(medians))
         assert case["gb_per_s"] == pytest.approx(case["bytes"]["total"] / case["median_us"] / 1000)
     jsonschema.validate(result.json, json.loads(SCHEMA.read_text()))
-    assert result.json["workloads"]["custom"]["params"] == cli("params", *TINY, "--format", "json").json
+    assert (
+        result.json["workloads"]["custom"]["params"]
+        == cli("params", *TINY, "--format", "json").json
+    )
     assert cli("show", saved, "--format", "json").out == result.out
 
 
@@ -30,9 +38,14 @@ def test_a_fault_costs_its_own_case(cli, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
     monkeypatch.setenv("FBGEMM_API_KEY", "1234")
     monkeypatch.setenv("FBGEMM_NO_JK", "1")
-    faults = [f"--backend=faulty:{name}" for name in ("Aborts", "Hangs", "IsKilled", "Raises", "SkipsUpdate")]
+    faults = [
+        f"--backend=faulty:{name}"
+        for name in ("Aborts", "Hangs", "IsKilled", "Raises", "SkipsUpdate")
+    ]
     result = cli("run", *TINY, *QUICK, *faults, "--backend=torch", "--timeout=4", "--format=json")
-    failed = {name: case["reason"] for name, case in result.cases.items() if case["status"] == "failed"}
+    failed = {
+        name: case["reason"] for name, case in result.cases.items() if case["status"] == "failed"
+    }
     assert result.code == 1
     assert set(result.cases) - set(failed) == {
         *("faulty:Hangs/forward", "faulty:SkipsUpdate/forward", "torch/forward", "torch/backward")
@@ -40,22 +53,34 @@ def test_a_fault_costs_its_own_case(cli, monkeypatch):
     assert failed["faulty:Aborts/forward"] == "the worker crashed with SIGABRT: heap is corrupt"
     assert "--timeout 4 s" in failed["faulty:Hangs/backward"]
     assert "memory" in failed["faulty:IsKilled/forward"]
-    assert failed["faulty:Raises/forward"].startswith("RuntimeError: no file ~/kernel.so with (secret) (at faulty.py")
+    assert failed["faulty:Raises/forward"].startswith(
+        "RuntimeError: no file ~/kernel.so with (secret) (at faulty.py"
+    )
     assert failed["faulty:SkipsUpdate/backward"].startswith("wrong result")
     assert all(result.cases[name]["median_us"] is None for name in failed)
-    assert result.json["environment"]["switches"] == {"FBGEMM_API_KEY": "(set)", "FBGEMM_NO_JK": "1"}
+    assert result.json["environment"]["switches"] == {
+        "FBGEMM_API_KEY": "(set)",
+        "FBGEMM_NO_JK": "1",
+    }
 
 
 def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):
     flags = (*TINY, *QUICK, "--index-dtype", "int32")
     result = cli("run", *flags, "--format", "json")
-    assert (result.code, [case["status"] for case in result.cases.values()]) == (0, ["unsupported"] * 2 + ["ok"] * 2)
+    assert (result.code, [case["status"] for case in result.cases.values()]) == (
+        0,
+        ["unsupported"] * 2 + ["ok"] * 2,
+    )
     assert cli("run", *flags, "--backend", "fbgemm").is_refusal("nothing can run", "int32")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("HidesItsRows", "read_rows"), ("ForgetsClassmethod", "@classmethod")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("HidesItsRows", "read_rows"), ("ForgetsClassmethod", "@classmethod")]
+)
 def test_an_incomplete_backend_is_told_what_it_lacks(cli, name, cause):
-    assert cli("run", *TINY, *QUICK, f"--backend=faulty:{name}", "--phase=backward").is_refusal(cause)
+    assert cli("run", *TINY, *QUICK, f"--backend=faulty:{name}", "--phase=backward").is_refusal(
+        cause
+    )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -63,10 +88,17 @@ def test_no_silent_fallback_to_the_cpu(cli, tmp_path):
     (tmp_path / "kept.json").write_text("earlier")
     assert cli("run", "--device", "cuda", "-o", "kept.json").is_refusal("--device cuda")
     assert (tmp_path / "kept.json").read_text() == "earlier"
-    assert "--device auto chose cpu" in cli("run", *TINY, "--backend=torch", "--processes=1", "--cache=cold").err
+    assert (
+        "--device auto chose cpu"
+        in cli("run", *TINY, "--backend=torch", "--processes=1", "--cache=cold").err
+    )
 
 
 def test_list(cli):
     listed = cli("list", "--format", "json").json
-    assert [preset["name"] for preset in listed["presets"]] == ["small", "criteo-kaggle", "mlperf-dlrm-v2"]
+    assert [preset["name"] for preset in listed["presets"]] == [
+        "small",
+        "criteo-kaggle",
+        "mlperf-dlrm-v2",
+    ]
     assert "fbgemm: " in cli("list").out

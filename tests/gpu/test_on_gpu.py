@@ -9,15 +9,17 @@ import torch
 from embbench.backends.protocol import decline, to_device
 from embbench.backends.registry import BUILT_IN
 from embbench.backends.tables import Tables
-from embbench.measure import cuda, devices
-from embbench.measure.bench import Bench
-from embbench.measure.survey import load_backend
-from embbench.report.messages import Job
 from embbench.report.records import PHASES, Settings
+from embbench.worker.bench import Bench
+from embbench.worker.clocks import cuda, devices
+from embbench.worker.messages import Job
+from embbench.worker.survey import load_backend
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
-DEVICE = torch.device(os.environ.get("EMBBENCH_TEST_DEVICE", "cuda:0"))  # "cpu" rehearses these tests
+DEVICE = torch.device(
+    os.environ.get("EMBBENCH_TEST_DEVICE", "cuda:0")
+)  # "cpu" rehearses these tests
 on_gpu = unittest.skipUnless(DEVICE.type == "cuda", "needs a CUDA device")
 CASES = EDGE_SHAPES | {
     "mean": {"pooling": "mean", "optimizer": "sgd"},
@@ -26,12 +28,20 @@ CASES = EDGE_SHAPES | {
     "bf16 rows": {"weights_dtype": "bf16"},
     "bf16 output, int32": {"output_dtype": "bf16", "index_dtype": "int32"},
     "adam": {"optimizer": "adam"},
-    "hot wide rows": {"batch_sizes": [[300, 7], [0, 90]], "dim": [128, 320], "bag_size": 20, "zipf": 1.3},
+    "hot wide rows": {
+        "batch_sizes": [[300, 7], [0, 90]],
+        "dim": [128, 320],
+        "bag_size": 20,
+        "zipf": 1.3,
+    },
     "padded": {"layout": "padded"},
     "unpooled": {"layout": "padded", "pooling": "none"},
     "uvm": {"placement": "uvm"},
     "uvm-cached": {"placement": "uvm-cached", "rows": 5000},
-    **{dtype: {"layout": "padded", "weights_dtype": dtype, "dim": 32} for dtype in ("fp8", "int8", "int4", "int2")},
+    **{
+        dtype: {"layout": "padded", "weights_dtype": dtype, "dim": 32}
+        for dtype in ("fp8", "int8", "int4", "int2")
+    },
 }
 
 
@@ -46,9 +56,13 @@ class OnGpu(unittest.TestCase):
         backend = self.backend(name, library)
         for case, fields in CASES.items():
             workload = tiny(**fields)
-            if phases := [phase for phase in PHASES if not decline(backend, workload, DEVICE, phase)]:
+            if phases := [
+                phase for phase in PHASES if not decline(backend, workload, DEVICE, phase)
+            ]:
                 with self.subTest(case):
-                    self.assertEqual(len(verified(name, workload, phases, str(DEVICE)).samples_us), 3)
+                    self.assertEqual(
+                        len(verified(name, workload, phases, str(DEVICE)).samples_us), 3
+                    )
 
     def test_torch(self):
         self.check_kernels("torch", "torch")
@@ -78,7 +92,9 @@ class OnGpu(unittest.TestCase):
     @on_gpu
     def test_the_clock_waits_for_the_device(self):
         finished = torch.cuda.Event()
-        sample = devices.clock_for(DEVICE, "cold").time(lambda: (cuda.spin(50_000_000), finished.record()))
+        sample = devices.clock_for(DEVICE, "cold").time(
+            lambda: (cuda.spin(50_000_000), finished.record())
+        )
         self.assertTrue(finished.query())
         self.assertIsNotNone(sample.host_us)
 
@@ -87,4 +103,7 @@ class OnGpu(unittest.TestCase):
         bench = Bench(Job(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))
         bench.verify("forward", 0)
         profile = bench.profile(keep_events=False).profile
-        self.assertIn("lookup", [one.part for one in (profile.kernels if DEVICE.type == "cuda" else profile.operators)])
+        self.assertIn(
+            "lookup",
+            [one.part for one in (profile.kernels if DEVICE.type == "cuda" else profile.operators)],
+        )

@@ -10,7 +10,11 @@ from tests.support.helpers import workload
 @pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
 def test_mean_and_sample_std(convert):
     stats = embbench.batch_size_stats(convert([[1, 2], [3, 4]]))
-    assert (stats.overall.mean, round(stats.overall.std, 4), stats.overall.total) == (2.5, 1.2910, 10)
+    assert (stats.overall.mean, round(stats.overall.std, 4), stats.overall.total) == (
+        2.5,
+        1.2910,
+        10,
+    )
     assert [feature.mean for feature in stats.per_feature] == [1.5, 3.5]
     assert [rank.total for rank in stats.per_rank] == [4, 6]
     assert (stats.padding_waste, stats.rank_imbalance) == (4 / 14, 1.2)
@@ -32,8 +36,16 @@ def test_the_api_refuses_a_bad_matrix():
 
 
 def test_params_describe_the_batch_that_is_run(cli):
-    fields = {"batch_sizes": "30,0;0,0;7,9", "bag_size": "2.5,1,9", "bag_std": "2", "zipf": "1.1", "rows": "300"}
-    params = cli("params", *(f"--{k.replace('_', '-')}={v}" for k, v in fields.items()), "--format", "json").json
+    fields = {
+        "batch_sizes": "30,0;0,0;7,9",
+        "bag_size": "2.5,1,9",
+        "bag_std": "2",
+        "zipf": "1.1",
+        "rows": "300",
+    }
+    params = cli(
+        "params", *(f"--{k.replace('_', '-')}={v}" for k, v in fields.items()), "--format", "json"
+    ).json
     batch = draw_batches(workload(**fields))[0]
     lengths = np.diff(batch.offsets)
     assert params["bag_size"]["mean"] == pytest.approx(lengths.mean())
@@ -44,4 +56,9 @@ def test_params_describe_the_batch_that_is_run(cli):
 
 
 def test_params_need_no_room_for_tables(cli):
-    assert cli("params", "--batch-sizes", "4", "--rows", 10**12, "--format", "json").json["table_bytes"] == 256 * 10**12
+    assert (
+        cli("params", "--batch-sizes", "4", "--rows", 10**12, "--format", "json").json[
+            "table_bytes"
+        ]
+        == 256 * 10**12
+    )

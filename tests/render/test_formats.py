@@ -15,7 +15,11 @@ HOSTILE = "=[bold]a|b:smile:<b>@x *y*"
 
 @pytest.fixture
 def stored(tmp_path):
-    cases = [case([1000, 1100, 1200], "fbgemm"), case([10, 11, 12]), case([], "x", status="unsupported", reason="no")]
+    cases = [
+        case([1000, 1100, 1200], "fbgemm"),
+        case([10, 11, 12]),
+        case([], "x", status="unsupported", reason="no"),
+    ]
     return saved(tmp_path / "r.json", report(*cases))
 
 
@@ -32,7 +36,8 @@ def test_nothing_is_cut_in_a_log_or_a_narrow_terminal(cli, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("variables", "has_codes"), [([], False), (["FORCE_COLOR"], True), (["FORCE_COLOR", "NO_COLOR"], False)]
+    ("variables", "has_codes"),
+    [([], False), (["FORCE_COLOR"], True), (["FORCE_COLOR", "NO_COLOR"], False)],
 )
 def test_colour_switches(cli, stored, monkeypatch, variables, has_codes):
     for name in variables:
@@ -55,9 +60,16 @@ def test_names_stay_text(cli, tmp_path):
     path = saved(tmp_path / "r.json", report(case([5, 6], workload=HOSTILE), failed))
     table = cli("show", path).out
     assert f"Results for {HOSTILE}" in table and r"\x1b[2J\n::error::x" in table
-    assert r"=\[bold\]a\|b:smile:&lt;b&gt;@<!-- -->x \*y\*" in cli("show", path, "--format", "markdown").out
+    assert (
+        r"=\[bold\]a\|b:smile:&lt;b&gt;@<!-- -->x \*y\*"
+        in cli("show", path, "--format", "markdown").out
+    )
     first, _ = csv.DictReader(io.StringIO(cli("show", path, "--format", "csv").out))
-    assert (first["workload"], first["median_us"], first["processes"]) == ("'" + HOSTILE, "5.5", "2")
+    assert (first["workload"], first["median_us"], first["processes"]) == (
+        "'" + HOSTILE,
+        "5.5",
+        "2",
+    )
 
 
 def test_a_large_matrix_is_summarised(cli):

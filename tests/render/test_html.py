@@ -29,7 +29,10 @@ class Page(HTMLParser):
 @pytest.fixture
 def folder(tmp_path):
     for depth, time in enumerate([100, 100, 200]):
-        one = report(case([time, time + 1, time + 2], workload=HOSTILE), git=Git(str(depth) * 40, False, depth=depth))
+        one = report(
+            case([time, time + 1, time + 2], workload=HOSTILE),
+            git=Git(str(depth) * 40, False, depth=depth),
+        )
         saved(tmp_path / "h" / f"{depth}.json", one)
     return tmp_path / "h"
 
@@ -38,7 +41,9 @@ def folder(tmp_path):
 def test_pages_have_plots_load_nothing_and_keep_names_as_text(cli, folder, command):
     text = cli(*command.split(), "--format=html").out
     page = Page(text)
-    assert text.isascii() and "svg" in page.tags and "table" in page.tags and "script" not in page.tags
+    assert (
+        text.isascii() and "svg" in page.tags and "table" in page.tags and "script" not in page.tags
+    )
     assert any(HOSTILE in text for text in page.texts)
     assert all(link.startswith(("#", "data:")) for link in page.links)
 
@@ -47,8 +52,19 @@ def test_pages_have_plots_load_nothing_and_keep_names_as_text(cli, folder, comma
 def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
     (tmp_path / "page.html").write_text(cli("show", "h/0.json", "--format=html").out)
     quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-    flags = ["--headless", *quiet.split(), "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    command = ["chromium", *flags, *["--no-sandbox"] * (os.geteuid() == 0), (tmp_path / "page.html").as_uri()]
+    flags = [
+        "--headless",
+        *quiet.split(),
+        "--disable-sync",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+    ]
+    command = [
+        "chromium",
+        *flags,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        (tmp_path / "page.html").as_uri(),
+    ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert re.search("<title>(.*)</title>", dom)[1] == "embbench report, 2026-01-01"
     assert Page(dom).tags.count("svg") == 2 and "script" not in Page(dom).tags

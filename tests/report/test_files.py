@@ -48,4 +48,6 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_published_schema_is_current():
     published = Path(__file__).parents[2] / "docs" / "report.schema.json"
-    assert json.loads(published.read_text()) == report_schema(), "see docs/contributing.md to regenerate it"
+    assert json.loads(published.read_text()) == report_schema(), (
+        "see docs/contributing.md to regenerate it"
+    )

@@ -10,14 +10,24 @@ from embbench.backends.fbgemm_nbit import FbgemmNbit
 from embbench.backends.fbgemm_training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.cli.workloads import load_workloads
-from embbench.measure.survey import describe
+from embbench.sources.load import load_workloads
+from embbench.worker.survey import describe
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import tiny
 
 CPU = torch.device("cpu")
-LIVE = tiny(features=3, ranks=2, batch_size=200, batch_std=90, redraw=True, batches=4, feature_tables=[0, 0, 1])
-LIVE = replace(LIVE, rows=(9000, 70), bag_size=(0.58, 9, 2), zipf=(0, 1.1, 0), weighted=True, optimizer="sgd")
+LIVE = tiny(
+    features=3,
+    ranks=2,
+    batch_size=200,
+    batch_std=90,
+    redraw=True,
+    batches=4,
+    feature_tables=[0, 0, 1],
+)
+LIVE = replace(
+    LIVE, rows=(9000, 70), bag_size=(0.58, 9, 2), zipf=(0, 1.1, 0), weighted=True, optimizer="sgd"
+)
 
 
 def backend_for(workload):
@@ -46,7 +56,10 @@ def test_replay_is_the_live_calls_and_training_is_unchanged(tmp_path, workload):
     assert (captured.files, captured.problems) == ([tmp_path / "prod.npz"], [])
     live, again = describe(workload).record, replayed(captured.files[0])
     assert (again.inputs_sha256, again.params) == (live.inputs_sha256, live.params)
-    assert (again.spec["optimizer"], again.spec["pooling"]) == (workload.optimizer, workload.pooling)
+    assert (again.spec["optimizer"], again.spec["pooling"]) == (
+        workload.optimizer,
+        workload.pooling,
+    )
     assert "forward" not in vars(backend._module)
 
 
@@ -75,7 +88,9 @@ def test_a_file_per_module_and_rank_with_an_interval_and_a_cap(tmp_path, monkeyp
     assert [file.name for file in captured.files] == ["p.user.rank3.npz", "p.lookups.0.rank3.npz"]
     with pytest.raises(embbench.UserError, match=r"p\.user\.rank3\.npz"):
         replayed(tmp_path / "p.npz")
-    assert replayed(captured.files[0]).params.per_batch == describe(LIVE).record.params.per_batch[::2]
+    assert (
+        replayed(captured.files[0]).params.per_batch == describe(LIVE).record.params.per_batch[::2]
+    )
     with embbench.capture(second._module, tmp_path / "c.npz", max_bytes=500) as captured:
         train(second)
     assert replayed(captured.files[0]).spec["batches"] == 2
@@ -98,7 +113,10 @@ def test_trouble_is_logged_not_raised(tmp_path, caplog, path, options, words):
 
 def test_trainings_own_error_passes_through_and_a_copy_is_not_tapped(tmp_path):
     backend = backend_for(tiny())
-    with pytest.raises(ZeroDivisionError), embbench.capture(backend._module, tmp_path / "p.npz") as captured:
+    with (
+        pytest.raises(ZeroDivisionError),
+        embbench.capture(backend._module, tmp_path / "p.npz") as captured,
+    ):
         duplicate = copy.deepcopy(backend._module)
         train(backend)
         raise ZeroDivisionError
@@ -106,10 +124,16 @@ def test_trainings_own_error_passes_through_and_a_copy_is_not_tapped(tmp_path):
 
 
 def test_the_inference_module_and_a_fixed_batch(tmp_path):
-    workload = tiny(batch_sizes=[4, 4], layout="padded", weights_dtype="int4", output_dtype="fp16", batches=1)
+    workload = tiny(
+        batch_sizes=[4, 4], layout="padded", weights_dtype="int4", output_dtype="fp16", batches=1
+    )
     backend = FbgemmNbit(workload, Tables(workload, CPU), CPU)
     with embbench.capture(backend._module, tmp_path / "p.npz"):
         backend.forward(to_device(workload, draw_batches(workload)[0], CPU))
     again = replayed(tmp_path / "p.npz")
     assert again.inputs_sha256 == describe(workload).record.inputs_sha256
-    assert [again.spec[name] for name in ("layout", "weights_dtype", "output_dtype")] == ["padded", "int4", "fp16"]
+    assert [again.spec[name] for name in ("layout", "weights_dtype", "output_dtype")] == [
+        "padded",
+        "int4",
+        "fp16",
+    ]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
-from embbench.cli.workloads import load_workloads
+from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import tiny, verified
 
@@ -29,7 +29,12 @@ def load(path, config, **flags):
 def test_what_fbgemms_reporter_writes_replays(tmp_path):
     sizes = [[900, 101], [40, 2000], [500, 500]]
     real = tiny(
-        batch_sizes=sizes, feature_tables=[0, 0, 1], rows=[5000, 300], dim=[8, 16], bag_size=[0.58, 9, 3], zipf=1.2
+        batch_sizes=sizes,
+        feature_tables=[0, 0, 1],
+        rows=[5000, 300],
+        dim=[8, 16],
+        bag_size=[0.58, 9, 3],
+        zipf=1.2,
     )
     batch = draw_batches(real)[0]
     config = TBEBenchmarkParamsReporter(1, bucket=str(tmp_path)).extract_params(
@@ -67,7 +72,11 @@ def test_a_typed_config_means_ranks(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"Es": [1, 2]}, "T is 3"), ({"batch_params": {"B": 2, "sigma_b": 1}}, "'sigma_B'"), ({"T": None}, "T: None")],
+    [
+        ({"Es": [1, 2]}, "T is 3"),
+        ({"batch_params": {"B": 2, "sigma_b": 1}}, "'sigma_B'"),
+        ({"T": None}, "T: None"),
+    ],
 )
 def test_mistakes_are_named(cli, tmp_path, change, words):
     (tmp_path / "c.json").write_text(json.dumps(TYPED | change))

@@ -19,7 +19,9 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, newline):
     table = read(CLEAN.replace("\n", newline), encoding)
@@ -93,7 +95,9 @@ def test_what_is_ambiguous_or_wrong_is_named(read, text, message):
 
 
 @given(
-    st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(st.integers(1, 10**7), min_size=n, max_size=n), min_size=1)),
+    st.integers(1, 4).flatmap(
+        lambda n: st.lists(st.lists(st.integers(1, 10**7), min_size=n, max_size=n), min_size=1)
+    ),
     st.sampled_from(",;\t"),
     st.sampled_from(["{}", "{:.1f}", "{:,}"]),
     st.booleans(),

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embbench.cli.workloads import load_workloads
 from embbench.errors import UserError
-from embbench.workload.spec import SETTINGS
+from embbench.sources.load import load_workloads
+from embbench.workload.spec import FIELDS
 from tests.support.helpers import QUICK, TINY
 
 SPECS = {
@@ -68,7 +68,11 @@ def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
     text = 'pooling="mean"\n[[workloads]]\npreset="small"\n[[workloads]]\nname="own"\nbatch_sizes="sizes.csv"'
     small, own = load("suite.toml", text)
     assert (small.name, small.pooling, small.features) == ("small", "mean", 6)
-    assert (own.pooling, own.batch_sizes, own.feature_names) == ("mean", ((3, 4), (5, 6)), ("a", "b"))
+    assert (own.pooling, own.batch_sizes, own.feature_names) == (
+        "mean",
+        ((3, 4), (5, 6)),
+        ("a", "b"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,14 +83,23 @@ def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
         ("s.toml", "[tables.a]\nrow = 1", "table a: 'row'.*'rows'"),
         ("s.toml", "[tables.users]\n[features.f]\ntable = 'user'", "no table 'user'.*'users'"),
         ("s.toml", "batch_sizes = [1, 2, 3]\nfeatures = {a = {}, b = {}}", "3 x 1 matrix"),
-        ("s.toml", "tables = {user = {}, item = {}}\nfeatures = {item = {}, usr = {}}", "no table 'usr'"),
+        (
+            "s.toml",
+            "tables = {user = {}, item = {}}\nfeatures = {item = {}, usr = {}}",
+            "no table 'usr'",
+        ),
         ("s.toml", "dim = [4, 8]\ntables = {a = {}, b = {}, c = {dim = 4}}", "2 values"),
         ("s.toml", "version = 2", "version 2"),
         ("s.toml", "dim = ", "not valid TOML"),
         ("s.yaml", "dim: 1\ndim: 2", "twice"),
         ("s.yaml", "[" * 100_000, "nested deeper"),
         ("s.yaml", "dim: !!python/object/apply:os.getcwd []", "dim"),
-        ("s.yaml", "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "expands"),
+        (
+            "s.yaml",
+            "a0: &a0 [1]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "expands",
+        ),
         ("s.json", '{"dim": 1, "dim": 2}', "twice"),
         ("s.json", "[" * 100_000, "nested deeper"),
         ("s.json", "[" * 40 + "]" * 40, "nested deeper"),
@@ -98,7 +111,9 @@ def test_mistakes_are_named(load, name, text, message):
         load(name, text)
 
 
-KEYS = st.sampled_from([*SETTINGS, "tables", "workloads", "preset", "table", "batch_params", "pooling_params", "T"])
+KEYS = st.sampled_from(
+    [*FIELDS, "tables", "workloads", "preset", "table", "batch_params", "pooling_params", "T"]
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 4) | st.sampled_from([0.5, "small", "", "a"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
@@ -117,14 +132,20 @@ def test_any_document_gives_workloads_or_one_error(load, documents):
 
 def test_a_swept_report_is_pivoted_and_is_a_workload_again(cli):
     sweeps = ("--sweep", "zipf=0,1.2", "--sweep", "dim=4,[8,16]")
-    shown = cli("run", *TINY[:4], *QUICK, *sweeps, "--backend=torch", "--phase=forward", "-o", "first.json").out
+    shown = cli(
+        "run", *TINY[:4], *QUICK, *sweeps, "--backend=torch", "--phase=forward", "-o", "first.json"
+    ).out
     assert "zipf backend phase dim=4 dim=[8,16]" in " ".join(shown.split())
     first = cli("show", "first.json", "--format=json").json["workloads"]
     assert list(first)[-1] == "custom[zipf=1.2,dim=[8,16]]"
     header, line, *_ = cli("show", "first.json", "--format=csv").out.splitlines()
     assert header.endswith(",swept_zipf,swept_dim") and line.endswith(",0,4")
-    again = cli("run", "first.json", *QUICK, "--backend=torch", "--phase=forward", "--format=json").json["workloads"]
-    assert [one["inputs_sha256"] for one in again.values()] == [one["inputs_sha256"] for one in first.values()]
+    again = cli(
+        "run", "first.json", *QUICK, "--backend=torch", "--phase=forward", "--format=json"
+    ).json["workloads"]
+    assert [one["inputs_sha256"] for one in again.values()] == [
+        one["inputs_sha256"] for one in first.values()
+    ]
     assert list(cli("params", "first.json", "--format=json").json["workloads"]) == list(first)
     assert cli("run", "first.json", "-o", "first.json").is_refusal("overwrite")
 
@@ -136,7 +157,10 @@ def test_a_swept_report_is_pivoted_and_is_a_workload_again(cli):
         ("--sweep dim", "FIELD=A,B"),
         ("--sweep dim=4,x", "'x'"),
         ("--sweep dim=4,8 --dim 4", "both"),
-        (" ".join(f"--sweep {name}=1,2,3,4,5,6" for name in ("dim", "rows", "seed", "zipf")), "1,296"),
+        (
+            " ".join(f"--sweep {name}=1,2,3,4,5,6" for name in ("dim", "rows", "seed", "zipf")),
+            "1,296",
+        ),
     ],
 )
 def test_bad_sweeps(cli, flags, words):
@@ -149,9 +173,24 @@ VBE = "vbe --num-tables 2 --batch-size-list 3,1 --embedding-dim-list 8,4 --bag-s
 def test_fbgemms_vbe_flags(cli, tmp_path):
     (tmp_path / "r.json").touch()
     more = "--alpha-list 1.0,1.15 --bag-size-sigma-list None --weighted --bench-iterations 12 --emb-weights-dtype fp16"
-    result = cli(*VBE.split(), *more.split(), "--emb-location=device", "--processes=2", "--format=json", "-o", "r.json")
+    result = cli(
+        *VBE.split(),
+        *more.split(),
+        "--emb-location=device",
+        "--processes=2",
+        "--format=json",
+        "-o",
+        "r.json",
+    )
     spec = result.json["workloads"]["vbe"]["spec"]
-    assert (spec["batch_sizes"], spec["zipf"], spec["weights_dtype"]) == ([[3], [1]], [0, 1.15], "fp16")
-    assert [list(map(len, case["samples_us"])) for case in result.cases.values()] == [[6, 6], [6, 6]]
+    assert (spec["batch_sizes"], spec["zipf"], spec["weights_dtype"]) == (
+        [[3], [1]],
+        [0, 1.15],
+        "fp16",
+    )
+    assert [list(map(len, case["samples_us"])) for case in result.cases.values()] == [
+        [6, 6],
+        [6, 6],
+    ]
     for extra in ("--ssd", "--emb-location=managed", "--bench-export-trace", "--alpha-list=1,2,3"):
         assert cli(*VBE.split(), extra).is_refusal(extra.partition("=")[0])

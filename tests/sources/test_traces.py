@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench import UserError, unpack_batches
-from embbench.cli.workloads import load_workloads
+from embbench.sources.load import load_workloads
 from embbench.sources.replay import load_batches
 from embbench.workload.batches import draw_batches, inputs_sha256
 from tests.support.helpers import QUICK, tiny
@@ -21,8 +21,15 @@ WEIGHTS, LENGTHS, MATRIX = torch.ones(5), OFFSETS.diff(), [[1, 2], [0, 1]]
 
 
 def jagged(matrix):
-    answers = {"keys": ["a", "b"], "values": INDICES, "lengths": LENGTHS, "stride_per_key_per_rank": matrix}
-    return SimpleNamespace(**{name: (lambda answer=answer: answer) for name, answer in answers.items()})
+    answers = {
+        "keys": ["a", "b"],
+        "values": INDICES,
+        "lengths": LENGTHS,
+        "stride_per_key_per_rank": matrix,
+    }
+    return SimpleNamespace(
+        **{name: (lambda answer=answer: answer) for name, answer in answers.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,7 +44,15 @@ def jagged(matrix):
         ((INDICES, OFFSETS, MATRIX), False, MATRIX),
         ((INDICES, OFFSETS, LENGTHS), False, None),
         ((INDICES, OFFSETS, LENGTHS.view(2, 2)), False, [[2], [2]]),
-        ({"values": INDICES.numpy(), "lengths": LENGTHS, "batch_size_per_feature_per_rank": MATRIX}, False, MATRIX),
+        (
+            {
+                "values": INDICES.numpy(),
+                "lengths": LENGTHS,
+                "batch_size_per_feature_per_rank": MATRIX,
+            },
+            False,
+            MATRIX,
+        ),
         ([TBERequest(INDICES, OFFSETS, WEIGHTS, MATRIX)], True, MATRIX),
         (jagged(MATRIX), False, MATRIX),
         (jagged([]), False, [[2], [2]]),
@@ -47,7 +62,10 @@ def test_every_shape_unpacks(source, weighted, matrix):
     (batch,) = unpack_batches(source)
     found = batch.batch_size_per_feature_per_rank
     assert (batch.indices.tolist(), batch.offsets.tolist()) == (INDICES.tolist(), OFFSETS.tolist())
-    assert (batch.per_sample_weights is not None, None if found is None else found.tolist()) == (weighted, matrix)
+    assert (batch.per_sample_weights is not None, None if found is None else found.tolist()) == (
+        weighted,
+        matrix,
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +90,9 @@ def test_bad_batches(source, message):
 
 @given(st.integers(0, 99), st.sampled_from([".pt", ".pt.gz", ".npz"]), st.booleans())
 def test_files_replay_exactly(tmp_path, seed, suffix, weighted):
-    real = tiny(features=3, ranks=2, batch_size=3, batch_std=2, redraw=True, seed=seed, weighted=weighted)
+    real = tiny(
+        features=3, ranks=2, batch_size=3, batch_std=2, redraw=True, seed=seed, weighted=weighted
+    )
     batches, path = draw_batches(real), tmp_path / f"trace-{seed}-{weighted}{suffix}"
     if suffix == ".npz":
         arrays = {
@@ -84,10 +104,14 @@ def test_files_replay_exactly(tmp_path, seed, suffix, weighted):
         np.savez_compressed(path, **arrays)
     else:
         tensors = [
-            [a if a is None else torch.from_numpy(a) for a in (b.indices, b.offsets, b.weights)] for b in batches
+            [a if a is None else torch.from_numpy(a) for a in (b.indices, b.offsets, b.weights)]
+            for b in batches
         ]
         with (gzip.open if suffix == ".pt.gz" else open)(path, "wb") as file:
-            torch.save([TBERequest(*t, b.matrix.tolist()) for t, b in zip(tensors, batches, strict=True)], file)
+            torch.save(
+                [TBERequest(*t, b.matrix.tolist()) for t, b in zip(tensors, batches, strict=True)],
+                file,
+            )
     (workload,) = load_workloads([str(path)], {"rows": "50", "dim": "8"})
     assert inputs_sha256(workload, load_batches(workload)) == inputs_sha256(real, batches)
 
@@ -96,19 +120,37 @@ def test_features_are_picked_and_the_report_replays(cli, tmp_path):
     torch.save((INDICES.int(), OFFSETS, LENGTHS), tmp_path / "t.pt")
     flags = (*QUICK, "--backend=fbgemm", "--format=json")
     result = cli(
-        "run", tmp_path / "t.pt", "--features=4", "--select-features=2-3,0", "--ranks=2", *flags, "-o", "r.json"
+        "run",
+        tmp_path / "t.pt",
+        "--features=4",
+        "--select-features=2-3,0",
+        "--ranks=2",
+        *flags,
+        "-o",
+        "r.json",
     )
     record = result.json["workloads"]["t"]
     assert (result.code, record["spec"]["trace"], record["spec"]["rows"]) == (0, "t.pt", [10, 3, 6])
     assert [feature["name"] for feature in record["params"]["per_feature"]] == ["f2", "f3", "f0"]
     assert record["spec"]["batch_sizes"] == [[1, 0]] * 3 and "inferred" in result.err
-    assert cli("run", "r.json", *flags).json["workloads"]["t"]["inputs_sha256"] == record["inputs_sha256"]
+    assert (
+        cli("run", "r.json", *flags).json["workloads"]["t"]["inputs_sha256"]
+        == record["inputs_sha256"]
+    )
     assert cli("params", "t.pt", "--rows=9").is_refusal("index 9 is out of range", "9 rows")
     assert cli("params", "t.pt", "--batch-sizes=2,3").is_refusal("5 bags", "hold 4")
-    assert cli("params", "t.pt", "--batch-sizes=1,3", "--select-features=1", "--format=json").json["indices"] == 3
+    assert (
+        cli("params", "t.pt", "--batch-sizes=1,3", "--select-features=1", "--format=json").json[
+            "indices"
+        ]
+        == 3
+    )
     assert cli("explain", "--trace", "t.pt").is_refusal("--trace t.pt would overwrite")
     assert cli("params", "t.pt", "--zipf=2").is_refusal("--zipf", "replayed exactly")
-    assert cli("params", "t.pt", "--max-rows=4", "--format=json").json["per_feature"][0]["unique_rows"] == 2
+    assert (
+        cli("params", "t.pt", "--max-rows=4", "--format=json").json["per_feature"][0]["unique_rows"]
+        == 2
+    )
     torch.save((INDICES + 1, OFFSETS), tmp_path / "t.pt")
     assert cli("params", "r.json").is_refusal("has changed")
 

@@ -29,7 +29,9 @@ class IsKilled(TorchBag):
 
 class Raises(TorchBag):
     def forward(self, batch):
-        raise RuntimeError(f"no file {os.path.expanduser('~')}/kernel.so with {os.environ.get('MY_TOKEN')}")
+        raise RuntimeError(
+            f"no file {os.path.expanduser('~')}/kernel.so with {os.environ.get('MY_TOKEN')}"
+        )
 
 
 class FeatureMajor(TorchBag):
@@ -63,7 +65,11 @@ class RemembersOutput(TorchBag):
 class CachesByBatch(TorchBag):
     def forward(self, batch):
         cache = vars(self).setdefault("cache", {})
-        return cache[id(batch)] if id(batch) in cache else cache.setdefault(id(batch), super().forward(batch))
+        return (
+            cache[id(batch)]
+            if id(batch) in cache
+            else cache.setdefault(id(batch), super().forward(batch))
+        )
 
 
 class ClearsIndices(TorchBag):

@@ -3,9 +3,9 @@ import subprocess
 from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
-from embbench.measure.bench import Bench
-from embbench.report.messages import Job
 from embbench.report.records import PHASES, Settings
+from embbench.worker.bench import Bench
+from embbench.worker.messages import Job
 from embbench.workload.build import build, parse_fields
 
 TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")
@@ -34,8 +34,17 @@ class Outcome:
 
 
 def git(*arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True).stdout
+    identity = [
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "commit.gpgsign=false",
+    ]
+    return subprocess.run(
+        ["git", *identity, *arguments], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def workload(**fields):

@@ -16,7 +16,9 @@ def start(folder, *command, **options):
     """Everything that it starts inherits the mark."""
     environment = os.environ | {"TEST_MARK": str(folder)} | options.pop("env", {})
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, text=True, **streams)
+    return subprocess.Popen(
+        list(map(str, command)), cwd=folder, env=environment, text=True, **streams
+    )
 
 
 def finish(process):

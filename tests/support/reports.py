@@ -5,13 +5,19 @@ from functools import cache
 
 from embbench.analysis.summary import summarise
 from embbench.formats import REPORT_FORMAT, VERSIONS
-from embbench.measure.survey import describe
 from embbench.report.records import Case, Environment, Git, Hardware, Report, Settings
 from embbench.report.writing import to_json
+from embbench.worker.survey import describe
 from tests.support.helpers import tiny
 
 ENVIRONMENT = Environment(
-    "cpu", Hardware("Some CPU", "x86_64", 2, 8 * 10**9), 1, "warm", {"torch": "2.13.0"}, Git("a" * 40, False), {}
+    "cpu",
+    Hardware("Some CPU", "x86_64", 2, 8 * 10**9),
+    1,
+    "warm",
+    {"torch": "2.13.0"},
+    Git("a" * 40, False),
+    {},
 )
 
 
@@ -22,7 +28,11 @@ def description(name):
 
 def case(medians, backend="torch", phase="forward", workload="w", **fields):
     described = description(workload)
-    measured = {"samples_us": [[float(time)] * 3 for time in medians], "bytes": described.traffic[phase], "lookups": 21}
+    measured = {
+        "samples_us": [[float(time)] * 3 for time in medians],
+        "bytes": described.traffic[phase],
+        "lookups": 21,
+    }
     fields = {"status": "ok"} | (measured if len(medians) else {}) | fields
     return Case(f"{workload}/{backend}/{phase}", workload, backend, phase, **fields)
 
@@ -31,7 +41,16 @@ def report(*cases, created="2026-01-01T00:00:00+00:00", complete=True, **environ
     workloads = {one.workload: description(one.workload).record for one in cases}
     where = replace(ENVIRONMENT, **environment)
     return summarise(
-        Report(REPORT_FORMAT, VERSIONS["report"], complete, created, where, Settings("cpu"), workloads, list(cases))
+        Report(
+            REPORT_FORMAT,
+            VERSIONS["report"],
+            complete,
+            created,
+            where,
+            Settings("cpu"),
+            workloads,
+            list(cases),
+        )
     )
 
 

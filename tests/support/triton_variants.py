@@ -14,7 +14,13 @@ from embbench.backends.triton_vbe import GPU_TILE, TritonVbe
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import tiny
 
-POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32", "int64": "*i64"}
+POINTERS = {
+    "float32": "*fp32",
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "int32": "*i32",
+    "int64": "*i64",
+}
 
 
 class GpuTiles(TritonVbe):
@@ -30,7 +36,9 @@ class CompilesInstead:
 
     def compile(self, *arguments, **constants):
         signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
-        for position, (name, value) in enumerate(zip(self.kernel.arg_names, arguments, strict=False)):
+        for position, (name, value) in enumerate(
+            zip(self.kernel.arg_names, arguments, strict=False)
+        ):
             if isinstance(value, torch.Tensor):
                 signature[name] = POINTERS[str(value.dtype).removeprefix("torch.")]
                 aligned[position,] = [["tt.divisibility", 16]]
@@ -38,15 +46,30 @@ class CompilesInstead:
                 constants[name] = None
             else:
                 signature[name] = "i32" if isinstance(value, int) else "fp32"
-        built = triton.compile(triton.compiler.ASTSource(self.kernel, signature, constants, aligned), self.target)
-        vector_loads = sum("ld.global" in line and ".v4" in line for line in built.asm["ptx"].splitlines())
-        self.results[self.kernel.__name__] = {"cubin_bytes": len(built.asm["cubin"]), "vector_loads": vector_loads}
+        built = triton.compile(
+            triton.compiler.ASTSource(self.kernel, signature, constants, aligned), self.target
+        )
+        vector_loads = sum(
+            "ld.global" in line and ".v4" in line for line in built.asm["ptx"].splitlines()
+        )
+        self.results[self.kernel.__name__] = {
+            "cubin_bytes": len(built.asm["cubin"]),
+            "vector_loads": vector_loads,
+        }
 
 
 if __name__ == "__main__":
-    results, cpu, workload = {}, torch.device("cpu"), tiny(batch_sizes=[[80], [9]], **json.loads(sys.argv[2]))
+    results, cpu, workload = (
+        {},
+        torch.device("cpu"),
+        tiny(batch_sizes=[[80], [9]], **json.loads(sys.argv[2])),
+    )
     for name in ("pool", "transpose", "sum_chunks", "update"):
-        setattr(triton_kernels, name, CompilesInstead(getattr(triton_kernels, name), int(sys.argv[1]), results))
+        setattr(
+            triton_kernels,
+            name,
+            CompilesInstead(getattr(triton_kernels, name), int(sys.argv[1]), results),
+        )
     backend, batch = (
         TritonVbe(workload, Tables(workload, cpu), cpu),
         to_device(workload, draw_batches(workload)[0], cpu),

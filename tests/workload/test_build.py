@@ -1,7 +1,7 @@
 import pytest
 
-from embbench.cli.workloads import load_workloads
 from embbench.errors import UserError
+from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_matrices
 from embbench.workload.presets import PRESETS
 from tests.support.helpers import workload

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from embbench.cli.workloads import load_workloads
+from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_batches, inputs_sha256
 from embbench.workload.draws import Purpose, sizes, stream
 from embbench.workload.zipf import RowSampler, Skew, _alias_table
@@ -16,7 +16,9 @@ def bits():
 
 
 @pytest.mark.parametrize("shape", ["normal", "uniform", "lognormal"])
-@pytest.mark.parametrize(("mean", "std"), [(0.6, 0), (2.9, 0), (0.58, 1), (3, 6), (20, 5), (1000, 10)])
+@pytest.mark.parametrize(
+    ("mean", "std"), [(0.6, 0), (2.9, 0), (0.58, 1), (3, 6), (20, 5), (1000, 10)]
+)
 def test_sizes_keep_their_mean(shape, mean, std):
     drawn = sizes(bits(), 400_000, mean, std, shape)
     assert drawn.min() >= 0
@@ -40,9 +42,15 @@ def test_sizes_keep_their_mean(shape, mean, std):
 def test_rows_fit_the_exact_law(skew):
     count, sampler = 2_000_000, RowSampler(skew, seed=1, table=0)
     tail = (np.arange(skew.rows - len(skew.heavy_hitters)) + skew.offset) ** -float(skew.exponent)
-    expected = count * np.concatenate([skew.heavy_hitters, tail / tail.sum() * (1 - sum(skew.heavy_hitters))])
-    by_rank = np.bincount(sampler.draw(bits(), count), minlength=skew.rows)[sampler.row_of_rank(np.arange(skew.rows))]
-    _, bins = np.unique((np.cumsum(expected[::-1]) // 200)[::-1], return_inverse=True)  # rare rows pooled
+    expected = count * np.concatenate(
+        [skew.heavy_hitters, tail / tail.sum() * (1 - sum(skew.heavy_hitters))]
+    )
+    by_rank = np.bincount(sampler.draw(bits(), count), minlength=skew.rows)[
+        sampler.row_of_rank(np.arange(skew.rows))
+    ]
+    _, bins = np.unique(
+        (np.cumsum(expected[::-1]) // 200)[::-1], return_inverse=True
+    )  # rare rows pooled
     assert stats.chisquare(np.bincount(bins, by_rank), np.bincount(bins, expected)).pvalue > 0.001
 
 
@@ -62,11 +70,16 @@ def test_the_alias_table_keeps_every_share(counts):
     shares, capacity = np.array(counts) * len(counts), sum(counts)
     thresholds, aliases = _alias_table(shares, capacity)
     assert 0 <= thresholds.min() <= thresholds.max() <= capacity
-    assert (thresholds + np.bincount(aliases, capacity - thresholds, len(counts))).tolist() == shares.tolist()
+    assert (
+        thresholds + np.bincount(aliases, capacity - thresholds, len(counts))
+    ).tolist() == shares.tolist()
 
 
 def test_redraw_changes_every_batch():
-    matrices = [batch.matrix.tobytes() for batch in draw_batches(tiny(features=4, ranks=3, batch_std=30, redraw=True))]
+    matrices = [
+        batch.matrix.tobytes()
+        for batch in draw_batches(tiny(features=4, ranks=3, batch_std=30, redraw=True))
+    ]
     assert len(set(matrices)) == 3
 
 

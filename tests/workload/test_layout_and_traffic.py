@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from embbench.measure.survey import describe
+from embbench.worker.survey import describe
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from embbench.workload.reuse import count_unique
@@ -22,7 +22,12 @@ def test_output_is_rank_major():
     assert np.argsort(first + second).tolist() == [0, 1, 3, 2, 4, 5, 6]
 
 
-@given(st.lists(st.tuples(st.integers(1, 5), st.lists(st.integers(0, 3), min_size=3, max_size=3)), max_size=4))
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 5), st.lists(st.integers(0, 3), min_size=3, max_size=3)),
+        max_size=4,
+    )
+)
 def test_layout_matches_nested_loops(features):
     dims, matrix = zip((2, [1, 0, 0]), *features, strict=True)
     expected, position = [[] for _ in dims], 0
@@ -36,7 +41,12 @@ def test_layout_matches_nested_loops(features):
 
 def test_bytes_come_from_each_features_own_sizes():
     forward = describe(tiny(batch_sizes=[1, 3], bag_size=[2, 5], dim=[4, 8])).traffic["forward"]
-    assert (forward.weights, forward.indices, forward.offsets, forward.output) == (512, 136, 40, 112)
+    assert (forward.weights, forward.indices, forward.offsets, forward.output) == (
+        512,
+        136,
+        40,
+        112,
+    )
     assert forward.total == 800
 
 
@@ -50,10 +60,14 @@ def test_a_shared_tables_rows_count_once():
     assert describe(tiny(feature_tables=[0, 0], rows=1)).traffic["forward"].unique_weights == 32
 
 
-@given(st.lists(st.lists(st.integers(0, 9), max_size=20), max_size=4), st.sampled_from([10, 10**12]))
+@given(
+    st.lists(st.lists(st.integers(0, 9), max_size=20), max_size=4), st.sampled_from([10, 10**12])
+)
 def test_unique_rows(chunks, rows):
     arrays = [np.array(chunk, dtype=np.int64) for chunk in chunks]
-    assert count_unique(arrays, sum(map(len, chunks)), rows) == len({row for chunk in chunks for row in chunk})
+    assert count_unique(arrays, sum(map(len, chunks)), rows) == len(
+        {row for chunk in chunks for row in chunk}
+    )
 
 
 @pytest.mark.parametrize(("dtype", "row"), [("fp8", 8), ("int8", 12), ("int4", 8), ("int2", 6)])
@@ -62,8 +76,13 @@ def test_quantised_rows_count_their_scale_and_bias(dtype, row):
 
 
 def test_padding_adds_offsets_and_output_but_no_lookups():
-    vbe, padded, unpooled = (describe(tiny(**fields)) for fields in ({}, {"layout": "padded"}, {"pooling": "none"}))
+    vbe, padded, unpooled = (
+        describe(tiny(**fields)) for fields in ({}, {"layout": "padded"}, {"pooling": "none"})
+    )
     assert vbe.record.inputs_sha256 == padded.record.inputs_sha256
-    found = [(one.weights, one.offsets, one.output) for one in (x.traffic["forward"] for x in (vbe, padded, unpooled))]
+    found = [
+        (one.weights, one.offsets, one.output)
+        for one in (x.traffic["forward"] for x in (vbe, padded, unpooled))
+    ]
     assert found == [(672, 64, 224), (672, 72, 256), (672, 64, 672)]
     assert padded.traffic["backward"].unique_total - vbe.traffic["backward"].unique_total == 72 - 64

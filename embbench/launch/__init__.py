@@ -1,0 +1,1 @@
+"""Starts, calls and watches workers, through a typed client."""

@@ -1,0 +1,61 @@
+"""The runners of all ranks, agreeing through torchrun's store."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+_POLL_S = 0.02
+
+
+class Store(Protocol):
+    def set(self, key: str, value: str, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
+    def check(self, keys: list[str], /) -> bool: ...
+
+
+class PeersLostError(Exception):
+    """Some rank no longer answers at all."""
+
+
+def named(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+
+
+class Peers:
+    """Every rank makes the same calls in the same order."""
+
+    def __init__(self, store: Store, rank: int, world_size: int, prefix: str) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._store, self._prefix, self._round = store, prefix, 0
+
+    def key(self, name: object) -> str:
+        """New after every gather."""
+        return f"{self._prefix}/{self._round}/{name}"
+
+    def gather(self, value: Any, timeout_s: float) -> list[Any]:
+        keys, deadline = (
+            [self.key(rank) for rank in range(self.world_size)],
+            time.monotonic() + timeout_s,
+        )
+        self._round += 1
+        try:
+            self._store.set(keys[self.rank], json.dumps(value))
+            while not self._store.check(keys):
+                if time.monotonic() > deadline and (
+                    silent := [n for n, k in enumerate(keys) if not self._store.check([k])]
+                ):
+                    raise PeersLostError(f"{named(silent)} stopped answering")
+                time.sleep(_POLL_S)
+            return [json.loads(self._store.get(key)) for key in keys]
+        except RuntimeError:
+            raise PeersLostError("the node of rank 0 stopped answering") from None
+
+    def raise_alarm(self) -> None:
+        self._store.set(self.key("alarm"), "")
+
+    def is_alarmed(self) -> bool:
+        try:
+            return self._store.check([self.key("alarm")])
+        except RuntimeError:  # the store is gone, as the next gather will say
+            return True

@@ -1,1 +1,0 @@
-"""The worker process: verifying, clocks and sampling."""

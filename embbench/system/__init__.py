@@ -1,0 +1,1 @@
+"""Facts of the host, git and the installation; worktrees."""

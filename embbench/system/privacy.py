@@ -1,0 +1,45 @@
+"""Keeps secrets, the user's name and their home folder out of reports."""
+
+import getpass
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from embbench.report.records import WorkloadRecord
+
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY|APIKEY", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(
+    r"[0-9.,-]{0,12}|true|false|on|off|yes|no|[A-Za-z][A-Za-z0-9_]{0,7}", re.IGNORECASE
+)
+
+
+def switches() -> dict[str, str]:
+    """The FBGEMM_* variables. A value that is more than a number or a short word may be a path or a secret."""
+    return {
+        name: value if _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name) else "(set)"
+        for name, value in sorted(os.environ.items())
+        if name.startswith("FBGEMM_")
+    }
+
+
+def scrub(text: str) -> str:
+    """An error message as a report may hold it."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= 8:
+            text = text.replace(value, "(secret)")
+    home = os.path.expanduser("~")
+    if len(home) > 1:
+        text = re.sub(re.escape(home) + r"\b", "~", text)
+    with suppress(KeyError, OSError):
+        text = re.sub(rf"(?<=/){re.escape(getpass.getuser())}\b", "USER", text)
+    return text
+
+
+def without_paths(record: WorkloadRecord) -> WorkloadRecord:
+    """A trace's path as a report holds it: from the current folder if it lies there, else without the home folder."""
+    if "trace" not in record.spec:
+        return record
+    relative = os.path.relpath(record.spec["trace"])
+    path = os.path.abspath(relative) if relative.startswith("..") else relative
+    return replace(record, spec=record.spec | {"trace": scrub(path)})

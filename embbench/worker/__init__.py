@@ -1,0 +1,1 @@
+"""Inside a worker process: its messages, the phases, verification and sampling."""

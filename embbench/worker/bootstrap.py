@@ -1,0 +1,33 @@
+"""Run by path, under any Python that has torch and numpy, to start the fork server.
+
+Only this package is made importable, not the folder around it, which may hold another torch.
+"""
+
+import gc
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    gc.disable()  # imports make no garbage worth the time
+    package = Path(__file__).resolve().parents[1]
+    spec = importlib.util.spec_from_file_location("embbench", package / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["embbench"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+    from embbench import backends
+    from embbench.worker import server
+
+    if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
+        # In embbench's own repository a git: side brings its kernels, and the harness stays the same for both.
+        backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))
+    else:
+        sys.path.append(str(Path.cwd()))  # for --backend module:Class
+    server.main(int(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    main()

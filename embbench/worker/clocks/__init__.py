@@ -1,0 +1,1 @@
+"""The devices, and how each is timed."""

@@ -1,0 +1,75 @@
+"""The CPU's clock, cache flush, probes and memory."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from time import perf_counter_ns
+
+import numpy as np
+
+from embbench.worker.clocks.clock import Call, Sample
+
+_ASSUMED_CACHE_BYTES = 64 * 2**20
+
+
+class CpuClock:
+    def __init__(self, cold: bool) -> None:
+        self._flush = np.ones(2 * last_level_cache_bytes() // 8, dtype=np.int64) if cold else None
+        self._probe_table = np.ones((2**16, 64), dtype=np.float32)
+        self._probe_rows = np.arange(2**16) * 40_503 % 2**16
+        self._probe_output = np.ones((2**12, 64), dtype=np.float32)
+
+    def time(self, call: Call) -> Sample:
+        if self._flush is not None:
+            self._flush += 1  # a plain fill may bypass the cache
+        return Sample(elapsed_us(call))
+
+    def probes(self) -> dict[str, float]:
+        return {"gather": elapsed_us(self._gather), "python": elapsed_us(python_loop)}
+
+    def _gather(self) -> None:
+        for rows in self._probe_rows.reshape(-1, len(self._probe_output)):
+            self._probe_table.take(rows, axis=0, out=self._probe_output, mode="wrap")
+
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def memory_in_use(self) -> int:
+        return _status_bytes("VmRSS") or 0
+
+    def reset_peak_memory(self) -> None:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_memory(self) -> int | None:
+        return _status_bytes("VmHWM")
+
+
+def elapsed_us(call: Call) -> float:
+    start = perf_counter_ns()
+    result = call()
+    end = perf_counter_ns()
+    del result  # freed off the clock
+    return max(end - start, 1) / 1000
+
+
+def python_loop() -> int:
+    total = 0
+    for number in range(20_000):
+        total += number & 3
+    return total
+
+
+def last_level_cache_bytes() -> int:
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = [re.match(r"(\d+)K", file.read_text()) for file in files]
+    return (
+        max((int(found[1]) * 1024 for found in sizes if found), default=0) or _ASSUMED_CACHE_BYTES
+    )
+
+
+def _status_bytes(key: str) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    return None

@@ -1,0 +1,1 @@
+"""A worker as one rank of `dist`."""

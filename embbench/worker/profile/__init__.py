@@ -1,0 +1,1 @@
+"""What `explain` measures and counts beyond the times."""

@@ -1,0 +1,40 @@
+"""Runs calls under torch's profiler."""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from embbench.backends.protocol import Region
+from embbench.worker.clocks.clock import Call, Clock
+from embbench.worker.profile.attribution import CALL, REGION_PREFIX
+
+
+def record_calls(
+    clock: Clock, calls: Iterable[Call], regions: list[Region], device: torch.device
+) -> list[dict[str, Any]]:
+    """The trace's events. Regions are marked only now, so that a timed call never pays for them."""
+    marked = [(holder, method, part) for holder, method, part in regions if hasattr(holder, method)]
+    for holder, method, part in marked:
+        vars(holder)[method] = record_function(REGION_PREFIX + part)(getattr(holder, method))
+    try:
+        with profile(
+            activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
+        ) as profiler:
+            for call in calls:
+                clock.time(record_function(CALL)(call))  # for the clock's flush and its wait
+    finally:
+        for holder, method, _ in marked:
+            del vars(holder)[method]
+    with tempfile.TemporaryDirectory(prefix="embbench-") as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
+    return [
+        event
+        for event in events
+        if event.get("ph") in ("X", "s", "f") and event.get("cat") != "Trace"
+    ]

@@ -1,0 +1,87 @@
+"""What is learnt in a worker before any table is allocated."""
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import numpy as np
+import torch
+
+from embbench.backends.protocol import Backend, decline
+from embbench.errors import UserError
+from embbench.params.reporter import report_params
+from embbench.report.records import PHASES, WorkloadRecord
+from embbench.sources.replay import load_batches
+from embbench.worker.clocks.devices import loaded_versions
+from embbench.worker.messages import BackendSurvey, Description
+from embbench.workload.batches import HostBatch, inputs_sha256
+from embbench.workload.layout import laid_out
+from embbench.workload.reuse import count_unique
+from embbench.workload.spec import Workload
+from embbench.workload.traffic import Counts, count_traffic, mean_traffic
+
+
+def load_backend(target: str) -> type[Backend]:
+    module, _, name = target.partition(":")
+    found = getattr(import_module(module), name, None)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise UserError(
+            f"--backend {target}: {module} has no subclass of embbench.Backend named {name!r}"
+        )
+    if not isinstance(inspect.getattr_static(found, "unsupported"), classmethod | staticmethod):
+        raise UserError(f"--backend {target}: {name}.unsupported must be a @classmethod")
+    return found
+
+
+def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
+    backend = load_backend(target)
+    declined = {
+        (workload.name, phase): decline(backend, workload, torch.device(device), phase)
+        for workload in workloads
+        for phase in PHASES
+    }
+    return BackendSurvey(loaded_versions(), declined, backend.simulated, _uses_checkout())
+
+
+def _uses_checkout() -> bool:
+    checkout = os.environ.get("EMBBENCH_CHECKOUT")
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    return checkout is not None and any(
+        isinstance(file, str) and file.startswith(checkout) for file in files
+    )
+
+
+def describe(workload: Workload) -> Description:
+    batches = load_batches(workload)
+    params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
+    counts = [count_batch(workload, laid_out(workload, batch)) for batch in batches]
+    return Description(
+        WorkloadRecord(
+            workload.to_spec(),
+            inputs_sha256(workload, batches),
+            params,
+            dict(workload.swept),
+            list(workload.notes),
+        ),
+        lookups=sum(len(batch.indices) for batch in batches) / len(batches),
+        traffic={
+            phase: mean_traffic([count_traffic(workload, one, phase) for one in counts])
+            for phase in PHASES
+        },
+    )
+
+
+def count_batch(workload: Workload, batch: HostBatch) -> Counts:
+    indices = [batch.indices[batch.span_of(feature)] for feature in range(workload.features)]
+    unique = [
+        count_unique((indices[f] for f in features), sum(len(indices[f]) for f in features), rows)
+        for rows, features in zip(workload.rows, workload.features_by_table(), strict=True)
+    ]
+    filled = [int(np.count_nonzero(feature.lengths)) for feature in batch.features()]
+    return Counts(
+        batch.matrix.sum(axis=1).tolist(), filled, [len(part) for part in indices], unique
+    )
