@@ -4,39 +4,60 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from embbench.errors import UserError
+from embbench.version import VERSION
 
 if TYPE_CHECKING:
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
+    from embbench.backends.tables import Tables
     from embbench.params.stats import batch_size_stats
+    from embbench.runner.api import ab, compare, describe, load_report, run
+    from embbench.runner.api_results import Comparison, Report
     from embbench.sources.capture import capture
     from embbench.sources.unpack import unpack_batches
+    from embbench.workload.spec import Workload
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "ADAM_BETAS",
     "EPSILON",
     "LEARNING_RATE",
     "Backend",
     "Batch",
+    "Comparison",
+    "Report",
+    "Tables",
     "UserError",
+    "Workload",
     "__version__",
+    "ab",
     "batch_size_stats",
     "capture",
+    "compare",
+    "describe",
+    "load_report",
+    "run",
     "unpack_batches",
 ]
 
 # Loaded on first use, so that importing embbench does not import torch.
-_HOMES = {
-    **dict.fromkeys(
-        ["ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"], "embbench.backends.protocol"
-    ),
-    "batch_size_stats": "embbench.params.stats",
-    "capture": "embbench.sources.capture",
-    "unpack_batches": "embbench.sources.unpack",
+_NAMES_BY_MODULE = {
+    "backends.protocol": ("ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"),
+    "backends.tables": ("Tables",),
+    "params.stats": ("batch_size_stats",),
+    "runner.api": ("ab", "compare", "describe", "load_report", "run"),
+    "runner.api_results": ("Comparison", "Report"),
+    "sources.capture": ("capture",),
+    "sources.unpack": ("unpack_batches",),
+    "workload.spec": ("Workload",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'embbench' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"embbench.{module}"), name)
+    raise AttributeError(f"module 'embbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -15,9 +15,7 @@ from dataclasses import dataclass
 from itertools import permutations, product
 from pathlib import Path
 
-from embbench.analysis.comparison import Side, compare
-from embbench.analysis.verdicts import Tolerances
-from embbench.report.reading import read_report
+from embbench import compare, load_report
 
 RUNS = {1.0: 20, 1.5: 6, 3.0: 4}  # separate runs of four cases, by slowdown
 CASES = list(product(["planted:Fbgemm", "planted:Torch"], ["forward", "backward"]))
@@ -62,7 +60,7 @@ def embbench(*arguments: object, slowdown: float = 1.0) -> str:
 
 def stored_run(folder: Path, slowdown: float, trial: int) -> None:
     path = folder / f"run-{slowdown}-{trial}.json"
-    if not path.exists() or not read_report(path).complete:
+    if not path.exists() or not load_report(path).complete:
         embbench(
             "run",
             "--backend=planted:Fbgemm",
@@ -100,13 +98,13 @@ def ab_trial(folder: Path, trials: AbTrials, trial: int) -> None:
 def report_compare(folder: Path) -> None:
     runs = {
         slowdown: [
-            Side(path.name, [read_report(path)]) for path in folder.glob(f"run-{slowdown}-*.json")
+            load_report(path) for path in folder.glob(f"run-{slowdown}-*.json")
         ]
         for slowdown in RUNS
     }
     for slowdown, heads in runs.items():
         pairs = permutations(heads, 2) if slowdown == 1 else product(runs[1.0], heads)
-        judged = [compare(base, head, Tolerances()).cases for base, head in pairs]
+        judged = [compare(base, head).cases for base, head in pairs]
         if slowdown == 1:
             alarms = statistics.mean(
                 any(case.verdict == "slower" for case in cases) for cases in judged

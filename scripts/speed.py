@@ -27,7 +27,8 @@ from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
 from embbench.launch.fork_server import worker_environment
-from embbench.report.records import PHASES, Settings
+from embbench.report.records import Settings
+from embbench.worker.phases import PHASES
 from embbench.worker.bench import Bench
 from embbench.worker.clocks.cpu import CpuClock
 from embbench.worker.messages import Job
@@ -175,12 +176,12 @@ def as_a_worker(fields: str, seconds: str) -> None:
     settings = Settings("cpu", cache="warm", time_s=float(seconds))
     CpuClock.reset_peak_memory = lambda _: None  # so that this peak includes verification
     bench = Bench(
-        Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", PHASES, settings)
+        Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", tuple(PHASES), settings)
     )
-    for phase in PHASES:
-        bench.verify(phase, 0)
+    for phase in ("forward", "step"):
+        bench.verify((phase,), 0)
     took, before = time.perf_counter() - start, resident_mb("VmRSS")
-    bench.measure()
+    bench.sample()
     print(json.dumps([took, resident_mb("VmHWM") - imports, resident_mb("VmRSS") - before]))
 
 

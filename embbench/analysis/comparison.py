@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from embbench.analysis.differences import Difference, differences
+from embbench.analysis.differences import Difference, differences, method_warnings
 from embbench.analysis.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.sequential import (
+    ENOUGH_PAIRS,
+    ENOUGH_PROCESSES,
+    error_rate_of_each,
+    interim_analyses,
+)
 from embbench.analysis.summary import CPU_VBE_NOTE, process_medians, without_copies
-from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
+from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
 
-_ENOUGH_PROCESSES, _ENOUGH_PAIRS, _MOST_PROCESSES_ADVISED = 5, 10, 200
+_MOST_PROCESSES_ADVISED = 200
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,14 @@ class Comparison:
     warnings: list[str]
     complete: bool
 
+    @property
+    def has_regression(self) -> bool:
+        return any(case.verdict in ("slower", "failed", "missing") for case in self.cases)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return not self.complete or any(case.verdict == "inconclusive" for case in self.cases)
+
 
 @dataclass(frozen=True)
 class Side:
@@ -46,33 +60,57 @@ class Side:
     reports: Sequence[Report]
 
 
-def compare(
-    base: Side, head: Side, tolerances: Tolerances, *, allow_different: bool = False
-) -> Comparison:
+class StoppingRule:
+    """When `ab` may stop measuring a case. It judges as `compare` will, so the two agree."""
+
+    def __init__(self, case_ids: Sequence[str], most_pairs: int, judging: JudgeOptions) -> None:
+        judging.tolerances.check_all_match(case_ids)
+        self.most_pairs = most_pairs
+        self._tolerances = judging.tolerances
+        self._analyses = interim_analyses(most_pairs)
+        self._error_rate = error_rate_of_each(len(case_ids), len(self._analyses))
+
+    def is_due(self, pairs: int) -> bool:
+        return pairs in self._analyses
+
+    def is_decided(self, base: Case | None, head: Case | None) -> bool:
+        if base is None or head is None or base.status != "ok" or head.status != "ok":
+            return True
+        tolerance = self._tolerances.of(head.id)
+        judged = compare_case([base], [head], tolerance, self._error_rate, is_paired=True)
+        return judged.verdict != "inconclusive"
+
+
+def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     base, head = (Side(side.label, without_copies(side.reports)) for side in (base, head))
-    found = check_comparable(base, head, allow_different=allow_different)
-    looks = _paired_looks(base, head)
-    by_backend = bool(looks) and all(
-        side.reports[0].pairing and side.reports[0].pairing.backend for side in (base, head)
-    )
+    found = check_comparable(base, head, allow_different=judging.allow_different)
+    analyses = _paired_analyses(base, head)
+    is_paired = analyses is not None
+    by_backend = is_paired and all(map(_is_backend_side, (base, head)))
     before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
     common = before.keys() & after.keys()
     asked_of_head = {case.id for report in head.reports for case in report.cases}
     if not common and not before.keys() & asked_of_head:
         raise UserError(f"{base.label} and {head.label} have no case in common")
     ids = {key: (after.get(key) or before[key])[0].id for key in before | after}
-    tolerances.check_all_match(list(ids.values()))
-    error_rate = ERROR_RATE / max(1, len(common)) / (looks or 1)
-    cases = [
-        compare_case(
-            before.get(key, []), after.get(key, []), tolerances.of(case_id), error_rate, bool(looks)
+    judging.tolerances.check_all_match(list(ids.values()))
+    error_rate = error_rate_of_each(len(common), analyses or 1)
+    cases = []
+    for key, case_id in ids.items():
+        tolerance = judging.tolerances.of(case_id)
+        case = compare_case(
+            before.get(key, []), after.get(key, []), tolerance, error_rate, is_paired
         )
-        for key, case_id in ids.items()
-    ]
-    cases = [_with_context(case, base, head) for case in cases]
+        cases.append(_with_context(case, base, head))
     complete = all(report.complete for side in (base, head) for report in side.reports)
     warnings = [warning for side in (base, head) for warning in _warnings(side, set(ids.values()))]
-    return Comparison(base.label, head.label, bool(looks), cases, found, warnings, complete)
+    warnings += method_warnings([*base.reports, *head.reports])
+    return Comparison(base.label, head.label, is_paired, cases, found, warnings, complete)
+
+
+def _is_backend_side(side: Side) -> bool:
+    pairing = side.reports[0].pairing
+    return pairing is not None and pairing.backend is not None
 
 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
@@ -129,8 +167,8 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
     return found
 
 
-def _paired_looks(base: Side, head: Side) -> int | None:
-    """If the two are the sides of one `ab`, the looks that it allowed itself."""
+def _paired_analyses(base: Side, head: Side) -> int | None:
+    """If the two are the sides of one `ab`, the analyses that it allowed itself."""
     one, other = base.reports[0].pairing, head.reports[0].pairing
     if (
         len(base.reports) == len(head.reports) == 1
@@ -215,7 +253,7 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
         return (
             "one process shows nothing of the noise; measure both sides with --processes 5 or more"
         )
-    if estimate.processes < (enough := _ENOUGH_PAIRS if is_paired else _ENOUGH_PROCESSES):
+    if estimate.processes < (enough := ENOUGH_PAIRS if is_paired else ENOUGH_PROCESSES):
         return f"{estimate.processes} processes show little of the noise; use --processes {enough} or more"
     in_turns = "" if is_paired else ", or `embbench ab`"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
@@ -230,5 +268,5 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
         return (
             f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
         )
-    # More processes in one run would share that run's luck.
+    # More processes in one run would share that run's variance.
     return f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, should settle it{in_turns}"

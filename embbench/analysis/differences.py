@@ -1,6 +1,6 @@
 """What is not the same in two reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from embbench.report.records import Report, WorkloadRecord
@@ -44,16 +44,15 @@ def work(record: WorkloadRecord) -> dict[str, str]:
 
 def _software(report: Report) -> dict[str, str]:
     environment = report.environment
-    git, gpu = environment.git, environment.hardware.gpu
-    commit = {"commit": git.commit[:8] + "+dirty" * git.dirty} if git else {}
-    plan = {"plan": report.sharding.plan} if report.sharding else {}
-    return (
-        commit
-        | plan
-        | environment.versions
-        | environment.switches
-        | ({"driver": gpu.driver} if gpu and gpu.driver else {})
-    )
+    found = {}
+    if git := environment.git:
+        found["commit"] = f"{git.commit[:8]}+dirty" if git.dirty else git.commit[:8]
+    if report.sharding:
+        found["plan"] = report.sharding.plan
+    found |= {"method": str(report.method)} | environment.versions | environment.switches
+    if (gpu := environment.hardware.gpu) and gpu.driver:
+        found["driver"] = gpu.driver
+    return found
 
 
 def differences(base: Report, head: Report) -> Iterator[Difference]:
@@ -71,3 +70,14 @@ def _differing(
     for name in base | head:
         if base.get(name) != head.get(name):
             yield Difference(prefix + name, base.get(name, "none"), head.get(name, "none"), blocks)
+
+
+def method_warnings(reports: Iterable[Report]) -> list[str]:
+    methods = sorted({report.method for report in reports})
+    if len(methods) < 2:
+        return []
+    return [
+        f"The reports were measured by different versions of embbench's method "
+        f"({' and '.join(map(str, methods))}), which alone can move a time; "
+        "measure the older ones again."
+    ]

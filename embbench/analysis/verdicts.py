@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from embbench.analysis.estimates import Estimate
@@ -10,7 +10,6 @@ from embbench.errors import UserError, blaming
 from embbench.workload.values import number
 
 Verdict = Literal["slower", "faster", "unchanged", "inconclusive", "missing", "new", "failed"]
-ERROR_RATE = 0.05  # for all the intervals of one comparison together
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,19 @@ class Tolerances:
                 raise UserError(
                     f"--tolerance: {pattern!r} matches no case; ids look like {case_ids[0]!r}"
                 )
+
+
+@dataclass(frozen=True)
+class JudgeOptions:
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    strict: bool = False
+    allow_different: bool = False
+
+    @classmethod
+    def parse(
+        cls, *, tolerance: Sequence[str] = (), strict: bool = False, allow_different: bool = False
+    ) -> Self:
+        return cls(Tolerances.parse(tolerance), strict, allow_different)
 
 
 def _matches(pattern: str, case_id: str) -> bool:

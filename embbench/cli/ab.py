@@ -1,27 +1,28 @@
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from embbench.cli import options
-from embbench.report.records import Settings
+from embbench.runner.options import AB_DEFAULTS, MeasureOptions
+
+if TYPE_CHECKING:
+    from embbench.analysis.verdicts import JudgeOptions
+    from embbench.sources.load import WorkloadOptions
 
 
 @click.command("ab", cls=options.SectionedCommand)
 @click.argument("base")
 @click.argument("head")
-@click.argument("names", metavar="[WORKLOAD]...", nargs=-1)
-@options.workload_options
-@options.measuring_options(
-    Settings(processes=40, time_s=0.15), "Most pairs of fresh processes for each case."
-)
+@options.workload_options(several=True)
+@options.measuring_options(AB_DEFAULTS, "Most pairs of fresh processes for each case.")
 @options.option(
     "Measuring",
     "--build",
     metavar="COMMAND",
     help="A shell command to run in each git: side's worktree.",
 )
-@options.judging_options
-@options.format_option(*options.PAGE_FORMATS)
+@options.judging_options(gates=True)
+@options.format_option(options.PAGE_FORMATS)
 @options.option(
     "Output",
     "-o",
@@ -29,19 +30,31 @@ from embbench.report.records import Settings
     metavar="PATH",
     help="A folder for base.json and head.json, or NAME.json for two files.",
 )
-def command(base: str, head: str, names: tuple[str, ...], **flags: Any) -> int:
+def command(
+    base: str,
+    head: str,
+    workloads: "WorkloadOptions",
+    measuring: MeasureOptions,
+    build: str | None,
+    judging: "JudgeOptions",
+    output_format: str,
+    output: str | None,
+) -> int:
     """Measure two sides in turn, now, on the same inputs, and judge them.
 
-    A side is python:PATH (another environment, which need not have embbench), git:REV (a temporary worktree, first
-    on the workers' import path) or backend:NAME. Exits with 1 if a case is slower, failed or went missing.
+    A side is python:PATH (another environment, which need not have embbench), git:REV (a temporary
+    worktree, first on the workers' import path) or backend:NAME. Exits with 1 if a case is slower,
+    failed or went missing.
     """
-    from embbench.cli.contest import hold_contest
-    from embbench.cli.measuring import make_request
-    from embbench.runner.sides import parse_side
-    from embbench.sources.load import load_workloads
+    from embbench.cli.delivery import conclude, deliver_comparison
+    from embbench.cli.progress import PrintedProgress
+    from embbench.report.writing import DEFAULT_FOLDER, new_path
+    from embbench.runner.ab import SideOptions, ab
 
-    return hold_contest(
-        [parse_side(base), parse_side(head)],
-        make_request(load_workloads(names, flags), flags),
-        flags,
-    )
+    sides = SideOptions(base, head, build)
+    output = output or str(new_path(DEFAULT_FOLDER, "ab", suffix=""))
+    result = ab(sides, workloads, measuring, judging, output, PrintedProgress())
+    if result.comparison is None:
+        return conclude(result.outcome)
+    verdict = deliver_comparison(result.comparison, output_format, strict=judging.strict)
+    return conclude(result.outcome) or verdict

@@ -1,43 +1,39 @@
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from embbench.cli import options
-from embbench.cli.head_start import started_server
-from embbench.errors import blaming
 from embbench.report.records import Settings
+from embbench.runner.options import MeasureOptions
+
+if TYPE_CHECKING:
+    from embbench.sources.load import WorkloadOptions
 
 
 @click.command("explain", cls=options.SectionedCommand)
-@click.argument("source", metavar="[WORKLOAD]", required=False)
-@options.workload_options
+@options.workload_options(several=False)
 @options.measuring_options(Settings())
-@options.format_option(*options.PAGE_FORMATS)
+@options.format_option(options.PAGE_FORMATS)
 @options.output_option
 @options.option(
     "Output",
     "--trace",
-    "trace_file",
+    "profiler_trace",
     type=options.PATH,
     help="Save the profiler's trace, for Perfetto.",
 )
-def command(source: str | None, **flags: Any) -> int:
-    """Run a workload as VBE and padded, profile it, measure the machine's bandwidth, and say what follows."""
-    server = started_server(flags)
-    from embbench.cli.explanation import explain, twin_of
-    from embbench.cli.measuring import make_request, measure_and_report
-    from embbench.report.writing import check_writable
-    from embbench.sources.load import load_one_workload
+def command(
+    workloads: "WorkloadOptions",
+    measuring: MeasureOptions,
+    output_format: str,
+    output: str,
+    profiler_trace: Path | None,
+) -> int:
+    """Run a workload as VBE and padded, profile it, measure the bandwidth, and say what follows."""
+    from embbench.cli.delivery import deliver_report
+    from embbench.cli.progress import PrintedProgress
+    from embbench.runner.explain import explain
 
-    workload = load_one_workload(source, flags)
-    if trace_file := flags["trace_file"]:
-        with blaming("--trace"):
-            check_writable(trace_file)
-    twin = twin_of(workload)
-    return measure_and_report(
-        server,
-        make_request([workload, twin], flags),
-        flags,
-        partial(explain, workload, twin, trace_file),
-    )
+    outcome = explain(workloads, measuring, output, profiler_trace, PrintedProgress(output_format))
+    return deliver_report(outcome, output_format)

@@ -8,9 +8,9 @@ from importlib import import_module
 
 import click
 
-from embbench import __version__
-from embbench.cli.exits import BAD_INPUT, INTERRUPTED
 from embbench.errors import UserError, suggestion
+from embbench.exits import BAD_INPUT, INTERRUPTED
+from embbench.version import VERSION
 
 # Summaries live here so that --help imports no command.
 _COMMANDS = {
@@ -24,7 +24,7 @@ _COMMANDS = {
     "dist": "Run on real ranks with torch.distributed, and find the straggler.",
     "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
     "list": "List the presets and backends.",
-    "doctor": "Check the installation, and give the command that mends it.",
+    "doctor": "Check the installation, and give the command that fixes it.",
 }
 
 
@@ -47,7 +47,7 @@ class _LazyGroup(click.Group):
     cls=_LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.version_option(__version__, prog_name="embbench")
+@click.version_option(VERSION, prog_name="embbench")
 def cli() -> None:
     """Benchmark table-batched embedding kernels under a batch size for every feature and rank."""
 

@@ -1,26 +1,28 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. Each group reaches its command as one typed argument."""
 
-import re
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from embbench.backends.registry import DEFAULT_BACKENDS
-from embbench.errors import UserError, blaming
-from embbench.report.records import PHASES, Settings
-from embbench.workload import values
+from embbench.report.records import Settings
+from embbench.runner.options import SETTING_FLAGS, MeasureOptions, repeated
+from embbench.worker.phases import PHASES
 from embbench.workload.spec import FIELDS, Workload, flag
 
-F = TypeVar("F", bound=Callable[..., Any])
-Flags = dict[str, Any]
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
 FORMATS = ("table", "json", "markdown", "csv")
 PAGE_FORMATS = (*FORMATS, "html")
 REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher")
+PATH = click.Path(path_type=Path)
 
 
-class GroupedOption(click.Option):
+class _SectionedOption(click.Option):
     def __init__(self, *arguments: Any, section: str, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.section = section
@@ -39,160 +41,167 @@ class SectionedCommand(click.Command):
                 formatter.write_dl(records)
 
 
-def option(section: str, *names: str, **keywords: Any) -> Callable[[F], F]:
-    return click.option(*names, cls=GroupedOption, section=section, **keywords)
+def option(section: str, *names: str, **keywords: Any) -> Decorator:
+    return click.option(*names, cls=_SectionedOption, section=section, **keywords)
 
 
-def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    def callback(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
-        with blaming(parameter.opts[-1]):
-            return None if value is None else parse(value)
+def group(argument: str, parse: Callable[..., object], flags: dict[str, Decorator]) -> Decorator:
+    """Adds `flags` to a command, which gets `parse(**their values)` as its `argument`."""
 
-    return callback
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> Any:
+            values = {name: given.pop(name) for name in flags}
+            return command(**given, **{argument: parse(**values)})
 
-
-def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for one in reversed(options):
-            command = one(command)
-        return command
+        decorated: Command = with_options
+        for add_flag in reversed(flags.values()):
+            decorated = add_flag(decorated)
+        return decorated
 
     return decorate
 
 
-def _field_option(name: str) -> Callable[[F], F]:
-    info, default = FIELDS[name], getattr(Workload, name)
-    if isinstance(default, bool):
-        names = f"{flag(name)}/--no-{flag(name)[2:]}"
-        return option(info.group.title(), names, default=None, help=info.help)
+def workload_options(*, several: bool) -> Decorator:
+    """The WORKLOAD argument and the flags that override it, as `workloads`."""
+    if several:
+        sources = click.argument("sources", metavar="[WORKLOAD]...", nargs=-1)
+    else:
+        sources = click.argument("sources", metavar="[WORKLOAD]", required=False)
+    flags = {name: _field_option(name) for name, info in FIELDS.items() if info.group != "file"}
+    sweep = option(
+        "Shape",
+        "--sweep",
+        multiple=True,
+        metavar="FIELD=A,B",
+        help="Run each value of any workload field, such as dim=32,64. Repeatable, for every "
+        "combination.",
+    )
+    return group("workloads", _parse_workloads, {"sources": sources, **flags, "sweep": sweep})
+
+
+def _field_option(name: str) -> Decorator:
+    info = FIELDS[name]
+    if isinstance(getattr(Workload, name), bool):
+        on_and_off = f"{flag(name)}/--no-{flag(name)[2:]}"
+        return option(info.group.title(), on_and_off, default=None, help=info.help)
     return option(info.group.title(), flag(name), metavar=info.metavar, help=info.help)
 
 
-def workload_options(command: F) -> F:
-    fields: list[Callable[[F], F]] = [
-        _field_option(name) for name in FIELDS if FIELDS[name].group != "file"
-    ]
-    text = "Run each value of any workload field, such as dim=32,64. Repeatable, for every combination."
-    return _all_of(
-        *fields, option("Shape", "--sweep", "sweeps", multiple=True, metavar="FIELD=A,B", help=text)
-    )(command)
+def _parse_workloads(
+    sources: tuple[str, ...] | str | None, sweep: tuple[str, ...], **fields: object
+) -> object:
+    from embbench.sources.load import WorkloadOptions  # imports numpy, which --help does not need
 
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise UserError(f"{text!r} is none of auto, cpu, cuda and cuda:N")
-    return text
-
-
-def _setting(
-    name: str, field: str, parse: Callable[[Any], Any], metavar: str, help: str, default: Any
-) -> Any:
-    keywords = {"metavar": metavar, "help": help, "show_default": True, "type": str}
-    return option("Measuring", name, field, default=default, callback=parsed_by(parse), **keywords)
+    overrides = {name: value for name, value in fields.items() if value is not None}
+    return WorkloadOptions(tuple(repeated(sources)), overrides, sweep)
 
 
 def measuring_options(
     defaults: Settings, processes_help: str = "Fresh processes for each case."
-) -> Callable[[F], F]:
-    backend_help = (
-        f"A backend's name, or module:Class. Repeatable.  [default: {', '.join(DEFAULT_BACKENDS)}]"
-    )
-    cache_help = (
-        "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU."
-    )
-    rows = [
-        ("--device", "device", _device, "auto|cpu|cuda[:N]", "Where to run."),
-        ("--threads", "threads", values.whole(1, 4096), "N", "CPU threads in a worker."),
-        ("--processes", "processes", values.whole(1, 10_000), "N", processes_help),
-        (
-            "--time",
-            "time_s",
-            values.number(0, 86_400),
-            "SECONDS",
-            "Sampling time for each case and process.",
+) -> Decorator:
+    """As `measuring`."""
+
+    def setting(name: str, metavar: str, text: str) -> Decorator:
+        default = getattr(defaults, SETTING_FLAGS[name][0])
+        shown = f"{default:g}" if isinstance(default, float) else default
+        return option("Measuring", f"--{name}", metavar=metavar, help=f"{text}  [default: {shown}]")
+
+    flags = {
+        "backend": option(
+            "Measuring",
+            "--backend",
+            multiple=True,
+            metavar="NAME",
+            help="A backend's name, or module:Class. Repeatable.  "
+            f"[default: {', '.join(DEFAULT_BACKENDS)}]",
         ),
-        ("--cache", "cache", values.choice("auto", "cold", "warm"), "auto|cold|warm", cache_help),
-        (
-            "--timeout",
-            "timeout_s",
-            values.number(0.001, 10**6),
-            "SECONDS",
-            "Limit for each case and process.",
-        ),
-    ]
-    return _all_of(
-        option(
-            "Measuring", "--backend", "backends", multiple=True, metavar="NAME", help=backend_help
-        ),
-        option(
+        "phase": option(
             "Measuring",
             "--phase",
-            "phases",
             multiple=True,
-            type=click.Choice(PHASES),
-            help="[default: both]",
+            type=click.Choice(list(PHASES)),
+            help="What is timed. Repeatable.  [default: all]",
         ),
-        *(_setting(*row, default=getattr(defaults, row[1])) for row in rows),
-        option(
+        "device": setting("device", "auto|cpu|cuda[:N]", "Where to run."),
+        "threads": setting("threads", "N", "CPU threads in a worker."),
+        "processes": setting("processes", "N", processes_help),
+        "time": setting("time", "SECONDS", "Sampling time for each case and process."),
+        "cache": setting(
+            "cache",
+            "auto|cold|warm",
+            "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU.",
+        ),
+        "timeout": setting("timeout", "SECONDS", "Limit for each case and process."),
+        "verbose": option(
             "Output",
             "--verbose",
             is_flag=True,
             help="Pass on what workers and their libraries print.",
         ),
-    )
+    }
+    return group("measuring", functools.partial(MeasureOptions.parse, defaults), flags)
 
 
-def format_option(*formats: str) -> Callable[[F], F]:
-    choices = click.Choice(formats or FORMATS)
+def judging_options(*, gates: bool) -> Decorator:
+    """As `judging`. A command that `gates` has an exit code for its verdicts."""
+    flags = {
+        "tolerance": option(
+            "Judging",
+            "--tolerance",
+            multiple=True,
+            metavar="[PATTERN=]PERCENT",
+            help="The change that counts, in percent. PATTERN=PERCENT sets it for matching case "
+            "ids. Repeatable.  [default: 5]",
+        )
+    }
+    if gates:
+        flags["strict"] = option(
+            "Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."
+        )
+        flags["allow_different"] = option(
+            "Judging",
+            "--allow-different",
+            is_flag=True,
+            help="Judge even if hardware, threads, cache mode or inputs differ.",
+        )
+    return group("judging", _parse_judging, flags)
+
+
+def _parse_judging(**flags: Any) -> object:
+    from embbench.analysis.verdicts import JudgeOptions  # imports numpy
+
+    return JudgeOptions.parse(**flags)
+
+
+def format_option(formats: Sequence[str] = FORMATS) -> Decorator:
     return option(
         "Output",
         "--format",
         "output_format",
-        type=choices,
+        type=click.Choice(formats),
         default="table",
-        help="What goes to stdout.",
+        help="What goes to stdout.  [default: table]",
     )
 
 
-def output_option(command: F) -> F:
-    text = "The file or folder to save the report in.  [default: a new file under results/]"
-    return option("Output", "-o", "--output", metavar="FILE", help=text)(command)
+output_option = option(
+    "Output",
+    "-o",
+    "--output",
+    metavar="FILE",
+    default="results/",
+    help="The file or folder to save the report in.  [default: a new file under results/]",
+)
 
 
-def plan_option(default: str | None) -> Callable[[F], F]:
-    text = "Which rank owns each table: balanced by counted bytes, round-robin, or as a file says."
+def plan_option(default: str | None) -> Decorator:
     return option(
         "Ranks",
         "--plan",
         default=default,
         show_default=True,
         metavar="balanced|round-robin|FILE",
-        help=text,
+        help="Which rank owns each table: balanced by counted bytes, round-robin, or as a file "
+        "says.",
     )
-
-
-def tolerance_option(command: F) -> F:
-    text = "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids. Repeatable.  [default: 5]"
-    return option(
-        "Judging",
-        "--tolerance",
-        "tolerances",
-        multiple=True,
-        metavar="[PATTERN=]PERCENT",
-        help=text,
-    )(command)
-
-
-def judging_options(command: F) -> F:
-    different = "Judge even if hardware, threads, cache mode or inputs differ."
-    decorate: Callable[[F], F] = _all_of(
-        tolerance_option,
-        option(
-            "Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."
-        ),
-        option("Judging", "--allow-different", is_flag=True, help=different),
-    )
-    return decorate(command)
-
-
-PATH = click.Path(path_type=Path)

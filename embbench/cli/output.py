@@ -16,7 +16,6 @@ from embbench.render.report_view import report_view
 from embbench.render.spreadsheet import Row, report_rows, to_csv
 from embbench.report.records import Report
 from embbench.report.writing import to_json
-from embbench.workload.spec import Workload
 
 
 @dataclass(frozen=True)
@@ -71,11 +70,6 @@ def say(message: str, tone: Tone = "plain") -> None:
         with console.capture() as captured:
             terminal.print_text(console, Text(message, tone))
         sys.stderr.write(captured.get())
-
-
-def say_notes(workloads: Sequence[Workload]) -> None:
-    for note in dict.fromkeys(note for workload in workloads for note in workload.notes):
-        say(note, "warning")
 
 
 @contextmanager

@@ -7,8 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -17,12 +16,14 @@ from types import TracebackType
 from typing import Any, Self
 
 from embbench.errors import UserError
-from embbench.launch.workers import Worker
+from embbench.launch.client import Client, Interpreter, Worker
+from embbench.launch.workers import WorkerProcess
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
-# Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the process did before,
-# and the page faults can triple a CPU time. MALLOC_MMAP_THRESHOLD_ would cover only blocks up to 32 MB.
+# Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the
+# process did before, and the page faults can triple a CPU time. MALLOC_MMAP_THRESHOLD_ would cover
+# only blocks up to 32 MB.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
@@ -35,30 +36,32 @@ def worker_environment(threads: int) -> dict[str, str]:
     return _KEEP_FREED_MEMORY | dict(os.environ) | pools
 
 
-@dataclass(frozen=True)
-class Interpreter:
-    """The Python that workers run under."""
+def _import_variables(interpreter: Interpreter) -> dict[str, str]:
+    if interpreter.checkout:
+        paths = filter(None, [*map(str, interpreter.import_path), os.environ.get("PYTHONPATH")])
+        return {
+            "EMBBENCH_CHECKOUT": str(interpreter.checkout),
+            "PYTHONPATH": os.pathsep.join(paths),
+        }
+    if interpreter.python == sys.executable:  # workers find the backends that a script finds
+        return {"EMBBENCH_CALLER_PATH": os.pathsep.join(map(str, sys.path))}
+    return {}
 
-    python: str = sys.executable
-    checkout: Path | None = None  # a worktree
-    import_path: tuple[Path, ...] = ()  # searched before all else
+
+def start_client(
+    threads: int, *, verbose: bool = False, interpreter: Interpreter | None = None
+) -> AbstractContextManager[Client]:
+    """Returns at once, so that the caller can go on while the server imports torch."""
+    return ForkServer(threads, verbose, interpreter or Interpreter())
 
 
-class Server:
-    """A fork server. What it and its workers print goes to a log, or with `verbose` to stderr."""
+class ForkServer(Client):
+    """What it and its workers print goes to a log, or with `verbose` to stderr."""
 
-    def __init__(
-        self, threads: int, *, verbose: bool = False, interpreter: Interpreter | None = None
-    ) -> None:
-        self.interpreter = interpreter = interpreter or Interpreter()
+    def __init__(self, threads: int, verbose: bool, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
         self._command = [interpreter.python, "-P", str(_BOOTSTRAP)]
-        self._environment = worker_environment(threads)
-        if interpreter.checkout:
-            paths = filter(None, [*map(str, interpreter.import_path), os.environ.get("PYTHONPATH")])
-            self._environment |= {
-                "EMBBENCH_CHECKOUT": str(interpreter.checkout),
-                "PYTHONPATH": os.pathsep.join(paths),
-            }
+        self._environment = worker_environment(threads) | _import_variables(interpreter)
         self._log = None if verbose else _scratch_file()
         self._preparations: dict[tuple[str, str], None] = {}
         self._start()
@@ -90,8 +93,13 @@ class Server:
         self._connection.close()
         self._process.wait()
 
-    def prepare(self, name: str, argument: str) -> None:
-        """Have the server "preload" a module or "hold" a trace for all later workers, without waiting for it."""
+    def preload(self, module: str) -> None:
+        self._prepare("preload", module)
+
+    def hold_trace(self, path: str) -> None:
+        self._prepare("hold", path)
+
+    def _prepare(self, name: str, argument: str) -> None:
         self._preparations[name, argument] = None
         with suppress(OSError):
             self._connection.send((name, (argument,)))
@@ -100,23 +108,18 @@ class Server:
         self._stop()
         self._start()
         for preparation in list(self._preparations):
-            self.prepare(*preparation)
+            self._prepare(*preparation)
 
     @contextmanager
     def worker(self, timeout_s: float) -> Iterator[Worker]:
         ours, theirs = Pipe()
         with ours:
             with theirs:
-                worker = Worker(self, ours, self._fork(theirs), timeout_s)
+                worker = WorkerProcess(self, ours, self._fork(theirs), timeout_s)
             try:
                 yield worker
             finally:
                 worker.end()
-
-    def call(self, timeout_s: float, name: str, *arguments: Any) -> Any:
-        """One call in a worker of its own."""
-        with self.worker(timeout_s) as worker:
-            return worker.call(name, *arguments)
 
     def _fork(self, channel: Connection) -> int:
         for _ in range(2):
@@ -125,7 +128,8 @@ class Server:
                 return pid
             except (EOFError, OSError):
                 last_words = self.last_words(0)
-                self._preparations = {}  # if an import crashed, let it cost only the workers that need it
+                # If an import crashed, let it cost only the workers that need it.
+                self._preparations = {}
                 self.restart()
         raise UserError(
             f"{self._command[0]} cannot start a worker: {last_words or 'it ended without a word'}"

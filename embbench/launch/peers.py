@@ -34,22 +34,23 @@ class Peers:
         return f"{self._prefix}/{self._round}/{name}"
 
     def gather(self, value: Any, timeout_s: float) -> list[Any]:
-        keys, deadline = (
-            [self.key(rank) for rank in range(self.world_size)],
-            time.monotonic() + timeout_s,
-        )
+        """Every rank's value, once all have given theirs."""
+        keys = [self.key(rank) for rank in range(self.world_size)]
+        deadline = time.monotonic() + timeout_s
         self._round += 1
         try:
             self._store.set(keys[self.rank], json.dumps(value))
             while not self._store.check(keys):
-                if time.monotonic() > deadline and (
-                    silent := [n for n, k in enumerate(keys) if not self._store.check([k])]
-                ):
-                    raise PeersLostError(f"{named(silent)} stopped answering")
+                if time.monotonic() > deadline:
+                    self._check_all_answered(keys)
                 time.sleep(_POLL_S)
             return [json.loads(self._store.get(key)) for key in keys]
         except RuntimeError:
             raise PeersLostError("the node of rank 0 stopped answering") from None
+
+    def _check_all_answered(self, keys: list[str]) -> None:
+        if silent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
+            raise PeersLostError(f"{named(silent)} stopped answering")
 
     def raise_alarm(self) -> None:
         self._store.set(self.key("alarm"), "")

@@ -1,98 +1,141 @@
-"""A running worker: calls against a deadline, and the cause when it dies."""
+"""A running worker process: calls against a deadline, and the cause when it dies."""
 
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import Any, Concatenate, Protocol
+
+import psutil
 
 from embbench.errors import UserError
+from embbench.launch.client import (
+    P,
+    Reply,
+    T,
+    Worker,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+)
 from embbench.system import host
-from embbench.worker.messages import Failure
+from embbench.worker.messages import Failure, Service
 
-if TYPE_CHECKING:
-    from embbench.launch.fork_server import Server
-
-
-class WorkerError(Exception):
-    """A worker raised, died or hung."""
+_LIFE_CHECK_S = 0.2
 
 
-class WorkerDiedError(WorkerError):
-    pass
+class Parent(Protocol):
+    """The process that a worker was forked from."""
+
+    def reap(self, pid: int) -> int | None: ...
+
+    def log_size(self) -> int: ...
+
+    def last_words(self, since: int) -> str: ...
 
 
-class WorkerTimeoutError(WorkerError):
-    pass
-
-
-class Worker:
-    def __init__(
-        self, server: "Server", connection: Connection, pid: int, timeout_s: float
-    ) -> None:
-        self._server = server
+class WorkerProcess(Worker):
+    def __init__(self, parent: Parent, connection: Connection, pid: int, timeout_s: float) -> None:
+        self._parent = parent
         self._connection = connection
-        self._pid: int | None = pid
+        self._pid = pid
+        self._has_ended = False
         self._timeout_s = timeout_s
-        self._unanswered = 0
-        self._answer: Any = None
+        self._sent = 0
+        self.answers: list[Any] = []
         self._oom_kills = host.oom_kills()
         self.restart_timeout()
 
-    def pin(self, cores: set[int]) -> None:
-        if self._pid is not None:
-            with suppress(OSError):
-                os.sched_setaffinity(self._pid, cores)
+    def send(
+        self, method: Callable[Concatenate[Service, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[T]:
+        if self._sent == len(self.answers):
+            self._log_start = self._parent.log_size()
+        with suppress(OSError):  # waiting for the reply tells how the worker died
+            self._connection.send((method.__name__, args, kwargs))
+        self._sent += 1
+        return _Reply(self, self._sent - 1)
+
+    def has_answered(self, call: int, wait_s: float) -> bool:
+        try:
+            while call >= len(self.answers):
+                if not self._connection.poll(min(wait_s, self.seconds_left())):
+                    self._check_alive_and_in_time()
+                    return False
+                self._take(self._connection.recv())
+        except (EOFError, OSError):
+            raise WorkerDiedError(self._cause_of_death()) from None
+        return True
+
+    def _take(self, answer: object) -> None:
+        if isinstance(answer, Failure):
+            raise (
+                UserError(answer.reason) if answer.is_users_mistake else WorkerError(answer.reason)
+            )
+        self.answers.append(answer)
+
+    def _check_alive_and_in_time(self) -> None:
+        # A child of the worker keeps the connection open after the worker's death.
+        if not _is_running(self._pid) and not self._connection.poll():
+            raise EOFError
+        if not self.seconds_left():
+            raise WorkerTimeoutError(
+                f"timed out: the worker gave no result within --timeout {self._timeout_s:g} s"
+            )
 
     def restart_timeout(self) -> None:
         self._deadline = time.monotonic() + self._timeout_s
 
-    def call(self, name: str, *arguments: Any) -> Any:
-        self.send(name, *arguments)
-        return self.receive()
-
-    def send(self, name: str, *arguments: Any) -> None:
-        if not self._unanswered:
-            self._log_start = self._server.log_size()
-        self._unanswered += 1
-        with suppress(OSError):  # receive() tells how it died
-            self._connection.send((name, arguments))
-
-    def receive(self) -> Any:
-        """The answer to the last call sent, once those before it have succeeded."""
-        while not self.is_answered(self._timeout_s):
-            pass
-        return self._answer
-
-    def is_answered(self, wait_s: float) -> bool:
-        try:
-            while self._unanswered and self._connection.poll(min(wait_s, self.seconds_left())):
-                self._answer = self._connection.recv()
-                self._unanswered -= 1
-                if isinstance(self._answer, Failure):
-                    raise (UserError if self._answer.is_users_mistake else WorkerError)(
-                        self._answer.reason
-                    )
-        except (EOFError, OSError):
-            raise WorkerDiedError(self._cause_of_death()) from None
-        if self._unanswered and not self.seconds_left():
-            raise WorkerTimeoutError(
-                f"timed out: the worker gave no result within --timeout {self._timeout_s:g} s"
-            )
-        return not self._unanswered
-
     def seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
+    @contextmanager
+    def pinned(self, core: int) -> Iterator[None]:
+        self._set_cores({core})
+        try:
+            yield
+        finally:
+            self._set_cores(os.sched_getaffinity(0))
+
+    def _set_cores(self, cores: set[int]) -> None:
+        if not self._has_ended:
+            with suppress(OSError):
+                os.sched_setaffinity(self._pid, cores)
+
     def end(self) -> int | None:
-        pid, self._pid = self._pid, None
-        return None if pid is None else self._server.reap(pid)
+        if self._has_ended:
+            return None
+        self._has_ended = True
+        return self._parent.reap(self._pid)
 
     def _cause_of_death(self) -> str:
         cause = describe_exit(self.end(), out_of_memory=host.oom_kills() > self._oom_kills)
-        last_words = self._server.last_words(self._log_start)
-        return f"the worker {cause}" + (f": {last_words}" if last_words else "")
+        last_words = self._parent.last_words(self._log_start)
+        return f"the worker {cause}: {last_words}" if last_words else f"the worker {cause}"
+
+
+@dataclass(frozen=True)
+class _Reply:
+    worker: WorkerProcess
+    call: int
+
+    def is_ready(self, wait_s: float) -> bool:
+        return self.worker.has_answered(self.call, wait_s)
+
+    def result(self) -> Any:
+        while not self.is_ready(_LIFE_CHECK_S):
+            pass
+        return self.worker.answers[self.call]
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def describe_exit(code: int | None, *, out_of_memory: bool) -> str:

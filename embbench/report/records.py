@@ -6,8 +6,6 @@ from typing import Any, Literal
 from embbench.report.explanation import Explanation, Limits
 from embbench.workload.summary import Params, Sharding, Traffic
 
-PHASES = ("forward", "backward")
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -171,3 +169,4 @@ class Report:
     limits: Limits | None = None
     explanation: Explanation | None = None
     sharding: Sharding | None = None
+    method: int = 1  # see embbench.version

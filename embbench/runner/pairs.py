@@ -1,173 +1,167 @@
-"""Measures two sides in pairs of fresh processes that take short turns, so that the machine's moods hit both."""
+"""Measures two sides in pairs of fresh processes that take short turns, so both see one machine."""
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from embbench.errors import UserError
-from embbench.launch.fork_server import Server
-from embbench.launch.workers import Worker, WorkerError
-from embbench.report.records import Case
+from embbench.analysis.comparison import StoppingRule
+from embbench.launch.client import Client, Worker
+from embbench.runner import benches
 from embbench.runner.results import Results
-from embbench.runner.rounds import Progress
-from embbench.worker.messages import Job
+from embbench.runner.rounds import Advance
+from embbench.worker.messages import Job, Service
+from embbench.worker.phases import PhaseGroup
 
 _TURN_S = 0.004
-_FEWEST_PAIRS = 10
-# All forks of one server share its memory layout, and with it a small bias. New servers turn that into noise.
+# All forks of one server share its memory layout, and with it a small bias. New servers turn that
+# into noise.
 _PAIRS_PER_SERVER = 6
-
-IsDecided = Callable[[Case, Case], bool]
 
 
 @dataclass(frozen=True)
-class Contestant:
-    server: Server
+class OpenSide:
+    client: Client
     results: Results
 
 
 @dataclass(frozen=True)
-class _Entry:
-    side: Contestant
+class _SideJob:
+    side: OpenSide
     job: Job
+
+    def open_among(self, phases: Sequence[str]) -> PhaseGroup:
+        return tuple(name for name in self.side.results.open_phases(self.job) if name in phases)
+
+
+@dataclass
+class _Match:
+    """The same job on both sides."""
+
+    base: _SideJob
+    head: _SideJob
+    decided: set[str] = field(default_factory=set)
+
+    def undecided(self) -> tuple[str, ...]:
+        """A phase that only one side has is still measured, so that it shows as missing or new."""
+        phases = [phase for phase in self.base.job.phases if phase not in self.decided]
+        is_open = {*self.base.open_among(phases), *self.head.open_among(phases)}
+        return tuple(phase for phase in phases if phase in is_open)
+
+    def analyse(self, rule: StoppingRule) -> None:
+        for phase in self.undecided():
+            base, head = (one.side.results.case(one.job, phase) for one in (self.base, self.head))
+            if rule.is_decided(base, head):
+                self.decided.add(phase)
+
+
+@dataclass(frozen=True)
+class _Player:
+    """One side's worker, while it measures some phases."""
+
+    side_job: _SideJob
+    worker: Worker
+    phases: PhaseGroup
+
+    @contextmanager
+    def failing(self) -> Iterator[None]:
+        try:
+            yield
+        except benches.CASE_FAILURES as error:
+            self.side_job.side.results.fail(self.side_job.job, self.phases, str(error))
+            raise _SideFailedError from None
 
 
 class _SideFailedError(Exception):
     pass
 
 
-def looks_after(most_pairs: int) -> list[int]:
-    """When a verdict may be looked at. Fixed beforehand, since looking until one appears raises false alarms."""
-    return [pairs for pairs in (most_pairs // 4, most_pairs // 2) if pairs >= _FEWEST_PAIRS] + [
-        most_pairs
-    ]
-
-
-def run_pairs(
-    base: Contestant, head: Contestant, is_decided: IsDecided, progress: Progress
-) -> None:
-    most = base.results.plan.blank.settings.processes
-    matches = list(_matches(base, head))
-    decided: set[tuple[int, str]] = set()
-    for pair in range(most):
-        work = [
-            (number, _open_phases(match, number, decided)) for number, match in enumerate(matches)
-        ]
-        if not (work := [(number, phases) for number, phases in work if phases]):
+def run_pairs(base: OpenSide, head: OpenSide, rule: StoppingRule, advance: Advance) -> None:
+    # The sides were asked for as many workloads and backends, in the same order.
+    jobs = zip(base.results.schedule.jobs, head.results.schedule.jobs, strict=True)
+    matches = [_Match(_SideJob(base, before), _SideJob(head, after)) for before, after in jobs]
+    is_on_cpu = base.results.schedule.device.gpu is None
+    for pair in range(rule.most_pairs):
+        if not (matches := [match for match in matches if match.undecided()]):
             break
-        if pair and pair % _PAIRS_PER_SERVER == 0 and base.results.plan.device.gpu is None:
-            for side in (base, head):
-                side.server.restart()
-        for number, phases in work:
-            progress(
-                f"pair {pair + 1} of at most {most}: {matches[number][1].job.workload.name}",
-                pair / most,
-            )
-            remaining = phases
-            while remaining:
-                remaining = _run_pair(matches[number][:: -1 if pair % 2 else 1], remaining, pair)
-            if pair + 1 in looks_after(most):
-                decided |= {
-                    (number, phase)
-                    for phase in phases
-                    if _is_decided(matches[number], phase, is_decided)
-                }
+        if is_on_cpu and pair and pair % _PAIRS_PER_SERVER == 0:
+            base.client.restart()
+            head.client.restart()
+        for match in matches:
+            stage = f"pair {pair + 1} of at most {rule.most_pairs}"
+            advance(stage, match.head.job.workload.name, pair / rule.most_pairs)
+            _run_pair(match, pair)
+            if rule.is_due(pair + 1):
+                match.analyse(rule)
     base.results.complete = head.results.complete = True
 
 
-def _matches(base: Contestant, head: Contestant) -> Iterator[list[_Entry]]:
-    """The sides were asked for the same workloads and as many backends, in the same order."""
-    for before, after in zip(base.results.plan.jobs, head.results.plan.jobs, strict=True):
-        yield [_Entry(base, before), _Entry(head, after)]
+def _run_pair(match: _Match, pair: int) -> None:
+    in_order = [match.head, match.base] if pair % 2 else [match.base, match.head]
+    groups = replace(match.base.job, phases=match.undecided()).phase_groups()
+    while groups:
+        try:
+            _measure_groups(in_order, groups, pair)
+        except _SideFailedError:
+            continue  # fresh workers take what is left
 
 
-def _open_phases(
-    match: Sequence[_Entry], number: int, decided: set[tuple[int, str]]
-) -> tuple[str, ...]:
-    base, head = (entry.side.results.open_phases(entry.job) for entry in match)
-    return tuple(
-        phase
-        for phase in match[0].job.phases
-        if phase in (*base, *head) and (number, phase) not in decided
-    )
-
-
-def _is_decided(match: Sequence[_Entry], phase: str, is_decided: IsDecided) -> bool:
-    base, head = (entry.side.results.case(entry.job, phase) for entry in match)
-    return (
-        base is None
-        or head is None
-        or base.status != "ok"
-        or head.status != "ok"
-        or is_decided(base, head)
-    )
-
-
-def _run_pair(match: Sequence[_Entry], phases: tuple[str, ...], pair: int) -> tuple[str, ...]:
-    """Returns the phases that are left for another pair, because a side failed in one before them."""
+def _measure_groups(side_jobs: Sequence[_SideJob], groups: list[PhaseGroup], pair: int) -> None:
+    """Takes each group off the list once it is measured."""
     with ExitStack() as stack:
         workers: dict[int, Worker] = {}
-        for position, phase in enumerate(phases):
-            # A phase that only one side has is still measured, so that it shows as missing or new.
-            able = {
-                n: one
-                for n, one in enumerate(match)
-                if phase in one.side.results.open_phases(one.job)
-            }
-            try:
-                for number in able.keys() - workers.keys():
-                    entry = able[number]
-                    workers[number] = stack.enter_context(
-                        entry.side.server.worker(entry.job.settings.timeout_s)
-                    )
-                    workers[number].send("open", replace(entry.job, phases=phases[position:]))
-                _measure_phase([(able[number], workers[number]) for number in able], phase, pair)
-            except _SideFailedError:
-                survives = any(
-                    phase in entry.side.results.open_phases(entry.job) for entry in match
-                )
-                return phases[position + (not survives) :]
-    return ()
+        while groups:
+            players = []
+            for number, one in enumerate(side_jobs):
+                if phases := one.open_among(groups[0]):
+                    if number not in workers:
+                        opened = benches.opened(one.side.client, one.job)
+                        workers[number] = stack.enter_context(opened)
+                    players.append(_Player(one, workers[number], phases))
+            if players:
+                _measure(players, pair)
+            groups.pop(0)
 
 
-def _measure_phase(players: Sequence[tuple[_Entry, Worker]], phase: str, pair: int) -> None:
-    for _, worker in players:  # set-up is not timed, so the sides may do it at once
-        worker.restart_timeout()
-        worker.send("verify", phase, pair)
-    for entry, worker in players:
-        with _failing(entry, phase):
-            worker.receive()
-    job = players[0][0].job
-    seconds_per_call = 0.0
-    for entry, worker in players:
-        if job.settings.threads == 1 and hasattr(os, "sched_getaffinity"):
-            worker.pin(
-                {max(os.sched_getaffinity(0))}
-            )  # cores differ in how busy their neighbours are
-        with _failing(entry, phase):
-            seconds_per_call += worker.call("warm_up") / len(players)
-    samples = math.ceil(_TURN_S / seconds_per_call)
-    turns = 2 * max(2, round(job.settings.time_s / (samples * seconds_per_call) / 2))
-    for turn in range(turns):
-        for entry, worker in players[:: -1 if turn % 2 else 1]:
-            with _failing(entry, phase):
-                worker.call("take_turn", samples, turn == turns - 1)
+def _measure(players: Sequence[_Player], pair: int) -> None:
+    # Set-up and checks are not timed, so the sides do them at once.
+    verified = [benches.verify(player.worker, player.phases, pair) for player in players]
+    for player, reply in zip(players, verified, strict=True):
+        with player.failing():
+            reply.result()
+    with _on_one_core(players):
+        _take_turns(players)
+    finished = [player.worker.send(Service.finish) for player in players]
     measured = []
-    for entry, worker in players:
-        with _failing(entry, phase):
-            measured.append(worker.call("measurement"))
-    for (entry, _), measurement in zip(
-        players, measured, strict=True
-    ):  # both or neither, to keep them paired
-        entry.side.results.add(entry.job.case_id(phase), measurement)
+    for player, finish in zip(players, finished, strict=True):
+        with player.failing():
+            measured.append(finish.result())
+    # Both or neither, to keep them paired.
+    for player, measurements in zip(players, measured, strict=True):
+        player.side_job.side.results.add(player.side_job.job, measurements)
 
 
 @contextmanager
-def _failing(entry: _Entry, phase: str) -> Iterator[None]:
-    try:
+def _on_one_core(players: Sequence[_Player]) -> Iterator[None]:
+    """Cores differ in how busy their neighbours are. GPU jobs are left free, lest two share one."""
+    settings = players[0].side_job.job.settings
+    with ExitStack() as stack:
+        if settings.device == "cpu" and settings.threads == 1 and hasattr(os, "sched_getaffinity"):
+            for player in players:
+                stack.enter_context(player.worker.pinned(max(os.sched_getaffinity(0))))
         yield
-    except (WorkerError, UserError) as error:
-        entry.side.results.fail(entry.job.case_id(phase), str(error))
-        raise _SideFailedError from None
+
+
+def _take_turns(players: Sequence[_Player]) -> None:
+    iteration_s = 0.0
+    for player in players:
+        with player.failing():
+            iteration_s += player.worker.call(Service.warm_up) / len(players)
+    samples = math.ceil(_TURN_S / iteration_s)
+    time_s = players[0].side_job.job.settings.time_s
+    turns = 2 * max(2, round(time_s / (samples * iteration_s) / 2))  # each side leads equally often
+    for turn in range(turns):
+        for player in reversed(players) if turn % 2 else players:
+            with player.failing():
+                player.worker.call(Service.take_turn, samples, probe=turn == turns - 1)

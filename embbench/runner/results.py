@@ -1,79 +1,84 @@
 """Collects what workers return into a report."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
+from embbench.analysis.summary import summarise
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
-from embbench.runner.planning import Plan
+from embbench.runner.planning import Schedule
 from embbench.system.privacy import scrub
-from embbench.worker.messages import Job, Measurement
+from embbench.worker.messages import Job, Measurement, Measurements
+
+_MOST_REASONS = 5
 
 
 class Results:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
         self.complete = False
         self._measurements: dict[str, list[Measurement]] = defaultdict(list)
         self._failures: dict[str, str] = {}
 
     def check_something_can_run(self) -> None:
-        if not any(self.open_phases(job) for job in self.plan.jobs):
-            reasons = {reason: case for case, reason in reversed(self.plan.declined.items())}
-            told = [
-                f"{case}: {reason}" for reason, case in reversed(reasons.items())
-            ] or self.plan.blank.warnings
-            raise UserError("nothing can run. " + "; ".join(told[:5]))
+        if self.open_case_ids():
+            return
+        first_case_with: dict[str, str] = {}
+        for case_id, reason in self.schedule.declined.items():
+            first_case_with.setdefault(reason, case_id)
+        reasons = [f"{case_id}: {reason}" for reason, case_id in first_case_with.items()]
+        reasons = reasons or self.schedule.blank.warnings
+        raise UserError("nothing can run. " + "; ".join(reasons[:_MOST_REASONS]))
 
     def open_phases(self, job: Job) -> tuple[str, ...]:
         """Those that were neither declined nor have failed."""
-        closed = (self.plan.declined, self._failures)
         return tuple(
             phase
             for phase in job.phases
-            if not any(job.case_id(phase) in cases for cases in closed)
+            if job.case_id(phase) not in self.schedule.declined
+            and job.case_id(phase) not in self._failures
         )
 
-    def add(self, case_id: str, measurement: Measurement) -> None:
-        self._measurements[case_id].append(measurement)
+    def open_case_ids(self) -> list[str]:
+        jobs = self.schedule.jobs
+        return [job.case_id(phase) for job in jobs for phase in self.open_phases(job)]
 
-    def fail(self, case_id: str, reason: str) -> None:
-        self._failures[case_id] = reason
+    def add(self, job: Job, measurements: Measurements) -> None:
+        for phase, measurement in measurements.items():
+            self._measurements[job.case_id(phase)].append(measurement)
+
+    def fail(self, job: Job, phases: Iterable[str], reason: str) -> None:
+        for phase in phases:
+            self._failures[job.case_id(phase)] = reason
 
     def report(self) -> Report:
-        """Every case that has a result so far, with its raw samples."""
-        cases = (self.case(job, phase) for job in self.plan.jobs for phase in job.phases)
-        return replace(
-            self.plan.blank, complete=self.complete, cases=[case for case in cases if case]
-        )
+        """Every case that has a result so far."""
+        cases = [self.case(job, phase) for job in self.schedule.jobs for phase in job.phases]
+        found = [case for case in cases if case]
+        return summarise(replace(self.schedule.blank, complete=self.complete, cases=found))
 
     def case(self, job: Job, phase: str) -> Case | None:
         case_id = job.case_id(phase)
-        names = (case_id, job.workload.name, job.backend, phase)
-        if case_id in self.plan.declined:
-            return Case(*names, "unsupported", scrub(self.plan.declined[case_id]))
+        case = Case(case_id, job.workload.name, job.backend, phase, "ok")
+        if case_id in self.schedule.declined:
+            reason = self.schedule.declined[case_id]
+            return replace(case, status="unsupported", reason=scrub(reason))
         if case_id in self._failures:
-            return Case(*names, "failed", scrub(self._failures[case_id]))
+            return replace(case, status="failed", reason=scrub(self._failures[case_id]))
         if not (processes := self._measurements.get(case_id)):
             return None
-        description = self.plan.descriptions[job.workload.name]
-        peaks = [
-            process.peak_memory_bytes
-            for process in processes
-            if process.peak_memory_bytes is not None
-        ]
-        return Case(
-            *names,
-            "ok",
-            simulated=job.backend in self.plan.simulated_backends,
+        description = self.schedule.descriptions[job.workload.name]
+        peaks = [one.peak_memory_bytes for one in processes if one.peak_memory_bytes is not None]
+        probes = processes[0].probes_us
+        return replace(
+            case,
+            simulated=self.schedule.surveys[job.backend].simulated,
             lookups=description.lookups,
             bytes=description.traffic[phase],
             peak_memory_bytes=max(peaks, default=None),
-            probes_us={
-                name: [process.probes_us[name] for process in processes]
-                for name in processes[0].probes_us
-            },
-            samples_us=[process.samples_us for process in processes],
-            ranks=[process.ranks for process in processes if process.ranks],
-            gpu_activity=[process.gpu_activity for process in processes if process.gpu_activity],
+            probes_us={name: [one.probes_us[name] for one in processes] for name in probes},
+            samples_us=[one.samples_us for one in processes],
+            ranks=[one.ranks for one in processes if one.ranks],
+            gpu_activity=[one.gpu_activity for one in processes if one.gpu_activity],
         )

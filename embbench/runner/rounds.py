@@ -1,55 +1,59 @@
-"""Measures in rounds, one fresh process for each job in each, so that a slow minute is spread over all cases."""
+"""Measures in rounds of one fresh process a job, so that a slow minute is spread over all cases."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 
-from embbench.errors import UserError
-from embbench.launch.fork_server import Server
-from embbench.launch.workers import WorkerError
+from embbench.launch.client import Client, Reply, Worker, WorkerError
+from embbench.runner import benches
 from embbench.runner.results import Results
-from embbench.worker.messages import Job
+from embbench.worker.messages import Job, Measurements, Membership
 
-Progress = Callable[[str, float], None]  # what starts now, and the share of the work that is done
-Announce = Callable[[str], None]  # the case that starts now
-# Runs a job's phases in a fresh process, and returns those that are left because one before them failed.
-RunProcess = Callable[[Job, int, Announce], tuple[str, ...]]
+Advance = Callable[[str, str, float], None]  # as Progress.advance
 
 
-def run_rounds(server: Server, results: Results, progress: Progress) -> None:
-    in_rounds(results, progress, partial(_run_process, server, results))
+class JobEndedError(WorkerError):
+    """A failure after which no other case can run."""
 
 
-def in_rounds(results: Results, progress: Progress, run_process: RunProcess) -> None:
-    jobs, rounds = results.plan.jobs, results.plan.blank.settings.processes
+class Team:
+    """The workers that measure a case together. This one is a single worker."""
 
-    def announce(process: int, number: int, case_id: str) -> None:
-        progress(
-            f"round {process + 1} of {rounds}: {case_id}", (process + number / len(jobs)) / rounds
-        )
+    def membership(self) -> AbstractContextManager[Membership | None]:
+        return nullcontext()
 
-    for process in range(rounds):
-        for number, job in enumerate(jobs):
-            phases = results.open_phases(job)
-            while phases:
-                phases = run_process(
-                    replace(job, phases=phases), process, partial(announce, process, number)
-                )
+    def collect(self, worker: Worker, reply: Reply[Measurements], job: Job) -> Measurements:
+        return reply.result()
+
+
+def run_rounds(client: Client, results: Results, team: Team, advance: Advance) -> None:
+    jobs = results.schedule.jobs
+    rounds = results.schedule.blank.settings.processes
+
+    def run_process(job: Job, process: int, share_done: float) -> tuple[str, ...]:
+        """Returns the phases that are left for another process, because an earlier one failed."""
+        groups = job.phase_groups()
+        with team.membership() as member, benches.opened(client, job, member) as worker:
+            while groups:
+                phases = groups.pop(0)
+                advance(f"round {process + 1} of {rounds}", job.case_id(phases[0]), share_done)
+                try:
+                    reply = benches.measure(worker, phases, process)
+                    results.add(job, team.collect(worker, reply, job))
+                except benches.CASE_FAILURES as error:
+                    results.fail(job, phases, str(error))
+                    if isinstance(error, JobEndedError):
+                        raise
+                    break
+        return tuple(phase for group in groups for phase in group)
+
+    try:
+        for process in range(rounds):
+            for number, job in enumerate(jobs):
+                share_done = (process + number / len(jobs)) / rounds
+                phases = results.open_phases(job)
+                while phases:
+                    phases = run_process(replace(job, phases=phases), process, share_done)
+    except JobEndedError:
+        return
     results.complete = True
-
-
-def _run_process(
-    server: Server, results: Results, job: Job, process: int, announce: Announce
-) -> tuple[str, ...]:
-    with server.worker(job.settings.timeout_s) as worker:
-        worker.send("open", job)
-        for position, phase in enumerate(job.phases):
-            announce(job.case_id(phase))
-            worker.restart_timeout()
-            try:
-                worker.call("verify", phase, process)
-                results.add(job.case_id(phase), worker.call("measure"))
-            except (WorkerError, UserError) as error:
-                results.fail(job.case_id(phase), str(error))
-                return job.phases[position + 1 :]
-    return ()

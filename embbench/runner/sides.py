@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embbench.errors import UserError, suggestion
-from embbench.launch.fork_server import Interpreter
+from embbench.launch.client import Interpreter
 from embbench.system import worktree
 from embbench.system.git import checked_out
 from embbench.system.privacy import scrub

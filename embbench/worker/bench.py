@@ -1,137 +1,85 @@
-"""One backend on one workload, inside a worker: build it, verify a phase, time it."""
+"""One backend on one workload, inside a worker: build it, verify some phases, time them."""
 
-from functools import partial
-
-import torch
-
-from embbench.backends.protocol import Batch, to_device
-from embbench.backends.reference import Reference, Step
-from embbench.backends.tables import Tables
-from embbench.sources.replay import load_batches
 from embbench.worker.clocks import devices
-from embbench.worker.clocks.clock import Call
-from embbench.worker.messages import Job, Measurement, Profiled
+from embbench.worker.clocks.clock import Call, Sample, total
+from embbench.worker.distributed.rank import Rank
+from embbench.worker.messages import Job, Measurements, Membership, Profiled
+from embbench.worker.phases import PHASES, Iteration, PhaseGroup, call_of
 from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
 from embbench.worker.sampling import WARM_UP_SHARE, Sampler
-from embbench.worker.survey import load_backend
-from embbench.worker.verify import (
-    Gradients,
-    WrongResultError,
-    batches_to_check,
-    check_output,
-    check_rows,
-)
-from embbench.workload.batches import inputs_sha256
-from embbench.workload.layout import OutputLayout, laid_out
+from embbench.worker.sites import SingleProcess, Site
+from embbench.worker.verify import Verifier
 
-_PROFILED_S, _MOST_PROFILED_CALLS = 0.06, 21
-_DECOY_INDICES = 4096
+_PROFILED_S = 0.06
+_MOST_PROFILED_CALLS = 21
 
 
 class Bench:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, member: Membership | None = None) -> None:
         self._job = job
-        self._workload = workload = job.workload
-        backend = load_backend(job.target)
         self._device = device = devices.enter(job.settings)
-        self._clock = devices.clock_for(device, job.settings.cache)
-        self._memory_before = self._clock.memory_in_use()
-        self._host_batches = [laid_out(workload, batch) for batch in load_batches(workload)]
-        self._layouts = [OutputLayout(workload, batch) for batch in self._host_batches]
-        self._batches = [to_device(workload, batch, device) for batch in self._host_batches]
-        tables = Tables(workload, device)
-        self._reference = Reference(workload, tables, device)
-        self._backend = backend(workload, tables, device)
+        # A rank is not watched, since its NVML query would count as the others' waiting.
+        self._clock = clock = devices.clock_for(device, job.settings.cache, watched=not member)
+        self._memory_before = clock.memory_in_use()
+        self._site: Site = (
+            Rank(job, member, device, clock) if member else SingleProcess(job, device, clock)
+        )
+        self._verifier = Verifier(self._site.kernel) if self._site.kernel else None
+        self._is_exchange_checked = False
 
-    def verify(self, phase: str, process: int) -> None:
-        """Check a phase, and make it the one to time."""
-        chosen = batches_to_check(len(self._batches), phase, process)
-        # On a CPU the kernel and the reference read the same memory.
-        fingerprint = partial(inputs_sha256, self._workload, self._host_batches)
-        before = fingerprint()
-        if phase == "forward":
-            for batch in chosen:
-                self._verify_forward(batch, after_a_decoy=process == batch == 0)
-        else:
-            self._verify_training(chosen)
-        if fingerprint() != before:
-            raise WrongResultError("the backend changed its inputs")
-        self._case_id = self._job.case_id(phase)
-        self._prepare = self._prepare_forward if phase == "forward" else self._prepare_backward
-        self._sampler = Sampler(self._clock, self._prepare, len(self._batches))
+    def verify(self, phases: PhaseGroup, process: int) -> None:
+        self._phases = [PHASES[name] for name in phases]
+        self._label = f"embbench {self._job.case_id('+'.join(phases))}"
+        if not self._is_exchange_checked:  # first, while the tables are as they began
+            self._site.check_exchange(process)
+            self._is_exchange_checked = True
+        if self._verifier:
+            self._phases[0].verify(self._verifier, process)  # a group's passes are the same
+        site = self._site
+        self._sampler = Sampler(self._time, site.stopwatch.probes, site.batches, site.now)
         self._clock.reset_peak_memory()
 
-    def _verify_forward(self, batch: int, *, after_a_decoy: bool) -> None:
-        decoy = self._decoy_output(self._batches[batch]) if after_a_decoy else None
-        output = self._backend.forward(self._batches[batch])
-        try:
-            self._check_output(batch, output)
-        except WrongResultError as error:
-            if output is decoy and isinstance(output, torch.Tensor):
-                raise WrongResultError(
-                    f"{error}; is an earlier call's output being reused?"
-                ) from None
-            raise
+    def _iteration(self, number: int) -> Iteration:
+        trains = self._phases[0].trains
+        lookup = self._verifier.lookup(number, trains) if self._verifier else None
+        return self._site.iteration(number, lookup, trains)
 
-    def _decoy_output(self, batch: Batch) -> object:
-        """A call with other indices in the same memory, so that a backend which caches by batch goes wrong next."""
-        first = batch.indices[:_DECOY_INDICES]
-        real = first.clone()
-        first.zero_()
-        output = self._backend.forward(batch)
-        first.copy_(real)
-        return output
+    def _time(self, number: int) -> dict[str, Sample]:
+        """A sample of each phase, from one iteration on that batch."""
+        iteration, stopwatch = self._iteration(number), self._site.stopwatch
+        first = self._phases[0]
+        if len(self._phases) == 1:
+            return {first.name: stopwatch.time(first.prepare(iteration))}
+        passes = {name: stopwatch.time(call_of(iteration, name)) for name in first.passes}
+        return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
-    def _check_output(self, batch: int, output: torch.Tensor) -> None:
-        check_output(self._workload, self._reference, self._host_batches[batch], output)
-
-    def _verify_training(self, batches: list[int]) -> None:
-        self._gradients = Gradients(self._workload, self._layouts, self._device, len(batches))
-        self._backend.start_training()
-        steps = []
-        for number, batch in enumerate(batches):
-            gradient = self._gradients.window(self._layouts[batch], number)
-            output = self._backend.forward(self._batches[batch])
-            if number == 0 and "forward" not in self._job.phases:
-                self._check_output(batch, output)
-            self._backend.backward(self._batches[batch], output, gradient.clone())
-            steps.append(Step(self._host_batches[batch], self._layouts[batch], gradient))
-        check_rows(self._workload, self._reference, steps, self._backend)
-
-    def _prepare_forward(self, batch: int) -> Call:
-        return partial(self._backend.forward, self._batches[batch])
-
-    def _prepare_backward(self, batch: int) -> Call:
-        output = self._backend.forward(self._batches[batch])
-        if batch == 0:
-            self._gradients.reverse()
-        gradient = self._gradients.window(self._layouts[batch])
-        return partial(self._backend.backward, self._batches[batch], output, gradient)
-
-    def measure(self) -> Measurement:
+    def sample(self) -> None:
         settings = self._job.settings
-        with self._clock.labelled(f"embbench {self._case_id}"):
+        with self._clock.labelled(self._label):
             self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
-        return self.measurement()
 
     def warm_up(self) -> float:
         return self._sampler.warm_up(self._job.settings.time_s * WARM_UP_SHARE)
 
     def take_turn(self, samples: int, probe: bool) -> None:
-        with self._clock.labelled(f"embbench {self._case_id}"):
+        with self._clock.labelled(self._label):
             self._sampler.take(samples)
         if probe:
             self._sampler.probe()
 
+    def finish(self) -> Measurements:
+        peak = self._clock.peak_memory()
+        if peak is not None:
+            peak = max(0, peak - self._memory_before)
+        return self._sampler.measurements(peak)
+
     def profile(self, keep_events: bool) -> Profiled:
-        calls = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
-        prepared = (self._prepare(call % len(self._batches)) for call in range(calls))
-        events = record_calls(self._clock, prepared, self._backend.regions(), self._device)
+        count = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
+        regions = self._site.kernel.backend.regions() if self._site.kernel else []
+        calls = (self._prepared(call % self._site.batches) for call in range(count))
+        events = record_calls(self._clock, calls, regions, self._device)
         return Profiled(attribute(events), events if keep_events else [])
 
-    def measurement(self) -> Measurement:
-        peak = self._clock.peak_memory()
-        return self._sampler.measurement(
-            None if peak is None else max(0, peak - self._memory_before)
-        )
+    def _prepared(self, number: int) -> Call:
+        return self._phases[0].prepare(self._iteration(number))

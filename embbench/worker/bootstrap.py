@@ -25,7 +25,9 @@ def main() -> None:
         # In embbench's own repository a git: side brings its kernels, and the harness stays the same for both.
         backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))
     else:
-        sys.path.append(str(Path.cwd()))  # for --backend module:Class
+        # For --backend module:Class. They come last, so that they hide no installed package.
+        callers_path = filter(None, os.environ.get("EMBBENCH_CALLER_PATH", "").split(os.pathsep))
+        sys.path += [str(Path.cwd()), *callers_path]
     server.main(int(sys.argv[1]))
 
 

@@ -1,26 +1,31 @@
-"""What the runner and its workers send each other."""
+"""What the runner may ask of a worker, and what they send each other."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from embbench.report.explanation import Profile
+from embbench.report.explanation import Limits, Loads, Profile
 from embbench.report.records import Gpu, GpuActivity, RankTimes, Settings, WorkloadRecord
+from embbench.worker.phases import PhaseGroup, grouped
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
 
 
 @dataclass(frozen=True)
 class Job:
-    """A backend on a workload. One process takes its phases in turn, so the tables are built once for both."""
+    """A backend on a workload. One process takes its phases in turn, on the same tables."""
 
     workload: Workload
     backend: str
-    target: str
+    target: str  # module:Class
     phases: tuple[str, ...]
     settings: Settings
 
     def case_id(self, phase: str) -> str:
         return f"{self.workload.name}/{self.backend}/{phase}"
+
+    def phase_groups(self) -> list[PhaseGroup]:
+        return grouped(self.phases, self.settings.device, self.settings.cache)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,9 @@ class Measurement:
     ranks: list[RankTimes] | None = None
 
 
+Measurements = dict[str, Measurement]  # by phase
+
+
 @dataclass(frozen=True)
 class Membership:
     """A worker's place in a `dist` job."""
@@ -70,16 +78,6 @@ class Membership:
 
 
 @dataclass(frozen=True)
-class RankMeasurement:
-    samples_us: list[float]
-    probes_us: dict[str, float]
-    peak_memory_bytes: int | None
-    lookup_us: float
-    exchange_us: float
-    waiting_us: float
-
-
-@dataclass(frozen=True)
 class Profiled:
     profile: Profile
     events: list[dict[str, Any]]  # in Chrome's trace format
@@ -89,3 +87,53 @@ class Profiled:
 class Failure:
     reason: str
     is_users_mistake: bool = False
+
+
+class Service(ABC):
+    """A worker implements these, and the client calls them, so that mypy checks both ends."""
+
+    @abstractmethod
+    def why_no_gpu(self) -> str | None:
+        """Answered without opening a device."""
+
+    @abstractmethod
+    def find_device(self, wanted: str) -> DeviceFacts: ...
+
+    @abstractmethod
+    def survey_backend(self, target: str, workloads: list[Workload], device: str) -> BackendSurvey:
+        """Load a backend, and ask it which cases it declines."""
+
+    @abstractmethod
+    def describe(self, workload: Workload) -> Description: ...
+
+    @abstractmethod
+    def count_load(self, workload: Workload) -> Loads: ...
+
+    @abstractmethod
+    def measure_limits(self, settings: Settings, row_bytes: int) -> Limits: ...
+
+    @abstractmethod
+    def open(self, job: Job, member: Membership | None) -> None:
+        """Build the job's tables and batches, for the calls below."""
+
+    @abstractmethod
+    def verify(self, phases: PhaseGroup, process: int) -> None:
+        """Check these phases, and make them the ones to time."""
+
+    @abstractmethod
+    def sample(self) -> None:
+        """Warm up, and take samples for as long as the settings say."""
+
+    @abstractmethod
+    def warm_up(self) -> float:
+        """Returns the seconds that one iteration takes."""
+
+    @abstractmethod
+    def take_turn(self, samples: int, probe: bool) -> None:
+        """Take a few samples, while the other side of an `ab` waits."""
+
+    @abstractmethod
+    def finish(self) -> Measurements: ...
+
+    @abstractmethod
+    def profile(self, keep_events: bool) -> Profiled: ...

@@ -2,46 +2,84 @@
 
 import signal
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
+from embbench.report.explanation import Limits, Loads
+from embbench.report.records import Settings
 from embbench.worker import survey
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
-from embbench.worker.distributed.rank_bench import RankBench
 from embbench.worker.failures import failure_of
+from embbench.worker.messages import (
+    BackendSurvey,
+    Description,
+    DeviceFacts,
+    Job,
+    Measurements,
+    Membership,
+    Profiled,
+    Service,
+)
+from embbench.worker.phases import PhaseGroup
 from embbench.worker.profile import bandwidth, load
+from embbench.workload.spec import Workload
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "why_no_gpu": cuda.why_no_gpu,
-    "find_device": devices.find_device,
-    "survey_backend": survey.survey_backend,
-    "describe": survey.describe,
-    "count_load": load.count_load,
-    "measure_limits": bandwidth.measure_limits,
-}
-_BENCHES: dict[str, Callable[..., Any]] = {"open": Bench, "open_rank": RankBench}
+
+class WorkerService(Service):
+    def why_no_gpu(self) -> str | None:
+        return cuda.why_no_gpu()
+
+    def find_device(self, wanted: str) -> DeviceFacts:
+        return devices.find_device(wanted)
+
+    def survey_backend(self, target: str, workloads: list[Workload], device: str) -> BackendSurvey:
+        return survey.survey_backend(target, workloads, device)
+
+    def describe(self, workload: Workload) -> Description:
+        return survey.describe(workload)
+
+    def count_load(self, workload: Workload) -> Loads:
+        return load.count_load(workload)
+
+    def measure_limits(self, settings: Settings, row_bytes: int) -> Limits:
+        return bandwidth.measure_limits(settings, row_bytes)
+
+    def open(self, job: Job, member: Membership | None) -> None:
+        self._bench = Bench(job, member)
+
+    def verify(self, phases: PhaseGroup, process: int) -> None:
+        self._bench.verify(phases, process)
+
+    def sample(self) -> None:
+        self._bench.sample()
+
+    def warm_up(self) -> float:
+        return self._bench.warm_up()
+
+    def take_turn(self, samples: int, probe: bool) -> None:
+        self._bench.take_turn(samples, probe)
+
+    def finish(self) -> Measurements:
+        return self._bench.finish()
+
+    def profile(self, keep_events: bool) -> Profiled:
+        return self._bench.profile(keep_events)
 
 
 def serve(connection: Connection) -> None:
-    """A call names one of the functions above, or opens a bench, or then names a method of that bench."""
-    with suppress(
-        OSError
-    ):  # if memory runs out, the kernel should take this process and not the run
+    # If memory runs out, Linux should take this process and not the whole run.
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    bench = None
+    service = WorkerService()
     while True:
-        name, arguments = connection.recv()
+        method, arguments, keywords = connection.recv()
         try:
-            if name in _BENCHES:
-                bench, answer = _BENCHES[name](*arguments), None
-            else:
-                answer = (_FUNCTIONS.get(name) or getattr(bench, name))(*arguments)
+            answer = getattr(service, method)(*arguments, **keywords)
         except Exception as error:
             traceback.print_exc()
             connection.send(failure_of(error))
-            signal.pause()  # calls that are already on their way must not run; the runner ends this process
+            # Calls that are already on their way must not run. The runner ends this process.
+            signal.pause()
         connection.send(answer)

@@ -12,15 +12,17 @@ import torch
 from embbench.backends.protocol import Backend, decline
 from embbench.errors import UserError
 from embbench.params.reporter import report_params
-from embbench.report.records import PHASES, WorkloadRecord
+from embbench.report.records import WorkloadRecord
 from embbench.sources.replay import load_batches
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
+from embbench.worker.phases import PHASES, Pass, Phase
 from embbench.workload.batches import HostBatch, inputs_sha256
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
-from embbench.workload.traffic import Counts, count_traffic, mean_traffic
+from embbench.workload.summary import Traffic
+from embbench.workload.traffic import Counts, backward_traffic, forward_traffic, mean_traffic
 
 
 def load_backend(target: str) -> type[Backend]:
@@ -38,40 +40,48 @@ def load_backend(target: str) -> type[Backend]:
 def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
     backend = load_backend(target)
     declined = {
-        (workload.name, phase): decline(backend, workload, torch.device(device), phase)
+        (workload.name, name): why_declined(backend, workload, torch.device(device), phase)
         for workload in workloads
-        for phase in PHASES
+        for name, phase in PHASES.items()
     }
     return BackendSurvey(loaded_versions(), declined, backend.simulated, _uses_checkout())
 
 
+def why_declined(
+    backend: type[Backend], workload: Workload, device: torch.device, phase: Phase
+) -> str | None:
+    """A backend is asked about its passes, so it need not know the phases that embbench has."""
+    reasons = (decline(backend, workload, device, name) for name in reversed(phase.timed))
+    return next(filter(None, reasons), None)
+
+
 def _uses_checkout() -> bool:
-    checkout = os.environ.get("EMBBENCH_CHECKOUT")
-    files = (
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    )
-    return checkout is not None and any(
-        isinstance(file, str) and file.startswith(checkout) for file in files
-    )
+    if not (checkout := os.environ.get("EMBBENCH_CHECKOUT")):
+        return False
+    # Not getattr, which makes a lazy module import more.
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    return any(str(module.get("__file__")).startswith(checkout) for module in modules)
 
 
 def describe(workload: Workload) -> Description:
     batches = load_batches(workload)
     params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
     counts = [count_batch(workload, laid_out(workload, batch)) for batch in batches]
+    traffic: dict[Pass, Traffic] = {
+        "forward": mean_traffic([forward_traffic(workload, one) for one in counts]),
+        "backward": mean_traffic([backward_traffic(workload, one) for one in counts]),
+    }
+    record = WorkloadRecord(
+        workload.to_spec(),
+        inputs_sha256(workload, batches),
+        params,
+        dict(workload.swept),
+        list(workload.notes),
+    )
     return Description(
-        WorkloadRecord(
-            workload.to_spec(),
-            inputs_sha256(workload, batches),
-            params,
-            dict(workload.swept),
-            list(workload.notes),
-        ),
+        record,
         lookups=sum(len(batch.indices) for batch in batches) / len(batches),
-        traffic={
-            phase: mean_traffic([count_traffic(workload, one, phase) for one in counts])
-            for phase in PHASES
-        },
+        traffic={name: phase.count(traffic) for name, phase in PHASES.items()},
     )
 
 

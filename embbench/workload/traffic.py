@@ -1,7 +1,8 @@
 """The bytes that one call has to move, counted from the real offsets."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -25,10 +26,10 @@ def element_bytes(dtype: str) -> int:
 
 
 def row_bytes(workload: Workload, dim: int) -> int:
-    """An integer row starts with an fp16 scale and bias."""
-    return -(-dim * DTYPE_BITS[workload.weights_dtype] // 8) + 4 * (
-        workload.weights_dtype in INTEGER_ROW_DTYPES
-    )
+    values = math.ceil(dim * DTYPE_BITS[workload.weights_dtype] / 8)
+    if workload.weights_dtype in INTEGER_ROW_DTYPES:
+        return values + 4  # an fp16 scale and bias
+    return values
 
 
 def state_bytes(workload: Workload, dim: int) -> int:
@@ -36,50 +37,79 @@ def state_bytes(workload: Workload, dim: int) -> int:
     return {"sgd": 0, "rowwise-adagrad": 4, "adam": 2 * 4 * dim}[workload.optimizer]
 
 
-def count_traffic(workload: Workload, counts: Counts, phase: str) -> Traffic:
-    dims, lookups = workload.feature_dims, sum(counts.lookups)
-    indices = lookups * element_bytes(workload.index_dtype)
-    offsets = (sum(counts.bags) + 1) * element_bytes(workload.index_dtype)
-    sample_weights = 4 * lookups * workload.weighted
-    inputs = indices + offsets + sample_weights
-    output_rows = counts.lookups if workload.pooling == "none" else counts.bags
-    output = _dot(output_rows, dims) * element_bytes(workload.output_dtype)
-    unique = _dot(counts.unique_rows, [row_bytes(workload, dim) for dim in workload.dim])
-    if phase == "forward":
-        read = _dot(counts.lookups, [row_bytes(workload, dim) for dim in dims])
-        totals = (inputs + read + output, inputs + unique + output)
-        return Traffic(read, unique, indices, offsets, sample_weights, output, 0, 0, 0, *totals)
-    # Backward gathers a gradient row per lookup, then reads and writes each distinct row and its state once.
-    gradients = _dot(counts.lookups, dims) * element_bytes(workload.output_dtype)
-    state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
-    update = inputs + 2 * unique + state
-    gradient_rows = counts.lookups if workload.pooling == "none" else counts.filled_bags
-    totals = (
-        update + gradients,
-        update + _dot(gradient_rows, dims) * element_bytes(workload.output_dtype),
-    )
+def forward_traffic(workload: Workload, counts: Counts) -> Traffic:
+    inputs = _input_bytes(workload, counts)
+    read = _dot(counts.lookups, [row_bytes(workload, dim) for dim in workload.feature_dims])
+    unique = _unique_row_bytes(workload, counts)
+    output = _output_bytes(workload, counts.lookups if workload.pooling == "none" else counts.bags)
     return Traffic(
-        unique, unique, indices, offsets, sample_weights, 0, gradients, unique, state, *totals
+        weights=read,
+        unique_weights=unique,
+        **inputs,
+        output=output,
+        gradients=0,
+        weights_written=0,
+        optimizer_state=0,
+        total=sum(inputs.values()) + read + output,
+        unique_total=sum(inputs.values()) + unique + output,
     )
+
+
+def backward_traffic(workload: Workload, counts: Counts) -> Traffic:
+    """A gradient row is read for each lookup; each distinct row and its state is stepped once."""
+    inputs = _input_bytes(workload, counts)
+    unique = _unique_row_bytes(workload, counts)
+    state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
+    update = sum(inputs.values()) + 2 * unique + state
+    gradients = _output_bytes(workload, counts.lookups)
+    distinct_gradients = counts.lookups if workload.pooling == "none" else counts.filled_bags
+    return Traffic(
+        weights=unique,
+        unique_weights=unique,
+        **inputs,
+        output=0,
+        gradients=gradients,
+        weights_written=unique,
+        optimizer_state=state,
+        total=update + gradients,
+        unique_total=update + _output_bytes(workload, distinct_gradients),
+    )
+
+
+def _input_bytes(workload: Workload, counts: Counts) -> dict[str, int]:
+    index = element_bytes(workload.index_dtype)
+    return {
+        "indices": sum(counts.lookups) * index,
+        "offsets": (sum(counts.bags) + 1) * index,
+        "per_sample_weights": sum(counts.lookups) * _sample_weight_bytes(workload),
+    }
+
+
+def _sample_weight_bytes(workload: Workload) -> int:
+    return 4 if workload.weighted else 0
+
+
+def _unique_row_bytes(workload: Workload, counts: Counts) -> int:
+    return _dot(counts.unique_rows, [row_bytes(workload, dim) for dim in workload.dim])
+
+
+def _output_bytes(workload: Workload, rows_by_feature: Sequence[int]) -> int:
+    return _dot(rows_by_feature, workload.feature_dims) * element_bytes(workload.output_dtype)
 
 
 def forward_bytes(workload: Workload, bags: Ints, lookups: Ints) -> Ints:
-    """Forward's total, less the closing offset, shared out over counts that have a row for each feature."""
+    """Forward's total, less the closing offset, for counts that have a row for each feature."""
     index = element_bytes(workload.index_dtype)
     rows = np.array([[row_bytes(workload, dim)] for dim in workload.feature_dims])
     outputs = np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
     written = outputs * (lookups if workload.pooling == "none" else bags)
-    moved: Ints = lookups * (rows + index + 4 * workload.weighted) + bags * index + written
+    moved: Ints = lookups * (rows + index + _sample_weight_bytes(workload)) + bags * index + written
     return moved
 
 
 def mean_traffic(each: Sequence[Traffic]) -> Traffic:
-    return Traffic(
-        *(
-            round(sum(getattr(one, part.name) for one in each) / len(each))
-            for part in fields(Traffic)
-        )
-    )
+    parts = zip(*map(astuple, each), strict=True)
+    return Traffic(*(round(sum(part) / len(each)) for part in parts))
 
 
 def _dot(counts: Sequence[int], widths: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from embbench.runner.pairs import looks_after
+from embbench.analysis.sequential import interim_analyses
 from tests.support.helpers import TINY, git
 
 BRIEF = (
@@ -33,7 +33,7 @@ def test_backends_are_paired_and_the_saved_sides_judge_alike(cli, tmp_path):
     assert (result.code, result.json["paired"], list(result.cases)) == (
         0,
         True,
-        ["torch/forward", "torch/backward"],
+        ["torch/forward", "torch/backward", "torch/step"],
     )
     base, head = (
         json.loads((tmp_path / "out" / f"{side}.json").read_text()) for side in ("base", "head")
@@ -99,5 +99,5 @@ def test_bad_sides(cli, arguments, words):
     assert cli("ab", *arguments.split()).is_refusal(words)
 
 
-def test_looks_are_few_and_fixed():
-    assert [looks_after(pairs) for pairs in (5, 20, 40)] == [[5], [10, 20], [10, 20, 40]]
+def test_interim_analyses_are_few_and_fixed():
+    assert [interim_analyses(pairs) for pairs in (5, 20, 40)] == [[5], [10, 20], [10, 20, 40]]

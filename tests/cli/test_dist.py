@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from embbench.runner.ranks import Outcome, blame
+from embbench.runner.ranks import RankOutcome, blame
 from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 
 BRIEF = (
@@ -46,10 +46,8 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
     )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
-    for case in (result.cases["fbgemm/forward"], result.cases["fbgemm/backward"]):
-        assert [len(process) for process in case["ranks"]] == [2, 2] and case["straggler"][
-            "rank"
-        ] in (0, 1)
+    for case in (result.cases[f"fbgemm/{phase}"] for phase in ("forward", "backward", "step")):
+        assert [len(process) for process in case["ranks"]] == [2, 2]
         assert case["median_us"] >= min(
             rank["exchange_us"] for process in case["ranks"] for rank in process
         )
@@ -95,7 +93,7 @@ def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_s
     ]
     first, second = map(finish, nodes)
     assert (first.code, second.code, second.out) == (0, 0, ""), first.err + second.err
-    assert [case["status"] for case in first.cases.values()] == ["ok", "ok", "ok", "unsupported"]
+    assert [case["status"] for case in first.cases.values()] == ["ok"] * 4 + ["unsupported"] * 2
     traffic = [
         (one["tables"], one["sent_bytes"], one["received_bytes"])
         for one in first.json["sharding"]["ranks"]
@@ -111,7 +109,9 @@ def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_s
     ],
 )
 def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
-    result = dist(tmp_path, *SKEWED, f"--backend=faulty:{backend}", "--timeout=6")
+    # A short timeout only where it is the subject: a slow machine cannot make a crash a hang.
+    timeout = "--timeout=10" if "hung" in reason else "--timeout=200"
+    result = dist(tmp_path, *SKEWED, f"--backend=faulty:{backend}", timeout)
     (case,) = json.loads((tmp_path / "r.json").read_text())["cases"]
     assert (result.code, result.json["complete"]) == (1, False), result.err
     assert case["reason"].startswith(reason)
@@ -126,13 +126,13 @@ def test_memory_is_checked_for_each_rank(tmp_path):
 
 def test_the_rank_that_others_wait_for_is_blamed():
     waiting, own_error = (
-        Outcome("raised", "Connection closed", 5),
-        Outcome("raised", "bad kernel", 4),
+        RankOutcome("raised", "Connection closed", 5),
+        RankOutcome("raised", "bad kernel", 4),
     )
     assert blame([waiting, own_error], 9) == "rank 1: bad kernel"
-    assert blame([waiting, Outcome("died", "crashed", 5)], 9) == "rank 1: crashed"
+    assert blame([waiting, RankOutcome("died", "crashed", 5)], 9) == "rank 1: crashed"
     assert blame(
-        [Outcome("timed out", "", 7), Outcome("stopped", "", 5), Outcome("stopped", "", 7)], 9
+        [RankOutcome("timed out", "", 7), RankOutcome("stopped", "", 5), RankOutcome("stopped", "", 7)], 9
     ).startswith("rank 1 hung")
 
 

@@ -14,13 +14,9 @@ SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
     result = cli("run", *TINY, "--time", "0.001", "--device", "cpu", "--format", "json")
     (saved,) = (tmp_path / "results").iterdir()
-    assert (result.code, result.json["complete"], saved.read_text()) == (0, True, result.out)
-    assert list(result.cases) == [
-        "fbgemm/forward",
-        "fbgemm/backward",
-        "torch/forward",
-        "torch/backward",
-    ]
+    assert (result.code, result.json["complete"], json.loads(saved.read_text())) == (0, True, result.json)
+    phases = ("forward", "backward", "step")
+    assert list(result.cases) == [f"{one}/{phase}" for one in ("fbgemm", "torch") for phase in phases]
     for case in result.cases.values():
         medians = [statistics.median(samples) for samples in case["samples_us"]]
         assert (case["status"], len(medians)) == ("ok", 5)
@@ -38,30 +34,30 @@ def test_a_fault_costs_its_own_case(cli, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
     monkeypatch.setenv("FBGEMM_API_KEY", "1234")
     monkeypatch.setenv("FBGEMM_NO_JK", "1")
-    faults = [
-        f"--backend=faulty:{name}"
-        for name in ("Aborts", "Hangs", "IsKilled", "Raises", "SkipsUpdate")
-    ]
-    result = cli("run", *TINY, *QUICK, *faults, "--backend=torch", "--timeout=4", "--format=json")
-    failed = {
-        name: case["reason"] for name, case in result.cases.items() if case["status"] == "failed"
-    }
+    names = ("Aborts", "AbortsBesideItsChild", "IsKilled", "Raises", "SkipsUpdate")
+    faults = [f"--backend=faulty:{name}" for name in names]
+    result = cli("run", *TINY, *QUICK, *faults, "--backend=torch", "--format=json")
+    failed = {name: case["reason"] for name, case in result.cases.items() if case["reason"]}
     assert result.code == 1
-    assert set(result.cases) - set(failed) == {
-        *("faulty:Hangs/forward", "faulty:SkipsUpdate/forward", "torch/forward", "torch/backward")
-    }
+    right = {"faulty:SkipsUpdate/forward", "torch/forward", "torch/backward", "torch/step"}
+    assert set(result.cases) - set(failed) == right
     assert failed["faulty:Aborts/forward"] == "the worker crashed with SIGABRT: heap is corrupt"
-    assert "--timeout 4 s" in failed["faulty:Hangs/backward"]
+    assert failed["faulty:AbortsBesideItsChild/forward"] == "the worker crashed with SIGABRT"
     assert "memory" in failed["faulty:IsKilled/forward"]
     assert failed["faulty:Raises/forward"].startswith(
         "RuntimeError: no file ~/kernel.so with (secret) (at faulty.py"
     )
     assert failed["faulty:SkipsUpdate/backward"].startswith("wrong result")
     assert all(result.cases[name]["median_us"] is None for name in failed)
-    assert result.json["environment"]["switches"] == {
-        "FBGEMM_API_KEY": "(set)",
-        "FBGEMM_NO_JK": "1",
-    }
+    switches = result.json["environment"]["switches"]
+    assert switches == {"FBGEMM_API_KEY": "(set)", "FBGEMM_NO_JK": "1"}
+
+
+def test_a_kernel_that_never_returns_times_out(cli):
+    flags = ("--backend=faulty:Hangs", "--phase=step", "--timeout=0.5", "--format=json")
+    result = cli("run", *TINY, *QUICK, *flags)
+    assert result.code == 1
+    assert "--timeout 0.5 s" in result.cases["faulty:Hangs/step"]["reason"]
 
 
 def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):
@@ -69,7 +65,7 @@ def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):
     result = cli("run", *flags, "--format", "json")
     assert (result.code, [case["status"] for case in result.cases.values()]) == (
         0,
-        ["unsupported"] * 2 + ["ok"] * 2,
+        ["unsupported"] * 3 + ["ok"] * 3,
     )
     assert cli("run", *flags, "--backend", "fbgemm").is_refusal("nothing can run", "int32")
 

@@ -1,4 +1,4 @@
-"""Tests for a real GPU. They use unittest, because scripts/gpu-check runs them where pytest may be missing."""
+"""Tests for a real GPU, in unittest, since scripts/gpu-check runs them without pytest."""
 
 import os
 import unittest
@@ -6,14 +6,15 @@ from importlib.util import find_spec
 
 import torch
 
-from embbench.backends.protocol import decline, to_device
+from embbench.backends.protocol import to_device
 from embbench.backends.registry import BUILT_IN
 from embbench.backends.tables import Tables
-from embbench.report.records import PHASES, Settings
+from embbench.report.records import Settings
+from embbench.worker.phases import PHASES
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.messages import Job
-from embbench.worker.survey import load_backend
+from embbench.worker.survey import load_backend, why_declined
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
@@ -54,15 +55,20 @@ class OnGpu(unittest.TestCase):
 
     def check_kernels(self, name, library):
         backend = self.backend(name, library)
+        ran = 0
         for case, fields in CASES.items():
             workload = tiny(**fields)
-            if phases := [
-                phase for phase in PHASES if not decline(backend, workload, DEVICE, phase)
-            ]:
+            phases = [
+                phase.name
+                for phase in PHASES.values()
+                if not why_declined(backend, workload, DEVICE, phase)
+            ]
+            if phases:
+                ran += 1
                 with self.subTest(case):
-                    self.assertEqual(
-                        len(verified(name, workload, phases, str(DEVICE)).samples_us), 3
-                    )
+                    samples_us = verified(name, workload, phases, str(DEVICE)).samples_us
+                    self.assertEqual(len(samples_us), 3)
+        self.assertGreaterEqual(ran, 5, f"{name} declined nearly every case")
 
     def test_torch(self):
         self.check_kernels("torch", "torch")
@@ -101,7 +107,7 @@ class OnGpu(unittest.TestCase):
     def test_the_profile_finds_the_lookup(self):
         settings = Settings(str(DEVICE), cache="warm", time_s=0)
         bench = Bench(Job(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))
-        bench.verify("forward", 0)
+        bench.verify(("forward",), 0)
         profile = bench.profile(keep_events=False).profile
         self.assertIn(
             "lookup",

@@ -17,6 +17,13 @@ class Aborts(TorchBag):
         os.abort()
 
 
+class AbortsBesideItsChild(TorchBag):
+    def forward(self, batch):
+        if os.fork() == 0:
+            time.sleep(6000)
+        os.abort()
+
+
 class Hangs(TorchBag):
     def backward(self, batch, output, gradient):
         time.sleep(600)

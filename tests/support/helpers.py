@@ -3,7 +3,9 @@ import subprocess
 from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
-from embbench.report.records import PHASES, Settings
+from embbench.report.records import Settings
+from embbench.worker.phases import PHASES
+from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
 from embbench.worker.messages import Job
 from embbench.workload.build import build, parse_fields
@@ -56,13 +58,26 @@ def tiny(**fields):
     return workload(**(shape | {"rows": 50, "dim": 8, "bag_size": 3} | fields))
 
 
+def load_workloads(sources, fields):
+    overrides = {name: value for name, value in fields.items() if name != "sweeps"}
+    return load(WorkloadOptions(tuple(sources), overrides, tuple(fields.get("sweeps", ()))))
+
+
+def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settings):
+    """Verifies and samples in this process, as a worker would. Gives measurements by phase."""
+    settings = Settings(**{"device": device, "cache": "warm", "time_s": 0} | settings)
+    job = Job(workload, backend, target_of(backend), tuple(phases), settings)
+    bench, found = Bench(job), {}
+    for group in job.phase_groups():
+        bench.verify(group, process)
+        bench.sample()
+        found |= bench.finish()
+    return found
+
+
 def verified(backend, workload, phases=PHASES, device="cpu"):
-    """Verifies in this process, as a worker would, and returns the last phase's measurement."""
-    settings = Settings(device=device, cache="warm", time_s=0)
-    bench = Bench(Job(workload, backend, target_of(backend), tuple(phases), settings))
-    for phase in phases:
-        bench.verify(phase, 0)
-    return bench.measure()
+    """The last phase's measurement."""
+    return measured(backend, workload, phases, device).popitem()[1]
 
 
 # Workloads that every backend that takes them must get right.

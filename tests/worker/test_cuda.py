@@ -91,9 +91,10 @@ def test_the_flush_comes_before_the_events_and_the_wait_after(log):
 
 
 def test_warm_samples_are_not_flushed_and_throttled_ones_are_kept(log):
-    sampler = Sampler(devices.clock_for(DEVICE, "warm"), lambda batch: lambda: None, 1)
+    clock = devices.clock_for(DEVICE, "warm")
+    sampler = Sampler(lambda batch: {"phase": clock.time(int)}, clock.probes, 1, float)
     sampler.take(2)
-    measurement = sampler.measurement(None)
+    measurement = sampler.measurements(None)["phase"]
     assert not any(call.startswith("overwrite") for call in log)
     assert (measurement.samples_us, measurement.gpu_activity.throttled_samples) == (
         [250, 250],

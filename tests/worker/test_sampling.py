@@ -7,10 +7,10 @@ class FakeClock:
         self.seconds = 0.0
         self.calls = []
 
-    def time(self, call):
-        self.calls.append(call())
+    def time_batch(self, batch):
+        self.calls.append(batch)
         self.seconds += 0.01
-        return Sample(float(len(self.calls)))
+        return {"phase": Sample(float(len(self.calls)))}
 
     def probes(self):
         return {"probe": self.seconds}
@@ -18,9 +18,9 @@ class FakeClock:
 
 def sampled(seconds):
     clock = FakeClock()
-    sampler = Sampler(clock, lambda batch: lambda: batch, 3, now=lambda: clock.seconds)
+    sampler = Sampler(clock.time_batch, clock.probes, 3, lambda: clock.seconds)
     sampler.run(seconds)
-    return clock.calls, sampler.measurement(None)
+    return clock.calls, sampler.measurements(None)["phase"]
 
 
 def test_warm_up_goes_by_time_and_is_not_recorded():

@@ -1,6 +1,6 @@
 """What the sampler needs from a device's clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,6 +14,16 @@ class Sample:
     host_us: float | None = None
     clock_mhz: int | None = None
     throttle_reasons: tuple[str, ...] = ()
+    stages_us: dict[str, float] | None = None  # on a rank: lookup, exchange and waiting
+
+
+def total(samples: Sequence[Sample]) -> Sample:
+    """Consecutive samples on a CPU, as one."""
+    stages_us: dict[str, float] = {}
+    for sample in samples:
+        for stage, time_us in (sample.stages_us or {}).items():
+            stages_us[stage] = stages_us.get(stage, 0) + time_us
+    return Sample(sum(sample.elapsed_us for sample in samples), stages_us=stages_us or None)
 
 
 class Stopwatch(Protocol):

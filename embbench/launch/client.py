@@ -1,0 +1,102 @@
+"""The typed client through which the runner speaks to workers.
+
+A call names a method of `Service`, as in `worker.call(Service.describe, workload)`.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from embbench.worker.messages import Service
+
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class WorkerError(Exception):
+    """A worker raised, died or hung."""
+
+
+class WorkerDiedError(WorkerError):
+    pass
+
+
+class WorkerTimeoutError(WorkerError):
+    pass
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """The Python that workers run under."""
+
+    python: str = sys.executable
+    checkout: Path | None = None  # a worktree
+    import_path: tuple[Path, ...] = ()  # searched before all else
+
+
+class Reply(Protocol[T_co]):
+    """Both methods raise if this call failed, or one that was sent before it."""
+
+    def is_ready(self, wait_s: float) -> bool: ...
+
+    def result(self) -> T_co: ...
+
+
+class Worker(ABC):
+    @abstractmethod
+    def send(
+        self, method: Callable[Concatenate[Service, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[T]:
+        """Start a call without waiting for it."""
+
+    def call(
+        self, method: Callable[Concatenate[Service, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return self.send(method, *args, **kwargs).result()
+
+    @abstractmethod
+    def restart_timeout(self) -> None: ...
+
+    @abstractmethod
+    def seconds_left(self) -> float: ...
+
+    @abstractmethod
+    def pinned(self, core: int) -> AbstractContextManager[None]:
+        """Keeps the worker on one core for a while."""
+
+
+class Client(ABC):
+    """Gives fresh workers under one interpreter."""
+
+    interpreter: Interpreter
+
+    @abstractmethod
+    def worker(self, timeout_s: float) -> AbstractContextManager[Worker]: ...
+
+    def call(
+        self,
+        timeout_s: float,
+        method: Callable[Concatenate[Service, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """One call in a worker of its own."""
+        with self.worker(timeout_s) as worker:
+            return worker.call(method, *args, **kwargs)
+
+    @abstractmethod
+    def preload(self, module: str) -> None:
+        """Import a module once, for all later workers. Only for runs on a CPU."""
+
+    @abstractmethod
+    def hold_trace(self, path: str) -> None:
+        """Read a file of batches once, for all later workers."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Give later workers a new memory layout."""

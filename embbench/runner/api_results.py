@@ -1,0 +1,146 @@
+"""What the Python API returns: the stored records, which can also display, tabulate and save."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from embbench.analysis import comparison
+from embbench.atomic import replacing
+from embbench.errors import UserError
+from embbench.render import notebook
+from embbench.render.blocks import Block, Text
+from embbench.render.comparison_view import comparison_view
+from embbench.render.dist_view import sharding_rows, sharding_table
+from embbench.render.params_view import params_view
+from embbench.render.report_view import report_view
+from embbench.render.spreadsheet import Row, params_rows, report_rows
+from embbench.report import records
+from embbench.report.writing import check_writable, to_json
+from embbench.workload import summary
+from embbench.workload.spec import FIELDS
+
+if TYPE_CHECKING:
+    import pandas
+
+_NOT_STORED = {"is_stored": False}
+
+
+class _Result(ABC):
+    @abstractmethod
+    def _blocks(self) -> Sequence[Block]: ...
+
+    @abstractmethod
+    def _rows(self) -> Sequence[Row]: ...
+
+    def _stored(self) -> dict[str, object]:
+        own = fields(self)  # type: ignore[arg-type]  # every subclass is a dataclass
+        return {one.name: getattr(self, one.name) for one in own if one.metadata != _NOT_STORED}
+
+    def to_frame(self) -> "pandas.DataFrame":
+        import pandas  # slow to import
+
+        return pandas.DataFrame(self._rows())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON that the command prints under `--format json`."""
+        path = Path(path)
+        check_writable(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(to_json(self._stored()).encode() + b"\n")
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+    def __repr__(self) -> str:
+        return notebook.to_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return notebook.to_html(self._blocks())
+
+
+@dataclass(frozen=True, repr=False)
+class Report(_Result, records.Report):
+    """A report. Its attributes are the JSON keys; `to_frame()` has a row for each case."""
+
+    def _blocks(self) -> Sequence[Block]:
+        return report_view(self)
+
+    def _rows(self) -> Sequence[Row]:
+        by_workload = {name: _workload_columns(one) for name, one in self.workloads.items()}
+        return [row | by_workload[row["workload"]] for row in report_rows(self)]
+
+
+def _workload_columns(record: records.WorkloadRecord) -> Row:
+    """A field that is the same for every table or feature is one value, so it can be grouped by."""
+    columns: Row = {"features": record.params.features, "ranks": record.params.ranks}
+    for name, value in record.spec.items():
+        info = FIELDS.get(name)
+        if info and info.per and all(item == value[0] for item in value):
+            value = value[0]
+        if name != "name":
+            columns[name] = _hashable(value)
+    return columns
+
+
+def _hashable(value: object) -> object:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Comparison(_Result, comparison.Comparison):
+    """Verdicts. After `ab`, `reports` holds the base's report and the head's."""
+
+    strict: bool = field(default=False, metadata=_NOT_STORED)
+    reports: tuple[Report, ...] = field(default=(), metadata=_NOT_STORED)
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command would exit with 0."""
+        return not self.has_regression and not (self.strict and self.is_inconclusive)
+
+    def _blocks(self) -> Sequence[Block]:
+        return comparison_view(self)
+
+    def _rows(self) -> Sequence[Row]:
+        return [asdict(case) for case in self.cases]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Params(_Result, summary.Params):
+    """A workload's statistics. `to_frame()` has a row for each feature."""
+
+    name: str = field(metadata=_NOT_STORED)
+    notes: list[str] = field(metadata=_NOT_STORED)
+
+    def _blocks(self) -> Sequence[Block]:
+        return [*params_view(self.name, self), *(Text(note, "warning") for note in self.notes)]
+
+    def _rows(self) -> Sequence[Row]:
+        return [{"workload": self.name} | row for row in params_rows(self)]
+
+
+@dataclass(frozen=True, repr=False)
+class Suite(_Result):
+    workloads: dict[str, Params]
+
+    def _stored(self) -> dict[str, object]:
+        return {"workloads": {name: one._stored() for name, one in self.workloads.items()}}
+
+    def _blocks(self) -> Sequence[Block]:
+        return [block for one in self.workloads.values() for block in one._blocks()]
+
+    def _rows(self) -> Sequence[Row]:
+        return [row for one in self.workloads.values() for row in one._rows()]
+
+
+@dataclass(frozen=True, repr=False)
+class Sharding(_Result, summary.Sharding):
+    def _blocks(self) -> Sequence[Block]:
+        return [sharding_table(self)]
+
+    def _rows(self) -> Sequence[Row]:
+        return sharding_rows(self)

@@ -1,0 +1,29 @@
+"""The one way to a kernel's time: a fresh worker opens a job, verifies phases, and measures."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from embbench.errors import UserError
+from embbench.launch.client import Client, Reply, Worker, WorkerError
+from embbench.worker.messages import Job, Measurements, Membership, Service
+from embbench.worker.phases import PhaseGroup
+
+CASE_FAILURES = (WorkerError, UserError)  # these cost a case, and not the run
+
+
+@contextmanager
+def opened(client: Client, job: Job, member: Membership | None = None) -> Iterator[Worker]:
+    with client.worker(job.settings.timeout_s) as worker:
+        worker.send(Service.open, job, member)  # a failure shows in the next reply
+        yield worker
+
+
+def verify(worker: Worker, phases: PhaseGroup, process: int) -> Reply[None]:
+    worker.restart_timeout()
+    return worker.send(Service.verify, phases, process)
+
+
+def measure(worker: Worker, phases: PhaseGroup, process: int) -> Reply[Measurements]:
+    verify(worker, phases, process)
+    worker.send(Service.sample)
+    return worker.send(Service.finish)

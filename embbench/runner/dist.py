@@ -1,0 +1,192 @@
+"""`dist`: launch ranks, or be one. Each measures its own share; rank 0 also saves and prints."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from embbench import exits
+from embbench.errors import UserError, blaming
+from embbench.launch import fork_server, torchrun
+from embbench.launch.client import Client
+from embbench.launch.peers import Peers, PeersLostError
+from embbench.report.writing import ReportFile
+from embbench.runner.memory import check_fits, check_params_fit
+from embbench.runner.options import MeasureOptions
+from embbench.runner.planning import Request, Schedule, announce, make_schedule
+from embbench.runner.progress import Progress
+from embbench.runner.ranks import Ranks
+from embbench.runner.results import Results
+from embbench.runner.rounds import run_rounds
+from embbench.runner.saving import Outcome, claimed, collect, report_path
+from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_one
+from embbench.sources.plans import plan_sharding
+from embbench.worker.messages import Service
+from embbench.worker.phases import trains
+from embbench.workload.sharding import features_by_owner, part_of
+from embbench.workload.summary import Sharding
+
+_SCHEDULING_S = 1800.0
+_PARTING_S = 10.0
+
+Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code of all ranks
+
+
+@dataclass(frozen=True)
+class RankOptions:
+    nproc: int | None
+    plan: str
+    arguments: tuple[str, ...]  # the command line, for the ranks that are launched
+
+
+@dataclass(frozen=True)
+class _DistJob:
+    request: Request
+    sharding: Sharding
+    output: str | None
+
+
+def dist(
+    workloads: WorkloadOptions,
+    measuring: MeasureOptions,
+    ranks: RankOptions,
+    output: str | None,
+    progress: Progress,
+    deliver: Deliver,
+) -> int:
+    """Returns the exit code, since the ranks must agree on it before any of them leaves."""
+    place = torchrun.own_place()
+    world_size = place.world_size if place else ranks.nproc
+    if world_size is None:
+        raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
+    check_spares_inputs("-o", output, workloads, [ranks.plan])
+    job = _prepared(workloads, measuring, ranks.plan, world_size, output)
+    if place:
+        return _run_rank(job, place, measuring.verbose, progress, deliver)
+    with claimed(report_path(output, job.request.workloads[0].name)):
+        pass  # a bad -o is refused here once, not by every rank
+    try:
+        return torchrun.launch_ranks(world_size, ranks.arguments)
+    except PeersLostError as error:
+        progress.say(f"Error: {error}", "bad")
+        return exits.FAILED
+
+
+def _prepared(
+    workloads: WorkloadOptions,
+    measuring: MeasureOptions,
+    plan: str,
+    world_size: int,
+    output: str | None,
+) -> _DistJob:
+    if ":" in (device := measuring.settings.device):
+        raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
+    workload = load_one(workloads)
+    if workload.ranks != world_size:
+        raise UserError(
+            f"the matrix has {workload.ranks} ranks, but the world size is {world_size}; "
+            f"--ranks {world_size} makes a matrix that fits"
+        )
+    check_params_fit(workload)
+    return _DistJob(Request.of([workload], measuring), plan_sharding(workload, plan), output)
+
+
+def _run_rank(
+    job: _DistJob, place: torchrun.Place, verbose: bool, progress: Progress, deliver: Deliver
+) -> int:
+    with fork_server.start_client(job.request.settings.threads, verbose=verbose) as client:
+        peers = torchrun.join_peers()
+        try:
+            outcome = _measure(
+                client, peers, place, job, progress if peers.rank == 0 else Progress()
+            )
+            if peers.rank == 0:
+                code = deliver(outcome)
+            elif outcome.is_interrupted:
+                code = exits.INTERRUPTED
+            else:
+                code = exits.OK if outcome.reports[0].complete else exits.FAILED
+        except UserError as error:
+            code = exits.BAD_INPUT
+            if peers.rank == 0:  # the others have the same error
+                progress.say(f"Error: {error}")
+        except PeersLostError as error:
+            code = exits.FAILED
+            progress.say(f"Error: {error}")
+    return _agreed_exit_code(peers, code)
+
+
+def _agreed_exit_code(peers: Peers, code: int) -> int:
+    is_ours = torchrun.is_launched_by_embbench()
+    if is_ours and peers.rank == 0:
+        torchrun.leave_exit_code(code)
+    if code == exits.INTERRUPTED:
+        return code
+    # No rank leaves before rank 0 has printed, or torchrun would stop it.
+    with suppress(PeersLostError):
+        code = peers.gather(code, _PARTING_S if code else _SCHEDULING_S)[0]
+        return exits.OK if is_ours else code
+    return code or exits.FAILED
+
+
+def _measure(
+    client: Client, peers: Peers, place: torchrun.Place, job: _DistJob, progress: Progress
+) -> Outcome:
+    with ExitStack() as stack:
+        files: list[ReportFile] = []
+        try:
+            if peers.rank == 0:
+                paths = report_path(job.output, job.request.workloads[0].name)
+                files = stack.enter_context(claimed(paths))
+            with blaming(f"rank {peers.rank}"):
+                own = _own_schedule(client, peers.rank, place, job)
+        except UserError as error:
+            peers.gather({"error": str(error)}, _SCHEDULING_S)
+            raise
+        results = Results(_agreed_schedule(peers, own, job.sharding))
+        results.check_something_can_run()
+        announce(results.schedule, job.request, progress)
+        work = partial(run_rounds, client, results, Ranks(peers, job.sharding.owners))
+        return collect([results], files, work, progress)
+
+
+def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJob) -> Schedule:
+    request = job.request
+    (workload,) = request.workloads
+    owned = features_by_owner(workload, job.sharding.owners)
+    settings = request.settings
+    # Asked without opening a device, or every rank would take memory on the first GPU.
+    is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu)
+    if is_on_gpu:
+        settings = replace(settings, device=f"cuda:{place.local_rank}")
+    own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
+    schedule = make_schedule(client, replace(request, settings=settings, allocated=own))
+    first_here = rank - place.local_rank
+    ranks_here = owned[first_here : first_here + place.local_world_size]
+    features_here = [feature for features in ranks_here for feature in features]
+    if features_here and not is_on_gpu:
+        with blaming("with the other ranks on its machine"):
+            check_fits(part_of(workload, features_here).workload, trains=trains(request.phases))
+    return schedule
+
+
+def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedule:
+    """What every rank can run, once it is known that they all hold the same inputs."""
+    must_be_equal = {
+        "inputs": [record.inputs_sha256 for record in own.blank.workloads.values()],
+        "owners": sharding.owners,
+        "is on a GPU": own.device.gpu is not None,
+        "settings": str(replace(own.blank.settings, device="")),
+        "cases": [job.case_id(phase) for job in own.jobs for phase in job.phases],
+    }
+    everyone = peers.gather({"equal": must_be_equal, "declined": own.declined}, _SCHEDULING_S)
+    declined: dict[str, str] = {}
+    for rank, theirs in enumerate(everyone):
+        if "error" in theirs:
+            raise UserError(theirs["error"])
+        if theirs["equal"] != everyone[0]["equal"]:
+            raise UserError(
+                f"rank {rank} and rank 0 differ in inputs, plan, device, flags or working backends"
+            )
+        declined |= theirs["declined"]
+    return replace(own, declined=declined, blank=replace(own.blank, sharding=sharding))

@@ -1,0 +1,85 @@
+"""Profiles timed cases, each in a process of its own, and saves the profiler's events."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from embbench.atomic import replacing
+from embbench.errors import UserError
+from embbench.launch.client import Client
+from embbench.report.explanation import Profile
+from embbench.report.records import Report
+from embbench.runner import benches
+from embbench.system.privacy import scrub
+from embbench.worker.messages import Job, Profiled, Service
+
+# The profiler keeps every operator, and FBGEMM's CPU VBE calls several for each bag.
+_LONGEST_PROFILED_CPU_CALL_US = 1e6
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Profiles:
+    by_case: dict[str, Profile] = field(default_factory=dict)
+    events: dict[str, list[Event]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def profile_cases(
+    client: Client, jobs: list[Job], report: Report, *, keep_events: bool
+) -> Profiles:
+    profiles = Profiles()
+    times_us = {case.id: case.median_us or 0 for case in report.cases if case.is_timed}
+    for job in jobs:
+        timed = [phase for phase in job.phases if job.case_id(phase) in times_us]
+        longest_us = max((times_us[job.case_id(phase)] for phase in timed), default=0)
+        for phase in timed:
+            case_id = job.case_id(phase)
+            try:
+                profiled = _profile(client, job, phase, longest_us, keep_events)
+            except benches.CASE_FAILURES as error:
+                profiles.warnings.append(scrub(f"{case_id} was not profiled: {error}"))
+            else:
+                profiles.by_case[case_id] = profiled.profile
+                profiles.events[case_id] = profiled.events
+    return profiles
+
+
+def _profile(
+    client: Client, job: Job, phase: str, longest_us: float, keep_events: bool
+) -> Profiled:
+    if job.settings.device == "cpu" and longest_us > _LONGEST_PROFILED_CPU_CALL_US:
+        raise UserError(
+            "a call takes over a second, and its trace might not fit in memory; use smaller batches"
+        )
+    with benches.opened(client, job) as worker:
+        benches.verify(worker, (phase,), process=1)  # the first process of the run checked it all
+        return worker.call(Service.profile, keep_events)
+
+
+def save_profiler_trace(path: Path, events_by_case: dict[str, list[Event]]) -> None:
+    """One file for Perfetto, with each case's host and GPU as processes that start at time zero."""
+    merged: list[Event] = []
+    pids: dict[tuple[str, object], int] = {}
+    for number, (case_id, events) in enumerate(events_by_case.items()):
+        start = min(event["ts"] for event in events)
+        for event in events:
+            process = (case_id, event["pid"])
+            if process not in pids:
+                pids[process] = len(pids) + 1
+                merged.append(_process_name(pids[process], case_id, event))
+            moved = event | {"pid": pids[process], "ts": round(event["ts"] - start, 3)}
+            if isinstance(event.get("id"), int):  # arrows of different cases must not join
+                moved["id"] += number << 32
+            merged.append(moved)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps({"traceEvents": merged}).encode())
+
+
+def _process_name(pid: int, case_id: str, first_event: Event) -> Event:
+    is_gpu = first_event.get("cat", "").startswith(("kernel", "gpu_"))
+    name = f"{case_id} (GPU)" if is_gpu else case_id
+    return {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}

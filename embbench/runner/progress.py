@@ -1,0 +1,19 @@
+"""How the runner tells its caller what is going on."""
+
+from embbench.render.blocks import Tone
+
+
+class Progress:
+    """Says nothing. The CLI's subclass prints."""
+
+    def say(self, message: str, tone: Tone = "plain") -> None:
+        """A line for the user."""
+
+    def warn_early(self, warning: str) -> None:
+        """A warning that the result will hold too."""
+
+    def advance(self, stage: str, detail: str, share_done: float) -> None:
+        """What starts now, such as "round 2 of 5" and a case id."""
+
+    def end_stage(self) -> None:
+        """Nothing is being measured any more."""

@@ -1,0 +1,40 @@
+"""`run`: load, schedule, measure in rounds, save."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from embbench.launch import fork_server
+from embbench.launch.client import Client
+from embbench.report.writing import ReportFile
+from embbench.runner.options import MeasureOptions
+from embbench.runner.planning import Request, announce, make_schedule
+from embbench.runner.progress import Progress
+from embbench.runner.results import Results
+from embbench.runner.rounds import Team, run_rounds
+from embbench.runner.saving import Outcome, claimed, collect, report_path
+from embbench.sources.load import WorkloadOptions, check_spares_inputs, load
+
+
+def run(
+    workloads: WorkloadOptions, measuring: MeasureOptions, output: str | None, progress: Progress
+) -> Outcome:
+    check_spares_inputs("-o", output, workloads)
+    with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
+        request = Request.of(load(workloads), measuring)
+        with claimed(report_path(output, request.workloads[0].name)) as files:
+            return measure(client, scheduled(client, request, progress), files, progress)
+
+
+def scheduled(client: Client, request: Request, progress: Progress) -> Results:
+    import scipy.stats  # noqa: F401  # slow, so best done while the fork server imports torch
+
+    results = Results(make_schedule(client, request))
+    results.check_something_can_run()
+    announce(results.schedule, request, progress)
+    return results
+
+
+def measure(
+    client: Client, results: Results, files: Sequence[ReportFile], progress: Progress
+) -> Outcome:
+    return collect([results], files, partial(run_rounds, client, results, Team()), progress)

@@ -1,0 +1,95 @@
+"""Saves reports as their results arrive, and however the work ends."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from embbench.errors import UserError, blaming
+from embbench.report.records import Report
+from embbench.report.writing import ReportFile, new_path
+from embbench.runner.progress import Progress
+from embbench.runner.results import Results
+from embbench.runner.rounds import Advance
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A failure to save is told here and not raised, so that the results are still shown."""
+
+    reports: list[Report]
+    is_interrupted: bool = False
+    saved: list[Path] = field(default_factory=list)
+    save_error: str | None = None
+
+    def check_saved(self) -> None:
+        if self.save_error:
+            raise UserError(f"the results are not saved: {self.save_error}")
+
+
+def report_path(output: str | None, label: str) -> list[Path]:
+    """`output` is a file, a folder for a new file, or None to save nothing."""
+    if output is None:
+        return []
+    if os.path.isdir(output) or output.endswith("/"):
+        return [new_path(Path(output), label)]
+    return [Path(output)]
+
+
+@contextmanager
+def claimed(paths: Sequence[Path]) -> Iterator[list[ReportFile]]:
+    with ExitStack() as stack:
+        with blaming("-o"):
+            files = [stack.enter_context(closing(ReportFile(path))) for path in paths]
+        yield files
+
+
+def collect(
+    results: Sequence[Results],
+    files: Sequence[ReportFile],
+    work: Callable[[Advance], None],
+    progress: Progress,
+) -> Outcome:
+    """Do the work. `files` has one for each of `results`, or none."""
+
+    def advance(stage: str, detail: str, share_done: float) -> None:
+        if files and all(file.is_due() for file in files):
+            save([one.report() for one in results], files)
+        progress.advance(stage, detail, share_done)
+
+    is_interrupted = False
+    try:
+        work(advance)
+    except KeyboardInterrupt:
+        is_interrupted = True
+    finally:
+        with _uninterrupted():
+            progress.end_stage()
+            outcome = save([one.report() for one in results], files, is_interrupted)
+    return outcome
+
+
+def save(
+    reports: list[Report], files: Sequence[ReportFile], is_interrupted: bool = False
+) -> Outcome:
+    for report, file in zip(reports, files, strict=False):
+        # An earlier file is not replaced until there is something to put in its place.
+        if report.complete or any(case.status != "unsupported" for case in report.cases):
+            file.save(report)
+    errors = [file.error for file in files if file.error]
+    saved = [file.path for file in files if file.saved]
+    return Outcome(reports, is_interrupted, saved, errors[0] if errors else None)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C must not cost the results. Only the main thread hears one."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if callable(signal.getsignal(name)):
+                    stack.callback(signal.signal, name, signal.signal(name, signal.SIG_IGN))
+        yield

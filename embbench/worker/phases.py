@@ -1,0 +1,101 @@
+"""The phases: how each is prepared, verified and counted, in one process and on real ranks alike.
+
+To add one, add it to PHASES. Nothing here imports torch, since the runner plans with these too.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Literal, Protocol
+
+from embbench.workload.summary import Traffic
+
+Pass = Literal["forward", "backward"]  # a method of the backend
+
+
+class Iteration(Protocol):
+    """One batch on its way through a kernel. On real ranks a pass includes its all-to-all."""
+
+    def forward(self) -> None: ...
+
+    def backward(self) -> None: ...
+
+
+class Checks(Protocol):
+    def check_inference(self, process: int) -> None: ...
+
+    def check_training(self, process: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    timed: tuple[Pass, ...]
+    untimed: tuple[Pass, ...] = ()  # these come first, off the clock
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return self.untimed + self.timed
+
+    @property
+    def trains(self) -> bool:
+        return "backward" in self.passes
+
+    def prepare(self, iteration: Iteration) -> Callable[[], None]:
+        """Do the untimed passes, and return the call to time."""
+        for name in self.untimed:
+            call_of(iteration, name)()
+        calls = [call_of(iteration, name) for name in self.timed]
+        if len(calls) == 1:
+            return calls[0]
+
+        def timed() -> None:
+            for call in calls:
+                call()
+
+        return timed
+
+    def verify(self, checks: Checks, process: int) -> None:
+        if self.trains:
+            checks.check_training(process)
+        else:
+            checks.check_inference(process)
+
+    def count(self, traffic: Mapping[Pass, Traffic]) -> Traffic:
+        """The bytes that the timed passes move together."""
+        each_pass = [astuple(traffic[name]) for name in self.timed]
+        return Traffic(*map(sum, zip(*each_pass, strict=True)))
+
+
+def call_of(iteration: Iteration, name: Pass) -> Callable[[], None]:
+    return {"forward": iteration.forward, "backward": iteration.backward}[name]
+
+
+PHASES = {
+    phase.name: phase
+    for phase in (
+        Phase("forward", timed=("forward",)),
+        Phase("backward", untimed=("forward",), timed=("backward",)),
+        # Only this one shows work that a kernel moves into its training forward, or defers.
+        Phase("step", timed=("forward", "backward")),
+    )
+}
+
+PhaseGroup = tuple[str, ...]  # phases that are sampled from the same iterations
+
+
+def trains(phases: Iterable[str]) -> bool:
+    return any(PHASES[name].trains for name in phases)
+
+
+def grouped(phases: Iterable[str], device: str, cache: str) -> list[PhaseGroup]:
+    """Phases that make the same passes share iterations, where timing pass by pass reads the same.
+
+    It does not on a GPU, which would go idle between the passes, nor with a flush before each.
+    """
+    if device != "cpu" or cache != "warm":
+        return [(name,) for name in phases]
+    groups: dict[tuple[Pass, ...], PhaseGroup] = {}
+    for name in phases:
+        passes = PHASES[name].passes
+        groups[passes] = (*groups.get(passes, ()), name)
+    return list(groups.values())

@@ -1,0 +1,104 @@
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.resources import files
+
+import psutil
+import pytest
+
+import embbench
+from tests.support.fake_client import scripted
+from tests.support.faulty import SlightlyOff
+from tests.support.reports import case, report, saved
+
+TINY = {"batch_sizes": [[2, 1], [1, 3]], "rows": 50, "dim": 8}
+
+
+def test_run_from_a_thread_leaves_nothing_behind(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    handlers = [signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)]
+    children = psutil.Process().children(recursive=True)
+    keywords = {"backend": ["torch", SlightlyOff], "processes": 1, "time": 0.001, "device": "cpu"}
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(embbench.run, **TINY, **keywords).result()
+    assert [one.status for one in result.cases] == ["ok"] * 3 + ["failed"] * 3
+    assert [one.phase for one in result.cases[:3]] == ["forward", "backward", "step"]
+    assert (capfd.readouterr(), list(tmp_path.iterdir())) == (("", ""), [])
+    assert psutil.Process().children(recursive=True) == children
+    assert [signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)] == handlers
+    result.save("kept/a.json")
+    assert embbench.load_report("kept/a.json") == result
+
+
+def test_a_frame_has_a_row_for_each_case_with_its_workloads_fields(monkeypatch):
+    scripted(monkeypatch, lambda call: call.workload.dim[0])
+    shape = {"batch_sizes": [[2, 1], [1, 3]], "rows": [50, 60]}
+    result = embbench.run(**shape, sweep=["dim=8,16"], backend="torch", phase=["step"])
+    frame = result.to_frame()
+    assert frame.groupby("dim").median_us.sum().to_dict() == {8: 8, 16: 16}
+    assert (set(frame.rows), set(frame.ranks), set(frame.pooling)) == ({(50, 60)}, {2}, {"sum"})
+
+
+def test_ab_and_compare_agree_with_the_command(cli, monkeypatch, tmp_path):
+    scripted(monkeypatch, lambda call: (100 if call.backend == "torch" else 50) + call.process / 9)
+    found = embbench.ab("backend:fbgemm", "backend:torch", "small", output=tmp_path / "out")
+    assert (list(found.to_frame().verdict), found.passed) == (["slower"] * 3, False)
+    again = embbench.compare(tmp_path / "out" / "base.json", found.reports[1])
+    assert again.cases == found.cases
+    assert embbench.compare(*found.reports, tolerance=[200]).passed
+    found.save("verdicts.json")
+    printed = cli("compare", "out/base.json", "out/head.json", "--format=json").json
+    assert json.loads((tmp_path / "verdicts.json").read_text())["cases"] == printed["cases"]
+
+
+def test_describe_is_what_params_prints(cli, tmp_path):
+    found = embbench.describe(batch_sizes=[[1, 2], [3, 4]])
+    assert (found.batch_size.mean, list(found.to_frame().batch_size_total)) == (2.5, [3, 7])
+    for keywords, flags in [
+        ({}, []),
+        ({"sweep": {"dim": [8, 16]}}, ["--sweep=dim=8,16"]),
+        ({"plan": "balanced"}, ["--plan=balanced"]),
+    ]:
+        embbench.describe("small", **keywords).save(tmp_path / "p.json")
+        printed = cli("params", "small", *flags, "--format=json").json
+        assert json.loads((tmp_path / "p.json").read_text()) == printed
+
+
+def test_results_display_as_tables_whose_names_stay_text(tmp_path):
+    stored = embbench.load_report(saved(tmp_path / "r.json", report(case([5, 6], "<b>"))))
+    for result in (stored, embbench.compare(stored, stored), embbench.describe(name="<b>")):
+        page = result._repr_html_()
+        assert "<table" in page and "&lt;b&gt;" in page and "<b>" not in page
+        assert "<b>" in repr(result)
+
+
+def test_a_comparison_across_methods_says_so():
+    old = report(case([100, 101, 102]))
+    (warning,) = embbench.compare(old, replace(old, method=2)).warnings
+    assert "method (1 and 2)" in warning
+    assert embbench.compare(old, old).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: embbench.run(proceses=3), "'processes'"),
+        (lambda: embbench.run(processes=0), "--processes"),
+        (lambda: embbench.run(phase=["sideways"]), "--phase"),
+        (lambda: embbench.run("smal"), "'small'"),
+        (lambda: embbench.run(backend=type("Mine", (), {"__module__": "__main__"})), "module"),
+        (lambda: embbench.ab("main", "HEAD"), "not a side"),
+        (lambda: embbench.compare("absent.json", "absent.json"), "absent.json"),
+        (lambda: embbench.compare(3, []), "neither a report nor a path"),
+        (lambda: embbench.describe(batch_sizes=[[1], [2, 3]]), "ragged"),
+        (lambda: embbench.describe().save("/dev/null/p.json"), "cannot write"),
+    ],
+)
+def test_mistakes_raise(call, words):
+    with pytest.raises(embbench.UserError, match=words):
+        call()
+
+
+def test_the_package_is_marked_as_typed():
+    assert (files("embbench") / "py.typed").is_file()
