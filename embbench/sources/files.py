@@ -10,8 +10,8 @@ from embbench.formats import REPORT_FORMAT, check_version
 from embbench.sources import fbgemm_config, size_tables, trace_files
 from embbench.sources.documents import read_document
 from embbench.sources.replay import trace_workload
+from embbench.sources.size_tables.find_matrix import SizeTable
 from embbench.sources.specs import spec_workloads
-from embbench.sources.table_shapes import SizeTable
 from embbench.workload.build import Fields, build, override, parse_fields
 from embbench.workload.spec import Workload
 from embbench.workload.values import label

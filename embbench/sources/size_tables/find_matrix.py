@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from embbench.errors import UserError, brief
-from embbench.sources.cell_numbers import NumberStyle, looks_numeric
-from embbench.sources.delimited import Row
+from embbench.sources.size_tables.cell_numbers import NumberStyle, looks_numeric
+from embbench.sources.size_tables.delimited import Row
 from embbench.workload import values
 
 _FEATURE = re.compile(r"(feature|table|key)s?(name|id|index|idx)?|name|featurerank")

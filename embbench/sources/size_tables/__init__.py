@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
-from embbench.sources.delimited import split_rows
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
-from embbench.sources.table_shapes import SizeTable, read_rows
+from embbench.sources.size_tables.delimited import split_rows
+from embbench.sources.size_tables.find_matrix import SizeTable, read_rows
 from embbench.textfile import read_text
 from embbench.workload import values
 
