@@ -1,4 +1,4 @@
-"""The stored formats, and the newest version of each. Every version from 1 up to it must stay readable."""
+"""The stored formats and their newest versions. Every earlier version must stay readable."""
 
 from typing import Final
 
@@ -12,7 +12,8 @@ VERSIONS = {"report": 1, "spec": 1, "capture": 1}
 def check_version(kind: str, version: object) -> None:
     if not str(version).isdecimal() or int(str(version)) < 1:
         raise UserError(f"the {kind} is damaged: its version is {brief(version)}")
-    if int(str(version)) > VERSIONS[kind]:
+    newest = VERSIONS[kind]
+    if int(str(version)) > newest:
         raise UserError(
-            f"{kind} version {version} is newer than this embbench reads ({VERSIONS[kind]}); upgrade it"
+            f"{kind} version {version} is newer than this embbench reads ({newest}); upgrade it"
         )

@@ -1,44 +1,42 @@
 """Text files as editors, spreadsheets and shells really save them."""
 
-import codecs
+import math
 from pathlib import Path
+
+import charset_normalizer
 
 from embbench.errors import UserError
 from embbench.units import size
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
-    try:
-        with path.open("rb") as file:
-            known = path.stat().st_size
-            content = (
-                b"" if known > limit_bytes else file.read(known or limit_bytes + 1)
-            )  # a pipe has no size
-    except OSError as error:
-        raise UserError(f"cannot read it: {error.strerror}") from None
-    if max(known, len(content)) > limit_bytes:
-        raise UserError(f"the file is larger than the limit of {size(limit_bytes)}")
-    text = _decode(content)
+    match = charset_normalizer.from_bytes(
+        _read_bytes(path, limit_bytes),
+        cp_isolation=_ENCODINGS,
+        threshold=math.inf,  # the default suits prose, and rejects tables full of punctuation
+        preemptive_behaviour=False,  # a comment that names an encoding declares nothing
+    ).best()
+    if match is None:
+        raise UserError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    text = str(match)
     if "\0" in text:
         raise UserError("it is not a text file")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(_DOS_END_OF_FILE)
 
 
-def _decode(content: bytes) -> str:
-    marked = [encoding for mark, encoding in _MARKS if content.startswith(mark)]
-    if not marked and b"\0" in content[:2]:
-        marked = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise UserError("it is not text in UTF-8, UTF-16 or Windows-1252")
+def _read_bytes(path: Path, limit_bytes: int) -> bytes:
+    too_large = f"the file is larger than the limit of {size(limit_bytes)}"
+    try:
+        with path.open("rb") as file:
+            file_bytes = path.stat().st_size
+            if file_bytes > limit_bytes:
+                raise UserError(too_large)
+            content = file.read(file_bytes or limit_bytes + 1)  # a pipe has no size
+    except OSError as error:
+        raise UserError(f"cannot read it: {error.strerror}") from None
+    if len(content) > limit_bytes:
+        raise UserError(too_large)
+    return content

@@ -27,11 +27,8 @@ def read_reports(path: Path, *, recursive: bool = False) -> list[Report]:
     """One report, or all those in a folder."""
     if not path.is_dir():
         return [read_report(path)]
-    files = sorted(
-        file
-        for file in path.glob("**/*.json" if recursive else "*.json")
-        if not file.name.startswith(".")
-    )
+    pattern = "**/*.json" if recursive else "*.json"
+    files = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
     if not files:
         raise UserError(f"{path}: the folder holds no .json reports")
     return [read_report(file) for file in files]
@@ -79,12 +76,9 @@ def _check_case(case: Case, report: Report) -> None:
         )
     if case.status != "ok":
         return
-    if (
-        not case.samples_us
-        or not all(case.samples_us)
-        or case.median_us is None
-        or case.median_us <= 0
-    ):
+    has_samples = bool(case.samples_us) and all(case.samples_us)
+    has_median = case.median_us is not None and case.median_us > 0
+    if not (has_samples and has_median):
         raise UserError(
             f"the report is damaged: case {case.id} is ok but has no samples or no median"
         )

@@ -1,6 +1,5 @@
 """Saves reports, so that the file always holds a whole one."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -9,31 +8,29 @@ import secrets
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 from embbench.atomic import replacing
 from embbench.errors import UserError
 from embbench.report.records import Report
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 DEFAULT_FOLDER = Path("results")
 
 
-def to_json(value: Any, indent: str = "") -> str:
-    """Indented JSON that keeps each list of numbers on one line."""
-    if is_dataclass(value):
-        value = {item.name: getattr(value, item.name) for item in fields(value)}
-    inner = indent + "  "
-    if isinstance(value, dict) and not all(
-        isinstance(item, int | float) for item in value.values()
-    ):
-        lines = [f"{inner}{to_json(key)}: {to_json(item, inner)}" for key, item in value.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-        return "[\n" + ",\n".join(inner + to_json(item, inner) for item in value) + f"\n{indent}]"
-    return json.dumps(value, allow_nan=False)
+def to_json(value: Any, indent: str | None = "  ") -> str:
+    """Strict JSON in ASCII, on one line if `indent` is None. NaN raises ValueError."""
+    return json.dumps(value, indent=indent, allow_nan=False, default=_dataclass_fields)
+
+
+def _dataclass_fields(record: Any) -> dict[str, Any]:
+    # dataclasses.asdict would copy every sample.
+    return {item.name: getattr(record, item.name) for item in fields(record)}
 
 
 def new_path(folder: Path, label: str, suffix: str = ".json") -> Path:
@@ -54,7 +51,10 @@ def check_writable(path: Path) -> None:
 
 
 class ReportFile:
-    """Where one run keeps its report. A failure to save is remembered, not raised: the results still get printed."""
+    """Where one run keeps its report.
+
+    A failure to save is remembered, not raised, so that the results still get printed.
+    """
 
     def __init__(self, path: Path) -> None:
         check_writable(path)
@@ -73,7 +73,8 @@ class ReportFile:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self.path) as file:
-                file.write(to_json(report).encode() + b"\n")
+                # Indented, each sample would take a line and more than double the file.
+                file.write(to_json(report, indent=None).encode() + b"\n")
             self.saved, self.error = True, None
         except OSError as error:
             self.error = f"cannot write {self.path}: {error.strerror}"
@@ -81,20 +82,22 @@ class ReportFile:
 
     def close(self) -> None:
         if self._lock:
-            Path(self._lock.name).unlink(missing_ok=True)
-            self._lock.close()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._lock.release()
+            self._lock = None
 
 
-def _claim(path: Path) -> IO[bytes] | None:
+def _claim(path: Path) -> "BaseFileLock | None":
     """A lock that ends with this process, however it ends."""
+    import filelock  # slow to import, and commands that only print need no lock
+
     key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    lock_path = Path(tempfile.gettempdir(), f"embbench-{os.getuid()}-{key}.lock")
+    lock = filelock.FileLock(lock_path, blocking=False, thread_local=False)
     try:
-        lock = Path(tempfile.gettempdir(), f"embbench-{os.getuid()}-{key}.lock").open("ab")  # noqa: SIM115
-    except OSError:
-        return None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
+        lock.acquire()
+    except filelock.Timeout:
         raise UserError(f"another run is writing {path}") from None
+    except OSError:
+        return None  # an unusable temporary folder is no reason to refuse the run
     return lock

@@ -1,4 +1,4 @@
-"""Records the real calls of a model's FBGEMM modules while it trains. Nothing here may raise into training."""
+"""Records the real calls of a model's FBGEMM modules. Nothing here may raise into training."""
 
 import logging
 import os
@@ -40,15 +40,17 @@ def capture(
     max_bytes: int = 256 * 10**6,
     statistics_only: bool = False,
 ) -> Iterator[Captured]:
-    """Record each FBGEMM module's first call and one in `every` after it, until they hold `max_bytes` together.
+    """Record each FBGEMM module's first call and one in `every` after it.
 
-    The files are written when the block ends. With `statistics_only` they hold no indices and no weights. Trouble is
-    logged and listed in the result's `problems`, never raised.
+    Recording stops when the modules hold `max_bytes` together. The files are written when the
+    block ends. With `statistics_only` they hold no indices and no weights. Trouble is logged and
+    listed in the result's `problems`, never raised.
     """
     result = Captured()
     taps: dict[str, _Tap] = {}
     with _reporting(result, "cannot start"):
-        budget, interval = Budget(whole()(max_bytes)), whole(1)(every)
+        budget = Budget(whole()(max_bytes))
+        interval = whole(1)(every)
         for name, module in _embedding_modules(model, "", set()):
             with _reporting(result, f"cannot watch {name or 'the module'}"):
                 taps[name] = _Tap(
@@ -72,7 +74,8 @@ def _reporting(result: Captured, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (problem := f"{what}: {error}") not in result.problems and len(result.problems) < 100:
+        problem = f"{what}: {error}"
+        if problem not in result.problems and len(result.problems) < 100:
             result.problems.append(problem)
             _log.warning("embbench.capture %s", problem)
 
@@ -101,17 +104,15 @@ def _embedding_modules(
 def _file_for(path: Path, module: str) -> Path:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = str(torch.distributed.get_rank()) if is_distributed else os.environ.get("RANK", "")
-    parts = [
-        path.name.removesuffix(".npz"),
-        re.sub(r"[^\w.-]", "_", module),
-        rank.isdecimal() * f"rank{rank}",
-        "npz",
-    ]
+    parts = [path.name.removesuffix(".npz"), re.sub(r"[^\w.-]", "_", module)]
+    if rank.isdecimal():
+        parts.append(f"rank{rank}")
+    parts.append("npz")
     return path.with_name(".".join(filter(None, parts)))
 
 
 class _Tap:
-    """Stands in for one module's `forward`. A hook would miss the callers who use `module.forward(...)`."""
+    """Stands in for one module's `forward`. A hook would miss calls of `module.forward(...)`."""
 
     def __init__(
         self, module: torch.nn.Module, recording: Recording, every: int, result: Captured

@@ -25,13 +25,7 @@ def parse_document(text: str, suffix: str) -> Any:
         raise UserError("the file is empty")
     kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(suffix, "JSON")
     try:
-        document = (
-            tomllib.loads(text)
-            if kind == "TOML"
-            else _yaml(text)
-            if kind == "YAML"
-            else _json(text)
-        )
+        document = _parse(text, kind)
         if _count_values(document, 0, {}) > _MAX_VALUES:
             raise UserError(f"it expands to more than the limit of {_MAX_VALUES:,} values")
     except RecursionError:
@@ -43,7 +37,13 @@ def parse_document(text: str, suffix: str) -> Any:
     return document
 
 
-def _json(text: str) -> Any:
+def _parse(text: str, kind: str) -> Any:
+    if kind == "TOML":
+        return tomllib.loads(text)
+    if kind == "YAML":
+        from embbench.sources.yaml_loader import load_yaml  # only YAML files pay for the import
+
+        return load_yaml(text)
     return json.loads(text, object_pairs_hook=_without_repeats)
 
 
@@ -56,62 +56,15 @@ def _without_repeats(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
     return found
 
 
-def _yaml(text: str) -> Any:
-    """Built from the parser's events: every scalar stays text for the field's own parser, so that `no` is a name and
-    `010` is ten; no tag constructs anything; and nesting is refused before it can exhaust a stack."""
-    import yaml
-
-    anchors: dict[str | None, Any] = {}
-    open_nodes: list[tuple[Any, list[Any]]] = [(None, [])]
-    try:
-        for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            if isinstance(event, yaml.CollectionStartEvent):
-                open_nodes.append((event, []))
-                if len(open_nodes) > MAX_NESTING:
-                    raise UserError(_TOO_DEEP)
-            elif isinstance(event, yaml.CollectionEndEvent):
-                start, items = open_nodes.pop()
-                anchors[start.anchor] = (
-                    _mapping(items) if isinstance(event, yaml.MappingEndEvent) else items
-                )
-                open_nodes[-1][1].append(anchors[start.anchor])
-            elif isinstance(event, yaml.ScalarEvent):
-                anchors[event.anchor] = None if event.value in ("", "~", "null") else event.value
-                open_nodes[-1][1].append(anchors[event.anchor])
-            elif isinstance(event, yaml.AliasEvent):
-                open_nodes[-1][1].append(anchors[event.anchor])
-    except yaml.YAMLError as error:
-        raise (
-            UserError(_TOO_DEEP) if "nesting depth" in str(error) else ValueError(str(error))
-        ) from None
-    except KeyError as error:
-        raise ValueError(f"there is no anchor {error}") from None
-    if len(documents := open_nodes[0][1]) != 1:
-        raise UserError(f"it holds {len(documents)} YAML documents, not one")
-    return documents[0]
-
-
-def _mapping(items: list[Any]) -> dict[str, Any]:
-    if not all(isinstance(key, str) for key in items[::2]):
-        raise ValueError("a key is not a plain word")
-    own = _without_repeats(list(zip(items[::2], items[1::2], strict=True)))
-    merged = own.pop("<<", [])
-    for parent in merged if isinstance(merged, list) else [merged]:
-        if not isinstance(parent, dict):
-            raise ValueError("<< can only merge a mapping")
-        own = parent | own
-    return own
-
-
 def _count_values(node: Any, depth: int, counted: dict[int, int]) -> int:
+    """`counted` remembers each node, so that YAML's aliases are counted without being expanded."""
     if depth > MAX_NESTING:
         raise UserError(_TOO_DEEP)
+    if not isinstance(node, dict | list):
+        return 0
     if id(node) not in counted:
-        items = node.values() if isinstance(node, dict) else node if isinstance(node, list) else []
-        nested = (
-            _count_values(item, depth + 1, counted)
-            for item in items
-            if isinstance(item, dict | list)
-        )
-        counted[id(node)] = len(items) + sum(nested)
+        items = node.values() if isinstance(node, dict) else node
+        nested = [item for item in items if isinstance(item, dict | list)]
+        below = sum(_count_values(item, depth + 1, counted) for item in nested)
+        counted[id(node)] = len(items) + below
     return counted[id(node)]

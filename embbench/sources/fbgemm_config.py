@@ -13,8 +13,8 @@ from embbench.workload.build import Fields, parse_fields
 from embbench.workload.spec import MAX_FEATURES
 
 _KEYS = {
-    "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu Es Ds max_indices "
-    "embedding_specs feature_table_map indices_params_list",
+    "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu "
+    "Es Ds max_indices embedding_specs feature_table_map indices_params_list",
     "batch_params": "B sigma_B vbe_distribution vbe_num_ranks Bs",
     "pooling_params": "L sigma_L length_distribution Ls",
     "indices_params": "heavy_hitters zipf_q zipf_s index_dtype offset_dtype",
@@ -87,9 +87,8 @@ def _tables(reading: _Reading) -> None:
             reading.per_feature(config, "Ds", "D"),
             strict=True,
         )
-        shapes = tuple(
-            shape for _, shape in sorted(dict(zip(tables, by_feature, strict=True)).items())
-        )
+        by_table = dict(zip(tables, by_feature, strict=True))
+        shapes = tuple(by_table[table] for table in sorted(by_table))
         if config.get("mixed_dim") and len({dim for _, dim in shapes}) == 1:
             reading.notes.append(
                 f"The file says mixed_dim but has no Ds; every table gets dim {shapes[0][1]:g}."
@@ -108,9 +107,8 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
         stated = _count(batch.get("vbe_num_ranks") or 1)
     # The reporter writes the number of features there, and only it estimates heavy hitters.
     skew = reading.config.get("indices_params")
-    is_reported = stated == reading.features and bool(
-        batch.get("Bs") or (isinstance(skew, dict) and skew.get("heavy_hitters"))
-    )
+    has_heavy_hitters = isinstance(skew, dict) and bool(skew.get("heavy_hitters"))
+    is_reported = stated == reading.features and (bool(batch.get("Bs")) or has_heavy_hitters)
     if batch.get("sigma_B") is not None and not batch.get("Bs") and not is_reported:
         reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
         reading.fields |= {
@@ -126,15 +124,16 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     chosen = ranks or (1 if is_reported else stated)
     values.check_cells(reading.features, chosen)
     reading.fields["batch_sizes"] = split_evenly(totals, chosen)
-    assumed = (
-        f"each feature's total is split evenly over {chosen} ranks"
-        if chosen > 1
-        else "one rank is assumed"
-    )
-    cause = " (its vbe_num_ranks is the number of features)" * (is_reported and stated > 1)
-    reading.notes.append(
-        f"The file lost the split over ranks{cause}; {assumed}.{' --ranks sets it.' * (not ranks)}"
-    )
+    note = "The file lost the split over ranks"
+    if is_reported and stated > 1:
+        note += " (its vbe_num_ranks is the number of features)"
+    if chosen > 1:
+        note += f"; each feature's total is split evenly over {chosen} ranks."
+    else:
+        note += "; one rank is assumed."
+    if not ranks:
+        note += " --ranks sets it."
+    reading.notes.append(note)
 
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
@@ -142,20 +141,20 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     bags = np.sum(reading.fields.get("batch_sizes", np.ones((reading.features, 1))), axis=1)
     with blaming("sigma_L"):
         overall = _amount(pooling.get("sigma_L") or 0)
-    # sigma_L is over all features together, and rounded up, so part or all of it is the spread between their means.
-    between = (
-        float(np.cov(means, fweights=bags.astype(np.int64)))
-        if bags.sum() > 1 and reading.features > 1
-        else 0.0
-    )
-    within = overall**2 - between if overall > math.ceil(math.sqrt(between) - 1e-9) else 0.0
+    # sigma_L is over all features together, and rounded up, so part or all of it is the spread
+    # between their means. These two are variances.
+    between = within = 0.0
+    if bags.sum() > 1 and reading.features > 1:
+        between = float(np.cov(means, fweights=bags.astype(np.int64)))
+    if overall > math.ceil(math.sqrt(between) - 1e-9):
+        within = overall**2 - between
     mean_square = float(bags @ means**2) / max(1, bags.sum())
     stds = means * math.sqrt(within / mean_square) if mean_square else means * 0
     reading.fields |= {"bag_size": means, "bag_std": np.round(stds, 4)}
     if overall and (pooling.get("Ls") or pooling.get("length_distribution") == "uniform"):
         reading.notes.append(
-            "The file has one sigma_L for all features; what their means do not explain is shared out in proportion "
-            "to those means, as a normal spread."
+            "The file has one sigma_L for all features; what their means do not explain "
+            "is shared out in proportion to those means, as a normal spread."
         )
 
 

@@ -17,19 +17,18 @@ from embbench.workload.spec import Workload
 from embbench.workload.values import label
 
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
-_REDRAWN = "The given batch sizes, and their skew over ranks, are replaced by a draw around each feature's mean."
+_REDRAWN = (
+    "The given batch sizes, and their skew over ranks, "
+    "are replaced by a draw around each feature's mean."
+)
 
 
 def file_workloads(path: Path, changes: Fields) -> list[Workload]:
     """The workloads in a file, with `changes` laid over each."""
     suffix = path.suffix.lower()
     if suffix in trace_files.SUFFIXES:
-        return [
-            finish(
-                {"name": label(Path(path.name.removesuffix(".gz")).stem), "trace": str(path)},
-                changes,
-            )
-        ]
+        name = label(Path(path.name.removesuffix(".gz")).stem)
+        return [finish({"name": name, "trace": str(path)}, changes)]
     if suffix not in _DOCUMENT_SUFFIXES:
         table = size_tables.read_size_table(path)
         with blaming(path):
@@ -67,7 +66,10 @@ def _report_fields(report: dict[str, Any], path: Path) -> list[Fields]:
         specs = []
     if not specs:
         raise UserError("the report is damaged: it holds no workload spec")
-    for spec in (spec for spec in specs if "trace" in spec):
+    for spec in specs:
+        if "trace" not in spec:
+            continue
+        # A report and its trace may have been moved together.
         places = [Path(spec["trace"]).expanduser(), path.parent / Path(spec["trace"]).name]
         spec["trace"] = str(next(filter(os.path.exists, places), places[0]))
     return specs
@@ -84,8 +86,10 @@ def finish(base: Fields, changes: Fields, notes: list[str] | None = None) -> Wor
                 "--select-features picks features out of a trace, and this workload is not one"
             )
         workload = build(override(base, changes))
-        is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
-        return replace(workload, notes=(*(notes or ()), *[_REDRAWN] * is_redrawn))
+        notes = list(notes or ())
+        if "batch_sizes" in base and workload.batch_sizes is None:
+            notes.append(_REDRAWN)
+        return replace(workload, notes=tuple(notes))
     with blaming(base["trace"]):
         workload, notes = trace_workload(base | changes)
     return replace(workload, notes=tuple(notes))

@@ -24,12 +24,10 @@ def plan_sharding(workload: Workload, plan: str) -> Sharding:
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
     matrices, features = first_batch(workload)
     lookups = np.array([feature.lengths.sum() for feature in features])
-    if plan in PLANS:
-        owners = (
-            sharding.balanced(workload, matrices[0], lookups)
-            if plan == "balanced"
-            else sharding.round_robin(workload)
-        )
+    if plan == "balanced":
+        owners = sharding.balanced(workload, matrices[0], lookups)
+    elif plan == "round-robin":
+        owners = sharding.round_robin(workload)
     else:
         with blaming(plan):
             owners = _owners(read_document(Path(plan)), workload)
@@ -37,7 +35,7 @@ def plan_sharding(workload: Workload, plan: str) -> Sharding:
 
 
 def _owners(document: Any, workload: Workload) -> list[int]:
-    """A rank for each table: as a list, or by the tables' names or numbers; bare, or under `owners`."""
+    """A rank for each table: a list, or by table name or number; bare, or under `owners`."""
     found = document.get("owners", document) if isinstance(document, dict) else document
     names = list(workload.table_names or map(str, range(workload.tables)))
     if isinstance(found, list) and len(found) != len(names):

@@ -36,9 +36,8 @@ class Recording:
         self._budget = budget
         self._statistics_only = statistics_only
         self._batches: list[dict[str, np.ndarray]] = []
-        self._reuse = [(0, 0)] * len(
-            self._fields["feature_tables"]
-        )  # lookups and unique rows of the fullest call
+        # For each feature, the lookups and unique rows of its fullest call.
+        self._reuse = [(0, 0)] * len(self._fields["feature_tables"])
 
     def add(
         self,
@@ -50,7 +49,7 @@ class Recording:
         *_: object,
         **__: object,
     ) -> None:
-        """Takes the arguments of FBGEMM's forward. They are copied first, since its bounds check rewrites them."""
+        """Takes FBGEMM's forward arguments, and copies them: its bounds check rewrites them."""
         if len(offsets) < 2 or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         kept = [offsets] if self._statistics_only else [offsets, indices, per_sample_weights]
@@ -72,13 +71,11 @@ class Recording:
         batch = {"offsets": bounds, MATRIX_KEY: matrix}
         if self._statistics_only:
             self._count_reuse(HostBatch(matrix, bounds, ids))
-        elif per_sample_weights is None:
-            batch["indices"] = ids
         else:
-            batch |= {
-                "indices": ids,
-                "per_sample_weights": _copied(per_sample_weights.detach().float())[: len(ids)],
-            }
+            batch["indices"] = ids
+            if per_sample_weights is not None:
+                weights = _copied(per_sample_weights.detach().float())
+                batch["per_sample_weights"] = weights[: len(ids)]
         self._batches.append(batch)
 
     def _reserve(self, needed_bytes: int) -> bool:
@@ -91,7 +88,8 @@ class Recording:
 
     def _count_reuse(self, batch: HostBatch) -> None:
         for feature, (most, _) in enumerate(self._reuse):
-            if len(ids := batch.indices[batch.span_of(feature)]) > most:
+            ids = batch.indices[batch.span_of(feature)]
+            if len(ids) > most:
                 self._reuse[feature] = len(ids), count_unique([ids], len(ids), rows=2**62)
 
     def save(self, path: Path) -> None:
@@ -109,11 +107,8 @@ class Recording:
             "statistics_only": self._statistics_only,
         }
         arrays: dict[str, Any] = {"meta": np.array(json.dumps(meta | {"fields": fields}))}
-        arrays |= {
-            f"{n}/{key}": array
-            for n, batch in enumerate(self._batches)
-            for key, array in batch.items()
-        }
+        for number, batch in enumerate(self._batches):
+            arrays |= {f"{number}/{key}": array for key, array in batch.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             np.savez(file, **arrays)
@@ -128,12 +123,12 @@ def _module_fields(module: Any) -> dict[str, Any]:
     is_inference = isinstance(specs[0][0], str)  # its specs start with a name
     precision = specs[0][3] if is_inference else getattr(module, "weights_precision", None)
     dtype = getattr(precision, "value", None)
+    rows_at = 1 if is_inference else 0
+    feature_tables = getattr(module, "feature_table_map", None) or range(len(specs))
     return {
-        "rows": [int(spec[is_inference]) for spec in specs],
-        "dim": [int(spec[is_inference + 1]) for spec in specs],
-        "feature_tables": [
-            int(table) for table in getattr(module, "feature_table_map", None) or range(len(specs))
-        ],
+        "rows": [int(spec[rows_at]) for spec in specs],
+        "dim": [int(spec[rows_at + 1]) for spec in specs],
+        "feature_tables": [int(table) for table in feature_tables],
         "pooling": ("sum", "mean", "none")[int(module.pooling_mode)],
         "weights_dtype": dtype if dtype in DTYPE_BITS else None,
         "output_dtype": _OUTPUT_DTYPES.get(getattr(module, "output_dtype", 0)),

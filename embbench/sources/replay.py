@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def load_batches(workload: Workload) -> list[HostBatch]:
 
 
 def first_batch(workload: Workload) -> tuple[list[Ints], Iterable[FeatureInput]]:
-    """Every batch's matrix and the first one's features, which for a drawn workload are never all in memory."""
+    """Every batch's matrix, and the first one's features, which are drawn one at a time."""
     if workload.trace is None:
         matrices = draw_matrices(workload)
         return matrices, draw_features(workload, 0, matrices[0])
@@ -58,7 +58,8 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
     """The workload of the trace that `given` names, and notes on what had to be assumed."""
     trace = read_trace(Path(given["trace"]))
     _check_unchanged(trace, given.get("trace_sha256"))
-    given, notes = dict(given), []
+    given = dict(given)
+    notes = []
     first = trace.batches[0]
     is_undivided = first.batch_size_per_feature_per_rank is None and not given.keys() & _DIVISIONS
     if is_undivided and "batch_sizes" in given:
@@ -78,9 +79,8 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
         | _measured_fields(trace, batches, given)
     )
     if "rows" not in fields:
-        fields["rows"] = tuple(
-            largest + 1 for largest in _largest_indices(build(fields | {"rows": (1,)}), batches)
-        )
+        unsized = build(fields | {"rows": (1,)})
+        fields["rows"] = tuple(largest + 1 for largest in _largest_indices(unsized, batches))
         notes.append("Each table's rows are inferred from its largest index; --rows sets them.")
     if "dim" not in fields:
         notes.append(f"The file has no dims; {Workload.dim[0]} is assumed. --dim sets them.")
@@ -103,31 +103,28 @@ def _check_unchanged(trace: Trace, sha256: str | None) -> None:
 
 def _shaped(trace: Trace, options: Fields) -> list[HostBatch]:
     """The batches with a matrix each, the chosen features and the wanted ranks."""
-    ranks = options.get("ranks") or (
-        len(options["batch_sizes"][0]) if "batch_sizes" in options else None
-    )
+    ranks = options.get("ranks")
+    if not ranks and "batch_sizes" in options:
+        ranks = len(options["batch_sizes"][0])
     batches = []
     for number, raw in enumerate(trace.batches[: options.get("batches")]):
         with blaming(f"batch {number}"):
-            batch = HostBatch(
-                _matrix(raw, options), raw.offsets, raw.indices, raw.per_sample_weights
-            )  # type: ignore[arg-type]
-            batch = (
-                _select(batch, options["select_features"])
-                if options.get("select_features")
-                else batch
-            )
+            indices = cast(Ints, raw.indices)  # int32 is widened last, to copy only what is kept
+            batch = HostBatch(_matrix(raw, options), raw.offsets, indices, raw.per_sample_weights)
+            if options.get("select_features"):
+                batch = _select(batch, options["select_features"])
             if ranks and ranks != batch.matrix.shape[1]:
                 check_cells(len(batch.matrix), ranks)
                 batch = replace(batch, matrix=split_evenly(batch.matrix.sum(axis=1), ranks))
             batches.append(batch)
-            if batch.matrix.shape != batches[0].matrix.shape or (batch.weights is None) != (
-                batches[0].weights is None
-            ):
+            same_shape = batch.matrix.shape == batches[0].matrix.shape
+            same_weighting = (batch.weights is None) == (batches[0].weights is None)
+            if not (same_shape and same_weighting):
                 raise UserError(
                     "its features, its ranks or its having weights differ from batch 0's"
                 )
-    if not (batches := [batch for batch in batches if batch.matrix.any()]):
+    batches = [batch for batch in batches if batch.matrix.any()]
+    if not batches:
         raise UserError("it holds no bags")
     return batches
 
@@ -135,7 +132,8 @@ def _shaped(trace: Trace, options: Fields) -> list[HostBatch]:
 def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
     if raw.batch_size_per_feature_per_rank is not None:
         return raw.batch_size_per_feature_per_rank
-    bags, features = len(raw.offsets) - 1, options.get("trace_features")
+    bags = len(raw.offsets) - 1
+    features = options.get("trace_features")
     if not features:
         matrix = np.array(options["trace_batch_sizes"], dtype=np.int64)
         check_matrix(matrix, raw.offsets)
@@ -150,7 +148,8 @@ def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
 def _select(batch: HostBatch, features: tuple[int, ...]) -> HostBatch:
     if max(features) >= len(batch.matrix):
         raise UserError(
-            f"--select-features: there is no feature {max(features)} among its {len(batch.matrix):,}"
+            f"--select-features: there is no feature {max(features)} "
+            f"among its {len(batch.matrix):,}"
         )
     return select(batch, features)
 
@@ -161,11 +160,9 @@ def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
     fields: Fields = ({"feature_names": names} if names else {}) | trace.fields
     if not features:
         return fields
-    of_feature = (
-        _picked("feature_tables", fields["feature_tables"], features)
-        if "feature_tables" in fields
-        else features
-    )
+    of_feature = features
+    if "feature_tables" in fields:
+        of_feature = _picked("feature_tables", fields["feature_tables"], features)
     tables = {table: number for number, table in enumerate(dict.fromkeys(of_feature))}
     for name, value in fields.items():
         per = FIELDS[name].per or name.removesuffix("_names")
@@ -184,7 +181,7 @@ def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, .
 
 
 def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> Fields:
-    """The fields that the batches themselves fix. A stored spec repeats them; nothing may change them."""
+    """The fields that the batches fix. A stored spec repeats them; nothing may change them."""
     first = batches[0]
     means = np.diff(first.index_starts) / np.maximum(first.matrix.sum(axis=1), 1)
     fixed = {
@@ -192,18 +189,18 @@ def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> F
         "features": len(means),
         "bag_size": tuple(means.tolist()),
     }
-    for name in (*fixed, *_DRAWN_ONLY, "bag_std", *_SKEW_FIELDS * trace.has_indices):
+    unchangeable = [*fixed, *_DRAWN_ONLY, "bag_std"]
+    if trace.has_indices:
+        unchangeable += _SKEW_FIELDS
+    for name in unchangeable:
         if name in given and given[name] != fixed.get(name) and not _is_default(name, given[name]):
             raise UserError(f"{flag(name)} cannot change a trace, which is replayed exactly")
-    weighted = {} if first.weights is None or "weighted" in given else {"weighted": True}
-    return (
-        fixed
-        | weighted
-        | {
-            "batches": min(given.get("batches", len(trace.batches)), len(trace.batches)),
-            "trace_sha256": trace.sha256,
-        }
-    )
+    fields: Fields = dict(fixed)
+    if first.weights is not None and "weighted" not in given:
+        fields["weighted"] = True
+    fields["batches"] = min(given.get("batches", len(trace.batches)), len(trace.batches))
+    fields["trace_sha256"] = trace.sha256
+    return fields
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -235,9 +232,9 @@ def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
             raise UserError(
                 f"index {largest:,} is out of range for table {table}, which has {rows:,} rows"
             )
-    return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."] * bool(
-        beyond
-    )
+    if beyond:
+        return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."]
+    return []
 
 
 def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -> HostBatch:
@@ -254,7 +251,7 @@ def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -
         indices %= workload.max_rows
     if not workload.weighted:
         return HostBatch(batch.matrix, batch.offsets, indices)
-    weights = (
-        draw_weights(workload, number, len(indices)) if batch.weights is None else batch.weights
-    )
+    weights = batch.weights
+    if weights is None:
+        weights = draw_weights(workload, number, len(indices))
     return HostBatch(batch.matrix, batch.offsets, indices, weights)

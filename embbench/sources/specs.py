@@ -21,7 +21,8 @@ def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> li
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
         return [_workload(shared, path, {"name": label(path.stem)}, notes)]
-    defaults, suite = _workload(shared | {"preset": None}, path, {}, notes), []
+    defaults = _workload(shared | {"preset": None}, path, {}, notes)
+    suite = []
     for number, entry in enumerate(_entries(document["workloads"], "workloads")):
         with blaming(f"workload {entry.get('name', number)}"):
             if "workloads" in entry:
@@ -44,17 +45,15 @@ def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[s
     own = parse_fields(raw, other_keys=_STRUCTURE)
     if "trace" in own:
         own["trace"] = os.path.join(path.parent, os.path.expanduser(own["trace"]))
-    fields = override(
-        override(preset_fields(str(entry["preset"])) if entry.get("preset") else {}, defaults), own
-    )
+    preset = preset_fields(str(entry["preset"])) if entry.get("preset") else {}
+    fields = override(override(preset, defaults), own)
     if entry.get("tables") is not None:
         fields |= _columns(_entries(entry["tables"], "tables"), "table", fields)
     if features is None:
         return fields
     listed_fields = _feature_fields(_entries(features, "features"), fields)
-    if (
-        "batch_sizes" in own and "batch_sizes" not in listed_fields
-    ):  # the matrix is this spec's, so it must fit
+    if "batch_sizes" in own and "batch_sizes" not in listed_fields:
+        # The matrix is this spec's own, so it must fit the features.
         matrix: Fields = {
             name: own[name] for name in ("batch_sizes", "feature_names") if name in own
         }
@@ -66,11 +65,8 @@ def _entries(value: Any, key: str) -> list[dict[str, Any]]:
     """A list of tables of keys, or a table of them by name."""
     if isinstance(value, dict) and all(isinstance(item, dict | None) for item in value.values()):
         value = [{"name": name} | (item or {}) for name, item in value.items()]
-    if (
-        not isinstance(value, list)
-        or not value
-        or not all(isinstance(item, dict) for item in value)
-    ):
+    is_entries = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    if not is_entries or not value:
         raise UserError(f"{key}: {brief(value)} is not a list of entries with keys")
     return [{str(name).replace("-", "_"): item for name, item in entry.items()} for entry in value]
 
@@ -78,18 +74,22 @@ def _entries(value: Any, key: str) -> list[dict[str, Any]]:
 def _columns(
     entries: list[dict[str, Any]], per: str, fields: Fields, extra: tuple[str, ...] = ()
 ) -> Fields:
-    """Entries turned into one list for each field. What an entry leaves out comes from the workload's own value."""
+    """One list for each field. What an entry leaves out comes from the workload's own value."""
     keys = [name for name, info in FIELDS.items() if info.per == per]
     names = [entry.get("name", f"{per[0]}{number}") for number, entry in enumerate(entries)]
     columns: Fields = {f"{per}_names": listed(label)(names)}
     if len(set(columns[f"{per}_names"])) < len(names):
         raise UserError(f"two {per}s have the same name, in {brief(names)}")
+    known = ["name", *keys, *extra]
     for name, entry in zip(names, entries, strict=True):
-        for key in entry.keys() - {"name", *keys, *extra}:
-            raise UserError(
-                f"{per} {name}: {key!r} is not a key of a {per}. {suggestion(key, ['name', *keys, *extra])}"
-            )
-    for key in (key for key in keys if any(key in entry for entry in entries)):
+        for key in entry:
+            if key not in known:
+                raise UserError(
+                    f"{per} {name}: {key!r} is not a key of a {per}. {suggestion(key, known)}"
+                )
+    for key in keys:
+        if not any(key in entry for entry in entries):
+            continue
         inherited = fields.get(key, getattr(Workload, key))
         if len(inherited) not in (1, len(entries)) and not all(key in entry for entry in entries):
             raise UserError(
@@ -104,22 +104,18 @@ def _columns(
 
 
 def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
-    columns: Fields = _columns(entries, "feature", fields, extra=("table", "batch_sizes")) | {
-        "features": len(entries)
-    }
+    columns = _columns(entries, "feature", fields, extra=("table", "batch_sizes"))
+    columns["features"] = len(entries)
     names = columns["feature_names"]
     if any("batch_sizes" in entry for entry in entries):
-        if lacking := [
-            name for name, entry in zip(names, entries, strict=True) if "batch_sizes" not in entry
-        ]:
-            raise UserError(f"feature {lacking[0]} has no batch_sizes, though other features have")
-        columns |= parse_fields(
-            {"batch_sizes": [listed(plain)(entry["batch_sizes"]) for entry in entries]}
-        )
-    if any("table" in entry for entry in entries) or set(names) & set(
-        fields.get("table_names", ())
-    ):
-        tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
+        for name, entry in zip(names, entries, strict=True):
+            if "batch_sizes" not in entry:
+                raise UserError(f"feature {name} has no batch_sizes, though other features have")
+        matrix = [listed(plain)(entry["batch_sizes"]) for entry in entries]
+        columns |= parse_fields({"batch_sizes": matrix})
+    tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
+    is_named_after_a_table = any(name in tables for name in names)
+    if is_named_after_a_table or any("table" in entry for entry in entries):
         chosen = [
             _table_number(name, entry.get("table", name), tables)
             for name, entry in zip(names, entries, strict=True)

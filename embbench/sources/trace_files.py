@@ -27,6 +27,7 @@ from embbench.workload.build import Fields, parse_fields
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
 MAX_TRACE_BYTES = 64 * 10**9
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
+_JAGGED_FIELDS = ("keys", "values", "lengths", "offsets", "weights", "stride_per_key_per_rank")
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
 
 
@@ -47,10 +48,10 @@ def read_trace(path: Path) -> Trace:
         raise
     except FileNotFoundError as error:
         parts = sorted(file.name for file in path.parent.glob(f"{glob.escape(path.stem)}.*.npz"))
-        hint = f". A capture has a file for each module and rank: {', '.join(parts[:4])}" * bool(
-            parts
-        )
-        raise UserError(f"cannot read it: {error.strerror}{hint}") from None
+        problem = f"cannot read it: {error.strerror}"
+        if parts:
+            problem += f". A capture has a file for each module and rank: {', '.join(parts[:4])}"
+        raise UserError(problem) from None
     except MemoryError:
         raise UserError("it does not fit in memory") from None
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
@@ -59,6 +60,7 @@ def read_trace(path: Path) -> Trace:
 
 @lru_cache(maxsize=4)
 def _read(path: Path, *_version: int) -> Trace:
+    """`_version` only keys the cache, so that a changed file is read again."""
     content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
     extras = content if isinstance(content, Mapping) else {}
     meta = _capture_meta(extras["meta"]) if "meta" in extras else {}
@@ -68,12 +70,8 @@ def _read(path: Path, *_version: int) -> Trace:
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
     batches = unpack_batches(content)
     with path.open("rb") as file:
-        return Trace(
-            batches,
-            fields,
-            hashlib.file_digest(file, "sha256").hexdigest(),
-            not meta.get("statistics_only"),
-        )
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    return Trace(batches, fields, sha256, has_indices=not meta.get("statistics_only"))
 
 
 def _capture_meta(text: Any) -> dict[str, Any]:
@@ -109,9 +107,9 @@ def _load_npz(path: Path) -> Any:
     for key in list(arrays):
         if numbered := re.fullmatch(r"(\d+)/(\w+)", key):
             batches[int(numbered[1])][numbered[2]] = arrays.pop(key)
-    return (
-        arrays | {"batches": [batches[number] for number in sorted(batches)]} if batches else arrays
-    )
+    if batches:
+        arrays["batches"] = [batches[number] for number in sorted(batches)]
+    return arrays
 
 
 def _load_pt(path: Path) -> Any:
@@ -119,9 +117,8 @@ def _load_pt(path: Path) -> Any:
         if packed.read(2) != b"\x1f\x8b":
             return _torch_load(path)
         packed.seek(0)
-        with (
-            tempfile.TemporaryFile() as unpacked
-        ):  # nameless, so that not even a kill leaves it behind
+        # Nameless, so that not even a kill leaves it behind.
+        with tempfile.TemporaryFile() as unpacked:
             _gunzip(packed, unpacked)
             return _torch_load(Path(f"/dev/fd/{unpacked.fileno()}"))
 
@@ -144,14 +141,7 @@ class _Jagged:
     """Takes the fields of a pickled KeyedJaggedTensor, and answers as one."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "keys",
-            "values",
-            "lengths",
-            "offsets",
-            "weights",
-            "stride_per_key_per_rank",
-        ):
+        if name not in _JAGGED_FIELDS:
             raise AttributeError(name)
         return lambda: vars(self).get(f"_{name}")
 

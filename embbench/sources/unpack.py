@@ -44,8 +44,9 @@ class UnpackedBatch:
 def unpack_batches(source: Any) -> list[UnpackedBatch]:
     """Unpack one batch, or a list of them, and check each.
 
-    A batch is `(indices, offsets)`, optionally followed by weights and a matrix; `(indices, offsets, lengths)`; a
-    dict; FBGEMM's TBERequest; or TorchRec's KeyedJaggedTensor. Anything else raises UserError.
+    A batch is `(indices, offsets)`, optionally followed by weights and a matrix;
+    `(indices, offsets, lengths)`; a dict; FBGEMM's TBERequest; or TorchRec's KeyedJaggedTensor.
+    Anything else raises UserError.
     """
     if isinstance(source, Mapping) and "batches" in source:
         source = source["batches"]
@@ -74,14 +75,14 @@ def _unpack(batch: Any) -> UnpackedBatch:
     if callable(getattr(batch, "values", None)) and callable(getattr(batch, "keys", None)):
         return _checked(**_from_jagged(batch))
     if hasattr(batch, "indices") and hasattr(batch, "offsets"):
-        return _checked(
-            **_named({key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys})
-        )
-    what = f"a {type(batch).__name__}" + (
-        f" of {len(batch)} items" if isinstance(batch, list | tuple) else ""
-    )
+        attributes = {key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys}
+        return _checked(**_named(attributes))
+    what = f"a {type(batch).__name__}"
+    if isinstance(batch, list | tuple):
+        what += f" of {len(batch)} items"
     raise UserError(
-        f"{what} is not a batch: give (indices, offsets), a dict, a TBERequest or a KeyedJaggedTensor"
+        f"{what} is not a batch: "
+        "give (indices, offsets), a dict, a TBERequest or a KeyedJaggedTensor"
     )
 
 
@@ -95,18 +96,16 @@ def _named(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _from_sequence(
     indices: Any, offsets: Any, third: Any = None, matrix: Any = None
 ) -> dict[str, Any]:
-    """The third item is weights if it is float, lengths if it has one for each bag, and else the matrix."""
+    """The third item is weights if float, lengths if it has one for each bag, else the matrix."""
     parts = {"indices": indices, "offsets": offsets, "matrix": matrix}
     if third is None:
         return parts
-    is_nested_list = (
-        isinstance(third, list | tuple) and bool(third) and isinstance(third[0], list | tuple)
-    )
-    if not is_nested_list and _array(third, "the third item").dtype.kind == "f":
+    if isinstance(third, list | tuple) and third and isinstance(third[0], list | tuple):
+        return parts | {"matrix": third}
+    array = _array(third, "the third item")
+    if array.dtype.kind == "f":
         return parts | {"weights": third}
-    if not is_nested_list and (
-        matrix is not None or _array(third, "lengths").size == _array(offsets, "offsets").size - 1
-    ):
+    if matrix is not None or array.size == _array(offsets, "offsets").size - 1:
         return parts | {"lengths": third}
     return parts | {"matrix": third}
 
@@ -170,11 +169,10 @@ def _checked(
         raise UserError("a batch needs indices, and offsets or lengths")
     indices = _integers(indices, "indices").reshape(-1)
     lengths = None if lengths is None else _integers(lengths, "lengths")
-    offsets = (
-        starts_of(lengths.reshape(-1))
-        if offsets is None
-        else _integers(offsets, "offsets").reshape(-1)
-    )
+    if offsets is None:
+        offsets = starts_of(lengths.reshape(-1))
+    else:
+        offsets = _integers(offsets, "offsets").reshape(-1)
     check_offsets(offsets, len(indices))
     if len(indices) and indices.min() < 0:
         raise UserError(f"indices[{indices.argmin()}] is {indices.min()}, which is out of range")
@@ -205,21 +203,24 @@ def _checked(
 def check_offsets(offsets: np.ndarray, indices: int) -> None:
     if len(offsets) == 0 or offsets[0] != 0:
         raise UserError(f"offsets must start at 0, not with {offsets[:1].tolist()}")
-    if (falls := offsets[1:] < offsets[:-1]).any():
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
         at = int(falls.argmax())
         raise UserError(
             f"offsets fall from {offsets[at]} to {offsets[at + 1]} at position {at + 1}"
         )
     if offsets[-1] != indices:
         raise UserError(
-            f"offsets end at {offsets[-1]:,}, but there are {indices:,} indices; the last must be that count"
+            f"offsets end at {offsets[-1]:,}, but there are {indices:,} indices; "
+            "the last must be that count"
         )
 
 
 def check_matrix(matrix: Ints, offsets: np.ndarray) -> None:
     if matrix.sum() != len(offsets) - 1:
         raise UserError(
-            f"the matrix adds up to {matrix.sum():,} bags, but the offsets hold {len(offsets) - 1:,}"
+            f"the matrix adds up to {matrix.sum():,} bags, "
+            f"but the offsets hold {len(offsets) - 1:,}"
         )
 
 

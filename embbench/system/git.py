@@ -6,16 +6,14 @@ from pathlib import Path
 
 from embbench.report.records import Git
 
+# Inside a git hook these point at the user's own index and tree, whatever the folder.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+
 
 def git(folder: Path, *arguments: str) -> str | None:
     """A git command's output, or None if it failed or there is no git."""
     command = ["git", "--no-optional-locks", *arguments]
-    # Inside a git hook these point at the user's own index and tree, whatever the folder.
-    environment = {
-        k: v
-        for k, v in os.environ.items()
-        if k not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-    }
+    environment = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
     try:
         done = subprocess.run(
             command,

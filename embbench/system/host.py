@@ -7,63 +7,64 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from embbench.report.records import Gpu, Hardware
 
 _ROOT = Path("/")
 
 
 def hardware(gpu: Gpu | None) -> Hardware:
+    limits = [limit for limit, _ in memory_limits()]
+    memory_bytes = min([psutil.virtual_memory().total, *limits])
+    return Hardware(_cpu_model(), platform.machine(), cores(), memory_bytes, gpu)
+
+
+def _cpu_model() -> str:
+    # psutil has no model name. Stored reports are matched by this exact string.
     model = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    memory = min([_physical_memory(), *(limit for limit, _ in memory_limits())])
-    return Hardware(
-        model[1] if model else platform.processor() or "unknown",
-        platform.machine(),
-        cores(),
-        memory,
-        gpu,
-    )
+    if model:
+        return model[1]
+    return platform.processor() or "unknown"
 
 
 def available_memory() -> int:
-    found = re.search(r"^MemAvailable:\s*(\d+) kB", _read(Path("/proc/meminfo")), re.MULTILINE)
-    return min(
-        [
-            int(found[1]) * 1024 if found else _physical_memory(),
-            *(max(0, limit - used) for limit, used in memory_limits()),
-        ]
-    )
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    headrooms = [max(0, limit - used) for limit, used in memory_limits()]
+    return min([int(psutil.virtual_memory().available), *headrooms])
 
 
 def cores(root: Path = _ROOT) -> float:
-    allowed: list[float] = [
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ]
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    else:
+        allowed = os.cpu_count() or 1
+    return float(min([allowed, *_cpu_quotas(root)]))
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Each enclosing control group's quota, in cores."""
     for group in _control_groups("cpu", root):
-        words = (
-            _read(group / "cpu.max")
-            or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        )
-        if quota := re.fullmatch(r"(\d+) (\d+)", words):
-            allowed.append(int(quota[1]) / int(quota[2]))
-    return float(min(allowed))
+        setting = _read(group / "cpu.max")
+        if not setting:  # cgroup v1 keeps the two numbers in a file each
+            setting = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        if quota := re.fullmatch(r"(\d+) (\d+)", setting):
+            yield int(quota[1]) / int(quota[2])
 
 
 def memory_limits(root: Path = _ROOT) -> Iterator[tuple[int, int]]:
-    """Each enclosing control group's limit, and its use less the file cache that it would give up."""
+    """Each enclosing control group's limit, and its use less the file cache it would give up."""
     for group in _control_groups("memory", root):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
-            stats = dict(re.findall(r"(\w+) (\d+)", _read(group / "memory.stat")))
-            cache = sum(
-                int(stats.get(f"total_{key}", stats.get(key, 0)))
-                for key in ("inactive_file", "active_file")
-            )
-            yield int(limit), max(0, int(used) - cache)
+            yield int(limit), max(0, int(used) - _file_cache_bytes(group))
+
+
+def _file_cache_bytes(group: Path) -> int:
+    stats = dict(re.findall(r"(\w+) (\d+)", _read(group / "memory.stat")))
+    # In cgroup v1 only the total_ keys include the groups below.
+    keys = ("inactive_file", "active_file")
+    return sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in keys)
 
 
 def oom_kills() -> int:

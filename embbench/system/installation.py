@@ -1,4 +1,4 @@
-"""Tells apart the ways in which an FBGEMM installation fails, each with the command that mends it."""
+"""Tells apart the ways in which an FBGEMM installation fails, each with its fix."""
 
 import re
 import shlex
@@ -58,10 +58,13 @@ def _why_import_fails(found: Installation, error: str) -> Diagnosis:
     name, version = next(iter(found.wheels.items()), ("fbgemm_gpu", ""))
     missing = re.search(r"([\w+.-]+\.so[\d.]*): cannot open shared object", error)
     library = missing[1] if missing else ""
-    if re.match("libnvidia|libcuda\\.", library) or (
-        re.search("cuda|libcu|libnv|nccl", library) and not found.has_gpu
-    ):
-        problem = f"{name} {version} is the CUDA build, and cannot load {library} without NVIDIA's driver and CUDA torch"
+    is_driver_library = library.startswith(("libnvidia", "libcuda."))
+    is_cuda_library = re.search("cuda|libcu|libnv|nccl", library)
+    if is_driver_library or (is_cuda_library and not found.has_gpu):
+        problem = (
+            f"{name} {version} is the CUDA build, and cannot load {library} "
+            "without NVIDIA's driver and CUDA torch"
+        )
         return Diagnosis("CUDA wheel without a driver", problem, _reinstall(found))
     needed = TORCH_FOR_FBGEMM.get(_release(version))
     if needed and needed != _release(found.torch):
@@ -85,22 +88,20 @@ def _why_import_fails(found: Installation, error: str) -> Diagnosis:
 def _library_remedy(found: Installation, library: str) -> str:
     if library.startswith(("fbgemm", "asmjit")):  # the wheel's own
         return _reinstall(found)
-    return f'export LD_LIBRARY_PATH="$(dirname "$(find / -name {library} -print -quit 2>/dev/null)"):$LD_LIBRARY_PATH"'
+    search = f"find / -name {library} -print -quit 2>/dev/null"
+    return f'export LD_LIBRARY_PATH="$(dirname "$({search})"):$LD_LIBRARY_PATH"'
 
 
 def _reinstall(found: Installation) -> str:
     """Install the release that goes with the user's torch, and change torch only if none does."""
     pip = f"{shlex.quote(sys.executable)} -m pip"
     wheel = CUDA_WHEEL if found.has_gpu else CPU_WHEEL
-    release = {torch: fbgemm for fbgemm, torch in TORCH_FOR_FBGEMM.items()}.get(
-        _release(found.torch)
-    )
-    newest = max(TORCH_FOR_FBGEMM)
-    wanted = (
-        f"'{wheel}=={release}.*'"
-        if release
-        else f"'{wheel}=={newest}.*' 'torch=={TORCH_FOR_FBGEMM[newest]}.*'"
-    )
+    fbgemm_for_torch = {torch: fbgemm for fbgemm, torch in TORCH_FOR_FBGEMM.items()}
+    if release := fbgemm_for_torch.get(_release(found.torch)):
+        wanted = f"'{wheel}=={release}.*'"
+    else:
+        newest = max(TORCH_FOR_FBGEMM)
+        wanted = f"'{wheel}=={newest}.*' 'torch=={TORCH_FOR_FBGEMM[newest]}.*'"
     removal = f"{pip} uninstall -y {' '.join(found.wheels)} && " if found.wheels else ""
     return f"{removal}{pip} install {wanted}"
 

@@ -15,12 +15,13 @@ _PLAIN_VALUE = re.compile(
 
 
 def switches() -> dict[str, str]:
-    """The FBGEMM_* variables. A value that is more than a number or a short word may be a path or a secret."""
-    return {
-        name: value if _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name) else "(set)"
-        for name, value in sorted(os.environ.items())
-        if name.startswith("FBGEMM_")
-    }
+    """The FBGEMM_* variables. More than a number or a short word may be a path or a secret."""
+    found = {}
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("FBGEMM_"):
+            is_harmless = _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
+            found[name] = value if is_harmless else "(set)"
+    return found
 
 
 def scrub(text: str) -> str:
@@ -37,7 +38,7 @@ def scrub(text: str) -> str:
 
 
 def without_paths(record: WorkloadRecord) -> WorkloadRecord:
-    """A trace's path as a report holds it: from the current folder if it lies there, else without the home folder."""
+    """Makes a trace's path relative if it lies in the current folder, else scrubs it."""
     if "trace" not in record.spec:
         return record
     relative = os.path.relpath(record.spec["trace"])

@@ -1,13 +1,12 @@
 """Temporary git worktrees. The user's own working tree, index and branches are never touched."""
 
-import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from embbench.errors import UserError
@@ -23,9 +22,10 @@ def resolve(revision: str) -> str:
         Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}"
     )
     if not commit:
-        is_shallow = git(Path.cwd(), "rev-parse", "--is-shallow-repository") == "true"
-        advice = "; this clone is shallow, so fetch it or run `git fetch --unshallow`" * is_shallow
-        raise UserError(f"git:{revision}: there is no such commit{advice}")
+        problem = f"git:{revision}: there is no such commit"
+        if git(Path.cwd(), "rev-parse", "--is-shallow-repository") == "true":
+            problem += "; this clone is shallow, so fetch it or run `git fetch --unshallow`"
+        raise UserError(problem)
     return commit
 
 
@@ -37,23 +37,25 @@ def current_prefix() -> str:
 def temporary(commit: str) -> Iterator[Path]:
     _remove_abandoned()
     holder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-    with (holder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    tree = holder / "tree"
+    without_hooks = ("-c", f"core.hooksPath={os.devnull}")
+    with _lock(holder):
         try:
-            add = [
-                "-c",
-                f"core.hooksPath={os.devnull}",
-                "worktree",
-                "add",
-                "--detach",
-                str(holder / "tree"),
-                commit,
-            ]
-            if git(Path.cwd(), *add) is None:
+            added = git(
+                Path.cwd(), *without_hooks, "worktree", "add", "--detach", str(tree), commit
+            )
+            if added is None:
                 raise UserError(f"git cannot check out {commit[:8]} into {holder}")
-            yield holder / "tree"
+            yield tree
         finally:
             _remove(holder)
+
+
+def _lock(holder: Path) -> AbstractContextManager[object]:
+    """Held while the worktree is in use. Entering it raises OSError if another run holds it."""
+    import filelock  # slow to import, and only git: sides need it
+
+    return filelock.FileLock(holder / "lock", blocking=False, thread_local=False)
 
 
 def _remove(holder: Path) -> None:
@@ -63,18 +65,19 @@ def _remove(holder: Path) -> None:
 
 def _remove_abandoned() -> None:
     """Those left by a run that was killed outright: nothing holds their lock."""
-    for line in (git(Path.cwd(), "worktree", "list", "--porcelain") or "").splitlines():
+    listing = git(Path.cwd(), "worktree", "list", "--porcelain") or ""
+    for line in listing.splitlines():
+        if not line.startswith("worktree "):
+            continue
         tree = Path(line.removeprefix("worktree "))
-        if (
-            line.startswith("worktree ")
-            and tree.name == "tree"
-            and tree.parent.name.startswith(_PREFIX)
-        ):
-            if not tree.parent.exists():  # the system has cleared its temporary folder
-                _remove(tree.parent)
-            with suppress(OSError), (tree.parent / "lock").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _remove(tree.parent)
+        holder = tree.parent
+        if tree.name != "tree" or not holder.name.startswith(_PREFIX):
+            continue
+        if holder.exists():
+            with suppress(OSError), _lock(holder):
+                _remove(holder)
+        else:  # the system has cleared its temporary folder
+            _remove(holder)
 
 
 def build(command: str, folder: Path, label: str) -> None:

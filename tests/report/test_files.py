@@ -1,15 +1,17 @@
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from embbench.atomic import replacing
+from embbench.errors import UserError
 from embbench.report.reading import read_report, report_schema
-from embbench.report.writing import to_json
+from embbench.report.writing import ReportFile, to_json
 from tests.support.reports import case, report
 
 REPORT = report(case([10, 11], workload="größe 😀"))
-TEXT = to_json(REPORT)
+TEXT = to_json(REPORT, indent=None)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "utf-16-le"])
@@ -36,6 +38,23 @@ def test_a_report_reads_back_however_it_was_saved(tmp_path, encoding):
 def test_a_bad_file_is_named_with_its_cause(cli, tmp_path, text, words):
     (tmp_path / "bad.json").write_text(text)
     assert cli("show", "bad.json").is_refusal("bad.json", words)
+
+
+def test_printed_json_is_strict_and_ascii():
+    printed = to_json(REPORT)
+    assert printed.isascii()
+    assert json.loads(printed) == json.loads(TEXT)
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        to_json({"median_us": float("nan")})
+
+
+def test_a_report_has_one_writer_at_a_time(tmp_path):
+    path = tmp_path / "r.json"
+    with closing(ReportFile(path)), pytest.raises(UserError, match="another run"):
+        ReportFile(path)
+    with closing(ReportFile(path)) as file:
+        file.save(REPORT)
+    assert read_report(path) == REPORT
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -37,13 +37,15 @@ def test_encodings_and_line_ends(read, encoding, newline):
         ",0,1\n0,64,2048\n1,1000,0\n2,7,12",
         "Unnamed: 0,feature,0,1\n0,a,64,2048\n1,b,1000,0\n2,c,7,12",
         '"r0","r1"\n"a",64,2048\n"b",1000,0\n"c",7,12',
-        "Sizes, week 3;;\nExported;2026;\n;;\nfeature;r0;r1\na;64,0;2.048,0\n\nb;1.000,0;0,0\nc;7,0;12,0\n;;",
+        "Sizes, week 3;;\nExported;2026;\n;;\nfeature;r0;r1\n"
+        "a;64,0;2.048,0\n\nb;1.000,0;0,0\nc;7,0;12,0\n;;",
         "sep=;\n64;2.048\n1.000;0\n7;12",
         '64,"2,048"\n"1,000",0\n7,12',
         "64\t2\u00a0048\n1'000\t0\n7\t12",
         "64.000,2048.000\n1000.000,0.000\n7.000,12.000",
         "6.4e+01 2.048e+03\n1.0e+03 0.0e+00\n7.0e+00 1.2e+01",
-        "# from the trainer\nname,rank 1,rank 0,Total\na,2048,64,2112\nb,0,1000,1000\nc,12,7,19\nTotal,2060,1071,3131",
+        "# from the trainer\nname,rank 1,rank 0,Total\n"
+        "a,2048,64,2112\nb,0,1000,1000\nc,12,7,19\nTotal,2060,1071,3131",
         "feature,r0,r1\n,-,-\na,64,2048\nb,1000,0\nc,7,12",
         "r0,r1,feature,remark\n64,2048,a,ok\n1000,0,b,ok\n7,12,c,ok",
         "rank,a,b,c\n0,64,1000,7\n1,2048,0,12",

@@ -34,8 +34,9 @@ SPECS = {
           - &first {name: user, table: users, batch_sizes: [2, 1]}
           - {<<: *first, name: clicks, table: no, batch_sizes: [0, 010], bag_size: .5}
     """,
-    "m.json": """{"rows": [1000, 50], "dim": [8, 4], "batch_sizes": [[2, 1], [0, 10]], "bag_size": [10, 0.5],
-        "feature_names": ["user", "clicks"], "table_names": ["users", "no"]}""",
+    "m.json": """{"rows": [1000, 50], "dim": [8, 4], "batch_sizes": [[2, 1], [0, 10]],
+        "bag_size": [10, 0.5], "feature_names": ["user", "clicks"],
+        "table_names": ["users", "no"]}""",
 }
 
 
@@ -54,6 +55,11 @@ def test_the_three_formats_agree(load):
     assert (flat.name, load("m.toml", SPECS["m.toml"], dim="16")[0].dim) == ("m", (16, 16))
 
 
+def test_a_yaml_anchor_can_be_reused(load):
+    (workload,) = load("s.yaml", "rows: &n 50\ndim: &n 8\nbag_size: *n")
+    assert (workload.rows, workload.dim, workload.bag_size) == ((50,), (8,), (8,))
+
+
 def test_a_named_size_table_is_matched_by_name(load, tmp_path):
     (tmp_path / "sizes.csv").write_text("clicks,7\nuser,9")
     (flagged,) = load("m.toml", SPECS["m.toml"], batch_sizes=str(tmp_path / "sizes.csv"))
@@ -65,7 +71,10 @@ def test_a_named_size_table_is_matched_by_name(load, tmp_path):
 
 def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
     (tmp_path / "sizes.csv").write_text("a,3,4\nb,5,6")
-    text = 'pooling="mean"\n[[workloads]]\npreset="small"\n[[workloads]]\nname="own"\nbatch_sizes="sizes.csv"'
+    text = (
+        'pooling="mean"\n[[workloads]]\npreset="small"\n'
+        '[[workloads]]\nname="own"\nbatch_sizes="sizes.csv"'
+    )
     small, own = load("suite.toml", text)
     assert (small.name, small.pooling, small.features) == ("small", "mean", 6)
     assert (own.pooling, own.batch_sizes, own.feature_names) == (
@@ -92,6 +101,9 @@ def test_a_suite_shares_defaults_and_extends_presets(load, tmp_path):
         ("s.toml", "version = 2", "version 2"),
         ("s.toml", "dim = ", "not valid TOML"),
         ("s.yaml", "dim: 1\ndim: 2", "twice"),
+        ("s.yaml", "dim: &a [*a]", "not valid YAML"),
+        ("s.yaml", "dim: 1\n---\ndim: 2", "2 YAML documents"),
+        ("s.yaml", "- " * 100_000, "nested deeper"),
         ("s.yaml", "[" * 100_000, "nested deeper"),
         ("s.yaml", "dim: !!python/object/apply:os.getcwd []", "dim"),
         (
@@ -167,12 +179,18 @@ def test_bad_sweeps(cli, flags, words):
     assert cli("run", *flags.split()).is_refusal(words)
 
 
-VBE = "vbe --num-tables 2 --batch-size-list 3,1 --embedding-dim-list 8,4 --bag-size-list 2,5 --num-embeddings-list 9,9"
+VBE = (
+    "vbe --num-tables 2 --batch-size-list 3,1 --embedding-dim-list 8,4 "
+    "--bag-size-list 2,5 --num-embeddings-list 9,9"
+)
 
 
 def test_fbgemms_vbe_flags(cli, tmp_path):
     (tmp_path / "r.json").touch()
-    more = "--alpha-list 1.0,1.15 --bag-size-sigma-list None --weighted --bench-iterations 12 --emb-weights-dtype fp16"
+    more = (
+        "--alpha-list 1.0,1.15 --bag-size-sigma-list None --weighted "
+        "--bench-iterations 12 --emb-weights-dtype fp16"
+    )
     result = cli(
         *VBE.split(),
         *more.split(),

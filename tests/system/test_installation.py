@@ -4,7 +4,10 @@ from embbench.system.installation import Installation, diagnose
 from tests.support.helpers import QUICK, TINY
 
 CPU, CUDA = {"fbgemm-gpu-cpu": "1.8.0"}, {"fbgemm-gpu": "1.9.0"}
-NO_FILE = "OSError: Could not load this library: fbgemm_gpu_config.so ({}: cannot open shared object file)"
+NO_FILE = (
+    "OSError: Could not load this library: fbgemm_gpu_config.so "
+    "({}: cannot open shared object file)"
+)
 
 
 @pytest.mark.parametrize(

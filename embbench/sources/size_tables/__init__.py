@@ -17,18 +17,19 @@ _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
 
 def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The fields with a file named in `batch_sizes` read in, and notes on how it was read."""
-    key = next(
-        (key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)), None
-    )
-    if key is None:
+    keys = [key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)]
+    if not keys:
         return raw, []
+    key = keys[0]
     path = folder / os.path.expanduser(raw[key])
-    is_typed = re.fullmatch(r"\s*\[.*|[\d\s,;.+eE-]*", raw[key], re.DOTALL)
-    if is_typed or not (os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])):
+    is_typed_matrix = re.fullmatch(r"\s*\[.*|[\d\s,;.+eE-]*", raw[key], re.DOTALL)
+    looks_like_a_path = os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])
+    if is_typed_matrix or not looks_like_a_path:
         return raw, []
     table = read_size_table(path)
     names = {"feature_names": table.names} if table.names else {}
-    return names | raw | {key: table.matrix}, [f"{path.name}: {note}" for note in table.notes]
+    notes = [f"{path.name}: {note}" for note in table.notes]
+    return names | raw | {key: table.matrix}, notes
 
 
 def read_size_table(path: Path) -> SizeTable:
@@ -43,7 +44,8 @@ def read_size_table(path: Path) -> SizeTable:
 
 def from_document(document: Any) -> SizeTable:
     if isinstance(document, dict):
-        if not (found := [document[key] for key in _KEYS if key in document]):
+        found = [document[key] for key in _KEYS if key in document]
+        if not found:
             raise UserError(f"it is neither a matrix nor an object with the key {_KEYS[0]!r}")
         document = found[0]
     return SizeTable(values.matrix(document))

@@ -18,37 +18,39 @@ def looks_numeric(cell: str) -> bool:
 
 
 class NumberStyle:
-    """Reads 1,000 and 1.000 by what the rest of the file shows of its marks, and refuses them if it shows nothing."""
+    """Reads 1,000 and 1.000 by what the rest of the file shows of its marks, or refuses them."""
 
     def __init__(self, cells: Iterable[str], delimiter: str) -> None:
         self._decimal: set[str] = set()
         self._thousands: set[str] = set()
         distinct = set(cells)
         single_groups = [found for cell in distinct if (found := _ONE_GROUP.fullmatch(cell))]
-        for cell in (
-            cell for cell in distinct if not cell.isdecimal() and not _ONE_GROUP.fullmatch(cell)
-        ):
+        for cell in distinct:
+            if cell.isdecimal() or _ONE_GROUP.fullmatch(cell):
+                continue
             if grouped := _GROUPED.fullmatch(cell):
                 self._thousands.add(grouped[2])
             elif decimal := _DECIMAL.fullmatch(cell):
                 self._decimal.add(decimal[1])
         self._thousands |= {"." if mark == "," else "," for mark in self._decimal}
-        # Beside plain 512, no spreadsheet prints three decimals. But between commas a dot is a decimal point.
         has_plain = any(cell.isdecimal() and len(cell) <= 3 for cell in distinct)
         for found in single_groups:
-            is_telling = has_plain or (found[1] == "," and not found[0].endswith("000"))
-            if (found[1] == "," == delimiter) or (
-                is_telling and (found[1] == "," or delimiter in (";", "\t"))
-            ):
-                self._thousands.add(found[1])
+            mark = found[1]
+            # Beside a plain 512, no spreadsheet prints three decimals.
+            if mark == ",":
+                groups_thousands = has_plain or delimiter == "," or not found[0].endswith("000")
+            else:  # but between commas a dot is a decimal point
+                groups_thousands = has_plain and delimiter in (";", "\t")
+            if groups_thousands:
+                self._thousands.add(mark)
 
     def read(self, cell: str) -> int:
         if cell.isdecimal() and len(cell) < 13 and (cell[0] != "0" or cell == "0"):
             return int(cell)
+        if not cell:
+            raise UserError("it is empty; write 0 for no samples")
         if not looks_numeric(cell):
-            raise UserError(
-                f"{brief(cell)} is not a number" if cell else "it is empty; write 0 for no samples"
-            )
+            raise UserError(f"{brief(cell)} is not a number")
         if re.fullmatch(r"0\d\d", cell):
             raise UserError(
                 f"{cell!r} looks like part of a number that was split at its thousands separator"
@@ -63,6 +65,7 @@ class NumberStyle:
         if (mark in self._decimal) != (mark in self._thousands):
             return _whole(cell.replace(mark, "." if mark in self._decimal else ""))
         as_decimal = float(cell.replace(mark, "."))
+        as_thousands = cell.replace(mark, "")
         raise UserError(
-            f"{cell!r} could be {as_decimal:g} or {cell.replace(mark, '')}; write it without the {mark!r}"
+            f"{cell!r} could be {as_decimal:g} or {as_thousands}; write it without the {mark!r}"
         )

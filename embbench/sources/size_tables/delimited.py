@@ -11,7 +11,12 @@ from itertools import islice
 from embbench.errors import UserError
 from embbench.workload.values import MAX_CELLS
 
+_DELIMITERS = "\t;|,"  # a tie goes to the first, since commas also stand inside numbers
 _SNIFFED_ROWS = 200
+_SNIFFED_CHARACTERS = 20_000
+_COMMENT = re.compile(r"#+ +[^\d\s]")  # unlike #DIV/0!
+# Spreadsheets group digits with no-break and thin spaces; pasted text brings zero-width ones.
+_PLAIN_SPACES = {0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None}
 _MAX_FIELDS = 4 * MAX_CELLS  # a long table spends three on each matrix cell
 
 
@@ -29,14 +34,12 @@ class Row:
 
 def split_rows(text: str) -> tuple[list[Row], str]:
     """The rows that hold anything, and the delimiter."""
-    text = text.translate({0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None})
+    text = text.translate(_PLAIN_SPACES)
     if sum(map(text.count, ",;\t|\n")) > _MAX_FIELDS:
         raise UserError(f"it has more cells than fit the limit of {MAX_CELLS:,} matrix cells")
-    if hint := re.match(r'"?sep=(.)"?[^\n]*', text):
+    if hint := re.match(r'"?sep=(.)"?[^\n]*', text):  # Excel's way to state the delimiter
         return list(_rows(text[hint.end() :], hint[1])), hint[1]
-    delimiter = max("\t;|,", key=lambda mark: _splits(text, mark))
-    if not _splits(text, delimiter):
-        delimiter = " " if _is_space_separated(text) else ","
+    delimiter = _delimiter(text)
     return list(_rows(text, delimiter)), delimiter
 
 
@@ -44,34 +47,34 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
-            cells = [
-                cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).strip()
-                for cell in raw
-            ]
+            cells = [unicodedata.normalize("NFC", cell).strip() for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not re.match(r"#+ +[^\d\s]", cells[0]):  # a comment, unlike #DIV/0!
+            if cells and not _COMMENT.match(cells[0]):
                 yield Row(reader.line_num, cells)
     except csv.Error as error:
         raise UserError(f"line {reader.line_num}: {error}") from None
 
 
-def _splits(text: str, delimiter: str) -> int:
-    """How many of the first rows with a digit in them the delimiter splits."""
-    if delimiter not in text:
-        return 0
-    try:
-        rows = list(islice(_rows(text, delimiter), _SNIFFED_ROWS))
-    except UserError:
-        return 0
-    return sum(len(row.cells) > 1 and bool(re.search(r"\d", "".join(row.cells))) for row in rows)
+def _delimiter(text: str) -> str:
+    from clevercsv.consistency import ConsistencyDetector  # slow to import
+    from clevercsv.dialect import SimpleDialect
+
+    # Comments and most titles are left out: their punctuation says nothing about the table.
+    lines = io.StringIO(text)
+    numbered = (line for line in lines if re.search(r"\d", line) and not _COMMENT.match(line))
+    sample = "".join(islice(numbered, _SNIFFED_ROWS))[:_SNIFFED_CHARACTERS]
+    dialects = [SimpleDialect(mark, '"', "") for mark in _DELIMITERS if mark in sample]
+    if not dialects:
+        return " " if _is_space_separated(text) else ","
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    return str(max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter)
 
 
 def _is_space_separated(text: str) -> bool:
     """As numpy.savetxt writes, and unlike one column of numbers such as 1 024."""
-    lines = [line.split() for line in text.strip().splitlines()[-_SNIFFED_ROWS:] if line.strip()]
-    return (
-        bool(lines)
-        and len(lines[-1]) > 1
-        and sum(len(line) == len(lines[-1]) for line in lines) > len(lines) / 2
-    )
+    last_lines = text.strip().splitlines()[-_SNIFFED_ROWS:]
+    widths = [len(line.split()) for line in last_lines if line.strip()]
+    if not widths or widths[-1] == 1:
+        return False
+    return widths.count(widths[-1]) > len(widths) / 2

@@ -1,4 +1,7 @@
-"""Finds the matrix among a table's titles, headers, labels and totals. What could be read two ways is an error."""
+"""Finds the matrix among a table's titles, headers, labels and totals.
+
+What could be read two ways is an error.
+"""
 
 import re
 from collections.abc import Sequence
@@ -46,22 +49,19 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
     if not rows:
         raise UserError("the file is empty")
     for number, row in enumerate(rows[:50]):
-        found = [
-            [n for n, cell in enumerate(row.cells) if _is(kind, cell)]
-            for kind in (_FEATURE, _RANK, _SIZE)
-        ]
-        if all(found) and rows[number + 1 :]:
-            return _long(
-                rows[number + 1 :],
-                len(row.cells),
-                *(columns[0] for columns in found),
-                delimiter=delimiter,
-            )
+        columns = [_first_column(kind, row) for kind in (_FEATURE, _RANK, _SIZE)]
+        found = [column for column in columns if column is not None]
+        if len(found) == len(columns) and number + 1 < len(rows):
+            return _long(rows[number + 1 :], len(row.cells), *found, delimiter=delimiter)
     header, body, skipped = _split_header(rows)
     notes = [
         f"line {row.line} ({brief(','.join(row.cells))}) was skipped as a title." for row in skipped
     ]
     return replace(_wide(header, body, delimiter), notes=notes)
+
+
+def _first_column(kind: re.Pattern[str], row: Row) -> int | None:
+    return next((column for column, cell in enumerate(row.cells) if _is(kind, cell)), None)
 
 
 def _number(style: NumberStyle, row: Row, column: int) -> int:
@@ -82,25 +82,29 @@ def _long(
             raise UserError(f"line {row.line}: {brief(row.cells)} lacks a feature or a rank number")
         if row.cell(width):
             raise UserError(
-                f"{row.place(width)}: {row.cell(width)!r} is beyond the header; is a number split in two?"
+                f"{row.place(width)}: {row.cell(width)!r} is beyond the header; "
+                "is a number split in two?"
             )
-        if (key := (row.cell(feature), int(number[1]))) in cells:
+        key = (row.cell(feature), int(number[1]))
+        if key in cells:
             raise UserError(
                 f"line {row.line}: feature {key[0]}, rank {key[1]} is given a second time"
             )
         cells[key] = _number(style, row, size)
     features = list(dict.fromkeys(name for name, _ in cells))
     is_numbered = all(name.isdecimal() for name in features)
-    features = sorted(features, key=int) if is_numbered else features
-    ranks = range(min(1, *(number for _, number in cells)), max(number for _, number in cells) + 1)
+    if is_numbered:
+        features.sort(key=int)
+    rank_numbers = {number for _, number in cells}
+    first_rank = 0 if 0 in rank_numbers else 1
+    ranks = range(first_rank, max(rank_numbers) + 1)
     values.check_cells(len(features), len(ranks))
     try:
         matrix = [[cells[name, number] for number in ranks] for name in features]
     except KeyError as error:
+        name, missing_rank = error.args[0]
         raise UserError(
-            "there is no line for feature {}, rank {}; write 0 for no samples".format(
-                *error.args[0]
-            )
+            f"there is no line for feature {name}, rank {missing_rank}; write 0 for no samples"
         ) from None
     return SizeTable(values.matrix(matrix), () if is_numbered else tuple(features))
 
@@ -148,46 +152,60 @@ def _wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
     if header and len(header.cells) == width - 1 and all(len(row.cells) == width for row in body):
         _check_unnamed_first_column(header, body)
         header = Row(header.line, ["", *header.cells])  # as R writes row names
-    for row in body:
-        if len(row.cells) != len((header or body[0]).cells):
-            other = header or body[0]
-            raise UserError(
-                f"line {row.line} has {len(row.cells)} cells, but line {other.line} has {len(other.cells)}"
-                + "; if a cell is empty, write 0 for no samples"
-                * (len(row.cells) < len(other.cells))
-            )
-    used = [
-        n for n in range(width) if any(row.cell(n) for row in body) or (header and header.cell(n))
-    ]
-    labels = list(takewhile(lambda column: _is_label_column(header, body, column), used[:-1]))
-    if (
-        header
-    ):  # a name or a remark may also stand behind the sizes, under a title that is no rank's
-        titled = (n for n in used[len(labels) + 1 :] if re.fullmatch(r"\D+", header.cell(n)))
-        labels += [column for column in titled if _is_label_column(header, body, column)]
-    columns = [column for column in used if column not in labels]
+    _check_widths(header or body[0], body)
+    labels, columns = _labels_and_sizes(header, body, width)
     if header is None:
         _check_unambiguous(body, labels, columns)
     style = NumberStyle((row.cell(column) for row in body for column in columns), delimiter)
     matrix = [[_number(style, row, column) for column in columns] for row in body]
-    names = _names(
-        header, body, [n for n in labels if not looks_numeric(body[0].cell(n))], columns[0]
-    )
+    text_columns = [column for column in labels if not looks_numeric(body[0].cell(column))]
+    names = _names(header, body, text_columns, columns[0])
     if names and len(matrix) > 1 and _is(_TOTAL, names[-1]):
-        if matrix.pop() != [sum(column) for column in zip(*matrix, strict=True)]:
+        total_name, totals = names.pop(), matrix.pop()
+        if totals != [sum(column) for column in zip(*matrix, strict=True)]:
             raise UserError(
-                f"line {body[-1].line}: {names[-1]!r} is not the sum of the lines above it"
+                f"line {body[-1].line}: {total_name!r} is not the sum of the lines above it"
             )
-        names.pop()
     if header and any(_is(_RANK, header.cell(column)) for column in labels):  # a line per rank
         _check_distinct([row.cell(labels[-1]) for row in body], body)
-        return SizeTable(
-            values.matrix(list(zip(*matrix, strict=True))), tuple(header.cell(n) for n in columns)
-        )
+        transposed = list(zip(*matrix, strict=True))
+        titles = tuple(header.cell(column) for column in columns)
+        return SizeTable(values.matrix(transposed), titles)
     _check_distinct(names, body)
-    return SizeTable(
-        values.matrix(_by_rank(header, columns, matrix) if header else matrix), tuple(names)
+    if header:
+        matrix = _by_rank(header, columns, matrix)
+    return SizeTable(values.matrix(matrix), tuple(names))
+
+
+def _check_widths(first: Row, body: list[Row]) -> None:
+    for row in body:
+        if len(row.cells) > len(first.cells):
+            raise UserError(_widths_differ(row, first))
+        if len(row.cells) < len(first.cells):
+            advice = "if a cell is empty, write 0 for no samples"
+            raise UserError(f"{_widths_differ(row, first)}; {advice}")
+
+
+def _widths_differ(row: Row, other: Row) -> str:
+    return (
+        f"line {row.line} has {len(row.cells)} cells, but line {other.line} has {len(other.cells)}"
     )
+
+
+def _labels_and_sizes(
+    header: Row | None, body: list[Row], width: int
+) -> tuple[list[int], list[int]]:
+    """The columns that hold labels, and those that hold sizes. Empty ones are neither."""
+    rows = [header, *body] if header else body
+    used = [column for column in range(width) if any(row.cell(column) for row in rows)]
+    labels = list(takewhile(lambda column: _is_label_column(header, body, column), used[:-1]))
+    if header:
+        # A name or a remark may also stand behind the sizes, under a title that is no rank's.
+        for column in used[len(labels) + 1 :]:
+            is_titled_in_words = re.fullmatch(r"\D+", header.cell(column))
+            if is_titled_in_words and _is_label_column(header, body, column):
+                labels.append(column)
+    return labels, [column for column in used if column not in labels]
 
 
 def _names(
@@ -200,12 +218,10 @@ def _names(
 
 def _check_unnamed_first_column(header: Row, body: list[Row]) -> None:
     first = [row.cells[0] for row in body]
-    if _is_label_title(header.cells[0]) or (
-        any(map(looks_numeric, first)) and not _counts_up(first, 0) and not _counts_up(first, 1)
-    ):
-        raise UserError(
-            f"line {body[0].line} has {len(body[0].cells)} cells, but line {header.line} has {len(header.cells)}"
-        )
+    is_index = _counts_up(first, 0) or _counts_up(first, 1)
+    holds_sizes = any(map(looks_numeric, first)) and not is_index
+    if _is_label_title(header.cells[0]) or holds_sizes:
+        raise UserError(_widths_differ(body[0], header))
 
 
 def _is_label_column(header: Row | None, body: list[Row], column: int) -> bool:
@@ -221,29 +237,27 @@ def _check_unambiguous(body: list[Row], labels: list[int], columns: list[int]) -
     """Without a header, counting cells may be pandas' labels or may be sizes."""
     if len(body) < 2:
         return
-    top, first = [body[0].cell(n) for n in columns], [row.cell(columns[0]) for row in body]
+    top = [body[0].cell(column) for column in columns]
+    first = [row.cell(columns[0]) for row in body]
     if _counts_up(top, 0) and (len(top) > 1 or not labels):
         raise UserError(
-            f"line {body[0].line}: {','.join(top[:4])} could be rank numbers or sizes. {_ADD_A_HEADER}"
+            f"line {body[0].line}: {','.join(top[:4])} could be rank numbers or sizes. "
+            f"{_ADD_A_HEADER}"
         )
-    if (
-        len(columns) > 1
-        and not labels
-        and (_counts_up(first, 0) or (len(first) > 3 and _counts_up(first, 1)))
-    ):
+    could_be_index = _counts_up(first, 0) or (len(first) > 3 and _counts_up(first, 1))
+    if could_be_index and len(columns) > 1 and not labels:
         raise UserError(
-            f"column {columns[0] + 1}: {','.join(first[:4])} could be an index or sizes. {_ADD_A_HEADER}"
+            f"column {columns[0] + 1}: {','.join(first[:4])} could be an index or sizes. "
+            f"{_ADD_A_HEADER}"
         )
     if len(columns) == 3 and len(body) >= 4:
         second = [row.cell(columns[1]) for row in body]
-        is_grid = (
-            len(set(zip(first, second, strict=True)))
-            == len(body)
-            == len(set(first)) * len(set(second))
-        )
+        pairs = set(zip(first, second, strict=True))
+        is_grid = len(pairs) == len(body) == len(set(first)) * len(set(second))
         if is_grid and "0" in second:
             raise UserError(
-                "columns 1 and 2 could be feature and rank; if so, add the header feature,rank,batch_size"
+                "columns 1 and 2 could be feature and rank; "
+                "if so, add the header feature,rank,batch_size"
             )
 
 
@@ -262,27 +276,25 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
     if len(titles) > 1 and _is(_TOTAL, titles[-1]):
         if any(row[-1] != sum(row[:-1]) for row in matrix):
             raise UserError(
-                f"{header.place(columns[-1])}: {titles[-1]!r} is not the sum of the columns before it"
+                f"{header.place(columns[-1])}: {titles[-1]!r} "
+                "is not the sum of the columns before it"
             )
         titles.pop()
     numbers = [re.search(r"\d{1,9}", title) for title in titles]
-    has_one_rank = any(
-        _is(_SIZE, title) for title in titles
-    )  # beside "batch_size", no other column is one
+    # Beside "batch_size", no other column is a rank.
+    has_one_rank = any(_is(_SIZE, title) for title in titles)
+    are_numbered = any(numbers)
     for column, title, number in zip(columns, titles, numbers, strict=False):
-        if (
-            (has_one_rank and not _is(_SIZE, title))
-            or _is(_NOT_A_RANK, title)
-            or _is(_RANK, title)
-            or (any(numbers) and not number)
-        ):
+        is_something_else = _is(_NOT_A_RANK, title) or _is(_RANK, title)
+        is_extra = has_one_rank and not _is(_SIZE, title)
+        lacks_number = are_numbered and not number
+        if is_something_else or is_extra or lacks_number:
             raise UserError(
-                f"{header.place(column)}: {title!r} does not look like a rank's batch size; remove it"
+                f"{header.place(column)}: {title!r} does not look like a rank's batch size; "
+                "remove it"
             )
-    keys = [int(number[0]) for number in numbers if number]
-    order = (
-        sorted(range(len(titles)), key=keys.__getitem__)
-        if len(set(keys)) == len(titles)
-        else range(len(titles))
-    )
+    rank_numbers = [int(number[0]) for number in numbers if number]
+    order = list(range(len(titles)))
+    if len(set(rank_numbers)) == len(titles):
+        order.sort(key=lambda position: rank_numbers[position])
     return [[row[position] for position in order] for row in matrix]
