@@ -13,18 +13,24 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         _read_bytes(path, limit_bytes),
         cp_isolation=_ENCODINGS,
         threshold=math.inf,  # the default suits prose, and rejects tables full of punctuation
         preemptive_behaviour=False,  # a comment that names an encoding declares nothing
-    ).best()
-    if match is None:
+    )
+    if not matches:
         raise UserError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    text = str(match)
+    text = str(min(matches, key=_unlikeliness))
     if "\0" in text:
         raise UserError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(_DOS_END_OF_FILE)
+
+
+def _unlikeliness(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
+    """The library ranks by language, which a table of numbers lacks, so the common come first."""
+    fits = match.could_be_from_charset
+    return "\0" in str(match), not match.bom, "utf_8" not in fits, "cp1252" not in fits
 
 
 def _read_bytes(path: Path, limit_bytes: int) -> bytes:

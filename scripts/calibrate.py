@@ -97,9 +97,7 @@ def ab_trial(folder: Path, trials: AbTrials, trial: int) -> None:
 
 def report_compare(folder: Path) -> None:
     runs = {
-        slowdown: [
-            load_report(path) for path in folder.glob(f"run-{slowdown}-*.json")
-        ]
+        slowdown: [load_report(path) for path in folder.glob(f"run-{slowdown}-*.json")]
         for slowdown in RUNS
     }
     for slowdown, heads in runs.items():

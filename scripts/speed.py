@@ -28,10 +28,10 @@ from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
 from embbench.launch.fork_server import worker_environment
 from embbench.report.records import Settings
-from embbench.worker.phases import PHASES
 from embbench.worker.bench import Bench
 from embbench.worker.clocks.cpu import CpuClock
 from embbench.worker.messages import Job
+from embbench.worker.phases import PHASES
 from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
 from embbench.workload.footprint import footprint

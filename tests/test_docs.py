@@ -29,7 +29,7 @@ def run_command(cli, folder, line):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "\nscripts/embbench " in page.read_text()],
+    [page for page in PAGES if re.search("\n(scripts/|import )embbench", page.read_text())],
     ids=lambda p: p.name,
 )
 def test_the_commands_run(cli, tmp_path, page):

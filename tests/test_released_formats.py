@@ -8,8 +8,8 @@ import pytest
 
 import embbench
 from embbench.cli.main import cli as commands
-from embbench.sources.load import load_workloads
 from embbench.worker.survey import describe
+from tests.support.helpers import load_workloads
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REPORTS = sorted(

@@ -132,7 +132,12 @@ def test_the_rank_that_others_wait_for_is_blamed():
     assert blame([waiting, own_error], 9) == "rank 1: bad kernel"
     assert blame([waiting, RankOutcome("died", "crashed", 5)], 9) == "rank 1: crashed"
     assert blame(
-        [RankOutcome("timed out", "", 7), RankOutcome("stopped", "", 5), RankOutcome("stopped", "", 7)], 9
+        [
+            RankOutcome("timed out", "", 7),
+            RankOutcome("stopped", "", 5),
+            RankOutcome("stopped", "", 7),
+        ],
+        9,
     ).startswith("rank 1 hung")
 
 

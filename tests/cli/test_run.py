@@ -14,9 +14,15 @@ SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
     result = cli("run", *TINY, "--time", "0.001", "--device", "cpu", "--format", "json")
     (saved,) = (tmp_path / "results").iterdir()
-    assert (result.code, result.json["complete"], json.loads(saved.read_text())) == (0, True, result.json)
+    assert (result.code, result.json["complete"], json.loads(saved.read_text())) == (
+        0,
+        True,
+        result.json,
+    )
     phases = ("forward", "backward", "step")
-    assert list(result.cases) == [f"{one}/{phase}" for one in ("fbgemm", "torch") for phase in phases]
+    assert list(result.cases) == [
+        f"{one}/{phase}" for one in ("fbgemm", "torch") for phase in phases
+    ]
     for case in result.cases.values():
         medians = [statistics.median(samples) for samples in case["samples_us"]]
         assert (case["status"], len(medians)) == ("ok", 5)

@@ -10,10 +10,10 @@ from embbench.backends.protocol import to_device
 from embbench.backends.registry import BUILT_IN
 from embbench.backends.tables import Tables
 from embbench.report.records import Settings
-from embbench.worker.phases import PHASES
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.messages import Job
+from embbench.worker.phases import PHASES
 from embbench.worker.survey import load_backend, why_declined
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified

@@ -134,7 +134,9 @@ def test_dist_names_nobody_where_ranks_take_turns_to_be_slow(two_ranks):
     [(WorkerError("wrong"), ["failed", "ok", "ok"]), (WorkerDiedError("crashed"), ["failed"])],
 )
 def test_dist_goes_on_after_a_wrong_result_but_not_after_a_death(two_ranks, error, statuses):
-    codes, report = two_ranks(failing(lambda call: (call.rank, call.phase) == (1, "forward"), error))
+    codes, report = two_ranks(
+        failing(lambda call: (call.rank, call.phase) == (1, "forward"), error)
+    )
     assert (codes, [case.status for case in report.cases]) == ([1, 1], statuses)
     assert report.cases[0].reason == f"rank 1: {error}"
     assert report.complete == (len(statuses) == 3)

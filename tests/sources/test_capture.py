@@ -10,10 +10,9 @@ from embbench.backends.fbgemm_nbit import FbgemmNbit
 from embbench.backends.fbgemm_training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.sources.load import load_workloads
 from embbench.worker.survey import describe
 from embbench.workload.batches import draw_batches
-from tests.support.helpers import tiny
+from tests.support.helpers import load_workloads, tiny
 
 CPU = torch.device("cpu")
 LIVE = tiny(

@@ -5,9 +5,8 @@ import pytest
 import torch
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
-from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_batches
-from tests.support.helpers import tiny, verified
+from tests.support.helpers import load_workloads, tiny, verified
 
 TYPED = {
     "T": 3,

@@ -122,3 +122,9 @@ def test_any_text_gives_a_matrix_or_one_error(read, text):
         assert min(map(min, read(text).matrix)) >= 0
     except UserError as error:
         assert "sizes.csv" in str(error)
+
+
+@pytest.mark.parametrize("name", ["用户", "€uro", "größe", "пользователь"])
+def test_short_utf8_is_never_taken_for_another_encoding(tmp_path, name):
+    (tmp_path / "t.csv").write_text(f"{name},7\n", "utf-8")
+    assert read_size_table(tmp_path / "t.csv").names == (name,)

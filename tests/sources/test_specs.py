@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench.errors import UserError
-from embbench.sources.load import load_workloads
 from embbench.workload.spec import FIELDS
-from tests.support.helpers import QUICK, TINY
+from tests.support.helpers import QUICK, TINY, load_workloads
 
 SPECS = {
     "m.toml": """

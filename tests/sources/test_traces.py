@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench import UserError, unpack_batches
-from embbench.sources.load import load_workloads
 from embbench.sources.replay import load_batches
 from embbench.workload.batches import draw_batches, inputs_sha256
-from tests.support.helpers import QUICK, tiny
+from tests.support.helpers import QUICK, load_workloads, tiny
 
 INDICES, OFFSETS = torch.tensor([5, 1, 9, 2, 2]), torch.tensor([0, 2, 2, 3, 5])
 WEIGHTS, LENGTHS, MATRIX = torch.ones(5), OFFSETS.diff(), [[1, 2], [0, 1]]

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
 from embbench.report.records import Settings
-from embbench.worker.phases import PHASES
 from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
 from embbench.worker.messages import Job
+from embbench.worker.phases import PHASES
 from embbench.workload.build import build, parse_fields
 
 TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")

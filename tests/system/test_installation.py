@@ -68,7 +68,7 @@ def test_a_source_build_that_loads_is_left_alone():
 
 def test_doctor_on_a_sound_installation(cli):
     result = cli("doctor")
-    assert (result.code, result.out.splitlines()[-1]) == (0, "Nothing to mend.")
+    assert (result.code, result.out.splitlines()[-1]) == (0, "Nothing to fix.")
 
 
 def test_doctor_finds_the_library_that_torch_could_not_load(cli, tmp_path, monkeypatch):

@@ -1,10 +1,9 @@
 import pytest
 
 from embbench.errors import UserError
-from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_matrices
 from embbench.workload.presets import PRESETS
-from tests.support.helpers import workload
+from tests.support.helpers import load_workloads, workload
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from embbench.sources.load import load_workloads
 from embbench.workload.batches import draw_batches, inputs_sha256
 from embbench.workload.draws import Purpose, sizes, stream
 from embbench.workload.zipf import RowSampler, Skew, _alias_table
-from tests.support.helpers import tiny
+from tests.support.helpers import load_workloads, tiny
 
 
 def bits():
