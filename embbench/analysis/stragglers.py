@@ -1,9 +1,21 @@
-"""The rank that the others wait for."""
+"""The rank that the others wait for, if one stands out from the noise."""
 
-from statistics import mean, median
+import math
+from statistics import NormalDist, mean, median
+
+import numpy as np
 
 from embbench.report.records import Case, RankTimes, Straggler
+from embbench.workload.draws import Floats
 from embbench.workload.summary import Sharding
+
+_ERROR_RATE = 0.025  # of naming one of several even ranks
+_LEAST_SAVING = 0.02  # as a share of the case's time
+# A few processes say little about their own noise, and one says nothing. So the measured variance
+# is pooled with that of a noisy machine, which counts as this many degrees of freedom.
+_PRIOR_SD = 0.25  # in logs
+_PRIOR_DEGREES = 4
+_SHORTEST_US = 1e-3  # keeps the logarithm finite for a rank that owns no table
 
 
 def typical_times(case: Case) -> list[RankTimes]:
@@ -18,16 +30,70 @@ def typical_times(case: Case) -> list[RankTimes]:
     ]
 
 
-def find_straggler(case: Case, sharding: Sharding) -> Straggler:
+def balance_would_save_us(case: Case) -> float:
     """Perfect balance gives every rank the mean lookup time, and leaves the exchange as it is."""
     lookups = [times.lookup_us for times in typical_times(case)]
+    return round(max(lookups) - mean(lookups), 3)
+
+
+def balance_would_save_share(case: Case) -> float:
+    return balance_would_save_us(case) / (case.median_us or 1)
+
+
+def find_straggler(case: Case, sharding: Sharding) -> Straggler | None:
+    """The rank with the longest lookup, or None if it does not stand out."""
+    lookups = [times.lookup_us for times in typical_times(case)]
     rank = lookups.index(max(lookups))
-    slowest_in = sum(
+    if not _stands_out(case, rank):
+        return None
+    return Straggler(
+        rank=rank,
+        slowest_in=_slowest_in(case, rank),
+        features=sharding.ranks[rank].heaviest_features,
+        balance_would_save_us=balance_would_save_us(case),
+    )
+
+
+def confirmed_straggler(case: Case) -> Straggler | None:
+    """The stored straggler, if it stands out: older reports name the slowest rank regardless."""
+    if case.straggler and _stands_out(case, case.straggler.rank):
+        return case.straggler
+    return None
+
+
+def _stands_out(case: Case, rank: int) -> bool:
+    if balance_would_save_share(case) < _LEAST_SAVING:
+        return False
+    if _slowest_in(case, rank) <= len(case.ranks) / 2:
+        return False
+    return _leads_beyond_noise(case, rank)
+
+
+def _slowest_in(case: Case, rank: int) -> int:
+    return sum(
         process[rank].lookup_us == max(one.lookup_us for one in process) for process in case.ranks
     )
-    return Straggler(
-        rank,
-        slowest_in,
-        sharding.ranks[rank].heaviest_features,
-        round(max(lookups) - mean(lookups), 3),
-    )
+
+
+def _leads_beyond_noise(case: Case, rank: int) -> bool:
+    """A one-sided test of the rank's lead over the median of the others, in logs."""
+    lookups_us = [[one.lookup_us for one in process] for process in case.ranks]
+    times = np.log(np.maximum(lookups_us, _SHORTEST_US))
+    processes, ranks = times.shape
+    # The median, so that one idle rank does not make all the others look slow.
+    others = np.median(np.delete(times, rank, axis=1), axis=1)
+    lead = float(np.mean(times[:, rank] - others))
+    lead_variance = _noise_variance(times) * (1 + 1 / (ranks - 1)) / processes
+    # Any rank could have come out slowest, so they share the error rate.
+    quantile = NormalDist().inv_cdf(1 - _ERROR_RATE / ranks)
+    return lead > quantile * math.sqrt(lead_variance)
+
+
+def _noise_variance(times: Floats) -> float:
+    """What is left of [process, rank] log times without each process's and each rank's level."""
+    processes, ranks = times.shape
+    within_process = times - times.mean(axis=1, keepdims=True)
+    residuals = within_process - within_process.mean(axis=0)
+    squares = float(np.sum(residuals**2)) + _PRIOR_DEGREES * _PRIOR_SD**2
+    degrees = (processes - 1) * (ranks - 1) + _PRIOR_DEGREES
+    return float(squares / degrees)

@@ -1,12 +1,31 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from embbench.analysis.stragglers import find_straggler
 from embbench.analysis.summary import summarise
-from embbench.report.records import RankTimes
+from embbench.report.records import RankTimes, Straggler
 from embbench.sources.plans import plan_sharding
 from tests.support.helpers import tiny
 from tests.support.reports import case, report, saved
+
+
+def timed(lookups_us, **fields):
+    ranks = [[RankTimes(float(time), 10, 0) for time in process] for process in lookups_us]
+    return case([100] * len(ranks), ranks=ranks, median_us=100, **fields)
+
+
+def sharded(one):
+    return replace(report(one), sharding=plan_sharding(tiny(), "round-robin"))
+
+
+def named_ranks(true_us, processes, noise, trials=1000):
+    """The rank that each simulated run names, or None."""
+    sharding = plan_sharding(tiny(batch_sizes=[[1] * len(true_us)] * 2), "round-robin")
+    factors = np.random.default_rng(0).lognormal(0, noise, (trials, processes, len(true_us)))
+    found = [find_straggler(timed(run * true_us), sharding) for run in factors]
+    return [straggler.rank if straggler else None for straggler in found]
 
 
 @pytest.mark.parametrize(
@@ -18,11 +37,45 @@ from tests.support.reports import case, report, saved
         ),
         ([(20, 80)] * 3, "Perfect balance would save 30.0 us, 30% of the step."),
         ([(79, 80)] * 3, "no rank stands out"),
+        ([(20, 80), (81, 80)], "no rank stands out"),
+        ([(1, 80), (81, 80)], "no rank stands out"),
+        ([(0, 80)], "rank 1 is the straggler"),
     ],
 )
-def test_the_straggler_is_named_only_when_there_is_one(cli, tmp_path, lookups_us, sentence):
-    ranks = [[RankTimes(lookup_us, 10, 0) for lookup_us in process] for process in lookups_us]
-    sharded = replace(
-        report(case([100] * 3, ranks=ranks)), sharding=plan_sharding(tiny(), "round-robin")
-    )
-    assert sentence in cli("show", saved(tmp_path / "r.json", summarise(sharded))).out
+def test_the_table_and_the_json_name_the_same_straggler(cli, tmp_path, lookups_us, sentence):
+    path = saved(tmp_path / "r.json", summarise(sharded(timed(lookups_us))))
+    assert sentence in cli("show", path).out
+    (stored,) = cli("show", path, "--format=json").json["cases"]
+    assert (stored["straggler"] is None) == (sentence == "no rank stands out")
+
+
+@pytest.mark.parametrize(
+    ("lookups_us", "sentence"),
+    [([(70, 80)] * 2, "no rank stands out"), ([(20, 80)] * 2, "rank 1 is the straggler")],
+)
+def test_a_stored_straggler_is_kept_but_named_only_if_it_stands_out(
+    cli, tmp_path, lookups_us, sentence
+):
+    older = sharded(timed(lookups_us, straggler=Straggler(1, 2, {"f1": 1.0}, 5.0)))
+    path = saved(tmp_path / "r.json", older)
+    assert sentence in cli("show", path).out
+    assert cli("show", path, "--format=json").json["cases"][0]["straggler"]["rank"] == 1
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.25])
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("processes", [1, 2, 3, 5])
+def test_even_ranks_are_rarely_given_a_straggler(processes, ranks, noise):
+    named = named_ranks([80] * ranks, processes, noise)
+    assert named.count(None) >= 0.95 * len(named)
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("processes", [1, 2, 3])
+def test_a_rank_that_takes_three_times_as_long_is_named(processes, ranks):
+    named = named_ranks([90] + [30] * (ranks - 1), processes, noise=0.1)
+    assert named.count(0) >= 0.95 * len(named)
+
+
+def test_one_rank_is_no_straggler():
+    assert named_ranks([80], processes=3, noise=0.1, trials=1) == [None]
