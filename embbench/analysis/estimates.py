@@ -1,4 +1,7 @@
-"""The ratio of two times, with an interval. The unit is the process, and the arithmetic is on logarithms."""
+"""The ratio of two times, with an interval.
+
+The unit is the process, and the arithmetic is on logarithms.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +15,16 @@ from embbench.analysis.summary import process_medians
 from embbench.report.records import Case
 from embbench.workload.draws import Floats
 
-# Before the data say otherwise, a kernel slows with the machine as the probes do, give or take this share.
+# Before the data say otherwise, a kernel slows with the machine as the probes do, give or take this
+# share.
 _SENSITIVITY, _SENSITIVITY_SD = 1.0, 0.35
-# All processes of one run share some luck, which their spread does not show. On a shared machine its sd, in logs, was
-# about 0.04; on a quieter one it is taken to shrink with the noise that can be seen.
-_RUN_LUCK, _RUN_LUCK_PER_NOISE = 0.04, 0.7
+# All processes of one run share an offset, which their spread does not show. On a shared machine
+# its sd, in logs, was about 0.04; on a quieter one it is taken to shrink with the noise that can be
+# seen.
+_BETWEEN_RUN_SD = 0.04
+_BETWEEN_RUN_SD_PER_NOISE = 0.7
 _TRIMMED_SHARE = 0.2
+_FEWEST_PAIRS_TO_TRIM = 10
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,8 @@ class Run:
 def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Estimate:
     """Welch's interval, on times from which the probes' share is removed by regression.
 
-    The interval always reaches the plain ratio too, so the correction can clear a commit but never convict it alone.
+    The interval always reaches the plain ratio too, so the correction can clear a commit but never
+    call it slower alone.
     """
     has_probes = all(run.probes is not None for run in (*base, *head))
     sides = [_Sample(runs, has_probes) for runs in (base, head)]
@@ -66,11 +74,12 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     if (fewest := min(len(side.times) for side in sides)) < 2:
         return Estimate(math.exp(change))
     slope, slope_variance = _sensitivity(sides)
-    luck = min(
-        _RUN_LUCK,
-        _RUN_LUCK_PER_NOISE * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)),
+    between_run_sd = min(
+        _BETWEEN_RUN_SD,
+        _BETWEEN_RUN_SD_PER_NOISE
+        * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)),
     )
-    variances = [side.variance_of_mean(slope, luck) for side in sides]
+    variances = [side.variance_of_mean(slope, between_run_sd) for side in sides]
     spread = sum(
         variance**2 / (len(side.times) - 1) for variance, side in zip(variances, sides, strict=True)
     )
@@ -92,9 +101,11 @@ class _Sample:
         self.probes = np.concatenate(probes) if has_probes else np.zeros_like(self.times)
         self._run_ends = np.cumsum([len(run.times) for run in runs])
 
-    def variance_of_mean(self, slope: float, luck: float) -> float:
+    def variance_of_mean(self, slope: float, between_run_sd: float) -> float:
         residuals = self.times - slope * self.probes
-        variance = float(residuals.var(ddof=1)) / len(residuals) + luck**2 / len(self._run_ends)
+        variance = float(residuals.var(ddof=1)) / len(residuals) + between_run_sd**2 / len(
+            self._run_ends
+        )
         if len(self._run_ends) == 1:
             return variance
         # Pooled runs are no more certain than their means agree.
@@ -103,7 +114,9 @@ class _Sample:
 
 
 def _sensitivity(sides: Sequence[_Sample]) -> tuple[float, float]:
-    """How the time follows the probes within each side, weighed against the assumption above; and its variance."""
+    """How the time follows the probes within each side, weighed against the assumption above; and
+    its variance.
+    """
     times = np.concatenate([side.times - side.times.mean() for side in sides])
     probes = np.concatenate([side.probes - side.probes.mean() for side in sides])
     moved, followed = float(probes @ probes), float(probes @ times)
@@ -115,25 +128,31 @@ def _sensitivity(sides: Sequence[_Sample]) -> tuple[float, float]:
 
 
 def paired(base: Case, head: Case, error_rate: float) -> Estimate:
-    """Each pair of processes gives the median ratio of samples taken in turn; Tukey and McLaughlin's interval for
-    the trimmed mean of those ratios keeps one unlucky pair from deciding."""
-    ratios = np.sort(
-        [
-            np.median(np.log(after[: len(before)]) - np.log(before[: len(after)]))
-            for before, after in zip(base.samples_us, head.samples_us, strict=False)
-        ]
-    )
+    """Tukey and McLaughlin's interval for the trimmed mean of the pairs' ratios.
+
+    Each pair of processes gives the median ratio of samples taken in turn. Trimming keeps one
+    outlying pair from deciding.
+    """
+    from scipy import stats  # slow to import
+
+    pairs = zip(base.samples_us, head.samples_us, strict=False)
+    ratios = np.array([_median_log_ratio(before, after) for before, after in pairs])
     count = len(ratios)
-    cut = int(_TRIMMED_SHARE * count) if count >= 10 else 0
-    kept = ratios[cut : count - cut]
-    centre = float(kept.mean())
+    share = _TRIMMED_SHARE if count >= _FEWEST_PAIRS_TO_TRIM else 0.0
+    centre = float(stats.trim_mean(ratios, share))
     if count < 2:
         return Estimate(math.exp(centre))
-    squares = float(np.clip(ratios, kept[0], kept[-1]).var()) * count
-    noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * math.sqrt(
-        squares / len(kept) / (len(kept) - 1)
-    )
+    # mstats.trimmed_mean_ci uses the large-sample standard error, which is smaller for few pairs.
+    kept = len(stats.trimboth(ratios, share))
+    squares = count * float(stats.mstats.winsorize(ratios, (share, share)).var())
+    standard_error = math.sqrt(squares / kept / (kept - 1))
+    noise = float(stats.t.isf(error_rate / 2, kept - 1)) * standard_error
     return Estimate(_exp(centre), _exp(centre - noise), _exp(centre + noise), count, noise)
+
+
+def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:
+    turns = min(len(before), len(after))
+    return float(np.median(np.log(after[:turns]) - np.log(before[:turns])))
 
 
 def _exp(logarithm: float) -> float:

@@ -66,19 +66,22 @@ def build_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
     grouped = {key: _by_commit(cases) for key, cases in found.items()}
     if grouped:
         tolerances.check_all_match(list(dict.fromkeys(key[1] for key in grouped)))
-    # Every boundary between two commits is a place where a step could be claimed, by either of two tests.
+    # Every boundary between two commits is a place where a step could be claimed, by either of two
+    # tests.
     error_rate = ERROR_RATE / max(1, sum(2 * (len(points) - 1) for points in grouped.values()))
     series = [
         _series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()
     ]
-    incomplete = sum(not report.complete for report in reports)
-    return History(
-        len(reports), series, [f"{incomplete:,} of the reports are incomplete."] * bool(incomplete)
-    )
+    warnings = []
+    if incomplete := sum(not report.complete for report in reports):
+        warnings.append(f"{incomplete:,} of the reports are incomplete.")
+    return History(len(reports), series, warnings)
 
 
 def _machine_label(report: Report) -> str:
-    """With what else makes two reports of one commit unlike: a sharding plan, or being a side of an `ab`."""
+    """With what else makes two reports of one commit unlike: a sharding plan, or being a side of an
+    `ab`.
+    """
     plan = f", plan {report.sharding.plan}" if report.sharding else ""
     side = (
         report.pairing.label
@@ -96,7 +99,10 @@ def _machine_label(report: Report) -> str:
 
 
 def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
-    """In order of ancestry where every report knows it, else of commit date. Reports with no commit come last."""
+    """In order of ancestry where every report knows it, else of commit date.
+
+    Reports with no commit come last.
+    """
     has_depth = all(git.depth is not None for report, _ in found if (git := report.environment.git))
 
     def position(one: _Found) -> tuple[bool, int | None, int, bool]:
@@ -150,7 +156,9 @@ def _point(report: Report, runs: Sequence[Run]) -> Point:
 def _steps(
     points: list[list[Run]], tolerance: float, error_rate: float
 ) -> Iterator[tuple[int, Estimate]]:
-    """Split where a step is likeliest, keep the split if `compare` would call it one, and go on in both halves."""
+    """Split where a step is likeliest, keep the split if `compare` would call it one, and go on in
+    both halves.
+    """
     levels = np.array([np.mean([run.level() for run in runs]) for runs in points])
     segments = [(0, len(points))]
     while segments:
@@ -169,7 +177,9 @@ def _steps(
 
 
 def _candidates(levels: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The best split between windows of commits, then the largest jump between neighbours, which finds a spike."""
+    """The best split between windows of commits, then the largest jump between neighbours, which
+    finds a spike.
+    """
     if len(levels) < 2:
         return
     totals, splits = np.concatenate([[0], np.cumsum(levels)]), np.arange(1, len(levels))

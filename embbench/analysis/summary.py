@@ -26,25 +26,27 @@ def summarise(report: Report) -> Report:
             replace(case, straggler=find_straggler(case, report.sharding)) if case.ranks else case
             for case in cases
         ]
+    warnings = list(report.warnings)
+    if _times_fbgemm_vbe_on_cpu(report):
+        warnings.append(CPU_VBE_NOTE)
+    return replace(report, cases=cases, warnings=list(dict.fromkeys(warnings)))
+
+
+def _times_fbgemm_vbe_on_cpu(report: Report) -> bool:
     vbe = {name for name, record in report.workloads.items() if record.spec.get("layout") == "vbe"}
-    is_misleading = report.environment.device == "cpu" and any(
-        case.backend == "fbgemm" and case.status == "ok" and case.workload in vbe for case in cases
-    )
-    return replace(
-        report,
-        cases=cases,
-        warnings=list(dict.fromkeys(report.warnings + [CPU_VBE_NOTE] * is_misleading)),
+    return report.environment.device == "cpu" and any(
+        case.backend == "fbgemm" and case.status == "ok" and case.workload in vbe
+        for case in report.cases
     )
 
 
 def without_copies(reports: Sequence[Report]) -> list[Report]:
     """A copy of a report is not more evidence."""
-    return list(
-        {
-            (one.created, one.environment.git, *(case.median_us for case in one.cases)): one
-            for one in reports
-        }.values()
-    )
+    distinct = {}
+    for report in reports:
+        medians = tuple(case.median_us for case in report.cases)
+        distinct[report.created, report.environment.git, medians] = report
+    return list(distinct.values())
 
 
 def process_medians(case: Case) -> list[float]:
@@ -70,26 +72,21 @@ def summarise_case(case: Case) -> Case:
 
 
 def median_interval(medians: Sequence[float]) -> Interval | None:
-    """The narrowest pair of order statistics that holds the true median with 95% confidence, or else the widest.
+    """The narrowest pair of order statistics that holds the true median with 95% confidence.
 
-    It assumes nothing about the distribution. Five processes give their range, at 94%.
+    It assumes nothing about the distribution. Too few processes give their range: five, at 94%.
     """
-    ordered, count = sorted(medians), len(medians)
+    count = len(medians)
     if count < 2:
         return None
-    trimmed, ways, outside = (
-        0,
-        1,
-        1,
-    )  # `outside` of the 2^count outcomes put the median below the interval
-    while True:
-        ways = ways * (count - trimmed) // (trimmed + 1)
-        if 1 - 2 * (outside + ways) / 2**count < _CONFIDENCE:
-            break
-        trimmed, outside = trimmed + 1, outside + ways
-    return Interval(
-        round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), 1 - 2 * outside / 2**count
-    )
+    from scipy.stats import binom  # slow to import
+
+    # How many processes fall below the true median is binomial.
+    below = binom(count, 0.5)
+    trimmed = max(0, int(below.ppf((1 - _CONFIDENCE) / 2)) - 1)
+    confidence = 1 - 2 * float(below.cdf(trimmed))
+    ordered = sorted(medians)
+    return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), confidence)
 
 
 def _warnings(case: Case, median_us: float) -> Iterator[str]:
@@ -99,24 +96,32 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
     if case.interval is None:
         yield "one process gives no interval; use --processes 5"
     elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
-        yield f"noisy: the interval's ends are {spread:.2f}x apart; use more --processes or a quieter machine"
+        yield (
+            f"noisy: the interval's ends are {spread:.2f}x apart; "
+            "use more --processes or a quieter machine"
+        )
     if drift := _drift(case.samples_us):
         yield f"samples still drifted by {drift - 1:+.0%} within a process; raise --time"
     if case.host_median_us and case.host_median_us >= _LAUNCH_BOUND_SHARE * median_us:
-        yield "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+        yield (
+            "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+        )
     yield from _throttling(case.gpu_activity)
 
 
 def _drift(processes: Sequence[Sequence[float]]) -> float | None:
-    """The last third of the samples over the first, where that is large and every process agrees on its direction."""
-    ratios = [
-        median(one[-(len(one) // 3) :]) / median(one[: len(one) // 3])
-        for one in processes
-        if len(one) >= 9
-    ]
-    if not ratios or min(ratios) <= 1 <= max(ratios):
+    """The last third of the samples over the first, where large and alike in every process."""
+    ratios = []
+    for samples in processes:
+        third = len(samples) // 3
+        if third >= 3:
+            ratios.append(median(samples[-third:]) / median(samples[:third]))
+    if not ratios:
         return None
-    return None if 1 / _DRIFT < median(ratios) < _DRIFT else median(ratios)
+    agree_on_direction = min(ratios) > 1 or max(ratios) < 1
+    drift = median(ratios)
+    is_small = 1 / _DRIFT < drift < _DRIFT
+    return drift if agree_on_direction and not is_small else None
 
 
 def _throttling(processes: Sequence[GpuActivity]) -> Iterator[str]:
@@ -127,4 +132,7 @@ def _throttling(processes: Sequence[GpuActivity]) -> Iterator[str]:
             sorted({reason for process in processes for reason in process.throttle_reasons})
         )
         total = sum(len(process.host_us) for process in processes)
-        yield f"the GPU was throttled ({reasons}) in {throttled:,} of {total:,} samples; they are kept"
+        yield (
+            f"the GPU was throttled ({reasons}) in {throttled:,} of {total:,} samples; "
+            "they are kept"
+        )
