@@ -1,4 +1,7 @@
-"""The parts that every view is made of. Each output format draws them in its own way, and their text stays text."""
+"""The parts that every view is made of.
+
+Each output format draws them in its own way, and their text stays text.
+"""
 
 import unicodedata
 from dataclasses import dataclass, field
@@ -51,7 +54,9 @@ def label_column(title: str, expendable: int = 0) -> Column:
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that no stored name can move the cursor or start a line in a CI log."""
+    """Control characters spelt out, so that no stored name can move the cursor or start a line in a
+    CI log.
+    """
     if text.isprintable():
         return text
     return "".join(

@@ -36,7 +36,8 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
                 axes.plot(ratios[chosen], chosen, "o", color=colour, markersize=4, label=verdict)
         axes.set_xscale("log")
         # A wild interval runs off the edge, and does not squash the others.
-        lows, highs = ([getattr(case, end) or 1 for case in cases] for end in ("low", "high"))
+        lows = [case.low or 1 for case in cases]
+        highs = [case.high or 1 for case in cases]
         left = max(min(*lows, *ratios, 1 - min(tolerances.max(), 0.5)), min(*ratios, 1) / 3)
         right = min(max(*highs, *ratios, 1 + tolerances.max()), max(*ratios, 1) * 3)
         axes.set_xlim(left / 1.03, right * 1.03)
@@ -55,10 +56,11 @@ def trend_plots(history: History) -> Iterator[Plot]:
         for name, one in named_series(history)
         if any(point.median_us for point in one.points)
     ]
-    for name, series in sorted(timed, key=lambda named: not named[1].steps)[:_MOST_TRENDS]:
-        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first." * (
-            len(timed) > _MOST_TRENDS
-        )
+    cut = ""
+    if len(timed) > _MOST_TRENDS:
+        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first."
+    stepped_first = sorted(timed, key=lambda named: not named[1].steps)
+    for name, series in stepped_first[:_MOST_TRENDS]:
         yield _trend(series, name, cut)
 
 

@@ -23,8 +23,10 @@ def comparison_view(comparison: Comparison) -> list[Block]:
         Column("base", expendable=1),
         Column("head", expendable=1),
         Column("ratio"),
+        Column("interval"),
+        Column("tolerance", expendable=2),
+        label_column("verdict"),
     ]
-    columns += [Column("interval"), Column("tolerance", expendable=2), label_column("verdict")]
     how = (
         "pairs of processes that took turns"
         if comparison.paired
@@ -55,7 +57,8 @@ def comparison_view(comparison: Comparison) -> list[Block]:
 def _row(case: CaseComparison) -> list[str | Text]:
     return [
         case.id,
-        *("" if time is None else duration(time) for time in (case.base_us, case.head_us)),
+        "" if case.base_us is None else duration(case.base_us),
+        "" if case.head_us is None else duration(case.head_us),
         "" if case.ratio is None else f"{case.ratio:.3f}x",
         "" if case.low is None else f"{case.low:.3f} - {case.high:.3f}",
         "" if case.tolerance is None else f"{case.tolerance * 100:g}%",

@@ -14,6 +14,7 @@ from embbench.units import duration
 
 BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 24
+_LISTED_FAILURES = 5
 _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 
@@ -24,36 +25,39 @@ def history_view(history: History) -> list[Block]:
     named = named_series(history)
     for machine in dict.fromkeys(series.machine for series in history.series):
         here = [(name, series) for name, series in named if series.machine == machine]
-        blocks.append(Table(machine, columns, [_row(*one) for one in here]))
-        blocks += [line for one in here for line in _events(*one)]
+        blocks.append(Table(machine, columns, [_row(name, series) for name, series in here]))
+        for name, series in here:
+            blocks += _events(name, series)
     return blocks + [Text(warning, "warning") for warning in history.warnings]
 
 
 def named_series(history: History) -> list[tuple[str, Series]]:
     """A case whose inputs changed has several series, which its id alone does not tell apart."""
     counts = Counter((series.machine, series.id) for series in history.series)
-    return [
-        (
-            one.id
-            + f" (inputs {one.inputs[:6]}, from {point_label(one.points[0])})"
-            * (counts[one.machine, one.id] > 1),
-            one,
-        )
-        for one in history.series
-    ]
+    named = []
+    for series in history.series:
+        name = series.id
+        if counts[series.machine, series.id] > 1:
+            name += f" (inputs {series.inputs[:6]}, from {point_label(series.points[0])})"
+        named.append((name, series))
+    return named
 
 
 def point_label(point: Point) -> str:
-    return point.commit[:8] + "+dirty" * point.dirty if point.commit else point.created[:19]
+    if not point.commit:
+        return point.created[:19]
+    return f"{point.commit[:8]}+dirty" if point.dirty else point.commit[:8]
 
 
 def _row(name: str, series: Series) -> list[str | Text]:
-    ends = [series.points[0].median_us, series.points[-1].median_us]
+    times = [point.median_us for point in series.points]
+    first, last = times[0], times[-1]
     return [
         name,
-        f"{len(series.points):,}",
-        *("failed" if time is None else duration(time) for time in ends),
-        sparkline([point.median_us for point in series.points]),
+        f"{len(times):,}",
+        "failed" if first is None else duration(first),
+        "failed" if last is None else duration(last),
+        sparkline(times),
         str(len(series.steps)),
     ]
 
@@ -68,9 +72,10 @@ def _events(name: str, series: Series) -> list[Text]:
         for step in series.steps
     ]
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
-        lines.append(
-            Text(f"{name}: failed at {', '.join(failed[:5])}{', ...' * (len(failed) > 5)}", "bad")
-        )
+        listed = ", ".join(failed[:_LISTED_FAILURES])
+        if len(failed) > _LISTED_FAILURES:
+            listed += ", ..."
+        lines.append(Text(f"{name}: failed at {listed}", "bad"))
     return lines
 
 

@@ -1,4 +1,7 @@
-"""One self-contained page: the blocks of a view, and plots of the same result. It loads nothing and runs nothing."""
+"""One self-contained page: the blocks of a view, and plots of the same result.
+
+It loads nothing and runs nothing.
+"""
 
 from collections.abc import Sequence
 
@@ -22,9 +25,8 @@ def to_html(result: object, blocks: Sequence[Block]) -> str:
     )
     environment.filters |= {"printable": printable, "as_text": as_text}
     environment.tests["table"] = lambda block: isinstance(block, Table)
-    shown = [
-        block for block in blocks if not isinstance(block, Grid)
-    ]  # the heat map shows it whole
+    # The heat map shows the whole of what a grid summarises.
+    shown = [block for block in blocks if not isinstance(block, Grid)]
     page = environment.get_template("page.html").render(
         title=title, lead=lead, plots=plots, blocks=shown
     )

@@ -35,5 +35,6 @@ def _cell(cell: str | Text) -> str:
 def _escaped(text: str) -> str:
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    # GitHub links mentions, issue numbers and addresses even when escaped; an empty comment breaks them up.
+    # GitHub links mentions, issue numbers and addresses even when escaped; an empty comment breaks
+    # them up.
     return re.sub(r"(@|#(?=\d)|:(?=//)|www(?=\.))", r"\1<!-- -->", text)

@@ -15,15 +15,18 @@ _STATS_COLUMNS = [Column("mean"), Column("std"), Column("min"), Column("max"), C
 def params_overview(name: str, params: Params) -> list[Block]:
     shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
     notes = [
-        f"Padding waste {params.padding_waste:.1%} (empty bags, were every feature padded to the largest). "
+        f"Padding waste {params.padding_waste:.1%} (empty bags, "
+        "were every feature padded to the largest). "
         f"Rank imbalance {params.rank_imbalance:.2f} (largest rank over the mean)."
     ]
     if len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
         notes.append(
-            f"This is the first batch; all {len(params.per_batch)} hold {min(totals):,} to {max(totals):,} bags."
+            f"This is the first batch; all {len(params.per_batch)} hold {min(totals):,} to "
+            f"{max(totals):,} bags."
         )
     overall = Table(
-        f"Workload {name}: {shape}, {counted(params.tables, 'table')} of {size(params.table_bytes)} in all",
+        f"Workload {name}: {shape}, "
+        f"{counted(params.tables, 'table')} of {size(params.table_bytes)} in all",
         [label_column(""), *_STATS_COLUMNS],
         [["batch size", *_stats(params.batch_size)], ["bag size", *_stats(params.bag_size)]],
         notes,
@@ -43,16 +46,15 @@ def _stats(stats: Stats, decimals: int = 4) -> list[str]:
 def _grid(params: Params) -> Grid:
     matrix = params.batch_size_per_feature_per_rank
     rows, columns = _bins(params.features, _GRID_ROWS), _bins(params.ranks, _GRID_COLUMNS)
-    means = [
-        [
-            sum(sum(matrix[f][ranks.start : ranks.stop]) for f in features)
-            / len(features)
-            / len(ranks)
-            for ranks in columns
-        ]
-        for features in rows
-    ]
-    is_summary = len(rows) < params.features or len(columns) < params.ranks
+
+    def block_mean(features: range, ranks: range) -> float:
+        total = sum(sum(matrix[feature][ranks.start : ranks.stop]) for feature in features)
+        return total / len(features) / len(ranks)
+
+    means = [[block_mean(features, ranks) for ranks in columns] for features in rows]
+    notes = []
+    if len(rows) < params.features or len(columns) < params.ranks:
+        notes.append("Each cell is the mean of a block; --format json has the whole matrix.")
     return Grid(
         "Batch size by feature and rank",
         [
@@ -61,9 +63,7 @@ def _grid(params: Params) -> Grid:
         ],
         [f"r{one.start}" if len(one) == 1 else f"r{one.start}-{one[-1]}" for one in columns],
         means,
-        ["Each cell is the mean of a block; --format json has the whole matrix."]
-        if is_summary
-        else [],
+        notes,
     )
 
 
@@ -81,36 +81,39 @@ def largest(weights: Sequence[float], most: int) -> list[int]:
 
 
 def _features(params: Params) -> Table:
-    shown = [
-        params.per_feature[n]
-        for n in largest([f.indices for f in params.per_feature], _LISTED_FEATURES)
-    ]
-    columns = [label_column("feature"), Column("table", expendable=4), Column("rows", expendable=2)]
-    columns += [
+    indices = [feature.indices for feature in params.per_feature]
+    shown = [params.per_feature[number] for number in largest(indices, _LISTED_FEATURES)]
+    columns = [
+        label_column("feature"),
+        Column("table", expendable=4),
+        Column("rows", expendable=2),
         Column("dim", expendable=3),
         Column("batch mean"),
         Column("std"),
         Column("min", expendable=5),
-    ]
-    columns += [
         Column("max", expendable=5),
         Column("total"),
         Column("bag mean"),
         Column("bag std", expendable=1),
+        Column("indices"),
+        Column("unique rows"),
     ]
     rows: list[list[str | Text]] = [
         [
             feature.name,
             feature.table_name or f"{feature.table:,}",
-            *(f"{count:,}" for count in (feature.rows, feature.dim)),
+            f"{feature.rows:,}",
+            f"{feature.dim:,}",
             *_stats(feature.batch_size, 2),
-            *_stats(feature.bag_size, 2)[:2],
-            *(f"{count:,}" for count in (feature.indices, feature.unique_rows)),
+            f"{feature.bag_size.mean:,.2f}",
+            f"{feature.bag_size.std:,.2f}",
+            f"{feature.indices:,}",
+            f"{feature.unique_rows:,}",
         ]
         for feature in shown
     ]
     notes = cut_note(len(shown), params.features, "features with the most indices")
-    return Table("Per feature", [*columns, Column("indices"), Column("unique rows")], rows, notes)
+    return Table("Per feature", columns, rows, notes)
 
 
 def _ranks(params: Params) -> Table:
@@ -124,6 +127,6 @@ def _ranks(params: Params) -> Table:
 
 
 def cut_note(shown: int, count: int, which: str) -> list[str]:
-    return (
-        [f"The {shown} {which}, of {count:,}; --format json has them all."] if shown < count else []
-    )
+    if shown >= count:
+        return []
+    return [f"The {shown} {which}, of {count:,}; --format json has them all."]

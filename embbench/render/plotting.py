@@ -66,10 +66,10 @@ def pages(
     """So that an axis is never more than a screen away."""
     for start in range(0, len(items), size):
         part = items[start : start + size]
-        yield (
-            title + f" ({start + 1}-{start + len(part)} of {len(items)})" * (len(items) > size),
-            part,
-        )
+        if len(items) > size:
+            yield f"{title} ({start + 1}-{start + len(part)} of {len(items)})", part
+        else:
+            yield title, part
 
 
 def label(text: str) -> str:
@@ -81,11 +81,12 @@ def label(text: str) -> str:
 
 def log_ticks(axis: Axis, *, as_time: bool = True) -> None:
     low, high = sorted(axis.get_view_interval())
-    axis.set_major_locator(
-        MaxNLocator(6)
-        if high < 5 * low
-        else LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
-    )
+    if high < 5 * low:  # too narrow a range to hold several logarithmic ticks
+        axis.set_major_locator(MaxNLocator(6))
+    elif high < 300 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1,)))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(
         FuncFormatter(lambda value, _: duration(value) if as_time else f"{value:g}x")
@@ -103,4 +104,6 @@ def finished(title: str, axes: Axes, caption: str = "") -> Plot:
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
     )
-    return Plot(title, text.getvalue()[text.getvalue().index("<svg") :], caption)
+    document = text.getvalue()
+    svg = document[document.index("<svg") :]  # the XML prologue has no place inside a page
+    return Plot(title, svg, caption)

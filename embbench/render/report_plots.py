@@ -1,8 +1,10 @@
 """The plots of one report."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
@@ -27,7 +29,11 @@ from embbench.report.records import Case, Report
 from embbench.workload.summary import Params
 
 _PART_COLOURS = dict(zip(PARTS, (BLUE, RED, "#8a5fb0", AMBER, GREEN, "#c9ced6", GREY), strict=True))
-_MOST_HEAT_MAPS, _MOST_DOTS, _MOST_CURVES, _MOST_NAMED = 6, 40, 8, 40
+_MOST_HEAT_MAPS = 6
+_MOST_DOTS = 40
+_MOST_CURVES = 8
+_MOST_NAMED = 40
+_MOST_TICKS = 16
 
 
 def plots(report: Report) -> Iterator[Plot]:
@@ -36,19 +42,18 @@ def plots(report: Report) -> Iterator[Plot]:
         yield from _sweep(report, name, swept)
     for title, page in pages("Each process's samples", cases, 25):
         yield _samples(title, page)
-    for case in (case for case in cases if case.ranks):
-        yield _ranks(case)
+    for case in cases:
+        if case.ranks:
+            yield _ranks(case)
     if report.explanation and report.explanation.profiles:
         yield _breakdown(report.explanation.profiles)
     if report.limits and cases:
         yield _bandwidth(cases, report.limits)
-    distinct: dict[str, Params] = {}
+    drawn: list[list[list[int]]] = []
     for name, record in report.workloads.items():
         matrix = record.params.batch_size_per_feature_per_rank
-        if len(distinct) < _MOST_HEAT_MAPS and all(
-            matrix != one.batch_size_per_feature_per_rank for one in distinct.values()
-        ):
-            distinct[name] = record.params
+        if len(drawn) < _MOST_HEAT_MAPS and matrix not in drawn:
+            drawn.append(matrix)
             yield _heat_map(name, record.params)
 
 
@@ -82,7 +87,7 @@ def _breakdown(profiles: dict[str, Profile]) -> Plot:
         bars = axes.barh(range(len(profiles)), shares, left=left, color=colour, label=part)
         axes.bar_label(
             bars,
-            [f"{share:.0f}%" * bool(share >= 5) for share in shares],
+            [f"{share:.0f}%" if share >= 5 else "" for share in shares],
             label_type="center",
             color="white",
         )
@@ -146,45 +151,38 @@ def _heat_map(name: str, params: Params) -> Plot:
 def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
     fields, lines = pivot(report, cases)
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
-    curves = {
-        ", ".join(
-            [
-                *(f"{field}={value}" for field, value in zip(fields, line[:-2], strict=False)),
-                *line[-2:],
-            ]
-        ): timed
-        for line, found in lines.items()
-        if (
-            timed := {
-                values.index(value): case
-                for value, case in found.items()
-                if case.median_us and not case.simulated
-            }
-        )
-    }
-    for title, page in pages(
-        f"Sweep of {name} over {fields[-1]}", list(curves.items()), _MOST_CURVES
-    ):
+    curves = {}
+    for (*others, backend, phase), found in lines.items():
+        settings = [f"{field}={value}" for field, value in zip(fields, others, strict=False)]
+        timed = {
+            values.index(value): case
+            for value, case in found.items()
+            if case.median_us and not case.simulated
+        }
+        if timed:
+            curves[", ".join([*settings, backend, phase])] = timed
+    heading = f"Sweep of {name} over {fields[-1]}"
+    for title, page in pages(heading, list(curves.items()), _MOST_CURVES):
         axes = plotting.chart(4)
         for text, curve in page:
-            (drawn,) = axes.plot(
-                list(curve),
-                [case.median_us or 0 for case in curve.values()],
-                ".-",
-                label=label(text),
-            )
-            if bands := [
-                (x, case.interval.low_us, case.interval.high_us)
-                for x, case in curve.items()
-                if case.interval
-            ]:
-                axes.fill_between(
-                    *np.transpose(bands), color=drawn.get_color(), alpha=0.15, linewidth=0
-                )
-        step = -(-len(values) // 16)
+            _draw_curve(axes, text, curve)
+        step = math.ceil(len(values) / _MOST_TICKS)
         axes.set_xticks(range(0, len(values), step), [label(value) for value in values[::step]])
         axes.set(xlabel=fields[-1], yscale="log")
         axes.grid()
         plotting.log_ticks(axes.yaxis)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         yield finished(title, axes, "Median time, with its interval as a band.")
+
+
+def _draw_curve(axes: Axes, text: str, curve: dict[int, Case]) -> None:
+    medians = [case.median_us or 0 for case in curve.values()]
+    (line,) = axes.plot(list(curve), medians, ".-", label=label(text))
+    bands = [
+        (position, case.interval.low_us, case.interval.high_us)
+        for position, case in curve.items()
+        if case.interval
+    ]
+    if bands:
+        positions, lows, highs = np.transpose(bands)
+        axes.fill_between(positions, lows, highs, color=line.get_color(), alpha=0.15, linewidth=0)

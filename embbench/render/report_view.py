@@ -6,6 +6,7 @@ from typing import Any
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.dist_view import dist_view
 from embbench.render.explain_view import explanation_view
+from embbench.render.ordering import by_phase
 from embbench.render.params_view import params_overview
 from embbench.render.sweep_view import status_text, sweep_tables, sweeps_of
 from embbench.report.records import Case, Environment, Report
@@ -22,14 +23,15 @@ _KERNEL_FIELDS = {
 def report_view(report: Report) -> list[Block]:
     blocks: list[Block] = [*environment_lines(report.environment)]
     by_workload: dict[str, list[Case]] = defaultdict(list)
-    for case in (case for case in report.cases if not report.workloads[case.workload].swept):
-        by_workload[case.workload].append(case)
+    for case in report.cases:
+        if not report.workloads[case.workload].swept:
+            by_workload[case.workload].append(case)
     for name, cases in by_workload.items():
-        if not (report.explanation and name == report.explanation.twin):
-            blocks += params_overview(name, report.workloads[name].params)
-        blocks.append(
-            results_table(f"Results for {name}: {kernel_line(report.workloads[name].spec)}", cases)
-        )
+        workload = report.workloads[name]
+        is_padded_twin = report.explanation is not None and name == report.explanation.twin
+        if not is_padded_twin:
+            blocks += params_overview(name, workload.params)
+        blocks.append(results_table(f"Results for {name}: {kernel_line(workload.spec)}", cases))
     for name, cases in sweeps_of(report).items():
         blocks += sweep_tables(report, name, cases)
     return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
@@ -42,60 +44,69 @@ def environment_lines(environment: Environment) -> list[Text]:
         Text(f"{versions}; {commit_label(environment)}", "faint"),
     ]
     if environment.switches:
-        lines.append(
-            Text(
-                " ".join(f"{name}={value}" for name, value in environment.switches.items()), "faint"
-            )
-        )
+        switches = " ".join(f"{name}={value}" for name, value in environment.switches.items())
+        lines.append(Text(switches, "faint"))
     return lines
 
 
 def machine_line(environment: Environment) -> str:
     hardware = environment.hardware
     machine = hardware.gpu.name if hardware.gpu else f"{hardware.cpu}, {hardware.cores:g} cores"
-    return f"{environment.device} ({machine}), {counted(environment.threads, 'thread')}, {environment.cache} cache"
+    return (
+        f"{environment.device} ({machine}), {counted(environment.threads, 'thread')}, "
+        f"{environment.cache} cache"
+    )
 
 
 def commit_label(environment: Environment) -> str:
     git = environment.git
-    return (
-        f"commit {git.commit[:8]}{' with uncommitted changes' if git.dirty else ''}"
-        if git
-        else "no git commit"
-    )
+    if git is None:
+        return "no git commit"
+    changes = " with uncommitted changes" if git.dirty else ""
+    return f"commit {git.commit[:8]}{changes}"
 
 
 def kernel_line(spec: dict[str, Any]) -> str:
     parts = [text.format(spec[name]) for name, text in _KERNEL_FIELDS.items() if name in spec]
-    unusual = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
-    parts += [spec[name] for name, usual in unusual.items() if spec.get(name, usual) != usual]
-    return ", ".join(parts + ["weighted"] * bool(spec.get("weighted")))
+    defaults = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
+    parts += [spec[name] for name, usual in defaults.items() if spec.get(name, usual) != usual]
+    if spec.get("weighted"):
+        parts.append("weighted")
+    return ", ".join(parts)
 
 
 def results_table(title: str, cases: list[Case]) -> Table:
     on_gpu = any(case.host_median_us for case in cases)
     columns = [label_column("backend"), label_column("phase"), Column("median"), Column("interval")]
-    columns += [Column("host")] * on_gpu + [
+    if on_gpu:
+        columns.append(Column("host"))
+    columns += [
         Column("lookups/s"),
         Column("GB/s"),
         Column("unique GB/s", expendable=2),
+        Column("vs best", expendable=1),
+        Column("peak memory", expendable=3),
     ]
-    columns += [Column("vs best", expendable=1), Column("peak memory", expendable=3)]
-    ordered = sorted(cases, key=lambda case: case.phase != "forward")
-    rows = [[case.backend, case.phase, *_figures(case, cases, on_gpu)] for case in ordered]
-    return Table(title, columns, [row + [""] * (len(columns) - len(row)) for row in rows])
+    rows = []
+    for case in by_phase(cases):
+        row: list[str | Text] = [case.backend, case.phase, *_figures(case, cases, on_gpu)]
+        row += [""] * (len(columns) - len(row))  # a case with no time has only its status
+        rows.append(row)
+    return Table(title, columns, rows)
 
 
-def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
+def _figures(case: Case, cases: list[Case], on_gpu: bool) -> list[str | Text]:
     if case.simulated or case.median_us is None:
         return [status_text(case)]
-    best = min(rival.median_us for rival in rivals if rival.median_us and rival.phase == case.phase)
+    best = min(other.median_us for other in cases if other.median_us and other.phase == case.phase)
+    interval = "none"
+    if case.interval:
+        interval = f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}"
+    times: list[str | Text] = [Text(duration(case.median_us), "strong"), interval]
+    if on_gpu:
+        times.append(duration(case.host_median_us or 0))
     return [
-        Text(duration(case.median_us), "strong"),
-        f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}"
-        if case.interval
-        else "none",
-        *[duration(case.host_median_us or 0)] * on_gpu,
+        *times,
         rate(case.lookups_per_s or 0),
         significant(case.gb_per_s or 0),
         significant(case.unique_gb_per_s or 0),
@@ -105,11 +116,9 @@ def _figures(case: Case, rivals: list[Case], on_gpu: bool) -> list[str | Text]:
 
 
 def remarks(report: Report) -> list[Text]:
-    lines = (
-        [Text(_method(timed), "faint")]
-        if (timed := [case for case in report.cases if case.status == "ok"])
-        else []
-    )
+    lines = []
+    if timed := [case for case in report.cases if case.status == "ok"]:
+        lines.append(Text(_method(timed), "faint"))
     if not report.complete:
         lines.append(
             Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad")

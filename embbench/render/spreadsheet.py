@@ -63,10 +63,9 @@ def params_rows(params: Params) -> list[Row]:
     for feature in params.per_feature:
         row: Row = {}
         for name, value in asdict(feature).items():
-            row |= (
-                {f"{name}_{key}": item for key, item in value.items()}
-                if isinstance(value, dict)
-                else {name: value}
-            )
+            if isinstance(value, dict):
+                row |= {f"{name}_{key}": item for key, item in value.items()}
+            else:
+                row[name] = value
         rows.append(row)
     return rows

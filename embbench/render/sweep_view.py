@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.ordering import by_phase
 from embbench.report.records import Case, Report
 from embbench.units import duration
 from embbench.workload.sweeps import swept_name
@@ -25,7 +26,7 @@ def pivot(report: Report, cases: list[Case]) -> tuple[list[str], dict[Line, dict
     """The swept fields, and each line's cases by the value of the last one."""
     fields = list(report.workloads[cases[0].workload].swept)
     lines: dict[Line, dict[str, Case]] = defaultdict(dict)
-    for case in sorted(cases, key=lambda case: case.phase != "forward"):
+    for case in by_phase(cases):
         *others, last = report.workloads[case.workload].swept.values()
         lines[*others, case.backend, case.phase][last] = case
     return fields, lines
@@ -35,19 +36,19 @@ def sweep_tables(report: Report, name: str, cases: list[Case]) -> list[Table]:
     fields, lines = pivot(report, cases)
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     labels = [label_column(title) for title in (*fields[:-1], "backend", "phase")]
-    return [
-        Table(
-            f"Sweep of {name} over {', '.join(fields)}: median time, and how far its interval reaches",
-            [*labels, *(Column(f"{fields[-1]}={value}") for value in shown)],
-            [
-                [*line, *(_cell(found.get(value)) for value in shown)]
-                for line, found in lines.items()
-            ],
-        )
-        for shown in (
-            values[start : start + _MOST_COLUMNS] for start in range(0, len(values), _MOST_COLUMNS)
-        )
-    ]
+    title = (
+        f"Sweep of {name} over {', '.join(fields)}: median time, and how far its interval reaches"
+    )
+    tables = []
+    for start in range(0, len(values), _MOST_COLUMNS):
+        shown = values[start : start + _MOST_COLUMNS]
+        columns = labels + [Column(f"{fields[-1]}={value}") for value in shown]
+        rows: list[list[str | Text]] = []
+        for line, found in lines.items():
+            cells = [_cell(found.get(value)) for value in shown]
+            rows.append([*line, *cells])
+        tables.append(Table(title, columns, rows))
+    return tables
 
 
 def _cell(case: Case | None) -> str | Text:
@@ -57,10 +58,8 @@ def _cell(case: Case | None) -> str | Text:
         return status_text(case)
     if case.interval is None:
         return duration(case.median_us)
-    down, up = (
-        (1 - case.interval.low_us / case.median_us),
-        (case.interval.high_us / case.median_us - 1),
-    )
+    down = 1 - case.interval.low_us / case.median_us
+    up = case.interval.high_us / case.median_us - 1
     return f"{duration(case.median_us)} -{down:.0%}/+{up:.0%}"
 
 

@@ -22,8 +22,10 @@ _STYLES = {
     "bad": "bold red",
 }
 _HEAT = [
-    f"{ink} on color({paper})"
-    for ink, paper in [*(("bright_white", n) for n in (17, 19, 26)), ("black", 39)]
+    "bright_white on color(17)",
+    "bright_white on color(19)",
+    "bright_white on color(26)",
+    "black on color(39)",
 ]
 _SHADES = "░▒▓█"
 _UNLIMITED = 100_000
@@ -31,12 +33,13 @@ _GAP = 2
 
 
 def console_for(stream: TextIO) -> Console:
-    """A log has no width unless COLUMNS gives it one, and no escape codes unless FORCE_COLOR asks for them."""
+    """A log has no width unless COLUMNS gives it one, and no escape codes unless FORCE_COLOR asks
+    for them.
+    """
     is_terminal = stream.isatty()
     is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0", "false")
-    has_colour = (
-        is_forced or (is_terminal and os.environ.get("TERM") != "dumb")
-    ) and not os.environ.get("NO_COLOR")
+    shows_colour = is_terminal and os.environ.get("TERM") != "dumb"
+    has_colour = (is_forced or shows_colour) and not os.environ.get("NO_COLOR")
     has_width = is_terminal or os.environ.get("COLUMNS", "").isdigit()
     return Console(
         file=stream,
@@ -53,7 +56,8 @@ def console_for(stream: TextIO) -> Console:
 def print_blocks(console: Console, blocks: Iterable[Block]) -> None:
     previous: Block | None = None
     for block in blocks:
-        if previous is not None and not (isinstance(block, Text) and isinstance(previous, Text)):
+        continues_text = isinstance(block, Text) and isinstance(previous, Text)
+        if previous is not None and not continues_text:
             console.print()
         if isinstance(block, Text):
             print_text(console, block)
@@ -63,18 +67,17 @@ def print_blocks(console: Console, blocks: Iterable[Block]) -> None:
 
 
 def print_text(console: Console, text: Text) -> None:
-    # A word longer than the line, such as a path, is left for the terminal to wrap, so that it can be copied.
+    # A word longer than the line, such as a path, is left for the terminal to wrap, so that it can
+    # be copied.
     has_long_word = any(cell_len(word) > console.width for word in text.text.split())
     console.print(_rich(text), soft_wrap=has_long_word or text.tone == "strong")
 
 
 def for_encoding(text: str, encoding: str) -> str:
     """Sparklines in ASCII, where the stream has no block characters."""
-    return (
-        text
-        if encoding.startswith("utf")
-        else text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
-    )
+    if encoding.startswith("utf"):
+        return text
+    return text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
 
 
 def _rich(cell: str | Text) -> rich.text.Text:
@@ -138,19 +141,22 @@ def _narrowed(table: Table, width: int) -> Table:
 
 
 def _panels(widths: list[int], width: int) -> list[list[int]]:
-    """Columns that still do not fit go on below, beside the first column again, so that no number is broken."""
+    """Columns that still do not fit go on below, beside the first column again, so that no number
+    is broken.
+    """
     panels = [[0]]
     for number in range(1, len(widths)):
-        if (
-            len(panels[-1]) > 1
-            and sum(widths[n] + _GAP for n in panels[-1]) + widths[number] > width
-        ):
+        used = sum(widths[column] + _GAP for column in panels[-1])
+        if len(panels[-1]) > 1 and used + widths[number] > width:
             panels.append([0])
         panels[-1].append(number)
     return panels
 
 
 def _shade(console: Console, grid: Grid, cells: list[list[rich.text.Text]]) -> None:
+    uses_shades = (
+        console.is_terminal and not console.color_system and not console.options.ascii_only
+    )
     largest = max(map(max, grid.values)) or 1
     width = max(cell.cell_len for row in cells for cell in row[1:])
     for values, row in zip(grid.values, cells, strict=True):
@@ -159,7 +165,5 @@ def _shade(console: Console, grid: Grid, cells: list[list[rich.text.Text]]) -> N
             if console.color_system and value:
                 cell.align("right", width)
                 cell.stylize(_HEAT[level])
-            elif (
-                console.is_terminal and not console.color_system and not console.options.ascii_only
-            ):
+            elif uses_shades:
                 cell.append(" " + (_SHADES[level] if value else "·"))

@@ -51,7 +51,10 @@ def test_pages_have_plots_load_nothing_and_keep_names_as_text(cli, folder, comma
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
 def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
     (tmp_path / "page.html").write_text(cli("show", "h/0.json", "--format=html").out)
-    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    quiet = (
+        "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update"
+    )
     flags = [
         "--headless",
         *quiet.split(),

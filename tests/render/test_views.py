@@ -1,0 +1,28 @@
+from dataclasses import replace
+
+import pytest
+
+from embbench.render.blocks import Table
+from embbench.render.explain_view import explanation_view
+from embbench.render.report_view import results_table
+from embbench.report.explanation import Explanation, Load, Loads, Reuse
+from tests.support.reports import case, report
+
+
+def test_phases_keep_the_order_in_which_they_first_appear():
+    phases = ["forward", "backward", "step", "another"]
+    cases = [replace(case([10], backend), phase=phase) for backend in "ab" for phase in phases]
+    rows = results_table("", cases).rows
+    assert [row[:2] for row in rows] == [[backend, phase] for phase in phases for backend in "ab"]
+
+
+@pytest.mark.parametrize("reuse", [[], [Reuse(1, 1, 4, 4)]])
+def test_reuse_is_shown_only_where_there_are_lookups(reuse):
+    load = Load(name="f0", bags=2, lookups=0, bytes=64)
+    loads = Loads(by_feature=[load], by_rank=[load], reuse=reuse)
+    explanation = Explanation(
+        workload="w", twin=None, profiles={}, padding=[], loads=loads, findings=[]
+    )
+    blocks = explanation_view(replace(report(case([10])), explanation=explanation))
+    titles = [block.title for block in blocks if isinstance(block, Table)]
+    assert any("reuse" in title for title in titles) == bool(reuse)
