@@ -11,7 +11,7 @@ def significant(value: float, digits: int = 3) -> str:
 
 def _scaled(value: float, units: list[str]) -> str:
     for unit in units[:-1]:
-        if value < 999.5:
+        if value < 999.5:  # any more would round to 1,000
             return f"{significant(value)} {unit}".rstrip()
         value /= 1000
     return f"{significant(value)} {units[-1]}"
@@ -22,11 +22,9 @@ def duration(microseconds: float) -> str:
 
 
 def size(count_bytes: float) -> str:
-    return (
-        f"{count_bytes:.0f} B"
-        if count_bytes < 1000
-        else _scaled(count_bytes, ["B", "kB", "MB", "GB", "TB", "PB"])
-    )
+    if count_bytes < 1000:
+        return f"{count_bytes:.0f} B"
+    return _scaled(count_bytes, ["B", "kB", "MB", "GB", "TB", "PB"])
 
 
 def rate(per_second: float) -> str:
@@ -34,4 +32,6 @@ def rate(per_second: float) -> str:
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or noun + 's'}"

@@ -1,4 +1,6 @@
-"""Inputs on which FBGEMM crashes, fails late or is silently wrong, so that they are declined beforehand."""
+"""Inputs on which FBGEMM crashes, fails late or is silently wrong, so that they are declined
+beforehand.
+"""
 
 import numpy as np
 
@@ -30,7 +32,10 @@ def training_limit(workload: Workload, device_type: str, phase: str) -> str | No
     if phase == "backward" and list(workload.feature_tables) != sorted(workload.feature_tables):
         return "FBGEMM's backward needs --feature-tables in rising order"
     if phase == "backward" and workload.index_dtype == "int32" and sum(workload.rows) >= 2**31:
-        return f"with int32 indices FBGEMM's backward takes fewer than {2**31:,} rows in all tables together"
+        return (
+            f"with int32 indices FBGEMM's backward takes fewer than {2**31:,} rows in all tables "
+            "together"
+        )
     return _cuda_limit(workload) if device_type == "cuda" else _cpu_limit(workload, phase)
 
 
@@ -46,7 +51,10 @@ def _cpu_limit(workload: Workload, phase: str) -> str | None:
         and workload.optimizer == "rowwise-adagrad"
         and max(workload.dim) > CPU_MAX_ADAGRAD_DIM
     ):
-        return f"FBGEMM's CPU rowwise Adagrad crashes on wide rows; the limit here is dim {CPU_MAX_ADAGRAD_DIM:,}"
+        return (
+            "FBGEMM's CPU rowwise Adagrad crashes on wide rows; "
+            f"the limit here is dim {CPU_MAX_ADAGRAD_DIM:,}"
+        )
     return None
 
 
@@ -61,12 +69,14 @@ def _cuda_limit(workload: Workload) -> str | None:
         bags = matrix.sum(axis=1)
         if bags.max() > max_bags:
             return (
-                f"with {workload.features:,} features FBGEMM's CUDA kernels take at most {max_bags:,} bags "
+                f"with {workload.features:,} features FBGEMM's CUDA kernels take at most "
+                f"{max_bags:,} bags "
                 f"in one feature, not {bags.max():,}"
             )
         if workload.layout == "vbe" and bags.sum() < workload.features:
             return (
-                f"with fewer bags ({bags.sum()}) than features ({workload.features}) FBGEMM's CUDA forward "
+                f"with fewer bags ({bags.sum()}) than features ({workload.features}) FBGEMM's "
+                "CUDA forward "
                 "returns uninitialised output"
             )
         if bags @ np.array(workload.bag_size) >= 2**31:
@@ -79,20 +89,21 @@ def inference_limit(workload: Workload, device_type: str) -> str | None:
         return "FBGEMM's inference module has no VBE; use --layout padded"
     per_byte = max(1, 8 // DTYPE_BITS[workload.weights_dtype])
     if odd := [dim for dim in workload.dim if dim % per_byte]:
-        return f"{workload.weights_dtype} rows need every dim to be a multiple of {per_byte}, and {odd[0]} is not"
+        return (
+            f"{workload.weights_dtype} rows need every dim to be a multiple of {per_byte}, "
+            f"and {odd[0]} is not"
+        )
     return _cuda_inference_limit(workload) if device_type == "cuda" else None
 
 
 def _cuda_inference_limit(workload: Workload) -> str | None:
-    widest, limit = (
-        row_bytes(workload, max(workload.dim)),
-        _NBIT_CUDA_MAX_ROW_BYTES[workload.weights_dtype],
-    )
+    widest = row_bytes(workload, max(workload.dim))
+    limit = _NBIT_CUDA_MAX_ROW_BYTES[workload.weights_dtype]
     if widest > limit:
-        return f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} bytes, not {widest:,}"
-    elements = footprint(workload).output_elements
-    return (
-        f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements"
-        if elements >= 2**31
-        else None
-    )
+        return (
+            f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} "
+            f"bytes, not {widest:,}"
+        )
+    if footprint(workload).output_elements >= 2**31:
+        return f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements"
+    return None

@@ -1,4 +1,4 @@
-"""FBGEMM's inference module, with float or quantised rows. It has neither VBE nor a backward pass."""
+"""FBGEMM's inference module, with float or quantised rows. It has no VBE and no backward pass."""
 
 from typing import Any
 
@@ -19,9 +19,11 @@ _PIECE_ELEMENTS = 2**20
 
 
 def build_module(workload: Workload, device: torch.device) -> Any:
-    storage = (SparseType(workload.weights_dtype), location(workload, device))
+    dtype = SparseType(workload.weights_dtype)
+    place = location(workload, device)
+    shapes = zip(workload.rows, workload.dim, strict=True)
     return IntNBitTableBatchedEmbeddingBagsCodegen(
-        [("", rows, dim, *storage) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
+        [("", rows, dim, dtype, place) for rows, dim in shapes],
         feature_table_map=list(workload.feature_tables),
         pooling_mode=PoolingMode[workload.pooling.upper()],
         output_dtype=SparseType(workload.output_dtype),
@@ -43,13 +45,13 @@ class FbgemmNbit(Backend):
         super().__init__(workload, tables, device)
         self._module = build_module(workload, device)
         self._module.initialize_weights()
-        # Into the views that assign_embedding_weights would fill, in pieces, so that no table exists twice.
+        # Into the views that assign_embedding_weights would fill, in pieces, so that no table
+        # exists twice.
         for table, views in enumerate(self._module.split_embedding_weights()):
             rows, piece = workload.rows[table], max(1, _PIECE_ELEMENTS // workload.dim[table])
             for start in range(0, rows, piece):
-                for view, content in zip(
-                    views, tables.packed(table, start, min(start + piece, rows)), strict=True
-                ):
+                packed = tables.packed(table, start, min(start + piece, rows))
+                for view, content in zip(views, packed, strict=True):
                     if content is not None:
                         view[start : start + piece].copy_(content)
 

@@ -25,19 +25,18 @@ _OPTIMIZERS = {
 
 
 def location(workload: Workload, device: torch.device) -> Any:
-    on_gpu = {"device": "DEVICE", "uvm": "MANAGED", "uvm-cached": "MANAGED_CACHING"}[
-        workload.placement
-    ]
-    return EmbeddingLocation["HOST" if device.type == "cpu" else on_gpu]
+    if device.type == "cpu":
+        return EmbeddingLocation["HOST"]
+    on_gpu = {"device": "DEVICE", "uvm": "MANAGED", "uvm-cached": "MANAGED_CACHING"}
+    return EmbeddingLocation[on_gpu[workload.placement]]
 
 
 def build_module(workload: Workload, device: torch.device) -> Any:
-    place = (
-        location(workload, device),
-        ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA,
-    )
+    place = location(workload, device)
+    compute = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
+    shapes = zip(workload.rows, workload.dim, strict=True)
     return SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dim, strict=True)],
+        [(rows, dim, place, compute) for rows, dim in shapes],
         feature_table_map=list(workload.feature_tables),
         weights_precision=SparseType(workload.weights_dtype),
         output_dtype=SparseType(workload.output_dtype),
@@ -102,5 +101,8 @@ def build_limit(device: torch.device) -> str | None:
     import fbgemm_gpu
 
     if device.type == "cuda" and getattr(fbgemm_gpu, "__variant__", None) == "cpu":
-        return "the installed FBGEMM is the CPU build; `embbench doctor` gives the command that replaces it"
+        return (
+            "the installed FBGEMM is the CPU build; "
+            "`embbench doctor` gives the command that replaces it"
+        )
     return None

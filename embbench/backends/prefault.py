@@ -1,4 +1,6 @@
-"""Makes a large torch.zeros on the host about twice as fast, by asking Linux for all its pages in one call."""
+"""Makes a large torch.zeros on the host about twice as fast, by asking Linux for all its pages in
+one call.
+"""
 
 import ctypes
 import mmap
@@ -9,9 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_MADV_POPULATE_WRITE = (
-    23  # since Linux 5.14; where it fails, zero_() faults the pages in one by one
-)
+# Since Linux 5.14; where it fails, zero_() faults the pages in one by one.
+_MADV_POPULATE_WRITE = 23
 _LARGE_BYTES = 2**24
 
 

@@ -19,7 +19,8 @@ BUILT_IN = {
     ),
     "fbgemm-nbit": Entry(
         "embbench.backends.fbgemm_nbit:FbgemmNbit",
-        "FBGEMM's inference module, with fp32 to int2 rows. Forward only, and needs --layout padded.",
+        "FBGEMM's inference module, with fp32 to int2 rows. Forward only, "
+        "and needs --layout padded.",
     ),
     "triton": Entry(
         "embbench.backends.triton_vbe:TritonVbe", "embbench's own fused VBE kernels, for a GPU."

@@ -1,7 +1,7 @@
 """Table contents that any row can be worked out from, so verifying needs no second copy.
 
-Row r is `pattern[r % PERIOD] + shifts[r // PERIOD]`, with shifts of its own for each table. Values differ by table,
-row and column, lie in [-1, 1), and filling runs at memory speed.
+Row r is `pattern[r % PERIOD] + shifts[r // PERIOD]`, with shifts of its own for each table. Values
+differ by table, row and column, lie in [-1, 1), and filling runs at memory speed.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,9 @@ class Tables:
     def __init__(
         self, workload: Workload, device: torch.device, numbers: Sequence[int] = ()
     ) -> None:
-        """With `numbers`, table i here is table numbers[i] of the workload, as on a rank that owns only those."""
+        """With `numbers`, table i here is table numbers[i] of the workload, as on a rank that owns
+        only those.
+        """
         self._numbers = numbers or range(workload.tables)
         self._workload = replace(
             workload,
@@ -74,7 +76,9 @@ class Tables:
         return (values.to(TORCH_DTYPES[dtype]).float() if dtype == "fp8" else values).double()
 
     def packed(self, table: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Some rows as bytes, codes low bits first; and for integer rows, the bytes of an fp16 scale and bias."""
+        """Some rows as bytes, codes low bits first; and for integer rows, the bytes of an fp16
+        scale and bias.
+        """
         rows = torch.arange(start, stop, device=self._device)
         dtype, values = self._workload.weights_dtype, self._values(table, rows)
         if dtype not in INTEGER_ROW_DTYPES:

@@ -1,7 +1,8 @@
 """The lookup in plain PyTorch.
 
-Tables of one dim share a tensor, so that all their features take a single embedding_bag call. Backward sums each
-distinct row's gradient with a second embedding_bag, over the transposed lookups, and never makes a dense gradient.
+Tables of one dim share a tensor, so that all their features take a single embedding_bag call.
+Backward sums each distinct row's gradient with a second embedding_bag, over the transposed lookups,
+and never makes a dense gradient.
 """
 
 import math
@@ -60,13 +61,12 @@ class _Group:
         rows = self._shifted(batch.indices, spans, self._shifts)
         if self._is_whole_batch:
             return _Lookups(rows, batch.offsets, batch.per_sample_weights)
-        # Each feature's offsets move to where its indices now start; the last one brings the closing offset.
+        # Each feature's offsets move to where its indices now start; the last one brings the
+        # closing offset.
         new_starts = accumulate((span.stop - span.start for span in spans), initial=0)
         moves = [start - span.start for span, start in zip(spans, new_starts, strict=False)]
-        bags = [
-            slice(bag_starts[f], bag_starts[f + 1] + (f == self.features[-1]))
-            for f in self.features
-        ]
+        bags = [slice(bag_starts[feature], bag_starts[feature + 1]) for feature in self.features]
+        bags[-1] = slice(bags[-1].start, bags[-1].stop + 1)
         weights = batch.per_sample_weights
         return _Lookups(
             rows,
@@ -95,9 +95,8 @@ def _repeat(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         return torch.from_numpy(np.repeat(values, counts))
     both = torch.from_numpy(np.stack([values, counts])).to(device, non_blocking=True)
-    return both[0].repeat_interleave(
-        both[1], output_size=int(counts.sum())
-    )  # a known size spares a sync
+    # A known size spares a sync.
+    return both[0].repeat_interleave(both[1], output_size=int(counts.sum()))
 
 
 class TorchBag(Backend):
@@ -124,11 +123,8 @@ class TorchBag(Backend):
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix, lookups = self._split(batch)
         if self.workload.pooling == "none":  # which has one dim, and so one group
-            return (
-                self._groups[self._unit]
-                .weights.index_select(0, lookups[0].rows)
-                .to(self._output_dtype)
-            )
+            weights = self._groups[self._unit].weights
+            return weights.index_select(0, lookups[0].rows).to(self._output_dtype)
         pooled = [
             self._pool(group, part)
             for group, part in zip(self._groups.values(), lookups, strict=True)
@@ -166,16 +162,19 @@ class TorchBag(Backend):
         return torch.cat([blocks[position] for position in np.argsort(self._order).tolist()], dim=1)
 
     def _reorder(self, flat: torch.Tensor, matrix: Ints, *, to_rank_major: bool) -> torch.Tensor:
-        """Move blocks between the groups' order (group, feature, rank) and the output's (rank, feature)."""
+        """Move blocks between the groups' order (group, feature, rank) and the output's (rank,
+        feature).
+        """
         if self._in_order:
             return flat
         sizes = matrix * (self._dims // self._unit)[:, None]
         grouped = np.empty_like(sizes)
         grouped[self._order] = starts_of(sizes[self._order].ravel())[:-1].reshape(sizes.shape)
         moves = grouped - block_starts(matrix, self._dims // self._unit)
-        moves, sizes = (
-            (moves.T, sizes.T) if to_rank_major else (-moves[self._order], sizes[self._order])
-        )
+        if to_rank_major:
+            moves, sizes = moves.T, sizes.T
+        else:
+            moves, sizes = -moves[self._order], sizes[self._order]
         sources = _repeat(moves.ravel(), sizes.ravel(), self.device)
         sources += torch.arange(len(sources), device=self.device)
         return flat.view(-1, self._unit).index_select(0, sources).view(-1)
@@ -192,7 +191,8 @@ class TorchBag(Backend):
         for dim, part, per_bag, optimizer in zip(
             self._groups, lookups, gradients, self._optimizers, strict=True
         ):
-            optimizer.step(*self._row_gradients(part, per_bag.view(-1, dim)))
+            rows, per_row = self._row_gradients(part, per_bag.view(-1, dim))
+            optimizer.step(rows, per_row)
 
     def _by_group(
         self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]
@@ -232,16 +232,15 @@ class TorchBag(Backend):
         return group.weights.index_select(0, rows + group.first_row[table])
 
     def regions(self) -> list[Region]:
-        parts = {
-            "_split": "metadata",
-            "_reorder": "layout",
-            "_side_by_side": "layout",
-            "_by_group": "layout",
-        }
+        methods: list[Region] = [
+            (self, "_split", "metadata"),
+            (self, "_reorder", "layout"),
+            (self, "_side_by_side", "layout"),
+            (self, "_by_group", "layout"),
+            (self, "_row_gradients", "lookup"),
+        ]
         steps: list[Region] = [(optimizer, "step", "optimizer") for optimizer in self._optimizers]
-        return [
-            (self, method, part) for method, part in (parts | {"_row_gradients": "lookup"}).items()
-        ] + steps
+        return methods + steps
 
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -11,9 +11,8 @@ class SparseOptimizer:
         self._weights = weights
         self._steps = 0
         moments = {"sgd": 0, "rowwise-adagrad": 1, "adam": 2}[name]
-        self._state = torch.zeros(
-            moments, len(weights), weights.shape[1] if name == "adam" else 1, device=weights.device
-        ).unbind()
+        columns = weights.shape[1] if name == "adam" else 1
+        self._state = torch.zeros(moments, len(weights), columns, device=weights.device).unbind()
 
     def step(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
         """`rows` are distinct. `gradient` is their float32 gradient, and is overwritten."""

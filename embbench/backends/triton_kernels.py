@@ -1,11 +1,12 @@
 """The Triton kernels behind the `triton` backend.
 
-A program takes a tile of up to BAGS bags from one cell of the matrix, so its table, dim and output block are scalars.
-Dims and positions come in units of ALIGN elements: multiplying them out tells the compiler that it may use vector
-loads. Every address is 64-bit.
+A program takes a tile of up to BAGS bags from one cell of the matrix, so its table, dim and output
+block are scalars. Dims and positions come in units of ALIGN elements: multiplying them out tells
+the compiler that it may use vector loads. Every address is 64-bit.
 
 `cells` is [3, cell_count + 1]: each cell's first tile, first bag and output position.
-`features` is [feature, 3]: its table's position in `weights`, its dim, and its table's first row among all tables.
+`features` is [feature, 3]: its table's position in `weights`, its dim, and its table's first row
+among all tables.
 """
 
 import triton
@@ -18,7 +19,9 @@ _SIZES = ["cell_count", "ranks", "row_stride"]  # no recompiling when one is 1 o
 def _tile(
     cells: tl.tensor, offsets: tl.tensor, cell_count: tl.tensor, BAGS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's cell; its bags' numbers in the cell; which of them exist; their first indices; their lengths."""
+    """This program's cell; its bags' numbers in the cell; which of them exist; their first indices;
+    their lengths.
+    """
     tile = tl.program_id(0)
     cell = tile * 0
     end = cell + cell_count
@@ -121,7 +124,9 @@ def transpose(
     BAGS: tl.constexpr,
     IN_FLIGHT: tl.constexpr,
 ) -> None:
-    """For every lookup: its row among all tables, where its gradient lies, what scales that, and its feature."""
+    """For every lookup: its row among all tables, where its gradient lies, what scales that, and
+    its feature.
+    """
     cell, samples, _, starts, lengths = _tile(cells, offsets, cell_count, BAGS)
     owner = cell // ranks
     dim_units, first_row = tl.load(features + 3 * owner + 1), tl.load(features + 3 * owner + 2)
@@ -160,7 +165,9 @@ def sum_chunks(
     IN_FLIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sums each CHUNK of sorted lookups that all hit one row, so that a hot row is not one program's work."""
+    """Sums each CHUNK of sorted lookups that all hit one row, so that a hot row is not one
+    program's work.
+    """
     chunk = tl.program_id(0).to(tl.int64)
     first = chunk * CHUNK
     if tl.load(keys + first) == tl.load(keys + first + CHUNK - 1):
@@ -198,12 +205,16 @@ def update(
     IN_FLIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sums each run of sorted lookups that hit one row, and steps that row once. Runs past the last one are empty."""
+    """Sums each run of sorted lookups that hit one row, and steps that row once.
+
+    Runs past the last one are empty.
+    """
     runs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     start = tl.load(run_starts + tl.minimum(runs, run_count))
     end = tl.load(run_starts + tl.minimum(runs + 1, run_count))
     exists = end > start
-    # Loaded before the loops and without masks; otherwise Triton 3.7 fails to compile this for short rows.
+    # Loaded before the loops and without masks; otherwise Triton 3.7 fails to compile this for
+    # short rows.
     head = tl.where(exists, start, 0)
     feature = features + 3 * tl.load(owners + tl.load(order + head))
     key, dim_units = tl.load(keys + head).to(tl.int64), tl.load(feature + 1)
@@ -213,7 +224,8 @@ def update(
     # Multiplied last, since Triton 3.9 forgets across a `where` that vector loads are safe.
     in_row = columns[None, :] < (tl.where(exists, dim_units, 0) * ALIGN)[:, None]
 
-    # A run is some single lookups, whole chunks that are already summed, and some more single lookups.
+    # A run is some single lookups, whole chunks that are already summed, and some more single
+    # lookups.
     first_chunk = (start + CHUNK - 1) // CHUNK
     chunks = tl.maximum(end // CHUNK - first_chunk, 0)
     singles = end - start - chunks * CHUNK

@@ -1,4 +1,7 @@
-"""embbench's own fused VBE lookup. The host's work is per cell of the matrix, and it never waits for the device."""
+"""embbench's own fused VBE lookup.
+
+The host's work is per cell of the matrix, and it never waits for the device.
+"""
 
 import math
 import os
@@ -38,7 +41,10 @@ class TritonVbe(Backend):
         if phase == "backward" and workload.optimizer == "adam":
             return "the Triton kernels fuse SGD and rowwise Adagrad, not Adam"
         if phase == "backward" and max(workload.dim) > _MAX_BACKWARD_DIM:
-            return f"the Triton backward kernel takes dims up to {_MAX_BACKWARD_DIM:,}, not {max(workload.dim):,}"
+            return (
+                f"the Triton backward kernel takes dims up to {_MAX_BACKWARD_DIM:,}, "
+                f"not {max(workload.dim):,}"
+            )
         return None
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
@@ -72,7 +78,9 @@ class TritonVbe(Backend):
         self._bags = min(_MAX_BAGS, self.tile // (self._columns * self._in_flight))
 
     def _cells(self, batch: Batch) -> tuple[torch.Tensor, tuple[int, int, int], int, int]:
-        """The kernels' table of cells, the sizes that go with it, the number of tiles and the output's elements."""
+        """The kernels' table of cells, the sizes that go with it, the number of tiles and the
+        output's elements.
+        """
         matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
         bags = matrix.ravel()
         outputs = (
@@ -137,7 +145,8 @@ class TritonVbe(Backend):
             kernels.sum_chunks[(lookups // _CHUNK,)](
                 *sorted_lookups, partials, **shape, IN_FLIGHT=min(rows_at_once, _CHUNK)
             )
-        # Only the device knows how many distinct rows there are, so the grid is sized for the most there can be.
+        # Only the device knows how many distinct rows there are, so the grid is sized for the most
+        # there can be.
         runs = min(lookups, sum(self.workload.rows))
         run_numbers = (keys != keys.roll(1)).cumsum(0)
         run_starts = torch.searchsorted(

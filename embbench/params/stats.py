@@ -1,7 +1,7 @@
 """Mean and std of batch sizes.
 
-Sizes become a float64 tensor first. torch.std refuses integers, and float32 cannot hold sizes above 2^24, which
-production features pass.
+Sizes become a float64 tensor first. torch.std refuses integers, and float32 cannot hold sizes above
+2^24, which production features pass.
 """
 
 import math
@@ -28,7 +28,8 @@ class BatchSizeStats:
 
 
 def batch_size_stats(batch_size_per_feature_per_rank: Any) -> BatchSizeStats:
-    """Statistics of a matrix with a row per feature and a column per rank: lists, an array or a tensor.
+    """Statistics of a matrix with a row per feature and a column per rank: lists, an array or a
+    tensor.
 
     A flat list is one rank. A ragged, negative, fractional or all-zero matrix raises UserError.
     """
@@ -39,7 +40,9 @@ def batch_size_stats(batch_size_per_feature_per_rank: Any) -> BatchSizeStats:
 
 
 def matrix_stats(matrix: Ints) -> BatchSizeStats:
-    overall, per_feature, per_rank = stats_of(matrix), _row_stats(matrix), _row_stats(matrix.T)
+    overall = stats_of(matrix)
+    per_feature = _row_stats(matrix)
+    per_rank = _row_stats(matrix.T)
     padded = len(per_feature) * max(feature.total for feature in per_feature)
     return BatchSizeStats(
         overall,

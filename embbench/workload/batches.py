@@ -15,7 +15,10 @@ from embbench.workload.zipf import RowSampler, Skew
 
 @dataclass(frozen=True)
 class FeatureInput:
-    """One feature's share of a batch. Its indices come in pieces, so that they need not all be in memory."""
+    """One feature's share of a batch.
+
+    Its indices come in pieces, so that they need not all be in memory.
+    """
 
     lengths: Ints
     index_chunks: Iterable[Ints]

@@ -98,7 +98,8 @@ def _matrix_shape(given: Fields) -> Fields:
             f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given
         )
         raise UserError(
-            f"--batch-sizes gives a {len(matrix)} x {len(matrix[0])} matrix, but {others} asks for a drawn one. "
+            f"--batch-sizes gives a {len(matrix)} x {len(matrix[0])} matrix, "
+            f"but {others} asks for a drawn one. "
             "Use one or the other"
         )
     return {"features": len(matrix), "ranks": len(matrix[0])}
@@ -144,13 +145,12 @@ def _check_together(workload: Workload) -> None:
     for feature, hottest in enumerate(workload.heavy_hitters):
         if math.fsum(hottest) > 1.001:
             raise UserError(
-                f"heavy_hitters: feature {feature}'s probabilities add up to {math.fsum(hottest):.3f}"
+                f"heavy_hitters: feature {feature}'s probabilities add up to "
+                f"{math.fsum(hottest):.3f}"
             )
-    if (
-        workload.redraw
-        and not any(workload.batch_std)
-        and all(mean % 1 == 0 for mean in workload.batch_size)
-    ):
+    # A fractional mean is rounded at random, so it varies even with no std.
+    has_whole_means = all(mean % 1 == 0 for mean in workload.batch_size)
+    if workload.redraw and has_whole_means and not any(workload.batch_std):
         raise UserError("--redraw would draw the same matrix every time, because --batch-std is 0")
     if workload.batch_sizes is None and not all(matrix.any() for matrix in draw_matrices(workload)):
         raise UserError(
@@ -160,7 +160,8 @@ def _check_together(workload: Workload) -> None:
 
 def _wrong_length(name: str, items: tuple[Any, ...], count: int, per: str) -> UserError:
     return UserError(
-        f"{flag(name)}: {_typed(items)} has {counted(len(items), 'value')}, but the workload has {counted(count, per)}"
+        f"{flag(name)}: {_typed(items)} has {counted(len(items), 'value')}, "
+        f"but the workload has {counted(count, per)}"
     )
 
 

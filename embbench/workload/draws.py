@@ -1,7 +1,7 @@
 """Seeded draws that give the same bytes under every NumPy release.
 
-NumPy freezes its bit generators but not its distributions, so everything here starts from raw bits, and
-arrays meet only integer arithmetic and correctly rounded float operations.
+NumPy freezes its bit generators but not its distributions, so everything here starts from raw bits,
+and arrays meet only integer arithmetic and correctly rounded float operations.
 """
 
 import math
@@ -41,7 +41,9 @@ def uniform(bits: np.random.PCG64, count: int) -> Floats:
 def sizes(
     bits: np.random.PCG64, count: int, mean: float, std: float, shape: str = "normal"
 ) -> Ints:
-    """Whole numbers >= 0 that have the given mean, fractional or not, and as nearly as they can the given std."""
+    """Whole numbers >= 0 that have the given mean, fractional or not, and as nearly as they can the
+    given std.
+    """
     if mean == 0 or (std == 0 and mean % 1 == 0):
         return np.full(count, int(mean), dtype=np.int64)
     quantiles = _quantiles(shape, mean, std)
@@ -58,9 +60,8 @@ def sizes(
 
 @lru_cache(maxsize=2048)
 def _quantiles(shape: str, mean: float, std: float) -> Floats:
-    spread = (
-        math.sqrt(max(0.0, std * std - 1 / 6)) / mean
-    )  # random rounding adds a variance of about 1/6
+    # Random rounding adds a variance of about 1/6.
+    spread = math.sqrt(max(0.0, std * std - 1 / 6)) / mean
     if shape == "lognormal":
         sigma = math.sqrt(math.log1p(min(spread, 1e6) ** 2))
         curve = np.array([math.exp(sigma * score) for score in _normal_scores()])

@@ -24,10 +24,8 @@ def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
 
 
 def footprint(workload: Workload) -> Footprint:
-    bags = [
-        int(total)
-        for total in max(draw_matrices(workload), key=lambda matrix: matrix.sum()).sum(axis=1)
-    ]
+    largest_matrix = max(draw_matrices(workload), key=lambda matrix: matrix.sum())
+    bags = [int(total) for total in largest_matrix.sum(axis=1)]
     lookups = [round(count * mean) for count, mean in zip(bags, workload.bag_size, strict=True)]
     if workload.layout == "padded":
         bags = [max(bags)] * len(bags)
@@ -35,18 +33,17 @@ def footprint(workload: Workload) -> Footprint:
     elements = sum(
         count * dim for count, dim in zip(output_rows, workload.feature_dims, strict=True)
     )
+    # Counting distinct rows takes a byte for each row, unless sorting the indices is cheaper.
     seen_rows = [
-        min(workload.rows[t], 64 * count)
-        for t, count in zip(workload.feature_tables, lookups, strict=True)
+        min(workload.rows[table], 64 * count)
+        for table, count in zip(workload.feature_tables, lookups, strict=True)
     ]
+    shapes = zip(workload.rows, workload.dim, strict=True)
+    lookup_bytes = 12 if workload.weighted else 8  # an int64 index, and a float32 weight
     return Footprint(
         table_bytes=table_bytes(workload),
-        state_bytes=sum(
-            r * state_bytes(workload, dim)
-            for r, dim in zip(workload.rows, workload.dim, strict=True)
-        ),
-        batch_bytes=workload.batches
-        * (8 * sum(bags) + (12 if workload.weighted else 8) * sum(lookups)),
+        state_bytes=sum(rows * state_bytes(workload, dim) for rows, dim in shapes),
+        batch_bytes=workload.batches * (8 * sum(bags) + lookup_bytes * sum(lookups)),
         output_elements=elements,
         output_bytes=3 * elements * element_bytes(workload.output_dtype),
         largest_feature_bytes=24 * max(bags) + max(seen_rows),

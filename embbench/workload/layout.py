@@ -1,8 +1,8 @@
 """Where each bag's result lies in a kernel's output.
 
-Inputs run feature, rank, sample. VBE output is flat and runs rank, feature, sample, dim, so that an all-to-all can
-send each rank one contiguous block. Padded output is [batch, sum of dims]. Unpooled output is [indices, dim], in input
-order.
+Inputs run feature, rank, sample. VBE output is flat and runs rank, feature, sample, dim, so that an
+all-to-all can send each rank one contiguous block. Padded output is [batch, sum of dims]. Unpooled
+output is [indices, dim], in input order.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ def block_starts(matrix: Ints, feature_dims: Sequence[int] | Ints) -> Ints:
 
 
 def laid_out(workload: Workload, batch: HostBatch) -> HostBatch:
-    """The batch as the kernel gets it. Padding gives every feature the largest one's bags, as one rank."""
+    """The batch as the kernel gets it.
+
+    Padding gives every feature the largest one's bags, as one rank.
+    """
     if workload.layout == "vbe":
         return batch
     bags = batch.matrix.sum(axis=1)
@@ -42,10 +45,8 @@ class OutputLayout:
         self._batch = batch
         self._dims = dims = np.array(workload.feature_dims)
         self._is_pooled = workload.pooling != "none"
-        self._counts, self._strides = (
-            batch.matrix,
-            dims,
-        )  # rows in each block, and the step between them
+        # Rows in each block, and the step between them.
+        self._counts, self._strides = batch.matrix, dims
         self.shape: tuple[int, ...]
         if not self._is_pooled:
             self._counts = np.diff(batch.index_starts)[:, None]
@@ -59,7 +60,10 @@ class OutputLayout:
             self.shape = (int(batch.matrix.sum(axis=1) @ dims),)
 
     def row_offsets(self, feature: int) -> Ints:
-        """Which indices make each of a feature's output rows. Unpooled, every index is a bag of its own."""
+        """Which indices make each of a feature's output rows.
+
+        Unpooled, every index is a bag of its own.
+        """
         offsets = self._batch.offsets_of(feature)
         return offsets if self._is_pooled else np.arange(offsets[0], offsets[-1] + 1)
 

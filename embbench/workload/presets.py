@@ -18,7 +18,8 @@ DEFAULT_PRESET = "small"
 # fmt: off
 PRESETS = {
     "small": Preset(
-        "A quick VBE workload: uneven features and ranks, mixed dims, a shared table and skewed indices.",
+        "A quick VBE workload: uneven features and ranks, mixed dims, "
+        "a shared table and skewed indices.",
         {
             "batch_sizes": [
                 [256, 192, 320, 128], [256, 192, 320, 128], [64, 48, 96, 16],
@@ -34,9 +35,11 @@ PRESETS = {
     ),
     "criteo-kaggle": Preset(
         "DLRM's 26 tables for Criteo Kaggle (MLCommons inference), dim 16, one index a bag. "
-        "The model has one batch size: the spread over features and 8 ranks, and the skew, are embbench's.",
+        "The model has one batch size: the spread over features and 8 ranks, and the skew, "
+        "are embbench's.",
         {
-            "features": 26, "ranks": 8, "batch_size": 64, "batch_std": 32, "batch_dist": "lognormal",
+            "features": 26, "ranks": 8, "batch_size": 64, "batch_std": 32,
+            "batch_dist": "lognormal",
             "rows": [
                 1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
                 27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
@@ -45,15 +48,20 @@ PRESETS = {
         },
     ),
     "mlperf-dlrm-v2": Preset(
-        "MLPerf DLRM-DCNv2's 26 multi-hot tables (MLCommons training), dim 128, global batch about 65,536. "
-        "The model has one batch size: the spread over features and 8 ranks, and the skew, are embbench's.",
+        "MLPerf DLRM-DCNv2's 26 multi-hot tables (MLCommons training), dim 128, "
+        "global batch about 65,536. "
+        "The model has one batch size: the spread over features and 8 ranks, and the skew, "
+        "are embbench's.",
         {
             "features": 26, "ranks": 8, "batch_size": 8192, "batch_std": 2048,
             "rows": [
-                40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10,
-                2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36,
+                40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282,
+                10, 2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108,
+                36,
             ],
-            "bag_size": [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1],
+            "bag_size": [
+                3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1,
+            ],
             "dim": 128, "zipf": 1.05,
         },
     ),

@@ -18,7 +18,9 @@ _NAMED_FEATURES = 3
 
 @dataclass(frozen=True)
 class Part:
-    """Some features of a workload as a workload of their own, whose table i is `tables[i]` of the whole."""
+    """Some features of a workload as a workload of their own, whose table i is `tables[i]` of the
+    whole.
+    """
 
     workload: Workload
     features: list[int]
@@ -73,11 +75,11 @@ def features_by_owner(workload: Workload, owners: Sequence[int]) -> list[list[in
 def exchange_elements(
     workload: Workload, owners: Sequence[int], matrix: Ints, rank: int
 ) -> tuple[Ints, Ints]:
-    """How many output elements a rank sends to each rank in forward, and how many it receives from each."""
-    blocks, owner = (
-        matrix * np.array(workload.feature_dims)[:, None],
-        np.array(owners)[list(workload.feature_tables)],
-    )
+    """How many output elements a rank sends to each rank in forward, and how many it receives from
+    each.
+    """
+    blocks = matrix * np.array(workload.feature_dims)[:, None]
+    owner = np.array(owners)[list(workload.feature_tables)]
     received = np.zeros(workload.ranks, dtype=np.int64)
     np.add.at(received, owner, blocks[:, rank])
     return blocks[owner == rank].sum(axis=0), received
@@ -93,8 +95,9 @@ def balanced(workload: Workload, matrix: Ints, lookups: Ints) -> list[int]:
     loads = [(0.0, rank) for rank in range(workload.ranks)]
     owners = [0] * workload.tables
     for table in np.argsort(-costs, kind="stable").tolist():
-        load, owners[table] = loads[0]
-        heapq.heapreplace(loads, (load + costs[table], owners[table]))
+        load, lightest = loads[0]
+        owners[table] = lightest
+        heapq.heapreplace(loads, (load + costs[table], lightest))
     return owners
 
 
@@ -105,7 +108,10 @@ def _feature_bytes(workload: Workload, matrix: Ints, lookups: Ints) -> Ints:
 def count_sharding(
     workload: Workload, plan: str, owners: list[int], matrix: Ints, lookups: Ints
 ) -> Sharding:
-    """`lookups` has a count for each feature. What a rank keeps for itself is neither sent nor received."""
+    """`lookups` has a count for each feature.
+
+    What a rank keeps for itself is neither sent nor received.
+    """
     moved = _feature_bytes(workload, matrix, lookups)
     blocks = (
         matrix * np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
@@ -114,7 +120,8 @@ def count_sharding(
     shards = []
     for rank, features in enumerate(features_by_owner(workload, owners)):
         tables = sorted({workload.feature_tables[feature] for feature in features})
-        kept, total = int(blocks[features, rank].sum()), int(moved[features].sum())
+        kept = int(blocks[features, rank].sum())
+        total = int(moved[features].sum())
         heaviest = sorted(features, key=lambda feature: -moved[feature])[:_NAMED_FEATURES]
         shards.append(
             Shard(

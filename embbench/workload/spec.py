@@ -1,4 +1,6 @@
-"""The workload. Each field is declared once, here, and gives its flag, its file key and its sweep name."""
+"""The workload. Each field is declared once, here, and gives its flag, its file key and its sweep
+name.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -53,13 +55,17 @@ def _choice(options: tuple[str, ...], help: str, group: str = "kernel") -> Any:
 
 @dataclass(frozen=True)
 class Workload:
-    """All that fixes a benchmark's inputs. Per-table and per-feature fields hold one entry for each."""
+    """All that fixes a benchmark's inputs.
+
+    Per-table and per-feature fields hold one entry for each.
+    """
 
     name: str = _field("custom", values.label, "The workload's name in tables and reports.", "TEXT")
     batch_sizes: Matrix | None = _field(
         None,
         values.matrix,
-        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', a flat list for one rank, or a file.",
+        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', "
+        "a flat list for one rank, or a file.",
         "MATRIX",
     )
     features: int = _field(1, whole(1, MAX_FEATURES), "Features of a drawn matrix.")

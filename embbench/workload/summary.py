@@ -1,4 +1,4 @@
-"""What is counted of a workload: its params and its bytes. Reports store these records as they are."""
+"""What is counted of a workload: its params and its bytes. Reports store these as they are."""
 
 from dataclasses import dataclass
 
@@ -70,7 +70,10 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Shard:
-    """One owning rank's load in the first batch. `heaviest_features` are shares of its `lookup_bytes`."""
+    """One owning rank's load in the first batch.
+
+    `heaviest_features` are shares of its `lookup_bytes`.
+    """
 
     rank: int
     tables: list[int]

@@ -32,7 +32,10 @@ def _split(text: str) -> list[str]:
     """At the commas that are outside brackets."""
     items, depth = [""], 0
     for token in re.split(r"([\[\],])", text):
-        depth += (token == "[") - (token == "]")
+        if token == "[":
+            depth += 1
+        elif token == "]":
+            depth -= 1
         if token == "," and depth == 0:
             items.append("")
         else:
@@ -41,8 +44,7 @@ def _split(text: str) -> list[str]:
 
 
 def swept_name(name: str, combination: dict[str, str]) -> str:
-    return (
-        f"{name}[{','.join(f'{key}={value}' for key, value in combination.items())}]"
-        if combination
-        else name
-    )
+    if not combination:
+        return name
+    settings = ",".join(f"{key}={value}" for key, value in combination.items())
+    return f"{name}[{settings}]"

@@ -6,9 +6,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.units import counted
 
 T = TypeVar("T")
 Matrix = tuple[tuple[int, ...], ...]
@@ -31,19 +32,18 @@ def _as_number(value: Any) -> int | float:
                 break
             except ValueError:
                 continue
-    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+    is_numeric = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_numeric or value != value:  # NaN; math.isnan would overflow on a huge integer
         raise UserError(f"{brief(value)} is not a number")
-    return value
+    return cast(int | float, value)
 
 
 def number(low: float = 0, high: float = MAX_COUNT) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
         found = _as_number(value)
         if found < low:
-            raise UserError(
-                f"{brief(found)} is "
-                + ("negative" if low == 0 else f"below the minimum of {low:g}")
-            )
+            fault = "negative" if low == 0 else f"below the minimum of {low:g}"
+            raise UserError(f"{brief(found)} is {fault}")
         if found > high:
             raise UserError(f"{brief(found)} is above the limit of {high:,}")
         return float(found)
@@ -57,7 +57,8 @@ def whole(low: int = 0, high: int = MAX_COUNT) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if type(value) is int and low <= value <= high:
             return value
-        if in_range(value) != math.floor(found := _as_number(value)):
+        found = _as_number(value)
+        if in_range(found) != math.floor(found):
             raise UserError(f"{brief(found)} is not a whole number")
         return int(found)
 
@@ -115,7 +116,9 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
 
     def span(item: Any) -> range:
         first, _, last = str(item).partition("-")
-        if not (found := range(whole(0, high)(first), whole(0, high)(last or first) + 1)):
+        parse = whole(0, high)
+        found = range(parse(first), parse(last or first) + 1)
+        if not found:
             raise UserError(f"{brief(item)} runs backwards")
         return found
 
@@ -148,13 +151,14 @@ def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
     for feature, row in enumerate(rows):
         if len(row) != len(rows[0]):
             raise UserError(
-                f"the matrix is ragged: feature {feature} has {len(row)} ranks, {brief(list(row))}, "
-                f"but feature 0 has {len(rows[0])}"
+                f"the matrix is ragged: feature {feature} has {counted(len(row), 'rank')}, "
+                f"{brief(list(row))}, but feature 0 has {len(rows[0])}"
             )
     cells = tuple(_matrix_row(feature, row) for feature, row in enumerate(rows))
     if not may_be_zero and not any(map(any, cells)):
         raise UserError(
-            f"every batch size in {brief([list(row) for row in cells])} is zero, so there is no work"
+            f"every batch size in {brief([list(row) for row in cells])} is zero, "
+            "so there is no work"
         )
     return cells
 
@@ -172,5 +176,6 @@ def _matrix_row(feature: int, row: Any) -> tuple[int, ...]:
 def check_cells(features: int, ranks: int) -> None:
     if features * ranks > MAX_CELLS:
         raise UserError(
-            f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix cells"
+            f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix "
+            "cells"
         )

@@ -1,8 +1,8 @@
 """Row ids under a bounded Zipf law, for any exponent >= 0 and any number of rows.
 
-The k-th hottest row, from 0, has weight (k + offset)^-exponent. The hottest 1,024 rows get a bucket each. The rest
-share buckets at most 1/512 as wide as their rank, inside which the law is all but flat. An alias table picks the
-bucket, so a draw costs the same however large the table is.
+The k-th hottest row, from 0, has weight (k + offset)^-exponent. The hottest 1,024 rows get a bucket
+each. The rest share buckets at most 1/512 as wide as their rank, inside which the law is all but
+flat. An alias table picks the bucket, so a draw costs the same however large the table is.
 """
 
 import math
@@ -41,9 +41,8 @@ class RowSampler:
     def row_of_rank(self, ranks: Ints) -> Ints:
         """A permutation that spreads the hot rows through the table."""
         spread = ranks * self._stride + self._shift
-        return (
-            spread - spread // self._rows * self._rows
-        )  # NumPy's // by a scalar is much faster than its %
+        # NumPy's // by a scalar is much faster than its %.
+        return spread - spread // self._rows * self._rows
 
 
 def fit_exponent(rows: int, lookups: int, unique: int) -> float:
@@ -130,7 +129,9 @@ def _edges(ranks: int) -> Ints:
 
 
 def _alias_table(shares: Ints, capacity: int) -> tuple[Ints, Ints]:
-    """Walker's table in one sweep: heavy slots top up the light ones in order, and each other once they run short."""
+    """Walker's table in one sweep: heavy slots top up the light ones in order, and each other once
+    they run short.
+    """
     thresholds, aliases = shares.copy(), np.arange(len(shares))
     light, heavy = np.flatnonzero(shares < capacity), np.flatnonzero(shares > capacity)
     if len(light):
