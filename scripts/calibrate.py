@@ -1,8 +1,10 @@
-"""Measures how often `compare` and `ab` cry wolf, and how often they catch a planted slowdown of the real kernels.
+"""Measures how often `compare` and `ab` cry wolf, and how often they catch a planted slowdown of
+the real kernels.
 
     .venv/bin/python scripts/calibrate.py FOLDER
 
-Takes about 40 minutes. Trials are kept in FOLDER, so an interrupted calibration goes on where it stopped.
+Takes about 40 minutes. Trials are kept in FOLDER, so an interrupted calibration goes on where it
+stopped.
 """
 
 import json
@@ -109,7 +111,8 @@ def report_compare(folder: Path) -> None:
             )
             naive = statistics.mean(any(case.ratio > 1.05 for case in cases) for cases in judged)
             print(
-                f"compare, identical, {len(judged)} pairs: false alarms {alarms:.1%} (ratio > 1.05: {naive:.0%})"
+                f"compare, identical, {len(judged)} pairs: false alarms {alarms:.1%} (ratio > "
+                f"1.05: {naive:.0%})"
             )
         else:
             caught = [
@@ -118,7 +121,8 @@ def report_compare(folder: Path) -> None:
             ]
             each = ", ".join(f"{share:.0%}" for share in caught)
             print(
-                f"compare, {slowdown}x, {len(judged)} pairs: caught {statistics.mean(caught):.1%} (by case: {each})"
+                f"compare, {slowdown}x, {len(judged)} pairs: caught "
+                f"{statistics.mean(caught):.1%} (by case: {each})"
             )
 
 

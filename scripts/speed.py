@@ -2,7 +2,8 @@
 
     .venv/bin/python scripts/speed.py [SECTION...]
 
-Takes about five minutes. Run nothing else meanwhile. Rivals take turns, and each figure is a median.
+Takes about five minutes. Run nothing else meanwhile. Rivals take turns, and each figure is a
+median.
 """
 
 import json
@@ -127,7 +128,8 @@ def torch_forward(_: Path) -> None:
     )
     (mine, floor), (beside, stock) = in_turns(500, ours, bare), in_turns(30, ours, theirs)
     print(
-        f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, {stock / beside:.1f}x FBGEMM's speed"
+        f"torch forward: {mine * 1e3:.2f} ms, {mine / floor:.2f}x a bare call, "
+        f"{stock / beside:.1f}x FBGEMM's speed"
     )
 
 
@@ -156,7 +158,8 @@ def capture(folder: Path) -> None:
         )
         bare, tapped = in_turns(10_000, *calls)
     print(
-        f"capture: skipping adds {(tapped - bare) * 1e6:.1f} us, {tapped / bare - 1:.1%} of a {bare * 1e6:.0f} us call"
+        f"capture: skipping adds {(tapped - bare) * 1e6:.1f} us, {tapped / bare - 1:.1%} of a "
+        f"{bare * 1e6:.0f} us call"
     )
 
 
@@ -167,7 +170,9 @@ def resident_mb(key: str) -> float:
 
 
 def as_a_worker(fields: str, seconds: str) -> None:
-    """Prints the seconds up to the end of verification, the peak above the imports, and the growth while sampling."""
+    """Prints the seconds up to the end of verification, the peak above the imports, and the growth
+    while sampling.
+    """
     workload, imports, start = (
         build(parse_fields(json.loads(fields))),
         resident_mb("VmRSS"),
@@ -195,7 +200,8 @@ def memory(_: Path) -> None:
     need, (_, peak, growth) = footprint(WORK), worker_costs(FIELDS, seconds=20)
     held = (need.table_bytes + need.state_bytes + need.batch_bytes) / 1e6
     print(
-        f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 s of sampling"
+        f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 "
+        "s of sampling"
     )
 
 
@@ -234,7 +240,10 @@ def timed_with_peak(*arguments: object) -> str:
     report_peak = (
         "import re; print(re.findall(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[0])"
     )
-    script = f"import sys; from embbench.cli.main import invoke; assert invoke(sys.argv[1:]) == 0; {report_peak}"
+    script = (
+        "import sys; from embbench.cli.main import invoke; assert invoke(sys.argv[1:]) == 0; "
+        f"{report_peak}"
+    )
     start = time.perf_counter()
     peak_kb = int(execute(sys.executable, "-c", script, *arguments).split()[-1])
     return f"{time.perf_counter() - start:.1f} s, {peak_kb / 1000:.0f} MB"
@@ -247,7 +256,8 @@ SECTIONS = {
 
 def main(names: list[str]) -> None:
     for name in names or SECTIONS:
-        # Turnaround starts both programs as a user would. The rest stand in for workers, with their allocator.
+        # Turnaround starts both programs as a user would. The rest stand in for workers, with their
+        # allocator.
         environment = os.environ if name == "turnaround" else worker_environment(threads=1)
         subprocess.run([sys.executable, __file__, "--section", name], env=environment, check=True)
 

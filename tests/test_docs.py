@@ -1,4 +1,7 @@
-"""Runs the manual. A block under a line such as `name.toml`: is that file; python and sh blocks are run in order."""
+"""Runs the manual.
+
+A block under a line such as `name.toml`: is that file; python and sh blocks are run in order.
+"""
 
 import re
 import shlex

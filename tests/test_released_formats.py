@@ -1,4 +1,7 @@
-"""Files that released versions wrote. They stay as they are, and every later version must open them whole."""
+"""Files that released versions wrote.
+
+They stay as they are, and every later version must open them whole.
+"""
 
 import inspect
 import json

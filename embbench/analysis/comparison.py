@@ -121,7 +121,8 @@ def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseCompariso
     ]
     if unused and case.verdict in ("slower", "faster", "unchanged", "inconclusive"):
         note = (
-            f"nothing was imported from the worktree of {unused[0]}, so that commit was not measured; "
+            f"nothing was imported from the worktree of {unused[0]}, so that commit was not "
+            "measured; "
             "name its kernel with --backend module:Class, or build its library with --build"
         )
         return replace(case, verdict="inconclusive", note=note)
@@ -162,7 +163,8 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
                 f"the reports in {one.label}" if one is other else f"{one.label} and {other.label}"
             )
             raise UserError(
-                f"{who} are not comparable ({'; '.join(blocking)}). --allow-different judges them anyway"
+                f"{who} are not comparable ({'; '.join(blocking)}). --allow-different judges "
+                "them anyway"
             )
     return found
 
@@ -254,19 +256,31 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
             "one process shows nothing of the noise; measure both sides with --processes 5 or more"
         )
     if estimate.processes < (enough := ENOUGH_PAIRS if is_paired else ENOUGH_PROCESSES):
-        return f"{estimate.processes} processes show little of the noise; use --processes {enough} or more"
+        return (
+            f"{estimate.processes} processes show little of the noise; use --processes {enough} "
+            "or more"
+        )
     in_turns = "" if is_paired else ", or `embbench ab`"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if estimate.machine_shift and abs(math.log(estimate.machine_shift)) >= gap:
-        return f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` cancels that"
+        return (
+            f"the machine's own speed moved by {estimate.machine_shift - 1:+.0%}; `embbench ab` "
+            "cancels that"
+        )
     times = (
         1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
     )  # with room for the estimate to move
     if times * estimate.processes > _MOST_PROCESSES_ADVISED:
-        return f"too near the tolerance for this much noise; use another --tolerance or a quieter machine{in_turns}"
+        return (
+            "too near the tolerance for this much noise; use another --tolerance or a quieter "
+            f"machine{in_turns}"
+        )
     if is_paired:
         return (
             f"about --processes {math.ceil(max(times, 1.5) * estimate.processes)} should settle it"
         )
     # More processes in one run would share that run's variance.
-    return f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, should settle it{in_turns}"
+    return (
+        f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, should "
+        f"settle it{in_turns}"
+    )

@@ -19,7 +19,10 @@ class Difference:
 
 
 def machine(report: Report) -> dict[str, str]:
-    """All that must be equal for two times to be comparable. A host's memory size does not have to be."""
+    """All that must be equal for two times to be comparable.
+
+    A host's memory size does not have to be.
+    """
     environment, hardware = report.environment, report.environment.hardware
     return {
         "device": f"{hardware.gpu.name}, {hardware.gpu.multiprocessors} SMs"

@@ -6,7 +6,7 @@ Each rule says nothing unless its evidence is there.
 from collections.abc import Iterator
 
 from embbench.analysis.estimates import Run, unpaired
-from embbench.analysis.verdicts import ERROR_RATE
+from embbench.analysis.sequential import error_rate_of_each
 from embbench.report.explanation import Explanation, Limits, Load, Loads, PaddingCost, Profile
 from embbench.report.records import Case, Report
 
@@ -38,7 +38,7 @@ def padding_costs(report: Report, vbe: str, padded: str) -> list[PaddingCost]:
         for case in timed
         if case.workload == vbe and (case.backend, case.phase) in twins
     ]
-    return [_padding_cost(case, twin, ERROR_RATE / len(pairs)) for case, twin in pairs]
+    return [_padding_cost(case, twin, error_rate_of_each(len(pairs))) for case, twin in pairs]
 
 
 def _padding_cost(vbe: Case, padded: Case, error_rate: float) -> PaddingCost:

@@ -10,8 +10,9 @@ import numpy as np
 
 from embbench.analysis.differences import machine, work
 from embbench.analysis.estimates import Estimate, Run, unpaired
+from embbench.analysis.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
-from embbench.analysis.verdicts import ERROR_RATE, Tolerances, Verdict, judge
+from embbench.analysis.verdicts import Tolerances, Verdict, judge
 from embbench.report.records import Case, Report
 
 _Found = tuple[Report, Case]
@@ -68,7 +69,7 @@ def build_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
         tolerances.check_all_match(list(dict.fromkeys(key[1] for key in grouped)))
     # Every boundary between two commits is a place where a step could be claimed, by either of two
     # tests.
-    error_rate = ERROR_RATE / max(1, sum(2 * (len(points) - 1) for points in grouped.values()))
+    error_rate = error_rate_of_each(sum(2 * (len(points) - 1) for points in grouped.values()))
     series = [
         _series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()
     ]
@@ -79,23 +80,17 @@ def build_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
 
 
 def _machine_label(report: Report) -> str:
-    """With what else makes two reports of one commit unlike: a sharding plan, or being a side of an
-    `ab`.
-    """
-    plan = f", plan {report.sharding.plan}" if report.sharding else ""
-    side = (
-        report.pairing.label
-        if report.pairing and report.pairing.label.startswith("python:")
-        else ""
-    )
-    turns = f", in turns {side}".rstrip() if report.pairing else ""
-    return (
-        "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}".format_map(
-            machine(report)
-        )
-        + plan
-        + turns
-    )
+    """With all else that makes two reports of one commit unlike."""
+    template = "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}"
+    parts = [template.format_map(machine(report))]
+    if report.sharding:
+        parts.append(f"plan {report.sharding.plan}")
+    if pairing := report.pairing:
+        is_other_python = pairing.label.startswith("python:")
+        parts.append(f"in turns {pairing.label}" if is_other_python else "in turns")
+    if report.method > 1:
+        parts.append(f"method {report.method}")
+    return ", ".join(parts)
 
 
 def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:

@@ -22,7 +22,10 @@ Region = tuple[
 
 @dataclass(frozen=True)
 class Batch:
-    """One call's input, in the order feature, rank, sample. The tensors are on the device, and are read-only."""
+    """One call's input, in the order feature, rank, sample.
+
+    The tensors are on the device, and are read-only.
+    """
 
     indices: torch.Tensor
     offsets: torch.Tensor  # one entry per bag, and the end
@@ -63,7 +66,10 @@ class Backend(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> torch.Tensor:
-        """The output, in the workload's layout and output dtype. Keep nothing about a batch for the next call."""
+        """The output, in the workload's layout and output dtype.
+
+        Keep nothing about a batch for the next call.
+        """
 
     def start_training(self) -> None:  # noqa: B027
         """Called once, before the first training step. Not timed."""
@@ -77,7 +83,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     def regions(self) -> list[Region]:
-        """For `explain`: methods whose time belongs to a part of the call that their operators' names do not show."""
+        """For `explain`: methods whose time belongs to a part of the call that their operators'
+        names do not show.
+        """
         return []
 
 
@@ -92,7 +100,10 @@ def decline(
         hint = "; quantised rows need --backend fbgemm-nbit" * (
             workload.weights_dtype not in FLOAT_DTYPES
         )
-        return f"this backend stores {', '.join(backend.weights_dtypes)} rows, not {workload.weights_dtype}{hint}"
+        return (
+            f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
+            f"{workload.weights_dtype}{hint}"
+        )
     if workload.placement not in backend.placements:
         return f"this backend has no --placement {workload.placement}"
     if workload.placement != "device" and device.type != "cuda":

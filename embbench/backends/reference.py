@@ -89,8 +89,8 @@ class Reference:
         self, batch: HostBatch, bounds: Ints, sums: torch.Tensor, lengths: torch.Tensor
     ) -> torch.Tensor:
         workload = self._workload
-        # embedding_bag returns, and weighs, in the table's own type, so the coarser type sets the precision.
-        # Quantised rows may be unpacked in fp16.
+        # embedding_bag returns, and weighs, in the table's own type, so the coarser type sets the
+        # precision. Quantised rows may be unpacked in fp16.
         coarse = max(_ULP.get(workload.weights_dtype, _ULP["fp16"]), _ULP[workload.output_dtype])
         term = (
             1.0
@@ -105,7 +105,7 @@ class Reference:
     def updated_rows(
         self, steps: Sequence[Step], table: int, features: Sequence[int]
     ) -> Iterator[Expected]:
-        """The rows that `steps` touch, and a few that they must leave alone, after all the steps."""
+        """The rows that `steps` touch, and a few that they must leave alone, afterwards."""
         each_step = [self._contributions(step, features) for step in steps]
         bystanders = np.linspace(0, self._workload.rows[table] - 1, _UNTOUCHED_ROWS).astype(
             np.int64
@@ -153,7 +153,8 @@ class Reference:
             direction, divisor = optimizer.step(touched, gradient)
             moved = weights[touched] - LEARNING_RATE * direction / divisor
             weights[touched] = moved
-            # A whole unit in the last place, since FBGEMM rounds stochastically; then the gradient's own error.
+            # A whole unit in the last place, since FBGEMM rounds stochastically; then the
+            # gradient's own error.
             rounding = (moved.abs() + 1) * (_ULP[self._workload.weights_dtype] + 64 * _ULP["fp32"])
             tolerance[touched] += rounding + 2 * LEARNING_RATE * step.noise * lookups / divisor
         return Expected(0, places, weights, tolerance)
@@ -161,7 +162,9 @@ class Reference:
     def _row_gradients(
         self, table: int, rows: Ints, step: _Contributions
     ) -> tuple[torch.Tensor, ...]:
-        """Which of `rows` the step touches, how often (by weight), and their gradients summed over duplicates."""
+        """Which of `rows` the step touches, how often (by weight), and their gradients summed over
+        duplicates.
+        """
         begin, end = np.searchsorted(step.rows, [rows[0], rows[-1] + 1])
         touched, slots = np.unique(step.rows[begin:end], return_inverse=True)
         lookups = np.bincount(slots, np.abs(step.factors[begin:end]))
@@ -186,7 +189,10 @@ class Reference:
 
 
 def gradient_scale(workload: Workload) -> float:
-    """The largest gradient value. Mean pooling divides it by the bag size, which would hide the step in 16 bits."""
+    """The largest gradient value.
+
+    Mean pooling divides it by the bag size, which would hide the step in 16 bits.
+    """
     return min(1024.0, max(1.0, *workload.bag_size)) if workload.pooling == "mean" else 1.0
 
 

@@ -74,7 +74,10 @@ def say(message: str, tone: Tone = "plain") -> None:
 
 @contextmanager
 def _ignoring_closed_pipe(stream: TextIO) -> Iterator[None]:
-    """A reader such as `head` may leave early. That is no error, and must not change the exit code."""
+    """A reader such as `head` may leave early.
+
+    That is no error, and must not change the exit code.
+    """
     try:
         yield
         stream.flush()

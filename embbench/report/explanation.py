@@ -7,7 +7,9 @@ PARTS = ("lookup", "metadata", "bounds check", "layout", "optimizer", "other", "
 
 @dataclass(frozen=True)
 class Limits:
-    """What this machine's memory gave, at the run's thread count, on a buffer well above its caches."""
+    """What this machine's memory gave, at the run's thread count, on a buffer well above its
+    caches.
+    """
 
     buffer_bytes: int
     stream_gb_per_s: float  # a copy, counting what it reads and what it writes

@@ -1,4 +1,7 @@
-"""The report, as plain dataclasses. The JSON keys are these field names, so fields are added but never renamed."""
+"""The report, as plain dataclasses.
+
+The JSON keys are these field names, so fields are added but never renamed.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -83,7 +86,10 @@ class Interval:
 
 @dataclass(frozen=True)
 class GpuActivity:
-    """What one process saw on a GPU, sample by sample. Clocks and reasons are empty without NVML."""
+    """What one process saw on a GPU, sample by sample.
+
+    Clocks and reasons are empty without NVML.
+    """
 
     host_us: list[float]
     clock_mhz: list[int]
@@ -110,7 +116,10 @@ class Straggler:
 
 @dataclass(frozen=True)
 class Case:
-    """One workload, backend and phase. Samples, probes, GPU activity and ranks have an entry per process."""
+    """One workload, backend and phase.
+
+    Samples, probes, GPU activity and ranks have an entry per process.
+    """
 
     id: str
     workload: str

@@ -19,7 +19,8 @@ def check_fits(
         share_on_gpu = {"device": 1, "uvm": 0, "uvm-cached": workload.cache_ratio}[
             workload.placement
         ]
-        # FBGEMM's cache keeps a map of all rows and two words for each slot, and builds that map on the host.
+        # FBGEMM's cache keeps a map of all rows and two words for each slot, and builds that map on
+        # the host.
         mapped_rows = copies * sum(workload.rows) * (workload.placement == "uvm-cached")
         _check(
             workload,
@@ -55,8 +56,10 @@ def _check(
         else "--max-rows cannot mend this: use smaller batch or bag sizes"
     )
     raise UserError(
-        f"workload {workload.name} needs {size(table_bytes + batch_bytes)} of {kind} ({size(table_bytes)} for tables "
-        f"and optimizer state, {size(batch_bytes)} for batches), but {size(available)} is free. {advice}"
+        f"workload {workload.name} needs {size(table_bytes + batch_bytes)} of {kind} "
+        f"({size(table_bytes)} for tables "
+        f"and optimizer state, {size(batch_bytes)} for batches), but {size(available)} is "
+        f"free. {advice}"
     )
 
 

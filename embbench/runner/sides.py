@@ -32,7 +32,8 @@ def parse_side(text: str) -> SideSpec:
     kind, _, value = text.partition(":")
     if kind not in _KINDS or not value:
         raise UserError(
-            f"{text!r} is not a side: python:PATH, git:REV or backend:NAME. {suggestion(kind, _KINDS)}"
+            f"{text!r} is not a side: python:PATH, git:REV or backend:NAME. "
+            f"{suggestion(kind, _KINDS)}"
         )
     if kind == "python":
         value = _find_python(text, value)

@@ -22,7 +22,8 @@ def main() -> None:
     from embbench.worker import server
 
     if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
-        # In embbench's own repository a git: side brings its kernels, and the harness stays the same for both.
+        # In embbench's own repository a git: side brings its kernels, and the harness stays the
+        # same for both.
         backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))
     else:
         # For --backend module:Class. They come last, so that they hide no installed package.

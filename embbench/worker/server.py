@@ -1,6 +1,8 @@
-"""The process that workers are forked from, so that torch is imported once and not for each of them.
+"""The process that workers are forked from, so that torch is imported once and not for each of
+them.
 
-It runs no kernel and never starts CUDA. It leads a process group, which it kills when the runner goes away.
+It runs no kernel and never starts CUDA. It leads a process group, which it kills when the runner
+goes away.
 """
 
 import gc
@@ -36,7 +38,9 @@ def main(descriptor: int) -> None:
 
 
 def _preload(module: str) -> None:
-    """Only for CPU runs: importing FBGEMM starts the CUDA driver, which a forked child could not use."""
+    """Only for CPU runs: importing FBGEMM starts the CUDA driver, which a forked child could not
+    use.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with suppress(Exception):  # a worker meets the same error, and reports it
         import_module(module)

@@ -118,7 +118,9 @@ def test_torch_on_random_workloads(data):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
-    """Ties the torch backend, and through it the reference, to code that shares nothing with either."""
+    """Ties the torch backend, and through it the reference, to code that shares nothing with
+    either.
+    """
     workload = tiny(batch_sizes=[[9]], rows=2, bag_size=4, pooling="mean", optimizer=optimizer)
     backend = TorchBag(workload, Tables(workload, CPU), CPU)
     backend.start_training()

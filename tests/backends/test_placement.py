@@ -13,7 +13,8 @@ from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from tests.support.helpers import tiny
 
-# A CPU build cannot slice a fake CUDA tensor. The code takes its GPU path on any device but the CPU.
+# A CPU build cannot slice a fake CUDA tensor. The code takes its GPU path on any device but the
+# CPU.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "meta")
 
 

@@ -158,7 +158,10 @@ def test_reading_commands_never_import_torch(tmp_path):
         ["compare", path, path],
         ["history", str(tmp_path)],
     ]
-    script = f"from embbench.cli.main import *; print([invoke(c) for c in {commands}], 'torch' in sys.modules)"
+    script = (
+        f"from embbench.cli.main import *; print([invoke(c) for c in {commands}], 'torch' in "
+        "sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 0] False"
 

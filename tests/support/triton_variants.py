@@ -1,4 +1,6 @@
-"""The Triton backend with a GPU's tile size, and a program that compiles its launches for GPUs that are not there."""
+"""The Triton backend with a GPU's tile size, and a program that compiles its launches for GPUs that
+are not there.
+"""
 
 import json
 import sys

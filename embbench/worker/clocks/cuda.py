@@ -76,7 +76,8 @@ class CudaClock:
     def time(self, call: Call) -> Sample:
         if self._flush is not None:
             self._flush.zero_()
-        # Starting from an idle GPU keeps earlier work from hiding the time that the host takes to launch.
+        # Starting from an idle GPU keeps earlier work from hiding the time that the host takes to
+        # launch.
         torch.cuda.synchronize(self._device)
         stream = torch.cuda.current_stream(self._device)
         self._start.record(stream)

@@ -1,8 +1,12 @@
-"""A GPU's clock and throttle reasons, read only. Without NVML every reading is absent, and the run goes on."""
+"""A GPU's clock and throttle reasons, read only.
+
+Without NVML every reading is absent, and the run goes on.
+"""
 
 from typing import Any
 
-# NVML's clock event bits that mean the card is held back. Idling and clocks set by the user are not among them.
+# NVML's clock event bits that mean the card is held back. Idling and clocks set by the user are not
+# among them.
 _THROTTLES = {
     0x04: "power cap",
     0x08: "hardware slowdown",

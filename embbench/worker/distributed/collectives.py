@@ -41,7 +41,9 @@ class Group:
 
     @contextmanager
     def _collective(self) -> Iterator[None]:
-        """Counts entries and exits where the runner can read them: in a hang, the culprit is furthest behind."""
+        """Counts entries and exits where the runner can read them: in a hang, the culprit is
+        furthest behind.
+        """
         self._advance()
         yield
         self._advance()
@@ -51,7 +53,9 @@ class Group:
         struct.pack_into("q", self._progress, 0, self._steps)
 
     def wait_for_all(self) -> float:
-        """Returns the latest of the ranks' clocks, so that ranks which decide by it all decide alike."""
+        """Returns the latest of the ranks' clocks, so that ranks which decide by it all decide
+        alike.
+        """
         with self._collective():
             distributed.all_reduce(
                 self._scalar.fill_(time.monotonic() - self._started), distributed.ReduceOp.MAX

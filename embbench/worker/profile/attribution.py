@@ -1,7 +1,7 @@
 """Shares of a call's time, from a trace in Chrome's format.
 
-An aten operator inside another operator is charged to the one that called it: generate_vbe_metadata's thousands of
-aten::mul are generate_vbe_metadata.
+An aten operator inside another operator is charged to the one that called it:
+generate_vbe_metadata's thousands of aten::mul are generate_vbe_metadata.
 """
 
 import re
@@ -19,7 +19,8 @@ Event = dict[str, Any]
 _LISTED = 12
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
-# The first that matches decides. FBGEMM's and the Triton backward kernels sum gradients and step in one.
+# The first that matches decides. FBGEMM's and the Triton backward kernels sum gradients and step in
+# one.
 _PART_BY_NAME = (
     (
         "metadata",
@@ -86,7 +87,10 @@ def attribute(events: list[Event]) -> Profile:
 
 
 def _nested(spans: list[Event]) -> Iterator[tuple[Event, _Frame, _Frame]]:
-    """Each host event, with the frame around it and its own. On a GPU, backward runs in a thread of its own."""
+    """Each host event, with the frame around it and its own.
+
+    On a GPU, backward runs in a thread of its own.
+    """
     stacks: dict[object, list[_Frame]] = defaultdict(lambda: [_Frame(float("inf"), None, None)])
     for event in spans:
         name, is_region = (
@@ -124,7 +128,9 @@ def _short(name: str) -> str:
 
 
 def _parts(times: dict[tuple[str, str], float], total: float) -> dict[str, float]:
-    """What no operator accounts for is the host's: Python between operators, or on a GPU the time that it idles."""
+    """What no operator accounts for is the host's: Python between operators, or on a GPU the time
+    that it idles.
+    """
     parts = dict.fromkeys(PARTS, 0.0)
     for (_, part), time in times.items():
         parts[part if part in parts else "other"] += max(0.0, time) / total
