@@ -82,6 +82,10 @@ class Backend(ABC):
         """The present values of some rows, so that `backward` can be verified."""
         raise NotImplementedError
 
+    def read_weight_gradients(self) -> torch.Tensor:
+        """Under `weight_gradients`: what the last `backward` computed, one for each index."""
+        raise NotImplementedError
+
     def regions(self) -> list[Region]:
         """For `explain`: methods whose time belongs to a part of the call that their operators'
         names do not show.

@@ -76,3 +76,8 @@ class OutputLayout:
             + np.arange(firsts[-1]) * stride
         )
         return starts
+
+    def blocks(self, feature: int) -> tuple[Ints, Ints, int]:
+        """Each of a feature's blocks' first row and first element, and the step between rows."""
+        first_rows = starts_of(self._counts[feature])[:-1]
+        return first_rows, np.array(self._blocks[feature]), int(self._strides[feature])

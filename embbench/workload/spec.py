@@ -137,12 +137,20 @@ class Workload:
         ("sum", "mean", "none"), "How a bag's rows are combined; none gives a row for each index."
     )
     weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
+    weight_gradients: bool = _field(
+        False,
+        values.boolean,
+        "Backward also computes the gradient of the --weighted weights.",
+        group="kernel",
+    )
     weights_dtype: str = _choice(
         (*FLOAT_DTYPES, "fp8", *INTEGER_ROW_DTYPES), "Type of the table rows."
     )
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
-    optimizer: str = _choice(("rowwise-adagrad", "sgd", "adam"), "The step that backward includes.")
+    optimizer: str = _choice(
+        ("rowwise-adagrad", "sgd", "adam", "adagrad"), "The step that backward includes."
+    )
     layout: str = _choice(
         ("vbe", "padded"),
         "padded runs the same lookups as one fixed batch, filled up with empty bags.",
