@@ -14,12 +14,18 @@ from embbench.analysis.sequential import (
     error_rate_of_each,
     interim_analyses,
 )
-from embbench.analysis.summary import CPU_VBE_NOTE, process_medians, without_copies
+from embbench.analysis.summary import (
+    CPU_VBE_NOTE,
+    is_faster_on_seen_batches,
+    process_medians,
+    without_copies,
+)
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
 
 _MOST_PROCESSES_ADVISED = 200
+_SAID_BY_THE_INTERVAL = ("noisy", "one process")
 
 
 @dataclass(frozen=True)
@@ -202,6 +208,13 @@ def _warnings(side: Side, judged: set[str]) -> list[str]:
         f"{side.label} could not run {case_id}, which is not judged: {why}"
         for why, case_id in unjudged.items()
     ]
+    cases = [case for report in side.reports for case in report.cases]
+    warnings += dict.fromkeys(
+        f"{side.label}, {case.id}: {warning}"
+        for case in cases
+        for warning in case.warnings
+        if not warning.startswith(_SAID_BY_THE_INTERVAL)
+    )
     if not all(report.complete for report in side.reports):
         warnings.append(
             f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes."
@@ -239,9 +252,19 @@ def compare_case(
         else unpaired(list(map(Run.of, base)), list(map(Run.of, head)), error_rate)
     )
     verdict = judge(estimate, tolerance)
+    if verdict in ("faster", "unchanged") and _only_head_caches(base, head):
+        note = "head is far slower on an unseen batch, so its time may be that of a cache"
+        ends = (estimate.ratio, estimate.low, estimate.high)
+        return CaseComparison(case_id, "inconclusive", *ends, *times, tolerance, note)
     note = _what_would_settle(estimate, tolerance, is_paired) if verdict == "inconclusive" else None
     return CaseComparison(
         case_id, verdict, estimate.ratio, estimate.low, estimate.high, *times, tolerance, note
+    )
+
+
+def _only_head_caches(base: Sequence[Case], head: Sequence[Case]) -> bool:
+    return all(map(is_faster_on_seen_batches, head)) and not any(
+        map(is_faster_on_seen_batches, base)
     )
 
 

@@ -17,6 +17,7 @@ _CONFIDENCE = 0.95
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
 _LAUNCH_BOUND_SHARE = 0.8
+_FAR_SLOWER_UNSEEN = 1.5
 
 
 def summarise(report: Report) -> Report:
@@ -100,6 +101,11 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
             f"noisy: the interval's ends are {spread:.2f}x apart; "
             "use more --processes or a quieter machine"
         )
+    if is_faster_on_seen_batches(case):
+        yield (
+            f"an unseen batch took {(case.unseen_us or 0) / median_us:.1f}x as long as the timed "
+            "ones, which repeat; if the kernel caches work, the median flatters it"
+        )
     if drift := _drift(case.samples_us):
         yield f"samples still drifted by {drift - 1:+.0%} within a process; raise --time"
     if case.host_median_us and case.host_median_us >= _LAUNCH_BOUND_SHARE * median_us:
@@ -107,6 +113,12 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
             "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
         )
     yield from _throttling(case.gpu_activity)
+
+
+def is_faster_on_seen_batches(case: Case) -> bool:
+    """Against the slow end of the interval, so that a noisy machine alone is no reason."""
+    usual_us = case.interval.high_us if case.interval else case.median_us
+    return bool(case.unseen_us and usual_us and case.unseen_us > _FAR_SLOWER_UNSEEN * usual_us)
 
 
 def _drift(processes: Sequence[Sequence[float]]) -> float | None:

@@ -143,6 +143,7 @@ class Case:
     gpu_activity: list[GpuActivity] = field(default_factory=list)
     ranks: list[list[RankTimes]] = field(default_factory=list)
     straggler: Straggler | None = None
+    unseen_us: float | None = None  # the time of a batch that the kernel had never seen
 
     @property
     def is_timed(self) -> bool:

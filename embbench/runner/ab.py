@@ -96,11 +96,11 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
 
 
 def _requests(sides: Sequence[SideSpec], request: Request) -> list[Request]:
-    # As if named, so that a backend which does not load on one side shows as missing.
-    request = replace(request, backends_were_named=True, copies=2)
+    request = replace(request, keeps_unloaded=True, copies=2)
     named = [side.backend for side in sides if side.backend]
     if not named:
         return [request, request]
+    request = replace(request, backends_were_named=True)
     backends = [side.backend or named[0] for side in sides]
     return [replace(request, backends={name: target_of(name)}) for name in backends]
 

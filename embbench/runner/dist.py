@@ -177,6 +177,7 @@ def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedul
         "owners": sharding.owners,
         "is on a GPU": own.device.gpu is not None,
         "settings": str(replace(own.blank.settings, device="")),
+        "not loaded": sorted(own.not_loaded),
         "cases": [job.case_id(phase) for job in own.jobs for phase in job.phases],
     }
     everyone = peers.gather({"equal": must_be_equal, "declined": own.declined}, _SCHEDULING_S)

@@ -165,3 +165,6 @@ def _take_turns(players: Sequence[_Player]) -> None:
         for player in reversed(players) if turn % 2 else players:
             with player.failing():
                 player.worker.call(Service.take_turn, samples, probe=turn == turns - 1)
+    for player in players:
+        with player.failing():
+            player.worker.call(Service.sample_unseen)

@@ -33,6 +33,7 @@ class Request:
     settings: Settings
     backends_were_named: bool = True
     allocated: list[Workload] | None = None  # the parts that a rank holds of the workloads
+    keeps_unloaded: bool = False  # as unsupported cases, so that two sides have the same jobs
     copies: int = 1  # workers that hold the tables at the same time
 
     @classmethod
@@ -54,6 +55,7 @@ class Schedule:
     declined: dict[str, str]  # reasons, by case id
     descriptions: dict[str, Description]  # by workload name
     surveys: dict[str, BackendSurvey]  # by backend
+    not_loaded: dict[str, str]  # why, by case id, for backends that the user named
 
 
 def make_schedule(client: Client, request: Request) -> Schedule:
@@ -89,7 +91,8 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         warnings=[privacy.scrub(warning) for warning in warnings],
         method=METHOD,
     )
-    return Schedule(blank, device, jobs, _declined(jobs, surveys), descriptions, surveys)
+    declined, not_loaded = _declined(jobs, surveys), _not_loaded(jobs, surveys)
+    return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded)
 
 
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
@@ -134,6 +137,8 @@ def _survey_backends(
         except WorkerError as error:
             trouble = _why_not_loaded(client, name, str(error), device)
             if request.backends_were_named:
+                surveys[name] = BackendSurvey({}, {}, load_error=trouble)
+            elif request.keeps_unloaded:
                 cases = [(one.name, phase) for one in request.workloads for phase in request.phases]
                 surveys[name] = BackendSurvey({}, dict.fromkeys(cases, trouble))
             else:
@@ -157,6 +162,15 @@ def _declined(jobs: list[Job], surveys: dict[str, BackendSurvey]) -> dict[str, s
         for job in jobs
         for phase in job.phases
         if (reason := surveys[job.backend].declined.get((job.workload.name, phase)))
+    }
+
+
+def _not_loaded(jobs: list[Job], surveys: dict[str, BackendSurvey]) -> dict[str, str]:
+    return {
+        job.case_id(phase): reason
+        for job in jobs
+        for phase in job.phases
+        if (reason := surveys[job.backend].load_error)
     }
 
 

@@ -102,4 +102,5 @@ def _combined(ranks: list[Measurement]) -> Measurement:
         ranks[0].probes_us,
         max(peaks, default=None),
         ranks=[times for rank in ranks for times in rank.ranks or []],
+        unseen_us=max((rank.unseen_us for rank in ranks if rank.unseen_us), default=None),
     )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import median
 
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
@@ -19,13 +20,13 @@ class Results:
         self.schedule = schedule
         self.complete = False
         self._measurements: dict[str, list[Measurement]] = defaultdict(list)
-        self._failures: dict[str, str] = {}
+        self._failures = dict(schedule.not_loaded)
 
     def check_something_can_run(self) -> None:
         if self.open_case_ids():
             return
         first_case_with: dict[str, str] = {}
-        for case_id, reason in self.schedule.declined.items():
+        for case_id, reason in (self.schedule.declined | self._failures).items():
             first_case_with.setdefault(reason, case_id)
         reasons = [f"{case_id}: {reason}" for reason, case_id in first_case_with.items()]
         reasons = reasons or self.schedule.blank.warnings
@@ -71,6 +72,7 @@ class Results:
         description = self.schedule.descriptions[job.workload.name]
         peaks = [one.peak_memory_bytes for one in processes if one.peak_memory_bytes is not None]
         probes = processes[0].probes_us
+        unseen_us = [one.unseen_us for one in processes if one.unseen_us]
         return replace(
             case,
             simulated=self.schedule.surveys[job.backend].simulated,
@@ -79,6 +81,7 @@ class Results:
             peak_memory_bytes=max(peaks, default=None),
             probes_us={name: [one.probes_us[name] for one in processes] for name in probes},
             samples_us=[one.samples_us for one in processes],
+            unseen_us=median(unseen_us) if unseen_us else None,
             ranks=[one.ranks for one in processes if one.ranks],
             gpu_activity=[one.gpu_activity for one in processes if one.gpu_activity],
         )

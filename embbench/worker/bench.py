@@ -1,15 +1,18 @@
 """One backend on one workload, inside a worker: build it, verify some phases, time them."""
 
+from collections.abc import Iterator
+
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Sample, total
 from embbench.worker.distributed.rank import Rank
+from embbench.worker.kernel import Lookup
 from embbench.worker.messages import Job, Measurements, Membership, Profiled
-from embbench.worker.phases import PHASES, Iteration, PhaseGroup, call_of
+from embbench.worker.phases import PHASES, PhaseGroup, call_of
 from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
 from embbench.worker.sampling import WARM_UP_SHARE, Sampler
 from embbench.worker.sites import SingleProcess, Site
-from embbench.worker.verify import Verifier
+from embbench.worker.verify.verifier import Verifier
 
 _PROFILED_S = 0.06
 _MOST_PROFILED_CALLS = 21
@@ -25,33 +28,38 @@ class Bench:
         self._site: Site = (
             Rank(job, member, device, clock) if member else SingleProcess(job, device, clock)
         )
-        self._verifier = Verifier(self._site.kernel) if self._site.kernel else None
+        self._verifier = Verifier(self._site.kernel, member.rank if member else 0)
         self._is_exchange_checked = False
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
+        self._lead = self._phases[0]  # the phases of a group make the same passes
         self._label = f"embbench {self._job.case_id('+'.join(phases))}"
         if not self._is_exchange_checked:  # first, while the tables are as they began
             self._site.check_exchange(process)
             self._is_exchange_checked = True
-        if self._verifier:
-            self._phases[0].verify(self._verifier, process)  # a group's passes are the same
+        self._lead.verify(self._verifier, process)
         site = self._site
-        self._sampler = Sampler(self._time, site.stopwatch.probes, site.batches, site.now)
+        self._sampler = Sampler(self._time_batch, site.stopwatch.probes, site.batches, site.now)
         self._clock.reset_peak_memory()
 
-    def _iteration(self, number: int) -> Iteration:
-        trains = self._phases[0].trains
-        lookup = self._verifier.lookup(number, trains) if self._verifier else None
-        return self._site.iteration(number, lookup, trains)
+    def _time_batch(self, number: int) -> dict[str, Sample]:
+        with self._verifier.timed(number) as lookup:
+            return self._time(number, lookup)
 
-    def _time(self, number: int) -> dict[str, Sample]:
-        """A sample of each phase, from one iteration on that batch."""
-        iteration, stopwatch = self._iteration(number), self._site.stopwatch
-        first = self._phases[0]
+    def _time_unseen(self, variant: int) -> dict[str, Sample]:
+        with self._verifier.timed_unseen(variant) as lookup:
+            if self._sampler.is_quick:  # making the batch has left the caches cold
+                self._time_batch(0)
+            return self._time(0, lookup)
+
+    def _time(self, number: int, lookup: Lookup | None) -> dict[str, Sample]:
+        """A sample of each phase, from one iteration."""
+        iteration = self._site.iteration(number, lookup, self._lead.trains)
+        stopwatch = self._site.stopwatch
         if len(self._phases) == 1:
-            return {first.name: stopwatch.time(first.prepare(iteration))}
-        passes = {name: stopwatch.time(call_of(iteration, name)) for name in first.passes}
+            return {self._lead.name: stopwatch.time(self._lead.prepare(iteration))}
+        passes = {name: stopwatch.time(call_of(iteration, name)) for name in self._lead.passes}
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
     def sample(self) -> None:
@@ -68,18 +76,25 @@ class Bench:
         if probe:
             self._sampler.probe()
 
+    def sample_unseen(self) -> None:
+        self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
+        self._sampler.take_unseen(self._time_unseen)
+
     def finish(self) -> Measurements:
-        peak = self._clock.peak_memory()
-        if peak is not None:
-            peak = max(0, peak - self._memory_before)
-        return self._sampler.measurements(peak)
+        """No time leaves the worker before the timed calls, and the kernel as it is now, pass."""
+        self._verifier.after_timing()
+        peak = self._peak_memory
+        return self._sampler.measurements(peak and max(0, peak - self._memory_before))
 
     def profile(self, keep_events: bool) -> Profiled:
         count = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
         regions = self._site.kernel.backend.regions() if self._site.kernel else []
-        calls = (self._prepared(call % self._site.batches) for call in range(count))
-        events = record_calls(self._clock, calls, regions, self._device)
+        events = record_calls(self._clock, self._calls(count), regions, self._device)
+        self._verifier.after_timing()
         return Profiled(attribute(events), events if keep_events else [])
 
-    def _prepared(self, number: int) -> Call:
-        return self._phases[0].prepare(self._iteration(number))
+    def _calls(self, count: int) -> Iterator[Call]:
+        for call in range(count):
+            number = call % self._site.batches
+            with self._verifier.timed(number) as lookup:
+                yield self._lead.prepare(self._site.iteration(number, lookup, self._lead.trains))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from embbench.errors import UserError
 from embbench.worker.messages import Failure
-from embbench.worker.verify import WrongResultError
+from embbench.worker.verify.tolerance import WrongResultError
 
 _LIBRARIES = (
     str(Path(__file__).parents[1]),

@@ -1,7 +1,6 @@
 """A backend with its tables and its batches on the device."""
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -10,6 +9,8 @@ from embbench.backends.tables import Tables
 from embbench.workload.batches import HostBatch
 from embbench.workload.layout import OutputLayout, laid_out
 from embbench.workload.spec import Workload
+
+_NOT_YET = torch.empty(0)  # shared, so that replacing it frees nothing on the clock
 
 
 class Kernel:
@@ -33,9 +34,6 @@ class Kernel:
         """A rank's own features may have none in some batch, and no backend is called then."""
         return bool(self.host_batches[number].matrix.any())
 
-    def most_output_elements(self) -> int:
-        return max(math.prod(layout.shape) for layout in self.layouts)
-
 
 @dataclass
 class Lookup:
@@ -43,8 +41,8 @@ class Lookup:
 
     backend: Backend
     batch: Batch
-    gradient: torch.Tensor = field(default_factory=torch.Tensor)
-    output: torch.Tensor = field(default_factory=torch.Tensor)
+    gradient: torch.Tensor = _NOT_YET
+    output: torch.Tensor = _NOT_YET
 
     def forward(self) -> None:
         self.output = self.backend.forward(self.batch)

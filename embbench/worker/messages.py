@@ -43,6 +43,7 @@ class BackendSurvey:
     declined: dict[tuple[str, str], str | None]  # by workload name and phase
     simulated: bool = False
     uses_checkout: bool = False  # whether any of its code came from the worktree of a git: side
+    load_error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Measurement:
     peak_memory_bytes: int | None
     gpu_activity: GpuActivity | None = None
     ranks: list[RankTimes] | None = None
+    unseen_us: float | None = None
 
 
 Measurements = dict[str, Measurement]  # by phase
@@ -133,7 +135,12 @@ class Service(ABC):
         """Take a few samples, while the other side of an `ab` waits."""
 
     @abstractmethod
-    def finish(self) -> Measurements: ...
+    def sample_unseen(self) -> None:
+        """Time a batch that the kernel has never seen, which gives a cache away."""
+
+    @abstractmethod
+    def finish(self) -> Measurements:
+        """Check the timed calls, and the kernel once more."""
 
     @abstractmethod
     def profile(self, keep_events: bool) -> Profiled: ...

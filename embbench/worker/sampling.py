@@ -2,7 +2,8 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import median
 
 from embbench.report.records import GpuActivity, RankTimes
@@ -11,6 +12,8 @@ from embbench.worker.messages import Measurement, Measurements
 
 _BLOCKS = 4
 WARM_UP_SHARE = 0.25
+_QUICK_ITERATION_S = 0.004
+_UNSEEN_SAMPLES = 3  # of quick iterations; a slow one is steady enough alone
 
 
 class Sampler:
@@ -27,6 +30,8 @@ class Sampler:
         self._batches = batches
         self._now = now
         self._iterations: list[dict[str, Sample]] = []
+        self._unseen: list[dict[str, Sample]] = []
+        self.is_quick = False
         self._probes: dict[str, list[float]] = defaultdict(list)
 
     def run(self, seconds: float, min_samples: int = 1, warmup_calls: int = 1) -> None:
@@ -46,16 +51,19 @@ class Sampler:
         while calls < max(1, min_calls) or self._now() - start < seconds:
             self._time_batch(calls % self._batches)
             calls += 1
-        return (self._now() - start) / calls
+        iteration_s = (self._now() - start) / calls
+        self.is_quick = iteration_s < _QUICK_ITERATION_S
+        return iteration_s
 
     def take(self, count: int) -> None:
         """Sample i is always of batch i modulo their number, so two processes' can be paired."""
-        gc.disable()
-        try:
+        with _no_collection():
             for _ in range(count):
                 self._iterations.append(self._time_batch(len(self._iterations) % self._batches))
-        finally:
-            gc.enable()
+
+    def take_unseen(self, time_unseen: Callable[[int], dict[str, Sample]]) -> None:
+        with _no_collection():
+            self._unseen = [time_unseen(n) for n in range(_UNSEEN_SAMPLES if self.is_quick else 1)]
 
     def probe(self) -> None:
         for name, elapsed_us in self._time_probes().items():
@@ -66,14 +74,25 @@ class Sampler:
         found = {}
         for phase in self._iterations[0]:
             samples = [iteration[phase] for iteration in self._iterations]
+            unseen_us = [iteration[phase].elapsed_us for iteration in self._unseen]
             found[phase] = Measurement(
                 [round(sample.elapsed_us, 3) for sample in samples],
                 probes_us,
                 peak_memory_bytes,
                 _gpu_activity(samples),
                 _rank_times(samples),
+                round(median(unseen_us), 3) if unseen_us else None,
             )
         return found
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _gpu_activity(samples: list[Sample]) -> GpuActivity | None:

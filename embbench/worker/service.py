@@ -61,6 +61,9 @@ class WorkerService(Service):
     def take_turn(self, samples: int, probe: bool) -> None:
         self._bench.take_turn(samples, probe)
 
+    def sample_unseen(self) -> None:
+        self._bench.sample_unseen()
+
     def finish(self) -> Measurements:
         return self._bench.finish()
 

@@ -10,7 +10,6 @@ from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
 from embbench.worker.survey import load_backend
-from embbench.worker.verify import WrongResultError
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
@@ -137,38 +136,6 @@ def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
         theirs(batch.indices, batch.offsets).backward(gradient.view(9, 8))
         stepper.step()
     torch.testing.assert_close(backend.read_rows(0, torch.arange(2)), theirs.weight.detach())
-
-
-@pytest.mark.parametrize(
-    ("fault", "fields", "message"),
-    [
-        ("FeatureMajor", {}, "feature 0, bag 2"),
-        ("SlightlyOff", {}, "feature 0, bag 0"),
-        ("ReturnsNan", {}, "is nan"),
-        ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
-        ("RemembersOutput", {}, "feature 0"),
-        ("CachesByBatch", {}, "earlier call's output"),
-        ("ClearsIndices", {}, "changed its inputs"),
-        ("SkipsUpdate", {}, "after 3 steps table 0"),
-        (
-            "SkipsUpdate",
-            {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200, "optimizer": "sgd"},
-            "table 0",
-        ),
-        ("ForgetsState", {}, "table 0"),
-        ("ForgetsState", {"optimizer": "adam"}, "table 0"),
-        ("DropsDuplicates", {"optimizer": "sgd", "rows": 3}, "table 0"),
-        ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
-    ],
-)
-def test_a_wrong_kernel_is_caught(fault, fields, message):
-    with pytest.raises(WrongResultError, match=message):
-        verified(f"tests.support.faulty:{fault}", tiny(**fields))
-
-
-def test_backward_alone_still_checks_its_forward():
-    with pytest.raises(WrongResultError, match="bag"):
-        verified("tests.support.faulty:SlightlyOff", tiny(), ["backward"])
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])

@@ -1,14 +1,16 @@
 """Fake tensors refuse an operation that mixes devices, even where there is no GPU."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from embbench.backends.protocol import to_device
-from embbench.backends.reference import Reference
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.outputs import expected_bags
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from tests.support.helpers import tiny
@@ -30,10 +32,9 @@ def test_torch_backend_and_reference_stay_on_the_device(fields):
         output = backend.forward(batch)
         backend.start_training()
         backend.backward(batch, output, torch.ones_like(output))
-        expected = next(
-            Reference(workload, tables, DEVICE).output(host, OutputLayout(workload, host), 0)
-        )
+        inputs = Inputs(workload, host, OutputLayout(workload, host), batch)
+        expected, tolerance = expected_bags(inputs, 0, np.arange(3), tables.exact_rows)
         with pytest.raises(RuntimeError, match="device"):
             output + torch.ones(output.shape)
     assert (output.device, output.shape) == (DEVICE, OutputLayout(workload, host).shape)
-    assert expected.values.device == expected.tolerance.device == DEVICE
+    assert expected.device == tolerance.device == DEVICE

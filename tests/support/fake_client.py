@@ -140,6 +140,9 @@ class ScriptedService(WorkerService):
     def take_turn(self, samples, probe):
         self.sample()
 
+    def sample_unseen(self):
+        self.sample()
+
     def finish(self):
         self.script.measured.update(map(self.job.case_id, self.times_us))
         return {phase: self._measurement(time_us) for phase, time_us in self.times_us.items()}

@@ -1,8 +1,11 @@
 """What each phase times, on a clock that only the kernel moves."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from embbench.backends.torch_bag import TorchBag
+from embbench.worker import sites
 from embbench.worker.clocks import cpu
 from embbench.worker.phases import PHASES, grouped
 from embbench.worker.survey import describe
@@ -33,6 +36,7 @@ class Spends(TorchBag):
 @pytest.fixture(autouse=True)
 def kernel_clock(monkeypatch):
     monkeypatch.setattr(cpu, "perf_counter_ns", lambda: Spends.now_ns)
+    monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=lambda: Spends.now_ns / 1e9))
     monkeypatch.setattr(cpu, "last_level_cache_bytes", lambda: 1024)
 
 

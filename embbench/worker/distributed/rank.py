@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from embbench.backends.protocol import to_device
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.sources.replay import load_batches
 from embbench.worker.clocks import devices
@@ -16,8 +17,11 @@ from embbench.worker.kernel import Kernel, Lookup
 from embbench.worker.messages import Job, Membership
 from embbench.worker.phases import Iteration
 from embbench.worker.survey import load_backend
-from embbench.worker.verify import batches_to_check, check_first_output
+from embbench.worker.verify.checks import elements_to_check, numbers_to_check, share_of
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.outputs import check_output
 from embbench.workload.draws import Ints
+from embbench.workload.layout import OutputLayout
 from embbench.workload.sharding import exchange_elements, features_by_owner, part_of, select
 from embbench.workload.spec import Workload
 
@@ -53,14 +57,18 @@ class Rank:
         in_order = [feature for features in self._owned for feature in features]
         arriving = part_of(replace(self._workload, layout="vbe"), in_order).workload
         tables = Tables(self._workload, self._device)
-        for number in batches_to_check(self.batches, process):
+        lookups = {number: len(batch.indices) for number, batch in enumerate(self._whole_batches)}
+        for number in numbers_to_check(lookups, process):
             lookup = None
             if self.kernel and self.kernel.has_bags(number):
                 lookup = Lookup(self.kernel.backend, self.kernel.batches[number])
             iteration = self._iteration(number, lookup)
             iteration.forward()
-            own_samples = select(self._whole_batches[number], in_order, self._member.rank)
-            check_first_output(arriving, tables, own_samples, iteration.arrived)
+            own = select(self._whole_batches[number], in_order, self._member.rank)
+            batch = to_device(arriving, own, self._device)
+            inputs = Inputs(arriving, own, OutputLayout(arriving, own), batch)
+            share = share_of(inputs, elements_to_check(process))
+            check_output(inputs, iteration.arrived, tables.exact_rows, share, process)
 
     def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
         iteration = self._iteration(number, lookup)

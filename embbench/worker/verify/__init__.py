@@ -1,0 +1,1 @@
+"""Holds a kernel against a float64 reference: before, during and after its timing."""

@@ -1,0 +1,92 @@
+"""What the checks of inference and of training share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+
+from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.verify.inputs import Inputs, checksum
+from embbench.worker.verify.tolerance import WrongResultError
+
+# How many elements of looked-up rows a check reads, beyond which it takes a sample.
+_FIRST_PROCESS_ELEMENTS = 2**24
+SAMPLE_ELEMENTS = 2**17
+_ALL_BATCHES_LOOKUPS = 2**23
+
+
+def elements_to_check(process: int) -> int:
+    return SAMPLE_ELEMENTS if process else _FIRST_PROCESS_ELEMENTS
+
+
+def elements_of(inputs: Inputs) -> int:
+    return int(np.diff(inputs.host.index_starts) @ inputs.workload.feature_dims)
+
+
+def share_of(inputs: Inputs, elements: int) -> float:
+    """The share of bags that reads about that many. An empty bag counts as one lookup."""
+    return elements / max(1, elements_of(inputs), int(np.prod(inputs.layout.shape)))
+
+
+def numbers_to_check(lookups: dict[int, int], process: int) -> list[int]:
+    """The first process takes every batch, unless they are huge; the others take one each."""
+    numbers = list(lookups)
+    if process:
+        return [numbers[process % len(numbers)]]
+    fitting = np.cumsum(list(lookups.values())) <= _ALL_BATCHES_LOOKUPS
+    return numbers[: max(1, int(fitting.sum()))]
+
+
+class PhaseChecks(ABC):
+    """Hands out the lookups to time, and sees each of them again once it has been timed."""
+
+    def __init__(self, kernel: Kernel, process: int) -> None:
+        self._kernel = kernel
+        self._process = process
+        self._batches = {
+            number: Inputs(kernel.workload, host, kernel.layouts[number], kernel.batches[number])
+            for number, host in enumerate(kernel.host_batches)
+            if kernel.has_bags(number)
+        }
+        self._checksums = {number: checksum(one.batch) for number, one in self._batches.items()}
+        self._elements = elements_to_check(process)
+        lookups = {number: len(one.batch.indices) for number, one in self._batches.items()}
+        self._chosen = numbers_to_check(lookups, process)
+        self._first = next(iter(self._batches.values()))
+
+    @abstractmethod
+    def before_timing(self) -> None: ...
+
+    @abstractmethod
+    def timed(self, number: int) -> AbstractContextManager[Lookup]: ...
+
+    @abstractmethod
+    def timed_unseen(self, number: int) -> AbstractContextManager[Lookup]:
+        """The first batch, changed in a way that differs with `number`."""
+
+    @abstractmethod
+    def after_timing(self) -> None: ...
+
+    def _check_inputs_unchanged(self) -> None:
+        for number, inputs in self._batches.items():
+            if checksum(inputs.batch) != self._checksums[number]:
+                raise WrongResultError("the backend changed its inputs")
+
+
+@contextmanager
+def leaving_unchanged(inputs: Inputs) -> Iterator[None]:
+    """The reference reads the same tensors, so this comes before any other check of a call."""
+    before = checksum(inputs.batch)
+    yield
+    if checksum(inputs.batch) != before:
+        raise WrongResultError("the backend changed its inputs")
+
+
+@contextmanager
+def during(when: str, hint: str = "") -> Iterator[None]:
+    """Says of a wrong result which check found it."""
+    try:
+        yield
+    except WrongResultError as error:
+        raise WrongResultError(f"{when}, {error}{hint}") from None

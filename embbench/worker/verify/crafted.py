@@ -1,0 +1,100 @@
+"""Batches made to expose a kernel. They keep the real batch's shape, so the same code runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from embbench.backends.tables import TORCH_DTYPES
+from embbench.worker.verify.gradients import Probe
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.tolerance import uses_fp16
+
+_MOST_HOT_LOOKUPS = 256
+_PROBED_BAGS, _BAGS_TO_CHOOSE_FROM = 4, 1024
+_NEAR_EPSILON, _LEAST_FP16 = 2.0**-27, 2.0**-24
+
+
+def find_probes(inputs: Inputs) -> dict[int, Probe]:
+    """Each feature's few longest bags, with a gradient about as small as epsilon.
+
+    Adagrad and Adam step alike for g and for 1000 g. Only against epsilon does its size show.
+    """
+    workload = inputs.workload
+    unit = _LEAST_FP16 if uses_fp16(workload) else _NEAR_EPSILON
+    probes = {}
+    for feature in filter(inputs.lookups, range(workload.features)):
+        first = inputs.bag_at(feature, inputs.span(feature).start)
+        bags = np.arange(first, min(first + _BAGS_TO_CHOOSE_FROM, inputs.bag_count(feature)))
+        starts, lengths = inputs.bag_bounds(feature, bags)
+        longest = np.argsort(-lengths, kind="stable")[:_PROBED_BAGS]
+        starts, lengths = starts[longest], lengths[longest]
+        positions = np.concatenate(
+            [np.arange(s, s + n) for s, n in zip(starts, lengths, strict=True)]
+        )
+        sizes = unit * (lengths if workload.pooling == "mean" else np.ones_like(lengths))
+        exact = inputs.tensor(np.repeat(sizes, lengths)).to(TORCH_DTYPES[workload.output_dtype])
+        probes[feature] = Probe(inputs.tensor(positions), exact.double())
+    return probes
+
+
+def crafted(inputs: Inputs, probes: dict[int, Probe]) -> Inputs:
+    """Other rows, with duplicates near and far. Row 0 is looked up once by each feature."""
+    indices = torch.empty_like(inputs.batch.indices)
+    weights = inputs.batch.per_sample_weights
+    weights = None if weights is None else weights.detach().roll(1)
+    for feature, probe in probes.items():
+        last_row = inputs.workload.rows[inputs.workload.feature_tables[feature]] - 1
+        own = indices[inputs.span(feature)]
+        torch.neg(inputs.batch.indices[inputs.span(feature)], out=own)
+        own.add_(last_row).clamp_(min=min(1, last_row))
+        own[1::8] = own[:-1:8].clone()
+        own[2 :: max(5, len(own) // _MOST_HOT_LOOKUPS)] = last_row
+        indices[probe.positions[1:4]] = last_row
+        indices[probe.positions[:1]] = 0
+        if weights is not None:  # any other weight would round the least fp16 gradient away
+            weights[probe.positions] = 1
+    return replace(inputs, batch=replace(inputs.batch, indices=indices, per_sample_weights=weights))
+
+
+def unseen(inputs: Inputs, number: int) -> Inputs:
+    """The same rows in another order, in new memory: new to a kernel's cache, not to the CPU's."""
+    batch = inputs.batch
+    indices = torch.empty_like(batch.indices)
+    for feature in filter(inputs.lookups, range(inputs.workload.features)):
+        span = inputs.span(feature)
+        indices[span] = batch.indices[span].roll(1 + number)
+        rows = inputs.workload.rows[inputs.workload.feature_tables[feature]]
+        indices[span][:1].add_(1 + number).remainder_(rows)  # in case the order changed nothing
+    weights = batch.per_sample_weights
+    copy = replace(
+        batch,
+        indices=indices,
+        offsets=batch.offsets.clone(),
+        per_sample_weights=None if weights is None else weights.detach().clone(),
+        batch_size_per_feature_per_rank=inputs.host.matrix.tolist(),
+        offset_per_feature=inputs.host.index_starts.tolist(),
+    )
+    return replace(inputs, batch=copy)
+
+
+@contextmanager
+def in_the_memory_of(real: Inputs, other: Inputs) -> Iterator[None]:
+    """Swaps their contents for a while, so that whatever is cached by address goes wrong."""
+    _swap(real, other)
+    yield
+    _swap(real, other)
+
+
+def _swap(one: Inputs, other: Inputs) -> None:
+    pairs = [(one.batch.indices, other.batch.indices)]
+    if one.batch.per_sample_weights is not None and other.batch.per_sample_weights is not None:
+        pairs.append((one.batch.per_sample_weights, other.batch.per_sample_weights))
+    for first, second in pairs:
+        # Through .data, which leaves the tensors' version counters as they are.
+        for here, there in zip(first.data.split(2**20), second.data.split(2**20), strict=True):
+            held = here.clone()
+            here.copy_(there)
+            there.copy_(held)

@@ -1,0 +1,75 @@
+"""Checks every row that the first training steps touch, a piece of a table at a time."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from embbench.worker.kernel import Kernel
+from embbench.worker.verify.gradients import RowSet, Step, row_gradients
+from embbench.worker.verify.inputs import piece_elements, pieces
+from embbench.worker.verify.optimizer import RowModel
+from embbench.worker.verify.tolerance import WrongResultError, check_close
+from embbench.workload.spec import Workload
+
+_UNTOUCHED_ROWS = 64
+
+
+def check_first_steps(kernel: Kernel, steps: Sequence[Step]) -> None:
+    """`steps` are all that the backend has taken."""
+    workload = kernel.workload
+    for table, features in enumerate(workload.features_by_table()):
+        for rows in _rows_to_check(kernel, table, features, steps):
+            model = RowModel(workload, kernel.tables.exact_rows(table, rows), workload.dim[table])
+            row_set = RowSet(rows)
+            for step in steps:
+                model.step(row_gradients(step, features, row_set))
+            found = present_rows(kernel, table, rows)
+            name_row = partial(_row_name, workload, table, rows)
+            check_close(workload, found, model.weights, model.tolerance, name_row)
+
+
+def present_rows(kernel: Kernel, table: int, rows: torch.Tensor) -> torch.Tensor:
+    found = kernel.backend.read_rows(table, rows.clone())
+    shape = (len(rows), kernel.workload.dim[table])
+    if not isinstance(found, torch.Tensor) or found.shape != shape:
+        raise WrongResultError(f"read_rows did not return a {list(shape)} tensor")
+    return found.detach().to(rows.device, torch.float64)
+
+
+def row_name(workload: Workload, table: int, row: int) -> str:
+    return f"table {workload.table_names[table] if workload.table_names else table}, row {row}"
+
+
+def _row_name(workload: Workload, table: int, rows: torch.Tensor, slot: int) -> str:
+    return row_name(workload, table, int(rows[slot]))
+
+
+def _rows_to_check(
+    kernel: Kernel, table: int, features: list[int], steps: Sequence[Step]
+) -> Iterator[torch.Tensor]:
+    """Those with a gradient, and a few that must be left alone. A byte a row spares a sort."""
+    count, size = kernel.workload.rows[table], piece_elements(kernel.device)
+    is_checked = torch.zeros(count, dtype=torch.bool, device=kernel.device)
+    is_checked[:: max(1, count // _UNTOUCHED_ROWS)] = True
+    is_checked[-1] = True
+    for step in steps:
+        indices = step.inputs.batch.indices
+        for feature in features:
+            if step.probes is None:
+                looked_up = indices[step.inputs.span(feature)]
+            elif feature in step.probes:
+                looked_up = indices[step.probes[feature].positions]
+            else:
+                continue
+            for piece in looked_up.split(size):
+                is_checked.index_fill_(0, piece.long(), True)
+    # Each piece of rows costs a scan of the indices, so they are larger than other pieces.
+    most_rows = max(1, max(size, 2**20) // kernel.workload.dim[table])
+    held = torch.empty(0, dtype=torch.int64, device=kernel.device)
+    for part in pieces(0, count, 2**20):
+        held = torch.cat([held, is_checked[part].nonzero().squeeze(1) + part.start])
+        while len(held) > most_rows:
+            yield held[:most_rows]
+            held = held[most_rows:]
+    yield held

@@ -1,0 +1,137 @@
+"""A seeded sample of rows that the reference follows through every training step, timed or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from embbench.worker.kernel import Kernel
+from embbench.worker.verify.gradients import RowGradients, RowSet, Step, row_gradients
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.optimizer import RowModel
+from embbench.worker.verify.rows import present_rows, row_name
+from embbench.worker.verify.spots import Spot, choose_spot
+from embbench.worker.verify.tolerance import check_close, sum_tolerance
+
+_MOST_TABLES = 32
+_MOST_BATCHES = 8  # that rows are sampled from, and whose outputs are watched
+_MOST_DRAWS = 64  # for each table and batch
+
+
+@dataclass
+class _WatchedBag:
+    spot: Spot
+    slots: torch.Tensor  # of its lookups' rows, in the model
+    factors: torch.Tensor  # [lookups, 1]
+    # At its last visit. A difference between visits stays sharp while rounding adds up.
+    residual: torch.Tensor | float = 0.0
+    allowance: torch.Tensor | float = 0.0
+
+
+class Shadow:
+    """The model lives on the host, where its many small steps are cheaper than on a GPU."""
+
+    def __init__(
+        self, kernel: Kernel, batches: dict[int, Inputs], elements: int, seed: int
+    ) -> None:
+        self._kernel = kernel
+        self._workload = workload = kernel.workload
+        self._features = workload.features_by_table()
+        rng = np.random.default_rng(seed)
+        tables = sorted(rng.permutation(workload.tables)[:_MOST_TABLES].tolist())
+        features = [feature for table in tables for feature in self._features[table]]
+        sampled = dict(list(batches.items())[:_MOST_BATCHES])
+        chosen = {number: choose_spot(one, features, rng) for number, one in sampled.items()}
+        self.spots = {number: spot for number, spot in chosen.items() if spot}
+        self._width = max(workload.dim[table] for table in tables)
+        draws = elements // (self._width * len(features) * (len(sampled) + 1))
+        self._rows = {
+            table: RowSet(self._sample(table, list(sampled.values()), min(draws, _MOST_DRAWS), rng))
+            for table in tables
+        }
+        self._names = [(table, row) for table in tables for row in self._rows[table].rows.tolist()]
+        first = [kernel.tables.exact_rows(table, rows.rows) for table, rows in self._rows.items()]
+        dims = torch.tensor([[workload.dim[table]] for table, _ in self._names])
+        self._model = RowModel(workload, self._stacked(first), dims)
+        slot_of = {name: slot for slot, name in enumerate(self._names)}
+        self._bags = {number: _watched(spot, slot_of) for number, spot in self.spots.items()}
+
+    @property
+    def steps(self) -> int:
+        return self._model.steps
+
+    def _sample(
+        self, table: int, batches: list[Inputs], draws: int, rng: np.random.Generator
+    ) -> torch.Tensor:
+        """The first, the last and the hottest row; random lookups; and rows that none touches."""
+        last_row = self._workload.rows[table] - 1
+        rows = [np.array([0, last_row, *rng.integers(last_row + 1, size=2)])]
+        for number, inputs in enumerate(batches):
+            for feature in filter(inputs.lookups, self._features[table]):
+                own = inputs.host.indices[inputs.span(feature)]
+                rows.append(own[[0, -1, *rng.integers(len(own), size=draws)]])
+                if number == 0:
+                    rows.append(last_row - rows[-1])  # as the crafted batch has them
+                    values, counts = np.unique(own[:1024], return_counts=True)
+                    rows.append(values[[counts.argmax()]])
+        for spot in self.spots.values():
+            if spot.table == table:
+                rows.append(spot.inputs.host.indices[spot.lookups])
+        return batches[0].tensor(np.unique(np.concatenate(rows)))
+
+    def _stacked(self, by_table: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([pad(rows, (0, self._width - rows.shape[1])) for rows in by_table]).cpu()
+
+    def gradients(self, step: Step) -> RowGradients:
+        each = [row_gradients(step, self._features[t], rows) for t, rows in self._rows.items()]
+        return RowGradients(
+            self._stacked([one.sums for one in each]),
+            torch.cat([one.noise for one in each]).cpu(),
+            torch.cat([one.touched for one in each]).cpu(),
+        )
+
+    def step(self, gradients: RowGradients, sign: int = 1) -> None:
+        self._model.step(gradients, sign)
+
+    def check_spot(self, number: int, kept: torch.Tensor) -> None:
+        """A timed training forward must have read the rows as all earlier steps left them."""
+        bag, dim = self._bags[number], len(kept)
+        rows = self._model.weights[bag.slots, :dim]
+        drift = self._model.tolerance[bag.slots, :dim]
+        terms, sizes = rows * bag.factors, bag.factors.abs()
+        expected = terms.sum(dim=0, keepdim=True)
+        drifted = (drift * sizes).sum(dim=0, keepdim=True)
+        largest_term = ((rows.abs() + drift + 1) * sizes).max()
+        length = rows.new_tensor(len(rows))
+        rounding = sum_tolerance(self._workload, expected.abs() + drifted, length, largest_term)
+        found = kept.to("cpu", torch.float64).unsqueeze(0)
+        tolerance = rounding + drifted + bag.allowance
+        check_close(
+            self._workload, found, expected + bag.residual, tolerance, lambda _: bag.spot.name()
+        )
+        bag.residual, bag.allowance = found - expected, rounding - drifted
+
+    def check_rows(self) -> None:
+        """Hold the backend's rows against the model's, and go on from the backend's."""
+        each = [present_rows(self._kernel, table, rows.rows) for table, rows in self._rows.items()]
+        found, model = self._stacked(each), self._model
+        check_close(
+            self._workload,
+            found,
+            model.weights,
+            model.tolerance,
+            lambda slot: row_name(self._workload, *self._names[slot]),
+        )
+        model.restart_from(found)
+        for bag in self._bags.values():
+            bag.residual = bag.allowance = 0.0
+
+
+def _watched(spot: Spot, slot_of: dict[tuple[int, int], int]) -> _WatchedBag:
+    inputs = spot.inputs
+    slots = [slot_of[spot.table, row] for row in inputs.host.indices[spot.lookups].tolist()]
+    positions = torch.arange(spot.lookups.start, spot.lookups.stop, device=inputs.device)
+    factors = inputs.factors(positions, torch.full_like(positions, len(slots)))
+    return _WatchedBag(spot, torch.tensor(slots), factors.cpu().unsqueeze(1))

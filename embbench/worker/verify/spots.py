@@ -1,0 +1,48 @@
+"""One bag of a batch, whose output is kept from every timed call and checked afterwards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.outputs import bag_name, check_form
+
+_LONGEST_BAG = 1024
+_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Spot:
+    inputs: Inputs
+    feature: int
+    bag: int
+    lookups: slice  # of the indices
+    elements: slice  # of the flattened output
+
+    @property
+    def table(self) -> int:
+        return self.inputs.workload.feature_tables[self.feature]
+
+    def name(self) -> str:
+        return f"in a timed call, {bag_name(self.inputs, self.feature, self.bag)}"
+
+    def keep(self, output: torch.Tensor) -> torch.Tensor:
+        """Cheap, and without a wait for the device, since it runs between samples."""
+        check_form(self.inputs, output)
+        return output.detach().reshape(-1)[self.elements].clone()
+
+
+def choose_spot(inputs: Inputs, features: Sequence[int], rng: np.random.Generator) -> Spot | None:
+    candidates = list(filter(inputs.lookups, features))
+    for feature in rng.permutation(candidates)[:_TRIES].tolist():
+        span = inputs.span(feature)
+        bags = np.array([inputs.bag_at(feature, int(rng.integers(span.start, span.stop)))])
+        start, length = (int(one[0]) for one in inputs.bag_bounds(feature, bags))
+        if length <= _LONGEST_BAG:
+            first = int(inputs.output_starts(feature, inputs.tensor(bags)))
+            dim = inputs.workload.dim[inputs.workload.feature_tables[feature]]
+            lookups, elements = slice(start, start + length), slice(first, first + dim)
+            return Spot(inputs, feature, int(bags[0]), lookups, elements)
+    return None

@@ -1,0 +1,161 @@
+"""The checks of a kernel that trains."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+
+from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.verify import crafted
+from embbench.worker.verify.checks import PhaseChecks, during, leaving_unchanged, share_of
+from embbench.worker.verify.gradients import Pattern, RowGradients, Step
+from embbench.worker.verify.outputs import RowSource, check_output
+from embbench.worker.verify.rows import check_first_steps, present_rows
+from embbench.worker.verify.shadow import Shadow
+from embbench.worker.verify.weight_gradients import expected_weight_gradients
+
+_SHADOW_ELEMENTS = 2**13
+# Rounding adds up from step to step, so the rows are read and taken over this often. No more
+# often, because reading them would let a kernel finish deferred work off the clock.
+_STEPS_BETWEEN_READS = 512
+_LARGEST_GRADIENT = 2.0**10
+
+
+@dataclass(frozen=True, slots=True)
+class _TimedStep:
+    number: int
+    sign: int
+    kept: torch.Tensor | None  # of its output
+
+
+class TrainingChecks(PhaseChecks):
+    """Timed steps are only noted, and the reference catches up later, so they are not disturbed."""
+
+    def __init__(self, kernel: Kernel, process: int, rank: int) -> None:
+        super().__init__(kernel, process)
+        self._pattern = Pattern.drawn(kernel.workload, kernel.device, seed=rank)
+        self._patterns = {1: self._pattern, -1: self._pattern.times(-1)}
+        self._sign = 1
+        elements = _SHADOW_ELEMENTS if process else 4 * _SHADOW_ELEMENTS
+        self._shadow = Shadow(kernel, self._batches, elements, seed=process)
+        self._timed_steps: list[_TimedStep] = []
+        self._gradients_of = lru_cache(maxsize=64)(self._timed_gradients)
+        self._present_rows: RowSource = partial(present_rows, kernel)
+
+    def before_timing(self) -> None:
+        if self._shadow.steps:  # an earlier phase has trained the rows, and ended with a check
+            return
+        self._kernel.backend.start_training()
+        probe = self._check_gradient_scale()
+        if self._process == 0:
+            self._check_all_rows(probe)
+
+    def _check_gradient_scale(self) -> Step:
+        """First, while the optimizer's state is zero. Returns the step, for later models."""
+        real, probes = self._first, crafted.find_probes(self._first)
+        other = crafted.crafted(real, probes)
+        signs = self._pattern.signs()
+        with crafted.in_the_memory_of(real, other):
+            step = Step(real, signs, probes)
+            self._take(step, self._kernel.tables.exact_rows)
+            with during("after a step with a gradient near epsilon, where its size matters"):
+                self._shadow.check_rows()
+                if self._process == 0:
+                    check_first_steps(self._kernel, [step])
+        return Step(other, signs, probes)
+
+    def _check_all_rows(self, probe: Step) -> None:
+        steps = [probe]
+        for number in self._chosen:
+            steps.append(Step(self._batches[number], self._pattern.shifted(len(steps))))
+            self._take(steps[-1], self._present_rows)
+        with during(f"after {len(steps)} steps"):
+            check_first_steps(self._kernel, steps)
+            self._shadow.check_rows()
+
+    def _take(self, step: Step, rows_of: RowSource) -> None:
+        with during("in training"):
+            lookup = self._checked_forward(step, rows_of)
+        self._checked_backward(step, lookup)
+
+    def _checked_forward(self, step: Step, rows_of: RowSource) -> Lookup:
+        lookup = Lookup(self._kernel.backend, step.inputs.batch)
+        with leaving_unchanged(step.inputs):
+            lookup.forward()
+        share = share_of(step.inputs, self._elements)
+        check_output(step.inputs, lookup.output, rows_of, share, self._process)
+        return lookup
+
+    def _checked_backward(self, step: Step, lookup: Lookup) -> None:
+        expected = None
+        has_weight_gradients = self._kernel.workload.weight_gradients and len(lookup.batch.indices)
+        if has_weight_gradients and step.probes is None:
+            share = share_of(step.inputs, self._elements)
+            expected = expected_weight_gradients(step, self._present_rows, share, self._process)
+        lookup.gradient = step.gradient()
+        with leaving_unchanged(step.inputs):
+            lookup.backward()
+        if expected:
+            expected.check(self._kernel.backend.read_weight_gradients())
+        self._shadow.step(self._shadow.gradients(step))
+
+    @contextmanager
+    def timed(self, number: int) -> Iterator[Lookup]:
+        inputs = self._batches[number]
+        if inputs is self._first:  # stepping there and back keeps the rows finite
+            self._sign = -self._sign
+        gradient = Step(inputs, self._patterns[self._sign]).gradient()
+        lookup = Lookup(self._kernel.backend, inputs.batch, gradient)
+        del gradient  # a rank replaces it by what arrives
+        yield lookup
+        spot = self._shadow.spots.get(number)
+        kept = spot.keep(lookup.output) if spot else None
+        self._timed_steps.append(_TimedStep(number, self._sign, kept))
+        if len(self._timed_steps) == _STEPS_BETWEEN_READS:
+            self._catch_up()
+
+    @contextmanager
+    def timed_unseen(self, number: int) -> Iterator[Lookup]:
+        step = Step(crafted.unseen(self._first, number), self._patterns[(-1) ** number])
+        yield Lookup(self._kernel.backend, step.inputs.batch, step.gradient())
+        self._replay()
+        self._shadow.step(self._shadow.gradients(step))
+
+    def _timed_gradients(self, number: int) -> RowGradients:
+        return self._shadow.gradients(Step(self._batches[number], self._pattern))
+
+    def _replay(self) -> None:
+        for step in self._timed_steps:
+            if step.kept is not None:
+                self._shadow.check_spot(step.number, step.kept)
+            self._shadow.step(self._gradients_of(step.number), step.sign)
+        self._timed_steps.clear()
+
+    def _catch_up(self) -> None:
+        self._replay()
+        with during(f"after {self._shadow.steps:,} steps"):
+            self._shadow.check_rows()
+
+    def after_timing(self) -> None:
+        self._check_inputs_unchanged()
+        self._catch_up()
+        real = self._first
+        other = crafted.crafted(real, crafted.find_probes(real))
+        hint = "; are duplicates summed, and is no earlier call's work reused?"
+        with (
+            during("with other indices in the same memory", hint),
+            crafted.in_the_memory_of(real, other),
+        ):
+            self._take(Step(real, self._visible_pattern()), self._present_rows)
+            self._shadow.check_rows()
+
+    def _visible_pattern(self) -> Pattern:
+        """Adagrad's steps shrink as its state grows, until a 16-bit row would not show one."""
+        pattern = self._pattern.shifted(-1)
+        if "adagrad" not in self._kernel.workload.optimizer:
+            return pattern
+        factor = min(math.sqrt(self._shadow.steps), _LARGEST_GRADIENT / pattern.largest)
+        return pattern.times(2.0 ** math.floor(math.log2(factor)))

@@ -1,0 +1,44 @@
+"""The checks that belong to the phase being timed."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.verify.checks import PhaseChecks
+from embbench.worker.verify.inference import InferenceChecks
+from embbench.worker.verify.training import TrainingChecks
+
+
+class Verifier:
+    """A rank may have no kernel, or no bags in some batch. It then has nothing to look up."""
+
+    def __init__(self, kernel: Kernel | None, rank: int) -> None:
+        has_bags = kernel is not None and any(map(kernel.has_bags, range(len(kernel.batches))))
+        self._kernel = kernel if has_bags else None
+        self._rank = rank
+        self._checks: PhaseChecks | None = None
+
+    def check_inference(self, process: int) -> None:
+        if self._kernel:
+            self._checks = InferenceChecks(self._kernel, process)
+            self._checks.before_timing()
+
+    def check_training(self, process: int) -> None:
+        if self._kernel:
+            # One reference follows the optimizer's state through all phases of a process.
+            if not isinstance(self._checks, TrainingChecks):
+                self._checks = TrainingChecks(self._kernel, process, self._rank)
+            self._checks.before_timing()
+
+    def timed(self, number: int) -> AbstractContextManager[Lookup | None]:
+        if self._checks and self._kernel and self._kernel.has_bags(number):
+            return self._checks.timed(number)
+        return nullcontext()
+
+    def timed_unseen(self, number: int) -> AbstractContextManager[Lookup | None]:
+        if self._checks and self._kernel and self._kernel.has_bags(0):
+            return self._checks.timed_unseen(number)
+        return nullcontext()
+
+    def after_timing(self) -> None:
+        if self._checks:
+            self._checks.after_timing()
