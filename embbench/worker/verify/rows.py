@@ -13,6 +13,8 @@ from embbench.worker.verify.tolerance import WrongResultError, check_close
 from embbench.workload.spec import Workload
 
 _UNTOUCHED_ROWS = 64
+# Each piece of rows costs a scan of the indices, so they are larger than other pieces.
+_LEAST_MODEL_ELEMENTS = 2**20
 
 
 def check_first_steps(kernel: Kernel, steps: Sequence[Step]) -> None:
@@ -64,8 +66,7 @@ def _rows_to_check(
                 continue
             for piece in looked_up.split(size):
                 is_checked.index_fill_(0, piece.long(), True)
-    # Each piece of rows costs a scan of the indices, so they are larger than other pieces.
-    most_rows = max(1, max(size, 2**20) // kernel.workload.dim[table])
+    most_rows = max(1, max(size, _LEAST_MODEL_ELEMENTS) // kernel.workload.dim[table])
     held = torch.empty(0, dtype=torch.int64, device=kernel.device)
     for part in pieces(0, count, 2**20):
         held = torch.cat([held, is_checked[part].nonzero().squeeze(1) + part.start])

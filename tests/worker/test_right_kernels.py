@@ -1,0 +1,104 @@
+"""A right kernel never fails, however it is written and however long it is sampled."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from embbench.backends.registry import target_of
+from embbench.backends.torch_bag import TorchBag
+from embbench.worker.phases import PHASES
+from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.verify import checks, rows
+from embbench.worker.verify.tolerance import WrongResultError
+from tests.support.helpers import measured, tiny
+from tests.support.wrong_kernels import DefersWithoutCatchingUp
+
+FLOATS = st.sampled_from(["fp32", "fp16", "bf16"])
+FIELDS = {
+    "rows": st.sampled_from([1, 3, 40, 100_000]),
+    "dim": st.sampled_from([4, 8, [4, 32], 64]),
+    "bag_size": st.sampled_from([0.5, 1, 3, 40]),
+    "bag_std": st.sampled_from([0, 3]),
+    "zipf": st.sampled_from([0, 1.3]),
+    "batch_sizes": st.sampled_from([[[2, 1], [1, 3]], [[90, 0], [1, 40]]]),
+    "batches": st.sampled_from([1, 3]),
+    "pooling": st.sampled_from(["sum", "mean"]),
+    "weighted": st.booleans(),
+    "optimizer": st.sampled_from(["sgd", "rowwise-adagrad", "adagrad", "adam"]),
+    "layout": st.sampled_from(["vbe", "padded"]),
+    "weights_dtype": FLOATS,
+    "output_dtype": FLOATS,
+    "seed": st.integers(0, 99),
+}
+FBGEMM_FIELDS = FIELDS | {
+    "optimizer": st.sampled_from(["sgd", "rowwise-adagrad", "adagrad"]),
+    "weights_dtype": st.sampled_from(["fp32", "fp16"]),
+    "output_dtype": st.sampled_from(["fp32", "fp16"]),
+}
+
+
+@pytest.mark.parametrize(("backend", "fields"), [("torch", FIELDS), ("fbgemm", FBGEMM_FIELDS)])
+@settings(max_examples=40)
+@given(data=st.data())
+def test_random_workloads(backend, fields, data):
+    workload = tiny(**data.draw(st.fixed_dictionaries(fields)))
+    kernel = load_backend(target_of(backend))
+    assume(not why_declined(kernel, workload, torch.device("cpu"), PHASES["step"]))
+    found = measured(backend, workload, process=data.draw(st.integers(0, 4)), min_samples=30)
+    assert len(found["step"].samples_us) == 30
+
+
+@pytest.mark.parametrize(
+    ("backend", "fields"),
+    [
+        ("torch", {"optimizer": "adam", "weights_dtype": "fp16", "output_dtype": "fp16"}),
+        ("torch", {"optimizer": "sgd", "weights_dtype": "bf16", "weighted": True}),
+        ("torch", {"optimizer": "adagrad", "pooling": "mean"}),
+        ("fbgemm", {"optimizer": "rowwise-adagrad", "weights_dtype": "fp16"}),
+    ],
+)
+def test_long_sampling(backend, fields):
+    workload = tiny(rows=[3, 50], bag_size=20, **fields)
+    assert len(measured(backend, workload, ["step"], min_samples=1200)["step"].samples_us) == 1200
+
+
+class Defers(DefersWithoutCatchingUp):
+    def forward(self, batch):
+        self.catch_up()
+        return super().forward(batch)
+
+
+class ReusesItsOutputBuffer(TorchBag):
+    def forward(self, batch):
+        output = super().forward(batch)
+        return vars(self).setdefault("buffer", output).copy_(output)
+
+
+class OverwritesItsGradient(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient)
+        gradient.zero_()
+
+
+@pytest.mark.parametrize("kernel", ["Defers", "ReusesItsOutputBuffer", "OverwritesItsGradient"])
+def test_other_ways_to_be_right(kernel):
+    assert list(measured(f"{__name__}:{kernel}", tiny(), min_samples=9)) == list(PHASES)
+
+
+class OneRowOff(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient)
+        if gradient.abs().max() > 0.1:
+            self._groups[8].weights[batch.indices[77]] += 0.01
+
+
+def test_small_pieces_and_samples_judge_alike(monkeypatch):
+    workload = tiny(batch_sizes=[[90, 0], [1, 40]], rows=[10**6, 7], bag_size=30, bag_std=30)
+    for module in ("inputs", "outputs", "gradients", "rows"):
+        monkeypatch.setattr(f"embbench.worker.verify.{module}.piece_elements", lambda _: 512)
+    monkeypatch.setattr(rows, "_LEAST_MODEL_ELEMENTS", 8192)
+    monkeypatch.setattr(checks, "SAMPLE_ELEMENTS", 512)
+    assert measured("torch", workload) and measured("torch", workload, process=1)
+    with pytest.raises(WrongResultError, match="after 4 steps, table 0"):
+        measured(f"{__name__}:OneRowOff", workload, ["backward"])

@@ -1,0 +1,122 @@
+"""No wrong kernel gets a time, in the first process or in a later one."""
+
+import pytest
+
+from embbench.analysis.summary import summarise_case
+from embbench.worker.clocks import cpu
+from embbench.worker.verify.tolerance import WrongResultError
+from tests.support import wrong_kernels
+from tests.support.helpers import QUICK, TINY, measured, tiny
+from tests.support.reports import case, report, saved
+
+FEW_DUPLICATES = {"rows": 10**6, "bag_size": 1}
+SIXTEEN_BITS = [
+    {"weights_dtype": "fp16", "output_dtype": "fp16"},
+    {"weights_dtype": "bf16", "output_dtype": "bf16"},
+]
+OPTIMIZERS = [{"optimizer": name} for name in ("sgd", "rowwise-adagrad", "adagrad", "adam")]
+
+WRONG_FORWARD = [
+    ("FeatureMajor", {}, "feature 0, bag 2"),
+    ("SlightlyOff", {}, "feature 0, bag 0"),
+    ("ReturnsNan", {}, "is nan"),
+    ("ReturnsNan", SIXTEEN_BITS[0], "is nan"),
+    ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
+    ("ClearsIndices", {}, "changed its inputs"),
+    ("RemembersOutput", {}, "feature"),
+    ("CachesByBatch", {}, "earlier call's work"),
+    ("CachesByAddress", {}, "earlier call's work"),
+    ("CachesByVersion", {}, "earlier call's work"),
+    ("ZerosAfter5", {}, "feature"),
+    ("WrongInOneTimedCall", {}, "in a timed call"),
+    ("LastValueWrongAfter10", {}, "feature 1, bag 3, column 7"),
+]
+WRONG_TRAINING = [
+    ("SlightlyOff", {}, "in training"),
+    ("WrongOnlyInTraining", {}, "in training"),
+    ("WrongInOneTimedCall", {}, "in a timed call"),
+    ("ReadsRowsThatNeverChange", {}, "bag"),
+    ("DefersWithoutCatchingUp", {}, "bag"),
+    ("SkipsUpdate", {}, "table 0"),
+    ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
+    ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
+    ("CachesItsSort", {}, "row|bag"),
+    ("CachesItsGradient", {}, "row|bag"),
+    *[("ForgetsState", fields, "row|bag") for fields in OPTIMIZERS[1:]],
+    *[("StopsUpdatingAfter10", fields, "row|bag") for fields in OPTIMIZERS + SIXTEEN_BITS],
+    *[("SkipsOneTimedUpdate", fields, "row|bag") for fields in OPTIMIZERS],
+    *[("DropsDuplicates", FEW_DUPLICATES | fields, "row|bag") for fields in OPTIMIZERS],
+    *[("LastDuplicateWins", FEW_DUPLICATES | fields, "row|bag") for fields in OPTIMIZERS],
+    *[
+        (kernel, {"pooling": "mean"} | optimizer | fields, "row|bag")
+        for kernel in (
+            "GradientTimes2",
+            "GradientHalved",
+            "GradientTimes1000",
+            "ForgetsMeanDivisor",
+        )
+        for optimizer in OPTIMIZERS
+        for fields in ({}, {"rows": 3, "bag_size": 50}, *SIXTEEN_BITS)
+    ],
+]
+
+
+def run(kernel, fields, phase, process):
+    target = f"{wrong_kernels.__name__}:{kernel}"
+    return measured(target, tiny(**fields), [phase], process=process, min_samples=18)
+
+
+@pytest.mark.parametrize("process", [0, 1])
+@pytest.mark.parametrize(("kernel", "fields", "words"), WRONG_FORWARD)
+def test_a_wrong_forward(kernel, fields, words, process):
+    with pytest.raises(WrongResultError, match=words):
+        run(kernel, fields, "forward", process)
+
+
+@pytest.mark.parametrize(("phase", "process"), [("backward", 0), ("step", 1)])
+@pytest.mark.parametrize(("kernel", "fields", "words"), WRONG_TRAINING)
+def test_wrong_training(kernel, fields, words, phase, process):
+    with pytest.raises(WrongResultError, match=words):
+        run(kernel, fields, phase, process)
+
+
+class SlowOnAMiss(wrong_kernels.CachesByContent):
+    now_ns = 0
+
+    def _pool(self, group, part):
+        SlowOnAMiss.now_ns += 100_000
+        return super()._pool(group, part)
+
+
+def test_a_cache_with_right_answers_shows_in_the_unseen_time(monkeypatch):
+    monkeypatch.setattr(cpu, "perf_counter_ns", lambda: SlowOnAMiss.now_ns)
+    found = measured(f"{__name__}:SlowOnAMiss", tiny(), ["forward"])["forward"]
+    assert (max(found.samples_us), found.unseen_us) == (0.001, 100)
+
+
+@pytest.mark.parametrize(("unseen_us", "is_warned"), [(13, False), (40, True)])
+def test_the_unseen_warning(unseen_us, is_warned):
+    warnings = summarise_case(case([10, 11], unseen_us=unseen_us)).warnings
+    assert any("unseen" in warning for warning in warnings) == is_warned
+
+
+def test_a_cache_is_not_called_faster(cli, tmp_path):
+    base = saved(tmp_path / "base.json", report(case([100, 101, 102], unseen_us=100)))
+    head = saved(tmp_path / "head.json", report(case([2, 2.01, 2.02], unseen_us=100)))
+    judged = cli("compare", base, head, "--format=json").json
+    assert judged["cases"][0]["verdict"] == "inconclusive"
+    assert "unseen" in judged["cases"][0]["note"] and "unseen" in judged["warnings"][0]
+
+
+@pytest.mark.parametrize("command", [["run"], ["explain"], ["ab", "backend:torch"]])
+def test_every_command_checks_the_timed_calls(cli, command):
+    kernel = "wrong_kernels:ZerosAfter5"
+    named = f"backend:{kernel}" if command[0] == "ab" else f"--backend={kernel}"
+    result = cli(*command, named, *TINY, *QUICK, "--phase=forward", "--format=json")
+    assert result.code == 1 and "wrong result" in result.out
+
+
+def test_a_named_backend_that_does_not_load_fails_beside_one_that_ran(cli):
+    result = cli("run", *TINY, *QUICK, "--backend=torch", "--backend=absent:K", "--format=json")
+    assert (result.code, result.cases["torch/step"]["status"]) == (1, "ok")
+    assert "does not load" in result.cases["absent:K/step"]["reason"]
