@@ -25,6 +25,8 @@ _NBIT_CUDA_MAX_ROW_BYTES = {
 def training_limit(workload: Workload, device_type: str, phase: str) -> str | None:
     if workload.pooling == "none" and workload.layout == "vbe":
         return "FBGEMM's VBE needs pooling; use --layout padded"
+    if workload.optimizer == "adagrad" and workload.layout == "vbe":  # even its forward refuses
+        return "FBGEMM's VBE has no element-wise Adagrad; use --layout padded"
     if odd := [dim for dim in workload.dim if dim % 4]:
         return f"FBGEMM needs every dim to be a multiple of 4, and {odd[0]} is not"
     if workload.weighted and workload.pooling == "mean":

@@ -20,6 +20,7 @@ from embbench.workload.spec import Workload
 _OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
     "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
     "adam": EmbOptimType.ADAM,
 }
 
@@ -69,13 +70,24 @@ class FbgemmTraining(Backend):
         self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
         for table, weights in enumerate(self._weights):
             tables.fill(table, weights)
+        self._feature_requires_grad = None
+        if workload.weighted and not workload.weight_gradients:
+            # Without these zeros FBGEMM computes the gradient, whatever requires_grad says.
+            self._feature_requires_grad = torch.zeros(
+                workload.features, dtype=torch.int32, device=device
+            )
 
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix = batch.batch_size_per_feature_per_rank if self.workload.layout == "vbe" else None
+        sample_weights = batch.per_sample_weights
+        if self.workload.weight_gradients and sample_weights is not None:
+            # A new leaf over the same memory: the batch stays as it is, and no gradients pile up.
+            sample_weights = self._leaf = sample_weights.detach().requires_grad_()
         output: torch.Tensor = self._module(
             batch.indices,
             batch.offsets,
-            batch.per_sample_weights,
+            sample_weights,
+            feature_requires_grad=self._feature_requires_grad,
             batch_size_per_feature_per_rank=matrix,
         )
         return output
@@ -88,10 +100,16 @@ class FbgemmTraining(Backend):
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         output.backward(gradient)
+        if self.workload.weight_gradients:
+            self._weight_gradients = self._leaf.grad
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
         self._module.flush()  # a UVM cache holds updated rows back
         return self._weights[table][rows]
+
+    def read_weight_gradients(self) -> torch.Tensor:
+        assert self._weight_gradients is not None
+        return self._weight_gradients
 
     def regions(self) -> list[Region]:
         return [(self._module, "_generate_vbe_metadata", "metadata")]

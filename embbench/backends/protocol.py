@@ -100,6 +100,9 @@ def decline(
         return "this backend is forward only"
     if phase == "backward" and backend.read_rows is Backend.read_rows:
         return "this backend has no read_rows, without which its backward cannot be verified"
+    has_weight_gradients = backend.read_weight_gradients is not Backend.read_weight_gradients
+    if phase == "backward" and workload.weight_gradients and not has_weight_gradients:
+        return "this backend does not compute --weight-gradients: it has no read_weight_gradients"
     if workload.weights_dtype not in backend.weights_dtypes:
         hint = "; quantised rows need --backend fbgemm-nbit" * (
             workload.weights_dtype not in FLOAT_DTYPES

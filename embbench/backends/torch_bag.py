@@ -17,6 +17,7 @@ from torch.nn.functional import embedding_bag
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch_optimizer import SparseOptimizer
+from embbench.backends.torch_weight_gradients import weight_gradients
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.layout import block_starts
@@ -188,11 +189,30 @@ class TorchBag(Backend):
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         matrix, lookups = self._split(batch)
         gradients = self._by_group(gradient.float(), matrix, lookups)
+        if self.workload.weight_gradients:  # of the rows as they are before the step
+            self._weight_gradients = self._differentiate_weights(batch, lookups, gradients)
         for dim, part, per_bag, optimizer in zip(
             self._groups, lookups, gradients, self._optimizers, strict=True
         ):
             rows, per_row = self._row_gradients(part, per_bag.view(-1, dim))
             optimizer.step(rows, per_row)
+
+    def _differentiate_weights(
+        self, batch: Batch, lookups: list[_Lookups], gradients: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        starts = batch.offset_per_feature
+        by_feature: dict[int, torch.Tensor] = {}
+        for group, part, per_bag in zip(self._groups.values(), lookups, gradients, strict=True):
+            per_bag = per_bag.view(-1, group.dim)
+            if self.workload.pooling == "mean":
+                per_bag = _over_lengths(per_bag, part.offsets)
+            found = weight_gradients(group.weights, part.rows, part.offsets, per_bag)
+            sizes = [starts[feature + 1] - starts[feature] for feature in group.features]
+            by_feature.update(zip(group.features, found.split_with_sizes(sizes), strict=True))
+        return torch.cat([by_feature[feature] for feature in sorted(by_feature)])
+
+    def read_weight_gradients(self) -> torch.Tensor:
+        return self._weight_gradients
 
     def _by_group(
         self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]
@@ -238,6 +258,7 @@ class TorchBag(Backend):
             (self, "_side_by_side", "layout"),
             (self, "_by_group", "layout"),
             (self, "_row_gradients", "lookup"),
+            (self, "_differentiate_weights", "lookup"),
         ]
         steps: list[Region] = [(optimizer, "step", "optimizer") for optimizer in self._optimizers]
         return methods + steps

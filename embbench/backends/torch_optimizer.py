@@ -10,25 +10,32 @@ class SparseOptimizer:
         self._name = name
         self._weights = weights
         self._steps = 0
-        moments = {"sgd": 0, "rowwise-adagrad": 1, "adam": 2}[name]
-        columns = weights.shape[1] if name == "adam" else 1
+        moments = {"sgd": 0, "rowwise-adagrad": 1, "adagrad": 1, "adam": 2}[name]
+        columns = 1 if name == "rowwise-adagrad" else weights.shape[1]
         self._state = torch.zeros(moments, len(weights), columns, device=weights.device).unbind()
 
     def step(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
         """`rows` are distinct. `gradient` is their float32 gradient, and is overwritten."""
         self._steps += 1
         if self._name == "rowwise-adagrad":
+            gradient = self._rowwise_adagrad(rows, gradient)
+        elif self._name == "adagrad":
             gradient = self._adagrad(rows, gradient)
         elif self._name == "adam":
             gradient = self._adam(rows, gradient)
         moved = self._weights.index_select(0, rows).float().sub_(gradient, alpha=LEARNING_RATE)
         self._weights.index_copy_(0, rows, moved.to(self._weights.dtype))
 
-    def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _rowwise_adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         squares = (
             self._state[0].index_select(0, rows).addcmul_(norms, norms, value=1 / gradient.shape[1])
         )
+        self._state[0].index_copy_(0, rows, squares)
+        return gradient.div_(squares.sqrt_().add_(EPSILON))
+
+    def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        squares = self._state[0].index_select(0, rows).addcmul_(gradient, gradient)
         self._state[0].index_copy_(0, rows, squares)
         return gradient.div_(squares.sqrt_().add_(EPSILON))
 

@@ -40,6 +40,8 @@ class TritonVbe(Backend):
             return "the Triton kernels pool by sum or mean"
         if phase == "backward" and workload.optimizer == "adam":
             return "the Triton kernels fuse SGD and rowwise Adagrad, not Adam"
+        if phase == "backward" and workload.optimizer == "adagrad":
+            return "the Triton kernels fuse SGD and rowwise Adagrad, not element-wise Adagrad"
         if phase == "backward" and max(workload.dim) > _MAX_BACKWARD_DIM:
             return (
                 f"the Triton backward kernel takes dims up to {_MAX_BACKWARD_DIM:,}, "

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from embbench.analysis.unequal_work import unequal_work
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.dist_view import dist_view
 from embbench.render.explain_view import explanation_view
@@ -32,6 +33,7 @@ def report_view(report: Report) -> list[Block]:
         if not is_padded_twin:
             blocks += params_overview(name, workload.params)
         blocks.append(results_table(f"Results for {name}: {kernel_line(workload.spec)}", cases))
+        blocks += _unequal_work_note(cases, workload.spec, report.environment)
     for name, cases in sweeps_of(report).items():
         blocks += sweep_tables(report, name, cases)
     return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
@@ -72,6 +74,8 @@ def kernel_line(spec: dict[str, Any]) -> str:
     parts += [spec[name] for name, usual in defaults.items() if spec.get(name, usual) != usual]
     if spec.get("weighted"):
         parts.append("weighted")
+    if spec.get("weight_gradients"):
+        parts.append("weight gradients")
     return ", ".join(parts)
 
 
@@ -93,6 +97,25 @@ def results_table(title: str, cases: list[Case]) -> Table:
         row += [""] * (len(columns) - len(row))  # a case with no time has only its status
         rows.append(row)
     return Table(title, columns, rows)
+
+
+def _unequal_work_note(
+    cases: list[Case], spec: dict[str, Any], environment: Environment
+) -> list[Text]:
+    timed: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        if case.median_us is not None and not case.simulated:
+            timed[case.phase].append(case.backend)
+    differences = dict.fromkeys(
+        difference
+        for phase, backends in timed.items()
+        for difference in unequal_work(
+            backends, spec, environment.switches, environment.device, phase
+        )
+    )
+    if not differences:
+        return []
+    return [Text(f'"vs best" compares unequal work: {"; ".join(differences)}.', "faint")]
 
 
 def _figures(case: Case, cases: list[Case], on_gpu: bool) -> list[str | Text]:

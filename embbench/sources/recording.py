@@ -17,7 +17,12 @@ from embbench.workload.reuse import count_unique
 from embbench.workload.spec import DTYPE_BITS, MAX_BATCHES
 from embbench.workload.zipf import fit_exponent
 
-_OPTIMIZERS = {"EXACT_SGD": "sgd", "EXACT_ROWWISE_ADAGRAD": "rowwise-adagrad", "ADAM": "adam"}
+_OPTIMIZERS = {
+    "EXACT_SGD": "sgd",
+    "EXACT_ROWWISE_ADAGRAD": "rowwise-adagrad",
+    "EXACT_ADAGRAD": "adagrad",
+    "ADAM": "adam",
+}
 _OUTPUT_DTYPES = {0: "fp32", 1: "fp16", 5: "bf16"}  # SparseType.as_int()
 
 

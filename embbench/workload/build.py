@@ -136,6 +136,8 @@ def _check_together(workload: Workload) -> None:
     check_cells(workload.features, workload.ranks)
     if workload.pooling == "none" and workload.weighted:
         raise UserError("--weighted weighs the rows of a sum, and --pooling none has no sum")
+    if workload.weight_gradients and not workload.weighted:
+        raise UserError("--weight-gradients needs --weighted, whose weights it differentiates")
     if workload.pooling == "none" and len(set(workload.dim)) > 1:
         raise UserError(
             f"--pooling none needs one --dim for all tables, not {_typed(workload.dim)}"

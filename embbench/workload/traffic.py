@@ -34,12 +34,13 @@ def row_bytes(workload: Workload, dim: int) -> int:
 
 def state_bytes(workload: Workload, dim: int) -> int:
     """Optimizer state for one row."""
-    return {"sgd": 0, "rowwise-adagrad": 4, "adam": 2 * 4 * dim}[workload.optimizer]
+    floats = {"sgd": 0, "rowwise-adagrad": 1, "adagrad": dim, "adam": 2 * dim}
+    return 4 * floats[workload.optimizer]
 
 
 def forward_traffic(workload: Workload, counts: Counts) -> Traffic:
     inputs = _input_bytes(workload, counts)
-    read = _dot(counts.lookups, [row_bytes(workload, dim) for dim in workload.feature_dims])
+    read = _looked_up_row_bytes(workload, counts)
     unique = _unique_row_bytes(workload, counts)
     output = _output_bytes(workload, counts.lookups if workload.pooling == "none" else counts.bags)
     return Traffic(
@@ -56,22 +57,29 @@ def forward_traffic(workload: Workload, counts: Counts) -> Traffic:
 
 
 def backward_traffic(workload: Workload, counts: Counts) -> Traffic:
-    """A gradient row is read for each lookup; each distinct row and its state is stepped once."""
+    """A gradient row is read for each lookup; each distinct row and its state is stepped once.
+
+    A per-sample weight's gradient takes its lookup's row, and is as large as the weight.
+    """
     inputs = _input_bytes(workload, counts)
+    looked_up = 0
+    if workload.weight_gradients:
+        looked_up = _looked_up_row_bytes(workload, counts)
+        inputs["per_sample_weights"] *= 2
     unique = _unique_row_bytes(workload, counts)
     state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
     update = sum(inputs.values()) + 2 * unique + state
     gradients = _output_bytes(workload, counts.lookups)
     distinct_gradients = counts.lookups if workload.pooling == "none" else counts.filled_bags
     return Traffic(
-        weights=unique,
+        weights=unique + looked_up,
         unique_weights=unique,
         **inputs,
         output=0,
         gradients=gradients,
         weights_written=unique,
         optimizer_state=state,
-        total=update + gradients,
+        total=update + gradients + looked_up,
         unique_total=update + _output_bytes(workload, distinct_gradients),
     )
 
@@ -87,6 +95,10 @@ def _input_bytes(workload: Workload, counts: Counts) -> dict[str, int]:
 
 def _sample_weight_bytes(workload: Workload) -> int:
     return 4 if workload.weighted else 0
+
+
+def _looked_up_row_bytes(workload: Workload, counts: Counts) -> int:
+    return _dot(counts.lookups, [row_bytes(workload, dim) for dim in workload.feature_dims])
 
 
 def _unique_row_bytes(workload: Workload, counts: Counts) -> int:

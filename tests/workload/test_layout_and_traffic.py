@@ -8,7 +8,7 @@ from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from embbench.workload.reuse import count_unique
 from embbench.workload.summary import Traffic
-from embbench.workload.traffic import Counts, count_traffic
+from embbench.workload.traffic import Counts, backward_traffic
 from tests.support.helpers import tiny
 
 
@@ -52,7 +52,7 @@ def test_bytes_come_from_each_features_own_sizes():
 
 def test_backward_counts_gradients_unique_rows_and_state():
     workload = tiny(batch_sizes=[1, 3], dim=[4, 8], weights_dtype="fp16", weighted=True)
-    found = count_traffic(workload, Counts([1, 3], [1, 3], [2, 15], [2, 10]), "backward")
+    found = backward_traffic(workload, Counts([1, 3], [1, 3], [2, 15], [2, 10]))
     assert found == Traffic(176, 176, 136, 40, 68, 0, 512, 176, 96, total=1204, unique_total=804)
 
 
@@ -86,3 +86,16 @@ def test_padding_adds_offsets_and_output_but_no_lookups():
     ]
     assert found == [(672, 64, 224), (672, 72, 256), (672, 64, 672)]
     assert padded.traffic["backward"].unique_total - vbe.traffic["backward"].unique_total == 72 - 64
+
+
+def test_weight_gradients_and_adagrad_state_are_counted():
+    workload = tiny(
+        batch_sizes=[1, 3],
+        dim=[4, 8],
+        weights_dtype="fp16",
+        weighted=True,
+        weight_gradients=True,
+        optimizer="adagrad",
+    )
+    found = backward_traffic(workload, Counts([1, 3], [1, 3], [2, 15], [2, 10]))
+    assert found == Traffic(432, 176, 136, 40, 136, 0, 512, 176, 704, total=2136, unique_total=1480)

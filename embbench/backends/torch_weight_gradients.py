@@ -1,0 +1,26 @@
+"""The gradient of the per-sample weights, in plain PyTorch."""
+
+import torch
+
+# Rows are gathered in pieces, which stay in a CPU's cache and are few launches on a GPU.
+CPU_PIECE_ELEMENTS = 2**17
+GPU_PIECE_ELEMENTS = 2**24
+
+
+def weight_gradients(
+    table: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor, per_bag: torch.Tensor
+) -> torch.Tensor:
+    """For each lookup, the dot product of its row and its bag's float32 gradient.
+
+    embedding_bag's own backward would round both the gradient and the result to a 16-bit table's
+    type.
+    """
+    bags = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+    found = torch.empty(len(rows), device=table.device)
+    elements = CPU_PIECE_ELEMENTS if table.is_cpu else GPU_PIECE_ELEMENTS
+    step = max(1, elements // table.shape[1])
+    for start in range(0, len(rows), step):
+        piece = slice(start, start + step)
+        products = per_bag.index_select(0, bags[piece]).mul_(table.index_select(0, rows[piece]))
+        torch.sum(products, dim=1, out=found[piece])
+    return found

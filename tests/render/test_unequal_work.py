@@ -1,0 +1,49 @@
+import pytest
+
+from embbench.analysis.unequal_work import unequal_work
+from embbench.render.blocks import Text
+from embbench.render.report_view import kernel_line, report_view
+from tests.support.reports import case, report
+
+UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
+
+
+@pytest.mark.parametrize(
+    ("backends", "fields", "switches", "device", "phase", "words"),
+    [
+        ("fbgemm torch", {}, {}, "cuda:0", "step", ["bounds", "sums to fp16", "stochastic"]),
+        ("fbgemm torch", {}, {}, "cuda:0", "backward", ["stochastic"]),
+        ("fbgemm torch", {}, {}, "cpu", "backward", []),
+        ("fbgemm torch", {"stochastic_rounding": False}, {}, "cuda:0", "backward", []),
+        ("fbgemm torch", {}, UNCHECKED, "cuda:0", "forward", ["sums"]),
+        ("fbgemm torch", {"weights_dtype": "fp32"}, {}, "cuda:0", "step", ["bounds"]),
+        ("triton torch", {"output_dtype": "fp16"}, {}, "cuda:0", "step", []),
+        ("triton torch", {"pooling": "none"}, {}, "cuda:0", "step", []),
+        ("fbgemm fbgemm-nbit", {}, {}, "cpu", "forward", []),
+        ("fbgemm fbgemm-nbit", {}, UNCHECKED, "cpu", "forward", ["fbgemm-nbit checks"]),
+        ("torch torch", {}, {}, "cpu", "step", []),
+    ],
+)
+def test_only_the_differences_that_apply(backends, fields, switches, device, phase, words):
+    spec = {"weights_dtype": "fp16", "output_dtype": "fp32", "pooling": "sum"} | fields
+    found = unequal_work(backends.split(), spec, switches, device, phase)
+    assert len(found) == len(words)
+    assert all(word in clause for word, clause in zip(words, found, strict=True))
+
+
+def notes(*cases, **environment):
+    blocks = report_view(report(*cases, **environment))
+    return sum(isinstance(block, Text) and "unequal work" in block.text for block in blocks)
+
+
+def test_one_note_and_only_where_two_times_are_compared():
+    both = [
+        case([10], name, phase) for name in ("fbgemm", "torch") for phase in ("forward", "step")
+    ]
+    assert notes(*both) == 1
+    assert notes(*both, switches=UNCHECKED) == 0
+    assert notes(case([10], "fbgemm"), case([], "torch", status="unsupported", reason="no")) == 0
+
+
+def test_the_title_shows_weight_gradients():
+    assert kernel_line({"weighted": True, "weight_gradients": True}) == "weighted, weight gradients"
