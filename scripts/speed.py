@@ -2,13 +2,14 @@
 
     .venv/bin/python scripts/speed.py [SECTION...]
 
-Takes about five minutes. Run nothing else meanwhile. Rivals take turns, and each figure is a
+Takes about five minutes. Run nothing else meanwhile. Programs take turns, and each figure is a
 median.
 """
 
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -45,16 +46,17 @@ FIELDS = {
     "zipf": ZIPF,
 }
 WORK = build(parse_fields(FIELDS))
+FIRST_RELEASE = "67fa51b"
 CPU = torch.device("cpu")
 EMBBENCH = [sys.executable, "-m", "embbench"]
 
 
-def in_turns(repeats: int, *rivals: Callable[[], object]) -> list[float]:
-    seconds: list[list[float]] = [[] for _ in rivals]
+def in_turns(repeats: int, *calls: Callable[[], object]) -> list[float]:
+    seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(repeats):
-        for times, rival in zip(seconds, rivals, strict=True):
+        for times, call in zip(seconds, calls, strict=True):
             start = time.perf_counter()
-            rival()
+            call()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in seconds]
 
@@ -85,6 +87,19 @@ def turnaround(folder: Path) -> None:
     )
     print(f"turnaround: embbench {mine:.1f} s, FBGEMM {theirs:.1f} s, ratio {mine / theirs:.2f}")
     print(f"--help: {in_turns(11, partial(execute, *EMBBENCH, '--help'))[0]:.2f} s")
+
+
+def big_run(folder: Path) -> None:
+    """Ten million lookups a batch, beside the first release, which checks far less."""
+    root = Path(__file__).parents[1]
+    execute("git", "-C", root, "archive", FIRST_RELEASE, "-o", folder / "old.tar")
+    shutil.unpack_archive(folder / "old.tar", folder / "old")
+    shape = flags({"features": 1, "batch_size": 100_000, "bag_size": 100, "dim": 8})
+    phases = ["--phase=forward", "--phase=backward"]
+    command = [*EMBBENCH, "run", *shape, *phases, "--backend=torch", "-o", str(folder / "r.json")]
+    run_in = partial(subprocess.run, command, check=True, capture_output=True)
+    new, old = in_turns(1, partial(run_in, cwd=root), partial(run_in, cwd=folder / "old"))
+    print(f"big run: {new:.1f} s, {FIRST_RELEASE} {old:.1f} s, ratio {new / old:.2f}")
 
 
 def zipf(_: Path) -> None:
@@ -250,15 +265,18 @@ def timed_with_peak(*arguments: object) -> str:
 
 
 SECTIONS = {
-    one.__name__: one for one in (turnaround, zipf, torch_forward, timer, capture, memory, scaling)
+    one.__name__: one
+    for one in (turnaround, big_run, zipf, torch_forward, timer, capture, memory, scaling)
 }
 
 
 def main(names: list[str]) -> None:
     for name in names or SECTIONS:
-        # Turnaround starts both programs as a user would. The rest stand in for workers, with their
+        # These two start both programs as a user would. The rest stand in for workers, with their
         # allocator.
-        environment = os.environ if name == "turnaround" else worker_environment(threads=1)
+        environment = (
+            os.environ if name in ("turnaround", "big_run") else worker_environment(threads=1)
+        )
         subprocess.run([sys.executable, __file__, "--section", name], env=environment, check=True)
 
 

@@ -20,6 +20,7 @@ from embbench.analysis.summary import (
     process_medians,
     without_copies,
 )
+from embbench.analysis.unequal_work import unequal_work_among
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.errors import UserError
 from embbench.report.records import Case, Report
@@ -111,6 +112,9 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     complete = all(report.complete for side in (base, head) for report in side.reports)
     warnings = [warning for side in (base, head) for warning in _warnings(side, set(ids.values()))]
     warnings += method_warnings([*base.reports, *head.reports])
+    both = [*base.reports[0].cases, *head.reports[0].cases]
+    if by_backend and (unequal := unequal_work_among(both, head.reports[0])):
+        warnings.append(f"The sides do unequal work: {'; '.join(unequal)}.")
     return Comparison(base.label, head.label, is_paired, cases, found, warnings, complete)
 
 

@@ -1,7 +1,11 @@
 """Where backends that ran one workload still did different work."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from embbench.report.records import Case, Report
+from embbench.workload.summary import Traffic
 
 _NO_BOUNDS_CHECK = "3"  # FBGEMM's BoundsCheckMode.NONE
 
@@ -11,16 +15,16 @@ def unequal_work(
     spec: Mapping[str, Any],
     switches: Mapping[str, str],
     device: str,
-    phase: str,
+    traffic: Traffic | None,
 ) -> list[str]:
-    """A clause for each known difference that lies inside this phase's time."""
+    """A clause for each known difference that lies inside the time of a call with this traffic."""
     names = set(backends)
-    if len(names) < 2:
+    if len(names) < 2 or traffic is None:
         return []
     found = []
-    if phase != "backward":
+    if traffic.output:
         found += _bounds_check(names, switches) + _narrow_sums(names, spec)
-    if phase != "forward":
+    if traffic.weights_written:
         found += _stochastic_rounding(names, spec, device)
     return found
 
@@ -49,3 +53,17 @@ def _stochastic_rounding(names: set[str], spec: Mapping[str, Any], device: str) 
     if "fbgemm" in names and is_asked_for and device != "cpu":
         return ["fbgemm rounds updated rows stochastically"]
     return []
+
+
+def unequal_work_among(cases: Iterable[Case], report: Report) -> list[str]:
+    """For timed cases of the report's workloads, set against each other phase by phase."""
+    compared: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for case in cases:
+        if case.is_timed and case.workload in report.workloads:
+            compared[case.workload, case.phase].append(case)
+    switches, device = report.environment.switches, report.environment.device
+    found = []
+    for (workload, _), group in compared.items():
+        backends, spec = [case.backend for case in group], report.workloads[workload].spec
+        found += unequal_work(backends, spec, switches, device, group[0].bytes)
+    return list(dict.fromkeys(found))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from embbench.analysis.unequal_work import unequal_work
+from embbench.analysis.unequal_work import unequal_work_among
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.dist_view import dist_view
 from embbench.render.explain_view import explanation_view
@@ -33,7 +33,7 @@ def report_view(report: Report) -> list[Block]:
         if not is_padded_twin:
             blocks += params_overview(name, workload.params)
         blocks.append(results_table(f"Results for {name}: {kernel_line(workload.spec)}", cases))
-        blocks += _unequal_work_note(cases, workload.spec, report.environment)
+        blocks += _unequal_work_note(cases, report)
     for name, cases in sweeps_of(report).items():
         blocks += sweep_tables(report, name, cases)
     return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
@@ -99,21 +99,8 @@ def results_table(title: str, cases: list[Case]) -> Table:
     return Table(title, columns, rows)
 
 
-def _unequal_work_note(
-    cases: list[Case], spec: dict[str, Any], environment: Environment
-) -> list[Text]:
-    timed: dict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        if case.median_us is not None and not case.simulated:
-            timed[case.phase].append(case.backend)
-    differences = dict.fromkeys(
-        difference
-        for phase, backends in timed.items()
-        for difference in unequal_work(
-            backends, spec, environment.switches, environment.device, phase
-        )
-    )
-    if not differences:
+def _unequal_work_note(cases: list[Case], report: Report) -> list[Text]:
+    if not (differences := unequal_work_among(cases, report)):
         return []
     return [Text(f'"vs best" compares unequal work: {"; ".join(differences)}.', "faint")]
 

@@ -42,10 +42,12 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
         "--dim=8,4,16",
         "--backend=fbgemm",
         "--backend=faulty:WrongOnRankOne",
+        "--backend=wrong_kernels:CachesByAddress",
         processes=2,
     )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
+    assert "work reused" in result.cases["wrong_kernels:CachesByAddress/forward"]["reason"]
     for case in (result.cases[f"fbgemm/{phase}"] for phase in ("forward", "backward", "step")):
         assert [len(process) for process in case["ranks"]] == [2, 2]
         assert case["median_us"] >= min(

@@ -26,7 +26,7 @@ UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
 )
 def test_only_the_differences_that_apply(backends, fields, switches, device, phase, words):
     spec = {"weights_dtype": "fp16", "output_dtype": "fp32", "pooling": "sum"} | fields
-    found = unequal_work(backends.split(), spec, switches, device, phase)
+    found = unequal_work(backends.split(), spec, switches, device, case([1], phase=phase).bytes)
     assert len(found) == len(words)
     assert all(word in clause for word, clause in zip(words, found, strict=True))
 

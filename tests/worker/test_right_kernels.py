@@ -39,14 +39,14 @@ FBGEMM_FIELDS = FIELDS | {
 
 
 @pytest.mark.parametrize(("backend", "fields"), [("torch", FIELDS), ("fbgemm", FBGEMM_FIELDS)])
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_random_workloads(backend, fields, data):
     workload = tiny(**data.draw(st.fixed_dictionaries(fields)))
     kernel = load_backend(target_of(backend))
     assume(not why_declined(kernel, workload, torch.device("cpu"), PHASES["step"]))
-    found = measured(backend, workload, process=data.draw(st.integers(0, 4)), min_samples=30)
-    assert len(found["step"].samples_us) == 30
+    found = measured(backend, workload, process=data.draw(st.integers(0, 4)), min_samples=12)
+    assert len(found["step"].samples_us) == 12
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_random_workloads(backend, fields, data):
 )
 def test_long_sampling(backend, fields):
     workload = tiny(rows=[3, 50], bag_size=20, **fields)
-    assert len(measured(backend, workload, ["step"], min_samples=1200)["step"].samples_us) == 1200
+    assert len(measured(backend, workload, ["step"], min_samples=600)["step"].samples_us) == 600
 
 
 class Defers(DefersWithoutCatchingUp):

@@ -40,6 +40,7 @@ WRONG_TRAINING = [
     ("SkipsUpdate", {}, "table 0"),
     ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
     ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
+    ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "gradient of weight"),
     ("CachesItsSort", {}, "row|bag"),
     ("CachesItsGradient", {}, "row|bag"),
     *[("ForgetsState", fields, "row|bag") for fields in OPTIMIZERS[1:]],

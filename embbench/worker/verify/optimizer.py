@@ -37,7 +37,8 @@ class RowModel:
         size = direction.abs()
         from_gradient = self._noise / divisor * (2 if self._optimizer == "sgd" else 2 + size)
         from_state = size * self._state_error()
-        rounding = (self.weights.abs() + self.tolerance + 1) * self._rounding
+        # A kernel may round the step too, before it takes it from the row.
+        rounding = (self.weights.abs() + size + self.tolerance + 1) * self._rounding
         error = rounding + LEARNING_RATE * (from_gradient + from_state)
         self.tolerance = self.tolerance + error * gradients.touched
 
