@@ -16,6 +16,7 @@ from embbench.worker.verify.verifier import Verifier
 
 _PROFILED_S = 0.06
 _MOST_PROFILED_CALLS = 21
+_SLOW_ITERATION_S = 0.1  # a time this long is steady, so one process tells of an unseen batch
 
 
 class Bench:
@@ -33,6 +34,7 @@ class Bench:
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
+        self._process = process
         self._lead = self._phases[0]  # the phases of a group make the same passes
         self._label = f"embbench {self._job.case_id('+'.join(phases))}"
         if not self._is_exchange_checked:  # first, while the tables are as they began
@@ -78,7 +80,8 @@ class Bench:
 
     def sample_unseen(self) -> None:
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
-        self._sampler.take_unseen(self._time_unseen)
+        if self._process == 0 or self._sampler.iteration_s < _SLOW_ITERATION_S:
+            self._sampler.take_unseen(self._time_unseen)
 
     def finish(self) -> Measurements:
         """No time leaves the worker before the timed calls, and the kernel as it is now, pass."""

@@ -31,7 +31,7 @@ class Sampler:
         self._now = now
         self._iterations: list[dict[str, Sample]] = []
         self._unseen: list[dict[str, Sample]] = []
-        self.is_quick = False
+        self.iteration_s = 0.0  # known after the warm-up
         self._probes: dict[str, list[float]] = defaultdict(list)
 
     def run(self, seconds: float, min_samples: int = 1, warmup_calls: int = 1) -> None:
@@ -51,9 +51,12 @@ class Sampler:
         while calls < max(1, min_calls) or self._now() - start < seconds:
             self._time_batch(calls % self._batches)
             calls += 1
-        iteration_s = (self._now() - start) / calls
-        self.is_quick = iteration_s < _QUICK_ITERATION_S
-        return iteration_s
+        self.iteration_s = (self._now() - start) / calls
+        return self.iteration_s
+
+    @property
+    def is_quick(self) -> bool:
+        return self.iteration_s < _QUICK_ITERATION_S
 
     def take(self, count: int) -> None:
         """Sample i is always of batch i modulo their number, so two processes' can be paired."""

@@ -38,7 +38,7 @@ class TrainingChecks(PhaseChecks):
         super().__init__(kernel, process)
         self._pattern = Pattern.drawn(kernel.workload, kernel.device, seed=rank)
         self._patterns = {1: self._pattern, -1: self._pattern.times(-1)}
-        self._sign = 1
+        self._signs = dict.fromkeys(self._batches, 1)
         elements = _SHADOW_ELEMENTS if process else 4 * _SHADOW_ELEMENTS
         self._shadow = Shadow(kernel, self._batches, elements, seed=process)
         self._timed_steps: list[_TimedStep] = []
@@ -105,15 +105,14 @@ class TrainingChecks(PhaseChecks):
     @contextmanager
     def timed(self, number: int) -> Iterator[Lookup]:
         inputs = self._batches[number]
-        if inputs is self._first:  # stepping there and back keeps the rows finite
-            self._sign = -self._sign
-        gradient = Step(inputs, self._patterns[self._sign]).gradient()
+        sign = self._signs[number] = -self._signs[number]  # there and back keeps the rows finite
+        gradient = Step(inputs, self._patterns[sign]).gradient()
         lookup = Lookup(self._kernel.backend, inputs.batch, gradient)
         del gradient  # a rank replaces it by what arrives
         yield lookup
         spot = self._shadow.spots.get(number)
         kept = spot.keep(lookup.output) if spot else None
-        self._timed_steps.append(_TimedStep(number, self._sign, kept))
+        self._timed_steps.append(_TimedStep(number, sign, kept))
         if len(self._timed_steps) == _STEPS_BETWEEN_READS:
             self._catch_up()
 
