@@ -117,7 +117,8 @@ class TorchBag(Backend):
             [feature for group in self._groups.values() for feature in group.features]
         )
         self._unit = math.gcd(*self._groups)  # outputs are reordered in runs of this many elements
-        self._in_order = workload.ranks == 1 and bool((np.diff(self._order) > 0).all())
+        is_ascending = bool((np.diff(self._order) > 0).all())
+        self._in_order = workload.features == 1 or (workload.ranks == 1 and is_ascending)
         self._optimizers: list[SparseOptimizer] = []
         self._output_dtype = TORCH_DTYPES[workload.output_dtype]
 
@@ -130,6 +131,7 @@ class TorchBag(Backend):
             self._pool(group, part)
             for group, part in zip(self._groups.values(), lookups, strict=True)
         ]
+        del lookups  # here and below, so that the next copy can take the memory
         if self.workload.layout == "padded":
             return self._side_by_side(pooled, int(matrix[0, 0])).to(self._output_dtype)
         grouped = (
@@ -137,6 +139,7 @@ class TorchBag(Backend):
             if len(pooled) == 1
             else torch.cat([part.view(-1) for part in pooled])
         )
+        del pooled
         return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
 
     def _split(self, batch: Batch) -> tuple[Ints, list[_Lookups]]:
@@ -196,6 +199,7 @@ class TorchBag(Backend):
         ):
             rows, per_row = self._row_gradients(part, per_bag.view(-1, dim))
             optimizer.step(rows, per_row)
+            del rows, per_row  # before the next group's are made
 
     def _differentiate_weights(
         self, batch: Batch, lookups: list[_Lookups], gradients: Sequence[torch.Tensor]

@@ -110,7 +110,8 @@ def assemble(
     workload: Workload, batch: int, matrix: Ints, features: Iterable[FeatureInput]
 ) -> HostBatch:
     features = list(features)
-    offsets = starts_of(np.concatenate([feature.lengths for feature in features]))
+    offsets = np.concatenate([[0], *(feature.lengths for feature in features)], dtype=np.int64)
+    np.cumsum(offsets, out=offsets)
     indices = np.empty(offsets[-1], dtype=np.int64)
     filled = 0
     for feature in features:
@@ -126,9 +127,11 @@ def assemble(
 
 
 def draw_weights(workload: Workload, batch: int, count: int) -> NDArray[np.float32]:
-    return (0.5 + uniform(stream(workload.seed, Purpose.SAMPLE_WEIGHTS, batch), count)).astype(
-        np.float32
-    )
+    bits = stream(workload.seed, Purpose.SAMPLE_WEIGHTS, batch)
+    weights = np.empty(count, dtype=np.float32)
+    for start in range(0, count, CHUNK):
+        weights[start : start + CHUNK] = 0.5 + uniform(bits, min(CHUNK, count - start))
+    return weights
 
 
 def draw_batches(workload: Workload) -> list[HostBatch]:
