@@ -11,7 +11,7 @@ from embbench.launch import fork_server, torchrun
 from embbench.launch.client import Client
 from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
-from embbench.runner.memory import check_fits, check_params_fit
+from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.options import MeasureOptions
 from embbench.runner.planning import Request, Schedule, announce, make_schedule
 from embbench.runner.progress import Progress
@@ -22,7 +22,6 @@ from embbench.runner.saving import Outcome, claimed, collect, report_path
 from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_one
 from embbench.sources.plans import plan_sharding
 from embbench.worker.messages import Service
-from embbench.worker.phases import trains
 from embbench.workload.sharding import features_by_owner, part_of
 from embbench.workload.summary import Sharding
 
@@ -166,7 +165,8 @@ def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJo
     features_here = [feature for features in ranks_here for feature in features]
     if features_here and not is_on_gpu:
         with blaming("with the other ranks on its machine"):
-            check_fits(part_of(workload, features_here).workload, trains=trains(request.phases))
+            uses = uses_of(workload, request.phases, schedule.surveys)
+            check_fits(part_of(workload, features_here).workload, uses)
     return schedule
 
 

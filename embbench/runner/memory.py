@@ -1,65 +1,70 @@
 """Refuses a workload that cannot fit, before anything is allocated."""
 
+from collections.abc import Mapping, Sequence
+
 from embbench.errors import UserError
 from embbench.system import host
 from embbench.units import size
-from embbench.workload.footprint import footprint
+from embbench.worker.messages import BackendSurvey
+from embbench.worker.phases import trains
+from embbench.workload.footprint import (
+    Need,
+    Use,
+    cpu_need,
+    drawing_need,
+    footprint,
+    gpu_need,
+    host_need,
+)
 from embbench.workload.spec import Workload
 
 
+def uses_of(
+    workload: Workload, phases: Sequence[str], surveys: Mapping[str, BackendSurvey]
+) -> list[Use]:
+    """A case that its backend declines takes no memory."""
+    uses = []
+    for backend, survey in surveys.items():
+        accepted = [phase for phase in phases if not survey.declined.get((workload.name, phase))]
+        if accepted:
+            uses.append(Use(backend, trains(accepted)))
+    return uses
+
+
 def check_fits(
-    workload: Workload, *, trains: bool, gpu_free_bytes: int | None = None, copies: int = 1
+    workload: Workload, uses: Sequence[Use], *, gpu_free_bytes: int | None = None, copies: int = 1
 ) -> None:
-    need = footprint(workload)
-    tables = copies * (need.table_bytes + need.state_bytes * trains)
-    batches = copies * (need.batch_bytes + need.output_bytes)
-    if gpu_free_bytes is None:
-        _check(workload, tables, batches, host.available_memory(), "memory")
-    else:
-        share_on_gpu = {"device": 1, "uvm": 0, "uvm-cached": workload.cache_ratio}[
-            workload.placement
-        ]
-        # FBGEMM's cache keeps a map of all rows and two words for each slot, and builds that map on
-        # the host.
-        mapped_rows = copies * sum(workload.rows) * (workload.placement == "uvm-cached")
-        _check(
-            workload,
-            round(tables * share_on_gpu + mapped_rows * (4 + 16 * share_on_gpu)),
-            batches,
-            gpu_free_bytes,
-            "GPU memory",
-        )
-        _check(
-            workload,
-            tables * (workload.placement != "device") + 16 * mapped_rows,
-            copies * need.batch_bytes,
-            host.available_memory(),
-            "host memory",
-        )
+    """Backends run one after another, each in `copies` workers at once."""
+    kind, need_on_host = "memory", cpu_need
+    if gpu_free_bytes is not None:
+        on_gpu = [gpu_need(workload, use).times(copies) for use in uses]
+        _check(workload, on_gpu, gpu_free_bytes, "GPU memory")
+        kind, need_on_host = "host memory", host_need
+    on_host = [need_on_host(workload, use).times(copies) for use in uses]
+    _check(workload, [*on_host, drawing_need(workload)], host.available_memory(), kind)
 
 
 def check_params_fit(workload: Workload) -> None:
-    _check(
-        workload, 0, footprint(workload).largest_feature_bytes, host.available_memory(), "memory"
-    )
+    need = Need(0, footprint(workload).largest_feature_bytes)
+    _check(workload, [need], host.available_memory(), "memory")
 
 
-def _check(
-    workload: Workload, table_bytes: int, batch_bytes: int, available: int, kind: str
-) -> None:
-    if table_bytes + batch_bytes <= available:
+def _check(workload: Workload, needs: Sequence[Need], available: int, kind: str) -> None:
+    most = max(needs, key=lambda need: need.total_bytes, default=Need())
+    if most.total_bytes <= available:
         return
-    cap = _row_cap(workload, table_bytes, available * 0.8 - batch_bytes)
-    advice = (
-        f"Try --max-rows {cap}"
-        if cap
-        else "--max-rows cannot mend this: use smaller batch or bag sizes"
-    )
+    caps = [
+        _row_cap(workload, need.table_bytes, available * 0.8 - need.batch_bytes)
+        for need in needs
+        if need.total_bytes > available
+    ]
+    advice = "--max-rows cannot mend this: use smaller batch or bag sizes"
+    if all(caps):
+        advice = f"Try --max-rows {min(filter(None, caps))}"
     raise UserError(
-        f"workload {workload.name} needs {size(table_bytes + batch_bytes)} of {kind} "
-        f"({size(table_bytes)} for tables "
-        f"and optimizer state, {size(batch_bytes)} for batches), but {size(available)} is "
-        f"free. {advice}"
+        f"workload {workload.name} needs {size(most.total_bytes)} of {kind} "
+        f"({size(most.table_bytes)} for tables and optimizer state, {size(most.batch_bytes)} for "
+        f"batches, outputs and scratch), but {size(available)} is free. {advice}"
     )
 
 

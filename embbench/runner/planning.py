@@ -10,7 +10,7 @@ from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
 from embbench.report.records import Environment, Report, Settings
-from embbench.runner.memory import check_fits
+from embbench.runner.memory import check_fits, uses_of
 from embbench.runner.options import MeasureOptions
 from embbench.runner.progress import Progress
 from embbench.system import host, privacy
@@ -18,7 +18,6 @@ from embbench.system.git import checked_out
 from embbench.system.installation import Installation, diagnose, installed_wheels
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Job, Service
-from embbench.worker.phases import trains
 from embbench.workload.spec import Workload
 
 SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
@@ -62,15 +61,11 @@ def make_schedule(client: Client, request: Request) -> Schedule:
     device = find_device(client, request.settings.device)
     settings = _decided(request.settings, device)
     held = request if request.allocated is None else replace(request, workloads=request.allocated)
-    for workload in held.workloads:
-        check_fits(
-            workload,
-            trains=trains(request.phases),
-            gpu_free_bytes=device.free_bytes,
-            copies=request.copies,
-        )
     preload(client, request, device)
     surveys, warnings = _survey_backends(client, held, device)
+    for workload in held.workloads:
+        uses = uses_of(workload, request.phases, surveys)
+        check_fits(workload, uses, gpu_free_bytes=device.free_bytes, copies=request.copies)
     jobs = [
         Job(workload, backend, request.backends[backend], request.phases, settings)
         for workload in request.workloads

@@ -10,6 +10,7 @@ from embbench.errors import UserError
 from embbench.runner.memory import check_fits
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.sampling import Sampler
+from embbench.workload.footprint import Use
 from tests.support.helpers import tiny
 
 CARD = SimpleNamespace(
@@ -119,11 +120,12 @@ def test_device_facts_and_the_free_memory_check(log):
         "580.1",
         700,
     )
-    check_fits(tiny(rows=10**6), trains=True, gpu_free_bytes=facts.free_bytes)
+    uses = [Use("torch", trains=True)]
+    check_fits(tiny(rows=10**6), uses, gpu_free_bytes=facts.free_bytes)
     with pytest.raises(
-        UserError, match=r"720 MB of GPU memory.*656 MB is free.*--max-rows 5000000"
+        UserError, match=r"790 MB of GPU memory.*656 MB is free.*--max-rows 5000000"
     ):
-        check_fits(tiny(rows=10**7), trains=True, gpu_free_bytes=facts.free_bytes)
+        check_fits(tiny(rows=10**7), uses, gpu_free_bytes=facts.free_bytes)
     with pytest.raises(UserError, match="sees 2 GPUs"):
         devices.find_device("cuda:2")
 

@@ -1,0 +1,91 @@
+import re
+
+import pytest
+
+from embbench.errors import UserError
+from embbench.runner.memory import check_fits, uses_of
+from embbench.system import host
+from embbench.worker.messages import BackendSurvey
+from embbench.workload.footprint import Use, cpu_need, gpu_need, host_need
+from tests.support.helpers import tiny
+
+TORCH_FORWARD, TORCH_TRAINING = Use("torch", trains=False), Use("torch", trains=True)
+FBGEMM_FORWARD, FBGEMM_TRAINING = Use("fbgemm", trains=False), Use("fbgemm", trains=True)
+
+
+@pytest.fixture
+def a_gigabyte_free(monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 10**9)
+
+
+def test_only_fbgemm_holds_optimizer_state_without_training():
+    work = tiny(features=1, rows=1000, dim=8, optimizer="adam")
+    assert cpu_need(work, TORCH_FORWARD).table_bytes == 32_000
+    assert cpu_need(work, FBGEMM_FORWARD).table_bytes == 96_000
+
+
+def test_the_uvm_cache_is_as_wide_as_the_widest_table():
+    work = tiny(rows=[10**6, 10], dim=[4, 256], placement="uvm-cached", cache_ratio=0.5)
+    assert gpu_need(work, FBGEMM_FORWARD).table_bytes > 500_000 * 256 * 4
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "on_gpu", "on_host"), [("rowwise-adagrad", 4_000, 32_000), ("adam", 0, 96_000)]
+)
+def test_under_uvm_only_rowwise_state_stays_on_the_gpu(optimizer, on_gpu, on_host):
+    work = tiny(features=1, rows=1000, placement="uvm", optimizer=optimizer)
+    assert gpu_need(work, FBGEMM_FORWARD).table_bytes == on_gpu
+    assert host_need(work, FBGEMM_FORWARD).table_bytes == on_host
+
+
+def test_fbgemm_pads_uneven_features_only_on_a_cpu(a_gigabyte_free):
+    work = tiny(batch_sizes=[[100_000]] + [[1]] * 99, dim=64)
+    check_fits(work, [TORCH_FORWARD])
+    check_fits(work, [FBGEMM_FORWARD], gpu_free_bytes=10**9)
+    with pytest.raises(UserError, match=r"needs [\d.]+ GB of memory.*smaller batch"):
+        check_fits(work, [TORCH_FORWARD, FBGEMM_FORWARD])
+
+
+@pytest.mark.parametrize("backend", ["torch", "fbgemm", "triton", "mine:Kernel"])
+def test_backward_sorts_the_lookups(backend):
+    work = tiny(features=1, batch_size=10**5, bag_size=100)
+    with pytest.raises(UserError, match="GPU memory"):
+        check_fits(work, [Use(backend, trains=True)], gpu_free_bytes=7 * 10**8)
+    check_fits(work, [Use(backend, trains=False)], gpu_free_bytes=7 * 10**8)
+
+
+def test_hot_rows_need_less_of_the_optimizer_step():
+    shape = {"features": 1, "batch_size": 10**5, "rows": 10**6, "dim": 128}
+    uniform, skewed = (cpu_need(tiny(**shape, zipf=zipf), TORCH_TRAINING) for zipf in (0, 1.5))
+    assert uniform.batch_bytes - skewed.batch_bytes > 200_000 * 128 * 4
+
+
+def test_a_declined_case_takes_no_memory():
+    work = tiny()
+    surveys = {
+        "fbgemm": BackendSurvey({}, {(work.name, "forward"): "no", (work.name, "step"): "no"}),
+        "fbgemm-nbit": BackendSurvey({}, {(work.name, "step"): "no"}),
+        "torch": BackendSurvey({}, {(work.name, "step"): None}),
+    }
+    expected = [Use("fbgemm-nbit", trains=False), TORCH_TRAINING]
+    assert uses_of(work, ("forward", "step"), surveys) == expected
+
+
+def test_the_batches_must_fit_even_if_every_case_is_declined(a_gigabyte_free):
+    with pytest.raises(UserError, match="smaller batch"):
+        check_fits(tiny(features=1, batch_size=10**8), [])
+
+
+def test_both_sides_of_a_comparison_are_counted(a_gigabyte_free):
+    work = tiny(features=1, rows=2 * 10**7)
+    check_fits(work, [TORCH_FORWARD])
+    with pytest.raises(UserError, match="--max-rows 10000000"):
+        check_fits(work, [TORCH_FORWARD], copies=2)
+
+
+def test_the_advised_row_cap_fits_every_backend(a_gigabyte_free):
+    uses, fields = [TORCH_FORWARD, FBGEMM_TRAINING], {"rows": 10**9, "optimizer": "adam"}
+    with pytest.raises(UserError) as refusal:
+        check_fits(tiny(**fields), uses)
+    cap = int(re.search(r"Try --max-rows (\d+)", str(refusal.value))[1])
+    check_fits(tiny(**fields, max_rows=cap), uses)
