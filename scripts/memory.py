@@ -21,7 +21,7 @@ from embbench.workload.footprint import Use, cpu_need, drawing_need
 
 FORWARD, TRAINING = "forward", "backward"
 LONG_BAGS = "features=1 batch_size=100000 bag_size=100 dim=8"
-SHORT_BAGS = "features=1 batch_size=3000000 bag_size=1 dim=8"
+SHORT_BAGS = "features=1 batch_size=2000000 bag_size=1 dim=8"
 WIDE = "features=4 ranks=4 batch_size=4096 bag_size=2 dim=256 rows=50000"
 CRITEO = "criteo-kaggle max_rows=1000000"
 MLPERF = "mlperf-dlrm-v2 max_rows=50000 batch_size=1024 batch_std=256"
@@ -88,7 +88,7 @@ def peak_bytes(case: Case) -> int:
         while run.poll() is None:
             with suppress(psutil.Error, OSError):  # a process may end at any moment
                 peak = max([peak, *map(high_water_bytes, run.children(recursive=True))])
-            time.sleep(0.02)
+            time.sleep(0.05)
         if run.returncode:
             raise RuntimeError(f"{case.label} failed:\n{log.read_text()}")
     return peak

@@ -97,10 +97,18 @@ def cpu_need(workload: Workload, use: Use) -> Need:
     if workload.index_dtype != "int64":  # otherwise the kernel's tensors are the drawn arrays
         batches += workload.batches * _input_bytes(workload, sizes)
     calls = _call_bytes(workload, sizes, use, on_gpu=False)
-    return Need(tables, batches + round(calls * _HEAP_SLACK) + _PIECES_BYTES)
+    return Need(tables, batches + calls + _gap_bytes(workload, sizes, use) + _PIECES_BYTES)
 
 
-_HEAP_SLACK = 1.0
+def _gap_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
+    """A worker keeps what it frees, and glibc often cannot fit a tensor where its like has been.
+
+    The number of such gaps is fitted to scripts/memory.py.
+    """
+    output = sizes.output_elements * element_bytes(workload.output_dtype)
+    indices = sum(sizes.lookups) * element_bytes(workload.index_dtype)
+    gaps = 2 if use.backend in ("fbgemm", "fbgemm-nbit") else 3
+    return gaps * max(output, indices if use.trains else indices // 3)
 
 
 def gpu_need(workload: Workload, use: Use) -> Need:
