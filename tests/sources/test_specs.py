@@ -208,6 +208,7 @@ def test_fbgemms_vbe_flags(cli, tmp_path):
     assert [list(map(len, case["samples_us"])) for case in result.cases.values()] == [
         [6, 6],
         [6, 6],
+        [6, 6],
     ]
     for extra in ("--ssd", "--emb-location=managed", "--bench-export-trace", "--alpha-list=1,2,3"):
         assert cli(*VBE.split(), extra).is_refusal(extra.partition("=")[0])

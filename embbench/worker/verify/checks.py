@@ -13,7 +13,7 @@ from embbench.worker.verify.tolerance import WrongResultError
 # How many elements of looked-up rows a check reads, beyond which it takes a sample.
 _FIRST_PROCESS_ELEMENTS = 2**24
 SAMPLE_ELEMENTS = 2**17
-_ALL_BATCHES_LOOKUPS = 2**23
+MANY_LOOKUPS = 2**23  # beyond which a further call only for checking costs seconds
 
 
 def elements_to_check(process: int) -> int:
@@ -34,7 +34,7 @@ def numbers_to_check(lookups: dict[int, int], process: int) -> list[int]:
     numbers = list(lookups)
     if process:
         return [numbers[process % len(numbers)]]
-    fitting = np.cumsum(list(lookups.values())) <= _ALL_BATCHES_LOOKUPS
+    fitting = np.cumsum(list(lookups.values())) <= MANY_LOOKUPS
     return numbers[: max(1, int(fitting.sum()))]
 
 

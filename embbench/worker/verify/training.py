@@ -10,7 +10,13 @@ import torch
 
 from embbench.worker.kernel import Kernel, Lookup
 from embbench.worker.verify import crafted
-from embbench.worker.verify.checks import PhaseChecks, during, leaving_unchanged, share_of
+from embbench.worker.verify.checks import (
+    MANY_LOOKUPS,
+    PhaseChecks,
+    during,
+    leaving_unchanged,
+    share_of,
+)
 from embbench.worker.verify.gradients import Pattern, RowGradients, Step
 from embbench.worker.verify.outputs import RowSource, check_output
 from embbench.worker.verify.rows import check_first_steps, present_rows
@@ -49,9 +55,10 @@ class TrainingChecks(PhaseChecks):
         if self._shadow.steps:  # an earlier phase has trained the rows, and ended with a check
             return
         self._kernel.backend.start_training()
-        probe = self._check_gradient_scale()
         if self._process == 0:
-            self._check_all_rows(probe)
+            self._check_all_rows(self._check_gradient_scale())
+        elif len(self._first.batch.indices) <= MANY_LOOKUPS:
+            self._check_gradient_scale()
 
     def _check_gradient_scale(self) -> Step:
         """First, while the optimizer's state is zero. Returns the step, for later models."""
