@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from embbench.cli.main import invoke
 from tests.support.helpers import Outcome
+from tests.support.simulated_gpu import gpu  # noqa: F401  # a fixture
 
 settings.register_profile(
     "seeded",

@@ -8,11 +8,12 @@ from statistics import median
 
 import numpy as np
 
-from embbench.analysis.differences import machine, work
+from embbench.analysis.differences import machine, method_warnings, work
 from embbench.analysis.estimates import Estimate, Run, unpaired
+from embbench.analysis.metrics import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
-from embbench.analysis.verdicts import Tolerances, Verdict, judge
+from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.report.records import Case, Report
 
 _Found = tuple[Report, Case]
@@ -45,6 +46,7 @@ class Series:
     inputs: str
     points: list[Point]
     steps: list[Step]
+    metric: Metric = "call"
 
 
 @dataclass(frozen=True)
@@ -54,26 +56,39 @@ class History:
     warnings: list[str]
 
 
-def build_history(reports: Sequence[Report], tolerances: Tolerances) -> History:
-    """A series never mixes machines or inputs. Reports of one clean commit are pooled."""
-    found: dict[tuple[str, ...], list[_Found]] = defaultdict(list)
+@dataclass(frozen=True)
+class _SeriesKey:
+    """A series never mixes machines, inputs or kinds of time."""
+
+    id: str
+    machine: str
+    work: tuple[str, ...]  # the inputs' digest comes first
+    metric: Metric
+
+
+def build_history(reports: Sequence[Report], judging: JudgeOptions) -> History:
+    """Reports of one clean commit are pooled."""
+    check_available([case for report in reports for case in report.cases], judging.metric)
+    found: dict[_SeriesKey, list[_Found]] = defaultdict(list)
     for report in sorted(without_copies(reports), key=lambda report: report.created):
         where = _machine_label(report)
         for case in report.cases:
-            if case.status != "unsupported" and not case.simulated:
-                found[where, case.id, *work(report.workloads[case.workload]).values()].append(
-                    (report, case)
-                )
+            if case.status == "unsupported" or case.simulated:
+                continue
+            same_work = tuple(work(report.workloads[case.workload]).values())
+            for metric in metrics_to_judge([case], judging.metric):
+                key = _SeriesKey(case.id, where, same_work, metric)
+                found[key].append((report, by_metric(case, metric)))
     grouped = {key: _by_commit(cases) for key, cases in found.items()}
     if grouped:
-        tolerances.check_all_match(list(dict.fromkeys(key[1] for key in grouped)))
-    # Every boundary between two commits is a place where a step could be claimed, by either of two
-    # tests.
+        judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
+    # Either of two tests could claim a step at any boundary between two commits.
     error_rate = error_rate_of_each(sum(2 * (len(points) - 1) for points in grouped.values()))
     series = [
-        _series(key, points, tolerances.of(key[1]), error_rate) for key, points in grouped.items()
+        _series(key, points, judging.tolerances.of(key.id), error_rate)
+        for key, points in grouped.items()
     ]
-    warnings = []
+    warnings = method_warnings(reports)
     if incomplete := sum(not report.complete for report in reports):
         warnings.append(f"{incomplete:,} of the reports are incomplete.")
     return History(len(reports), series, warnings)
@@ -116,7 +131,7 @@ def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
 
 
 def _series(
-    key: tuple[str, ...], found: list[list[_Found]], tolerance: float, error_rate: float
+    key: _SeriesKey, found: list[list[_Found]], tolerance: float, error_rate: float
 ) -> Series:
     runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in found]
     points = [_point(pooled[0][0], measured) for pooled, measured in zip(found, runs, strict=True)]
@@ -133,7 +148,7 @@ def _series(
         )
         for split, change in sorted(splits.items())
     ]
-    return Series(key[1], key[0], key[2], points, steps)
+    return Series(key.id, key.machine, key.work[0], points, steps, key.metric)
 
 
 def _point(report: Report, runs: Sequence[Run]) -> Point:

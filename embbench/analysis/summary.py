@@ -58,14 +58,19 @@ def summarise_case(case: Case) -> Case:
     medians = process_medians(case)
     median_us = round(median(medians), 4)
     host_medians = [median(activity.host_us) for activity in case.gpu_activity]
+    device_medians = [median(samples) for samples in case.device_samples_us]
+    device_us = round(median(device_medians), 4) if device_medians else None
+    working_us = device_us or median_us
     case = replace(
         case,
+        device_median_us=device_us,
+        device_interval=median_interval(device_medians),
         median_us=median_us,
         interval=median_interval(medians),
         host_median_us=median(host_medians) if host_medians else None,
-        lookups_per_s=None if case.lookups is None else case.lookups / median_us * 1e6,
-        gb_per_s=case.bytes.total / median_us / 1000 if case.bytes else None,
-        unique_gb_per_s=case.bytes.unique_total / median_us / 1000 if case.bytes else None,
+        lookups_per_s=None if case.lookups is None else case.lookups / working_us * 1e6,
+        gb_per_s=case.bytes.total / working_us / 1000 if case.bytes else None,
+        unique_gb_per_s=case.bytes.unique_total / working_us / 1000 if case.bytes else None,
     )
     return replace(
         case, warnings=list(dict.fromkeys([*case.warnings, *_warnings(case, median_us)]))
@@ -111,6 +116,11 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
     if case.host_median_us and case.host_median_us >= _LAUNCH_BOUND_SHARE * median_us:
         yield (
             "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+        )
+    if case.gpu_activity and not case.device_samples_us:
+        yield (
+            "no device time: the backend waits for the GPU inside its call, "
+            "so GB/s and verdicts go by the call's time"
         )
     yield from _throttling(case.gpu_activity)
 

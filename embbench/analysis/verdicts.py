@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from embbench.analysis.estimates import Estimate
 from embbench.errors import UserError, blaming
-from embbench.workload.values import number
+from embbench.workload.values import choice, number
 
 Verdict = Literal["slower", "faster", "unchanged", "inconclusive", "missing", "new", "failed"]
 
@@ -52,12 +52,20 @@ class JudgeOptions:
     tolerances: Tolerances = field(default_factory=Tolerances)
     strict: bool = False
     allow_different: bool = False
+    metric: str = "both"
 
     @classmethod
     def parse(
-        cls, *, tolerance: Sequence[str] = (), strict: bool = False, allow_different: bool = False
+        cls,
+        *,
+        tolerance: Sequence[str] = (),
+        strict: bool = False,
+        allow_different: bool = False,
+        metric: str = "both",
     ) -> Self:
-        return cls(Tolerances.parse(tolerance), strict, allow_different)
+        with blaming("--metric"):
+            metric = choice("call", "device", "both")(metric)
+        return cls(Tolerances.parse(tolerance), strict, allow_different, metric)
 
 
 def _matches(pattern: str, case_id: str) -> bool:

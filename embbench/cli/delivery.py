@@ -1,11 +1,9 @@
 """Prints a command's result, and gives its exit code."""
 
-from dataclasses import asdict
-
 from embbench import exits
 from embbench.analysis.comparison import Comparison
 from embbench.cli.output import Printable, emit, emit_report, say
-from embbench.render.comparison_view import comparison_view
+from embbench.render.comparison_view import comparison_rows, comparison_view
 from embbench.runner.saving import Outcome
 
 
@@ -29,7 +27,7 @@ def deliver_comparison(comparison: Comparison, output_format: str, *, strict: bo
     result = Printable(
         comparison,
         lambda: comparison_view(comparison),
-        lambda: [asdict(case) for case in comparison.cases],
+        lambda: comparison_rows(comparison),
     )
     emit(result, output_format)
     if comparison.has_regression:

@@ -153,7 +153,15 @@ def judging_options(*, gates: bool) -> Decorator:
             metavar="[PATTERN=]PERCENT",
             help="The change that counts, in percent. PATTERN=PERCENT sets it for matching case "
             "ids. Repeatable.  [default: 5]",
-        )
+        ),
+        "metric": option(
+            "Judging",
+            "--metric",
+            type=click.Choice(("call", "device", "both")),
+            default="both",
+            help="Which time to judge on a GPU: the whole call's, or the device's without launch "
+            "delays.  [default: both, where there are both]",
+        ),
     }
     if gates:
         flags["strict"] = option(

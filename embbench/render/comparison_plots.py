@@ -7,6 +7,7 @@ import numpy as np
 from embbench.analysis.comparison import Comparison
 from embbench.analysis.history import History, Series
 from embbench.render import plotting
+from embbench.render.comparison_view import lines_of
 from embbench.render.history_view import named_series, point_label
 from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, pages, row_chart
 from embbench.units import duration
@@ -17,7 +18,7 @@ _MOST_TRENDS = 60
 
 def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
     judged = sorted(
-        (case for case in comparison.cases if case.ratio), key=lambda case: -(case.ratio or 0)
+        (line for line in lines_of(comparison) if line.ratio), key=lambda case: -(case.ratio or 0)
     )
     for title, cases in pages("Head over base, slowest first", judged):
         axes, rows = row_chart([case.id for case in cases]), np.arange(len(cases))

@@ -1,9 +1,12 @@
 """A comparison as blocks."""
 
 from collections import Counter
+from dataclasses import asdict, replace
 
-from embbench.analysis.comparison import CaseComparison, Comparison
+from embbench.analysis.case_comparison import CaseComparison
+from embbench.analysis.comparison import Comparison
 from embbench.render.blocks import Block, Column, Table, Text, Tone, label_column
+from embbench.render.spreadsheet import Row
 from embbench.units import counted, duration
 
 VERDICT_TONES: dict[str, Tone] = {
@@ -37,7 +40,7 @@ def comparison_view(comparison: Comparison) -> list[Block]:
         Table(
             f"{comparison.base} -> {comparison.head}",
             columns,
-            [_row(case) for case in comparison.cases],
+            [_row(line) for line in lines_of(comparison)],
             [note],
         )
     ]
@@ -52,6 +55,28 @@ def comparison_view(comparison: Comparison) -> list[Block]:
     ]
     blocks += [Text(warning, "warning") for warning in comparison.warnings]
     return [*blocks, Text(summary_line(comparison), "strong")]
+
+
+def lines_of(comparison: Comparison) -> list[CaseComparison]:
+    """One for each time that was judged, named by it where that is not plain."""
+    lines = []
+    for case in comparison.cases:
+        for one in case.metrics or [case]:
+            if one.metric == case.metric:  # which carries the case's verdict
+                one = case
+            is_plain = not case.metrics and one.metric == "call"
+            lines.append(one if is_plain else replace(one, id=f"{one.id} ({one.metric})"))
+    return lines
+
+
+def comparison_rows(comparison: Comparison) -> list[Row]:
+    rows = []
+    for case in comparison.cases:
+        row = asdict(case)
+        for one in row.pop("metrics"):
+            row |= {f"{one['metric']}_{key}": one[key] for key in ("ratio", "low", "high")}
+        rows.append(row)
+    return rows
 
 
 def _row(case: CaseComparison) -> list[str | Text]:

@@ -33,11 +33,11 @@ def history_view(history: History) -> list[Block]:
 
 def named_series(history: History) -> list[tuple[str, Series]]:
     """A case whose inputs changed has several series, which its id alone does not tell apart."""
-    counts = Counter((series.machine, series.id) for series in history.series)
+    counts = Counter((series.machine, series.id, series.metric) for series in history.series)
     named = []
     for series in history.series:
-        name = series.id
-        if counts[series.machine, series.id] > 1:
+        name = series.id if series.metric == "call" else f"{series.id} ({series.metric})"
+        if counts[series.machine, series.id, series.metric] > 1:
             name += f" (inputs {series.inputs[:6]}, from {point_label(series.points[0])})"
         named.append((name, series))
     return named
@@ -98,7 +98,7 @@ def history_rows(history: History) -> list[Row]:
         steps = {step.point: step.verdict for step in series.steps}
         names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
         rows += [
-            names | asdict(point) | {"step": steps.get(number)}
+            names | asdict(point) | {"step": steps.get(number), "metric": series.metric}
             for number, point in enumerate(series.points)
         ]
     return rows

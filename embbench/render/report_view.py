@@ -80,10 +80,10 @@ def kernel_line(spec: dict[str, Any]) -> str:
 
 
 def results_table(title: str, cases: list[Case]) -> Table:
-    on_gpu = any(case.host_median_us for case in cases)
+    on_gpu = any(case.host_median_us or case.device_median_us for case in cases)
     columns = [label_column("backend"), label_column("phase"), Column("median"), Column("interval")]
     if on_gpu:
-        columns.append(Column("host"))
+        columns += [Column("device"), Column("host", expendable=1)]
     columns += [
         Column("lookups/s"),
         Column("GB/s"),
@@ -114,6 +114,8 @@ def _figures(case: Case, cases: list[Case], on_gpu: bool) -> list[str | Text]:
         interval = f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}"
     times: list[str | Text] = [Text(duration(case.median_us), "strong"), interval]
     if on_gpu:
+        device_us = case.device_median_us
+        times.append(Text(duration(device_us), "strong") if device_us else "none")
         times.append(duration(case.host_median_us or 0))
     return [
         *times,

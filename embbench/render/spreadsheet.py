@@ -42,7 +42,15 @@ def report_rows(report: Report) -> list[Row]:
         name: {f"swept_{key}": one.swept[key] for key in one.swept}
         for name, one in report.workloads.items()
     }
-    return [_case_row(case) | where | swept[case.workload] for case in report.cases]
+    return [
+        _case_row(case) | where | swept[case.workload] | _later_columns(case)
+        for case in report.cases
+    ]
+
+
+def _later_columns(case: Case) -> Row:
+    """Last, so that the other columns keep their places."""
+    return {"device_median_us": case.device_median_us, "unseen_us": case.unseen_us}
 
 
 def _case_row(case: Case) -> Row:

@@ -56,11 +56,12 @@ def _cell(case: Case | None) -> str | Text:
         return ""
     if case.simulated or case.median_us is None:
         return status_text(case)
+    device = f", device {duration(case.device_median_us)}" if case.device_median_us else ""
     if case.interval is None:
-        return duration(case.median_us)
+        return duration(case.median_us) + device
     down = 1 - case.interval.low_us / case.median_us
     up = case.interval.high_us / case.median_us - 1
-    return f"{duration(case.median_us)} -{down:.0%}/+{up:.0%}"
+    return f"{duration(case.median_us)} -{down:.0%}/+{up:.0%}{device}"
 
 
 def status_text(case: Case) -> Text:

@@ -82,7 +82,10 @@ def _check_case(case: Case, report: Report) -> None:
         raise UserError(
             f"the report is damaged: case {case.id} is ok but has no samples or no median"
         )
-    if any(min(times, default=1) <= 0 for times in (*case.samples_us, *case.probes_us.values())):
+    if any(
+        min(times, default=1) <= 0
+        for times in (*case.samples_us, *case.device_samples_us, *case.probes_us.values())
+    ):
         raise UserError(f"the report is damaged: case {case.id} has a time that is not positive")
 
 

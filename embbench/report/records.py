@@ -144,6 +144,10 @@ class Case:
     ranks: list[list[RankTimes]] = field(default_factory=list)
     straggler: Straggler | None = None
     unseen_us: float | None = None  # the time of a batch that the kernel had never seen
+    # On a GPU, the time without the delay of launching. A backend that waits for the GPU has none.
+    device_median_us: float | None = None
+    device_interval: Interval | None = None
+    device_samples_us: list[list[float]] = field(default_factory=list)
 
     @property
     def is_timed(self) -> bool:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from embbench.analysis.case_comparison import StoppingRule
 from embbench.analysis.comparison import (
     Comparison,
     Side,
-    StoppingRule,
     check_comparable,
     compare,
 )
+from embbench.analysis.metrics import NO_DEVICE_TIME
 from embbench.analysis.sequential import interim_analyses
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.backends.registry import target_of
@@ -67,7 +68,7 @@ def ab(
         blanks = [Side(sides[0].label, [base.results.schedule.blank])]
         blanks.append(Side(sides[1].label, [head.results.schedule.blank]))
         check_comparable(blanks[0], blanks[1], allow_different=judging.allow_different)
-        rule = StoppingRule(head.results.open_case_ids(), measuring.settings.processes, judging)
+        rule = _stopping_rule(head.results, judging)
         announce(head.results.schedule, requests[1], progress)
         for side in filter(leaves_out_uncommitted_work, sides):
             advice = "a python: side runs the working tree"
@@ -103,6 +104,14 @@ def _requests(sides: Sequence[SideSpec], request: Request) -> list[Request]:
     request = replace(request, backends_were_named=True)
     backends = [side.backend or named[0] for side in sides]
     return [replace(request, backends={name: target_of(name)}) for name in backends]
+
+
+def _stopping_rule(head: Results, judging: JudgeOptions) -> StoppingRule:
+    is_on_gpu = head.schedule.device.gpu is not None
+    if judging.metric == "device" and not is_on_gpu:
+        raise UserError(NO_DEVICE_TIME)
+    most_pairs = head.schedule.blank.settings.processes
+    return StoppingRule(head.open_case_ids(), most_pairs, judging, is_on_gpu)
 
 
 def _report_paths(output: str | None) -> list[Path]:

@@ -29,7 +29,7 @@ Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
 
 _WORKLOAD = (*FIELDS, "sweep")
 _MEASURING = (*SETTING_FLAGS, "backend", "phase", "verbose")
-_JUDGING = ("tolerance", "strict", "allow_different")
+_JUDGING = ("tolerance", "strict", "allow_different", "metric")
 
 
 def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) -> Report:

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from embbench.atomic import replacing
 from embbench.errors import UserError
 from embbench.render import notebook
 from embbench.render.blocks import Block, Text
-from embbench.render.comparison_view import comparison_view
+from embbench.render.comparison_view import comparison_rows, comparison_view
 from embbench.render.dist_view import sharding_rows, sharding_table
 from embbench.render.params_view import params_view
 from embbench.render.report_view import report_view
@@ -106,7 +106,7 @@ class Comparison(_Result, comparison.Comparison):
         return comparison_view(self)
 
     def _rows(self) -> Sequence[Row]:
-        return [asdict(case) for case in self.cases]
+        return comparison_rows(self)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from embbench.analysis.comparison import StoppingRule
+from embbench.analysis.case_comparison import StoppingRule
 from embbench.launch.client import Client, Worker
 from embbench.runner import benches
 from embbench.runner.results import Results

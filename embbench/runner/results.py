@@ -71,6 +71,7 @@ class Results:
             return None
         description = self.schedule.descriptions[job.workload.name]
         peaks = [one.peak_memory_bytes for one in processes if one.peak_memory_bytes is not None]
+        device_us = [one.device_samples_us for one in processes]
         probes = processes[0].probes_us
         unseen_us = [one.unseen_us for one in processes if one.unseen_us]
         return replace(
@@ -82,6 +83,7 @@ class Results:
             probes_us={name: [one.probes_us[name] for one in processes] for name in probes},
             samples_us=[one.samples_us for one in processes],
             unseen_us=median(unseen_us) if unseen_us else None,
+            device_samples_us=device_us if all(device_us) else [],
             ranks=[one.ranks for one in processes if one.ranks],
             gpu_activity=[one.gpu_activity for one in processes if one.gpu_activity],
         )

@@ -18,7 +18,7 @@ def compare(base: object, head: object, judging: JudgeOptions) -> comparison.Com
 
 
 def history(folder: Path, judging: JudgeOptions) -> History:
-    return build_history(read_reports(folder, recursive=True), judging.tolerances)
+    return build_history(read_reports(folder, recursive=True), judging)
 
 
 def _side(given: object, name: str) -> comparison.Side:

@@ -1,9 +1,13 @@
 """One backend on one workload, inside a worker: build it, verify some phases, time them."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Sample, total
+from embbench.worker.clocks.device_time import DeviceTimer
 from embbench.worker.distributed.rank import Rank
 from embbench.worker.kernel import Lookup
 from embbench.worker.messages import Job, Measurements, Membership, Profiled
@@ -41,19 +45,34 @@ class Bench:
             self._site.check_exchange(process)
             self._is_exchange_checked = True
         self._lead.verify(self._verifier, process)
+        self._device_timer = DeviceTimer(self._clock)
         site = self._site
         self._sampler = Sampler(self._time_batch, site.stopwatch.probes, site.batches, site.now)
         self._clock.reset_peak_memory()
 
     def _time_batch(self, number: int) -> dict[str, Sample]:
+        samples = self._time_calls(number)
+        lead = samples[self._lead.name]
+        if lead.host_us is None:
+            return samples
+        # On a GPU, where a group is one phase, a second iteration gives the device's own time.
+        device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us)
+        return {self._lead.name: replace(lead, device_us=device_us)}
+
+    def _time_calls(self, number: int) -> dict[str, Sample]:
         with self._verifier.timed(number) as lookup:
             return self._time(number, lookup)
 
     def _time_unseen(self, variant: int) -> dict[str, Sample]:
         with self._verifier.timed_unseen(variant) as lookup:
             if self._sampler.is_quick:  # making the batch has left the caches cold
-                self._time_batch(0)
+                self._time_calls(0)
             return self._time(0, lookup)
+
+    @contextmanager
+    def _prepared(self, number: int) -> Iterator[Call]:
+        with self._verifier.timed(number) as lookup:
+            yield self._lead.prepare(self._site.iteration(number, lookup, self._lead.trains))
 
     def _time(self, number: int, lookup: Lookup | None) -> dict[str, Sample]:
         """A sample of each phase, from one iteration."""
@@ -98,6 +117,5 @@ class Bench:
 
     def _calls(self, count: int) -> Iterator[Call]:
         for call in range(count):
-            number = call % self._site.batches
-            with self._verifier.timed(number) as lookup:
-                yield self._lead.prepare(self._site.iteration(number, lookup, self._lead.trains))
+            with self._prepared(call % self._site.batches) as prepared:
+                yield prepared

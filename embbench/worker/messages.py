@@ -1,7 +1,7 @@
 """What the runner may ask of a worker, and what they send each other."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from embbench.report.explanation import Limits, Loads, Profile
@@ -35,6 +35,7 @@ class DeviceFacts:
     versions: dict[str, str]
     gpu: Gpu | None = None
     free_bytes: int | None = None
+    unusable_gpu: str | None = None  # why a card that is there cannot be used
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Measurement:
     gpu_activity: GpuActivity | None = None
     ranks: list[RankTimes] | None = None
     unseen_us: float | None = None
+    device_samples_us: list[float] = field(default_factory=list)
 
 
 Measurements = dict[str, Measurement]  # by phase

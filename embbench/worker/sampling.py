@@ -85,6 +85,7 @@ class Sampler:
                 _gpu_activity(samples),
                 _rank_times(samples),
                 round(median(unseen_us), 3) if unseen_us else None,
+                _device_samples(samples),
             )
         return found
 
@@ -96,6 +97,12 @@ def _no_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _device_samples(samples: list[Sample]) -> list[float]:
+    """One for each sample, or none."""
+    times_us = [round(sample.device_us, 3) for sample in samples if sample.device_us]
+    return times_us if len(times_us) == len(samples) else []
 
 
 def _gpu_activity(samples: list[Sample]) -> GpuActivity | None:

@@ -40,5 +40,5 @@ def test_the_interval_has_the_confidence_it_claims(count):
     ],
 )
 def test_warnings(fields, word):
-    (warning,) = summarise_case(case([10, 10], **fields)).warnings
+    (warning,) = summarise_case(case([10, 10], device_samples_us=[[1.0]], **fields)).warnings
     assert word in warning

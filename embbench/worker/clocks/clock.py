@@ -14,6 +14,7 @@ class Sample:
     host_us: float | None = None
     clock_mhz: int | None = None
     throttle_reasons: tuple[str, ...] = ()
+    device_us: float | None = None
     stages_us: dict[str, float] | None = None  # on a rank: lookup, exchange and waiting
 
 
@@ -34,6 +35,12 @@ class Stopwatch(Protocol):
 
 
 class Clock(Stopwatch, Protocol):
+    def time_device(self, call: Call, hold_us: float) -> float | None:
+        """The time on a GPU whose stream is held up until the whole call is queued behind it.
+
+        None on a CPU, and if the hold ended too soon for that.
+        """
+
     def labelled(self, name: str) -> AbstractContextManager[object]:
         """Names a stretch of work for an outside profiler."""
 

@@ -24,6 +24,9 @@ class CpuClock:
             self._flush += 1  # a plain fill may bypass the cache
         return Sample(elapsed_us(call))
 
+    def time_device(self, call: Call, hold_us: float) -> float | None:
+        return None
+
     def probes(self) -> dict[str, float]:
         return {"gather": elapsed_us(self._gather), "python": elapsed_us(python_loop)}
 

@@ -14,6 +14,8 @@ from embbench.worker.clocks.cpu import elapsed_us, python_loop
 from embbench.worker.clocks.nvml import Monitor
 
 _MIN_FLUSH_BYTES = 64 * 2**20
+_MIN_ROCM_FLUSH_BYTES = 256 * 2**20  # AMD's last-level cache lies behind the L2 that torch reports
+_MOST_CYCLES_PER_US = 3000  # a slower clock only holds the stream for longer
 _PROBE_BYTES = 64 * 2**20
 
 
@@ -57,42 +59,56 @@ def spin(cycles: int) -> None:
 
 
 def _flush_bytes(device: torch.device) -> int:
-    return max(4 * int(torch.cuda.get_device_properties(device).L2_cache_size), _MIN_FLUSH_BYTES)
+    least = _MIN_ROCM_FLUSH_BYTES if torch.version.hip else _MIN_FLUSH_BYTES
+    return max(4 * int(torch.cuda.get_device_properties(device).L2_cache_size), least)
 
 
 class CudaClock:
     def __init__(self, device: torch.device, cold: bool, *, watched: bool = True) -> None:
         self._device = device
-        self._flush = (
-            torch.empty(_flush_bytes(device), dtype=torch.uint8, device=device) if cold else None
-        )
+        self._flush = None
+        if cold:
+            self._flush = torch.empty(_flush_bytes(device), dtype=torch.uint8, device=device)
         self._probe = torch.empty(2, _PROBE_BYTES, dtype=torch.uint8, device=device)
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
-        self._monitor = (
-            Monitor(str(torch.cuda.get_device_properties(device).uuid)) if watched else None
-        )
+        uuid = str(torch.cuda.get_device_properties(device).uuid)
+        self._monitor = Monitor(uuid) if watched else None
 
     def time(self, call: Call) -> Sample:
-        if self._flush is not None:
-            self._flush.zero_()
-        # Starting from an idle GPU keeps earlier work from hiding the time that the host takes to
-        # launch.
-        torch.cuda.synchronize(self._device)
-        stream = torch.cuda.current_stream(self._device)
+        """From an idle GPU, so that no earlier work hides the time that launching takes."""
+        stream = self._idle_stream()
         self._start.record(stream)
         began = perf_counter_ns()
         result = call()
         host_us = (perf_counter_ns() - began) / 1000
         self._end.record(stream)
-        clock_mhz, reasons = (
-            self._monitor.read() if self._monitor else (None, ())
-        )  # while the GPU is still at work
-        self._end.synchronize()
+        # Read now, while the GPU is still at work.
+        clock_mhz, reasons = self._monitor.read() if self._monitor else (None, ())
+        elapsed = self._between_events_us()
+        del result  # freed off the clock
+        return Sample(elapsed, host_us, clock_mhz, reasons)
+
+    def time_device(self, call: Call, hold_us: float) -> float | None:
+        stream = self._idle_stream()
+        spin(round(hold_us * _MOST_CYCLES_PER_US))  # finite, so a call that waits cannot hang
+        self._start.record(stream)
+        result = call()
+        self._end.record(stream)
+        was_held = not self._start.query()
+        elapsed = self._between_events_us()
         del result
-        return Sample(
-            max(self._start.elapsed_time(self._end) * 1000, 0.001), host_us, clock_mhz, reasons
-        )
+        return elapsed if was_held else None
+
+    def _idle_stream(self) -> torch.cuda.Stream:
+        if self._flush is not None:
+            self._flush.zero_()
+        torch.cuda.synchronize(self._device)
+        return torch.cuda.current_stream(self._device)
+
+    def _between_events_us(self) -> float:
+        self._end.synchronize()
+        return max(float(self._start.elapsed_time(self._end)) * 1000, 0.001)
 
     def probes(self) -> dict[str, float]:
         target, source = self._probe

@@ -1,5 +1,7 @@
-"""This machine's memory bandwidth: streaming, and by random rows."""
+"""This machine's memory bandwidth: streaming, and by random rows. Both count reads and writes."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -10,36 +12,47 @@ from embbench.report.records import Settings
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.clocks.cpu import last_level_cache_bytes
+from embbench.worker.clocks.device_time import DeviceTimer
 
 _REPEATS = 7
 _BAG = 32
+_LEAST_COPY_BYTES, _MOST_COPY_BYTES = 2**28, 2**30
+_MOST_LOOKUPS = 2**22
 
 
 def measure_limits(settings: Settings, row_bytes: int) -> Limits:
     device = devices.enter(settings)
     clock = devices.clock_for(device, "warm")
-    cache_bytes = (
-        cuda.describe(device).l2_bytes if device.type == "cuda" else last_level_cache_bytes()
-    )
+    is_gpu = device.type == "cuda"
+    cache_bytes = cuda.describe(device).l2_bytes if is_gpu else last_level_cache_bytes()
     columns = max(1, round(row_bytes / 4))
-    half = min(max(8 * cache_bytes, 2**28), 2**30) // (4 * columns)
+    row_bytes = 4 * columns
+    half = min(max(8 * cache_bytes, _LEAST_COPY_BYTES), _MOST_COPY_BYTES) // row_bytes
     table = torch.ones(2 * half, columns, device=device)
-    stream = (
-        2
-        * half
-        * 4
-        * columns
-        / _best_us(clock, [lambda: table[half:].copy_(table[:half])] * _REPEATS)
+    copy = partial(table[half:].copy_, table[:half])
+    streaming = table.nbytes / _best_us(clock, [copy] * _REPEATS)
+
+    # Which of pooling and gathering is nearer the limit depends on the device and the row's width.
+    bags = max(1, min(half // 2, _MOST_LOOKUPS) // _BAG)
+    draws = torch.randint(2 * half, (_REPEATS, bags, _BAG), device=device)
+    read_bytes = bags * _BAG * (row_bytes + draws.element_size())
+    pooling = [partial(embedding_bag, rows, table, mode="sum") for rows in draws]
+    gathering = [partial(table.index_select, 0, rows.view(-1)) for rows in draws[:3]]
+    random_rows = max(
+        (read_bytes + bags * row_bytes) / _best_us(clock, pooling),
+        (read_bytes + bags * _BAG * row_bytes) / _best_us(clock, gathering),
     )
-    lookups = max(1, min(half // 2, 2**22) // _BAG)
-    draws = torch.randint(2 * half, (_REPEATS, lookups, _BAG), device=device)
-    # Which of the two is nearer the limit depends on the device and the row's width.
-    pooled: list[Call] = [partial(embedding_bag, rows, table, mode="sum") for rows in draws]
-    gathered: list[Call] = [partial(table.index_select, 0, rows.view(-1)) for rows in draws[:3]]
-    random_rows = lookups * _BAG * 4 * columns / _best_us(clock, pooled + gathered)
-    return Limits(table.nbytes, stream / 1000, random_rows / 1000, 4 * columns)
+    return Limits(table.nbytes, streaming / 1000, random_rows / 1000, row_bytes)
 
 
-def _best_us(clock: Clock, calls: list[Call]) -> float:
-    """A limit is the best that the machine did, not its usual."""
-    return min(clock.time(call).elapsed_us for call in calls)
+def _best_us(clock: Clock, calls: Sequence[Call]) -> float:
+    """A limit is the best that the machine did, by the clock that a case's GB/s comes from."""
+    first = clock.time(calls[0])
+    times_us = [first.elapsed_us]
+    timer = DeviceTimer(clock)
+    for call in calls[1:]:
+        device_us = None
+        if first.host_us is not None:
+            device_us = timer.time(partial(nullcontext, call), first.host_us)
+        times_us.append(device_us or clock.time(call).elapsed_us)
+    return min(times_us)

@@ -1,0 +1,171 @@
+"""Judges one case, by each of its times."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+
+from embbench.analysis.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.metrics import Metric, by_metric, metrics_to_judge
+from embbench.analysis.sequential import (
+    ENOUGH_PAIRS,
+    ENOUGH_PROCESSES,
+    error_rate_of_each,
+    interim_analyses,
+)
+from embbench.analysis.summary import is_faster_on_seen_batches, process_medians
+from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
+from embbench.report.records import Case
+
+_MOST_PROCESSES_ADVISED = 200
+_GRAVEST_FIRST = ("slower", "inconclusive", "faster", "unchanged")
+
+
+@dataclass(frozen=True)
+class CaseComparison:
+    id: str
+    verdict: Verdict
+    ratio: float | None = None  # head over base
+    low: float | None = None
+    high: float | None = None
+    base_us: float | None = None  # the geometric mean of the processes' medians
+    head_us: float | None = None
+    tolerance: float | None = None
+    note: str | None = None
+    metric: Metric = "call"  # the time that these figures are of
+    # Where both times were judged, each one's result. The figures above are the graver one's.
+    metrics: "list[CaseComparison]" = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CaseJudge:
+    judging: JudgeOptions
+    error_rate: float  # of each interval
+    is_paired: bool
+
+    def compare(self, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
+        """One case, from each report of either side that has it."""
+        if untimed := _without_a_ratio(base, head):
+            return untimed
+        metrics = metrics_to_judge([*base, *head], self.judging.metric)
+        if not metrics:
+            note = f"{_lacking_device_time(base, head)} has no device time; use --metric call"
+            return CaseComparison(head[0].id, "inconclusive", note=note, metric="device")
+        each = [self._by(metric, base, head) for metric in metrics]
+        found = min(each, key=lambda one: _GRAVEST_FIRST.index(one.verdict))
+        if len(each) > 1:
+            found = replace(found, metrics=each)
+        elif self.judging.metric == "both" and any(one.device_samples_us for one in (*base, *head)):
+            note = (
+                f"{_lacking_device_time(base, head)} has no device time, so only calls are judged"
+            )
+            found = replace(found, note="; ".join(filter(None, [found.note, note])))
+        if found.verdict in ("faster", "unchanged") and _caches(head) and not _caches(base):
+            note = "head is far slower on an unseen batch, so its time may be that of a cache"
+            return replace(found, verdict="inconclusive", note=note)
+        return found
+
+    def _by(self, metric: Metric, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
+        before = [by_metric(case, metric) for case in base]
+        after = [by_metric(case, metric) for case in head]
+        if self.is_paired:
+            estimate = paired(before[0], after[0], self.error_rate)
+        else:
+            estimate = unpaired(
+                list(map(Run.of, before)), list(map(Run.of, after)), self.error_rate
+            )
+        tolerance = self.judging.tolerances.of(head[0].id)
+        verdict, note = judge(estimate, tolerance), None
+        if verdict == "inconclusive":
+            note = _what_would_settle(estimate, tolerance, self.is_paired)
+        return CaseComparison(
+            head[0].id,
+            verdict,
+            estimate.ratio,
+            estimate.low,
+            estimate.high,
+            _pooled_us(before),
+            _pooled_us(after),
+            tolerance,
+            note,
+            metric,
+        )
+
+
+class StoppingRule:
+    """When `ab` may stop measuring a case. It is at least as strict as the final comparison."""
+
+    def __init__(
+        self, case_ids: Sequence[str], most_pairs: int, judging: JudgeOptions, is_on_gpu: bool
+    ) -> None:
+        judging.tolerances.check_all_match(case_ids)
+        self.most_pairs = most_pairs
+        self._analyses = interim_analyses(most_pairs)
+        intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
+        error_rate = error_rate_of_each(intervals, len(self._analyses))
+        self._judge = CaseJudge(judging, error_rate, is_paired=True)
+
+    def is_due(self, pairs: int) -> bool:
+        return pairs in self._analyses
+
+    def is_decided(self, base: Case | None, head: Case | None) -> bool:
+        if base is None or head is None or base.status != "ok" or head.status != "ok":
+            return True
+        found = self._judge.compare([base], [head])
+        return found.verdict != "inconclusive" or found.ratio is None  # which no pair would give
+
+
+def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparison | None:
+    case_id = (head or base)[0].id
+    found = CaseComparison(case_id, "failed", base_us=_pooled_us(base), head_us=_pooled_us(head))
+    for name, side in (("head", head), ("base", base)):
+        for case in side:
+            if case.status == "failed":
+                return replace(found, note=f"{name}: {case.reason}")
+    if not head:
+        return replace(found, verdict="missing", note="head did not measure it")
+    if not base:
+        return replace(found, verdict="new")
+    if any(case.simulated for case in (*base, *head)):
+        note = "an interpreter's times are meaningless; run it on a GPU"
+        return CaseComparison(case_id, "inconclusive", note=note)
+    return None
+
+
+def _lacking_device_time(base: Sequence[Case], head: Sequence[Case]) -> str:
+    return "base" if all(case.device_samples_us for case in head) else "head"
+
+
+def _caches(side: Sequence[Case]) -> bool:
+    return all(map(is_faster_on_seen_batches, side))
+
+
+def _pooled_us(cases: Sequence[Case]) -> float | None:
+    medians = [time for case in cases for time in process_medians(case)]
+    return geometric_mean(medians) if medians else None
+
+
+def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
+    processes, enough = estimate.processes, ENOUGH_PAIRS if is_paired else ENOUGH_PROCESSES
+    if estimate.low is None:
+        return "one process shows nothing of the noise; use --processes 5 or more on both sides"
+    if processes < enough:
+        return f"{processes} processes show little of the noise; use --processes {enough} or more"
+    gap = abs(math.log(estimate.ratio / (1 + tolerance)))
+    if (shift := estimate.machine_shift) and abs(math.log(shift)) >= gap:
+        return f"the machine's own speed moved by {shift - 1:+.0%}; `embbench ab` cancels that"
+    or_in_turns = "" if is_paired else ", or `embbench ab`"
+    # With room for the estimate to move.
+    times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
+    if times * processes > _MOST_PROCESSES_ADVISED:
+        return (
+            "too near the tolerance for this much noise; "
+            f"use another --tolerance or a quieter machine{or_in_turns}"
+        )
+    if is_paired:
+        return f"about --processes {math.ceil(max(times, 1.5) * processes)} should settle it"
+    # More processes in one run would share that run's offset.
+    return (
+        f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, "
+        f"should settle it{or_in_turns}"
+    )

@@ -1,0 +1,114 @@
+"""From flags to report on a simulated GPU. The durations that went in must come back."""
+
+import json
+
+import pytest
+
+from embbench.report.records import Git
+from tests.support import simulated_gpu
+from tests.support.helpers import TINY
+from tests.support.reports import case, report, saved
+
+KERNEL = f"{simulated_gpu.__name__}:"
+BRIEF = (*TINY, "--time=0.001", "--format=json")
+FORWARD = (*BRIEF, "--phase=forward")
+
+
+def times(case):
+    return case["median_us"], case["device_median_us"], case["host_median_us"]
+
+
+def test_run_gives_call_device_and_host_time(cli, gpu):
+    result = cli("run", *BRIEF, f"--backend={KERNEL}Kernel", "--processes=2", "-o", "r.json")
+    environment, (forward, backward, step) = result.json["environment"], result.json["cases"]
+    assert (result.code, environment["device"], environment["cache"]) == (0, "cuda:0", "cold")
+    assert times(forward) == pytest.approx((310, 10, 300))
+    assert times(backward) == pytest.approx((140, 40, 100))
+    assert times(step) == pytest.approx((440, 50, 400))  # forward runs while backward is launched
+    for one in (forward, backward, step):
+        assert list(map(len, one["device_samples_us"])) == list(map(len, one["samples_us"]))
+        assert one["gb_per_s"] == pytest.approx(one["bytes"]["total"] / times(one)[1] / 1000)
+    assert gpu.flushes >= 2 * sum(len(samples) for samples in step["samples_us"])
+    assert [warning.split(":")[0] for warning in forward["warnings"]] == ["launch-bound"]
+    (row,) = [line for line in cli("show", "r.json").out.splitlines() if " forward " in line]
+    assert "310 us" in row and "10.0 us" in row
+
+
+def test_a_backend_that_waits_has_no_device_time_and_says_so(cli, gpu):
+    flags = (f"--backend={KERNEL}WaitsForTheDevice", "--processes=1", "-o", "r.json")
+    (found,) = cli("run", *FORWARD, *flags).json["cases"]
+    assert (found["median_us"], found["device_median_us"]) == (pytest.approx(310), None)
+    assert found["gb_per_s"] == pytest.approx(found["bytes"]["total"] / 310 / 1000)
+    assert any("no device time" in warning for warning in found["warnings"])
+    assert cli("compare", "r.json", "r.json", "--metric=device").is_refusal("no case has a device")
+
+
+def test_a_hiccup_of_the_host_is_not_taken_for_device_time(cli, gpu):
+    gpu.hiccups_us = [0, 0, 0, 0, 2000] * 20
+    flags = (f"--backend={KERNEL}Kernel", "--processes=1", "--time=0.02")
+    (found,) = cli("run", *FORWARD, *flags).json["cases"]
+    assert max(found["samples_us"][0]) > 2000
+    assert set(found["device_samples_us"][0]) == {10}
+
+
+@pytest.mark.parametrize(
+    ("head", "metric", "verdict", "decided_by", "ratio"),
+    [
+        ("TwiceTheDeviceTime", "both", "slower", "device", 2),
+        ("TwiceTheDeviceTime", "call", "unchanged", "call", 320 / 310),
+        ("TwiceTheHostTime", "both", "slower", "call", 610 / 310),
+        ("TwiceTheHostTime", "device", "unchanged", "device", 1),
+        ("WaitsForTheDevice", "device", "inconclusive", "device", None),
+    ],
+)
+def test_ab_judges_both_times(cli, gpu, head, metric, verdict, decided_by, ratio):
+    sides = (f"backend:{KERNEL}Kernel", f"backend:{KERNEL}{head}")
+    result = cli("ab", *sides, *FORWARD, "--processes=2", f"--metric={metric}")
+    (found,) = result.json["cases"]
+    assert (found["verdict"], found["metric"]) == (verdict, decided_by)
+    assert found["ratio"] == pytest.approx(ratio)
+    assert result.code == (1 if verdict == "slower" else 0)
+
+
+def test_throttling_and_launch_bound_reach_a_comparison(cli, gpu):
+    for name in ("base", "head"):
+        gpu.is_throttled = name == "head"
+        cli("run", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=2", "-o", f"{name}.json")
+    shown = cli("compare", "base.json", "head.json").out
+    (throttled,) = [line for line in shown.splitlines() if "throttled (power cap)" in line]
+    assert throttled.startswith("head.json") and "launch-bound" in shown
+    assert "forward (call)" in shown and "forward (device)" in shown
+
+
+def test_running_out_of_memory(cli, gpu):
+    result = cli("run", *BRIEF, f"--backend={KERNEL}RunsOutOfMemory", "--processes=1")
+    assert [one["status"] for one in result.json["cases"]] == ["ok", "failed", "failed"]
+    assert result.code == 1 and result.json["cases"][1]["reason"].startswith("ran out of memory")
+    gpu.free_bytes = 10**9
+    assert cli("run", "--features=1", "--rows=10000000").is_refusal("GPU memory", "--max-rows")
+
+
+def test_explain_measures_its_limits_on_the_device(cli, gpu):
+    result = cli("explain", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=1")
+    limits = result.json["limits"]
+    assert limits["stream_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
+    assert limits["random_row_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
+    assert times(result.json["cases"][0]) == pytest.approx((310, 10, 300))
+
+
+@pytest.mark.parametrize(
+    ("metric", "steps"), [("both", {"call": 0, "device": 1}), ("call", {"call": 0})]
+)
+def test_history_follows_both_times(cli, tmp_path, metric, steps):
+    for depth, device_us in enumerate([10] * 4 + [20] * 4):
+        device = [[device_us + process / 100] * 3 for process in range(3)]
+        timed = case([300 + one[0] for one in device], device_samples_us=device)
+        saved(tmp_path / "h" / f"{depth}.json", report(timed, git=Git(f"{depth}", False, 0, depth)))
+    found = json.loads(cli("history", "h", f"--metric={metric}", "--format=json").out)
+    assert {one["metric"]: len(one["steps"]) for one in found["series"]} == steps
+    assert "forward (device): slower at 4" in cli("history", "h").out
+
+
+def test_device_time_is_refused_on_a_cpu_before_measuring(cli):
+    sides = ("backend:torch", "backend:torch")
+    assert cli("ab", *sides, *TINY, "--device=cpu", "--metric=device").is_refusal("needs a GPU")

@@ -1,0 +1,190 @@
+"""A GPU in place of torch.cuda and NVML: one stream with a queue, on a clock that only it moves.
+
+Tensors stay on the CPU, so values are real and verified. Durations are whatever a test says.
+"""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from embbench.backends.torch_bag import TorchBag
+from embbench.worker import sites
+from embbench.worker.clocks import cuda
+from embbench.worker.profile import bandwidth
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import serve_in_process
+
+CLOCK_MHZ = 1500
+GB_PER_S = 2000
+LAUNCH_US = 5  # the host's time for one of torch's own operators that the GPU is charged for
+_LARGE_BYTES = 2**20
+CARD = SimpleNamespace(
+    name="Simulated GPU",
+    total_memory=8 * 10**9,
+    L2_cache_size=2**18,
+    multi_processor_count=4,
+    major=9,
+    minor=0,
+    uuid="simulated",
+)
+
+
+@dataclass
+class Gpu:
+    host_us: float = 0.0  # now
+    idle_at_us: float = 0.0  # when the queue will have run empty
+    free_bytes: int = 4 * 10**9
+    is_throttled: bool = False
+    flushes: int = 0
+    hiccups_us: list = field(default_factory=list)  # added to the host's time in the next calls
+
+    def launch(self, duration_us):
+        self.idle_at_us = max(self.host_us, self.idle_at_us) + duration_us
+
+    def wait(self):
+        self.host_us = max(self.host_us, self.idle_at_us)
+
+    def seconds(self):
+        self.host_us += 1  # so that a loop of calls that take no time still ends
+        return self.host_us / 1e6
+
+
+class Event:
+    def __init__(self, gpu):
+        self.gpu = gpu
+
+    def record(self, stream=None):
+        self.fires_at_us = max(self.gpu.host_us, self.gpu.idle_at_us)
+
+    def query(self):
+        return self.gpu.host_us >= self.fires_at_us
+
+    def synchronize(self):
+        self.gpu.host_us = max(self.gpu.host_us, self.fires_at_us)
+
+    def elapsed_time(self, end):
+        assert end.query(), "CUDA refuses to read an event that has not fired"
+        return (end.fires_at_us - self.fires_at_us) / 1000
+
+
+class OnTheCpu(TorchFunctionMode):
+    """Puts CUDA tensors on the CPU, and charges the stream for moving large ones."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu = gpu
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is not torch.device:
+            args = [self.mapped(value) for value in args]
+            kwargs = {name: self.mapped(value) for name, value in (kwargs or {}).items()}
+        result = func(*args, **kwargs or {})
+        if moved_bytes := self.moved_bytes(getattr(func, "__name__", ""), args, result):
+            self.gpu.host_us += LAUNCH_US
+            self.gpu.launch(moved_bytes / GB_PER_S / 1000)
+        return result
+
+    def mapped(self, value):
+        is_cuda = isinstance(value, torch.device) and value.type == "cuda"
+        return torch.device("cpu") if is_cuda else value
+
+    def moved_bytes(self, name, args, result):
+        if name == "embedding_bag" and args[1].nbytes >= _LARGE_BYTES:
+            return args[0].nbytes + args[0].numel() * args[1][0].nbytes + result.nbytes
+        if name not in ("zero_", "copy_", "index_select") or args[0].nbytes < _LARGE_BYTES:
+            return 0
+        if name == "zero_":
+            self.gpu.flushes += 1
+            return result.nbytes
+        return 2 * result.nbytes + (args[2].nbytes if name == "index_select" else 0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Workers run in this process, on the simulated GPU."""
+    card = Gpu()
+    monkeypatch.setattr(Kernel, "gpu", card)
+    torch_cuda = {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "set_device": lambda device: None,
+        "get_device_properties": lambda device: CARD,
+        "get_device_capability": lambda device=None: (CARD.major, CARD.minor),
+        "get_arch_list": lambda: ["sm_90"],
+        "mem_get_info": lambda device: (card.free_bytes, CARD.total_memory),
+        "current_stream": lambda device=None: "the stream",
+        "synchronize": lambda device=None: card.wait(),
+        "Event": lambda enable_timing=False: Event(card),
+        "_sleep": lambda cycles: card.launch(cycles / CLOCK_MHZ),
+        "memory_allocated": lambda device: 0,
+        "max_memory_allocated": lambda device: 10**6,
+        "reset_peak_memory_stats": lambda device: None,
+        "nvtx": SimpleNamespace(range_push=lambda name: None, range_pop=lambda: None),
+    }
+    nvml = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: "the card",
+        "nvmlDeviceGetClockInfo": lambda handle, kind: CLOCK_MHZ,
+        "nvmlDeviceGetMaxClockInfo": lambda handle, kind: CLOCK_MHZ,
+        "nvmlDeviceGetEnforcedPowerLimit": lambda handle: 300_000,
+        "nvmlSystemGetDriverVersion": lambda: "580.0",
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: (
+            pynvml.nvmlClocksEventReasonSwPowerCap if card.is_throttled else 0
+        ),
+    }
+    for holder, fakes in ((torch.cuda, torch_cuda), (pynvml, nvml)):
+        for name, fake in fakes.items():
+            monkeypatch.setattr(holder, name, fake)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(cuda, "perf_counter_ns", lambda: card.host_us * 1000)
+    monkeypatch.setattr(cuda, "elapsed_us", lambda call: 100.0)
+    monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=card.seconds))
+    for module, name in ((cuda, "_MIN_FLUSH_BYTES"), (cuda, "_PROBE_BYTES")):
+        monkeypatch.setattr(module, name, _LARGE_BYTES)
+    monkeypatch.setattr(bandwidth, "_LEAST_COPY_BYTES", _LARGE_BYTES)
+    serve_in_process(monkeypatch, WorkerService)
+    with OnTheCpu(card):
+        yield card
+
+
+class Kernel(TorchBag):
+    """Each pass spends its host time, and then launches its device time."""
+
+    gpu = None
+    forward_us = (300, 10)
+    backward_us = (100, 40)
+
+    def spend(self, host_us, device_us):
+        self.gpu.host_us += host_us + (self.gpu.hiccups_us.pop(0) if self.gpu.hiccups_us else 0)
+        self.gpu.launch(device_us)
+
+    def forward(self, batch):
+        self.spend(*self.forward_us)
+        return super().forward(batch)
+
+    def backward(self, batch, output, gradient):
+        self.spend(*self.backward_us)
+        super().backward(batch, output, gradient)
+
+
+class TwiceTheDeviceTime(Kernel):
+    forward_us = (300, 20)
+
+
+class TwiceTheHostTime(Kernel):
+    forward_us = (600, 10)
+
+
+class WaitsForTheDevice(Kernel):
+    def spend(self, host_us, device_us):
+        super().spend(host_us, device_us)
+        self.gpu.wait()
+
+
+class RunsOutOfMemory(Kernel):
+    def start_training(self):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
