@@ -21,7 +21,7 @@ from embbench.workload.footprint import Use, cpu_need, drawing_need
 
 FORWARD, TRAINING = "forward", "backward"
 LONG_BAGS = "features=1 batch_size=100000 bag_size=100 dim=8"
-SHORT_BAGS = "features=1 batch_size=2000000 bag_size=1 dim=8"
+SHORT_BAGS = "features=1 batch_size=3000000 bag_size=1 dim=8"
 WIDE = "features=4 ranks=4 batch_size=4096 bag_size=2 dim=256 rows=50000"
 CRITEO = "criteo-kaggle max_rows=1000000"
 MLPERF = "mlperf-dlrm-v2 max_rows=50000 batch_size=1024 batch_std=256"
@@ -44,7 +44,6 @@ CASES = [
     Case(LONG_BAGS, "torch", TRAINING),
     Case(LONG_BAGS, "fbgemm", TRAINING),
     Case(SHORT_BAGS, "torch", TRAINING),
-    Case(SHORT_BAGS, "fbgemm", TRAINING),
     Case(WIDE, "torch", FORWARD),
     Case(f"{WIDE} optimizer=sgd", "torch", TRAINING),
     Case(f"{WIDE} optimizer=adam", "torch", TRAINING),
