@@ -235,7 +235,7 @@ def _expected_rows(skew: Skew, lookups: int) -> int:
     if lookups < 1000:  # too few to be worth the sum
         return min(lookups, skew.rows)
     _, widths, masses = _masses(skew)
-    return round(widths @ (1 - (1 - masses / widths) ** float(lookups)))
+    return round(float(widths @ (1 - (1 - masses / widths) ** float(lookups))))
 
 
 def _fbgemm_cpu(workload: Workload, sizes: Footprint, trains: bool) -> int:
