@@ -76,7 +76,7 @@ def _check_case(case: Case, report: Report) -> None:
         )
     if case.status != "ok":
         return
-    has_samples = bool(case.samples_us) and all(case.samples_us)
+    has_samples = bool(case.samples_us) and all(case.samples_us + case.device_samples_us)
     has_median = case.median_us is not None and case.median_us > 0
     if not (has_samples and has_median):
         raise UserError(

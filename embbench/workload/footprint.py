@@ -9,7 +9,7 @@ from functools import lru_cache
 from embbench.workload.batches import draw_matrices
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
-from embbench.workload.zipf import Skew, _masses
+from embbench.workload.zipf import Skew, bucket_masses
 
 _PIECES_BYTES = 60_000_000  # what verification works on at once
 
@@ -234,7 +234,7 @@ def _distinct_rows(workload: Workload, sizes: Footprint, feature: int) -> int:
 def _expected_rows(skew: Skew, lookups: int) -> int:
     if lookups < 1000:  # too few to be worth the sum
         return min(lookups, skew.rows)
-    _, widths, masses = _masses(skew)
+    _, widths, masses = bucket_masses(skew)
     return round(float(widths @ (1 - (1 - masses / widths) ** float(lookups))))
 
 

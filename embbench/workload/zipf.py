@@ -49,7 +49,7 @@ def fit_exponent(rows: int, lookups: int, unique: int) -> float:
     """The exponent under which that many lookups are expected to touch that many distinct rows."""
 
     def expected(exponent: float) -> float:
-        _, widths, masses = _masses(Skew(rows, exponent))
+        _, widths, masses = bucket_masses(Skew(rows, exponent))
         return float(widths @ (1 - (1 - masses / widths) ** lookups))
 
     uniform_unique = expected(0)
@@ -90,7 +90,7 @@ class _Buckets:
 
 @lru_cache(maxsize=64)
 def _buckets(skew: Skew) -> _Buckets:
-    starts, widths, masses = _masses(skew)
+    starts, widths, masses = bucket_masses(skew)
     slot_bits = max(1, (len(masses) - 1).bit_length())
     padding = (0, 2**slot_bits - len(masses))
     shares = np.pad(np.floor(masses * 2.0 ** (slot_bits + _COIN_BITS)).astype(np.int64), padding)
@@ -102,7 +102,7 @@ def _buckets(skew: Skew) -> _Buckets:
     )
 
 
-def _masses(skew: Skew) -> tuple[Ints, Ints, Floats]:
+def bucket_masses(skew: Skew) -> tuple[Ints, Ints, Floats]:
     """Each bucket's first rank, width and probability."""
     hottest = np.array(skew.heavy_hitters[: skew.rows], dtype=np.float64)
     edges = _edges(skew.rows - len(hottest))

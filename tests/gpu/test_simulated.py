@@ -44,8 +44,8 @@ def test_a_backend_that_waits_has_no_device_time_and_says_so(cli, gpu):
 
 
 def test_a_hiccup_of_the_host_is_not_taken_for_device_time(cli, gpu):
-    gpu.hiccups_us = [0, 0, 0, 0, 2000] * 20
-    flags = (f"--backend={KERNEL}Kernel", "--processes=1", "--time=0.02")
+    gpu.hiccups_us = [0, 0, 0, 2000, 0, 0, 0, 0, 0, 2000] * 20
+    flags = (f"--backend={KERNEL}Kernel", "--processes=1", "--time=0.05")
     (found,) = cli("run", *FORWARD, *flags).json["cases"]
     assert max(found["samples_us"][0]) > 2000
     assert set(found["device_samples_us"][0]) == {10}
