@@ -21,7 +21,9 @@ def _view(checkup: Checkup) -> list[Block]:
     blocks: list[Block] = [Text(f"Device: {checkup.device}"), Text(f"Installed: {installed}")]
     for name, error in checkup.backends.items():
         blocks.append(Text(f"Backend {name}: {error or 'loads'}", "warning" if error else "good"))
-    if not (problem := checkup.problem):
+    if not checkup.problem:
         return [*blocks, Text("Nothing to fix.", "good")]
-    blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
-    return [*blocks, Text(problem.remedy, "strong")]
+    for problem in (checkup.problem, *checkup.more_problems):
+        blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
+        blocks.append(Text(problem.remedy, "strong"))
+    return blocks

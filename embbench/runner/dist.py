@@ -13,7 +13,7 @@ from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.options import MeasureOptions
-from embbench.runner.planning import Request, Schedule, announce, make_schedule
+from embbench.runner.planning import Request, Schedule, announce, find_device, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import Ranks
 from embbench.runner.results import Results
@@ -158,6 +158,7 @@ def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJo
     is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu)
     if is_on_gpu:
         settings = replace(settings, device=f"cuda:{place.local_rank}")
+        _check_own_gpu(client, settings.device, place)
     own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
     schedule = make_schedule(client, replace(request, settings=settings, allocated=own))
     first_here = rank - place.local_rank
@@ -168,6 +169,20 @@ def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJo
             uses = uses_of(workload, request.phases, schedule.surveys)
             check_fits(part_of(workload, features_here).workload, uses)
     return schedule
+
+
+def _check_own_gpu(client: Client, device: str, place: torchrun.Place) -> None:
+    if place.local_rank == 0:  # its GPU is known to work
+        return
+    try:
+        find_device(client, device)
+    except UserError as error:
+        reason = str(error).removeprefix(f"--device {device}: ").partition(". Use ")[0]
+        fitting = place.local_rank  # the lowest rank's error is the one that is printed
+        raise UserError(
+            f"each of the {place.local_world_size} ranks on this machine needs a GPU of its own, "
+            f"and {reason}. Use --device cpu, or --nproc {fitting} --ranks {fitting}"
+        ) from None
 
 
 def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedule:

@@ -16,12 +16,14 @@ from embbench.runner.progress import Progress
 from embbench.system import host, privacy
 from embbench.system.git import checked_out
 from embbench.system.installation import Installation, diagnose, installed_wheels
+from embbench.system.variants import variant_of
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Job, Service
 from embbench.workload.spec import Workload
 
 SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
 _FBGEMM_MODULE = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_FBGEMM_BACKENDS = ("fbgemm", "fbgemm-nbit")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         for backend in surveys
     ]
     descriptions = {one.name: _describe(client, one, settings) for one in request.workloads}
+    warnings = _unusable_gpu(request, device) + warnings
     warnings += _crowding(settings) + _all_hits(request.workloads, descriptions)
     folder = client.interpreter.checkout or Path.cwd()
     blank = Report(
@@ -91,9 +94,14 @@ def make_schedule(client: Client, request: Request) -> Schedule:
 
 
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
+    # Said in every format, so that nobody waits for a run on the wrong device.
+    urgent = [privacy.scrub(warning) for warning in _unusable_gpu(request, schedule.device)]
+    for warning in urgent:
+        progress.say(warning, "bad")
     notes = [note for workload in request.workloads for note in workload.notes]
     for warning in dict.fromkeys([*notes, *schedule.blank.warnings]):
-        progress.warn_early(warning)
+        if warning not in urgent:
+            progress.warn_early(warning)
     if request.settings.device == "auto":
         progress.say(f"--device auto chose {schedule.device.device}: {schedule.device.why}.")
 
@@ -105,6 +113,26 @@ def find_device(client: Client, wanted: str) -> DeviceFacts:
         raise UserError(f"--device {wanted}: {error}") from None
 
 
+def _unusable_gpu(request: Request, device: DeviceFacts) -> list[str]:
+    if not device.unusable_gpu:
+        return []
+    if device.gpu is None:
+        return [
+            f"Measuring the CPU, NOT the GPU: {device.unusable_gpu}. "
+            "`embbench doctor` says how to fix it; --device cpu says that the CPU is meant."
+        ]
+    if not _may_use_fbgemm(request):
+        return []
+    return [
+        f"FBGEMM cannot run on the {device.gpu.name}: {device.unusable_gpu}. "
+        "`embbench doctor` says how to fix it."
+    ]
+
+
+def _may_use_fbgemm(request: Request) -> bool:
+    return bool(set(request.backends) - {"torch", "triton"})
+
+
 def _decided(settings: Settings, device: DeviceFacts) -> Settings:
     cache = settings.cache
     if cache == "auto":
@@ -113,8 +141,8 @@ def _decided(settings: Settings, device: DeviceFacts) -> Settings:
 
 
 def preload(client: Client, request: Request, device: DeviceFacts) -> None:
-    may_use_fbgemm = set(request.backends) - {"torch", "triton"}
-    if device.gpu is None and may_use_fbgemm:
+    # Preloading hides the cards from later workers, which would then miss an unusable one.
+    if device.gpu is None and not device.unusable_gpu and _may_use_fbgemm(request):
         client.preload(_FBGEMM_MODULE)
     for trace in {workload.trace for workload in request.workloads if workload.trace}:
         client.hold_trace(trace)
@@ -124,7 +152,11 @@ def _survey_backends(
     client: Client, request: Request, device: DeviceFacts
 ) -> tuple[dict[str, BackendSurvey], list[str]]:
     surveys, warnings = {}, []
+    cases = [(one.name, phase) for one in request.workloads for phase in request.phases]
     for name, target in request.backends.items():
+        if device.gpu and device.unusable_gpu and name in _FBGEMM_BACKENDS:
+            surveys[name] = BackendSurvey({}, dict.fromkeys(cases, device.unusable_gpu))
+            continue
         try:
             surveys[name] = client.call(
                 SURVEY_TIMEOUT_S, Service.survey_backend, target, request.workloads, device.device
@@ -134,7 +166,6 @@ def _survey_backends(
             if request.backends_were_named:
                 surveys[name] = BackendSurvey({}, {}, load_error=trouble)
             elif request.keeps_unloaded:
-                cases = [(one.name, phase) for one in request.workloads for phase in request.phases]
                 surveys[name] = BackendSurvey({}, dict.fromkeys(cases, trouble))
             else:
                 warnings.append(f"Going on without the {name} backend: {trouble}.")
@@ -143,9 +174,10 @@ def _survey_backends(
 
 def _why_not_loaded(client: Client, backend: str, error: str, device: DeviceFacts) -> str:
     # The installed wheels are known only for this environment.
-    if backend not in ("fbgemm", "fbgemm-nbit") or client.interpreter.python != sys.executable:
+    if backend not in _FBGEMM_BACKENDS or client.interpreter.python != sys.executable:
         return f"it does not load: {error}"
-    found = Installation(device.versions["torch"], installed_wheels(), bool(device.gpu), error)
+    torch, variant = device.versions["torch"], variant_of(device.versions)
+    found = Installation(torch, installed_wheels(), bool(device.gpu), error, variant)
     diagnosis = diagnose(found)
     problem = diagnosis.problem if diagnosis else error
     return f"{problem}; `embbench doctor` gives the command that fixes it"

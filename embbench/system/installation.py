@@ -1,10 +1,14 @@
-"""Tells apart the ways in which an FBGEMM installation fails, each with its fix."""
+"""Tells apart the ways in which an installation of torch and FBGEMM fails, each with its fix."""
 
 import re
 import shlex
 import sys
 from dataclasses import dataclass
 from importlib import metadata
+
+from embbench.system import variants
+from embbench.system.cards import Card
+from embbench.system.gpu_code import NO_CODE
 
 CPU_WHEEL, CUDA_WHEEL = "fbgemm-gpu-cpu", "fbgemm-gpu"
 _WHEELS = (CPU_WHEEL, CUDA_WHEEL, "fbgemm-gpu-nightly", "fbgemm-gpu-nightly-cpu")
@@ -23,6 +27,10 @@ class Installation:
     wheels: dict[str, str]  # FBGEMM's distributions and their versions
     has_gpu: bool
     import_error: str | None
+    variant: str = variants.CUDA_13  # torch's
+    card: Card | None = None
+    unusable_gpu: str | None = None  # why torch cannot use the card, or with has_gpu why FBGEMM
+    processor: str = "x86_64"
 
 
 @dataclass(frozen=True)
@@ -38,20 +46,62 @@ def installed_wheels() -> dict[str, str]:
 
 
 def diagnose(found: Installation) -> Diagnosis | None:
+    if found.card and found.unusable_gpu and not found.has_gpu:
+        return _why_torch_cannot_use(found, found.card, found.unusable_gpu)
     if len(found.wheels) > 1:
         problem = (
             f"{' and '.join(found.wheels)} are both installed, and overwrite each other's files"
         )
         return Diagnosis("both wheels at once", problem, _reinstall(found))
+    if found.has_gpu and found.unusable_gpu:
+        return Diagnosis("no FBGEMM code for the GPU", found.unusable_gpu, _build_fbgemm(found))
     if found.import_error is None:
         if found.has_gpu and any(_is_cpu_build(*wheel) for wheel in found.wheels.items()):
             return Diagnosis(
-                "CPU wheel on a GPU machine", "this FBGEMM has no CUDA kernels", _reinstall(found)
+                "CPU wheel on a GPU machine", "this FBGEMM has no GPU kernels", _reinstall(found)
             )
         return None
     if not found.wheels and "No module named 'fbgemm_gpu'" in found.import_error:
         return Diagnosis("not installed", "FBGEMM is not installed", _reinstall(found))
     return _why_import_fails(found, found.import_error)
+
+
+def _why_torch_cannot_use(found: Installation, card: Card, problem: str) -> Diagnosis:
+    if card.vendor == "NVIDIA" and card.driver is None:
+        remedy = "Reboot, or reinstall NVIDIA's driver, until nvidia-smi lists the card."
+        return Diagnosis("driver does not answer", problem, remedy)
+    wanted = variants.variant_for(card)
+    if wanted is None:
+        return Diagnosis("GPU too old", problem, "No torch supports this card. Use --device cpu.")
+    if least := variants.missing_driver(card, wanted):
+        return Diagnosis("driver too old", problem, f"Install NVIDIA's driver {least} or newer.")
+    has_wanted = found.variant.startswith(wanted)
+    if NO_CODE in problem and has_wanted:
+        remedy = "Build torch from source for this card, or use --device cpu."
+        return Diagnosis("no torch code for the GPU", problem, remedy)
+    if NO_CODE in problem:
+        kind = "no torch code for the GPU"
+    elif found.variant == variants.CPU:
+        kind = "CPU torch on a GPU machine"
+    elif found.variant.startswith(variants.ROCM) != (card.vendor == "AMD"):
+        kind = "torch for another maker's GPU"
+    elif variants.missing_driver(card, found.variant):
+        kind = "driver too old"
+    else:  # the build is right, so another would not help
+        return Diagnosis("GPU out of reach", problem, _access_remedy(card))
+    return Diagnosis(kind, problem, _replace_torch(found, wanted))
+
+
+def _access_remedy(card: Card) -> str:
+    if card.vendor == "AMD":
+        return (
+            "Check that rocminfo lists the card, that HIP_VISIBLE_DEVICES names it, and that you "
+            "are in the groups render and video."
+        )
+    return (
+        "Check that CUDA_VISIBLE_DEVICES names a card or MIG instance of `nvidia-smi -L`, and "
+        "that libcuda.so.1 and /dev/nvidia-uvm are there, also inside a container."
+    )
 
 
 def _why_import_fails(found: Installation, error: str) -> Diagnosis:
@@ -60,6 +110,12 @@ def _why_import_fails(found: Installation, error: str) -> Diagnosis:
     library = missing[1] if missing else ""
     is_driver_library = library.startswith(("libnvidia", "libcuda."))
     is_cuda_library = re.search("cuda|libcu|libnv|nccl", library)
+    if found.has_gpu and _is_of_another_variant(library, found.variant):
+        problem = f"{name} {version} needs {library}, and torch is the {found.variant} build"
+        return Diagnosis("FBGEMM for another variant", problem, _reinstall(found))
+    if found.has_gpu and is_driver_library:  # the wheel is the right one
+        problem = f"FBGEMM needs the driver's {library}, which the loader cannot find"
+        return Diagnosis("missing shared library", problem, _library_remedy(found, library))
     if is_driver_library or (is_cuda_library and not found.has_gpu):
         problem = (
             f"{name} {version} is the CUDA build, and cannot load {library} "
@@ -85,6 +141,14 @@ def _why_import_fails(found: Installation, error: str) -> Diagnosis:
     )
 
 
+def _is_of_another_variant(library: str, variant: str) -> bool:
+    if variant.startswith(variants.ROCM):
+        return library.startswith(("libcu", "libnv", "libnccl", "libc10_cuda", "libtorch_cuda"))
+    if runtime := re.fullmatch(r"lib(?:cudart|nvrtc)\.so\.(\d+)", library):
+        return not variant.startswith(f"cu{runtime[1]}")
+    return "hip" in library
+
+
 def _library_remedy(found: Installation, library: str) -> str:
     if library.startswith(("fbgemm", "asmjit")):  # the wheel's own
         return _reinstall(found)
@@ -94,16 +158,47 @@ def _library_remedy(found: Installation, library: str) -> str:
 
 def _reinstall(found: Installation) -> str:
     """Install the release that goes with the user's torch, and change torch only if none does."""
+    if found.has_gpu and not variants.has_fbgemm_wheel(found.card, found.processor):
+        return _build_fbgemm(found)
+    fbgemm, torch = _pair(found)
+    wanted = [f"{CUDA_WHEEL if found.has_gpu else CPU_WHEEL}=={fbgemm}.*"]
+    if torch != _release(found.torch):
+        wanted.append(f"torch=={torch}.*")
+    needs_index = found.has_gpu and not variants.is_default(found.variant)
+    return _pip(list(found.wheels), wanted, found.variant if needs_index else None)
+
+
+def _replace_torch(found: Installation, variant: str) -> str:
+    """It is removed first, or pip would take the build that is there for the one asked for."""
+    fbgemm, torch = _pair(found)
+    wanted = [f"torch=={torch}.*"]
+    if variants.has_fbgemm_wheel(found.card, found.processor):
+        wanted.append(f"{CUDA_WHEEL}=={fbgemm}.*")
+    return _pip(["torch", *found.wheels], wanted, None if variants.is_default(variant) else variant)
+
+
+def _build_fbgemm(found: Installation) -> str:
+    capability = found.card.capability if found.card else None
+    target = f"with TORCH_CUDA_ARCH_LIST={capability}" if capability else "for this card"
+    return f"Build FBGEMM from source {target}. The torch and triton backends do not need it."
+
+
+def _pair(found: Installation) -> tuple[str, str]:
+    """The releases of FBGEMM and torch: for the user's torch if there is one, else the newest."""
+    matching = (pair for pair in TORCH_FOR_FBGEMM.items() if pair[1] == _release(found.torch))
+    return next(matching, max(TORCH_FOR_FBGEMM.items()))
+
+
+def _pip(unwanted: list[str], wanted: list[str], index: str | None) -> str:
     pip = f"{shlex.quote(sys.executable)} -m pip"
-    wheel = CUDA_WHEEL if found.has_gpu else CPU_WHEEL
-    fbgemm_for_torch = {torch: fbgemm for fbgemm, torch in TORCH_FOR_FBGEMM.items()}
-    if release := fbgemm_for_torch.get(_release(found.torch)):
-        wanted = f"'{wheel}=={release}.*'"
-    else:
-        newest = max(TORCH_FOR_FBGEMM)
-        wanted = f"'{wheel}=={newest}.*' 'torch=={TORCH_FOR_FBGEMM[newest]}.*'"
-    removal = f"{pip} uninstall -y {' '.join(found.wheels)} && " if found.wheels else ""
-    return f"{removal}{pip} install {wanted}"
+    steps = [f"{pip} uninstall -y {' '.join(unwanted)}"] if unwanted else []
+    steps.append(f"{pip} install {shlex.join(wanted)}")
+    if index is None:
+        return " && ".join(steps)
+    # The test comes first, so that nothing is removed while the variable is unset.
+    command = " && ".join(['test -n "$TORCH_INDEX_URL"', *steps])
+    hint = f"first set TORCH_INDEX_URL to PyTorch's index for {index}"
+    return f'{command} --index-url "$TORCH_INDEX_URL"  # {hint}'
 
 
 def _is_cpu_build(name: str, version: str) -> bool:

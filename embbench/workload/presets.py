@@ -65,6 +65,23 @@ PRESETS = {
             "dim": 128, "zipf": 1.05,
         },
     ),
+    "production-vbe": Preset(
+        "A production VBE shape from TorchRec's benchmark_triton_tbe.py: 25 M bags in one feature "
+        "beside 4,000 in another, 128 ranks, dim 8, 10 GB of fp16 rows, one index a bag. "
+        "The spread over ranks is embbench's.",
+        {
+            "features": 2, "ranks": 128, "batch_size": [195_000, 32], "batch_std": [18_000, 3],
+            "rows": [395_000_000, 230_000_000], "dim": 8, "bag_size": 1, "weights_dtype": "fp16",
+        },
+    ),
+    "production-vbe-small": Preset(
+        "production-vbe cut down by embbench for a laptop: 20,000 bags beside about 100, "
+        "still over 128 ranks, and a thousandth of the rows.",
+        {
+            "features": 2, "ranks": 128, "batch_size": [156, 1], "batch_std": [14, 0.5],
+            "rows": [395_000, 230_000], "dim": 8, "bag_size": 1, "weights_dtype": "fp16",
+        },
+    ),
 }
 # fmt: on
 

@@ -102,5 +102,7 @@ def test_list(cli):
         "small",
         "criteo-kaggle",
         "mlperf-dlrm-v2",
+        "production-vbe",
+        "production-vbe-small",
     ]
     assert "fbgemm: " in cli("list").out

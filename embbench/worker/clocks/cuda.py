@@ -8,6 +8,7 @@ import torch
 
 from embbench.errors import UserError
 from embbench.report.records import Gpu
+from embbench.system.gpu_code import why_no_code
 from embbench.units import counted
 from embbench.worker.clocks.clock import Call, Sample
 from embbench.worker.clocks.cpu import elapsed_us, python_loop
@@ -19,10 +20,22 @@ _MOST_CYCLES_PER_US = 3000  # a slower clock only holds the stream for longer
 _PROBE_BYTES = 64 * 2**20
 
 
-def why_no_gpu() -> str | None:
+def why_no_gpu(index: int = 0) -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA"
-    return None if torch.cuda.is_available() else "torch finds no CUDA device or driver"
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA device or driver"
+    if index >= torch.cuda.device_count():
+        return None  # for `select` to refuse
+    built_for = torch.cuda.get_arch_list()
+    return why_no_code(f"torch {torch.__version__}", built_for, architecture(index))
+
+
+def architecture(index: int) -> str:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return str(card.gcnArchName).partition(":")[0]  # features follow, as in gfx942:xnack-
+    return f"sm_{card.major}{card.minor}"
 
 
 def select(index: int) -> torch.device:

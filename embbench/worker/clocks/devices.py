@@ -7,6 +7,9 @@ import torch
 
 from embbench.errors import UserError
 from embbench.report.records import Settings
+from embbench.system import variants
+from embbench.system.cards import Card, find_card
+from embbench.system.gpu_code import why_fbgemm_has_no_code
 from embbench.worker.clocks import cuda
 from embbench.worker.clocks.clock import Clock
 from embbench.worker.clocks.cpu import CpuClock
@@ -14,16 +17,34 @@ from embbench.worker.messages import DeviceFacts
 
 
 def find_device(wanted: str) -> DeviceFacts:
-    obstacle = "asked for" if wanted == "cpu" else cuda.why_no_gpu()
-    if obstacle and wanted.startswith("cuda"):
-        raise UserError(
-            f"--device {wanted}: {obstacle}. Use --device cpu, or see `embbench doctor`"
-        )
-    if obstacle:
-        return DeviceFacts("cpu", obstacle, loaded_versions())
-    device = cuda.select(int(wanted.partition(":")[2] or 0))
+    versions = loaded_versions()
+    if wanted == "cpu":
+        return DeviceFacts("cpu", "asked for", versions)
+    index = int(wanted.partition(":")[2] or 0)
+    if obstacle := cuda.why_no_gpu(index):
+        card = find_card()
+        unusable = _why_unusable(card, obstacle, versions) if card else None
+        if wanted.startswith("cuda"):
+            reason = unusable or obstacle
+            raise UserError(
+                f"--device {wanted}: {reason}. Use --device cpu, or see `embbench doctor`"
+            )
+        return DeviceFacts("cpu", obstacle, versions, unusable_gpu=unusable)
+    device = cuda.select(index)
     gpu = cuda.describe(device)
-    return DeviceFacts(str(device), gpu.name, loaded_versions(), gpu, cuda.free_bytes(device))
+    # The card still serves the backends that do not use FBGEMM.
+    unusable = why_fbgemm_has_no_code(cuda.architecture(index))
+    return DeviceFacts(str(device), gpu.name, versions, gpu, cuda.free_bytes(device), unusable)
+
+
+def _why_unusable(card: Card, obstacle: str, versions: dict[str, str]) -> str:
+    variant = variants.variant_of(versions)
+    build = f"torch {versions['torch']} is the {variant} build"
+    if least := variants.missing_driver(card, variant):
+        obstacle = f"{build}, which needs driver {least} or newer, not {card.driver}"
+    elif variant.startswith(variants.ROCM) != (card.vendor == "AMD"):
+        obstacle = build
+    return f"the {card.name} cannot be used, since {obstacle}"
 
 
 def enter(settings: Settings) -> torch.device:
@@ -44,4 +65,5 @@ def loaded_versions() -> dict[str, str]:
     for name in ("torch", "numpy", "fbgemm_gpu", "triton"):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
-    return versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+    toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    return versions | {name: version for name, version in toolkits.items() if version}

@@ -16,6 +16,17 @@ _THROTTLES = {
 }
 
 
+def _card_of(nvml: Any, uuid: str) -> Any:
+    """By UUID, since CUDA_VISIBLE_DEVICES renumbers torch's devices but not NVML's."""
+    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+    try:
+        return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}")
+    except nvml.NVMLError:
+        instance = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
+        # Clocks and power belong to the whole card.
+        return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance)
+
+
 class Monitor:
     def __init__(self, uuid: str) -> None:
         self._nvml: Any = None
@@ -25,10 +36,7 @@ class Monitor:
             return
         try:
             pynvml.nvmlInit()
-            # By UUID, since CUDA_VISIBLE_DEVICES renumbers torch's devices but not NVML's.
-            self._card = pynvml.nvmlDeviceGetHandleByUUID(
-                uuid if uuid.startswith("GPU-") else f"GPU-{uuid}"
-            )
+            self._card = _card_of(pynvml, uuid)
         except pynvml.NVMLError:
             return
         self._nvml = pynvml
