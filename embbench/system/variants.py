@@ -8,7 +8,7 @@ from embbench.system.gpu_code import runs_on, sm_name
 
 CPU, CUDA_12, CUDA_13, ROCM = "cpu", "cu126", "cu130", "rocm"
 _LEAST_DRIVER = {"cu12": 525, "cu13": 580}
-_FBGEMM_WHEEL_CODE = ("sm_80", "sm_90a", "sm_100a")
+_FBGEMM_WHEEL_CODE = ("sm_80", "sm_90a", "sm_100")  # as read from the 1.9 wheel
 
 
 def variant_of(versions: dict[str, str]) -> str:
