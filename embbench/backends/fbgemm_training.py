@@ -70,6 +70,7 @@ class FbgemmTraining(Backend):
         self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
         for table, weights in enumerate(self._weights):
             tables.fill(table, weights)
+        self._needs_flush = False
         self._feature_requires_grad = None
         if workload.weighted and not workload.weight_gradients:
             # Without these zeros FBGEMM computes the gradient, whatever requires_grad says.
@@ -100,11 +101,14 @@ class FbgemmTraining(Backend):
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         output.backward(gradient)
+        self._needs_flush = True
         if self.workload.weight_gradients:
             self._weight_gradients = self._leaf.grad
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
-        self._module.flush()  # a UVM cache holds updated rows back
+        if self._needs_flush:  # a UVM cache holds updated rows back
+            self._module.flush()
+            self._needs_flush = False
         return self._weights[table][rows]
 
     def read_weight_gradients(self) -> torch.Tensor:

@@ -25,6 +25,7 @@ _COMMANDS = {
     "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that fixes it.",
+    "selftest": "Check the backends and timers on this machine's GPU, for a bug report.",
 }
 
 

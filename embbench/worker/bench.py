@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from embbench.errors import UserError
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Sample, total
 from embbench.worker.clocks.device_time import DeviceTimer
@@ -113,7 +114,13 @@ class Bench:
         regions = self._site.kernel.backend.regions() if self._site.kernel else []
         events = record_calls(self._clock, self._calls(count), regions, self._device)
         self._verifier.after_timing()
-        return Profiled(attribute(events), events if keep_events else [])
+        profile = attribute(events)
+        if self._device.type == "cuda" and not profile.kernels:  # its shares would be the host's
+            raise UserError(
+                "the profiler recorded no GPU kernels; CUPTI may be missing, not permitted, "
+                "or in use by another profiler"
+            )
+        return Profiled(profile, events if keep_events else [])
 
     def _calls(self, count: int) -> Iterator[Call]:
         for call in range(count):

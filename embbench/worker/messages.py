@@ -6,6 +6,7 @@ from typing import Any
 
 from embbench.report.explanation import Limits, Loads, Profile
 from embbench.report.records import Gpu, GpuActivity, RankTimes, Settings, WorkloadRecord
+from embbench.report.selftest import TimerReading
 from embbench.worker.phases import PhaseGroup, grouped
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
@@ -115,6 +116,10 @@ class Service(ABC):
 
     @abstractmethod
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits: ...
+
+    @abstractmethod
+    def read_timers(self, settings: Settings) -> list[TimerReading]:
+        """Time work whose duration is known."""
 
     @abstractmethod
     def open(self, job: Job, member: Membership | None) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from embbench.report.explanation import Limits, Loads
 from embbench.report.records import Settings
+from embbench.report.selftest import TimerReading
 from embbench.worker import survey
 from embbench.worker.bench import Bench
-from embbench.worker.clocks import cuda, devices
+from embbench.worker.clocks import cuda, devices, timer_check
 from embbench.worker.failures import failure_of
 from embbench.worker.messages import (
     BackendSurvey,
@@ -45,6 +46,9 @@ class WorkerService(Service):
 
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits:
         return bandwidth.measure_limits(settings, row_bytes)
+
+    def read_timers(self, settings: Settings) -> list[TimerReading]:
+        return timer_check.read_timers(settings)
 
     def open(self, job: Job, member: Membership | None) -> None:
         self._bench = Bench(job, member)

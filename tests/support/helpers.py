@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
 from embbench.report.records import Settings
+from embbench.runner.selftest_workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
 from embbench.worker.messages import Job
@@ -79,21 +80,3 @@ def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settin
 def verified(backend, workload, phases=PHASES, device="cpu"):
     """The last phase's measurement."""
     return measured(backend, workload, phases, device).popitem()[1]
-
-
-# Workloads that every backend that takes them must get right.
-EDGE_SHAPES = {
-    "one cell": {"batch_sizes": [[1]]},
-    "one feature": {"batch_sizes": [[3, 0, 2]]},
-    "one rank": {"batch_sizes": [4, 1, 2]},
-    "zero cell": {"batch_sizes": [[2, 0], [1, 3]]},
-    "zero rank": {"batch_sizes": [[0, 2], [0, 3]]},
-    "zero feature": {"batch_sizes": [[2, 1], [0, 0], [1, 1]], "dim": [8, 4, 8]},
-    "empty bags": {"bag_size": 0.6},
-    "no indices": {"bag_size": 0},
-    "three rows under zipf": {"rows": 3, "zipf": 1.2, "bag_size": 40},
-    "shared tables": {"batch_sizes": [[2, 1], [1, 3], [2, 2]], "feature_tables": [0, 0, 1]},
-    "mixed dims": {"batch_sizes": [[2, 1], [1, 3], [2, 2]], "dim": [4, 12, 4], "bag_std": 2},
-    "redrawn": {"features": 3, "ranks": 2, "batch_size": 4, "batch_std": 3, "redraw": True},
-    "rows past the pattern's period": {"rows": 2500, "bag_size": 20},
-}

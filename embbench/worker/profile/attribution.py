@@ -22,15 +22,17 @@ _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 # The first that matches decides. FBGEMM's and the Triton backward kernels sum gradients and step in
 # one.
 _PART_BY_NAME = (
+    ("lookup", r"l[rfx]u_cache_|linearize_cache_indices"),  # the UVM cache, which fetches the rows
     (
         "metadata",
         r"vbe_metadata|infos_metadata|linearize|transpose_embedding|RadixSort|RunLengthEncode",
     ),
+    ("metadata", r"^(transpose|find_)\w*$"),
     ("bounds check", r"bounds_check"),
     ("host overhead", r"^autograd::|AccumulateGrad"),
-    ("optimizer", r"backward_codegen|codegen_backward|^update$|^sum_chunks$"),
+    ("optimizer", r"backward_codegen|codegen_backward|grad_indice_weights|^(update|sum_)\w*$"),
     ("layout", r"(?i)reshape_vbe|LookupFunction|lookup_\w+_function|permute"),
-    ("lookup", r"(?i)embedding_?bag|forward|nbit|index_?select|^pool$"),
+    ("lookup", r"(?i)embedding_?bag|forward|nbit|index_?select|^pool\w*$"),
 )
 
 

@@ -1,0 +1,42 @@
+"""A self-test as blocks: its benchmark, then a summary to paste into a bug report."""
+
+from embbench.render.blocks import Block, Text, Tone
+from embbench.render.report_view import report_view
+from embbench.report.records import Gpu
+from embbench.report.selftest import SelfTest
+from embbench.units import size
+
+_STATUSES: dict[str, tuple[str, Tone]] = {
+    "ok": ("ok", "good"),
+    "skipped": ("skipped", "plain"),
+    "failed": ("FAILED", "bad"),
+}
+
+
+def selftest_view(result: SelfTest) -> list[Block]:
+    benchmark = report_view(result.report) if result.report else []
+    return [*benchmark, *_summary(result)]
+
+
+def _summary(result: SelfTest) -> list[Text]:
+    card = f" ({_card(result.gpu)})" if result.gpu else ""
+    lines = [
+        Text("Summary of embbench selftest, for a bug report", "strong"),
+        Text(f"Device: {result.device}{card}, on {result.system}"),
+        Text(", ".join(f"{name} {version}" for name, version in result.versions.items())),
+    ]
+    for check in result.checks:
+        word, tone = _STATUSES[check.status]
+        lines.append(Text(f"{check.name} {word}: {check.detail}", tone))
+    if result.why_no_gpu:
+        lines.append(Text(f"No GPU was tested: {result.why_no_gpu}.", "warning"))
+    if result.passed:
+        return [*lines, Text(f"Passed on {result.device}.", "good")]
+    return [*lines, Text(f"FAILED on {result.device}.", "bad")]
+
+
+def _card(gpu: Gpu) -> str:
+    return (
+        f"{gpu.name}, {size(gpu.memory_bytes)}, capability {gpu.compute_capability}, "
+        f"driver {gpu.driver or 'unknown'}"
+    )
