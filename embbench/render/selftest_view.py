@@ -1,8 +1,10 @@
 """A self-test as blocks: its benchmark, then a summary to paste into a bug report."""
 
+from dataclasses import replace
+
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.report_view import report_view
-from embbench.report.records import Gpu
+from embbench.report.records import Gpu, Report
 from embbench.report.selftest import SelfTest
 from embbench.units import size
 
@@ -14,8 +16,14 @@ _STATUSES: dict[str, tuple[str, Tone]] = {
 
 
 def selftest_view(result: SelfTest) -> list[Block]:
-    benchmark = report_view(result.report) if result.report else []
+    benchmark = _benchmark(result.report) if result.report else []
     return [*benchmark, *_summary(result)]
+
+
+def _benchmark(report: Report) -> list[Block]:
+    """Each workload is meant for only some backends, so a declined case is no news."""
+    attempted = [case for case in report.cases if case.status != "unsupported"]
+    return report_view(replace(report, cases=attempted))
 
 
 def _summary(result: SelfTest) -> list[Text]:

@@ -8,7 +8,7 @@ from embbench.report.records import Settings
 from embbench.report.selftest import Check
 from embbench.runner import benches
 from embbench.runner.planning import SURVEY_TIMEOUT_S
-from embbench.runner.selftest_workloads import edge_workloads
+from embbench.runner.selftest_workloads import edge_cases
 from embbench.system.installation import installed_wheels
 from embbench.units import counted
 from embbench.worker.messages import BackendSurvey, Job, Service
@@ -25,7 +25,8 @@ class CheckedBackend:
 
 
 def check_backend(client: Client, name: str, target: str, settings: Settings) -> CheckedBackend:
-    workloads = edge_workloads()
+    cases = edge_cases()
+    workloads = [workload for case in cases for workload in case]
     try:
         survey = client.call(
             SURVEY_TIMEOUT_S, Service.survey_backend, target, workloads, settings.device
@@ -33,10 +34,12 @@ def check_backend(client: Client, name: str, target: str, settings: Settings) ->
     except benches.CASE_FAILURES as error:
         return CheckedBackend(_not_loaded(name, str(error)))
     jobs = []
-    for workload in workloads:
-        phases = tuple(phase for phase in PHASES if not survey.declined[workload.name, phase])
-        if phases:
-            jobs.append(Job(workload, name, target, phases, replace(settings, time_s=0)))
+    for case in cases:
+        for workload in case:
+            phases = tuple(phase for phase in PHASES if not survey.declined[workload.name, phase])
+            if phases:
+                jobs.append(Job(workload, name, target, phases, replace(settings, time_s=0)))
+                break
     if obstacle := _obstacle(name, survey, jobs, settings.device):
         return CheckedBackend(obstacle, survey.versions)
     if failures := _failures(client, jobs):
@@ -44,7 +47,7 @@ def check_backend(client: Client, name: str, target: str, settings: Settings) ->
         also = f" (also {', '.join(others)})" if others else ""
         check = Check(name, "failed", f"{first}{also}: {failures[first]}")
     else:
-        declined = len(workloads) - len(jobs)
+        declined = len(cases) - len(jobs)
         check = Check(name, "ok", f"{counted(len(jobs), 'case')} verified, {declined} declined")
     return CheckedBackend(check, survey.versions, can_run=True)
 

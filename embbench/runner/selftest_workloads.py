@@ -49,14 +49,19 @@ EDGE_OPTIONS: dict[str, Fields] = {
 }
 
 
-def edge_workloads() -> list[Workload]:
-    cases = EDGE_SHAPES | EDGE_OPTIONS
-    return [replace(_tiny(fields), name=name) for name, fields in cases.items()]
+def edge_cases() -> list[list[Workload]]:
+    """A backend runs the first workload of each case that it takes: some take only padded ones."""
+    shapes = [
+        [_tiny(name, fields), _tiny(f"{name}, padded", fields | {"layout": "padded"})]
+        for name, fields in EDGE_SHAPES.items()
+    ]
+    return shapes + [[_tiny(name, fields)] for name, fields in EDGE_OPTIONS.items()]
 
 
-def _tiny(fields: Fields) -> Workload:
+def _tiny(name: str, fields: Fields) -> Workload:
     shape = {} if "features" in fields else {"batch_sizes": [[2, 1], [1, 3]]}
-    return build(parse_fields({"rows": 50, "dim": 8, "bag_size": 3, **shape, **fields}))
+    workload = build(parse_fields({"rows": 50, "dim": 8, "bag_size": 3, **shape, **fields}))
+    return replace(workload, name=name)
 
 
 def timed_workloads(scale: float) -> list[Workload]:

@@ -6,7 +6,8 @@ import pytest
 from embbench.analysis import findings
 from embbench.analysis.summary import summarise_case
 from embbench.report.explanation import Limits, Load, Loads, PaddingCost, Profile, Share
-from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute
+from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute, part_of
+from tests.support.helpers import TINY
 from tests.support.reports import case
 
 
@@ -120,6 +121,39 @@ def test_gpu_kernels_belong_to_the_call_that_launched_them():
         Share("bounds_check_indices_kernel", "bounds check", 0.1),
     ]
     assert (profile.calls, profile.profiled_us, profile.parts["host overhead"]) == (1, 100, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("void (anonymous namespace)::lxu_cache_lookup_kernel<long>(int)", "lookup"),
+        ("void lru_cache_find_uncached_kernel<long>(int)", "lookup"),
+        ("void linearize_cache_indices_kernel<long>(int)", "lookup"),
+        ("fbgemm::lfu_cache_populate", "lookup"),
+        ("void linearize_index_kernel<long>(int)", "metadata"),
+        ("void split_embedding_codegen_grad_indice_weights_vbe_kernel<float>(int)", "optimizer"),
+        ("pool_short", "lookup"),
+        ("sum_chunks", "optimizer"),
+        ("update_long", "optimizer"),
+        ("transpose", "metadata"),
+        ("find_runs", "metadata"),
+        ("aten::transpose", "other"),
+        ("aten::sum_to_size", "other"),
+    ],
+)
+def test_a_kernels_name_gives_its_part(name, part):
+    assert part_of(name) == part
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+def test_a_gpu_trace_without_kernels_is_no_profile(cli, gpu):
+    flags = ("--backend=tests.support.simulated_gpu:Kernel", "--phase=forward", "--processes=1")
+    report = cli("explain", *TINY, *flags, "--time=0.001", "--format=json").json
+    assert report["cases"][0]["status"] == "ok" and report["explanation"]["profiles"] == {}
+    assert any(
+        "forward was not profiled: the profiler recorded no GPU kernels" in warning
+        for warning in report["warnings"]
+    )
 
 
 def said(lines):
