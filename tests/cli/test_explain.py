@@ -145,7 +145,6 @@ def test_a_kernels_name_gives_its_part(name, part):
     assert part_of(name) == part
 
 
-@pytest.mark.filterwarnings("ignore:CUDA is not available")
 def test_a_gpu_trace_without_kernels_is_no_profile(cli, gpu):
     flags = ("--backend=tests.support.simulated_gpu:Kernel", "--phase=forward", "--processes=1")
     report = cli("explain", *TINY, *flags, "--time=0.001", "--format=json").json

@@ -124,7 +124,7 @@ def test_a_wrong_result_fails_and_only_then_is_the_worker_replaced(run, monkeypa
 
 
 def test_a_broken_library_fails_and_a_missing_one_is_skipped(run, tmp_path, monkeypatch):
-    library = Path.home() / getpass.getuser() / "lib" / "libbroken.so"
+    library = Path.home() / "lib" / getpass.getuser() / "libbroken.so"
     (tmp_path / "broken.py").write_text(f"raise OSError('{library}: undefined symbol')")
     (tmp_path / "missing.py").write_text("raise ModuleNotFoundError(\"No module named 'triton'\")")
     monkeypatch.syspath_prepend(tmp_path)

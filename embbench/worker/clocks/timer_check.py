@@ -56,7 +56,8 @@ def _read_both(clock: Clock, call: Call) -> tuple[float, float | None]:
     for _ in range(_REPEATS):
         sample = clock.time(call)
         calls_us.append(sample.elapsed_us)
-        if device_us := DeviceTimer(clock).time(partial(nullcontext, call), sample.host_us or 0):
+        device_us = DeviceTimer(clock).time(lambda: nullcontext(call), sample.host_us or 0)
+        if device_us:
             devices_us.append(device_us)
     return median(calls_us), median(devices_us) if devices_us else None
 

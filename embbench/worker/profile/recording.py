@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from embbench.backends.protocol import Region
 from embbench.worker.clocks.clock import Call, Clock
@@ -22,9 +22,7 @@ def record_calls(
     for holder, method, part in marked:
         vars(holder)[method] = record_function(REGION_PREFIX + part)(getattr(holder, method))
     try:
-        with profile(
-            activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
-        ) as profiler:
+        with profile(activities=_activities(device)) as profiler:
             for call in calls:
                 clock.time(record_function(CALL)(call))  # for the clock's flush and its wait
     finally:
@@ -38,3 +36,10 @@ def record_calls(
         for event in events
         if event.get("ph") in ("X", "s", "f") and event.get("cat") != "Trace"
     ]
+
+
+def _activities(device: torch.device) -> list[ProfilerActivity]:
+    # Without CUPTI, asking for CUDA gets a slow fallback that records no kernels either.
+    if device.type == "cuda" and ProfilerActivity.CUDA in supported_activities():
+        return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+    return [ProfilerActivity.CPU]
