@@ -248,6 +248,8 @@ class TorchBag(Backend):
         unique, counts = rows.unique_consecutive(return_counts=True)
         weights = None if part.weights is None else part.weights.index_select(0, order)
         starts = counts.cumsum(0) - counts
+        if _sums_in_two_levels(self.device):
+            return unique.long(), _two_level_sum(bags, per_bag, starts, weights)
         summed = embedding_bag(bags, per_bag, starts, mode="sum", per_sample_weights=weights)
         return unique.long(), summed
 
@@ -270,3 +272,24 @@ class TorchBag(Backend):
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     return per_bag.float() / offsets.diff().clamp(min=1).unsqueeze(1)
+
+
+def _sums_in_two_levels(device: torch.device) -> bool:
+    """A GPU sums each bag serially, so one hot row would keep the rest of it idle."""
+    return device.type != "cpu"
+
+
+def _two_level_sum(
+    bags: torch.Tensor, per_bag: torch.Tensor, starts: torch.Tensor, weights: torch.Tensor | None
+) -> torch.Tensor:
+    """Cuts the runs at every multiple of the root of the lookups, sums the pieces, then the runs.
+
+    No bag of either level is much longer than that root. Every size is known to the host: a cut
+    at a run's start just makes an empty piece.
+    """
+    length = max(1, math.isqrt(len(bags)))
+    cuts = torch.arange(0, len(bags), length, device=bags.device)
+    pieces = torch.cat([starts, cuts]).sort().values
+    partial = embedding_bag(bags, per_bag, pieces, mode="sum", per_sample_weights=weights)
+    every_piece = torch.arange(len(pieces), device=bags.device)
+    return embedding_bag(every_piece, partial, torch.searchsorted(pieces, starts), mode="sum")

@@ -273,4 +273,6 @@ def _triton_backward(workload: Workload, sizes: Footprint) -> int:
     """The transposed lookups, their sort and runs, and a partial sum for every 64 of them."""
     lookups = sum(sizes.lookups)
     columns = 1 << (max(workload.dim) - 1).bit_length()
-    return 52 * lookups + 16 * min(lookups, sum(workload.rows)) + 4 * columns * lookups // 64
+    per_lookup = 48 if workload.weighted or workload.pooling == "mean" else 40
+    runs = min(lookups, sum(workload.rows))
+    return per_lookup * lookups + 4 * runs + 4 * columns * lookups // 64
