@@ -1,7 +1,8 @@
 """The Triton kernels that step each looked-up row once, for one class of width.
 
 Only the device knows how many runs there are, so both stride over a grid of fixed size. The
-arguments are those of `triton_sum_kernels`. `squares` is rowwise Adagrad's state, or None for SGD.
+arguments are those of `triton_sum_kernels`. Adagrad's state is in `row_squares` or
+`element_squares`, which lies as `weights` does. What the optimizer lacks is None.
 """
 
 import triton
@@ -11,7 +12,7 @@ from embbench.backends.triton_sum_kernels import SIZES, total, width_of
 
 
 @triton.jit
-def _adagrad(
+def _rowwise_adagrad(
     step: tl.tensor, state: tl.tensor, exists: tl.tensor, dim: tl.tensor, epsilon: tl.tensor
 ) -> tl.tensor:
     """Adds to the state of each row of `step`, and scales the row by it."""
@@ -21,10 +22,19 @@ def _adagrad(
     return step / (tl.sqrt(squares) + epsilon)[:, None]
 
 
+@triton.jit
+def _adagrad(step: tl.tensor, state: tl.tensor, mask: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
+    squares = tl.load(state, mask=mask, other=0.0) + step * step
+    tl.debug_barrier()  # in a small tile, several threads hold one element
+    tl.store(state, squares, mask=mask)
+    return step / (tl.sqrt(squares) + epsilon)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def update_short(
     weights: tl.tensor,
-    squares: tl.tensor,
+    row_squares: tl.tensor,
+    element_squares: tl.tensor,
     learning_rate: tl.tensor,
     epsilon: tl.tensor,
     run_starts: tl.tensor,
@@ -61,7 +71,8 @@ def update_short(
         position = (tl.load(width) + (key - tl.load(width + 2)) * dim_units) * ALIGN
         # Multiplied last, since Triton 3.9 forgets across a `where` that vector loads are safe.
         in_row = columns < (tl.where(exists, dim_units, 0).to(tl.int32) * ALIGN)[:, None]
-        row = weights + position[:, None] + columns
+        elements = position[:, None] + columns
+        row = weights + elements
         before = tl.load(row, mask=in_row, other=0.0)  # on its way while the gradients are read
 
         step = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
@@ -77,8 +88,10 @@ def update_short(
             step += terms
             done += 1
 
-        if squares is not None:
-            step = _adagrad(step, squares + key, exists, dim_units * ALIGN, epsilon)
+        if row_squares is not None:
+            step = _rowwise_adagrad(step, row_squares + key, exists, dim_units * ALIGN, epsilon)
+        if element_squares is not None:
+            step = _adagrad(step, element_squares + elements, in_row, epsilon)
         after = before.to(tl.float32) - learning_rate * step
         tl.debug_barrier()  # in a small tile, several threads hold one element
         tl.store(row, after.to(weights.dtype.element_ty), mask=in_row)
@@ -88,7 +101,8 @@ def update_short(
 @triton.jit(do_not_specialize=SIZES)
 def update_long(
     weights: tl.tensor,
-    squares: tl.tensor,
+    row_squares: tl.tensor,
+    element_squares: tl.tensor,
     learning_rate: tl.tensor,
     epsilon: tl.tensor,
     run_starts: tl.tensor,
@@ -141,10 +155,15 @@ def update_long(
                 step += _partials(block_sums, block, end_block, IN_FLIGHT, COLUMNS)
 
             row_step = step[None, :]
-            if squares is not None:
+            if row_squares is not None:
                 only = tl.arange(0, 1)
-                row_step = _adagrad(row_step, squares + key + only, only == 0, dim, epsilon)
-            row = weights + tl.load(width) * ALIGN + (key - tl.load(width + 2)) * dim + columns
+                row_step = _rowwise_adagrad(
+                    row_step, row_squares + key + only, only == 0, dim, epsilon
+                )
+            elements = tl.load(width) * ALIGN + (key - tl.load(width + 2)) * dim + columns
+            if element_squares is not None:
+                row_step = _adagrad(row_step, element_squares + elements, columns < dim, epsilon)
+            row = weights + elements
             before = tl.load(row, mask=columns < dim, other=0.0)
             after = before.to(tl.float32) - learning_rate * row_step
             tl.debug_barrier()  # of a short row, several threads hold one element

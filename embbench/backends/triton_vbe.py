@@ -67,9 +67,7 @@ class TritonVbe(Backend):
         if workload.pooling == "none":
             return "the Triton kernels pool by sum or mean"
         if phase == "backward" and workload.optimizer == "adam":
-            return "the Triton kernels fuse SGD and rowwise Adagrad, not Adam"
-        if phase == "backward" and workload.optimizer == "adagrad":
-            return "the Triton kernels fuse SGD and rowwise Adagrad, not element-wise Adagrad"
+            return "the Triton kernels fuse SGD and Adagrad, not Adam"
         if phase == "backward" and max(workload.dim) > _MAX_BACKWARD_DIM:
             return (
                 f"the Triton backward kernel takes dims up to {_MAX_BACKWARD_DIM:,}, "
@@ -154,9 +152,11 @@ class TritonVbe(Backend):
         return output.view(-1, self._row_stride * self._align) if self._row_stride else output
 
     def start_training(self) -> None:
-        self._squares = None
+        self._row_squares = self._element_squares = None
         if self.workload.optimizer == "rowwise-adagrad":
-            self._squares = torch.zeros(self._rows, device=self.device)
+            self._row_squares = torch.zeros(self._rows, device=self.device)
+        if self.workload.optimizer == "adagrad":
+            self._element_squares = torch.zeros(len(self._weights), device=self.device)
         self._width_classes = _width_classes(self.workload)
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
@@ -220,7 +220,8 @@ class TritonVbe(Backend):
         """Steps the rows of one class, whose sorted lookups start at `first`."""
         tiling, columns = self.tiling, width.columns
         rows = max(1, min(tiling.elements // columns, tiling.lookups))
-        step = (self._weights, self._squares, LEARNING_RATE, EPSILON, runs.starts)
+        state = (self._row_squares, self._element_squares)
+        step = (self._weights, *state, LEARNING_RATE, EPSILON, runs.starts)
         terms = (gradient, runs.keys, runs.sources, runs.factors)
         share = (self._widths, width.first_width, width.end_width, first, lookups)
         self.launch(

@@ -91,7 +91,7 @@ def test_runs_of_any_length_and_alignment(lengths):
 
 
 @interpreted
-@settings(max_examples=5)
+@settings(max_examples=8)
 @given(
     st.fixed_dictionaries(
         {
@@ -107,7 +107,7 @@ def test_runs_of_any_length_and_alignment(lengths):
             "weights_dtype": st.sampled_from(["fp32", "fp16", "bf16"]),
             "output_dtype": st.sampled_from(["fp32", "fp16", "bf16"]),
             "index_dtype": st.sampled_from(["int32", "int64"]),
-            "optimizer": st.sampled_from(["sgd", "rowwise-adagrad"]),
+            "optimizer": st.sampled_from(["sgd", "rowwise-adagrad", "adagrad"]),
         }
     )
 )
@@ -115,6 +115,12 @@ def test_random_workloads(fields):
     assert verified(
         GPU_TILES, tiny(features=3, batch_size=6, batch_std=3, batches=1, **fields)
     ).samples_us
+
+
+@interpreted
+def test_element_wise_adagrad_on_short_and_long_runs():
+    shape = {"batch_sizes": [[4]], "rows": 5, "zipf": 2, "bag_size": 20, "dim": 6}
+    assert verified(GPU_TILES, tiny(batches=1, optimizer="adagrad", **shape)).samples_us
 
 
 @interpreted
@@ -192,7 +198,7 @@ def test_a_pinned_buffer_is_kept_but_not_written_while_a_copy_may_read_it(monkey
 
 
 NARROW = {"dim": 8, "bag_size": 1, "weights_dtype": "fp16", "output_dtype": "bf16"}
-SCALED = {"weighted": True, "pooling": "mean", "index_dtype": "int32", "optimizer": "sgd"}
+SCALED = {"weighted": True, "pooling": "mean", "index_dtype": "int32", "optimizer": "adagrad"}
 COMPILED = [(90, {"dim": 128, "bag_size": 20}), (80, NARROW | SCALED)]
 # The 128-bit loads that one tile of each kernel's rows takes, at the least.
 VECTOR_LOADS = {"pool": 2, "update_short": 4, "sum_chunks": 2, "sum_blocks": 4, "update_long": 16}
