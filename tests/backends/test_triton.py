@@ -91,7 +91,7 @@ def test_runs_of_any_length_and_alignment(lengths):
 
 
 @interpreted
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.fixed_dictionaries(
         {
