@@ -227,3 +227,18 @@ class DefersWithoutCatchingUp(TorchBag):
 class WrongWeightGradients(TorchBag):
     def read_weight_gradients(self):
         return super().read_weight_gradients().roll(1)
+
+
+class SkipsSomeRowsAfter10(_Counted):
+    """One row in a step, which a sample is unlikely to hold."""
+
+    def _row_gradients(self, part, per_bag):
+        rows, summed = super()._row_gradients(part, per_bag)
+        if self.backwards > 10:
+            summed[len(rows) // 3] = 0
+        return rows, summed
+
+
+class ClipsItsGradient(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient.clamp(-1, 1))

@@ -5,6 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from embbench import LEARNING_RATE, Backend
 from embbench.backends.registry import target_of
 from embbench.backends.torch_bag import TorchBag
 from embbench.worker.phases import PHASES
@@ -84,6 +85,39 @@ class OverwritesItsGradient(TorchBag):
 @pytest.mark.parametrize("kernel", ["Defers", "ReusesItsOutputBuffer", "OverwritesItsGradient"])
 def test_other_ways_to_be_right(kernel):
     assert list(measured(f"{__name__}:{kernel}", tiny(), min_samples=9)) == list(PHASES)
+
+
+class Autograd(Backend):
+    """Shares nothing with the torch backend. Its gradients are summed in the table's own type."""
+
+    def __init__(self, workload, tables, device):
+        super().__init__(workload, tables, device)
+        self.table = torch.nn.Parameter(tables.tensor(0))
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.SparseAdam}[workload.optimizer]
+        self.optimizer = kind([self.table], lr=LEARNING_RATE)
+
+    def forward(self, batch):
+        is_sparse = self.workload.optimizer == "adam"
+        return torch.nn.functional.embedding_bag(
+            batch.indices, self.table, batch.offsets[:-1], mode="sum", sparse=is_sparse
+        ).view(-1)
+
+    def backward(self, batch, output, gradient):
+        self.optimizer.zero_grad()
+        output.backward(gradient)
+        self.optimizer.step()
+
+    def read_rows(self, table, rows):
+        return self.table[rows]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"), [("adam", "fp32"), ("sgd", "fp16"), ("sgd", "bf16")]
+)
+def test_autograd_and_torch_optim(optimizer, dtype):
+    types = {"weights_dtype": dtype, "output_dtype": dtype}
+    workload = tiny(batch_sizes=[[300]], rows=2000, zipf=1.1, optimizer=optimizer, **types)
+    assert list(measured(f"{__name__}:Autograd", workload, min_samples=9)) == list(PHASES)
 
 
 class OneRowOff(TorchBag):

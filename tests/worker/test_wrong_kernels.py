@@ -41,6 +41,7 @@ WRONG_TRAINING = [
     ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
     ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
     ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "gradient of weight"),
+    ("ClipsItsGradient", {"optimizer": "sgd"}, "row"),
     ("CachesItsSort", {}, "row|bag"),
     ("CachesItsGradient", {}, "row|bag"),
     *[("ForgetsState", fields, "row|bag") for fields in OPTIMIZERS[1:]],
@@ -79,6 +80,12 @@ def test_a_wrong_forward(kernel, fields, words, process):
 def test_wrong_training(kernel, fields, words, phase, process):
     with pytest.raises(WrongResultError, match=words):
         run(kernel, fields, phase, process)
+
+
+def test_a_few_rows_that_go_wrong_late():
+    fields = {"batch_sizes": [[3000], [3000]], "rows": 10**6}
+    with pytest.raises(WrongResultError, match="in a step after the timing"):
+        run("SkipsSomeRowsAfter10", fields, "step", 0)
 
 
 class SlowOnAMiss(wrong_kernels.CachesByContent):

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from embbench.backends.protocol import EPSILON
 from embbench.backends.tables import TORCH_DTYPES
 from embbench.worker.verify.inputs import Inputs, piece_elements, pieces, rows_at
 from embbench.worker.verify.tolerance import ULP
@@ -73,6 +74,7 @@ class Step:
     inputs: Inputs
     pattern: Pattern
     probes: dict[int, Probe] | None = None
+    epsilon: float = EPSILON  # as it acts in this step; see RowModel.epsilons
 
     def gradient(self) -> torch.Tensor:
         """A new tensor every time, as in training, so a backend may overwrite it."""
@@ -131,6 +133,7 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
     noise, touched = sums.new_zeros(len(sums)), sums.new_zeros(len(sums), dtype=torch.bool)
     # FBGEMM's CUDA kernel stores a mean's divided gradient in the output's type.
     division = ULP[workload.output_dtype] / 2 if workload.pooling == "mean" else 0
+    summation = ULP[workload.weights_dtype] / 2  # autograd sums in the table's own type
     for feature in features:
         for positions, slots, multipliers in _lookups_of(step, feature, rows, dim):
             bags, lengths = inputs.bags_at(feature, positions)
@@ -138,7 +141,8 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
             terms = step.pattern.rows(inputs.output_starts(feature, bags), dim)
             sums.index_add_(0, slots, terms.mul_(factors.unsqueeze(1)))
             # The lookups of one bag share a gradient, so their rounding errors add up faster.
-            relative = 8 * ULP["fp32"] * lengths.double().sqrt() + division
+            root = lengths.double().sqrt()
+            relative = 8 * ULP["fp32"] * root + summation * root.clamp(max=4) + division
             noise.index_add_(0, slots, factors.abs() * relative)
             touched.index_fill_(0, slots, True)
     return RowGradients(sums, (noise * step.pattern.largest).unsqueeze(1), touched.unsqueeze(1))

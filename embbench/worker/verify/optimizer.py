@@ -1,5 +1,7 @@
 """The optimizers in float64, with a bound on how far a right kernel's rows can be from these."""
 
+import math
+
 import torch
 
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE
@@ -29,9 +31,19 @@ class RowModel:
         self.weights = weights
         self.tolerance = torch.zeros_like(weights)
 
-    def step(self, gradients: RowGradients, sign: int = 1) -> None:
+    def epsilons(self) -> list[float]:
+        """What epsilon may amount to in the first step.
+
+        FBGEMM adds it after Adam's bias correction, and torch's SparseAdam before. Only a gradient
+        near epsilon tells them apart, and both are right.
+        """
+        if self._optimizer != "adam":
+            return [EPSILON]
+        return [EPSILON, EPSILON / math.sqrt(1 - ADAM_BETAS[1])]
+
+    def step(self, gradients: RowGradients, sign: int = 1, epsilon: float = EPSILON) -> None:
         self.steps += 1
-        numerator, divisor = self._quotient(sign * gradients.sums, gradients)
+        numerator, divisor = self._quotient(sign * gradients.sums, gradients, epsilon)
         direction = numerator / divisor * gradients.touched
         self.weights = self.weights - LEARNING_RATE * direction
         size = direction.abs()
@@ -43,7 +55,7 @@ class RowModel:
         self.tolerance = self.tolerance + error * gradients.touched
 
     def _quotient(
-        self, sums: torch.Tensor, gradients: RowGradients
+        self, sums: torch.Tensor, gradients: RowGradients, epsilon: float
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Updates the state, and the noise that the state remembers."""
         if self._optimizer == "sgd":
@@ -51,20 +63,21 @@ class RowModel:
             return sums, 1.0
         if self._optimizer == "adam":
             self._noise = torch.maximum(self._noise, gradients.noise)
-            return self._adam(sums, gradients.touched)
+            first, root = self._adam(sums, gradients.touched)
+            return first, root + epsilon
         self._noise = torch.hypot(self._noise, gradients.noise)
         squares = sums.square()
         if self._optimizer == "rowwise-adagrad":
             squares = squares.sum(dim=1, keepdim=True) / self._dims
         self._second = self._second + squares
-        return sums, self._second.sqrt() + EPSILON
+        return sums, self._second.sqrt() + epsilon
 
     def _adam(self, sums: torch.Tensor, touched: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         beta1, beta2 = ADAM_BETAS
         self._first = self._first + (1 - beta1) * (sums - self._first) * touched
         self._second = self._second + (1 - beta2) * (sums.square() - self._second) * touched
-        divisor = (self._second / (1 - beta2**self.steps)).sqrt() + EPSILON
-        return self._first / (1 - beta1**self.steps), divisor
+        root = (self._second / (1 - beta2**self.steps)).sqrt()
+        return self._first / (1 - beta1**self.steps), root
 
     def _state_error(self) -> float:
         """Relative, of a state that has been accumulated in fp32."""

@@ -1,13 +1,13 @@
-"""Checks every row that the first training steps touch, a piece of a table at a time."""
+"""Checks every row that some training steps touch, a piece of a table at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 
 from embbench.worker.kernel import Kernel
 from embbench.worker.verify.gradients import RowSet, Step, row_gradients
-from embbench.worker.verify.inputs import piece_elements, pieces
+from embbench.worker.verify.inputs import Inputs, piece_elements, pieces
 from embbench.worker.verify.optimizer import RowModel
 from embbench.worker.verify.tolerance import WrongResultError, check_close
 from embbench.workload.spec import Workload
@@ -17,15 +17,21 @@ _UNTOUCHED_ROWS = 64
 _LEAST_MODEL_ELEMENTS = 2**20
 
 
-def check_first_steps(kernel: Kernel, steps: Sequence[Step]) -> None:
-    """`steps` are all that the backend has taken."""
+def check_rows(
+    kernel: Kernel, steps: Mapping[int, Step], other_batches: Sequence[Inputs] = ()
+) -> None:
+    """`steps` are by their number, from 0.
+
+    Rows of `other_batches` had more steps, and are spared.
+    """
     workload = kernel.workload
     for table, features in enumerate(workload.features_by_table()):
-        for rows in _rows_to_check(kernel, table, features, steps):
+        for rows in _rows_to_check(kernel, table, features, steps.values(), other_batches):
             model = RowModel(workload, kernel.tables.exact_rows(table, rows), workload.dim[table])
             row_set = RowSet(rows)
-            for step in steps:
-                model.step(row_gradients(step, features, row_set))
+            for number, step in steps.items():
+                model.steps = number
+                model.step(row_gradients(step, features, row_set), epsilon=step.epsilon)
             found = present_rows(kernel, table, rows)
             name_row = partial(_row_name, workload, table, rows)
             check_close(workload, found, model.weights, model.tolerance, name_row)
@@ -48,7 +54,11 @@ def _row_name(workload: Workload, table: int, rows: torch.Tensor, slot: int) -> 
 
 
 def _rows_to_check(
-    kernel: Kernel, table: int, features: list[int], steps: Sequence[Step]
+    kernel: Kernel,
+    table: int,
+    features: list[int],
+    steps: Iterable[Step],
+    other_batches: Sequence[Inputs],
 ) -> Iterator[torch.Tensor]:
     """Those with a gradient, and a few that must be left alone. A byte a row spares a sort."""
     count, size = kernel.workload.rows[table], piece_elements(kernel.device)
@@ -66,6 +76,9 @@ def _rows_to_check(
                 continue
             for piece in looked_up.split(size):
                 is_checked.index_fill_(0, piece.long(), True)
+    for inputs in other_batches:
+        for feature in features:
+            is_checked.index_fill_(0, inputs.batch.indices[inputs.span(feature)].long(), False)
     most_rows = max(1, max(size, _LEAST_MODEL_ELEMENTS) // kernel.workload.dim[table])
     held = torch.empty(0, dtype=torch.int64, device=kernel.device)
     for part in pieces(0, count, 2**20):
@@ -73,4 +86,5 @@ def _rows_to_check(
         while len(held) > most_rows:
             yield held[:most_rows]
             held = held[most_rows:]
-    yield held
+    if len(held):
+        yield held

@@ -1,7 +1,8 @@
 """A seeded sample of rows that the reference follows through every training step, timed or not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -95,6 +96,20 @@ class Shadow:
     def step(self, gradients: RowGradients, sign: int = 1) -> None:
         self._model.step(gradients, sign)
 
+    def first_step(self, step: Step) -> Step:
+        """Takes it with the epsilon that comes nearest to the backend's rows, and says which."""
+        gradients, found = self.gradients(step), self._present_rows()
+        models = {epsilon: copy(self._model) for epsilon in self._model.epsilons()}
+        for epsilon, model in models.items():
+            model.step(gradients, epsilon=epsilon)
+        epsilon = min(models, key=lambda one: float((models[one].weights - found).abs().sum()))
+        self._model = models[epsilon]
+        return replace(step, epsilon=epsilon)
+
+    def _present_rows(self) -> torch.Tensor:
+        each = [present_rows(self._kernel, table, rows.rows) for table, rows in self._rows.items()]
+        return self._stacked(each)
+
     def check_spot(self, number: int, kept: torch.Tensor) -> None:
         """A timed training forward must have read the rows as all earlier steps left them."""
         bag, dim = self._bags[number], len(kept)
@@ -115,8 +130,7 @@ class Shadow:
 
     def check_rows(self) -> None:
         """Hold the backend's rows against the model's, and go on from the backend's."""
-        each = [present_rows(self._kernel, table, rows.rows) for table, rows in self._rows.items()]
-        found, model = self._stacked(each), self._model
+        found, model = self._present_rows(), self._model
         check_close(
             self._workload,
             found,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import torch
@@ -18,8 +18,9 @@ from embbench.worker.verify.checks import (
     share_of,
 )
 from embbench.worker.verify.gradients import Pattern, RowGradients, Step
+from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import RowSource, check_output
-from embbench.worker.verify.rows import check_first_steps, present_rows
+from embbench.worker.verify.rows import check_rows, present_rows
 from embbench.worker.verify.shadow import Shadow
 from embbench.worker.verify.weight_gradients import expected_weight_gradients
 
@@ -48,6 +49,9 @@ class TrainingChecks(PhaseChecks):
         elements = _SHADOW_ELEMENTS if process else 4 * _SHADOW_ELEMENTS
         self._shadow = Shadow(kernel, self._batches, elements, seed=process)
         self._timed_steps: list[_TimedStep] = []
+        # Kept, by their numbers, where the rows that only they touch are all checked at the end.
+        self._crafted_steps: dict[int, Step] = {}
+        self._unseen_batches: list[Inputs] = []
         self._gradients_of = lru_cache(maxsize=64)(self._timed_gradients)
         self._present_rows: RowSource = partial(present_rows, kernel)
 
@@ -64,24 +68,28 @@ class TrainingChecks(PhaseChecks):
         """First, while the optimizer's state is zero. Returns the step, for later models."""
         real, probes = self._first, crafted.find_probes(self._first)
         other = crafted.crafted(real, probes)
-        signs = self._pattern.signs()
         with crafted.in_the_memory_of(real, other):
-            step = Step(real, signs, probes)
+            step = Step(real, self._pattern.signs(), probes)
             self._take(step, self._kernel.tables.exact_rows)
+            step = self._shadow.first_step(step)
             with during("after a step with a gradient near epsilon, where its size matters"):
                 self._shadow.check_rows()
                 if self._process == 0:
-                    check_first_steps(self._kernel, [step])
-        return Step(other, signs, probes)
+                    check_rows(self._kernel, {0: step})
+        return replace(step, inputs=other)
 
     def _check_all_rows(self, probe: Step) -> None:
-        steps = [probe]
+        steps = {0: probe}
         for number in self._chosen:
-            steps.append(Step(self._batches[number], self._pattern.shifted(len(steps))))
-            self._take(steps[-1], self._present_rows)
+            step = Step(self._batches[number], self._pattern.shifted(len(steps)))
+            steps[len(steps)] = step
+            self._take(step, self._present_rows)
+            self._shadow.step(self._shadow.gradients(step))
         with during(f"after {len(steps)} steps"):
-            check_first_steps(self._kernel, steps)
+            check_rows(self._kernel, steps)
             self._shadow.check_rows()
+        if sum(len(one.batch.indices) for one in self._batches.values()) <= MANY_LOOKUPS:
+            self._crafted_steps[0] = probe
 
     def _take(self, step: Step, rows_of: RowSource) -> None:
         with during("in training"):
@@ -107,7 +115,6 @@ class TrainingChecks(PhaseChecks):
             lookup.backward()
         if expected:
             expected.check(self._kernel.backend.read_weight_gradients())
-        self._shadow.step(self._shadow.gradients(step))
 
     @contextmanager
     def timed(self, number: int) -> Iterator[Lookup]:
@@ -129,6 +136,8 @@ class TrainingChecks(PhaseChecks):
         yield Lookup(self._kernel.backend, step.inputs.batch, step.gradient())
         self._replay()
         self._shadow.step(self._shadow.gradients(step))
+        if self._crafted_steps:
+            self._unseen_batches.append(step.inputs)
 
     def _timed_gradients(self, number: int) -> RowGradients:
         return self._shadow.gradients(Step(self._batches[number], self._pattern))
@@ -155,13 +164,20 @@ class TrainingChecks(PhaseChecks):
             during("with other indices in the same memory", hint),
             crafted.in_the_memory_of(real, other),
         ):
-            self._take(Step(real, self._visible_pattern()), self._present_rows)
+            step = Step(real, self._visible_pattern())
+            self._take(step, self._present_rows)
+            self._shadow.step(self._shadow.gradients(step))
             self._shadow.check_rows()
+        if self._crafted_steps:
+            self._crafted_steps[self._shadow.steps - 1] = replace(step, inputs=other)
+            timed = [*self._batches.values(), *self._unseen_batches]
+            with during("in a step after the timing"):
+                check_rows(self._kernel, self._crafted_steps, timed)
 
     def _visible_pattern(self) -> Pattern:
         """Adagrad's steps shrink as its state grows, until a 16-bit row would not show one."""
         pattern = self._pattern.shifted(-1)
         if "adagrad" not in self._kernel.workload.optimizer:
-            return pattern
+            return pattern.times(2)  # beyond 1, where clipping would show
         factor = min(math.sqrt(self._shadow.steps), _LARGEST_GRADIENT / pattern.largest)
         return pattern.times(2.0 ** math.floor(math.log2(factor)))
