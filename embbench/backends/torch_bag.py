@@ -291,5 +291,5 @@ def _two_level_sum(
     cuts = torch.arange(0, len(bags), length, device=bags.device)
     pieces = torch.cat([starts, cuts]).sort().values
     partial = embedding_bag(bags, per_bag, pieces, mode="sum", per_sample_weights=weights)
-    every_piece = torch.arange(len(pieces), device=bags.device)
+    every_piece = torch.arange(pieces.shape[0], device=bags.device)
     return embedding_bag(every_piece, partial, torch.searchsorted(pieces, starts), mode="sum")
