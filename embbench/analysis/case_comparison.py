@@ -10,8 +10,8 @@ from embbench.analysis.metrics import Metric, by_metric, metrics_to_judge
 from embbench.analysis.sequential import (
     ENOUGH_PAIRS,
     ENOUGH_PROCESSES,
+    PairDesign,
     error_rate_of_each,
-    interim_analyses,
 )
 from embbench.analysis.summary import is_faster_on_seen_batches, process_medians
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
@@ -35,13 +35,14 @@ class CaseComparison:
     metric: Metric = "call"  # the time that these figures are of
     # Where both times were judged, each one's result. The figures above are the graver one's.
     metrics: "list[CaseComparison]" = field(default_factory=list)
+    confirmed: bool = False  # the figures are of pairs that `compare --confirm` measured
 
 
 @dataclass(frozen=True)
 class CaseJudge:
     judging: JudgeOptions
     error_rate: float  # of each interval
-    is_paired: bool
+    pairs_per_server: int | None  # None unless the sides took turns
 
     def compare(self, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
         """One case, from each report of either side that has it."""
@@ -68,8 +69,8 @@ class CaseJudge:
     def _by(self, metric: Metric, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
         before = [by_metric(case, metric) for case in base]
         after = [by_metric(case, metric) for case in head]
-        if self.is_paired:
-            estimate = paired(before[0], after[0], self.error_rate)
+        if self.pairs_per_server:
+            estimate = paired(before[0], after[0], self.error_rate, self.pairs_per_server)
         else:
             estimate = unpaired(
                 list(map(Run.of, before)), list(map(Run.of, after)), self.error_rate
@@ -77,7 +78,7 @@ class CaseJudge:
         tolerance = self.judging.tolerances.of(head[0].id)
         verdict, note = judge(estimate, tolerance), None
         if verdict == "inconclusive":
-            note = _what_would_settle(estimate, tolerance, self.is_paired)
+            note = _what_would_settle(estimate, tolerance, bool(self.pairs_per_server))
         return CaseComparison(
             head[0].id,
             verdict,
@@ -96,17 +97,16 @@ class StoppingRule:
     """When `ab` may stop measuring a case. It is at least as strict as the final comparison."""
 
     def __init__(
-        self, case_ids: Sequence[str], most_pairs: int, judging: JudgeOptions, is_on_gpu: bool
+        self, case_ids: Sequence[str], design: PairDesign, judging: JudgeOptions, is_on_gpu: bool
     ) -> None:
         judging.tolerances.check_all_match(case_ids)
-        self.most_pairs = most_pairs
-        self._analyses = interim_analyses(most_pairs)
+        self.design = design
         intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
-        error_rate = error_rate_of_each(intervals, len(self._analyses))
-        self._judge = CaseJudge(judging, error_rate, is_paired=True)
+        error_rate = error_rate_of_each(intervals, len(design.analyses))
+        self._judge = CaseJudge(judging, error_rate, design.pairs_per_server)
 
     def is_due(self, pairs: int) -> bool:
-        return pairs in self._analyses
+        return pairs in self.design.analyses
 
     def is_decided(self, base: Case | None, head: Case | None) -> bool:
         if base is None or head is None or base.status != "ok" or head.status != "ok":
@@ -153,8 +153,11 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
         return f"{processes} processes show little of the noise; use --processes {enough} or more"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if (shift := estimate.machine_shift) and abs(math.log(shift)) >= gap:
-        return f"the machine's own speed moved by {shift - 1:+.0%}; `embbench ab` cancels that"
-    or_in_turns = "" if is_paired else ", or `embbench ab`"
+        return (
+            f"the machine's own speed moved by {shift - 1:+.0%}; --confirm or `embbench ab` "
+            "cancels that"
+        )
+    or_in_turns = "" if is_paired else ", or --confirm"
     # With room for the estimate to move.
     times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
     if times * processes > _MOST_PROCESSES_ADVISED:

@@ -1,8 +1,9 @@
 """Judges every case of two sets of reports."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
 
 from embbench.analysis.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.differences import Difference, differences, method_warnings
@@ -16,6 +17,24 @@ from embbench.report.records import Case, Pairing, Report
 
 
 @dataclass(frozen=True)
+class Unjudged:
+    """A case that neither side could run."""
+
+    id: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class GeometricMean:
+    """Of the cases' ratios. Its ends are those of theirs, so it holds however they correlate."""
+
+    cases: int
+    ratio: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
 class Comparison:
     base: str
     head: str
@@ -24,6 +43,8 @@ class Comparison:
     differences: list[Difference]
     warnings: list[str]
     complete: bool
+    unjudged: list[Unjudged] = field(default_factory=list)
+    geometric_mean: GeometricMean | None = None
 
     @property
     def has_regression(self) -> bool:
@@ -38,6 +59,7 @@ class Comparison:
 class Side:
     label: str
     reports: Sequence[Report]
+    renamed: Mapping[str, str] = field(default_factory=dict)  # workloads, to the other side's names
 
     @property
     def cases(self) -> list[Case]:
@@ -52,33 +74,65 @@ class Side:
 
 
 def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
-    base, head = (Side(side.label, without_copies(side.reports)) for side in (base, head))
+    base, head = (replace(side, reports=without_copies(side.reports)) for side in (base, head))
     found = check_comparable(base, head, allow_different=judging.allow_different)
     check_available([*base.cases, *head.cases], judging.metric)
-    analyses = _paired_analyses(base, head)
-    is_paired = analyses is not None
+    pairing = _shared_pairing(base, head)
+    is_paired = pairing is not None
     by_backend = is_paired and all(side.pairing and side.pairing.backend for side in (base, head))
     before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
     common = before.keys() & after.keys()
     if not common and not before.keys() & {case.id for case in head.cases}:
-        raise UserError(f"{base.label} and {head.label} have no case in common")
+        raise UserError(
+            f"{base.label} and {head.label} have no case in common; "
+            "if a workload was renamed, --name gives it its old name"
+        )
     ids = {key: (after.get(key) or before[key])[0].id for key in before | after}
     judging.tolerances.check_all_match(list(ids.values()))
 
     intervals = sum(
         len(metrics_to_judge(before[key] + after[key], judging.metric)) for key in common
     )
-    judge = CaseJudge(judging, error_rate_of_each(intervals, analyses or 1), is_paired)
+    error_rate = error_rate_of_each(intervals, pairing.looks if pairing else 1)
+    judge = CaseJudge(judging, error_rate, pairing.pairs_per_server if pairing else None)
     cases = [judge.compare(before.get(key, []), after.get(key, [])) for key in ids]
     cases = [_with_context(case, base, head) for case in cases]
 
     reports = [*base.reports, *head.reports]
-    warnings = [warning for side in (base, head) for warning in _warnings(side, set(ids.values()))]
+    warnings = [warning for side in (base, head) for warning in _warnings(side)]
     warnings += method_warnings(reports)
     if by_backend and (unequal := unequal_work_among(base.cases + head.cases, reports[-1])):
         warnings.append(f"The sides do unequal work: {'; '.join(unequal)}.")
     complete = all(report.complete for report in reports)
-    return Comparison(base.label, head.label, is_paired, cases, found, warnings, complete)
+    unjudged = {
+        case.id: Unjudged(case.id, case.reason)
+        for case in (*base.cases, *head.cases)
+        if _key(case, by_backend) not in ids
+    }
+    return Comparison(
+        base.label,
+        head.label,
+        is_paired,
+        cases,
+        found,
+        warnings,
+        complete,
+        list(unjudged.values()),
+        geometric_mean_of(cases),
+    )
+
+
+def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
+    """Of call times, where both were judged."""
+    judged = [(case.metrics or [case])[0] for case in cases if case.ratio]
+    if len(judged) < 2:
+        return None
+    ratio = geometric_mean(case.ratio or 1 for case in judged)
+    ends = [(case.low, case.high) for case in judged if case.low and case.high]
+    if len(ends) < len(judged):
+        return GeometricMean(len(judged), ratio, None, None)
+    low, high = map(geometric_mean, zip(*ends, strict=True))
+    return GeometricMean(len(judged), ratio, low, high)
 
 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
@@ -101,6 +155,8 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
     """Returns the differences between the sides. Each must agree within itself too."""
     for one, other in ((base, base), (head, head), (base, head)):
         found = _differences_between(one, other)
+        if _sets_a_field(one, other):
+            found = [replace(each, blocks=each.blocks and not each.is_of_work) for each in found]
         blocking = [str(difference) for difference in found if difference.blocks]
         if blocking and not allow_different:
             who = (
@@ -111,6 +167,12 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
                 "--allow-different judges them anyway"
             )
     return found
+
+
+def _sets_a_field(base: Side, head: Side) -> bool:
+    """Then the work differs on purpose."""
+    labels = [side.pairing.label for side in (base, head) if side.pairing]
+    return bool(_shared_pairing(base, head)) and any(label.startswith("set:") for label in labels)
 
 
 def _differences_between(one: Side, other: Side) -> list[Difference]:
@@ -124,29 +186,32 @@ def _differences_between(one: Side, other: Side) -> list[Difference]:
     return list(dict.fromkeys(found))
 
 
-def _paired_analyses(base: Side, head: Side) -> int | None:
-    """If the two are the sides of one `ab`, the analyses that it allowed itself."""
+def _shared_pairing(base: Side, head: Side) -> Pairing | None:
+    """If the two are the sides of one `ab`."""
     one, other = base.pairing, head.pairing
     if len(base.reports) > 1 or len(head.reports) > 1 or not one or not other:
         return None
-    return one.looks if one.session == other.session and one.side != other.side else None
+    return one if one.session == other.session and one.side != other.side else None
+
+
+def _key(case: Case, by_backend: bool) -> str:
+    return f"{case.workload}/{case.phase}" if by_backend else case.id
 
 
 def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     cases = defaultdict(list)
     for case in side.cases:
         if case.status != "unsupported":
-            cases[f"{case.workload}/{case.phase}" if by_backend else case.id].append(case)
+            cases[_key(case, by_backend)].append(case)
     return dict(cases)
 
 
-def _warnings(side: Side, judged: set[str]) -> Iterator[str]:
+def _warnings(side: Side) -> Iterator[str]:
+    for old_name, new_name in side.renamed.items():
+        yield f"{old_name} was renamed to {new_name}: they have the same inputs, and are compared."
     for warning in dict.fromkeys(one for report in side.reports for one in report.warnings):
         if warning != CPU_VBE_NOTE:
             yield f"{side.label}: {warning}"
-    unjudged = {why: case_id for case_id, why in side.declined().items() if case_id not in judged}
-    for why, case_id in unjudged.items():
-        yield f"{side.label} could not run {case_id}, which is not judged: {why}"
     for warning, case_ids in _cases_by_warning(side.cases).items():
         yield f"{side.label}, {', '.join(case_ids)}: {warning}"
     if not all(report.complete for report in side.reports):

@@ -14,6 +14,10 @@ class Difference:
     head: str
     blocks: bool  # the times would not be comparable
 
+    @property
+    def is_of_work(self) -> bool:
+        return " " in self.what and self.what.rpartition(" ")[2] in ("inputs", *FIELDS)
+
     def __str__(self) -> str:
         return f"{self.what}: {self.base} -> {self.head}"
 

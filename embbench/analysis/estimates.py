@@ -1,7 +1,4 @@
-"""The ratio of two times, with an interval.
-
-The unit is the process, and the arithmetic is on logarithms.
-"""
+"""The ratio of two times, with an interval. The arithmetic is on logarithms."""
 
 import math
 from collections.abc import Sequence
@@ -12,19 +9,19 @@ import numpy as np
 from scipy.special import stdtrit
 
 from embbench.analysis.summary import process_medians
-from embbench.report.records import Case
+from embbench.report.records import CONTROL, Case
 from embbench.workload.draws import Floats
 
-# Before the data say otherwise, a kernel slows with the machine as the probes do, give or take this
-# share.
-_SENSITIVITY, _SENSITIVITY_SD = 1.0, 0.35
-# All processes of one run share an offset, which their spread does not show. On a shared machine
-# its sd, in logs, was about 0.04; on a quieter one it is taken to shrink with the noise that can be
-# seen.
-_BETWEEN_RUN_SD = 0.04
-_BETWEEN_RUN_SD_PER_NOISE = 0.7
+# A kernel slows with the machine as the probes do, give or take this share.
+_SENSITIVITY_SD = 0.35
+# All processes of one run share an offset, which their spread does not show, however small it is.
+# This is its sd on a shared machine, in logs, once the machine's speed is taken out: by the
+# controls between the samples, or by the few large probes that are all that older reports have.
+_BETWEEN_RUN_SD = 0.05
+_BETWEEN_RUN_SD_WITHOUT_CONTROLS = 0.10
+_FEWEST_DEGREES_TO_MEASURE_IT = 4
 _TRIMMED_SHARE = 0.2
-_FEWEST_PAIRS_TO_TRIM = 10
+_FEWEST_SERVERS_TO_TRIM = 10
 
 
 @dataclass(frozen=True)
@@ -43,102 +40,102 @@ class Run:
 
     medians_us: list[float]
     times: Floats  # the log of each process's median
-    probes: Floats | None  # the mean log of each process's probes
+    probes: dict[str, Floats]  # the log of each process's probe, by name
 
     @classmethod
     def of(cls, case: Case) -> Self:
         medians = process_medians(case)
-        probes = [times for times in case.probes_us.values() if len(times) == len(medians)]
-        return cls(medians, np.log(medians), np.log(probes).mean(axis=0) if probes else None)
+        probes = {
+            name: np.log(one) for name, one in case.probes_us.items() if len(one) == len(medians)
+        }
+        return cls(medians, np.log(medians), probes)
 
     def typical_us(self) -> float:
         return math.exp(self.times.mean())
 
-    def level(self) -> float:
-        """The log time, less the machine's assumed part in it."""
-        return float(
-            np.mean(self.times if self.probes is None else self.times - _SENSITIVITY * self.probes)
-        )
+    def machine(self, probes: Sequence[str]) -> Floats:
+        """How slow the machine was for each process, by these probes."""
+        slowness = np.zeros_like(self.times)
+        for name in probes:
+            slowness += self.probes[name] / len(probes)
+        return slowness
+
+
+def shared_probes(runs: Sequence[Run]) -> list[str]:
+    """The controls if every run has them, and else the probes that every run has."""
+    names = set.intersection(*(set(run.probes) for run in runs))
+    return [CONTROL] if CONTROL in names else sorted(names)
 
 
 def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Estimate:
-    """Welch's interval, on times from which the probes' share is removed by regression.
+    """An interval for times over their probes, in which the unit is the run.
 
-    The interval always reaches the plain ratio too, so the correction can clear a commit but never
-    call it slower alone.
+    It always reaches the plain ratio too, so the probes can clear a commit but never call it
+    slower alone.
     """
-    has_probes = all(run.probes is not None for run in (*base, *head))
-    sides = [_Sample(runs, has_probes) for runs in (base, head)]
-    change = float(sides[1].times.mean() - sides[0].times.mean())
-    shift = float(sides[1].probes.mean() - sides[0].probes.mean())
-    if (fewest := min(len(side.times) for side in sides)) < 2:
+    probes = shared_probes([*base, *head])
+    sides = [_Runs(runs, probes) for runs in (base, head)]
+    change = sides[1].time - sides[0].time
+    shift = sides[1].machine - sides[0].machine
+    if (fewest := min(side.processes for side in sides)) < 2:
         return Estimate(math.exp(change))
-    slope, slope_variance = _sensitivity(sides)
-    between_run_sd = min(
-        _BETWEEN_RUN_SD,
-        _BETWEEN_RUN_SD_PER_NOISE
-        * max(abs(shift), *(float(side.times.std(ddof=1)) for side in sides)),
-    )
-    variances = [side.variance_of_mean(slope, between_run_sd) for side in sides]
-    spread = sum(
-        variance**2 / (len(side.times) - 1) for variance, side in zip(variances, sides, strict=True)
-    )
-    quantile = stdtrit(sum(variances) ** 2 / spread if spread else math.inf, 1 - error_rate / 2)
-    noise = float(quantile) * math.sqrt(sum(variances) + shift**2 * slope_variance)
-    centre = change - slope * shift
-    low, high = min(centre - noise, change), max(centre + noise, change)
-    return Estimate(
-        _exp(change), _exp(low), _exp(high), fewest, noise, math.exp(shift) if has_probes else None
-    )
+    assumed_sd = _BETWEEN_RUN_SD_WITHOUT_CONTROLS if "gather" in probes else _BETWEEN_RUN_SD
+    variance, degrees = _variance_of_a_run(sides, assumed_sd)
+    variance *= 1 / len(base) + 1 / len(head)
+    total = variance + (shift * _SENSITIVITY_SD) ** 2
+    if variance:  # Satterthwaite's rule: what is assumed adds no doubt about the variance
+        degrees *= (total / variance) ** 2
+    noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(total)
+    low, high = min(change - shift - noise, change), max(change - shift + noise, change)
+    machine_shift = math.exp(shift) if probes else None
+    return Estimate(_exp(change), _exp(low), _exp(high), fewest, noise, machine_shift)
 
 
-class _Sample:
-    """The processes of one side."""
+class _Runs:
+    """One side. Each run counts once, however many processes it has."""
 
-    def __init__(self, runs: Sequence[Run], has_probes: bool) -> None:
-        self.times = np.concatenate([run.times for run in runs])
-        probes = [run.probes for run in runs if run.probes is not None]
-        self.probes = np.concatenate(probes) if has_probes else np.zeros_like(self.times)
-        self._run_ends = np.cumsum([len(run.times) for run in runs])
-
-    def variance_of_mean(self, slope: float, between_run_sd: float) -> float:
-        residuals = self.times - slope * self.probes
-        variance = float(residuals.var(ddof=1)) / len(residuals) + between_run_sd**2 / len(
-            self._run_ends
-        )
-        if len(self._run_ends) == 1:
-            return variance
-        # Pooled runs are no more certain than their means agree.
-        means = [part.mean() for part in np.split(residuals, self._run_ends[:-1])]
-        return max(variance, float(np.var(means, ddof=1)) / len(means))
+    def __init__(self, runs: Sequence[Run], probes: Sequence[str]) -> None:
+        self.levels = [run.times - run.machine(probes) for run in runs]
+        self.means = np.array([levels.mean() for levels in self.levels])
+        self.time = sum(float(run.times.mean()) for run in runs) / len(runs)
+        self.machine = self.time - float(self.means.mean())
+        self.processes = sum(map(len, self.levels))
 
 
-def _sensitivity(sides: Sequence[_Sample]) -> tuple[float, float]:
-    """How the time follows the probes within each side, weighed against the assumption above; and
-    its variance.
-    """
-    times = np.concatenate([side.times - side.times.mean() for side in sides])
-    probes = np.concatenate([side.probes - side.probes.mean() for side in sides])
-    moved, followed = float(probes @ probes), float(probes @ times)
-    if moved < 1e-12 or len(times) < 6:
-        return _SENSITIVITY, _SENSITIVITY_SD**2
-    unexplained = max(float(times @ times) - followed**2 / moved, 1e-12) / (len(times) - 3)
-    variance = 1 / (moved / unexplained + _SENSITIVITY_SD**-2)
-    return variance * (followed / unexplained + _SENSITIVITY * _SENSITIVITY_SD**-2), variance
+def _variance_of_a_run(sides: Sequence[_Runs], assumed_sd: float) -> tuple[float, float]:
+    """Of one run's mean, with its degrees of freedom: measured if there are runs enough."""
+    runs = [levels for side in sides for levels in side.levels]
+    within_degrees = sum(len(levels) - 1 for levels in runs)
+    within = sum(_squares(levels) for levels in runs) / max(1, within_degrees)
+    from_processes = within * sum(1 / len(levels) for levels in runs) / len(runs)
+    between_degrees = len(runs) - len(sides)
+    measured = sum(_squares(side.means) for side in sides) / max(1, between_degrees)
+    if between_degrees >= _FEWEST_DEGREES_TO_MEASURE_IT:
+        return max(measured, from_processes), between_degrees
+    variance = max(assumed_sd**2 + from_processes, measured)
+    if not from_processes:
+        return variance, math.inf
+    return variance, within_degrees * (variance / from_processes) ** 2
 
 
-def paired(base: Case, head: Case, error_rate: float) -> Estimate:
-    """Tukey and McLaughlin's interval for the trimmed mean of the pairs' ratios.
+def _squares(values: Floats) -> float:
+    return float(values.var()) * len(values)
 
-    Each pair of processes gives the median ratio of samples taken in turn. Trimming keeps one
-    outlying pair from deciding.
+
+def paired(base: Case, head: Case, error_rate: float, pairs_per_server: int = 1) -> Estimate:
+    """Tukey and McLaughlin's interval for a trimmed mean, in which the unit is the fork server.
+
+    Each pair of processes gives the median ratio of samples taken in turn, and a server the mean
+    of its pairs. Trimming keeps one outlying server from deciding.
     """
     from scipy import stats  # slow to import
 
     pairs = zip(base.samples_us, head.samples_us, strict=False)
-    ratios = np.array([_median_log_ratio(before, after) for before, after in pairs])
+    by_pair = np.array([_median_log_ratio(before, after) for before, after in pairs])
+    starts = range(0, len(by_pair), pairs_per_server)
+    ratios = np.array([by_pair[start : start + pairs_per_server].mean() for start in starts])
     count = len(ratios)
-    share = _TRIMMED_SHARE if count >= _FEWEST_PAIRS_TO_TRIM else 0.0
+    share = _TRIMMED_SHARE if count >= _FEWEST_SERVERS_TO_TRIM else 0.0
     centre = float(stats.trim_mean(ratios, share))
     if count < 2:
         return Estimate(math.exp(centre))
@@ -147,7 +144,7 @@ def paired(base: Case, head: Case, error_rate: float) -> Estimate:
     squares = count * float(stats.mstats.winsorize(ratios, (share, share)).var())
     standard_error = math.sqrt(squares / kept / (kept - 1))
     noise = float(stats.t.isf(error_rate / 2, kept - 1)) * standard_error
-    return Estimate(_exp(centre), _exp(centre - noise), _exp(centre + noise), count, noise)
+    return Estimate(_exp(centre), _exp(centre - noise), _exp(centre + noise), len(by_pair), noise)
 
 
 def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:

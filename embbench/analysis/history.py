@@ -1,23 +1,23 @@
-"""Each case across commits, and the commits where it stepped."""
+"""Each case across the commits of one line: where it stepped, and whether it drifted."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from statistics import median
 
-import numpy as np
-
 from embbench.analysis.differences import machine, method_warnings, work
-from embbench.analysis.estimates import Estimate, Run, unpaired
+from embbench.analysis.estimates import Run
+from embbench.analysis.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.metrics import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
+from embbench.analysis.trends import TESTS_PER_BOUNDARY, Trend
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.report.records import Case, Report
+from embbench.units import counted
 
 _Found = tuple[Report, Case]
-_WINDOW = 8  # commits on either side that a step is judged on
+_NAMED_COMMITS = 5
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,18 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """A change from one point to a later one, with no step between them."""
+
+    first_point: int
+    last_point: int
+    verdict: Verdict
+    ratio: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
 class Series:
     id: str
     machine: str
@@ -47,6 +59,10 @@ class Series:
     points: list[Point]
     steps: list[Step]
     metric: Metric = "call"
+    drift: list[Drift] = field(default_factory=list)
+    # The smallest lasting slowdown that would probably show: midway, and at the last commit.
+    visible_ratio: float | None = None
+    visible_ratio_at_end: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,7 @@ class History:
     reports: int
     series: list[Series]
     warnings: list[str]
+    conclusion: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,32 +83,54 @@ class _SeriesKey:
     metric: Metric
 
 
-def build_history(reports: Sequence[Report], judging: JudgeOptions) -> History:
+def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: Ancestry) -> History:
     """Reports of one clean commit are pooled."""
     check_available([case for report in reports for case in report.cases], judging.metric)
+    line = main_line(filter(None, (report.environment.git for report in reports)), ancestry)
+    found = _by_series(_in_order(without_copies(reports), line), judging.metric)
+    grouped = {key: _by_commit(cases) for key, cases in found.items()}
+    if grouped:
+        judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
+    boundaries = sum(len(points) - 1 for points in grouped.values())
+    error_rate = error_rate_of_each(TESTS_PER_BOUNDARY * boundaries)
+    series = [
+        _series(key, points, judging.tolerances.of(key.id), error_rate)
+        for key, points in grouped.items()
+    ]
+    warnings = method_warnings(reports) + _branch_warnings(line)
+    if incomplete := sum(not report.complete for report in reports):
+        warnings.append(f"{incomplete:,} of the reports are incomplete.")
+    return History(len(reports), series, warnings, _conclusion(series))
+
+
+def _in_order(reports: Sequence[Report], line: MainLine) -> list[Report]:
+    """Uncommitted work follows its commit, and reports with no commit come last."""
+
+    def position(report: Report) -> tuple[int, bool, str]:
+        if git := report.environment.git:
+            return line.position[git.commit], git.dirty, report.created
+        return len(line.position), False, report.created
+
+    on_line = [
+        report
+        for report in reports
+        if report.environment.git is None or report.environment.git.commit in line.position
+    ]
+    return sorted(on_line, key=position)
+
+
+def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Found]]:
     found: dict[_SeriesKey, list[_Found]] = defaultdict(list)
-    for report in sorted(without_copies(reports), key=lambda report: report.created):
+    for report in reports:
         where = _machine_label(report)
         for case in report.cases:
             if case.status == "unsupported" or case.simulated:
                 continue
             same_work = tuple(work(report.workloads[case.workload]).values())
-            for metric in metrics_to_judge([case], judging.metric):
+            for metric in metrics_to_judge([case], wanted_metric):
                 key = _SeriesKey(case.id, where, same_work, metric)
                 found[key].append((report, by_metric(case, metric)))
-    grouped = {key: _by_commit(cases) for key, cases in found.items()}
-    if grouped:
-        judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
-    # Either of two tests could claim a step at any boundary between two commits.
-    error_rate = error_rate_of_each(sum(2 * (len(points) - 1) for points in grouped.values()))
-    series = [
-        _series(key, points, judging.tolerances.of(key.id), error_rate)
-        for key, points in grouped.items()
-    ]
-    warnings = method_warnings(reports)
-    if incomplete := sum(not report.complete for report in reports):
-        warnings.append(f"{incomplete:,} of the reports are incomplete.")
-    return History(len(reports), series, warnings)
+    return found
 
 
 def _machine_label(report: Report) -> str:
@@ -101,30 +140,16 @@ def _machine_label(report: Report) -> str:
     if report.sharding:
         parts.append(f"plan {report.sharding.plan}")
     if pairing := report.pairing:
-        is_other_python = pairing.label.startswith("python:")
-        parts.append(f"in turns {pairing.label}" if is_other_python else "in turns")
+        is_other_environment = pairing.label.startswith(("python:", "env:"))
+        parts.append(f"in turns {pairing.label}" if is_other_environment else "in turns")
     if report.method > 1:
         parts.append(f"method {report.method}")
     return ", ".join(parts)
 
 
 def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
-    """In order of ancestry where every report knows it, else of commit date.
-
-    Reports with no commit come last.
-    """
-    has_depth = all(git.depth is not None for report, _ in found if (git := report.environment.git))
-
-    def position(one: _Found) -> tuple[bool, int | None, int, bool]:
-        git = one[0].environment.git
-        return (
-            (False, git.depth if has_depth else 0, git.committed_at, git.dirty)
-            if git
-            else (True, 0, 0, False)
-        )
-
     points = defaultdict(list)
-    for report, case in sorted(found, key=position):
+    for report, case in found:
         git = report.environment.git
         points[git.commit if git and not git.dirty else report.created].append((report, case))
     return list(points.values())
@@ -136,66 +161,64 @@ def _series(
     runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in found]
     points = [_point(pooled[0][0], measured) for pooled, measured in zip(found, runs, strict=True)]
     timed = [number for number, measured in enumerate(runs) if measured]
-    splits = dict(_steps([runs[number] for number in timed], tolerance, error_rate))
+    trend = Trend([runs[number] for number in timed], tolerance, error_rate)
+    splits = trend.steps()
     steps = [
-        Step(
-            timed[split],
-            points[timed[split]].commit,
-            judge(change, tolerance),
-            change.ratio,
-            change.low,
-            change.high,
-        )
-        for split, change in sorted(splits.items())
+        Step(timed[at], points[timed[at]].commit, judge(by, tolerance), by.ratio, by.low, by.high)
+        for at, by in splits.items()
     ]
-    return Series(key.id, key.machine, key.work[0], points, steps, key.metric)
+    drift = [
+        Drift(timed[first], timed[last], judge(by, tolerance), by.ratio, by.low, by.high)
+        for first, last, by in trend.drift(list(splits))
+    ]
+    return Series(
+        key.id,
+        key.machine,
+        key.work[0],
+        points,
+        steps,
+        key.metric,
+        drift,
+        trend.smallest_visible(len(timed) // 2),
+        trend.smallest_visible(len(timed) - 1),
+    )
 
 
 def _point(report: Report, runs: Sequence[Run]) -> Point:
-    git, medians = report.environment.git, [time for run in runs for time in run.medians_us]
-    median_us = median(medians) if medians else None
+    git = report.environment.git
+    medians = [time for run in runs for time in run.medians_us]
     return Point(
         git.commit if git else None,
         bool(git and git.dirty),
         report.created,
-        median_us,
+        median(medians) if medians else None,
         len(medians),
     )
 
 
-def _steps(
-    points: list[list[Run]], tolerance: float, error_rate: float
-) -> Iterator[tuple[int, Estimate]]:
-    """Split where a step is likeliest, keep the split if `compare` would call it one, and go on in
-    both halves.
-    """
-    levels = np.array([np.mean([run.level() for run in runs]) for runs in points])
-    segments = [(0, len(points))]
-    while segments:
-        start, stop = segments.pop()
-        for split, window in _candidates(levels[start:stop]):
-            split += start
-            before, after = (
-                points[max(start, split - window) : split],
-                points[split : min(stop, split + window)],
-            )
-            estimate = unpaired(list(chain(*before)), list(chain(*after)), error_rate)
-            if judge(estimate, tolerance) in ("slower", "faster"):
-                yield split, estimate
-                segments += [(start, split), (split, stop)]
-                break
+def _branch_warnings(line: MainLine) -> list[str]:
+    if not line.on_branches:
+        return []
+    names = [commit[:8] for commit in line.on_branches[:_NAMED_COMMITS]]
+    if len(line.on_branches) > _NAMED_COMMITS:
+        names.append("...")
+    return [
+        f"Left out, as they lie on other branches: {counted(len(line.on_branches), 'commit')} "
+        f"({', '.join(names)}). To follow a branch, run this where it is checked out."
+    ]
 
 
-def _candidates(levels: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The best split between windows of commits, then the largest jump between neighbours, which
-    finds a spike.
-    """
-    if len(levels) < 2:
-        return
-    totals, splits = np.concatenate([[0], np.cumsum(levels)]), np.arange(1, len(levels))
-    for window in (_WINDOW, 1):
-        before, after = np.minimum(splits, window), np.minimum(len(levels) - splits, window)
-        change = (totals[splits + after] - totals[splits]) / after - (
-            totals[splits] - totals[splits - before]
-        ) / before
-        yield int(splits[np.argmax(np.abs(change) / np.sqrt(1 / before + 1 / after))]), window
+def _conclusion(series: Sequence[Series]) -> str:
+    steps = sum(len(one.steps) for one in series)
+    drifts = sum(len(one.drift) for one in series)
+    said = f"{len(series):,} series: {counted(steps, 'step')}, {counted(drifts, 'drift')}."
+    midway = [one.visible_ratio for one in series if one.visible_ratio]
+    at_end = [one.visible_ratio_at_end for one in series if one.visible_ratio_at_end]
+    if midway and at_end:
+        said += (
+            f" A lasting slowdown of up to {max(midway) - 1:.0%} could have gone unseen, "
+            f"and at the last commit one of up to {max(at_end) - 1:.0%}."
+        )
+    if too_few := len(series) - len(midway):
+        said += f" In {too_few:,} series, too few commits or processes leave any change unseen."
+    return said

@@ -32,6 +32,6 @@ def by_metric(case: Case, metric: Metric) -> Case:
     """The case with that time as its samples."""
     if metric == "call":
         return case
-    # The speed of Python says nothing about the device's.
-    probes_us = {name: times for name, times in case.probes_us.items() if name != "python"}
+    # The host's speed says nothing about the device's.
+    probes_us = {name: times for name, times in case.probes_us.items() if name == "copy"}
     return replace(case, samples_us=case.device_samples_us, probes_us=probes_us)

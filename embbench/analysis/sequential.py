@@ -1,17 +1,36 @@
 """How the error rate is split, and when `ab` has measured enough pairs."""
 
+from dataclasses import dataclass
+
 ERROR_RATE = 0.05  # for all the intervals of one comparison together
 ENOUGH_PROCESSES = 5
-ENOUGH_PAIRS = 10  # fewer show too little of the noise to stop on
+ENOUGH_PAIRS = 10
+_FEWEST_SERVERS = 5  # fewer show too little of the noise to stop on
+_JOBS_WORTH_A_RESTART = 3
 
 
-def interim_analyses(most_pairs: int) -> list[int]:
-    """The numbers of pairs after which a case is judged.
+@dataclass(frozen=True)
+class PairDesign:
+    """Pairs forked from one server share its memory layout, and with it a small bias.
 
-    They are fixed beforehand, since judging until a verdict appears raises false alarms.
+    So servers are restarted, and the server is the unit that the interval counts.
     """
-    early = [pairs for pairs in (most_pairs // 4, most_pairs // 2) if pairs >= ENOUGH_PAIRS]
-    return [*early, most_pairs]
+
+    pairs_per_server: int
+    # The numbers of pairs after which a case is judged. They are fixed beforehand, since judging
+    # until a verdict appears raises false alarms.
+    analyses: list[int]
+
+
+def design_pairs(most_pairs: int, jobs: int) -> PairDesign:
+    """A restart costs seconds, so a server takes two pairs if they are short and many."""
+    is_restart_dear = jobs < _JOBS_WORTH_A_RESTART and most_pairs >= 2 * _FEWEST_SERVERS - 2
+    pairs_per_server = 2 if is_restart_dear else 1
+    analyses, pairs = [], _FEWEST_SERVERS * pairs_per_server
+    while pairs < most_pairs:
+        analyses.append(pairs)
+        pairs *= 2
+    return PairDesign(pairs_per_server, [*analyses, most_pairs])
 
 
 def error_rate_of_each(intervals: int, analyses: int = 1) -> float:

@@ -1,12 +1,12 @@
 """From an interval to a verdict."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from embbench.analysis.estimates import Estimate
 from embbench.errors import UserError, blaming
+from embbench.patterns import CaseFilter, check_each_matches, matches
 from embbench.workload.values import choice, number
 
 Verdict = Literal["slower", "faster", "unchanged", "inconclusive", "missing", "new", "failed"]
@@ -35,16 +35,17 @@ class Tolerances:
     def of(self, case_id: str) -> float:
         """The last matching pattern wins."""
         return next(
-            (value for pattern, value in self.by_pattern[::-1] if _matches(pattern, case_id)),
+            (value for pattern, value in self.by_pattern[::-1] if matches(pattern, case_id)),
             self.default,
         )
 
     def check_all_match(self, case_ids: Sequence[str]) -> None:
-        for pattern, _ in self.by_pattern:
-            if not any(_matches(pattern, case_id) for case_id in case_ids):
-                raise UserError(
-                    f"--tolerance: {pattern!r} matches no case; ids look like {case_ids[0]!r}"
-                )
+        check_each_matches("--tolerance", [pattern for pattern, _ in self.by_pattern], case_ids)
+
+    def among(self, case_ids: Sequence[str]) -> "Tolerances":
+        """Without the patterns that match none of these."""
+        kept = [one for one in self.by_pattern if any(matches(one[0], name) for name in case_ids)]
+        return Tolerances(self.default, tuple(kept))
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class JudgeOptions:
     strict: bool = False
     allow_different: bool = False
     metric: str = "both"
+    cases: CaseFilter = field(default_factory=CaseFilter)  # of stored reports
 
     @classmethod
     def parse(
@@ -62,15 +64,13 @@ class JudgeOptions:
         strict: bool = False,
         allow_different: bool = False,
         metric: str = "both",
+        case: Sequence[str] = (),
     ) -> Self:
         with blaming("--metric"):
             metric = choice("call", "device", "both")(metric)
-        return cls(Tolerances.parse(tolerance), strict, allow_different, metric)
-
-
-def _matches(pattern: str, case_id: str) -> bool:
-    """Only * and ? are special, since swept names hold brackets."""
-    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), case_id))
+        return cls(
+            Tolerances.parse(tolerance), strict, allow_different, metric, CaseFilter(tuple(case))
+        )
 
 
 def judge(estimate: Estimate, tolerance: float) -> Verdict:

@@ -104,9 +104,8 @@ def decline(
     if phase == "backward" and workload.weight_gradients and not has_weight_gradients:
         return "this backend does not compute --weight-gradients: it has no read_weight_gradients"
     if workload.weights_dtype not in backend.weights_dtypes:
-        hint = "; quantised rows need --backend fbgemm-nbit" * (
-            workload.weights_dtype not in FLOAT_DTYPES
-        )
+        is_quantised = workload.weights_dtype not in FLOAT_DTYPES
+        hint = "; quantised rows need --backend fbgemm-nbit" if is_quantised else ""
         return (
             f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
             f"{workload.weights_dtype}{hint}"

@@ -14,14 +14,17 @@ if TYPE_CHECKING:
 @click.argument("base")
 @click.argument("head")
 @options.workload_options(several=True)
-@options.measuring_options(AB_DEFAULTS, "Most pairs of fresh processes for each case.")
-@options.option(
-    "Measuring",
-    "--build",
-    metavar="COMMAND",
-    help="A shell command to run in each git: side's worktree.",
+@options.measuring_options(
+    AB_DEFAULTS, "Most pairs of fresh processes for each case.", picks_cases=True
 )
-@options.judging_options(gates=True)
+@options.build_option("Measuring")
+@options.judging_options(gates=True, picks_cases=False)
+@options.option(
+    "Judging",
+    "--bisect",
+    is_flag=True,
+    help="Exit codes for `git bisect run`: 1 slower, 0 not slower, 125 if undecided or broken.",
+)
 @options.format_option(options.PAGE_FORMATS)
 @options.option(
     "Output",
@@ -37,16 +40,17 @@ def command(
     measuring: MeasureOptions,
     build: str | None,
     judging: "JudgeOptions",
+    bisect: bool,
     output_format: str,
     output: str | None,
 ) -> int:
     """Measure two sides in turn, now, on the same inputs, and judge them.
 
-    A side is python:PATH (another environment, which need not have embbench), git:REV (a temporary
-    worktree, first on the workers' import path) or backend:NAME. Exits with 1 if a case is slower,
-    failed or went missing.
+    A side is git:REV (a temporary worktree of that commit), python:PATH (another environment,
+    which need not have embbench), backend:NAME, env:NAME=VALUE (a variable) or set:FIELD=VALUE (a
+    workload field). Exits with 1 if a case is slower, failed or went missing.
     """
-    from embbench.cli.delivery import conclude, deliver_comparison
+    from embbench.cli.delivery import bisect_code, conclude, deliver_comparison
     from embbench.cli.progress import PrintedProgress
     from embbench.report.writing import DEFAULT_FOLDER, new_path
     from embbench.runner.ab import SideOptions, ab
@@ -57,4 +61,5 @@ def command(
     if result.comparison is None:
         return conclude(result.outcome)
     verdict = deliver_comparison(result.comparison, output_format, strict=judging.strict)
-    return conclude(result.outcome) or verdict
+    code = conclude(result.outcome) or verdict
+    return bisect_code(result.comparison) if bisect else code

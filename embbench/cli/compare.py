@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
+from embbench.runner.options import ConfirmOptions
 
 if TYPE_CHECKING:
     from embbench.analysis.verdicts import JudgeOptions
@@ -13,13 +14,23 @@ if TYPE_CHECKING:
 @click.argument("base", type=options.PATH)
 @click.argument("head", type=options.PATH)
 @options.judging_options(gates=True)
+@options.confirming_options()
 @options.format_option(options.PAGE_FORMATS)
-def command(base: Path, head: Path, judging: "JudgeOptions", output_format: str) -> int:
+def command(
+    base: Path,
+    head: Path,
+    judging: "JudgeOptions",
+    confirming: ConfirmOptions | None,
+    output_format: str,
+) -> int:
     """Judge two stored reports, or folders of reports, which are pooled.
 
-    Exits with 1 if a case is slower, failed or went missing.
+    With --confirm, the cases that they cannot clear are measured again in pairs. Exits with 1 if a
+    case is slower, failed or went missing.
     """
     from embbench.cli.delivery import deliver_comparison
-    from embbench.runner.stored import compare
+    from embbench.cli.progress import PrintedProgress
+    from embbench.runner.compare import compare
 
-    return deliver_comparison(compare(base, head, judging), output_format, strict=judging.strict)
+    found = compare(base, head, judging, confirming, PrintedProgress())
+    return deliver_comparison(found, output_format, strict=judging.strict)

@@ -33,3 +33,11 @@ def deliver_comparison(comparison: Comparison, output_format: str, *, strict: bo
     if comparison.has_regression:
         return exits.FAILED
     return exits.INCONCLUSIVE if strict and comparison.is_inconclusive else exits.OK
+
+
+def bisect_code(comparison: Comparison) -> int:
+    """A commit that is broken or undecided is skipped, not blamed."""
+    verdicts = {case.verdict for case in comparison.cases} - {"new"}
+    if "slower" in verdicts:
+        return exits.FAILED
+    return exits.OK if verdicts and verdicts <= {"unchanged", "faster"} else exits.BISECT_SKIP

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @options.judging_options(gates=False)
 @options.format_option(options.PAGE_FORMATS)
 def command(folder: Path, judging: "JudgeOptions", output_format: str) -> None:
-    """Follow each case through the reports in FOLDER and below it, and mark where it stepped."""
+    """Follow each case through the reports in FOLDER and below it, and mark steps and drift."""
     from embbench.cli.output import Printable, emit
     from embbench.render.history_view import history_rows, history_view
     from embbench.runner.stored import history

@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from embbench.errors import UserError, suggestion
-from embbench.exits import BAD_INPUT, INTERRUPTED
+from embbench.exits import BAD_INPUT, BISECT_SKIP, INTERRUPTED
 from embbench.version import VERSION
 
 # Summaries live here so that --help imports no command.
@@ -64,7 +64,8 @@ def invoke(arguments: list[str]) -> int:
 
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         click.echo(f"Error: {printable(message)}", err=True)
-        return BAD_INPUT
+        # To `git bisect run`, any other code would mean that the commit is slower.
+        return BISECT_SKIP if "--bisect" in arguments else BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         return INTERRUPTED

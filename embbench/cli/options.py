@@ -9,7 +9,13 @@ import click
 
 from embbench.backends.registry import DEFAULT_BACKENDS
 from embbench.report.records import Settings
-from embbench.runner.options import SETTING_FLAGS, MeasureOptions, repeated
+from embbench.runner.options import (
+    CONFIRM_FLAGS,
+    SETTING_FLAGS,
+    ConfirmOptions,
+    MeasureOptions,
+    repeated,
+)
 from embbench.worker.phases import PHASES
 from embbench.workload.spec import FIELDS, Workload, flag
 
@@ -18,7 +24,7 @@ Decorator = Callable[[Command], Command]
 
 FORMATS = ("table", "json", "markdown", "csv")
 PAGE_FORMATS = (*FORMATS, "html")
-REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher")
+REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher", "bencher-v1")
 PATH = click.Path(path_type=Path)
 
 
@@ -98,7 +104,10 @@ def _parse_workloads(
 
 
 def measuring_options(
-    defaults: Settings, processes_help: str = "Fresh processes for each case."
+    defaults: Settings,
+    processes_help: str = "Fresh processes for each case.",
+    *,
+    picks_cases: bool = False,
 ) -> Decorator:
     """As `measuring`."""
 
@@ -140,10 +149,12 @@ def measuring_options(
             help="Pass on what workers and their libraries print.",
         ),
     }
+    if picks_cases:
+        flags["case"] = case_option("Measuring")
     return group("measuring", functools.partial(MeasureOptions.parse, defaults), flags)
 
 
-def judging_options(*, gates: bool) -> Decorator:
+def judging_options(*, gates: bool, picks_cases: bool = True) -> Decorator:
     """As `judging`. A command that `gates` has an exit code for its verdicts."""
     flags = {
         "tolerance": option(
@@ -163,6 +174,8 @@ def judging_options(*, gates: bool) -> Decorator:
             "delays.  [default: both, where there are both]",
         ),
     }
+    if picks_cases:
+        flags["case"] = case_option("Judging")
     if gates:
         flags["strict"] = option(
             "Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."
@@ -174,6 +187,35 @@ def judging_options(*, gates: bool) -> Decorator:
             help="Judge even if hardware, threads, cache mode or inputs differ.",
         )
     return group("judging", _parse_judging, flags)
+
+
+def case_option(section: str) -> Decorator:
+    return option(
+        section,
+        "--case",
+        multiple=True,
+        metavar="PATTERN",
+        help="Only the cases whose id, workload/backend/phase, matches; * and ? are wildcards. "
+        "Repeatable.",
+    )
+
+
+def build_option(section: str) -> Decorator:
+    text = "A shell command to run in each commit's worktree before it is measured."
+    return option(section, "--build", metavar="COMMAND", help=text)
+
+
+def confirming_options() -> Decorator:
+    """As `confirming`."""
+    text = "Measure the suspect cases again, in pairs, at the two reports' commits."
+    flags = {
+        "confirm": option("Confirming", "--confirm", is_flag=True, help=text),
+        "build": build_option("Confirming"),
+    }
+    for name in CONFIRM_FLAGS:
+        metavar = "N" if name == "processes" else "SECONDS"
+        flags[name] = option("Confirming", f"--{name}", metavar=metavar, help="As for `ab`.")
+    return group("confirming", ConfirmOptions.parse, flags)
 
 
 def _parse_judging(**flags: Any) -> object:

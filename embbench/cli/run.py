@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @click.command("run", cls=options.SectionedCommand)
 @options.workload_options(several=True)
-@options.measuring_options(Settings())
+@options.measuring_options(Settings(), picks_cases=True)
 @options.format_option(options.REPORT_FORMATS)
 @options.output_option
 def command(

@@ -5,9 +5,9 @@ A call names a method of `Service`, as in `worker.call(Service.describe, workloa
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -37,6 +37,7 @@ class Interpreter:
     python: str = sys.executable
     checkout: Path | None = None  # a worktree
     import_path: tuple[Path, ...] = ()  # searched before all else
+    variables: Mapping[str, str] = field(default_factory=dict)  # of the environment
 
 
 class Reply(Protocol[T_co]):

@@ -62,6 +62,7 @@ class ForkServer(Client):
         self.interpreter = interpreter
         self._command = [interpreter.python, "-P", str(_BOOTSTRAP)]
         self._environment = worker_environment(threads) | _import_variables(interpreter)
+        self._environment |= interpreter.variables
         self._log = None if verbose else _scratch_file()
         self._preparations: dict[tuple[str, str], None] = {}
         self._start()

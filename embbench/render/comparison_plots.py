@@ -7,7 +7,7 @@ import numpy as np
 from embbench.analysis.comparison import Comparison
 from embbench.analysis.history import History, Series
 from embbench.render import plotting
-from embbench.render.comparison_view import lines_of
+from embbench.render.comparison_view import lines_of, said_as
 from embbench.render.history_view import named_series, point_label
 from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, pages, row_chart
 from embbench.units import duration
@@ -34,7 +34,9 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
                     ]
                 )
                 axes.hlines(chosen, ends[:, 0], ends[:, 1], color=colour)
-                axes.plot(ratios[chosen], chosen, "o", color=colour, markersize=4, label=verdict)
+                axes.plot(
+                    ratios[chosen], chosen, "o", color=colour, markersize=4, label=said_as(verdict)
+                )
         axes.set_xscale("log")
         # A wild interval runs off the edge, and does not squash the others.
         lows = [case.low or 1 for case in cases]

@@ -38,7 +38,13 @@ def _bencher(report: Report) -> dict[str, Any]:
     return benchmarks
 
 
+def _bencher_v1(report: Report) -> dict[str, Any]:
+    """Version 1 of that format, in which a benchmark has a list of results."""
+    return {name: [{"measures": measures}] for name, measures in _bencher(report).items()}
+
+
 EXPORTS: dict[str, Callable[[Report], object]] = {
     "github-benchmark": _github_benchmark,
     "bencher": _bencher,
+    "bencher-v1": _bencher_v1,
 }

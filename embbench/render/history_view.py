@@ -28,7 +28,8 @@ def history_view(history: History) -> list[Block]:
         blocks.append(Table(machine, columns, [_row(name, series) for name, series in here]))
         for name, series in here:
             blocks += _events(name, series)
-    return blocks + [Text(warning, "warning") for warning in history.warnings]
+    blocks += [Text(warning, "warning") for warning in history.warnings]
+    return [*blocks, Text(history.conclusion, "strong")]
 
 
 def named_series(history: History) -> list[tuple[str, Series]]:
@@ -71,6 +72,11 @@ def _events(name: str, series: Series) -> list[Text]:
         )
         for step in series.steps
     ]
+    for drift in series.drift:
+        first, last = (point_label(series.points[n]) for n in (drift.first_point, drift.last_point))
+        change = f"{drift.ratio:.2f}x ({drift.low:.2f} - {drift.high:.2f})"
+        text = f"{name}: drifted {drift.verdict} from {first} to {last}, {change}"
+        lines.append(Text(text, VERDICT_TONES[drift.verdict]))
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
         listed = ", ".join(failed[:_LISTED_FAILURES])
         if len(failed) > _LISTED_FAILURES:

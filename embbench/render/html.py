@@ -47,6 +47,6 @@ def _parts(result: object) -> tuple[str, list[str], list[Plot]]:
     assert isinstance(result, History)
     return (
         f"embbench history of {result.reports:,} reports",
-        [],
+        [result.conclusion],
         list(comparison_plots.trend_plots(result)),
     )

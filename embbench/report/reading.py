@@ -42,6 +42,8 @@ def decode_report(text: str) -> Report:
         raise UserError(f"the report is damaged: {error}") from None
     if len({case.id for case in report.cases}) < len(report.cases):
         raise UserError("the report is damaged: two cases have the same id")
+    if report.pairing and min(report.pairing.looks, report.pairing.pairs_per_server) < 1:
+        raise UserError("the report is damaged: its pairing has a count below 1")
     for case in report.cases:
         _check_case(case, report)
     return report

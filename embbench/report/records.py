@@ -9,6 +9,8 @@ from typing import Any, Literal
 from embbench.report.explanation import Explanation, Limits
 from embbench.workload.summary import Params, Sharding, Traffic
 
+CONTROL = "control"  # the probe that is taken between the samples
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -39,6 +41,11 @@ class Git:
     dirty: bool
     committed_at: int = 0  # Unix time
     depth: int | None = None  # commits up to this one; unknown in a shallow clone
+    first_parents: tuple[str, ...] = ()  # the nearest, shortened; `history` tells branches by them
+
+    @staticmethod
+    def shortened(commit: str) -> str:
+        return commit[:12]
 
 
 @dataclass(frozen=True)
@@ -166,6 +173,7 @@ class Pairing:
         None  # of a backend: side, whose cases match the other side's whatever its backend
     )
     checkout_unused: bool = False  # a git: side from whose worktree nothing was imported
+    pairs_per_server: int = 1  # consecutive pairs that were forked from the same two servers
 
 
 @dataclass(frozen=True)

@@ -8,28 +8,24 @@ from functools import partial
 from pathlib import Path
 
 from embbench.analysis.case_comparison import StoppingRule
-from embbench.analysis.comparison import (
-    Comparison,
-    Side,
-    check_comparable,
-    compare,
-)
+from embbench.analysis.comparison import Comparison, Side, check_comparable, compare
 from embbench.analysis.metrics import NO_DEVICE_TIME
-from embbench.analysis.sequential import interim_analyses
+from embbench.analysis.sequential import PairDesign, design_pairs
 from embbench.analysis.verdicts import JudgeOptions
-from embbench.backends.registry import target_of
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.records import Pairing
 from embbench.runner.options import MeasureOptions
 from embbench.runner.pairs import OpenSide, run_pairs
-from embbench.runner.planning import Request, announce, find_device, make_schedule, preload
+from embbench.runner.planning import Schedule, announce, find_device, make_schedule, preload
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.saving import Outcome, claimed, collect
+from embbench.runner.selection import Selection, select
 from embbench.runner.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
 from embbench.sources.load import WorkloadOptions, check_spares_inputs, load
+from embbench.system import privacy
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,14 @@ class SideOptions:
     base: str
     head: str
     build: str | None = None
+
+
+@dataclass(frozen=True)
+class AbRequest:
+    sides: Sequence[SideSpec]
+    selections: Sequence[Selection]  # one for each side
+    build: str | None
+    verbose: bool
 
 
 @dataclass(frozen=True)
@@ -57,19 +61,32 @@ def ab(
     sides = [parse_side(side_options.base), parse_side(side_options.head)]
     _check_usage(sides, side_options.build, measuring)
     check_spares_inputs("-o", output, workloads)
-    requests = _requests(sides, Request.of(load(workloads), measuring))
+    selections = [
+        _selection(side, other, workloads, measuring)
+        for side, other in zip(sides, reversed(sides), strict=True)
+    ]
+    request = AbRequest(sides, selections, side_options.build, measuring.verbose)
+    return measure_sides(request, judging, output, progress)
+
+
+def measure_sides(
+    request: AbRequest, judging: JudgeOptions, output: str | None, progress: Progress
+) -> AbOutcome:
+    sides, settings = request.sides, request.selections[0].request.settings
     with claimed(_report_paths(output)) as files, ExitStack() as stack:
-        interpreters = [stack.enter_context(opened(side, side_options.build)) for side in sides]
-        start = partial(
-            fork_server.start_client, measuring.settings.threads, verbose=measuring.verbose
-        )
+        interpreters = [stack.enter_context(opened(one, sides, request.build)) for one in sides]
+        start = partial(fork_server.start_client, settings.threads, verbose=request.verbose)
         clients = [stack.enter_context(start(interpreter=one)) for one in interpreters]
-        base, head = _scheduled(sides, clients, requests)
-        blanks = [Side(sides[0].label, [base.results.schedule.blank])]
-        blanks.append(Side(sides[1].label, [head.results.schedule.blank]))
-        check_comparable(blanks[0], blanks[1], allow_different=judging.allow_different)
-        rule = _stopping_rule(head.results, judging)
-        announce(head.results.schedule, requests[1], progress)
+        schedules = _schedules(request, clients)
+        design = design_pairs(settings.processes, len(schedules[1].jobs))
+        base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
+        check_comparable(
+            Side(sides[0].label, [base.results.schedule.blank]),
+            Side(sides[1].label, [head.results.schedule.blank]),
+            allow_different=judging.allow_different,
+        )
+        rule = _stopping_rule(head.results, design, judging)
+        announce(head.results.schedule, request.selections[1].request, progress)
         for side in filter(leaves_out_uncommitted_work, sides):
             advice = "a python: side runs the working tree"
             progress.say(f"{side.label} lacks your uncommitted changes; {advice}.", "warning")
@@ -96,22 +113,19 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
             )
 
 
-def _requests(sides: Sequence[SideSpec], request: Request) -> list[Request]:
-    request = replace(request, keeps_unloaded=True, copies=2)
-    named = [side.backend for side in sides if side.backend]
-    if not named:
-        return [request, request]
-    request = replace(request, backends_were_named=True)
-    backends = [side.backend or named[0] for side in sides]
-    return [replace(request, backends={name: target_of(name)}) for name in backends]
+def _selection(
+    side: SideSpec, other: SideSpec, workloads: WorkloadOptions, measuring: MeasureOptions
+) -> Selection:
+    if backend := side.backend or other.backend:
+        measuring = replace(measuring, backends=(backend,))
+    return select(load(side.workloads(workloads)), measuring, other.backend)
 
 
-def _stopping_rule(head: Results, judging: JudgeOptions) -> StoppingRule:
+def _stopping_rule(head: Results, design: PairDesign, judging: JudgeOptions) -> StoppingRule:
     is_on_gpu = head.schedule.device.gpu is not None
     if judging.metric == "device" and not is_on_gpu:
         raise UserError(NO_DEVICE_TIME)
-    most_pairs = head.schedule.blank.settings.processes
-    return StoppingRule(head.open_case_ids(), most_pairs, judging, is_on_gpu)
+    return StoppingRule(head.open_case_ids(), design, judging, is_on_gpu)
 
 
 def _report_paths(output: str | None) -> list[Path]:
@@ -123,29 +137,42 @@ def _report_paths(output: str | None) -> list[Path]:
     return [given / name for name in names]
 
 
-def _scheduled(
-    sides: Sequence[SideSpec], clients: Sequence[Client], requests: Sequence[Request]
-) -> list[OpenSide]:
-    each_side = list(zip(sides, clients, requests, strict=True))
-    for side, client, request in each_side:  # first, so that both import at once
+def _schedules(request: AbRequest, clients: Sequence[Client]) -> list[Schedule]:
+    each_side = list(zip(request.sides, clients, request.selections, strict=True))
+    for side, client, selection in each_side:  # first, so that both import at once
         with blaming(side.label):
-            preload(client, request, find_device(client, request.settings.device))
+            device = find_device(client, selection.request.settings.device)
+            preload(client, selection.request, device)
+    schedules = []
+    for side, client, selection in each_side:
+        with blaming(side.label):
+            both_at_once = replace(selection.request, keeps_unloaded=True, copies=2)
+            schedules.append(selection.applied_to(make_schedule(client, both_at_once)))
+    if len(schedules[0].jobs) != len(schedules[1].jobs):
+        raise UserError("the sides do not have the same workloads; does one set a swept field?")
+    return schedules
+
+
+def _paired_results(
+    sides: Sequence[SideSpec], schedules: Sequence[Schedule], design: PairDesign
+) -> list[Results]:
     session = secrets.token_hex(8)
-    analyses = len(interim_analyses(requests[0].settings.processes))
-    open_sides: list[OpenSide] = []
-    for side, client, request in each_side:
+    found: list[Results] = []
+    for side, schedule in zip(sides, schedules, strict=True):
+        uses_checkout = any(survey.uses_checkout for survey in schedule.surveys.values())
+        pairing = Pairing(
+            session,
+            "head" if found else "base",
+            side.label,
+            len(design.analyses),
+            side.backend,
+            checkout_unused=side.kind == "git" and not uses_checkout,
+            pairs_per_server=design.pairs_per_server,
+        )
+        environment = schedule.blank.environment
+        environment = replace(environment, switches=privacy.switches(side.variables))
+        blank = replace(schedule.blank, pairing=pairing, environment=environment)
+        found.append(Results(replace(schedule, blank=blank)))
         with blaming(side.label):
-            schedule = make_schedule(client, request)
-            uses_checkout = any(survey.uses_checkout for survey in schedule.surveys.values())
-            pairing = Pairing(
-                session,
-                "head" if open_sides else "base",
-                side.label,
-                analyses,
-                side.backend,
-                checkout_unused=side.kind == "git" and not uses_checkout,
-            )
-            results = Results(replace(schedule, blank=replace(schedule.blank, pairing=pairing)))
-            results.check_something_can_run()
-        open_sides.append(OpenSide(client, results))
-    return open_sides
+            found[-1].check_something_can_run()
+    return found

@@ -4,7 +4,7 @@ These functions print nothing, save nothing without `output`, and raise UserErro
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,30 @@ from embbench.errors import UserError, suggestion
 from embbench.report import records
 from embbench.report.reading import read_report
 from embbench.runner import ab as ab_command
+from embbench.runner import compare as compare_command
 from embbench.runner import describe as params_command
 from embbench.runner import run as run_command
-from embbench.runner import stored
 from embbench.runner.api_results import Comparison, Params, Report, Sharding, Suite
-from embbench.runner.options import AB_DEFAULTS, SETTING_FLAGS, MeasureOptions, repeated
+from embbench.runner.options import (
+    AB_DEFAULTS,
+    CONFIRM_FLAGS,
+    SETTING_FLAGS,
+    ConfirmOptions,
+    MeasureOptions,
+    repeated,
+)
 from embbench.runner.progress import Progress
 from embbench.runner.saving import Outcome
 from embbench.sources.load import WorkloadOptions
 from embbench.workload.spec import FIELDS
+from embbench.workload.sweeps import sweep_texts
 
 FilePath = str | os.PathLike[str]
 Workloads = FilePath | Sequence[FilePath]
 Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
 
 _WORKLOAD = (*FIELDS, "sweep")
-_MEASURING = (*SETTING_FLAGS, "backend", "phase", "verbose")
+_MEASURING = (*SETTING_FLAGS, "backend", "phase", "case", "verbose")
 _JUDGING = ("tolerance", "strict", "allow_different", "metric")
 
 
@@ -71,11 +79,19 @@ def ab(
     return Comparison(**vars(result.comparison), strict=judge_options.strict, reports=reports)
 
 
-def compare(base: Reports, head: Reports, **keywords: Any) -> Comparison:
+def compare(
+    base: Reports,
+    head: Reports,
+    *,
+    confirm: bool = False,
+    build: str | None = None,
+    **keywords: Any,
+) -> Comparison:
     """Judge reports, files or folders, as `embbench compare` does. A list of them is pooled."""
-    (judging,) = _split(keywords, _JUDGING)
+    judging, measuring = _split(keywords, (*_JUDGING, "case"), CONFIRM_FLAGS)
     judge_options = _judge_options(judging)
-    found = stored.compare(base, head, judge_options)
+    confirming = ConfirmOptions.parse(confirm=confirm, build=build, **measuring)
+    found = compare_command.compare(base, head, judge_options, confirming, Progress())
     return Comparison(**vars(found), strict=judge_options.strict)
 
 
@@ -110,17 +126,16 @@ def _split(keywords: dict[str, Any], *groups: Sequence[str]) -> list[dict[str, A
 
 def _workload_options(workloads: Sequence[Workloads], fields: dict[str, Any]) -> WorkloadOptions:
     sources = tuple(str(source) for given in workloads for source in repeated(given))
-    sweep = fields.pop("sweep", ())
-    if isinstance(sweep, Mapping):
-        sweep = [f"{name}={','.join(map(str, repeated(values)))}" for name, values in sweep.items()]
+    sweeps = sweep_texts(fields.pop("sweep", ()))
     if isinstance(fields.get("batch_sizes"), os.PathLike):
         fields["batch_sizes"] = os.fspath(fields["batch_sizes"])
-    return WorkloadOptions(sources, fields, tuple(map(str, repeated(sweep))))
+    return WorkloadOptions(sources, fields, sweeps)
 
 
 def _judge_options(keywords: dict[str, Any]) -> JudgeOptions:
     tolerance = [str(value) for value in repeated(keywords.pop("tolerance", ()))]
-    return JudgeOptions.parse(tolerance=tolerance, **keywords)
+    case = [str(value) for value in repeated(keywords.pop("case", ()))]
+    return JudgeOptions.parse(tolerance=tolerance, case=case, **keywords)
 
 
 def _text(path: FilePath | None) -> str | None:

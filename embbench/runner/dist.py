@@ -19,6 +19,7 @@ from embbench.runner.ranks import Ranks
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.runner.saving import Outcome, claimed, collect, report_path
+from embbench.runner.selection import select
 from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_one
 from embbench.sources.plans import plan_sharding
 from embbench.worker.messages import Service
@@ -87,7 +88,7 @@ def _prepared(
             f"--ranks {world_size} makes a matrix that fits"
         )
     check_params_fit(workload)
-    return _DistJob(Request.of([workload], measuring), plan_sharding(workload, plan), output)
+    return _DistJob(select([workload], measuring).request, plan_sharding(workload, plan), output)
 
 
 def _run_rank(

@@ -12,11 +12,11 @@ from embbench.report.explanation import Explanation, Limits, Loads
 from embbench.report.records import Report, Settings
 from embbench.report.writing import check_writable
 from embbench.runner.options import MeasureOptions
-from embbench.runner.planning import Request
 from embbench.runner.profiles import profile_cases, save_profiler_trace
 from embbench.runner.progress import Progress
 from embbench.runner.run import measure, scheduled
 from embbench.runner.saving import Outcome, claimed, report_path, save
+from embbench.runner.selection import select
 from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_one
 from embbench.system.privacy import scrub
 from embbench.worker.messages import Job, Service
@@ -39,9 +39,9 @@ def explain(
             check_writable(profiler_trace)
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
         workload = load_one(workloads)
-        request = Request.of([workload, _in_the_other_layout(workload)], measuring)
+        selection = select([workload, _in_the_other_layout(workload)], measuring)
         with claimed(report_path(output, workload.name)) as files:
-            results = scheduled(client, request, progress)
+            results = scheduled(client, selection, progress)
             outcome = measure(client, results, files, progress)
             if outcome.is_interrupted:
                 return outcome

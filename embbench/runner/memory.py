@@ -58,7 +58,7 @@ def _check(workload: Workload, needs: Sequence[Need], available: int, kind: str)
         for need in needs
         if need.total_bytes > available
     ]
-    advice = "--max-rows cannot mend this: use smaller batch or bag sizes"
+    advice = "--max-rows cannot fix this: use smaller batch or bag sizes"
     if all(caps):
         advice = f"Try --max-rows {min(filter(None, caps))}"
     raise UserError(

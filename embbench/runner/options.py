@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from embbench.backends.registry import DEFAULT_BACKENDS, target_of
 from embbench.errors import UserError, blaming
+from embbench.patterns import CaseFilter
 from embbench.report.records import Settings
-from embbench.worker.phases import PHASES
+from embbench.worker.phases import parse_phases
 from embbench.workload import values
 
-AB_DEFAULTS = Settings(processes=40, time_s=0.15)
+AB_DEFAULTS = Settings(processes=40, time_s=0.08)
 
 
 def parse_device(value: object) -> str:
@@ -38,6 +38,7 @@ class MeasureOptions:
     backends: tuple[str, ...] = ()  # none means the default ones
     phases: tuple[str, ...] = ()  # none means all
     verbose: bool = False
+    cases: CaseFilter = field(default_factory=CaseFilter)
 
     @classmethod
     def parse(
@@ -46,22 +47,34 @@ class MeasureOptions:
         *,
         backend: object = (),
         phase: object = (),
+        case: object = (),
         verbose: bool = False,
         **settings: object,
     ) -> Self:
         """`settings` are any of SETTING_FLAGS."""
-        with blaming("--phase"):
-            phases = tuple(map(values.choice(*PHASES), repeated(phase)))
+        phases = parse_phases(repeated(phase))
+        cases = CaseFilter(tuple(map(str, repeated(case))))
         backends = tuple(map(_backend_name, repeated(backend)))
-        return cls(_parse_settings(defaults, settings), backends, phases, bool(verbose))
+        return cls(_parse_settings(defaults, settings), backends, phases, bool(verbose), cases)
 
-    def targets(self) -> dict[str, str]:
-        """Each backend's module:Class, by its name."""
-        return {name: target_of(name) for name in self.backends or DEFAULT_BACKENDS}
 
-    def chosen_phases(self) -> tuple[str, ...]:
-        """In the order of PHASES, so that inference is measured before the tables are trained."""
-        return tuple(name for name in PHASES if name in (self.phases or PHASES))
+CONFIRM_FLAGS = ("processes", "time", "timeout")
+
+
+@dataclass(frozen=True)
+class ConfirmOptions:
+    measuring: MeasureOptions  # of which the device, the threads and the cache are the reports'
+    build: str | None = None
+
+    @classmethod
+    def parse(cls, *, confirm: bool, build: str | None, **settings: Any) -> Self | None:
+        """None without --confirm. `settings` are any of CONFIRM_FLAGS."""
+        if confirm:
+            return cls(MeasureOptions.parse(AB_DEFAULTS, **settings), build)
+        for name, value in {"build": build, **settings}.items():
+            if value is not None:
+                raise UserError(f"--{name} is for the pairs of --confirm, which was not given")
+        return None
 
 
 def repeated(value: object) -> list[Any]:

@@ -15,9 +15,6 @@ from embbench.worker.messages import Job, Service
 from embbench.worker.phases import PhaseGroup
 
 _TURN_S = 0.004
-# All forks of one server share its memory layout, and with it a small bias. New servers turn that
-# into noise.
-_PAIRS_PER_SERVER = 6
 
 
 @dataclass(frozen=True)
@@ -81,16 +78,16 @@ def run_pairs(base: OpenSide, head: OpenSide, rule: StoppingRule, advance: Advan
     # The sides were asked for as many workloads and backends, in the same order.
     jobs = zip(base.results.schedule.jobs, head.results.schedule.jobs, strict=True)
     matches = [_Match(_SideJob(base, before), _SideJob(head, after)) for before, after in jobs]
-    is_on_cpu = base.results.schedule.device.gpu is None
-    for pair in range(rule.most_pairs):
+    most_pairs = rule.design.analyses[-1]
+    for pair in range(most_pairs):
         if not (matches := [match for match in matches if match.undecided()]):
             break
-        if is_on_cpu and pair and pair % _PAIRS_PER_SERVER == 0:
+        if pair and pair % rule.design.pairs_per_server == 0:
             base.client.restart()
             head.client.restart()
         for match in matches:
-            stage = f"pair {pair + 1} of at most {rule.most_pairs}"
-            advance(stage, match.head.job.workload.name, pair / rule.most_pairs)
+            stage = f"pair {pair + 1} of at most {most_pairs}"
+            advance(stage, match.head.job.workload.name, pair / most_pairs)
             _run_pair(match, pair)
             if rule.is_due(pair + 1):
                 match.analyse(rule)

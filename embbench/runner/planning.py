@@ -4,17 +4,15 @@ import sys
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
 
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
 from embbench.report.records import Environment, Report, Settings
 from embbench.runner.memory import check_fits, uses_of
-from embbench.runner.options import MeasureOptions
 from embbench.runner.progress import Progress
 from embbench.system import host, privacy
-from embbench.system.git import checked_out
+from embbench.system.git import checked_out, why_git_declines
 from embbench.system.installation import Installation, diagnose, installed_wheels
 from embbench.system.variants import variant_of
 from embbench.version import METHOD, VERSION
@@ -36,16 +34,6 @@ class Request:
     allocated: list[Workload] | None = None  # the parts that a rank holds of the workloads
     keeps_unloaded: bool = False  # as unsupported cases, so that two sides have the same jobs
     copies: int = 1  # workers that hold the tables at the same time
-
-    @classmethod
-    def of(cls, workloads: list[Workload], options: MeasureOptions) -> Self:
-        return cls(
-            workloads,
-            options.targets(),
-            options.chosen_phases(),
-            options.settings,
-            backends_were_named=bool(options.backends),
-        )
 
 
 @dataclass(frozen=True)
@@ -77,6 +65,8 @@ def make_schedule(client: Client, request: Request) -> Schedule:
     warnings = _unusable_gpu(request, device) + warnings
     warnings += _crowding(settings) + _all_hits(request.workloads, descriptions)
     folder = client.interpreter.checkout or Path.cwd()
+    if reason := why_git_declines(folder):
+        warnings.append(f"The report names no commit, since git declines this checkout: {reason}")
     blank = Report(
         REPORT_FORMAT,
         VERSIONS["report"],

@@ -11,6 +11,7 @@ import msgspec
 
 from embbench.launch.client import Reply, Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
 from embbench.launch.peers import Peers, PeersLostError, named
+from embbench.report.records import CONTROL
 from embbench.runner.benches import CASE_FAILURES
 from embbench.runner.rounds import JobEndedError, Team
 from embbench.worker.messages import Job, Measurement, Measurements, Membership
@@ -99,7 +100,8 @@ def _combined(ranks: list[Measurement]) -> Measurement:
     peaks = [rank.peak_memory_bytes for rank in ranks if rank.peak_memory_bytes is not None]
     return Measurement(
         [max(times) for times in zip(*(rank.samples_us for rank in ranks), strict=True)],
-        ranks[0].probes_us,
+        # One rank's controls do not follow the slowest rank's time.
+        {name: time for name, time in ranks[0].probes_us.items() if name != CONTROL},
         max(peaks, default=None),
         ranks=[times for rank in ranks for times in rank.ranks or []],
         unseen_us=max((rank.unseen_us for rank in ranks if rank.unseen_us), default=None),

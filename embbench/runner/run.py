@@ -7,11 +7,12 @@ from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.writing import ReportFile
 from embbench.runner.options import MeasureOptions
-from embbench.runner.planning import Request, announce, make_schedule
+from embbench.runner.planning import announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.rounds import Team, run_rounds
 from embbench.runner.saving import Outcome, claimed, collect, report_path
+from embbench.runner.selection import Selection, select
 from embbench.sources.load import WorkloadOptions, check_spares_inputs, load
 
 
@@ -20,17 +21,17 @@ def run(
 ) -> Outcome:
     check_spares_inputs("-o", output, workloads)
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
-        request = Request.of(load(workloads), measuring)
-        with claimed(report_path(output, request.workloads[0].name)) as files:
-            return measure(client, scheduled(client, request, progress), files, progress)
+        selection = select(load(workloads), measuring)
+        with claimed(report_path(output, selection.request.workloads[0].name)) as files:
+            return measure(client, scheduled(client, selection, progress), files, progress)
 
 
-def scheduled(client: Client, request: Request, progress: Progress) -> Results:
+def scheduled(client: Client, selection: Selection, progress: Progress) -> Results:
     import scipy.stats  # noqa: F401  # slow, so best done while the fork server imports torch
 
-    results = Results(make_schedule(client, request))
+    results = Results(selection.applied_to(make_schedule(client, selection.request)))
     results.check_something_can_run()
-    announce(results.schedule, request, progress)
+    announce(results.schedule, selection.request, progress)
     return results
 
 

@@ -17,6 +17,7 @@ from embbench.runner.planning import Request, find_device, preload
 from embbench.runner.progress import Progress
 from embbench.runner.run import measure, scheduled
 from embbench.runner.saving import Outcome, claimed, report_path, save
+from embbench.runner.selection import Selection
 from embbench.runner.selftest_backends import check_backend
 from embbench.runner.selftest_workloads import timed_workloads
 from embbench.system.privacy import scrub
@@ -114,7 +115,7 @@ def _benchmark(
     if not request.backends:
         return Outcome([]), Check("benchmark", "failed", "no backend can run")
     try:
-        results = scheduled(client, request, progress)
+        results = scheduled(client, Selection(request), progress)
     except UserError as error:  # such as too little memory; the other checks are still shown
         return Outcome([]), Check("benchmark", "failed", str(error))
     outcome = measure(client, results, files, progress)

@@ -1,45 +1,75 @@
-"""The sides of an `ab`: another Python, a git revision or a backend."""
+"""The sides of an `ab`: another Python, a commit, a backend, a variable or a workload field."""
 
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from embbench.errors import UserError, suggestion
+from embbench.errors import UserError, blaming, suggestion
 from embbench.launch.client import Interpreter
-from embbench.system import worktree
+from embbench.sources.load import WorkloadOptions
+from embbench.system import privacy, worktree
 from embbench.system.git import checked_out
-from embbench.system.privacy import scrub
+from embbench.workload.build import field_name
 
-_KINDS = ("python", "git", "backend")
+_FORMS = {
+    "python": "python:PATH",
+    "git": "git:REV",
+    "backend": "backend:NAME",
+    "env": "env:NAME=VALUE",
+    "set": "set:FIELD=VALUE",
+}
 
 
 @dataclass(frozen=True)
 class SideSpec:
     label: str
     kind: str
-    value: str  # an interpreter's path, a commit or a backend's name
+    value: str  # an interpreter's path, a commit, a backend's name, or what `name` is set to
+    name: str = ""  # a variable, or a workload field
 
     @property
     def backend(self) -> str | None:
         return self.value if self.kind == "backend" else None
 
+    @property
+    def variables(self) -> dict[str, str]:
+        return {self.name: self.value} if self.kind == "env" else {}
+
+    def workloads(self, options: WorkloadOptions) -> WorkloadOptions:
+        if self.kind != "set":
+            return options
+        return replace(options, overrides={**options.overrides, self.name: self.value})
+
 
 def parse_side(text: str) -> SideSpec:
     kind, _, value = text.partition(":")
-    if kind not in _KINDS or not value:
-        raise UserError(
-            f"{text!r} is not a side: python:PATH, git:REV or backend:NAME. "
-            f"{suggestion(kind, _KINDS)}"
-        )
+    if kind not in _FORMS or not value:
+        forms = ", ".join(_FORMS.values())
+        raise UserError(f"{text!r} is not a side: {forms}. {suggestion(kind, _FORMS)}")
+    if kind in ("env", "set"):
+        with blaming(f"{kind}:{value.partition('=')[0]}"):
+            return _assignment(kind, value)
     if kind == "python":
         value = _find_python(text, value)
     elif kind == "git":
         value = worktree.resolve(value)
-    return SideSpec(scrub(text), kind, value)
+    return SideSpec(privacy.scrub(text), kind, value)
+
+
+def _assignment(kind: str, text: str) -> SideSpec:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_][\w-]*", name) or "\0" in value:
+        raise UserError(f"write {_FORMS[kind]}")
+    if kind == "env":
+        return SideSpec(f"env:{name}={privacy.unless_secret(name, value)}", kind, value, name)
+    if (name := field_name(name)) == "name":
+        raise UserError("the sides' cases are matched by name, so it cannot differ")
+    return SideSpec(privacy.scrub(f"set:{text}"), kind, value, name)
 
 
 def leaves_out_uncommitted_work(side: SideSpec) -> bool:
@@ -64,16 +94,25 @@ def _find_python(side: str, path: str) -> str:
 
 
 @contextmanager
-def opened(side: SideSpec, build_command: str | None) -> Iterator[Interpreter]:
+def opened(side: SideSpec, sides: Sequence[SideSpec], build: str | None) -> Iterator[Interpreter]:
+    if side.kind == "python":
+        yield Interpreter(side.value)
+        return
     if side.kind != "git":
-        yield Interpreter(side.value) if side.kind == "python" else Interpreter()
+        yield Interpreter(variables=side.variables)
         return
     with worktree.temporary(side.value) as root:
         here = root / worktree.current_prefix()
         here = here if here.is_dir() else root
-        if build_command:
-            worktree.build(build_command, here, side.label)
-        folders: list[Path] = [here, here / "src", root, root / "src"]
+        if build:
+            worktree.build(build, here, side.label)
+        folders = [here, here / "src", root, root / "src"]
+        commits = [one.value for one in sides if one.kind == "git"]
         yield Interpreter(
-            checkout=root, import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders)))
+            checkout=root,
+            import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders))),
+            variables={
+                "EMBBENCH_WORKING_TREE": str(worktree.working_tree()),
+                "EMBBENCH_CHANGED_PACKAGES": ",".join(worktree.changed_packages(commits, root)),
+            },
         )

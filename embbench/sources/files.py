@@ -1,6 +1,7 @@
 """Any file given as WORKLOAD."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from embbench.sources import fbgemm_config, size_tables, trace_files
 from embbench.sources.documents import read_document
 from embbench.sources.replay import trace_workload
 from embbench.sources.size_tables.find_matrix import SizeTable
-from embbench.sources.specs import spec_workloads
-from embbench.workload.build import Fields, build, override, parse_fields
+from embbench.sources.specs import SuiteEntry, spec_workloads
+from embbench.workload.build import Fields, build, field_name, override, parse_fields
 from embbench.workload.spec import Workload
+from embbench.workload.sweeps import combinations, swept_name
 from embbench.workload.values import label
 
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
@@ -23,8 +25,8 @@ _REDRAWN = (
 )
 
 
-def file_workloads(path: Path, changes: Fields) -> list[Workload]:
-    """The workloads in a file, with `changes` laid over each."""
+def file_workloads(path: Path, changes: Fields, *, is_swept: bool = False) -> list[Workload]:
+    """The workloads in a file, with `changes` laid over each. A --sweep replaces the file's."""
     suffix = path.suffix.lower()
     if suffix in trace_files.SUFFIXES:
         name = label(Path(path.name.removesuffix(".gz")).stem)
@@ -34,8 +36,31 @@ def file_workloads(path: Path, changes: Fields) -> list[Workload]:
         with blaming(path):
             return [finish(_table_fields(table, path), changes, table.notes)]
     with blaming(path):
-        bases, notes = _document_fields(read_document(path), path, changes)
-        return [finish(base, changes, notes) for base in bases]
+        entries, notes = _document_entries(read_document(path), path, changes)
+        entries = [replace(entry, sweeps=()) for entry in entries] if is_swept else entries
+        return [one for entry in entries for one in _swept(entry, changes, notes)]
+
+
+def _swept(entry: SuiteEntry, changes: Fields, notes: list[str]) -> Iterator[Workload]:
+    """A flag that sets a swept field leaves only that value."""
+    sweeps = [text for text in entry.sweeps if field_name(text.partition("=")[0]) not in changes]
+    for swept in combinations(sweeps):
+        workload = finish(entry.fields, parse_fields(swept) | changes, notes)
+        yield replace(
+            workload,
+            name=swept_name(workload.name, swept),
+            swept=tuple(swept.items()),
+            backends=entry.backends,
+            phases=entry.phases,
+        )
+
+
+def stored_workload(spec: dict[str, Any]) -> Workload:
+    """From the spec that a report holds."""
+    fields = parse_fields(spec)
+    if "trace" in fields:
+        fields["trace"] = os.path.expanduser(fields["trace"])
+    return finish(fields, {})
 
 
 def _table_fields(table: SizeTable, path: Path) -> Fields:
@@ -44,16 +69,18 @@ def _table_fields(table: SizeTable, path: Path) -> Fields:
     )
 
 
-def _document_fields(document: Any, path: Path, changes: Fields) -> tuple[list[Fields], list[str]]:
+def _document_entries(
+    document: Any, path: Path, changes: Fields
+) -> tuple[list[SuiteEntry], list[str]]:
     if isinstance(document, list) or (isinstance(document, dict) and "per_feature" in document):
-        return [_table_fields(size_tables.from_document(document), path)], []
+        return [SuiteEntry(_table_fields(size_tables.from_document(document), path))], []
     if not isinstance(document, dict):
         raise UserError(f"it holds {brief(document)}, not a workload")
     if document.get("format") == REPORT_FORMAT:
-        return _report_fields(document, path), []
+        return list(map(SuiteEntry, _report_fields(document, path))), []
     if fbgemm_config.is_config(document):
         fields, notes = fbgemm_config.config_fields(document, changes.get("ranks"))
-        return [{"name": label(path.stem)} | fields], notes
+        return [SuiteEntry({"name": label(path.stem)} | fields)], notes
     notes = []
     return spec_workloads(document, path, notes), notes
 

@@ -59,20 +59,20 @@ def _with_swept_values(
         replace(
             workload,
             name=swept_name(workload.name, shown),
-            swept=tuple(shown.items()),
+            swept=tuple(shown.items()) or workload.swept,
             notes=(*notes, *workload.notes),
         )
-        for workload in _from_source(source, parse_fields(raw, as_flags=True))
+        for workload in _from_source(source, parse_fields(raw, as_flags=True), bool(swept))
     ]
 
 
-def _from_source(source: str, changes: Fields) -> list[Workload]:
+def _from_source(source: str, changes: Fields, is_swept: bool) -> list[Workload]:
     if not source:
         is_ad_hoc = "batch_sizes" in changes or "features" in changes
         return [finish({} if is_ad_hoc else preset_fields(DEFAULT_PRESET), changes)]
     looks_like_a_file = os.path.exists(source) or re.search(r"/|\.\w+$", source)
     if looks_like_a_file and source not in PRESETS:
-        return file_workloads(Path(source), changes)
+        return file_workloads(Path(source), changes, is_swept=is_swept)
     with blaming("WORKLOAD"):
         fields = preset_fields(source)
     return [finish(fields, changes)]

@@ -1,6 +1,7 @@
 """Spec files: one workload or a suite, with named tables and features."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,29 @@ from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
 from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.sweeps import sweep_texts
 from embbench.workload.values import label, listed, plain
 
-_STRUCTURE = ("preset", "tables", "workloads", "version", "description")
+_HOW_TO_RUN = ("backend", "phase", "sweep")
+_STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[Fields]:
+@dataclass(frozen=True)
+class SuiteEntry:
+    """A workload's fields, and what its file says in place of --backend, --phase and --sweep."""
+
+    fields: Fields
+    backends: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
+    sweeps: tuple[str, ...] = ()
+
+
+def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[SuiteEntry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
-        return [_workload(shared, path, {"name": label(path.stem)}, notes)]
+        return [_entry(_workload(shared, path, {"name": label(path.stem)}, notes), shared)]
     defaults = _workload(shared | {"preset": None}, path, {}, notes)
     suite = []
     for number, entry in enumerate(_entries(document["workloads"], "workloads")):
@@ -31,8 +44,18 @@ def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> li
                 "name": entry.get("preset", f"{path.stem}-{number}"),
                 "preset": shared.get("preset"),
             }
-            suite.append(_workload(unnamed | entry, path, defaults, notes))
+            suite.append(_entry(_workload(unnamed | entry, path, defaults, notes), shared | entry))
     return suite
+
+
+def _entry(fields: Fields, keys: dict[str, Any]) -> SuiteEntry:
+    def names(key: str) -> tuple[str, ...]:
+        with blaming(key):
+            return () if keys.get(key) is None else listed(label)(keys[key])
+
+    with blaming("sweep"):
+        sweeps = sweep_texts(keys.get("sweep"))
+    return SuiteEntry(fields, names("backend"), names("phase"), sweeps)
 
 
 def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[str]) -> Fields:

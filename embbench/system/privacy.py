@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,14 +15,19 @@ _PLAIN_VALUE = re.compile(
 )
 
 
-def switches() -> dict[str, str]:
-    """The FBGEMM_* variables. More than a number or a short word may be a path or a secret."""
-    found = {}
-    for name, value in sorted(os.environ.items()):
-        if name.startswith("FBGEMM_"):
-            is_harmless = _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
-            found[name] = value if is_harmless else "(set)"
-    return found
+def switches(changed: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The FBGEMM_* variables, and any `changed` for one side of an `ab`."""
+    found = {name: value for name, value in os.environ.items() if name.startswith("FBGEMM_")}
+    found.update(changed or {})
+    # More than a number or a short word may be a path or a secret.
+    return {
+        name: unless_secret(name, value) if _PLAIN_VALUE.fullmatch(value) else "(set)"
+        for name, value in sorted(found.items())
+    }
+
+
+def unless_secret(name: str, value: str) -> str:
+    return "(set)" if _SECRET_NAME.search(name) else scrub(value)
 
 
 def scrub(text: str) -> str:

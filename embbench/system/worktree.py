@@ -5,17 +5,24 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from embbench.errors import UserError
-from embbench.system.git import git
+from embbench.system.git import GitError, git, run_git, why_git_declines
 
 _PREFIX = "embbench-ab-"
+_WITHOUT_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
+_SUBMODULE_MODE = "160000"
+# Runs $1 beside a watcher, which kills both once the caller's end of stdin closes, as it does even
+# when the caller is killed outright.
+_UNTIL_STDIN_CLOSES = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec sh -c "$1" 3<&-'
 
 
 def resolve(revision: str) -> str:
+    if reason := why_git_declines(Path.cwd()):
+        raise UserError(f"git:{revision}: {reason}")
     if git(Path.cwd(), "rev-parse", "--git-dir") is None:
         raise UserError(f"git:{revision} needs git, and a repository around the current folder")
     commit = git(
@@ -33,22 +40,57 @@ def current_prefix() -> str:
     return git(Path.cwd(), "rev-parse", "--show-prefix") or ""
 
 
+def working_tree() -> Path:
+    return Path(run_git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+
+
+def changed_packages(commits: Sequence[str], root: Path) -> list[str]:
+    """The top-level Python packages with a file that differs.
+
+    One commit is held against the tree.
+    """
+    changed = git(working_tree(), "diff", "--name-only", "-z", *commits, "--") or ""
+    names: set[str] = set()
+    for file in filter(None, changed.split("\0")):
+        packages = [one for one in Path(file).parents[:-1] if (root / one / "__init__.py").exists()]
+        names.update(one.name for one in packages[-1:])
+    return sorted(filter(str.isidentifier, names))
+
+
 @contextmanager
 def temporary(commit: str) -> Iterator[Path]:
     _remove_abandoned()
     holder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     tree = holder / "tree"
-    without_hooks = ("-c", f"core.hooksPath={os.devnull}")
     with _lock(holder):
         try:
-            added = git(
-                Path.cwd(), *without_hooks, "worktree", "add", "--detach", str(tree), commit
-            )
-            if added is None:
-                raise UserError(f"git cannot check out {commit[:8]} into {holder}")
+            _check_out(commit, tree)
             yield tree
         finally:
             _remove(holder)
+
+
+def _check_out(commit: str, tree: Path) -> None:
+    try:
+        run_git(Path.cwd(), *_WITHOUT_HOOKS, "worktree", "add", "--detach", str(tree), commit)
+        _check_out_submodules(working_tree(), tree)
+    except GitError as error:
+        raise UserError(f"git cannot check out {commit[:8]}: {error}") from None
+
+
+def _check_out_submodules(source: Path, tree: Path) -> None:
+    """From the user's own copies, with no network. One that they have not fetched stays empty."""
+    for entry in filter(None, run_git(tree, "ls-files", "--stage", "-z").split("\0")):
+        description, _, name = entry.partition("\t")
+        mode, commit, _ = description.split()
+        if mode != _SUBMODULE_MODE or not (source / name / ".git").exists():
+            continue
+        try:
+            run_git(tree, "clone", "--shared", "--no-checkout", "--", str(source / name), name)
+            run_git(tree / name, *_WITHOUT_HOOKS, "checkout", "--detach", commit)
+        except GitError as error:
+            raise GitError(f"submodule {name}, which may need a `git fetch`: {error}") from None
+        _check_out_submodules(source / name, tree / name)
 
 
 def _lock(holder: Path) -> AbstractContextManager[object]:
@@ -81,8 +123,9 @@ def _remove_abandoned() -> None:
 
 
 def build(command: str, folder: Path, label: str) -> None:
+    watched = ["/bin/sh", "-c", _UNTIL_STDIN_CLOSES, "sh", command]
     with subprocess.Popen(
-        command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
+        watched, cwd=folder, stdin=subprocess.PIPE, stdout=2, start_new_session=True
     ) as process:
         try:
             code = process.wait()

@@ -8,6 +8,7 @@ from functools import partial
 from embbench.errors import UserError
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Sample, total
+from embbench.worker.clocks.controls import Controls
 from embbench.worker.clocks.device_time import DeviceTimer
 from embbench.worker.distributed.rank import Rank
 from embbench.worker.kernel import Lookup
@@ -48,7 +49,9 @@ class Bench:
         self._lead.verify(self._verifier, process)
         self._device_timer = DeviceTimer(self._clock)
         site = self._site
-        self._sampler = Sampler(self._time_batch, site.stopwatch.probes, site.batches, site.now)
+        self._sampler = Sampler(
+            self._time_batch, site.stopwatch.probes, site.batches, site.now, Controls().time_us
+        )
         self._clock.reset_peak_memory()
 
     def _time_batch(self, number: int) -> dict[str, Sample]:

@@ -19,9 +19,14 @@ def main() -> None:
     spec.loader.exec_module(module)
 
     from embbench import backends
-    from embbench.worker import server
+    from embbench.worker import own_code
 
     if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
+        own_code.keep_to(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
+
+    from embbench.worker import server
+
+    if checkout:
         # In embbench's own repository a git: side brings its kernels, and the harness stays the
         # same for both.
         backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))

@@ -12,6 +12,10 @@ from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
 
 
+def case_id(workload: str, backend: str, phase: str) -> str:
+    return f"{workload}/{backend}/{phase}"
+
+
 @dataclass(frozen=True)
 class Job:
     """A backend on a workload. One process takes its phases in turn, on the same tables."""
@@ -23,7 +27,7 @@ class Job:
     settings: Settings
 
     def case_id(self, phase: str) -> str:
-        return f"{self.workload.name}/{self.backend}/{phase}"
+        return case_id(self.workload.name, self.backend, phase)
 
     def phase_groups(self) -> list[PhaseGroup]:
         return grouped(self.phases, self.settings.device, self.settings.cache)

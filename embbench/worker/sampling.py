@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from embbench.report.records import GpuActivity, RankTimes
+from embbench.report.records import CONTROL, GpuActivity, RankTimes
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.messages import Measurement, Measurements
 
 _BLOCKS = 4
+_CONTROLLED_BLOCK_S = 0.003  # the machine changes speed faster than a process lasts
 WARM_UP_SHARE = 0.25
 _QUICK_ITERATION_S = 0.004
 _UNSEEN_SAMPLES = 3  # of quick iterations; a slow one is steady enough alone
@@ -23,12 +24,15 @@ class Sampler:
         time_probes: Callable[[], dict[str, float]],
         batches: int,
         now: Callable[[], float],
+        time_control: Callable[[], float],
     ) -> None:
         """`time_batch(number)` gives a sample of each phase, from one iteration on that batch."""
         self._time_batch = time_batch
         self._time_probes = time_probes
         self._batches = batches
         self._now = now
+        self._time_control = time_control
+        self._controls_us: list[float] = []  # for each iteration, the next one taken after it
         self._iterations: list[dict[str, Sample]] = []
         self._unseen: list[dict[str, Sample]] = []
         self.iteration_s = 0.0  # known after the warm-up
@@ -40,10 +44,22 @@ class Sampler:
         self.probe()
         while len(self._iterations) < min_samples or self._now() < end:
             block_end = min(end, self._now() + seconds / _BLOCKS)
-            self.take(self._batches)
+            self._take_controlled_rotation()
             while self._now() < block_end:
-                self.take(self._batches)
+                self._take_controlled_rotation()
             self.probe()
+        self._control()
+
+    def _take_controlled_rotation(self) -> None:
+        for _ in range(self._batches):
+            self.take(1)
+            since = len(self._iterations) - len(self._controls_us)
+            if since * self.iteration_s >= _CONTROLLED_BLOCK_S:
+                self._control()
+
+    def _control(self) -> None:
+        if since := len(self._iterations) - len(self._controls_us):
+            self._controls_us += [self._time_control()] * since
 
     def warm_up(self, seconds: float, min_calls: int = 1) -> float:
         """Make unrecorded iterations for a while, and return the seconds that one takes."""
@@ -80,7 +96,7 @@ class Sampler:
             unseen_us = [iteration[phase].elapsed_us for iteration in self._unseen]
             found[phase] = Measurement(
                 [round(sample.elapsed_us, 3) for sample in samples],
-                probes_us,
+                probes_us | self._control_of(samples),
                 peak_memory_bytes,
                 _gpu_activity(samples),
                 _rank_times(samples),
@@ -88,6 +104,14 @@ class Sampler:
                 _device_samples(samples),
             )
         return found
+
+    def _control_of(self, samples: list[Sample]) -> dict[str, float]:
+        """The time that the median must be divided by to give the median ratio, block by block."""
+        if not self._controls_us:
+            return {}
+        times_us = [sample.elapsed_us for sample in samples]
+        ratios = [time / control for time, control in zip(times_us, self._controls_us, strict=True)]
+        return {CONTROL: round(median(times_us) / median(ratios), 3)}
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from embbench.errors import UserError
 from embbench.params.reporter import report_params
 from embbench.report.records import WorkloadRecord
 from embbench.sources.replay import load_batches
+from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
 from embbench.worker.phases import PHASES, Pass, Phase
@@ -38,7 +39,10 @@ def load_backend(target: str) -> type[Backend]:
 
 
 def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
-    backend = load_backend(target)
+    try:
+        backend = load_backend(target)
+    finally:
+        own_code.check_imports()
     declined = {
         (workload.name, name): why_declined(backend, workload, torch.device(device), phase)
         for workload in workloads

@@ -170,6 +170,8 @@ class Workload:
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
+    backends: tuple[str, ...] = field(default=(), compare=False)  # that its suite names
+    phases: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def tables(self) -> int:

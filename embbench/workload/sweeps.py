@@ -2,13 +2,31 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 
-from embbench.errors import UserError, blaming
+from embbench.errors import UserError, blaming, brief
 from embbench.workload.build import field_name
+from embbench.workload.values import plain
 
 MAX_SWEEP = 1000
+
+
+def sweep_texts(given: object) -> tuple[str, ...]:
+    """As the flag takes them, from its text, a list of those, or each field's list of values."""
+    if isinstance(given, Mapping):
+        return tuple(f"{name}={_listed(values)}" for name, values in given.items())
+    texts = [given] if isinstance(given, str) else given or []
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{brief(given)} is neither FIELD=A,B nor a list of values for each field")
+    return tuple(texts)
+
+
+def _listed(values: object) -> str:
+    values = plain(values)
+    if not isinstance(values, list | tuple | range):
+        return str(values)
+    return ",".join(f"[{_listed(one)}]" if isinstance(one, list) else str(one) for one in values)
 
 
 def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:

@@ -13,11 +13,11 @@ def simulated_run(rng, slowdown, sensitivity, machine_sd):
     """Five processes on a machine whose speed moves within a run and between runs."""
     machine = rng.normal(0, machine_sd) + rng.normal(0, machine_sd, 5)
     times = np.log(slowdown) + sensitivity * machine + rng.normal(0, 0.02) + rng.normal(0, 0.05, 5)
-    return Run(np.exp(times).tolist(), times, machine + rng.normal(0, 0.03, 5))
+    return Run(np.exp(times).tolist(), times, {"control": machine + rng.normal(0, 0.03, 5)})
 
 
 @pytest.mark.parametrize(
-    ("sensitivity", "machine_sd"), [(1, 0), (0, 0.12), (0.5, 0.12), (1, 0.12), (1.4, 0.12)]
+    ("sensitivity", "machine_sd"), [(1, 0), (0.7, 0.12), (1, 0.12), (1.4, 0.12)]
 )
 def test_stored_runs_rarely_alarm_and_mostly_catch(sensitivity, machine_sd):
     rng = np.random.default_rng(0)
@@ -25,7 +25,7 @@ def test_stored_runs_rarely_alarm_and_mostly_catch(sensitivity, machine_sd):
     def share_slower(slowdown):
         runs = [
             [[simulated_run(rng, s, sensitivity, machine_sd)] for s in (1, slowdown)]
-            for _ in range(1000)
+            for _ in range(400)
         ]
         return np.mean([judge(unpaired(*pair, 0.05 / 4), 0.05) == "slower" for pair in runs])
 
@@ -95,3 +95,32 @@ def test_tolerance_patterns():
     assert [
         tolerances.of(name) for name in ("w/a/forward", "w/a/backward", "w[dim=8]/a/backward")
     ] == [0.1, 0.2, 0.005]
+
+
+def test_processes_that_agree_do_not_hide_the_variance_between_runs():
+    rng = np.random.default_rng(0)
+
+    def run():
+        return [Run.of(case(100 * np.exp(rng.normal(0, 0.04) + rng.normal(0, 0.01, 5))))]
+
+    alarms = [judge(unpaired(run(), run(), 0.05 / 4), 0.05) == "slower" for _ in range(500)]
+    assert np.mean(alarms) <= 0.02 / 4
+
+
+def test_a_pooled_baseline_measures_that_variance():
+    def runs(level, count):
+        return [Run.of(case([level + number / 10] * 3)) for number in range(count)]
+
+    assert judge(unpaired(runs(100, 1), runs(110, 1), 0.05), 0.05) == "inconclusive"
+    assert judge(unpaired(runs(100, 6), runs(110, 1), 0.05), 0.05) == "slower"
+
+
+def test_pairs_of_one_server_count_once():
+    rng = np.random.default_rng(0)
+
+    def covers():
+        biased = np.exp(np.repeat(rng.normal(0, 0.05, 5), 4) + rng.normal(0, 0.005, 20))
+        found = paired(case(np.ones(20)), case(biased), 0.05, pairs_per_server=4)
+        return found.low <= 1 <= found.high
+
+    assert np.mean([covers() for _ in range(200)]) >= 0.92

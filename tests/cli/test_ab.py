@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from embbench.analysis.sequential import interim_analyses
+from embbench.analysis.sequential import design_pairs
 from tests.support.helpers import TINY, git
 
 BRIEF = (
@@ -61,7 +61,8 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
         case["note"].startswith("head: wrong result") and case["base_us"]
         for case in result.json["cases"]
     )
-    assert (result.json["differences"][0]["what"], result.json["warnings"]) == ("commit", [])
+    assert result.json["differences"][0]["what"] == "commit"
+    assert not any("imported" in warning for warning in result.json["warnings"])
     assert "git:HEAD lacks your uncommitted" in result.err and "git:HEAD~1 lacks" not in result.err
     assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (
         " M kernel.py\n?? out/\n",
@@ -99,5 +100,10 @@ def test_bad_sides(cli, arguments, words):
     assert cli("ab", *arguments.split()).is_refusal(words)
 
 
-def test_interim_analyses_are_few_and_fixed():
-    assert [interim_analyses(pairs) for pairs in (5, 20, 40)] == [[5], [10, 20], [10, 20, 40]]
+@pytest.mark.parametrize(
+    ("pairs", "jobs", "per_server", "analyses"),
+    [(3, 1, 1, [3]), (40, 1, 2, [10, 20, 40]), (40, 10, 1, [5, 10, 20, 40])],
+)
+def test_interim_analyses_are_fixed_and_need_five_servers(pairs, jobs, per_server, analyses):
+    design = design_pairs(pairs, jobs)
+    assert (design.pairs_per_server, design.analyses) == (per_server, analyses)

@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from embbench.report.records import Git, Hardware
+from embbench.report.records import Git, Hardware, Pairing
 from tests.support.reports import case, report, saved
 
 STEADY = np.array([100, 101, 99, 100, 100.5])
@@ -25,15 +26,16 @@ def compare(cli, tmp_path):
 @pytest.mark.parametrize(
     ("head", "flags", "verdicts", "code"),
     [
-        ([case(STEADY)], ["--strict"], ["unchanged"], 0),
+        ([case(STEADY)], ["--strict"], ["inconclusive"], 3),
+        ([case(STEADY)], ["--strict", "--tolerance=20"], ["unchanged"], 0),
         ([case(STEADY * 1.5)], [], ["slower"], 1),
-        ([case(STEADY * 1.5)], ["--tolerance", "*/torch/*=60"], ["unchanged"], 0),
+        ([case(STEADY * 1.5)], ["--tolerance", "*/torch/*=80"], ["unchanged"], 0),
         ([case(STEADY / 2)], ["--strict"], ["faster"], 0),
         ([case(STEADY * 1.05)], [], ["inconclusive"], 0),
         ([case([500])], ["--strict"], ["inconclusive"], 3),
         ([case([], status="failed", reason="crash")], [], ["failed"], 1),
         ([case([], status="unsupported", reason="no")], [], ["missing"], 1),
-        ([case(STEADY), case(STEADY, "other")], [], ["unchanged", "new"], 0),
+        ([case(STEADY), case(STEADY, "other")], ["--tolerance=20"], ["unchanged", "new"], 0),
     ],
 )
 def test_verdicts_and_exit_codes(compare, head, flags, verdicts, code):
@@ -55,16 +57,36 @@ def test_a_case_that_went_missing_fails(compare):
     result = compare(
         report(case(STEADY), complete=False), base=report(case(STEADY), case(STEADY, "other"))
     )
-    assert (result.code, result.out.splitlines()[-1]) == (1, "2 cases: 1 missing, 1 unchanged.")
+    assert (result.code, result.out.splitlines()[-1]) == (1, "2 cases: 1 missing, 1 inconclusive.")
     assert "head.json is incomplete" in result.out
 
 
-def test_what_neither_side_could_run_is_said(compare):
-    both = report(case(STEADY), case([], "fbgemm", status="unsupported", reason="it does not load"))
-    assert (
-        "could not run w/fbgemm/forward, which is not judged: it does not load"
-        in compare(both, base=both).out
-    )
+def test_what_neither_side_could_run_is_counted_and_named(compare):
+    declined = [case([], name, status="unsupported", reason="no VBE") for name in ("a", "b")]
+    both = report(case(STEADY), *declined)
+    shown = compare(both, base=both).out
+    assert "w/a/forward, w/b/forward: not judged, since neither side could run it: no VBE" in shown
+    assert shown.endswith("3 cases: 1 inconclusive, 2 not judged.\n")
+
+
+def test_what_may_be_faster_is_not_said_to_be_unchanged(compare):
+    head = report(case(STEADY * 0.85))
+    assert compare(head, "--format=json").json["cases"][0]["verdict"] == "unchanged"
+    assert "1 not slower" in compare(head).out and "unchanged" not in compare(head).out
+
+
+def test_a_paired_ratio_that_is_not_the_quotient_says_why(compare):
+    def side(name, times):
+        return replace(report(case(times)), pairing=Pairing("one", name, name, 1))
+
+    base = side("base", [100] * 10)
+    assert "quotient" not in compare(side("head", [110] * 10), base=base).out
+    assert "quotient" in compare(side("head", [100] * 9 + [900]), base=base).out
+
+
+def test_a_renamed_workload_is_matched_by_its_inputs(compare):
+    result = compare(report(case(STEADY * 2, workload="w2")))
+    assert result.code == 1 and "w was renamed to w2" in result.out
 
 
 def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
@@ -119,7 +141,7 @@ def test_what_differed_is_shown(compare):
     shown = compare(head, "--format", "markdown").out
     assert all(
         words in shown
-        for words in ("bbbbbbbb+dirty", "2.13.0 -&gt; 2.14.0", "FBGEMM_X: none", "| unchanged |")
+        for words in ("bbbbbbbb+dirty", "2.13.0 -&gt; 2.14.0", "FBGEMM_X: none", "| inconclusive |")
     )
 
 
@@ -144,6 +166,8 @@ def test_exports(cli, tmp_path):
         {"name": "w/torch/forward", "unit": "us", "value": 10, "range": "± 2.000"}
     ]
     latency = {"value": 10_000, "lower_value": 9_000, "upper_value": 12_000}
+    version_1 = {"w/torch/forward": [{"measures": {"latency": latency}}]}
+    assert cli("show", path, "--format", "bencher-v1").json == version_1
     assert cli("show", path, "--format", "bencher").json == {
         "w/torch/forward": {"latency": latency}
     }
@@ -199,4 +223,26 @@ def test_history_keeps_machines_apart(cli, tmp_path):
     shown = history_of(cli, tmp_path / "h", [100] * 3 + [200] * 3).out
     assert "Other CPU" in shown and "Some CPU" in shown
     assert "▁▁▁███" in shown.replace("▂", "▁").replace("▇", "█")
-    assert shown.count(" at ") == 1 and "slower at 00000003" in shown
+    assert shown.count("er at ") == 1 and "slower at 00000003" in shown
+
+
+@pytest.mark.parametrize("commits", [30, 100])
+def test_history_reports_creep_as_drift_and_blames_no_commit(cli, tmp_path, commits):
+    found = history_of(cli, tmp_path / "h", np.geomspace(100, 200, commits), "--format=json").json
+    (series,) = found["series"]
+    assert (series["steps"], [drift["verdict"] for drift in series["drift"]]) == ([], ["slower"])
+    assert "drifted slower from 00000000" in cli("history", "h").out
+
+
+def test_history_ends_with_what_could_have_gone_unseen(cli, tmp_path):
+    (series,) = history_of(cli, tmp_path / "h", [100] * 30, "--format=json").json["series"]
+    assert 1.05 < series["visible_ratio"] < series["visible_ratio_at_end"] < 1.3
+    conclusion = cli("history", "h").out.splitlines()[-1]
+    assert f"up to {series['visible_ratio'] - 1:.0%} could have gone unseen" in conclusion
+
+
+def test_one_shallow_report_reorders_no_other(cli, tmp_path):
+    saved(tmp_path / "h" / "shallow.json", report(case(STEADY), git=Git("shallow", False, 2000)))
+    (series,) = history_of(cli, tmp_path / "h", [100] * 3, "--format=json").json["series"]
+    commits = [point["commit"] for point in series["points"]]
+    assert commits == ["00000000", "00000001", "00000002", "shallow"]

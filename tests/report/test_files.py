@@ -67,6 +67,5 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_the_published_schema_is_current():
     published = Path(__file__).parents[2] / "docs" / "report.schema.json"
-    assert json.loads(published.read_text()) == report_schema(), (
-        "see docs/contributing.md to regenerate it"
-    )
+    current = json.loads(json.dumps(report_schema()))  # a tuple's default becomes a list
+    assert json.loads(published.read_text()) == current, "see docs/contributing.md to regenerate it"

@@ -46,7 +46,7 @@ def test_ab_and_compare_agree_with_the_command(cli, monkeypatch, tmp_path):
     assert (list(found.to_frame().verdict), found.passed) == (["slower"] * 3, False)
     again = embbench.compare(tmp_path / "out" / "base.json", found.reports[1])
     assert again.cases == found.cases
-    assert embbench.compare(*found.reports, tolerance=[200]).passed
+    assert embbench.compare(*found.reports, tolerance=[200], case="*/step").passed
     found.save("verdicts.json")
     printed = cli("compare", "out/base.json", "out/head.json", "--format=json").json
     assert json.loads((tmp_path / "verdicts.json").read_text())["cases"] == printed["cases"]

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -150,7 +151,9 @@ def test_a_swept_report_is_pivoted_and_is_a_workload_again(cli):
     first = cli("show", "first.json", "--format=json").json["workloads"]
     assert list(first)[-1] == "custom[zipf=1.2,dim=[8,16]]"
     header, line, *_ = cli("show", "first.json", "--format=csv").out.splitlines()
-    assert header.endswith(",swept_zipf,swept_dim") and line.endswith(",0,4")
+    assert ",commit,swept_zipf,swept_dim," in header
+    row = dict(zip(*csv.reader([header, line]), strict=True))
+    assert (row["swept_zipf"], row["swept_dim"]) == ("0", "4")
     again = cli(
         "run", "first.json", *QUICK, "--backend=torch", "--phase=forward", "--format=json"
     ).json["workloads"]

@@ -63,7 +63,9 @@ class InProcessClient(Client):
 
     @contextmanager
     def worker(self, timeout_s):
-        yield InProcessWorker(self.make_service())
+        service = self.make_service()
+        service.interpreter = self.interpreter
+        yield InProcessWorker(service)
 
     def preload(self, module):
         pass
@@ -89,6 +91,7 @@ class Call:
     process: int
     rank: int | None
     workload: object
+    interpreter: Interpreter
 
 
 @dataclass
@@ -117,7 +120,7 @@ class ScriptedService(WorkerService):
             for phase in PHASES
             if (target, phase) in self.script.declined
         }
-        return BackendSurvey({}, declined)
+        return BackendSurvey({}, declined, uses_checkout=True)
 
     def open(self, job, member):
         self.job, self.member = job, member
@@ -126,7 +129,11 @@ class ScriptedService(WorkerService):
         rank = self.member.rank if self.member else None
         self.times_us = {
             phase: float(
-                self.script.time_us(Call(self.job.backend, phase, process, rank, self.job.workload))
+                self.script.time_us(
+                    Call(
+                        self.job.backend, phase, process, rank, self.job.workload, self.interpreter
+                    )
+                )
             )
             for phase in phases
         }

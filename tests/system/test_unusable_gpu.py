@@ -14,7 +14,7 @@ from embbench.launch import fork_server
 from embbench.launch.torchrun import Place
 from embbench.runner import dist
 from embbench.runner.options import MeasureOptions
-from embbench.runner.planning import Request
+from embbench.runner.selection import select
 from embbench.system import cards, gpu_code, toolchain
 from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose
@@ -211,7 +211,7 @@ def test_doctor_names_what_triton_lacks(cli, gpu, tmp_path, monkeypatch):
 
 
 def test_two_ranks_on_one_gpu_are_told_what_to_do(gpu):
-    request = Request.of([tiny()], MeasureOptions())
+    request = select([tiny()], MeasureOptions()).request
     job = SimpleNamespace(request=request, sharding=SimpleNamespace(owners=[0, 1]))
     advice = r"sees 1 GPU\. Use --device cpu, or --nproc 1 --ranks 1$"
     with fork_server.start_client(1) as client, pytest.raises(UserError, match=advice):

@@ -18,7 +18,7 @@ class FakeClock:
 
 def sampled(seconds):
     clock = FakeClock()
-    sampler = Sampler(clock.time_batch, clock.probes, 3, lambda: clock.seconds)
+    sampler = Sampler(clock.time_batch, clock.probes, 3, lambda: clock.seconds, lambda: 2.0)
     sampler.run(seconds)
     return clock.calls, sampler.measurements(None)["phase"]
 
@@ -42,4 +42,22 @@ def test_a_slow_call_is_still_warmed_up_and_sampled_on_every_batch():
         [2, 3, 4],
         None,
     )
-    assert measurement.probes_us == {"probe": 0.025}
+    assert measurement.probes_us == {"probe": 0.025, "control": 2}
+
+
+def test_controls_cancel_a_slow_spell_block_by_block():
+    """The machine is at half speed for most of the time, and the kernel is ten controls long."""
+    clock = FakeClock()
+
+    def slowness():
+        return 2 if clock.seconds < 0.9 else 1
+
+    def time_batch(batch):
+        clock.seconds += 0.01
+        return {"phase": Sample(100.0 * slowness())}
+
+    sampler = Sampler(time_batch, dict, 3, lambda: clock.seconds, lambda: 10.0 * slowness())
+    sampler.run(1)
+    found = sampler.measurements(None)["phase"]
+    assert set(found.samples_us) == {100, 200}
+    assert found.probes_us == {"control": 20}

@@ -56,9 +56,9 @@ def elapsed_us(call: Call) -> float:
     return max(end - start, 1) / 1000
 
 
-def python_loop() -> int:
+def python_loop(turns: int = 20_000) -> int:
     total = 0
-    for number in range(20_000):
+    for number in range(turns):
         total += number & 3
     return total
 

@@ -1,0 +1,88 @@
+"""`compare --confirm`: which cases to measure again, and what the pairs then settle."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from embbench.analysis.case_comparison import CaseComparison
+from embbench.analysis.comparison import Comparison, Side, geometric_mean_of
+
+
+def suspects(stored: Comparison) -> list[str]:
+    """Those that the stored reports call slower, or cannot clear."""
+    return [
+        case.id
+        for case in stored.cases
+        if case.ratio and case.verdict in ("slower", "inconclusive")
+    ]
+
+
+def commit_of(side: Side) -> str | None:
+    """The commit, if that is all of the code that the side measured."""
+    found = {(git.commit, git.dirty) if (git := r.environment.git) else None for r in side.reports}
+    only = found.pop() if len(found) == 1 else None
+    return only[0] if only and not only[1] else None
+
+
+def why_not_confirmable(base: Side, head: Side) -> str | None:
+    for side in (base, head):
+        if any(report.sharding for report in side.reports):
+            return f"{side.label} was measured on real ranks, which cannot take turns"
+        if commit_of(side) is None:
+            return f"{side.label} is not of one commit without uncommitted changes"
+    return None
+
+
+def unconfirmed(stored: Comparison, why: str) -> Comparison:
+    return replace(stored, warnings=[*stored.warnings, f"Not confirmed: {why}."])
+
+
+def at_the_same_commit(stored: Comparison) -> Comparison:
+    """There is nothing to measure.
+
+    With nothing else to blame either, a slowdown is the machine's.
+    """
+    others = _other_differences(stored)
+    why = "both reports are of one commit, so its code is not what differs"
+    if others:
+        return unconfirmed(stored, f"{why} ({others})")
+    note = "the same commit and libraries were measured, so this is the machine's doing"
+    cases = [
+        replace(case, verdict="inconclusive", note=note) if case.verdict == "slower" else case
+        for case in stored.cases
+    ]
+    return unconfirmed(replace(stored, cases=cases), why)
+
+
+def confirmed(stored: Comparison, paired: Comparison, is_code_measured: bool) -> Comparison:
+    if not is_code_measured:
+        return unconfirmed(
+            stored,
+            "the kernels import nothing from either commit, so the commits' code is not what "
+            f"differs ({_other_differences(stored) or 'nothing else that the reports record is'})",
+        )
+    again = {case.id: case for case in paired.cases}
+    others = _other_differences(stored)
+    cases = [
+        _settled(case, again[case.id], others) if case.id in again else case
+        for case in stored.cases
+    ]
+    warnings = list(dict.fromkeys([*stored.warnings, *paired.warnings]))
+    return replace(stored, cases=cases, warnings=warnings, geometric_mean=geometric_mean_of(cases))
+
+
+def _settled(stored: CaseComparison, paired: CaseComparison, others: str) -> CaseComparison:
+    is_cleared = paired.verdict in ("unchanged", "faster")
+    if stored.verdict == "slower" and is_cleared:
+        note = (
+            f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "
+            f"{paired.ratio:.2f}x, so the commits' code is not what differs"
+        )
+        if others:  # which may well have made it slower, and the pairs did not vary
+            return replace(stored, note=f"{note} ({others})")
+        return replace(paired, note=note, confirmed=True)
+    return replace(paired, confirmed=True)
+
+
+def _other_differences(stored: Comparison) -> str:
+    found: Sequence[object] = [one for one in stored.differences if one.what != "commit"]
+    return "; ".join(map(str, found))

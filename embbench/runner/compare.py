@@ -1,0 +1,23 @@
+"""`compare`: judge stored reports, and if asked, confirm the suspects."""
+
+from embbench.analysis import comparison
+from embbench.analysis.verdicts import JudgeOptions
+from embbench.runner.options import ConfirmOptions
+from embbench.runner.progress import Progress
+from embbench.runner.stored import read_sides
+
+
+def compare(
+    base: object,
+    head: object,
+    judging: JudgeOptions,
+    confirming: ConfirmOptions | None,
+    progress: Progress,
+) -> comparison.Comparison:
+    before, after = read_sides(base, head, judging.cases)
+    if confirming is None:
+        return comparison.compare(before, after, judging)
+
+    from embbench.runner.confirm import confirm  # judging alone needs none of its slow imports
+
+    return confirm(before, after, judging, confirming, progress)

@@ -1,0 +1,56 @@
+"""`compare --confirm`: stored reports find the suspects, and pairs at their commits judge them."""
+
+from dataclasses import replace
+
+from embbench.analysis import confirmation
+from embbench.analysis.comparison import Comparison, Side, compare
+from embbench.analysis.verdicts import JudgeOptions
+from embbench.errors import blaming
+from embbench.patterns import CaseFilter
+from embbench.runner.ab import AbRequest, measure_sides
+from embbench.runner.options import ConfirmOptions, MeasureOptions
+from embbench.runner.progress import Progress
+from embbench.runner.selection import Selection, select
+from embbench.runner.sides import parse_side
+from embbench.sources.files import stored_workload
+
+
+def confirm(
+    before: Side, after: Side, judging: JudgeOptions, options: ConfirmOptions, progress: Progress
+) -> Comparison:
+    stored = compare(before, after, judging)
+    if not (suspects := confirmation.suspects(stored)):
+        return stored
+    if why := confirmation.why_not_confirmable(before, after):
+        return confirmation.unconfirmed(stored, why)
+    commits = [confirmation.commit_of(side) for side in (before, after)]
+    if commits[0] == commits[1]:
+        return confirmation.at_the_same_commit(stored)
+    progress.say(f"Measuring {len(suspects)} of {len(stored.cases)} cases again, in pairs.")
+    with blaming("--confirm"):
+        sides = [parse_side(f"git:{str(commit)[:12]}") for commit in commits]
+        selection = _selection(after, suspects, options.measuring)
+        tolerances = judging.tolerances.among(suspects)
+        request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
+        result = measure_sides(request, replace(judging, tolerances=tolerances), None, progress)
+    if result.comparison is None:
+        raise KeyboardInterrupt
+    reports = result.outcome.reports
+    is_code_measured = not any(one.pairing and one.pairing.checkout_unused for one in reports)
+    return confirmation.confirmed(stored, result.comparison, is_code_measured)
+
+
+def _selection(head: Side, suspects: list[str], measuring: MeasureOptions) -> Selection:
+    cases = [case for case in head.cases if case.id in suspects]
+    records = {name: one for report in head.reports for name, one in report.workloads.items()}
+    names = dict.fromkeys(case.workload for case in cases)
+    workloads = [replace(stored_workload(records[name].spec), name=name) for name in names]
+    stored = head.reports[0].settings
+    settings = replace(
+        measuring.settings, device=stored.device, threads=stored.threads, cache=stored.cache
+    )
+    backends = tuple(dict.fromkeys(case.backend for case in cases))
+    chosen = replace(
+        measuring, settings=settings, backends=backends, cases=CaseFilter(tuple(suspects))
+    )
+    return select(workloads, chosen)

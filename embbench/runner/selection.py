@@ -1,0 +1,58 @@
+"""Which cases run: by the flags, or else by a suite's own keys; and then by --case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from embbench.backends.registry import DEFAULT_BACKENDS, target_of
+from embbench.runner.options import MeasureOptions
+from embbench.runner.planning import Request, Schedule
+from embbench.worker.messages import case_id
+from embbench.worker.phases import PHASES, parse_phases
+from embbench.workload.spec import Workload
+
+
+@dataclass(frozen=True)
+class Selection:
+    request: Request  # every workload, backend and phase that a chosen case needs
+    case_ids: frozenset[str] | None = None  # None for all that the request makes
+
+    def applied_to(self, schedule: Schedule) -> Schedule:
+        if self.case_ids is None:
+            return schedule
+        jobs = []
+        for job in schedule.jobs:
+            if phases := tuple(one for one in job.phases if job.case_id(one) in self.case_ids):
+                jobs.append(replace(job, phases=phases))
+        declined, not_loaded = (
+            {case: reason for case, reason in reasons.items() if case in self.case_ids}
+            for reasons in (schedule.declined, schedule.not_loaded)
+        )
+        return replace(schedule, jobs=jobs, declined=declined, not_loaded=not_loaded)
+
+
+def select(
+    workloads: Sequence[Workload], options: MeasureOptions, other_backend: str | None = None
+) -> Selection:
+    """A case is also kept if --case names it under `other_backend`, the other side's in an `ab`."""
+    cases = [
+        (workload, backend, phase)
+        for workload in workloads
+        for backend in options.backends or workload.backends or DEFAULT_BACKENDS
+        for phase in options.phases or parse_phases(workload.phases) or PHASES
+    ]
+    ids = [
+        [case_id(workload.name, name, phase) for name in (backend, other_backend or backend)]
+        for workload, backend, phase in cases
+    ]
+    options.cases.check_each_matches([name for names in ids for name in names])
+    kept = [c for c, names in zip(cases, ids, strict=True) if any(map(options.cases.keeps, names))]
+    phases = {phase for _, _, phase in kept}
+    request = Request(
+        list({workload.name: workload for workload, _, _ in kept}.values()),
+        {backend: target_of(backend) for _, backend, _ in kept},
+        # In the order of PHASES, so that inference is measured before the tables are trained.
+        tuple(phase for phase in PHASES if phase in phases),
+        options.settings,
+        backends_were_named=bool(options.backends) or any(one.backends for one in workloads),
+    )
+    return Selection(request, frozenset(case_id(w.name, b, p) for w, b, p in kept))

@@ -1,0 +1,224 @@
+"""Commits as sides: each runs its own code, and the gate leads to the commit."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from embbench.system import worktree
+from embbench.system.git import checked_out
+from tests.support.fake_client import scripted
+from tests.support.helpers import QUICK, TINY, git
+from tests.support.processes import EMBBENCH, eventually, finish, marked, start
+
+KERNEL = """
+import mylib, vendored
+from embbench.backends.torch_bag import TorchBag
+
+class K(TorchBag):
+    def forward(self, batch):
+        raise RuntimeError(f"mylib {mylib.VERSION}, vendored {vendored.VERSION}")
+"""
+# As an editable installation does it, with a finder and no entry on the path.
+EDITABLE = """
+import importlib.util, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name == "mylib":
+            return importlib.util.spec_from_file_location(name, {!r})
+sys.meta_path.append(Finder)
+"""
+
+
+def commit(message, **files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+        git("add", name)
+    git("commit", "-qm", message, "--allow-empty")
+    return git("rev-parse", "HEAD").strip()
+
+
+@pytest.fixture
+def repository(cli, tmp_path, monkeypatch):
+    git("init", "-q", "--initial-branch=main", "repository")
+    monkeypatch.chdir("repository")
+    return tmp_path / "repository"
+
+
+def on_the_path(monkeypatch, *folders):
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([*map(str, folders), os.environ["PYTHONPATH"]])
+    )
+
+
+def test_each_side_imports_its_own_library_and_submodule(cli, repository, tmp_path, monkeypatch):
+    git("init", "-q", "third_party")
+    for version in (1, 2):
+        (repository / "third_party" / "vendored.py").write_text(f"VERSION = {version}")
+        git("-C", "third_party", "add", ".")
+        git("-C", "third_party", "commit", "-qm", "next")
+        git("add", "third_party")
+        commit("next", **{"k.py": KERNEL, "python/mylib/__init__.py": f"VERSION = {version}"})
+    (site := tmp_path / "site").mkdir()
+    library = repository / "python" / "mylib" / "__init__.py"
+    (site / "sitecustomize.py").write_text(EDITABLE.format(str(library)))
+    on_the_path(monkeypatch, site, repository / "third_party")
+    cli(
+        "ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", *TINY, *QUICK, "--phase=forward", "-o", "o"
+    )
+    for side, version in (("base", 1), ("head", 2)):
+        (case,) = json.loads((repository / "o" / f"{side}.json").read_text())["cases"]
+        assert f"mylib {version}, vendored {version}" in case["reason"]
+    assert len(git("worktree", "list").splitlines()) == 1
+
+
+@pytest.mark.parametrize("where", ["uncommitted", "installed"])
+def test_code_that_cannot_be_the_commits_is_refused(cli, repository, tmp_path, monkeypatch, where):
+    library = {"python/mylib/__init__.py": "# first"} if where == "installed" else {}
+    commit("first", **{"k.py": KERNEL, "vendored.py": ""}, **library)
+    commit("second", **dict.fromkeys(library, "# second"))
+    folder = tmp_path / "site" if where == "installed" else repository / "build"
+    (folder / "mylib").mkdir(parents=True)
+    (folder / "mylib" / "__init__.py").write_text("VERSION = 3")
+    on_the_path(monkeypatch, folder)
+    result = cli("ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", *TINY, *QUICK)
+    assert result.is_refusal("mylib", "--build")
+
+
+def test_a_build_ends_when_ab_is_killed(repository):
+    commit("first")
+    build = f"touch {repository}/started; sleep 600"
+    process = start(repository, *EMBBENCH, "ab", "git:HEAD", "git:HEAD", "--build", build)
+    assert eventually((repository / "started").exists)
+    process.send_signal(signal.SIGKILL)
+    finish(process)
+    assert eventually(lambda: not marked(repository), 20)
+    with worktree.temporary("HEAD"):  # which clears away the one that was left
+        assert len(git("worktree", "list").splitlines()) == 2
+
+
+def test_gits_reason_is_passed_on(cli, repository, monkeypatch):
+    commit("first")
+    scripted(monkeypatch, lambda call: 100)
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    assert "dubious ownership" in cli("run", *TINY, "-o", "r.json").out
+    assert cli("ab", "git:HEAD", "git:HEAD").is_refusal("dubious ownership")
+
+
+@pytest.fixture
+def timed_by_commit(repository, monkeypatch):
+    """Workers take the time in their checkout's file, times `machine[0]` outside a worktree."""
+    machine = [1.0]
+
+    def time_us(call):
+        folder = call.interpreter.checkout
+        time = float((folder or repository).joinpath("time_us").read_text())
+        return time * (1 if folder else machine[0]) + call.process / 100
+
+    return scripted(monkeypatch, time_us), machine
+
+
+@pytest.mark.parametrize(
+    ("head_us", "machine", "verdict", "code"), [(110, 1, "slower", 1), (100, 2, "unchanged", 0)]
+)
+def test_confirm_settles_what_reports_cannot(cli, timed_by_commit, head_us, machine, verdict, code):
+    script, speed = timed_by_commit
+    for name, time_us in (("base", 100), ("head", head_us)):
+        commit(name, time_us=str(time_us))
+        cli("run", *TINY, "--backend=torch", "-o", f"{name}.json")
+        speed[0] = machine
+    assert cli("compare", "base.json", "head.json").code != code
+    script.measured.clear()
+    result = cli("compare", "base.json", "head.json", "--confirm", "--case=*/step", "--format=json")
+    (case,) = result.json["cases"]
+    assert (result.code, case["verdict"], case["confirmed"]) == (code, verdict, True)
+    assert list(script.measured) == ["custom/torch/step"]
+    assert machine == 1 or "code is not what differs" in case["note"]
+
+
+def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, monkeypatch):
+    _, speed = timed_by_commit
+    commit("only", time_us="100")
+    cli("run", *TINY, "--backend=torch", "-o", "base.json")
+    speed[0] = 2
+    cli("run", *TINY, "--backend=torch", "-o", "slow.json")
+    monkeypatch.setenv("FBGEMM_SWITCH", "1")
+    cli("run", *TINY, "--backend=torch", "-o", "switched.json")
+    Path("time_us").write_text("101")
+    cli("run", *TINY, "--backend=torch", "-o", "dirty.json")
+    for head, code, words in [
+        ("slow", 0, "the machine's doing"),
+        ("switched", 1, "not what differs (FBGEMM_SWITCH: none -> 1)"),
+        ("dirty", 1, "uncommitted changes"),
+    ]:
+        result = cli("compare", "base.json", f"{head}.json", "--confirm")
+        assert result.code == code and words in result.out
+    assert cli("compare", "base.json", "slow.json", "--build=make").is_refusal("--confirm")
+
+
+BISECT = """
+import sys
+import pytest
+from embbench.cli.main import invoke
+from tests.support.fake_client import scripted
+read = lambda call: float((call.interpreter.checkout / "time_us").read_text()) + call.process / 100
+scripted(pytest.MonkeyPatch(), read)
+sys.exit(invoke(sys.argv[1:]))
+"""
+
+
+def test_git_bisect_finds_the_commit_past_a_broken_one(repository):
+    commits = [commit("next", time_us=time) for time in ("100", "broken", "101", "130", "131")]
+    git("bisect", "start", commits[-1], commits[0])
+    git("checkout", "-q", commits[1])
+    sides = (f"git:{commits[0]}", "git:HEAD", "--bisect", "--case=*/torch/forward", *TINY)
+    command = ["git", "bisect", "run", sys.executable, "-c", BISECT, "ab", *sides, "-o", "../out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert f"{commits[3]} is the first bad commit" in done.stdout, done.stderr
+    assert f"git bisect skip {commits[1]}" in git("bisect", "log")
+
+
+def test_bisect_never_blames_a_commit_for_an_error(cli, repository):
+    commit("first")
+    assert cli("ab", "git:HEAD", "git:HEAD", "--bisect", "--build=exit 1").code == 125
+    assert cli("ab", "git:HEAD", "git:HEAD", "--bisect", "--proceses=3").code == 125
+
+
+@pytest.mark.parametrize("knows_parents", ["the reports", "the repository"])
+def test_history_leaves_out_a_branch(cli, timed_by_commit, tmp_path, monkeypatch, knows_parents):
+    def measure(name, time_us):
+        sha = commit(name, time_us=time_us)
+        cli(
+            "run",
+            *TINY,
+            "--backend=torch",
+            "--phase=forward",
+            "-o",
+            tmp_path / "h" / f"{name}.json",
+        )
+        return sha
+
+    if knows_parents == "the repository":
+        monkeypatch.setattr(
+            "embbench.runner.planning.checked_out",
+            lambda folder: replace(checked_out(folder), first_parents=()),
+        )
+    main = [measure("m1", "300")]
+    git("checkout", "-qb", "pull-request")
+    branch = measure("p1", "900")
+    git("checkout", "-q", "main")
+    main += [measure("m2", "300"), measure("m3", "300")]
+    if knows_parents == "the reports":
+        monkeypatch.chdir(tmp_path)
+    found = cli("history", tmp_path / "h", "--format=json").json
+    (series,) = found["series"]
+    assert ([point["commit"] for point in series["points"]], series["steps"]) == (main, [])
+    assert branch[:8] in found["warnings"][0]
