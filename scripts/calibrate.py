@@ -1,157 +1,182 @@
-"""Measures how often `compare` and `ab` cry wolf, and how often they catch a planted slowdown of
-the real kernels.
+"""Measures how often the gates raise a false alarm, and how often they catch a planted slowdown.
 
-    .venv/bin/python scripts/calibrate.py FOLDER
+    .venv/bin/python scripts/calibrate.py FOLDER [MINUTES]
 
-Takes about 40 minutes. Trials are kept in FOLDER, so an interrupted calibration goes on where it
-stopped.
+The real kernels run on the preset `small`, in a repository with a commit for each slowdown. Every
+third trial has a memory-hungry neighbour. All trials take about 90 minutes. They are kept in
+FOLDER, so a calibration that is interrupted or out of MINUTES goes on where it stopped.
 """
 
 import json
+import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations, product
 from pathlib import Path
 
-from embbench import compare, load_report
+import embbench
 
-RUNS = {1.0: 20, 1.5: 6, 3.0: 4}  # separate runs of four cases, by slowdown
-CASES = list(product(["planted:Fbgemm", "planted:Torch"], ["forward", "backward"]))
+BACKENDS = ["planted:Fbgemm", "planted:Torch"]
+CASES = [f"small/{backend}/{phase}" for backend in BACKENDS for phase in ("forward", "backward")]
+# A second commit without a slowdown gives --confirm two commits to tell apart.
+COMMITS = {"base": 1.0, "same": 1.0, "1.03": 1.03, "1.1": 1.1, "1.25": 1.25, "1.5": 1.5}
+RUNS = {"base": 10, "same": 10, "1.1": 4, "1.25": 5, "1.5": 6}
+NEIGHBOUR = "import numpy\nblock = numpy.ones(2**26)\nwhile True: block += 1"
 
 
 @dataclass(frozen=True)
-class AbTrials:
-    slowdown: float
-    tolerance: str
+class Trials:
+    gate: str  # "ab" or "confirm"
+    head: str
+    tolerance: float
     count: int
 
-    def path(self, folder: Path, trial: int) -> Path:
-        return folder / f"ab-{self.slowdown}-{self.tolerance}-{trial}"
+    def path(self, trial: int) -> Path:
+        return Path(f"{self.gate}-{self.head}-{self.tolerance:g}-{trial}.json")
 
 
-AB = [
-    AbTrials(1.0, "5%", 40),
-    AbTrials(1.1, "5%", 20),
-    AbTrials(1.0, "1%", 8),
-    AbTrials(1.03, "1%", 12),
-    AbTrials(1.02, "1%", 4),
+TRIALS = [
+    Trials("ab", "same", 5, 40),
+    Trials("ab", "1.1", 5, 20),
+    Trials("confirm", "same", 5, 40),
+    Trials("confirm", "1.1", 5, 20),
+    Trials("ab", "1.03", 1, 8),
 ]
 
 
-def embbench(*arguments: object, slowdown: float = 1.0) -> str:
-    environment = os.environ | {"PLANTED_SLOWDOWN": str(slowdown)}
-    command = [
-        sys.executable,
-        "-m",
-        "embbench",
-        *map(str, arguments),
-        "--device=cpu",
-        "--format=json",
-    ]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
-    )
-    if done.returncode not in (0, 1):
-        sys.exit(done.stderr)
-    return done.stdout
+def git(*arguments: str) -> None:
+    identity = ["-c", "user.name=calibration", "-c", "user.email=calibration@example.invalid"]
+    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
 
 
-def stored_run(folder: Path, slowdown: float, trial: int) -> None:
-    path = folder / f"run-{slowdown}-{trial}.json"
-    if not path.exists() or not load_report(path).complete:
-        embbench(
-            "run",
-            "--backend=planted:Fbgemm",
-            "--backend=planted:Torch",
-            "-o",
-            path,
-            slowdown=slowdown,
-        )
+def make_repository() -> None:
+    git("init")
+    shutil.copy(Path(__file__).with_name("planted.py"), ".")
+    for name, factor in COMMITS.items():
+        Path("slowdown.py").write_text(f"FACTOR = {factor}  # {name}\n")
+        git("add", "planted.py", "slowdown.py")
+        git("commit", "-m", name)
+        git("tag", name)
 
 
-def ab_trial(folder: Path, trials: AbTrials, trial: int) -> None:
-    outcome = trials.path(folder, trial) / "outcome.json"
-    if outcome.exists():
+@contextmanager
+def beside_a_neighbour(is_there: bool) -> Iterator[None]:
+    if not is_there:
+        yield
         return
-    python = folder / f"python-{trials.slowdown}"
-    python.write_text(
-        f'#!/bin/sh\nPLANTED_SLOWDOWN={trials.slowdown} exec "{sys.executable}" "$@"\n'
-    )
-    python.chmod(0o755)
-    backend, phase = CASES[trial % len(CASES)]
-    flags = [
-        f"--backend={backend}",
-        f"--phase={phase}",
-        f"--tolerance={trials.tolerance}",
-        "-o",
-        outcome.parent,
-    ]
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR]) as neighbour:
+        os.sched_setaffinity(neighbour.pid, {min(os.sched_getaffinity(0))})
+        try:
+            yield
+        finally:
+            neighbour.kill()
+
+
+def run_path(commit: str, trial: int) -> Path:
+    return Path(f"run-{commit}-{trial}.json")
+
+
+def stored_run(commit: str, trial: int) -> None:
+    git("checkout", commit)
+    with beside_a_neighbour((trial + list(RUNS).index(commit)) % 3 == 2):
+        embbench.run("small", backend=BACKENDS, device="cpu").save(run_path(commit, trial))
+
+
+def paired_trial(trials: Trials, trial: int) -> None:
+    keywords = {"case": [CASES[trial % len(CASES)]], "tolerance": [trials.tolerance]}
     start = time.monotonic()
-    (case,) = json.loads(embbench("ab", f"python:{sys.executable}", f"python:{python}", *flags))[
-        "cases"
-    ]
-    outcome.write_text(json.dumps(case | {"seconds": time.monotonic() - start}))
-
-
-def report_compare(folder: Path) -> None:
-    runs = {
-        slowdown: [load_report(path) for path in folder.glob(f"run-{slowdown}-*.json")]
-        for slowdown in RUNS
-    }
-    for slowdown, heads in runs.items():
-        pairs = permutations(heads, 2) if slowdown == 1 else product(runs[1.0], heads)
-        judged = [compare(base, head).cases for base, head in pairs]
-        if slowdown == 1:
-            alarms = statistics.mean(
-                any(case.verdict == "slower" for case in cases) for cases in judged
-            )
-            naive = statistics.mean(any(case.ratio > 1.05 for case in cases) for cases in judged)
-            print(
-                f"compare, identical, {len(judged)} pairs: false alarms {alarms:.1%} (ratio > "
-                f"1.05: {naive:.0%})"
-            )
+    with beside_a_neighbour(trial % 3 == 2):
+        if trials.gate == "ab":
+            sides = ("git:base", f"git:{trials.head}")
+            found = embbench.ab(*sides, "small", backend=BACKENDS, device="cpu", **keywords)
         else:
-            caught = [
-                statistics.mean(case.verdict == "slower" for case in one)
-                for one in zip(*judged, strict=True)
-            ]
-            each = ", ".join(f"{share:.0%}" for share in caught)
-            print(
-                f"compare, {slowdown}x, {len(judged)} pairs: caught "
-                f"{statistics.mean(caught):.1%} (by case: {each})"
-            )
+            runs = [run_path(commit, trial % RUNS[commit]) for commit in ("base", trials.head)]
+            found = embbench.compare(*runs, confirm=True, **keywords)
+    outcome = {"verdict": found.cases[0].verdict, "seconds": time.monotonic() - start}
+    trials.path(trial).write_text(json.dumps(outcome))
 
 
-def report_ab(folder: Path) -> None:
-    for trials in AB:
-        outcomes = [
-            json.loads((trials.path(folder, n) / "outcome.json").read_text())
-            for n in range(trials.count)
-        ]
-        verdicts, seconds = ([one[key] for one in outcomes] for key in ("verdict", "seconds"))
-        counts = ", ".join(
-            f"{verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts))
-        )
-        times = f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s"
-        print(f"ab, {trials.slowdown}x at tolerance {trials.tolerance}: {counts}; {times}")
+def suite_trial() -> None:
+    """Ten workloads by three phases, with one workload's forward, and so its step, slowed."""
+    sides = ("env:PLANTED_SLOWDOWN=1", "env:PLANTED_SLOWDOWN=1.3")
+    output, start = Path("suite.json").resolve(), time.monotonic()
+    os.environ["PLANTED_IN"] = "small[seed=0]"
+    with chdir(Path(__file__).parent):
+        sweep = {"seed": list(range(10))}
+        found = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", sweep=sweep)
+    del os.environ["PLANTED_IN"]
+    verdicts = Counter(case.verdict for case in found.cases)
+    output.write_text(json.dumps({"verdicts": verdicts, "seconds": time.monotonic() - start}))
 
 
-def main(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    # Interleaved, so that every kind of trial meets the same moods of the machine.
+def work() -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Interleaved, so that every kind of trial meets the same moods of the machine."""
     for trial in range(max(RUNS.values())):
-        for slowdown in (slowdown for slowdown, count in RUNS.items() if trial < count):
-            stored_run(folder, slowdown, trial)
-    report_compare(folder)
-    for trial in range(max(trials.count for trials in AB)):
-        for trials in (trials for trials in AB if trial < trials.count):
-            ab_trial(folder, trials, trial)
-    report_ab(folder)
+        for commit, count in RUNS.items():
+            if trial < count:
+                yield run_path(commit, trial), partial(stored_run, commit, trial)
+    yield Path("suite.json"), suite_trial
+    turns = [(trial / one.count, trial, one) for one in TRIALS for trial in range(one.count)]
+    for _, trial, trials in sorted(turns, key=lambda turn: turn[0]):
+        yield trials.path(trial), partial(paired_trial, trials, trial)
+
+
+def report_compare() -> None:
+    runs = {name: list(map(embbench.load_report, Path().glob(f"run-{name}-*"))) for name in RUNS}
+    unslowed = runs.pop("base") + runs.pop("same")
+    judged = [embbench.compare(base, head) for base, head in permutations(unslowed, 2)]
+    alarms = sum(not comparison.passed for comparison in judged)
+    print(
+        f"compare, identical: {alarms} false alarms in {len(judged)} pairs of {len(unslowed)} runs"
+    )
+    for name, heads in runs.items():
+        judged = [embbench.compare(base, head) for base, head in product(unslowed, heads)]
+        if not judged:
+            continue
+        pairs = statistics.mean(not comparison.passed for comparison in judged)
+        cases = statistics.mean(one.verdict == "slower" for each in judged for one in each.cases)
+        print(
+            f"compare, {name}x: caught in {pairs:.0%} of {len(judged)} pairs, {cases:.0%} of cases"
+        )
+
+
+def report_pairs() -> None:
+    for trials in TRIALS:
+        paths = filter(Path.exists, map(trials.path, range(trials.count)))
+        if outcomes := [json.loads(path.read_text()) for path in paths]:
+            verdicts = dict(Counter(outcome["verdict"] for outcome in outcomes))
+            seconds = [outcome["seconds"] for outcome in outcomes]
+            times = f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s"
+            print(
+                f"{trials.gate}, {trials.head}, tolerance {trials.tolerance}%: {verdicts}; {times}"
+            )
+    if Path("suite.json").exists():
+        print(f"ab, 30 cases: {Path('suite.json').read_text()}")
+
+
+def main(folder: Path, minutes: float) -> None:
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # the commits' files change within a second
+    sys.path.remove(str(Path(__file__).resolve().parent))  # workers take planted.py from FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    if not Path(".git").exists():
+        make_repository()
+    end = time.monotonic() + 60 * minutes
+    for path, make in work():
+        if not path.exists() and time.monotonic() < end:
+            make()
+    report_compare()
+    report_pairs()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else math.inf)
