@@ -12,7 +12,7 @@ from embbench.report.records import Settings
 from embbench.worker.phases import parse_phases
 from embbench.workload import values
 
-AB_DEFAULTS = Settings(processes=40, time_s=0.08)
+AB_DEFAULTS = Settings(processes=40, time_s=0.15)
 
 
 def parse_device(value: object) -> str:

@@ -1,6 +1,6 @@
 """The checks of a kernel that has not been trained."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,10 +18,8 @@ from embbench.worker.verify.checks import (
 )
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import check_output, expected_bags
-from embbench.worker.verify.spots import Spot, choose_spot
+from embbench.worker.verify.spots import MOST_KEPT, Spot, choose_spot
 from embbench.worker.verify.tolerance import check_close
-
-_MOST_KEPT = 1024  # outputs of one batch's spot that wait to be checked
 
 
 class InferenceChecks(PhaseChecks):
@@ -29,7 +27,7 @@ class InferenceChecks(PhaseChecks):
         super().__init__(kernel, process)
         rng, features = np.random.default_rng(process), range(kernel.workload.features)
         self._spots = {n: choose_spot(one, features, rng) for n, one in self._batches.items()}
-        self._kept: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._kept: Counter[int] = Counter()  # by batch, the outputs that wait to be checked
 
     def before_timing(self) -> None:
         for number in self._chosen:
@@ -41,8 +39,9 @@ class InferenceChecks(PhaseChecks):
         lookup = Lookup(self._kernel.backend, self._batches[number].batch)
         yield lookup
         if spot := self._spots[number]:
-            self._kept[number].append(spot.keep(lookup.output))
-            if len(self._kept[number]) == _MOST_KEPT:
+            spot.keep(lookup.output, self._kept[number])
+            self._kept[number] += 1
+            if self._kept[number] == MOST_KEPT:
                 self._check_kept(spot, self._kept.pop(number))
 
     @contextmanager
@@ -78,8 +77,8 @@ class InferenceChecks(PhaseChecks):
     def _check(self, inputs: Inputs, output: torch.Tensor, share: float) -> None:
         check_output(inputs, output, self._kernel.tables.exact_rows, share, self._process)
 
-    def _check_kept(self, spot: Spot, kept: list[torch.Tensor]) -> None:
-        found, rows_of = torch.stack(kept).double(), self._kernel.tables.exact_rows
+    def _check_kept(self, spot: Spot, count: int) -> None:
+        found, rows_of = spot.kept[:count].double(), self._kernel.tables.exact_rows
         expected, tolerance = expected_bags(
             spot.inputs, spot.feature, np.array([spot.bag]), rows_of
         )

@@ -11,6 +11,7 @@ from embbench.worker.verify.outputs import bag_name, check_form
 
 _LONGEST_BAG = 1024
 _TRIES = 4
+MOST_KEPT = 512
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Spot:
     bag: int
     lookups: slice  # of the indices
     elements: slice  # of the flattened output
+    # Made beforehand. A small tensor kept from each call would split the heap's freed blocks, and
+    # the timed calls would pay for new pages.
+    kept: torch.Tensor
 
     @property
     def table(self) -> int:
@@ -28,10 +32,10 @@ class Spot:
     def name(self) -> str:
         return f"in a timed call, {bag_name(self.inputs, self.feature, self.bag)}"
 
-    def keep(self, output: torch.Tensor) -> torch.Tensor:
+    def keep(self, output: torch.Tensor, place: int) -> None:
         """Cheap, and without a wait for the device, since it runs between samples."""
         check_form(self.inputs, output)
-        return output.detach().reshape(-1)[self.elements].clone()
+        self.kept[place].copy_(output.detach().reshape(-1)[self.elements])
 
 
 def choose_spot(inputs: Inputs, features: Sequence[int], rng: np.random.Generator) -> Spot | None:
@@ -44,5 +48,6 @@ def choose_spot(inputs: Inputs, features: Sequence[int], rng: np.random.Generato
             first = int(inputs.output_starts(feature, inputs.tensor(bags)))
             dim = inputs.workload.dim[inputs.workload.feature_tables[feature]]
             lookups, elements = slice(start, start + length), slice(first, first + dim)
-            return Spot(inputs, feature, int(bags[0]), lookups, elements)
+            kept = torch.empty(MOST_KEPT, dim, dtype=torch.float32, device=inputs.device)
+            return Spot(inputs, feature, int(bags[0]), lookups, elements, kept)
     return None

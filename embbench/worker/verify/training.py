@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-import torch
-
 from embbench.worker.kernel import Kernel, Lookup
 from embbench.worker.verify import crafted
 from embbench.worker.verify.checks import (
@@ -22,12 +20,13 @@ from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import RowSource, check_output
 from embbench.worker.verify.rows import check_rows, present_rows
 from embbench.worker.verify.shadow import Shadow
+from embbench.worker.verify.spots import MOST_KEPT
 from embbench.worker.verify.weight_gradients import expected_weight_gradients
 
 _SHADOW_ELEMENTS = 2**13
 # Rounding adds up from step to step, so the rows are read and taken over this often. No more
 # often, because reading them would let a kernel finish deferred work off the clock.
-_STEPS_BETWEEN_READS = 512
+_STEPS_BETWEEN_READS = MOST_KEPT
 _LARGEST_GRADIENT = 2.0**10
 
 
@@ -35,7 +34,6 @@ _LARGEST_GRADIENT = 2.0**10
 class _TimedStep:
     number: int
     sign: int
-    kept: torch.Tensor | None  # of its output
 
 
 class TrainingChecks(PhaseChecks):
@@ -124,9 +122,9 @@ class TrainingChecks(PhaseChecks):
         lookup = Lookup(self._kernel.backend, inputs.batch, gradient)
         del gradient  # a rank replaces it by what arrives
         yield lookup
-        spot = self._shadow.spots.get(number)
-        kept = spot.keep(lookup.output) if spot else None
-        self._timed_steps.append(_TimedStep(number, sign, kept))
+        if spot := self._shadow.spots.get(number):
+            spot.keep(lookup.output, len(self._timed_steps))
+        self._timed_steps.append(_TimedStep(number, sign))
         if len(self._timed_steps) == _STEPS_BETWEEN_READS:
             self._catch_up()
 
@@ -143,9 +141,9 @@ class TrainingChecks(PhaseChecks):
         return self._shadow.gradients(Step(self._batches[number], self._pattern))
 
     def _replay(self) -> None:
-        for step in self._timed_steps:
-            if step.kept is not None:
-                self._shadow.check_spot(step.number, step.kept)
+        for place, step in enumerate(self._timed_steps):
+            if spot := self._shadow.spots.get(step.number):
+                self._shadow.check_spot(step.number, spot.kept[place])
             self._shadow.step(self._gradients_of(step.number), step.sign)
         self._timed_steps.clear()
 
