@@ -42,13 +42,11 @@ class OutputLayout:
     """For a batch that is already laid out."""
 
     def __init__(self, workload: Workload, batch: HostBatch) -> None:
-        self._batch = batch
-        self._dims = dims = np.array(workload.feature_dims)
-        self._is_pooled = workload.pooling != "none"
+        dims = np.array(workload.feature_dims)
         # Rows in each block, and the step between them.
         self._counts, self._strides = batch.matrix, dims
         self.shape: tuple[int, ...]
-        if not self._is_pooled:
+        if workload.pooling == "none":
             self._counts = np.diff(batch.index_starts)[:, None]
             self._blocks = batch.index_starts[:-1, None] * dims[0]
             self.shape = (len(batch.indices), int(dims[0]))
@@ -58,24 +56,6 @@ class OutputLayout:
         else:
             self._blocks = block_starts(batch.matrix, dims)
             self.shape = (int(batch.matrix.sum(axis=1) @ dims),)
-
-    def row_offsets(self, feature: int) -> Ints:
-        """Which indices make each of a feature's output rows.
-
-        Unpooled, every index is a bag of its own.
-        """
-        offsets = self._batch.offsets_of(feature)
-        return offsets if self._is_pooled else np.arange(offsets[0], offsets[-1] + 1)
-
-    def row_starts(self, feature: int) -> Ints:
-        """The first element, in the flattened output, of each of a feature's rows."""
-        counts, stride = self._counts[feature], self._strides[feature]
-        firsts = starts_of(counts)
-        starts: Ints = (
-            np.repeat(self._blocks[feature] - firsts[:-1] * stride, counts)
-            + np.arange(firsts[-1]) * stride
-        )
-        return starts
 
     def blocks(self, feature: int) -> tuple[Ints, Ints, int]:
         """Each of a feature's blocks' first row and first element, and the step between rows."""

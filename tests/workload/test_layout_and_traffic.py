@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from embbench.backends.protocol import to_device
 from embbench.worker.survey import describe
+from embbench.worker.verify.inputs import Inputs
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import OutputLayout
 from embbench.workload.reuse import count_unique
@@ -13,8 +16,13 @@ from tests.support.helpers import tiny
 
 
 def starts(workload):
-    layout = OutputLayout(workload, draw_batches(workload)[0])
-    return [layout.row_starts(feature).tolist() for feature in range(workload.features)]
+    host = draw_batches(workload)[0]
+    batch = to_device(workload, host, torch.device("cpu"))
+    inputs = Inputs(workload, host, OutputLayout(workload, host), batch)
+    return [
+        inputs.output_starts(feature, torch.arange(bags)).tolist()
+        for feature, bags in enumerate(host.matrix.sum(axis=1))
+    ]
 
 
 def test_output_is_rank_major():
