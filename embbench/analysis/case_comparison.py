@@ -41,7 +41,8 @@ class CaseComparison:
 @dataclass(frozen=True)
 class CaseJudge:
     judging: JudgeOptions
-    error_rate: float  # of each interval
+    intervals: int  # in the whole comparison
+    analyses: int  # times that each is judged
     pairs_per_server: int | None  # None unless the sides took turns
 
     def compare(self, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
@@ -66,15 +67,23 @@ class CaseJudge:
             return replace(found, verdict="inconclusive", note=note)
         return found
 
+    def _estimate(self, base: Sequence[Case], head: Sequence[Case]) -> Estimate:
+        shared_rate = error_rate_of_each(self.intervals, self.analyses)
+        if not self.pairs_per_server:
+            return unpaired(list(map(Run.of, base)), list(map(Run.of, head)), shared_rate)
+        # Any case can raise a false alarm, so the lower ends share the error rate. A slowdown is
+        # missed only by its own case's upper end, which therefore need not.
+        own_rate = error_rate_of_each(1, self.analyses)
+        shared, own = (
+            paired(base[0], head[0], rate, self.pairs_per_server)
+            for rate in (shared_rate, own_rate)
+        )
+        return replace(shared, high=own.high)
+
     def _by(self, metric: Metric, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
         before = [by_metric(case, metric) for case in base]
         after = [by_metric(case, metric) for case in head]
-        if self.pairs_per_server:
-            estimate = paired(before[0], after[0], self.error_rate, self.pairs_per_server)
-        else:
-            estimate = unpaired(
-                list(map(Run.of, before)), list(map(Run.of, after)), self.error_rate
-            )
+        estimate = self._estimate(before, after)
         tolerance = self.judging.tolerances.of(head[0].id)
         verdict, note = judge(estimate, tolerance), None
         if verdict == "inconclusive":
@@ -102,17 +111,21 @@ class StoppingRule:
         judging.tolerances.check_all_match(case_ids)
         self.design = design
         intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
-        error_rate = error_rate_of_each(intervals, len(design.analyses))
-        self._judge = CaseJudge(judging, error_rate, design.pairs_per_server)
+        self._judge = CaseJudge(judging, intervals, len(design.analyses), design.pairs_per_server)
 
     def is_due(self, pairs: int) -> bool:
         return pairs in self.design.analyses
 
-    def is_decided(self, base: Case | None, head: Case | None) -> bool:
+    def decision(self, base: Case | None, head: Case | None) -> Verdict | None:
+        """None while more pairs could change the verdict."""
         if base is None or head is None or base.status != "ok" or head.status != "ok":
-            return True
+            return "failed"
         found = self._judge.compare([base], [head])
-        return found.verdict != "inconclusive" or found.ratio is None  # which no pair would give
+        return None if found.verdict == "inconclusive" and found.ratio else found.verdict
+
+    def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
+        """One slower case decides the exit code, so the close ones are not followed to the end."""
+        return "slower" in verdicts and pairs >= ENOUGH_PAIRS and self.is_due(pairs)
 
 
 def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparison | None:

@@ -8,7 +8,6 @@ from statistics import geometric_mean
 from embbench.analysis.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.differences import Difference, differences, method_warnings
 from embbench.analysis.metrics import check_available, metrics_to_judge
-from embbench.analysis.sequential import error_rate_of_each
 from embbench.analysis.summary import CPU_VBE_NOTE, without_copies
 from embbench.analysis.unequal_work import unequal_work_among
 from embbench.analysis.verdicts import JudgeOptions
@@ -26,7 +25,7 @@ class Unjudged:
 
 @dataclass(frozen=True)
 class GeometricMean:
-    """Of the cases' ratios. Its ends are those of theirs, so it holds however they correlate."""
+    """Of the cases' ratios. Its ends are the means of theirs, which allows for any correlation."""
 
     cases: int
     ratio: float
@@ -93,9 +92,12 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     intervals = sum(
         len(metrics_to_judge(before[key] + after[key], judging.metric)) for key in common
     )
-    error_rate = error_rate_of_each(intervals, pairing.looks if pairing else 1)
-    judge = CaseJudge(judging, error_rate, pairing.pairs_per_server if pairing else None)
+    judge = CaseJudge(judging, intervals, analyses=1, pairs_per_server=None)
+    if pairing:
+        judge = replace(judge, analyses=pairing.looks, pairs_per_server=pairing.pairs_per_server)
     cases = [judge.compare(before.get(key, []), after.get(key, [])) for key in ids]
+    if pairing and any(case.verdict == "slower" for case in cases):
+        cases = [_noting_early_stop(case, head.reports[0]) for case in cases]
     cases = [_with_context(case, base, head) for case in cases]
 
     reports = [*base.reports, *head.reports]
@@ -133,6 +135,17 @@ def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
         return GeometricMean(len(judged), ratio, None, None)
     low, high = map(geometric_mean, zip(*ends, strict=True))
     return GeometricMean(len(judged), ratio, low, high)
+
+
+def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
+    if case.verdict != "inconclusive" or case.high is None or not head.complete:
+        return case
+    pairs = next(len(one.samples_us) for one in head.cases if one.id == case.id)
+    is_undecided = case.high > 1 + (case.tolerance or 0)
+    if not is_undecided or pairs >= head.settings.processes:
+        return case
+    note = "not followed further, since another case is slower; --case measures it alone"
+    return replace(case, note=note)
 
 
 def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:

@@ -60,12 +60,10 @@ def comparison_view(comparison: Comparison) -> list[Block]:
 
 
 def _notes(comparison: Comparison, lines: list[CaseComparison]) -> list[str]:
-    how = "runs, allowing for the machine's speed"
+    how = "hold together with 95% confidence, over runs, allowing for the machine's speed"
     if comparison.paired:
-        how = "pairs of processes that took turns"
-    notes = [
-        f"Ratio is head over base. The intervals hold together with 95% confidence, over {how}."
-    ]
+        how = "are at 95%, over pairs of processes that took turns; the lower ends hold together"
+    notes = [f"Ratio is head over base. The intervals {how}."]
     if any(case.confirmed for case in comparison.cases):
         notes.append("A case marked (pairs) was measured again just now, in pairs at the commits.")
     if any(map(_differs_from_quotient, lines)):

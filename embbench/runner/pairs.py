@@ -2,11 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import TypeVar
 
 from embbench.analysis.case_comparison import StoppingRule
+from embbench.analysis.verdicts import Verdict
 from embbench.launch.client import Client, Worker
 from embbench.runner import benches
 from embbench.runner.results import Results
@@ -14,7 +17,11 @@ from embbench.runner.rounds import Advance
 from embbench.worker.messages import Job, Service
 from embbench.worker.phases import PhaseGroup
 
+T = TypeVar("T")
+
 _TURN_S = 0.004
+_FEWEST_TURNS = 4
+_PAIRS_WITH_AN_UNSEEN_BATCH = 3  # enough for a median
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class _Match:
 
     base: _SideJob
     head: _SideJob
-    decided: set[str] = field(default_factory=set)
+    decided: dict[str, Verdict] = field(default_factory=dict)  # by phase
 
     def undecided(self) -> tuple[str, ...]:
         """A phase that only one side has is still measured, so that it shows as missing or new."""
@@ -49,8 +56,8 @@ class _Match:
     def analyse(self, rule: StoppingRule) -> None:
         for phase in self.undecided():
             base, head = (one.side.results.case(one.job, phase) for one in (self.base, self.head))
-            if rule.is_decided(base, head):
-                self.decided.add(phase)
+            if verdict := rule.decision(base, head):
+                self.decided[phase] = verdict
 
 
 @dataclass(frozen=True)
@@ -80,14 +87,17 @@ def run_pairs(base: OpenSide, head: OpenSide, rule: StoppingRule, advance: Advan
     matches = [_Match(_SideJob(base, before), _SideJob(head, after)) for before, after in jobs]
     most_pairs = rule.design.analyses[-1]
     for pair in range(most_pairs):
-        if not (matches := [match for match in matches if match.undecided()]):
+        verdicts = [verdict for match in matches for verdict in match.decided.values()]
+        undecided = [match for match in matches if match.undecided()]
+        if not undecided or rule.is_gate_settled(pair, verdicts):
             break
         if pair and pair % rule.design.pairs_per_server == 0:
             base.client.restart()
             head.client.restart()
-        for match in matches:
+        for number, match in enumerate(undecided):
             stage = f"pair {pair + 1} of at most {most_pairs}"
-            advance(stage, match.head.job.workload.name, pair / most_pairs)
+            share_done = (pair + number / len(undecided)) / most_pairs
+            advance(stage, match.head.job.workload.name, share_done)
             _run_pair(match, pair)
             if rule.is_due(pair + 1):
                 match.analyse(rule)
@@ -122,18 +132,19 @@ def _measure_groups(side_jobs: Sequence[_SideJob], groups: list[PhaseGroup], pai
 
 
 def _measure(players: Sequence[_Player], pair: int) -> None:
-    # Set-up and checks are not timed, so the sides do them at once.
+    # Set-up, checks and warm-up are not timed, so the sides do them at once.
     verified = [benches.verify(player.worker, player.phases, pair) for player in players]
     for player, reply in zip(players, verified, strict=True):
         with player.failing():
             reply.result()
+    iteration_s = fmean(_at_once(players, Service.warm_up))
     with _on_one_core(players):
-        _take_turns(players)
-    finished = [player.worker.send(Service.finish) for player in players]
-    measured = []
-    for player, finish in zip(players, finished, strict=True):
-        with player.failing():
-            measured.append(finish.result())
+        _take_turns(players, iteration_s)
+        if pair < _PAIRS_WITH_AN_UNSEEN_BATCH:
+            for player in players:
+                with player.failing():
+                    player.worker.call(Service.sample_unseen)
+    measured = _at_once(players, Service.finish)
     # Both or neither, to keep them paired.
     for player, measurements in zip(players, measured, strict=True):
         player.side_job.side.results.add(player.side_job.job, measurements)
@@ -150,18 +161,21 @@ def _on_one_core(players: Sequence[_Player]) -> Iterator[None]:
         yield
 
 
-def _take_turns(players: Sequence[_Player]) -> None:
-    iteration_s = 0.0
-    for player in players:
+def _at_once(players: Sequence[_Player], method: Callable[[Service], T]) -> list[T]:
+    replies = [player.worker.send(method) for player in players]
+    results = []
+    for player, reply in zip(players, replies, strict=True):
         with player.failing():
-            iteration_s += player.worker.call(Service.warm_up) / len(players)
+            results.append(reply.result())
+    return results
+
+
+def _take_turns(players: Sequence[_Player], iteration_s: float) -> None:
+    """Strictly in turn: a side that went twice running would find its rows still in the cache."""
     samples = math.ceil(_TURN_S / iteration_s)
     time_s = players[0].side_job.job.settings.time_s
-    turns = 2 * max(2, round(time_s / (samples * iteration_s) / 2))  # each side leads equally often
+    turns = max(_FEWEST_TURNS, round(time_s / (samples * iteration_s)))
     for turn in range(turns):
-        for player in reversed(players) if turn % 2 else players:
+        for player in players:
             with player.failing():
-                player.worker.call(Service.take_turn, samples, probe=turn == turns - 1)
-    for player in players:
-        with player.failing():
-            player.worker.call(Service.sample_unseen)
+                player.worker.call(Service.take_turn, samples, is_last=turn == turns - 1)

@@ -91,18 +91,19 @@ class Bench:
         settings = self._job.settings
         with self._clock.labelled(self._label):
             self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
+        self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
     def warm_up(self) -> float:
         return self._sampler.warm_up(self._job.settings.time_s * WARM_UP_SHARE)
 
-    def take_turn(self, samples: int, probe: bool) -> None:
+    def take_turn(self, samples: int, is_last: bool) -> None:
         with self._clock.labelled(self._label):
             self._sampler.take(samples)
-        if probe:
+        if is_last:
             self._sampler.probe()
+            self._peak_memory = self._clock.peak_memory()
 
     def sample_unseen(self) -> None:
-        self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
         if self._process == 0 or self._sampler.iteration_s < _SLOW_ITERATION_S:
             self._sampler.take_unseen(self._time_unseen)
 

@@ -142,7 +142,7 @@ class Service(ABC):
         """Returns the seconds that one iteration takes."""
 
     @abstractmethod
-    def take_turn(self, samples: int, probe: bool) -> None:
+    def take_turn(self, samples: int, is_last: bool) -> None:
         """Take a few samples, while the other side of an `ab` waits."""
 
     @abstractmethod

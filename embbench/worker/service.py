@@ -62,8 +62,8 @@ class WorkerService(Service):
     def warm_up(self) -> float:
         return self._bench.warm_up()
 
-    def take_turn(self, samples: int, probe: bool) -> None:
-        self._bench.take_turn(samples, probe)
+    def take_turn(self, samples: int, is_last: bool) -> None:
+        self._bench.take_turn(samples, is_last)
 
     def sample_unseen(self) -> None:
         self._bench.sample_unseen()

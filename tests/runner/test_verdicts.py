@@ -55,11 +55,28 @@ def test_ab_verdicts(cli, monkeypatch, slowdown, sd, verdict, code, stops_early)
 
 
 def test_a_decided_case_stops_while_another_goes_on(cli, monkeypatch):
-    clear, unclear = noisy(2, 0.01), noisy(1.05, 0.1)
+    clear, unclear = noisy(1, 0.01), noisy(1.05, 0.1)
     script = scripted(monkeypatch, lambda call: (unclear if call.phase == "step" else clear)(call))
     cli(*AB)
     assert script.measured["custom/k:New/backward"] <= 12
     assert script.measured["custom/k:New/step"] == 40
+
+
+def test_one_slower_case_cuts_the_close_ones_short(cli, monkeypatch):
+    clear, unclear = noisy(2, 0.01), noisy(1.05, 0.1)
+    script = scripted(monkeypatch, lambda call: (unclear if call.phase == "step" else clear)(call))
+    result = cli(*AB)
+    assert (result.code, script.measured["custom/k:New/step"]) == (1, 10)
+    assert "another case is slower" in result.json["cases"][2]["note"]
+
+
+def test_more_cases_widen_only_the_end_that_raises_alarms(cli, monkeypatch):
+    def time_us(call):
+        return 100 + (call.process % 3 if call.backend == "k:New" else 1)
+
+    scripted(monkeypatch, time_us)
+    alone, among = (cli(*AB, *flags).json["cases"][0] for flags in (["--phase=forward"], []))
+    assert among["low"] < alone["low"] < 1 < alone["high"] == among["high"]
 
 
 def test_ab_failed_missing_and_new(cli, monkeypatch):

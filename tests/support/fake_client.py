@@ -144,7 +144,7 @@ class ScriptedService(WorkerService):
     def warm_up(self):
         return 0.05
 
-    def take_turn(self, samples, probe):
+    def take_turn(self, samples, is_last):
         self.sample()
 
     def sample_unseen(self):

@@ -22,7 +22,7 @@ def test_timed_calls_leave_no_tensor_behind(phase):
     settings = Settings(device="cpu", cache="warm")
     bench = Bench(Job(tiny(), "torch", target_of("torch"), (phase,), settings))
     bench.verify((phase,), 0)
-    bench.take_turn(8, probe=False)
+    bench.take_turn(8, is_last=False)
     before = live_tensors()
-    bench.take_turn(40, probe=False)
+    bench.take_turn(40, is_last=False)
     assert live_tensors() == before
