@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from embbench.params.stats import batch_size_stats
     from embbench.runner.api import ab, compare, describe, load_report, run
     from embbench.runner.api_results import Comparison, Report
-    from embbench.sources.capture import capture
+    from embbench.sources.capturing.capture import capture
     from embbench.sources.unpack import unpack_batches
     from embbench.workload.spec import Workload
 
@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "params.stats": ("batch_size_stats",),
     "runner.api": ("ab", "compare", "describe", "load_report", "run"),
     "runner.api_results": ("Comparison", "Report"),
-    "sources.capture": ("capture",),
+    "sources.capturing.capture": ("capture",),
     "sources.unpack": ("unpack_batches",),
     "workload.spec": ("Workload",),
 }

@@ -6,7 +6,13 @@ from embbench.errors import UserError, brief
 
 REPORT_FORMAT: Final = "embbench.report"
 CAPTURE_FORMAT: Final = "embbench.capture"
+GZIP_MAGIC = b"\x1f\x8b"
 VERSIONS = {"report": 1, "spec": 1, "capture": 1}
+
+
+def check_not_lfs_pointer(start: bytes) -> None:
+    if b"version https://git-lfs" in start[:64].replace(b"\0", b""):
+        raise UserError("it is a git-lfs pointer, not the file itself; run `git lfs pull`")
 
 
 def check_version(kind: str, version: object) -> None:

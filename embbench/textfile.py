@@ -1,11 +1,15 @@
 """Text files as editors, spreadsheets and shells really save them."""
 
+import gzip
+import io
 import math
+import zlib
 from pathlib import Path
 
 import charset_normalizer
 
 from embbench.errors import UserError
+from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
 from embbench.units import size
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -27,6 +31,11 @@ def read_text(path: Path, limit_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(_DOS_END_OF_FILE)
 
 
+def content_suffix(path: Path) -> str:
+    """That of what the file holds, packed or not."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _unlikeliness(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
     """The library ranks by language, which a table of numbers lacks, so the common come first."""
     fits = match.could_be_from_charset
@@ -41,8 +50,12 @@ def _read_bytes(path: Path, limit_bytes: int) -> bytes:
             if file_bytes > limit_bytes:
                 raise UserError(too_large)
             content = file.read(file_bytes or limit_bytes + 1)  # a pipe has no size
-    except OSError as error:
-        raise UserError(f"cannot read it: {error.strerror}") from None
+        check_not_lfs_pointer(content)
+        if content.startswith(GZIP_MAGIC):
+            with gzip.open(io.BytesIO(content)) as unpacked:
+                content = unpacked.read(limit_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
     if len(content) > limit_bytes:
         raise UserError(too_large)
     return content

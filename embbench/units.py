@@ -1,6 +1,7 @@
 """Quantities as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def significant(value: float, digits: int = 3) -> str:
@@ -35,3 +36,17 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {plural or noun + 's'}"
+
+
+def listed(names: Sequence[str], plural: str = "", most: int = 3) -> str:
+    """As "a, b and c". With a `plural`, more than a few are counted instead."""
+    if plural and not 0 < len(names) <= most:
+        return f"{len(names):,} {plural}"
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def waiting_time(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import serve_in_process
 from tests.support.helpers import git
 from tests.support.processes import EMBBENCH, finish, start
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-MEASURING = ("run", "ab", "explain", "dist", "vbe")
+MEASURING = ("run", "ab", "explain", "dist", "vbe", "device", "nbit-cpu")
 
 
 def run_command(cli, folder, line):
@@ -24,9 +26,13 @@ def run_command(cli, folder, line):
     arguments = words[1 : words.index(">")] if ">" in words else words[1:]
     if arguments[0] in MEASURING:
         arguments += ["--processes=1", "--time=0.001"]
-    result = (
-        finish(start(folder, *EMBBENCH, *arguments)) if arguments[0] == "dist" else cli(*arguments)
-    )
+    if arguments[0] == "dist":
+        result = finish(start(folder, *EMBBENCH, *arguments))
+    else:
+        with pytest.MonkeyPatch.context() as patch:
+            if ":" not in line:  # a side or a plug-in needs a worker process of its own
+                serve_in_process(patch, WorkerService)
+            result = cli(*arguments)
     assert result.code == 0 and result.out, f"{line}\n{result.err}"
 
 

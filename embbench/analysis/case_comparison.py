@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.medians import process_medians
 from embbench.analysis.metrics import Metric, by_metric, metrics_to_judge
 from embbench.analysis.sequential import (
     ENOUGH_PAIRS,
@@ -13,7 +14,7 @@ from embbench.analysis.sequential import (
     PairDesign,
     error_rate_of_each,
 )
-from embbench.analysis.summary import is_faster_on_seen_batches, process_medians
+from embbench.analysis.summary import is_faster_on_seen_batches
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.report.records import Case
 
@@ -75,7 +76,7 @@ class CaseJudge:
         # missed only by its own case's upper end, which therefore need not.
         own_rate = error_rate_of_each(1, self.analyses)
         shared, own = (
-            paired(base[0], head[0], rate, self.pairs_per_server)
+            paired(base[0].samples_us, head[0].samples_us, rate, self.pairs_per_server)
             for rate in (shared_rate, own_rate)
         )
         return replace(shared, high=own.high)

@@ -7,8 +7,9 @@ from statistics import geometric_mean
 
 from embbench.analysis.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.differences import Difference, differences, method_warnings
+from embbench.analysis.folding import folded
 from embbench.analysis.metrics import check_available, metrics_to_judge
-from embbench.analysis.summary import CPU_VBE_NOTE, without_copies
+from embbench.analysis.summary import CPU_VBE_NOTE, NOISY, without_copies
 from embbench.analysis.unequal_work import unequal_work_among
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.errors import UserError
@@ -44,6 +45,8 @@ class Comparison:
     complete: bool
     unjudged: list[Unjudged] = field(default_factory=list)
     geometric_mean: GeometricMean | None = None
+    base_commit: str | None = None
+    head_commit: str | None = None
 
     @property
     def has_regression(self) -> bool:
@@ -101,7 +104,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     cases = [_with_context(case, base, head) for case in cases]
 
     reports = [*base.reports, *head.reports]
-    warnings = [warning for side in (base, head) for warning in _warnings(side)]
+    warnings = [warning for side in (base, head) for warning in _warnings(side, is_paired)]
     warnings += method_warnings(reports)
     if by_backend and (unequal := unequal_work_among(base.cases + head.cases, reports[-1])):
         warnings.append(f"The sides do unequal work: {'; '.join(unequal)}.")
@@ -117,11 +120,18 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         is_paired,
         cases,
         found,
-        warnings,
+        list(dict.fromkeys(warnings)),
         complete,
         list(unjudged.values()),
         geometric_mean_of(cases),
+        _commit_of(base),
+        _commit_of(head),
     )
+
+
+def _commit_of(side: Side) -> str | None:
+    commits = {git.commit if (git := report.environment.git) else None for report in side.reports}
+    return commits.pop() if len(commits) == 1 else None
 
 
 def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
@@ -219,25 +229,18 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     return dict(cases)
 
 
-def _warnings(side: Side) -> Iterator[str]:
+def _warnings(side: Side, is_paired: bool) -> Iterator[str]:
     for old_name, new_name in side.renamed.items():
         yield f"{old_name} was renamed to {new_name}: they have the same inputs, and are compared."
-    for warning in dict.fromkeys(one for report in side.reports for one in report.warnings):
-        if warning != CPU_VBE_NOTE:
-            yield f"{side.label}: {warning}"
-    for warning, case_ids in _cases_by_warning(side.cases).items():
-        yield f"{side.label}, {', '.join(case_ids)}: {warning}"
+    for report in side.reports:
+        yield from (f"{side.label}: {one}" for one in report.warnings if one != CPU_VBE_NOTE)
+        yield from (note for record in report.workloads.values() for note in record.notes)
+    remarks = [(case.id, warning) for case in side.cases for warning in case.warnings]
+    if is_paired:  # the noise of one side alone cancels in the ratio
+        remarks = [remark for remark in remarks if not remark[1].startswith(NOISY)]
+    yield from (f"{side.label}, {line}" for line in folded(remarks))
     if not all(report.complete for report in side.reports):
         yield f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes."
     commits = {report.environment.git.commit for report in side.reports if report.environment.git}
     if len(commits) > 1:
         yield f"{side.label} pools reports from {len(commits)} different commits."
-
-
-def _cases_by_warning(cases: Sequence[Case]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        for warning in case.warnings:
-            if case.id not in found[warning]:
-                found[warning].append(case.id)
-    return found

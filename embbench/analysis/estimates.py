@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
-from embbench.analysis.summary import process_medians
+from embbench.analysis.medians import process_medians
 from embbench.report.records import CONTROL, Case
 from embbench.workload.draws import Floats
 
@@ -22,6 +22,8 @@ _BETWEEN_RUN_SD_WITHOUT_CONTROLS = 0.10
 _FEWEST_DEGREES_TO_MEASURE_IT = 4
 _TRIMMED_SHARE = 0.2
 _FEWEST_SERVERS_TO_TRIM = 10
+
+Samples = Sequence[Sequence[float]]  # of each process
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _squares(values: Floats) -> float:
     return float(values.var()) * len(values)
 
 
-def paired(base: Case, head: Case, error_rate: float, pairs_per_server: int = 1) -> Estimate:
+def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: int = 1) -> Estimate:
     """Tukey and McLaughlin's interval for a trimmed mean, in which the unit is the fork server.
 
     Each pair of processes gives the median ratio of samples taken in turn, and a server the mean
@@ -130,7 +132,7 @@ def paired(base: Case, head: Case, error_rate: float, pairs_per_server: int = 1)
     """
     from scipy import stats  # slow to import
 
-    pairs = zip(base.samples_us, head.samples_us, strict=False)
+    pairs = zip(base, head, strict=False)
     by_pair = np.array([_median_log_ratio(before, after) for before, after in pairs])
     starts = range(0, len(by_pair), pairs_per_server)
     ratios = np.array([by_pair[start : start + pairs_per_server].mean() for start in starts])

@@ -3,11 +3,21 @@
 Each rule says nothing unless its evidence is there.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from embbench.analysis.estimates import Run, unpaired
 from embbench.analysis.sequential import error_rate_of_each
-from embbench.report.explanation import Explanation, Limits, Load, Loads, PaddingCost, Profile
+from embbench.report.explanation import (
+    Deduplication,
+    Explanation,
+    Limits,
+    Load,
+    Loads,
+    PaddingCost,
+    Profile,
+    TableTime,
+)
 from embbench.report.records import Case, Report
 
 _FORWARD = "forward"  # the phase that the findings on bandwidth and on padding are about
@@ -68,8 +78,9 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
         case for case in report.cases if case.workload == explanation.workload and case.is_timed
     ]
     found: list[str] = []
+    has_passes = any(case.phase != "step" for case in cases)  # which say the same as their sum
     for case in cases:
-        if case.id in explanation.profiles:
+        if case.id in explanation.profiles and not (has_passes and case.phase == "step"):
             found += dominant_part(case, explanation.profiles[case.id])
     forward = [case for case in cases if case.phase == _FORWARD]
     if report.limits and forward:
@@ -77,9 +88,52 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
         found += distance_from_limit(fastest, report.limits)
     for cost in explanation.padding:
         if cost.phase == _FORWARD:
-            found += what_vbe_buys(cost)
-    found += uneven_load(explanation.loads)
+            found += what_padding_costs(cost)
+    found += uneven_load(explanation.loads, is_timed=bool(explanation.tables))
+    found += costliest_tables(explanation.tables)
+    found += does_vbe_pay(explanation.deduplication, report.environment.device)
     return found
+
+
+def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
+    is_model = len({one.workload for one in tables}) > 1
+    for backend in dict.fromkeys(one.backend for one in tables):
+        first, *others = [one for one in tables if one.backend == backend]
+        if not others:
+            continue
+        where = f" of {first.workload}" if is_model else ""
+        is_clear = first.low_us and first.low_us > (others[0].high_us or math.inf)
+        doubt = "" if is_clear else f", though {others[0].table} is within the noise"
+        yield (
+            f"For {backend} {first.phase}, table {first.table}{where} costs most: "
+            f"{first.share:.0%} of the time, for {first.bytes_share:.0%} of the bytes{doubt}."
+        )
+
+
+def does_vbe_pay(comparisons: Sequence[Deduplication], device: str) -> Iterator[str]:
+    """For each backend: in the fullest phase, and the workload where most time is at stake."""
+    is_model = len({one.workload for one in comparisons}) > 1
+    for backend in dict.fromkeys(one.backend for one in comparisons):
+        own = [one for one in comparisons if one.backend == backend]
+        found = max(own, key=lambda one: (one.phase == "step", one.repeated_us))
+        if found.low is not None and found.low > 1:
+            verdict = f"VBE pays: it is {found.ratio:.1f}x as fast as repeating the lookups"
+        elif found.high is not None and found.high < 1:
+            verdict = f"VBE does not pay: repeating the lookups is {1 / found.ratio:.1f}x as fast"
+        else:
+            verdict = "VBE and repeating the lookups cannot be told apart"
+        break_even = "no duplication would make it pay"
+        if found.break_even_duplication:
+            break_even = f"they break even at {found.break_even_duplication:.1f}x"
+        where = f" of {found.workload}" if is_model else ""
+        caveat = (
+            " Its VBE on a GPU is unlike this." if (backend, device) == ("fbgemm", "cpu") else ""
+        )
+        source = "the captured" if found.is_captured else "an assumed"
+        yield (
+            f"For {backend} {found.phase}{where}, {verdict}, at {source} duplication of "
+            f"{found.duplication:.1f}x; {break_even}.{caveat}"
+        )
 
 
 def dominant_part(case: Case, profile: Profile) -> Iterator[str]:
@@ -119,7 +173,7 @@ def distance_from_limit(case: Case, limits: Limits) -> Iterator[str]:
         )
 
 
-def what_vbe_buys(cost: PaddingCost) -> Iterator[str]:
+def what_padding_costs(cost: PaddingCost) -> Iterator[str]:
     larger = f"{cost.padded_output_bytes / max(1, cost.vbe_output_bytes):.1f}x the output memory"
     if cost.high is not None and cost.high < 1:
         yield (
@@ -133,14 +187,15 @@ def what_vbe_buys(cost: PaddingCost) -> Iterator[str]:
         )
     else:
         yield (
-            f"For {cost.backend} {cost.phase}, VBE and padding cannot be told apart in time; "
-            f"padding needs {larger}."
+            f"For {cost.backend} {cost.phase}, padding with empty bags needs {larger}, "
+            "and its time is within the noise of VBE's."
         )
 
 
-def uneven_load(loads: Loads) -> Iterator[str]:
+def uneven_load(loads: Loads, *, is_timed: bool = False) -> Iterator[str]:
     feature, share = _heaviest(loads.by_feature)
-    if len(loads.by_feature) > 2 and share >= max(0.25, 2 / len(loads.by_feature)):
+    is_dominant = len(loads.by_feature) > 2 and share >= max(0.25, 2 / len(loads.by_feature))
+    if is_dominant and not is_timed:  # or else the tables' times say it better
         yield (
             f"Feature {feature.name} moves {share:.0%} of the bytes, "
             "so its dim and bag size matter most."

@@ -27,6 +27,8 @@ class Point:
     created: str
     median_us: float | None  # None where the case failed
     processes: int
+    low_us: float | None = None  # the range of its processes' medians
+    high_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,8 @@ def _point(report: Report, runs: Sequence[Run]) -> Point:
         report.created,
         median(medians) if medians else None,
         len(medians),
+        min(medians, default=None),
+        max(medians, default=None),
     )
 
 

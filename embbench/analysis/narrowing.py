@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from embbench.analysis.differences import work
+from embbench.analysis.models import model_times
 from embbench.patterns import CaseFilter
 from embbench.report.records import Report
 
@@ -14,7 +15,8 @@ def narrowed(report: Report, cases: CaseFilter) -> Report:
     kept = [case for case in report.cases if cases.keeps(case.id)]
     names = {case.workload for case in kept}
     workloads = {name: record for name, record in report.workloads.items() if name in names}
-    return replace(report, cases=kept, workloads=workloads)
+    report = replace(report, cases=kept, workloads=workloads)
+    return replace(report, models=model_times(report))
 
 
 def renames(base: Sequence[Report], head: Sequence[Report]) -> dict[str, str]:

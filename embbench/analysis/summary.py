@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
+from embbench.analysis.medians import median_interval, process_medians
+from embbench.analysis.models import model_times
 from embbench.analysis.stragglers import find_straggler
-from embbench.report.records import Case, GpuActivity, Interval, Report
+from embbench.report.records import Case, GpuActivity, Report
 
 CPU_VBE_NOTE = (
     "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU."
 )
-_CONFIDENCE = 0.95
+NOISY = "noisy"
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
 _LAUNCH_BOUND_SHARE = 0.8
@@ -28,17 +30,16 @@ def summarise(report: Report) -> Report:
             for case in cases
         ]
     warnings = list(report.warnings)
-    if _times_fbgemm_vbe_on_cpu(report):
+    if any(is_fbgemm_vbe_on_cpu(case, report) for case in cases):
         warnings.append(CPU_VBE_NOTE)
-    return replace(report, cases=cases, warnings=list(dict.fromkeys(warnings)))
+    report = replace(report, cases=cases, warnings=list(dict.fromkeys(warnings)))
+    return replace(report, models=model_times(report))
 
 
-def _times_fbgemm_vbe_on_cpu(report: Report) -> bool:
-    vbe = {name for name, record in report.workloads.items() if record.spec.get("layout") == "vbe"}
-    return report.environment.device == "cpu" and any(
-        case.backend == "fbgemm" and case.status == "ok" and case.workload in vbe
-        for case in report.cases
-    )
+def is_fbgemm_vbe_on_cpu(case: Case, report: Report) -> bool:
+    is_vbe = report.workloads[case.workload].spec.get("layout") == "vbe"
+    is_timed_fbgemm = case.backend == "fbgemm" and case.status == "ok"
+    return is_timed_fbgemm and is_vbe and report.environment.device == "cpu"
 
 
 def without_copies(reports: Sequence[Report]) -> list[Report]:
@@ -48,10 +49,6 @@ def without_copies(reports: Sequence[Report]) -> list[Report]:
         medians = tuple(case.median_us for case in report.cases)
         distinct[report.created, report.environment.git, medians] = report
     return list(distinct.values())
-
-
-def process_medians(case: Case) -> list[float]:
-    return [median(samples) for samples in case.samples_us]
 
 
 def summarise_case(case: Case) -> Case:
@@ -77,24 +74,6 @@ def summarise_case(case: Case) -> Case:
     )
 
 
-def median_interval(medians: Sequence[float]) -> Interval | None:
-    """The narrowest pair of order statistics that holds the true median with 95% confidence.
-
-    It assumes nothing about the distribution. Too few processes give their range: five, at 94%.
-    """
-    count = len(medians)
-    if count < 2:
-        return None
-    from scipy.stats import binom  # slow to import
-
-    # How many processes fall below the true median is binomial.
-    below = binom(count, 0.5)
-    trimmed = max(0, int(below.ppf((1 - _CONFIDENCE) / 2)) - 1)
-    confidence = 1 - 2 * float(below.cdf(trimmed))
-    ordered = sorted(medians)
-    return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), confidence)
-
-
 def _warnings(case: Case, median_us: float) -> Iterator[str]:
     if case.simulated:
         yield "verified under an interpreter, so its times are meaningless"
@@ -103,7 +82,7 @@ def _warnings(case: Case, median_us: float) -> Iterator[str]:
         yield "one process gives no interval; use --processes 5"
     elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
         yield (
-            f"noisy: the interval's ends are {spread:.2f}x apart; "
+            f"{NOISY}: the interval's ends are {spread:.2f}x apart; "
             "use more --processes or a quieter machine"
         )
     if is_faster_on_seen_batches(case):

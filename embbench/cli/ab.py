@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-@click.command("ab", cls=options.SectionedCommand)
+@options.command(
+    "ab",
+    "git:main git:HEAD suite.toml --backend my_kernel:Fused",
+    "set:weights_dtype=fp32 set:weights_dtype=fp16 --backend torch",
+)
 @click.argument("base")
 @click.argument("head")
 @options.workload_options(several=True)
-@options.measuring_options(
-    AB_DEFAULTS, "Most pairs of fresh processes for each case.", picks_cases=True
-)
+@options.measuring_options(AB_DEFAULTS, options.PAIRS_HELP, picks_cases=True)
 @options.build_option("Measuring")
 @options.judging_options(gates=True, picks_cases=False)
 @options.option(
@@ -50,8 +52,9 @@ def command(
     which need not have embbench), backend:NAME, env:NAME=VALUE (a variable) or set:FIELD=VALUE (a
     workload field). Exits with 1 if a case is slower, failed or went missing.
     """
-    from embbench.cli.delivery import bisect_code, conclude, deliver_comparison
+    from embbench.cli.delivery import conclude
     from embbench.cli.progress import PrintedProgress
+    from embbench.cli.verdicts import bisect_code, deliver_comparison
     from embbench.report.writing import DEFAULT_FOLDER, new_path
     from embbench.runner.ab import SideOptions, ab
 

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from embbench.analysis.verdicts import JudgeOptions
 
 
-@click.command("compare", cls=options.SectionedCommand)
+@options.command(
+    "compare", "base.json head.json --tolerance 10", "yesterday.json today.json --confirm"
+)
 @click.argument("base", type=options.PATH)
 @click.argument("head", type=options.PATH)
 @options.judging_options(gates=True)
@@ -28,8 +30,8 @@ def command(
     With --confirm, the cases that they cannot clear are measured again in pairs. Exits with 1 if a
     case is slower, failed or went missing.
     """
-    from embbench.cli.delivery import deliver_comparison
     from embbench.cli.progress import PrintedProgress
+    from embbench.cli.verdicts import deliver_comparison
     from embbench.runner.compare import compare
 
     found = compare(base, head, judging, confirming, PrintedProgress())

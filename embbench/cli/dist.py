@@ -17,35 +17,34 @@ class _RemembersArguments(options.SectionedCommand):
         return super().parse_args(ctx, args)
 
 
-@click.command("dist", cls=_RemembersArguments)
+@options.command("dist", "small --nproc 4 --plan column-wise", cls=_RemembersArguments)
 @options.option(
     "Ranks",
     "--nproc",
     type=click.IntRange(min=1),
     help="Local ranks to launch; not needed under torchrun.",
 )
-@options.plan_option("balanced")
-@options.workload_options(several=False)
+@options.workload_options(several=False, sweeps=False)
 @options.measuring_options(Settings())
-@options.format_option(options.REPORT_FORMATS)
+@options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(
     nproc: int | None,
-    plan: str,
     workloads: "WorkloadOptions",
     measuring: MeasureOptions,
-    output_format: str,
+    printing: options.OutputOptions,
     output: str,
 ) -> int:
     """Place the tables on real ranks, exchange their outputs, and find the straggler.
 
-    The matrix needs a column for each rank. Across machines, start it as
+    The matrix needs a column for each rank. Without --plan, the tables are balanced, or stay where
+    planner statistics put them. Across machines, start it as
     `torchrun ... -m embbench dist ...`.
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
     from embbench.runner.dist import RankOptions, dist
 
-    ranks = RankOptions(nproc, plan, click.get_current_context().meta["arguments"])
-    deliver = partial(deliver_report, output_format=output_format)
+    ranks = RankOptions(nproc, workloads.plan, click.get_current_context().meta["arguments"])
+    deliver = partial(deliver_report, printing=printing)
     return dist(workloads, measuring, ranks, output, PrintedProgress(), deliver)

@@ -1,18 +1,17 @@
-import click
-
 from embbench import exits
 from embbench.cli import options
 from embbench.cli.output import Printable, emit
 from embbench.render.blocks import Block, Text
+from embbench.render.view import View
 from embbench.runner.doctor import Checkup, examine
 
 
-@click.command("doctor")
+@options.command("doctor", "")
 @options.format_option(("table", "json", "markdown"))
 def command(output_format: str) -> int:
     """Check the installation, and give the command that fixes it. Exits with 1 if one is needed."""
     checkup = examine()
-    emit(Printable(checkup, lambda: _view(checkup), list), output_format)
+    emit(Printable(checkup, lambda: View(_view(checkup))), output_format)
     return exits.FAILED if checkup.problem else exits.OK
 
 

@@ -1,8 +1,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
 from embbench.cli import options
 from embbench.report.records import Settings
 from embbench.runner.options import MeasureOptions
@@ -11,29 +9,36 @@ if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-@click.command("explain", cls=options.SectionedCommand)
+@options.command("explain", "small --backend torch", "captures/ --owner 0")
 @options.workload_options(several=False)
 @options.measuring_options(Settings())
-@options.format_option(options.PAGE_FORMATS)
+@options.printing_options(options.PAGE_FORMATS)
 @options.output_option
 @options.option(
     "Output",
     "--trace",
     "profiler_trace",
     type=options.PATH,
+    metavar="FILE",
     help="Save the profiler's trace, for Perfetto.",
 )
 def command(
     workloads: "WorkloadOptions",
     measuring: MeasureOptions,
-    output_format: str,
+    printing: options.OutputOptions,
     output: str,
     profiler_trace: Path | None,
 ) -> int:
-    """Run a workload as VBE and padded, profile it, measure the bandwidth, and say what follows."""
+    """Rank a workload's tables by time, say whether VBE pays, and profile where the time goes.
+
+    WORKLOAD may be a whole model: a capture's folder, a Kineto trace, or planner statistics with
+    --owner. Its heaviest kernel call is the one that is profiled.
+    """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
     from embbench.runner.explain import explain
 
-    outcome = explain(workloads, measuring, output, profiler_trace, PrintedProgress(output_format))
-    return deliver_report(outcome, output_format)
+    outcome = explain(
+        workloads, measuring, output, profiler_trace, PrintedProgress(printing.format)
+    )
+    return deliver_report(outcome, printing)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from embbench.analysis.verdicts import JudgeOptions
 
 
-@click.command("history")
+@options.command("history", "reports/ --format html > history.html")
 @click.argument("folder", type=options.PATH)
 @options.judging_options(gates=False)
 @options.format_option(options.PAGE_FORMATS)

@@ -1,13 +1,12 @@
-import click
-
 from embbench.backends.registry import known_backends
 from embbench.cli import options
 from embbench.cli.output import Printable, emit
 from embbench.render.blocks import Block, Text
+from embbench.render.view import View
 from embbench.workload.presets import PRESETS
 
 
-@click.command("list")
+@options.command("list", "--format json")
 @options.format_option()
 def command(output_format: str) -> None:
     """List the presets and backends."""
@@ -28,4 +27,4 @@ def command(output_format: str) -> None:
     rows = [
         {"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items
     ]
-    emit(Printable(data, lambda: blocks, lambda: rows), output_format)
+    emit(Printable(data, lambda: View(blocks), lambda: rows), output_format)

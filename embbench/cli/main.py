@@ -1,6 +1,5 @@
 """The entry point: finds a command, and turns what it raises into an exit code."""
 
-import io
 import os
 import signal
 import sys
@@ -8,6 +7,7 @@ from importlib import import_module
 
 import click
 
+from embbench.cli.streams import replace_standard_streams
 from embbench.errors import UserError, suggestion
 from embbench.exits import BAD_INPUT, BISECT_SKIP, INTERRUPTED
 from embbench.version import VERSION
@@ -20,9 +20,11 @@ _COMMANDS = {
     "compare": "Judge two stored reports, or folders of them.",
     "ab": "Measure two sides in turn, now, and judge them.",
     "history": "Follow each case across many commits.",
-    "explain": "Where the time goes, and how far it is from the machine's limit.",
+    "explain": "Which tables cost most, whether VBE pays, and where the time goes.",
     "dist": "Run on real ranks with torch.distributed, and find the straggler.",
     "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
+    "device": "Run a command line written for FBGEMM's device benchmark.",
+    "nbit-cpu": "Run a command line written for FBGEMM's nbit-cpu benchmark.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that fixes it.",
     "selftest": "Check the backends and timers on this machine's GPU, for a bug report.",
@@ -34,9 +36,9 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name.replace("_", "-") not in _COMMANDS:
             raise UserError(f"{cmd_name!r} is not a command. {suggestion(cmd_name, _COMMANDS)}")
-        command: click.Command = import_module(f"embbench.cli.{cmd_name}").command
+        command: click.Command = import_module(f"embbench.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -47,6 +49,10 @@ class _LazyGroup(click.Group):
 @click.group(
     cls=_LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=(
+        "\b\nExamples:\n  embbench run --batch-sizes '512,64;8,2048'\n  embbench ab git:main "
+        "git:HEAD --backend my_kernel:Fused"
+    ),
 )
 @click.version_option(VERSION, prog_name="embbench")
 def cli() -> None:
@@ -60,26 +66,30 @@ def invoke(arguments: list[str]) -> int:
         error.show()
         return BAD_INPUT
     except (click.ClickException, UserError) as error:
-        from embbench.render.blocks import printable
-
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        click.echo(f"Error: {printable(message)}", err=True)
-        # To `git bisect run`, any other code would mean that the commit is slower.
-        return BISECT_SKIP if "--bisect" in arguments else BAD_INPUT
+        return _refuse(message, arguments)
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         return INTERRUPTED
     return code or 0
 
 
+def _refuse(message: str, arguments: list[str]) -> int:
+    from embbench.render.blocks import printable
+
+    click.echo(f"Error: {printable(message)}", err=True)
+    # To `git bisect run`, any other code would mean that the commit is slower.
+    return BISECT_SKIP if "--bisect" in arguments else BAD_INPUT
+
+
 def main() -> None:
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # nothing here uses BLAS, and its idle threads spin
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and none is needed
     for name in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) is signal.SIG_DFL:  # nohup's choice stands
             signal.signal(name, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    sys.exit(invoke(sys.argv[1:]))
+    stdout = replace_standard_streams()
+    code = invoke(sys.argv[1:])
+    sys.stdout.flush()
+    if stdout.error and code != INTERRUPTED:
+        code = _refuse(f"cannot write to stdout: {stdout.error}", sys.argv[1:])
+    sys.exit(code)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 from embbench.backends.registry import DEFAULT_BACKENDS
 from embbench.report.records import Settings
 from embbench.runner.options import (
+    AB_DEFAULTS,
     CONFIRM_FLAGS,
     SETTING_FLAGS,
     ConfirmOptions,
@@ -26,6 +28,18 @@ FORMATS = ("table", "json", "markdown", "csv")
 PAGE_FORMATS = (*FORMATS, "html")
 REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher", "bencher-v1")
 PATH = click.Path(path_type=Path)
+PAIRS_HELP = "Most pairs of fresh processes for each case."
+_SETTINGS_HELP = {
+    "device": ("auto|cpu|cuda[:N]", "Where to run."),
+    "threads": ("N", "CPU threads in a worker."),
+    "processes": ("N", "Fresh processes for each case."),
+    "time": ("SECONDS", "Sampling time for each case and process."),
+    "cache": (
+        "auto|cold|warm",
+        "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU.",
+    ),
+    "timeout": ("SECONDS", "Limit for each case and process."),
+}
 
 
 class _SectionedOption(click.Option):
@@ -45,6 +59,13 @@ class SectionedCommand(click.Command):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def command(name: str, *examples: str, **keywords: Any) -> Decorator:
+    """`examples` are its arguments."""
+    lines = "".join(f"\n  embbench {name} {example}".rstrip() for example in examples)
+    epilog = f"\b\n{'Examples' if len(examples) > 1 else 'Example'}:{lines}"
+    return click.command(name, epilog=epilog, **({"cls": SectionedCommand} | keywords))
 
 
 def option(section: str, *names: str, **keywords: Any) -> Decorator:
@@ -68,7 +89,7 @@ def group(argument: str, parse: Callable[..., object], flags: dict[str, Decorato
     return decorate
 
 
-def workload_options(*, several: bool) -> Decorator:
+def workload_options(*, several: bool, sweeps: bool = True) -> Decorator:
     """The WORKLOAD argument and the flags that override it, as `workloads`."""
     if several:
         sources = click.argument("sources", metavar="[WORKLOAD]...", nargs=-1)
@@ -82,8 +103,17 @@ def workload_options(*, several: bool) -> Decorator:
         metavar="FIELD=A,B",
         help="Run each value of any workload field, such as dim=32,64. Repeatable, for every "
         "combination.",
+        hidden=not sweeps,
     )
-    return group("workloads", _parse_workloads, {"sources": sources, **flags, "sweep": sweep})
+    plan = option(
+        "Shape",
+        "--plan",
+        metavar="balanced|round-robin|column-wise|FILE",
+        help="Which rank owns each table or column shard. balanced and column-wise go by counted "
+        "bytes.",
+    )
+    all_flags = {"sources": sources, **flags, "plan": plan, "sweep": sweep}
+    return group("workloads", _parse_workloads, all_flags)
 
 
 def _field_option(name: str) -> Decorator:
@@ -95,26 +125,25 @@ def _field_option(name: str) -> Decorator:
 
 
 def _parse_workloads(
-    sources: tuple[str, ...] | str | None, sweep: tuple[str, ...], **fields: object
+    sources: tuple[str, ...] | str | None,
+    sweep: tuple[str, ...],
+    plan: str | None,
+    **fields: object,
 ) -> object:
     from embbench.sources.load import WorkloadOptions  # imports numpy, which --help does not need
 
     overrides = {name: value for name, value in fields.items() if value is not None}
-    return WorkloadOptions(tuple(repeated(sources)), overrides, sweep)
+    return WorkloadOptions(tuple(repeated(sources)), overrides, sweep, plan)
 
 
 def measuring_options(
     defaults: Settings,
-    processes_help: str = "Fresh processes for each case.",
+    processes_help: str | None = None,
     *,
     picks_cases: bool = False,
+    backends: str = ", ".join(DEFAULT_BACKENDS),
 ) -> Decorator:
-    """As `measuring`."""
-
-    def setting(name: str, metavar: str, text: str) -> Decorator:
-        default = getattr(defaults, SETTING_FLAGS[name][0])
-        shown = f"{default:g}" if isinstance(default, float) else default
-        return option("Measuring", f"--{name}", metavar=metavar, help=f"{text}  [default: {shown}]")
+    """As `measuring`. `backends` are the default ones, for --help."""
 
     flags = {
         "backend": option(
@@ -122,8 +151,7 @@ def measuring_options(
             "--backend",
             multiple=True,
             metavar="NAME",
-            help="A backend's name, or module:Class. Repeatable.  "
-            f"[default: {', '.join(DEFAULT_BACKENDS)}]",
+            help=f"A backend's name, or module:Class. Repeatable.  [default: {backends}]",
         ),
         "phase": option(
             "Measuring",
@@ -132,16 +160,7 @@ def measuring_options(
             type=click.Choice(list(PHASES)),
             help="What is timed. Repeatable.  [default: all]",
         ),
-        "device": setting("device", "auto|cpu|cuda[:N]", "Where to run."),
-        "threads": setting("threads", "N", "CPU threads in a worker."),
-        "processes": setting("processes", "N", processes_help),
-        "time": setting("time", "SECONDS", "Sampling time for each case and process."),
-        "cache": setting(
-            "cache",
-            "auto|cold|warm",
-            "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU.",
-        ),
-        "timeout": setting("timeout", "SECONDS", "Limit for each case and process."),
+        **{name: _setting("Measuring", name, defaults, processes_help) for name in _SETTINGS_HELP},
         "verbose": option(
             "Output",
             "--verbose",
@@ -152,6 +171,15 @@ def measuring_options(
     if picks_cases:
         flags["case"] = case_option("Measuring")
     return group("measuring", functools.partial(MeasureOptions.parse, defaults), flags)
+
+
+def _setting(section: str, name: str, defaults: Settings, processes_help: str | None) -> Decorator:
+    metavar, text = _SETTINGS_HELP[name]
+    if name == "processes" and processes_help:
+        text = processes_help
+    default = getattr(defaults, SETTING_FLAGS[name][0])
+    shown = f"{default:g}" if isinstance(default, float) else default
+    return option(section, f"--{name}", metavar=metavar, help=f"{text}  [default: {shown}]")
 
 
 def judging_options(*, gates: bool, picks_cases: bool = True) -> Decorator:
@@ -213,8 +241,7 @@ def confirming_options() -> Decorator:
         "build": build_option("Confirming"),
     }
     for name in CONFIRM_FLAGS:
-        metavar = "N" if name == "processes" else "SECONDS"
-        flags[name] = option("Confirming", f"--{name}", metavar=metavar, help="As for `ab`.")
+        flags[name] = _setting("Confirming", name, AB_DEFAULTS, PAIRS_HELP)
     return group("confirming", ConfirmOptions.parse, flags)
 
 
@@ -235,6 +262,24 @@ def format_option(formats: Sequence[str] = FORMATS) -> Decorator:
     )
 
 
+@dataclass(frozen=True)
+class OutputOptions:
+    format: str
+    details: bool
+
+
+def printing_options(formats: Sequence[str]) -> Decorator:
+    """As `printing`."""
+    text = "Every params table and note, also for a suite."
+    flags = {
+        "output_format": format_option(formats),
+        "details": option("Output", "--details", is_flag=True, help=text),
+    }
+    return group(
+        "printing", lambda output_format, details: OutputOptions(output_format, details), flags
+    )
+
+
 output_option = option(
     "Output",
     "-o",
@@ -243,15 +288,3 @@ output_option = option(
     default="results/",
     help="The file or folder to save the report in.  [default: a new file under results/]",
 )
-
-
-def plan_option(default: str | None) -> Decorator:
-    return option(
-        "Ranks",
-        "--plan",
-        default=default,
-        show_default=True,
-        metavar="balanced|round-robin|FILE",
-        help="Which rank owns each table: balanced by counted bytes, round-robin, or as a file "
-        "says.",
-    )

@@ -1,53 +1,78 @@
 from typing import TYPE_CHECKING
 
-import click
-
 from embbench.cli import options
+from embbench.errors import UserError
+from embbench.render.view import View
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-@click.command("params", cls=options.SectionedCommand)
+@options.command(
+    "params", "--batch-sizes '[[1,2],[3,4]]'", "prod.npz --format fbgemm > config.json"
+)
 @options.workload_options(several=False)
-@options.plan_option(None)
-@options.format_option()
-def command(workloads: "WorkloadOptions", plan: str | None, output_format: str) -> None:
+@options.printing_options((*options.FORMATS, "fbgemm"))
+def command(workloads: "WorkloadOptions", printing: options.OutputOptions) -> None:
     """Statistics of a workload's batch sizes, bags and rows. No tables are allocated.
 
-    With --plan it prints each owning rank's counted load and traffic instead, for as many ranks as
-    the matrix has.
+    With --plan and no --owner it prints each owning rank's counted load and traffic instead, for as
+    many ranks as the matrix has. --format fbgemm writes a TBEDataConfig.
     """
-    if plan:
-        _print_sharding(workloads, plan, output_format)
+    from embbench.runner.describe import asks_for_sharding
+
+    if printing.format == "fbgemm":
+        _print_config(workloads)
+    elif asks_for_sharding(workloads):
+        _print_sharding(workloads, printing)
     else:
-        _print_params(workloads, output_format)
+        _print_params(workloads, printing)
 
 
-def _print_sharding(workloads: "WorkloadOptions", plan: str, output_format: str) -> None:
+def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOptions) -> None:
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
     from embbench.render.dist_view import sharding_rows, sharding_table
     from embbench.runner.describe import describe_plan
 
-    found = describe_plan(workloads, plan, PrintedProgress())
-    result = Printable(found, lambda: [sharding_table(found)], lambda: sharding_rows(found))
-    emit(result, output_format)
+    found = describe_plan(workloads, PrintedProgress())
+    result = Printable(found, lambda: View([sharding_table(found)]), lambda: sharding_rows(found))
+    emit(result, printing.format)
 
 
-def _print_params(workloads: "WorkloadOptions", output_format: str) -> None:
+def _print_config(workloads: "WorkloadOptions") -> None:
     from embbench.cli.output import Printable, emit, say
-    from embbench.render.params_view import params_view
+    from embbench.cli.progress import PrintedProgress
+    from embbench.render.fbgemm_config import to_config, what_is_lost
+    from embbench.runner.describe import describe
+
+    described = describe(workloads, PrintedProgress())
+    workload, *others = described.workloads
+    if others:
+        raise UserError(
+            f"--format fbgemm writes one workload, and this is {len(described.workloads)}; "
+            "give one module's file"
+        )
+    params = described.params[workload.name]
+    for note in (*described.notes, *what_is_lost(workload, params)):
+        say(note, "warning")
+    emit(Printable(to_config(workload, params), lambda: View([])), "json")
+
+
+def _print_params(workloads: "WorkloadOptions", printing: options.OutputOptions) -> None:
+    from embbench.cli.output import Printable, emit, say
+    from embbench.cli.progress import PrintedProgress
+    from embbench.render.params_view import suite_view
     from embbench.render.spreadsheet import params_rows
     from embbench.runner.describe import describe
 
-    described = describe(workloads)
+    described = describe(workloads, PrintedProgress())
     for note in described.notes:
         say(note, "warning")
     named = list(described.params.items())
     result = Printable(
         named[0][1] if len(named) == 1 else {"workloads": described.params},
-        lambda: [block for name, params in named for block in params_view(name, params)],
+        lambda: View(suite_view(described.params, details=printing.details)),
         lambda: [{"workload": name} | row for name, params in named for row in params_rows(params)],
     )
-    emit(result, output_format)
+    emit(result, printing.format)

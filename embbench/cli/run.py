@@ -1,7 +1,5 @@
 from typing import TYPE_CHECKING
 
-import click
-
 from embbench.cli import options
 from embbench.report.records import Settings
 from embbench.runner.options import MeasureOptions
@@ -10,23 +8,32 @@ if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-@click.command("run", cls=options.SectionedCommand)
+@options.command(
+    "run",
+    "criteo-kaggle --max-rows 200000",
+    "--batch-sizes '512,64;8,2048' --sweep dim=32,128 -o sizes.json",
+    "planner.log --sweep owner=0-7 --batch-size 8 --max-rows 10000",
+)
 @options.workload_options(several=True)
 @options.measuring_options(Settings(), picks_cases=True)
-@options.format_option(options.REPORT_FORMATS)
+@options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(
-    workloads: "WorkloadOptions", measuring: MeasureOptions, output_format: str, output: str
+    workloads: "WorkloadOptions",
+    measuring: MeasureOptions,
+    printing: options.OutputOptions,
+    output: str,
 ) -> int:
     """Verify and time kernels, print tables and save a report.
 
-    WORKLOAD is a preset's name or a file: a spec, a report, an FBGEMM config, a trace or a capture.
-    Flags override its fields. Without one it is the preset `small`, or with --batch-sizes or
+    WORKLOAD is a preset's name or a file: a spec, a report, a size table, an FBGEMM config, saved
+    batches, a capture or its folder, TorchRec's planner statistics, or a Kineto trace. Flags
+    override its fields. Without one it is the preset `small`, or with --batch-sizes or
     --features a workload of plain defaults.
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
     from embbench.runner.run import run
 
-    outcome = run(workloads, measuring, output, PrintedProgress(output_format))
-    return deliver_report(outcome, output_format)
+    outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
+    return deliver_report(outcome, printing)

@@ -1,14 +1,17 @@
-import click
-
 from embbench import exits
 from embbench.cli import options
 from embbench.errors import blaming
+from embbench.render.view import View
 from embbench.runner.options import parse_device
 
 
-@click.command("selftest")
-@click.option(
-    "--device", metavar="auto|cpu|cuda[:N]", default="auto", help="Where to run.  [default: auto]"
+@options.command("selftest", "--device cuda -o selftest.json")
+@options.option(
+    "Options",
+    "--device",
+    metavar="auto|cpu|cuda[:N]",
+    default="auto",
+    help="Where to run.  [default: auto]",
 )
 @options.format_option(("table", "json", "markdown"))
 @options.output_option
@@ -17,9 +20,6 @@ def command(device: str, output_format: str, output: str) -> int:
 
     Exits with 1 if a check fails, and with 2 if the device is not there.
 
-    \b
-    Example:
-      embbench selftest --device cuda -o selftest.json
     """
     from embbench.cli.delivery import conclude
     from embbench.cli.output import Printable, emit
@@ -29,6 +29,9 @@ def command(device: str, output_format: str, output: str) -> int:
 
     with blaming("--device"):
         device = parse_device(device)
-    result, outcome = selftest(device, output, PrintedProgress(output_format))
-    emit(Printable(result, lambda: selftest_view(result), list), output_format)
+    progress = PrintedProgress(output_format)
+    progress.begin("Checking the timers and the backends")
+    result, outcome = selftest(device, output, progress)
+    progress.end_stage()
+    emit(Printable(result, lambda: View(selftest_view(result))), output_format)
     return conclude(outcome) or (exits.OK if result.passed else exits.FAILED)

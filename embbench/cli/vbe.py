@@ -1,12 +1,10 @@
-import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from embbench.cli import fbgemm_fronts as fronts
 from embbench.cli import options
 from embbench.errors import UserError, blaming
-from embbench.report.records import Settings
 from embbench.runner.options import MeasureOptions
 from embbench.workload import values
 from embbench.workload.spec import FIELDS
@@ -14,7 +12,6 @@ from embbench.workload.spec import FIELDS
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
-_SECTION = "FBGEMM's flags"
 _REQUIRED_LISTS = {
     "--batch-size-list": "batch_sizes",
     "--embedding-dim-list": "dim",
@@ -27,7 +24,6 @@ _KERNEL = {
     "--emb-output-dtype": "output_dtype",
     "--emb-pooling-mode": "pooling",
 }
-# FBGEMM's other flags are refused, unless their value is its default, which embbench uses anyway.
 _ONLY_AT_DEFAULT = {
     "--emb-location": "device",
     "--emb-bounds-check": "1",
@@ -39,12 +35,16 @@ _ONLY_AT_DEFAULT = {
 def _workload_flags() -> dict[str, options.Decorator]:
     flags = {
         "num_tables": options.option(
-            _SECTION, "--num-tables", type=click.IntRange(min=1), required=True, help="Tables."
+            fronts.SECTION,
+            "--num-tables",
+            type=click.IntRange(min=1),
+            required=True,
+            help="Tables.",
         )
     }
     for name, field in (_LISTS | _KERNEL).items():
         flags[field] = options.option(
-            _SECTION,
+            fronts.SECTION,
             name,
             field,
             required=name in _REQUIRED_LISTS,
@@ -54,7 +54,7 @@ def _workload_flags() -> dict[str, options.Decorator]:
     switches = {"--weighted": "weighted", "--emb-stochastic-rounding": "stochastic_rounding"}
     for name, field in switches.items():
         text = f"As --{field.replace('_', '-')} of `run`; off by default."
-        flags[field] = options.option(_SECTION, name, field, is_flag=True, help=text)
+        flags[field] = options.option(fronts.SECTION, name, field, is_flag=True, help=text)
     return flags
 
 
@@ -76,66 +76,23 @@ def _one_per_table(name: str, text: str | None, tables: int) -> list[float]:
     return list(items) * (tables // len(items))
 
 
-def _flags_at_default(command: options.Command) -> options.Command:
-    for name, default in _ONLY_AT_DEFAULT.items():
-        add_flag = click.option(
-            name, default=default, hidden=True, expose_value=False, callback=_refuse_unless_default
-        )
-        command = add_flag(command)
-    return command
-
-
-def _refuse_unless_default(_: click.Context, parameter: click.Parameter, value: str) -> None:
-    if value.lower() != parameter.default:
-        raise UserError(
-            f"{parameter.opts[0]} {value} is not honoured by `embbench vbe`; "
-            "see `embbench run --help`"
-        )
-
-
-def _refuse_unknown(_: click.Context, __: click.Parameter, unknown: tuple[str, ...]) -> None:
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        raise UserError(f"{name} is not honoured by `embbench vbe`; see `embbench vbe --help`")
-
-
-@click.command(
-    "vbe", cls=options.SectionedCommand, context_settings={"ignore_unknown_options": True}
-)
-@click.argument(
-    "unknown",
-    nargs=-1,
-    metavar="",
-    type=click.UNPROCESSED,
-    expose_value=False,
-    callback=_refuse_unknown,
+@fronts.front(
+    "vbe",
+    _ONLY_AT_DEFAULT,
+    "--num-tables 2 --batch-size-list 64,8 --embedding-dim-list 32 --bag-size-list 10 "
+    "--num-embeddings-list 1000",
 )
 @options.group("workloads", _parse_workload, _workload_flags())
-@_flags_at_default
-@options.option(
-    _SECTION,
-    "--bench-iterations",
-    type=click.IntRange(min=1),
-    default=100,
-    show_default=True,
-    help="Samples of each case, shared among the processes.",
-)
-@options.option(
-    _SECTION,
-    "--bench-warmup-iterations",
-    type=click.IntRange(min=0),
-    default=0,
-    help="Unrecorded calls in each process.",
-)
-@options.measuring_options(Settings(time_s=0, cache="warm"))
-@options.format_option(options.REPORT_FORMATS)
+@fronts.iteration_flags(("--bench-iterations",), ("--bench-warmup-iterations",))
+@options.measuring_options(fronts.SETTINGS, backends="fbgemm")
+@options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(
     workloads: "WorkloadOptions",
-    bench_iterations: int,
-    bench_warmup_iterations: int,
+    iterations: int,
+    warmups: int,
     measuring: MeasureOptions,
-    output_format: str,
+    printing: options.OutputOptions,
     output: str,
 ) -> int:
     """`run`, with the flags of FBGEMM's vbe benchmark.
@@ -143,15 +100,4 @@ def command(
     As there, this is one rank, rowwise Adagrad, a warm cache and the fbgemm backend, and an alpha
     of 1 or less is uniform.
     """
-    from embbench.cli.delivery import deliver_report
-    from embbench.cli.progress import PrintedProgress
-    from embbench.runner.run import run
-
-    settings = replace(
-        measuring.settings,
-        min_samples=math.ceil(bench_iterations / measuring.settings.processes),
-        warmup_calls=bench_warmup_iterations,
-    )
-    measuring = replace(measuring, settings=settings, backends=measuring.backends or ("fbgemm",))
-    outcome = run(workloads, measuring, output, PrintedProgress(output_format))
-    return deliver_report(outcome, output_format)
+    return fronts.run_front(workloads, measuring, (iterations, warmups), printing, output)

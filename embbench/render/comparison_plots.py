@@ -20,7 +20,7 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
     judged = sorted(
         (line for line in lines_of(comparison) if line.ratio), key=lambda case: -(case.ratio or 0)
     )
-    for title, cases in pages("Head over base, slowest first", judged):
+    for title, cases in pages(f"{comparison.head} over {comparison.base}, slowest first", judged):
         axes, rows = row_chart([case.id for case in cases]), np.arange(len(cases))
         ratios, tolerances = np.array([(case.ratio, case.tolerance) for case in cases]).T
         axes.barh(rows, 2 * tolerances, 1, 1 - tolerances, color="#e9edf2", label="tolerance")
@@ -71,21 +71,25 @@ def _trend(series: Series, name: str, cut: str) -> Plot:
     axes, count = plotting.chart(2.2), len(series.points)
     times = [point.median_us or np.nan for point in series.points]
     axes.plot(times, ".-" if count <= 100 else "-", color=BLUE, linewidth=1)
+    lows = [point.low_us or np.nan for point in series.points]
+    highs = [point.high_us or np.nan for point in series.points]
+    axes.fill_between(range(count), lows, highs, color=BLUE, alpha=0.15, linewidth=0)
     for step in series.steps:
         axes.axvline(step.point, color=_COLOURS[step.verdict], linestyle="--", linewidth=1)
-        text = f" {point_label(series.points[step.point])} {step.ratio:.2f}x"
+        text = f" {point_label(series.points[step.point])} {step.ratio:.2f}x "
         axes.text(
             step.point,
             0.03,
             text,
+            horizontalalignment="right" if step.point > 0.8 * count else "left",
             color=_COLOURS[step.verdict],
             transform=axes.get_xaxis_transform(),
         )
     ticks = sorted({round(position) for position in np.linspace(0, count - 1, 7)})
-    axes.set_xticks(
-        ticks, [plotting.label(point_label(series.points[position])) for position in ticks]
-    )
-    axes.set_ylim(0, 1.15 * np.nanmax(times))
+    axes.set_xticks(ticks, plotting.labels([point_label(series.points[at]) for at in ticks]))
+    axes.set_ylim(0, 1.15 * min(np.nanmax(highs), 2 * np.nanmax(times)))
     axes.yaxis.set_major_formatter(lambda value, _: duration(value) if value else "0")
     axes.grid(axis="y")
-    return finished(name, axes, f"{series.machine}.{cut}")
+    return finished(
+        name, axes, f"{series.machine}. The band is the range of each commit's processes.{cut}"
+    )

@@ -1,12 +1,16 @@
 """A comparison as blocks."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from embbench.analysis.case_comparison import CaseComparison
 from embbench.analysis.comparison import Comparison
-from embbench.render.blocks import Block, Column, Table, Text, Tone, label_column
+from embbench.analysis.folding import named
+from embbench.render.blocks import Column, Table, Text, Tone, label_column
 from embbench.render.spreadsheet import Row
+from embbench.render.view import View
 from embbench.units import counted, duration
 
 VERDICT_TONES: dict[str, Tone] = {
@@ -21,6 +25,8 @@ VERDICT_TONES: dict[str, Tone] = {
 
 
 _SAID_AS = {"unchanged": "not slower"}  # it may well be faster
+_ROWS_SEEN_AT_A_GLANCE = 10
+_NAMED_FAILURES = 5
 _QUOTIENT_AGREES = 0.01
 
 
@@ -28,7 +34,7 @@ def said_as(verdict: str) -> str:
     return _SAID_AS.get(verdict, verdict)
 
 
-def comparison_view(comparison: Comparison) -> list[Block]:
+def comparison_view(comparison: Comparison) -> View:
     columns = [
         label_column("case"),
         Column("base", expendable=1),
@@ -39,24 +45,50 @@ def comparison_view(comparison: Comparison) -> list[Block]:
         label_column("verdict"),
     ]
     lines = lines_of(comparison)
-    title = f"{comparison.base} -> {comparison.head}"
-    blocks: list[Block] = [Table(title, columns, list(map(_row, lines)), _notes(comparison, lines))]
+    base = _side(comparison.base, comparison.base_commit, comparison.head_commit)
+    head = _side(comparison.head, comparison.head_commit, comparison.base_commit)
+    table = Table(f"{base} -> {head}", columns, list(map(_row, lines)), _notes(comparison, lines))
+    title = f"{head} (head) against {base} (base)"
+    return View(
+        [table], list(_conclusion(comparison, lines)), list(_remarks(comparison)), title=title
+    )
+
+
+def _side(label: str, commit: str | None, other_commit: str | None) -> str:
+    is_news = commit and commit != other_commit and commit[:8] not in label
+    return f"{label} at {commit[:8]}" if commit and is_news else label
+
+
+def _remarks(comparison: Comparison) -> Iterator[Text]:
     for found in comparison.differences:
-        blocks.append(Text(f"Differs, {found}", "warning" if found.blocks else "plain"))
+        yield Text(f"Differs, {found}", "warning" if found.blocks else "plain")
+    yield from (Text(warning, "warning") for warning in comparison.warnings)
     noted: dict[tuple[str, str], list[str]] = defaultdict(list)
     for case in comparison.cases:
         if case.note:
             noted[case.verdict, case.note].append(case.id)
-    for case_not_run in comparison.unjudged:
-        note = f"not judged, since neither side could run it: {case_not_run.reason}"
-        noted["inconclusive", note].append(case_not_run.id)
     for (verdict, note), ids in noted.items():
-        blocks.append(Text(f"{', '.join(ids)}: {note}", VERDICT_TONES[verdict]))
-    blocks += [Text(warning, "warning") for warning in comparison.warnings]
+        yield Text(f"{named(ids)}: {note}", VERDICT_TONES[verdict])
+    # These have no row, so each is named.
+    by_reason: dict[str | None, list[str]] = defaultdict(list)
+    for case_not_run in comparison.unjudged:
+        by_reason[case_not_run.reason].append(case_not_run.id)
+    for reason, ids in by_reason.items():
+        yield Text(
+            f"{', '.join(ids)}: not judged, since neither side could run it: {reason}", "warning"
+        )
+
+
+def _conclusion(comparison: Comparison, lines: list[CaseComparison]) -> Iterator[Text]:
+    if len(lines) > _ROWS_SEEN_AT_A_GLANCE:
+        failing = [line for line in lines if VERDICT_TONES[line.verdict] == "bad"]
+        for line in sorted(failing, key=lambda line: -(line.ratio or math.inf))[:_NAMED_FAILURES]:
+            by = f": {line.ratio:.3f}x ({line.low:.3f} - {line.high:.3f})" if line.low else ""
+            yield Text(f"{line.id} {'is slower' if by else line.verdict}{by}", "bad")
     if mean := comparison.geometric_mean:
         interval = f" ({mean.low:.3f} - {mean.high:.3f})" if mean.low else ""
-        blocks.append(Text(f"Geometric mean of {mean.cases} cases: {mean.ratio:.3f}x{interval}"))
-    return [*blocks, Text(summary_line(comparison), "strong")]
+        yield Text(f"Geometric mean of {mean.cases} cases: {mean.ratio:.3f}x{interval}")
+    yield Text(_summary_line(comparison), "strong")
 
 
 def _notes(comparison: Comparison, lines: list[CaseComparison]) -> list[str]:
@@ -115,7 +147,7 @@ def _row(case: CaseComparison) -> list[str | Text]:
     ]
 
 
-def summary_line(comparison: Comparison) -> str:
+def _summary_line(comparison: Comparison) -> str:
     counts = Counter[str](case.verdict for case in comparison.cases)
     parts = [f"{counts[one]} {said_as(one)}" for one in VERDICT_TONES if counts[one]]
     if comparison.unjudged:

@@ -8,7 +8,7 @@ from embbench.analysis.stragglers import (
     confirmed_straggler,
     typical_times,
 )
-from embbench.render.blocks import Block, Column, Table, Text, label_column
+from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.params_view import cut_note, largest
 from embbench.report.records import Case, Report
 from embbench.units import counted, duration, size
@@ -62,12 +62,21 @@ def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
     ]
 
 
-def dist_view(report: Report) -> Iterator[Block]:
-    if report.sharding is None:
-        return
-    yield sharding_table(report.sharding)
-    cases = [case for case in report.cases if case.ranks and not case.simulated]
-    if not cases:
+def counted_load(report: Report) -> list[Table]:
+    return [sharding_table(report.sharding)] if report.sharding else []
+
+
+def _on_ranks(report: Report) -> list[Case]:
+    return [case for case in report.cases if case.ranks and not case.simulated]
+
+
+def stragglers(report: Report) -> list[Text]:
+    return [Text(_sentence(case)) for case in _on_ranks(report)]
+
+
+def times_by_rank(report: Report) -> Iterator[Table]:
+    cases = _on_ranks(report)
+    if report.sharding is None or not cases:
         return
     columns = [
         label_column("backend"),
@@ -84,8 +93,6 @@ def dist_view(report: Report) -> Iterator[Block]:
     ]
     rows = [row for case in cases for row in _rows(case)]
     yield Table("Time by rank", columns, rows, notes)
-    for case in cases:
-        yield Text(_sentence(case))
 
 
 def _rows(case: Case) -> Iterator[list[str | Text]]:

@@ -1,15 +1,19 @@
 """An explanation as blocks."""
 
+from collections.abc import Iterator
+
 from embbench.render.blocks import Block, Column, Table, Text, label_column
-from embbench.render.params_view import largest
+from embbench.render.params_view import cut_note, largest
 from embbench.report.explanation import (
     PARTS,
+    Deduplication,
     Explanation,
     Limits,
     Load,
     PaddingCost,
     Profile,
     Reuse,
+    TableTime,
 )
 from embbench.report.records import Case, Report
 from embbench.units import duration, significant, size
@@ -24,7 +28,7 @@ def timed_cases(report: Report) -> list[Case]:
     return [case for case in report.cases if case.is_timed]
 
 
-def explanation_view(report: Report) -> list[Block]:
+def background(report: Report) -> list[Block]:
     bandwidth: list[Block] = []
     if report.limits:
         bandwidth.append(_bandwidth(timed_cases(report), report.limits))
@@ -40,9 +44,83 @@ def explanation_view(report: Report) -> list[Block]:
     if explanation.padding:
         blocks.append(_padding(explanation.padding))
     blocks += _loads(explanation)
-    blocks.append(Text("What follows", "strong"))
-    blocks += [Text(finding) for finding in explanation.findings]
     return blocks
+
+
+def answers(report: Report) -> Iterator[Table]:
+    if report.explanation and report.explanation.tables:
+        yield _table_times(report.explanation.tables)
+    if report.explanation and report.explanation.deduplication:
+        yield _deduplication(report.explanation.deduplication)
+
+
+def _table_times(tables: list[TableTime]) -> Table:
+    is_model = len({one.workload for one in tables}) > 1
+    columns = [label_column("backend"), label_column("phase", expendable=2), label_column("table")]
+    columns += [
+        Column("time"),
+        Column("range", expendable=1),
+        Column("share"),
+        Column("of bytes"),
+        Column("lookups", expendable=3),
+    ]
+    rows: list[list[str | Text]] = []
+    notes = ["Each table ran in a call of its own, so each time holds a call's fixed cost."]
+    for backend in dict.fromkeys(one.backend for one in tables):
+        own = [one for one in tables if one.backend == backend]
+        for one in own[:_LISTED_LOADS]:
+            rows.append(
+                [
+                    *([backend, one.phase] if one is own[0] else ["", ""]),
+                    f"{one.workload}: {one.table}" if is_model else one.table,
+                    duration(one.median_us),
+                    f"{duration(one.low_us)} - {duration(one.high_us)}"
+                    if one.low_us and one.high_us
+                    else "none",
+                    f"{one.share:.0%}",
+                    f"{one.bytes_share:.0%}",
+                    f"{one.lookups:,}",
+                ]
+            )
+        notes += cut_note(_LISTED_LOADS, len(own), "slowest tables")
+    return Table("Tables by measured time", columns, rows, list(dict.fromkeys(notes)))
+
+
+def _deduplication(comparisons: list[Deduplication]) -> Table:
+    columns = [label_column("workload"), label_column("backend"), label_column("phase")]
+    columns += [
+        Column("VBE", expendable=1),
+        Column("repeated", expendable=1),
+        Column("ratio"),
+        Column("interval"),
+    ]
+    columns += [Column("duplication"), Column("break-even")]
+    rows: list[list[str | Text]] = [
+        [
+            one.workload,
+            one.backend,
+            one.phase,
+            duration(one.vbe_us),
+            duration(one.repeated_us),
+            f"{significant(one.ratio)}x",
+            _interval(one.low, one.high),
+            f"{one.duplication:.2f}x",
+            f"{one.break_even_duplication:.2f}x" if one.break_even_duplication else "never",
+        ]
+        for one in comparisons
+    ]
+    first = 0 if len({one.workload for one in comparisons}) > 1 else 1
+    notes = [
+        "The two were verified equal. Ratio is repeated over VBE; duplication is that of "
+        "their lookups.",
+        *dict.fromkeys(f"The repeats are {one.basis}." for one in comparisons),
+    ]
+    title = "Does VBE pay? VBE with its expansion to the full batch, against repeated lookups"
+    return Table(title, columns[first:], [row[first:] for row in rows], notes)
+
+
+def _interval(low: float | None, high: float | None) -> str:
+    return "none" if low is None or high is None else f"{significant(low)} - {significant(high)}"
 
 
 def _parts(profiled: list[tuple[Case, Profile]]) -> Table:
@@ -123,9 +201,9 @@ def _padding(costs: list[PaddingCost]) -> Table:
         Column("padded/VBE"),
         Column("interval"),
         Column("output", expendable=1),
-        Column("peak memory"),
+        Column("peak memory", expendable=1),
     ]
-    title = "What VBE buys: the same lookups as one fixed batch, padded with empty bags"
+    title = "What padding costs: the same lookups as one fixed batch, padded with empty bags"
     return Table(title, columns, [_padding_row(cost) for cost in costs])
 
 
@@ -133,16 +211,13 @@ def _padding_row(cost: PaddingCost) -> list[str | Text]:
     def both(vbe: int | None, padded: int | None) -> str:
         return f"{size(vbe)} -> {size(padded)}" if vbe and padded else ""
 
-    interval = "none"
-    if cost.low is not None and cost.high is not None:
-        interval = f"{significant(cost.low)} - {significant(cost.high)}"
     return [
         cost.backend,
         cost.phase,
         duration(cost.vbe_us),
         duration(cost.padded_us),
         f"{significant(cost.ratio)}x",
-        interval,
+        _interval(cost.low, cost.high),
         both(cost.vbe_output_bytes, cost.padded_output_bytes),
         both(cost.vbe_peak_bytes, cost.padded_peak_bytes),
     ]

@@ -7,10 +7,11 @@ from itertools import pairwise
 from statistics import median
 
 from embbench.analysis.history import History, Point, Series
-from embbench.render.blocks import Block, Column, Table, Text, label_column
+from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.comparison_view import VERDICT_TONES
 from embbench.render.spreadsheet import Row
-from embbench.units import duration
+from embbench.render.view import View
+from embbench.units import counted, duration, listed
 
 BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 24
@@ -18,18 +19,32 @@ _LISTED_FAILURES = 5
 _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 
-def history_view(history: History) -> list[Block]:
-    blocks: list[Block] = []
-    columns = [label_column("case"), Column("commits", expendable=2), Column("first", expendable=1)]
-    columns += [Column("last"), label_column("trend"), Column("steps")]
+def history_view(history: History) -> View:
+    columns = [label_column("case"), Column("commits", expendable=3), Column("first", expendable=1)]
+    columns += [
+        Column("last"),
+        Column("its range", expendable=2),
+        label_column("trend"),
+        Column("steps"),
+    ]
     named = named_series(history)
-    for machine in dict.fromkeys(series.machine for series in history.series):
+    tables, events = [], []
+    machines = dict.fromkeys(series.machine for series in history.series)
+    for machine in machines:
         here = [(name, series) for name, series in named if series.machine == machine]
-        blocks.append(Table(machine, columns, [_row(name, series) for name, series in here]))
-        for name, series in here:
-            blocks += _events(name, series)
-    blocks += [Text(warning, "warning") for warning in history.warnings]
-    return [*blocks, Text(history.conclusion, "strong")]
+        tables.append(Table(machine, columns, [_row(name, series) for name, series in here]))
+        where = f" on {machine}" if len(machines) > 1 else ""
+        events += [line for name, series in here for line in _events(name + where, series)]
+    workloads = dict.fromkeys(series.id.rsplit("/", 2)[0] for series in history.series)
+    return View(
+        tables,
+        [*events, Text(history.conclusion, "strong")],
+        [Text(warning, "warning") for warning in history.warnings],
+        title=(
+            f"History of {listed(list(workloads), 'workloads')} over "
+            f"{counted(history.reports, 'report')}"
+        ),
+    )
 
 
 def named_series(history: History) -> list[tuple[str, Series]]:
@@ -58,9 +73,16 @@ def _row(name: str, series: Series) -> list[str | Text]:
         f"{len(times):,}",
         "failed" if first is None else duration(first),
         "failed" if last is None else duration(last),
+        _range(series.points[-1]),
         sparkline(times),
         str(len(series.steps)),
     ]
+
+
+def _range(point: Point) -> str:
+    if point.low_us is None or point.high_us is None:
+        return ""
+    return f"{duration(point.low_us)} - {duration(point.high_us)}"
 
 
 def _events(name: str, series: Series) -> list[Text]:
@@ -104,7 +126,14 @@ def history_rows(history: History) -> list[Row]:
         steps = {step.point: step.verdict for step in series.steps}
         names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
         rows += [
-            names | asdict(point) | {"step": steps.get(number), "metric": series.metric}
+            names | _cells(point, {"step": steps.get(number), "metric": series.metric})
             for number, point in enumerate(series.points)
         ]
     return rows
+
+
+def _cells(point: Point, more: Row) -> Row:
+    """The range comes last, so that the other columns keep their places."""
+    cells = asdict(point)
+    ends = {name: cells.pop(name) for name in ("low_us", "high_us")}
+    return cells | more | ends

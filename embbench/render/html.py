@@ -3,22 +3,22 @@
 It loads nothing and runs nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import jinja2
 
 from embbench.analysis.comparison import Comparison
 from embbench.analysis.history import History
 from embbench.render import comparison_plots, report_plots
-from embbench.render.blocks import Block, Grid, Table, as_text, printable
-from embbench.render.comparison_view import summary_line
+from embbench.render.blocks import Grid, Table, as_text, printable
 from embbench.render.plotting import Plot, style
+from embbench.render.view import View
 from embbench.report.records import Report
 
 
-def to_html(result: object, blocks: Sequence[Block]) -> str:
+def to_html(result: object, view: View) -> str:
     with style():
-        title, lead, plots = _parts(result)
+        plots = list(_plots(result))
     loader = jinja2.PackageLoader("embbench.render", ".")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -26,27 +26,17 @@ def to_html(result: object, blocks: Sequence[Block]) -> str:
     environment.filters |= {"printable": printable, "as_text": as_text}
     environment.tests["table"] = lambda block: isinstance(block, Table)
     # The heat map shows the whole of what a grid summarises.
-    shown = [block for block in blocks if not isinstance(block, Grid)]
+    background = [block for block in view.background if not isinstance(block, Grid)]
     page = environment.get_template("page.html").render(
-        title=title, lead=lead, plots=plots, blocks=shown
+        view=view, plots=plots, background=background
     )
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
 
 
-def _parts(result: object) -> tuple[str, list[str], list[Plot]]:
-    """The page's title, the lines that lead it, and its plots."""
+def _plots(result: object) -> Iterator[Plot]:
     if isinstance(result, Report):
-        lead = result.explanation.findings if result.explanation else []
-        return f"embbench report, {result.created[:10]}", lead, list(report_plots.plots(result))
+        return report_plots.plots(result)
     if isinstance(result, Comparison):
-        return (
-            "embbench comparison",
-            [summary_line(result)],
-            list(comparison_plots.ratio_plots(result)),
-        )
+        return comparison_plots.ratio_plots(result)
     assert isinstance(result, History)
-    return (
-        f"embbench history of {result.reports:,} reports",
-        [result.conclusion],
-        list(comparison_plots.trend_plots(result)),
-    )
+    return comparison_plots.trend_plots(result)

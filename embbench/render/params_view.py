@@ -1,11 +1,11 @@
 """The params reporter's findings as blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from embbench.render.blocks import Block, Column, Grid, Table, Text, label_column
 from embbench.units import counted, size
-from embbench.workload.summary import Params, Stats
+from embbench.workload.summary import HOTTEST_ROWS, Params, Stats
 
 _GRID_ROWS, _GRID_COLUMNS = 32, 8
 _LISTED_FEATURES, _LISTED_RANKS = 40, 16
@@ -36,6 +36,44 @@ def params_overview(name: str, params: Params) -> list[Block]:
 
 def params_view(name: str, params: Params) -> list[Block]:
     return [*params_overview(name, params), _features(params), _ranks(params)]
+
+
+def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None = None) -> Table:
+    """A line for each workload. `kernels` are the settings in which they differ."""
+    columns = [label_column("workload"), Column("features x ranks", expendable=1)]
+    columns += [
+        Column("mean"),
+        Column("std"),
+        Column("min", expendable=3),
+        Column("max", expendable=3),
+    ]
+    columns += [
+        Column("bags"),
+        Column("indices"),
+        Column("tables", expendable=4),
+        Column("size", expendable=2),
+    ]
+    rows: list[list[str | Text]] = [
+        [
+            name,
+            f"{one.features:,} x {one.ranks:,}",
+            *_stats(one.batch_size, 2),
+            f"{one.indices:,}",
+            f"{one.tables:,}",
+            size(one.table_bytes),
+        ]
+        for name, one in params.items()
+    ]
+    if kernels and any(kernels.values()):
+        columns.append(label_column("kernel", expendable=1))
+        rows = [[*row, kernels[name]] for name, row in zip(params, rows, strict=True)]
+    return Table("Batch sizes of each workload (--details has the rest)", columns, rows)
+
+
+def suite_view(params: Mapping[str, Params], *, details: bool = False) -> list[Block]:
+    if len(params) > 1 and not details:
+        return [suite_table(params)]
+    return [block for name, one in params.items() for block in params_view(name, one)]
 
 
 def _stats(stats: Stats, decimals: int = 4) -> list[str]:
@@ -89,7 +127,7 @@ def _features(params: Params) -> Table:
         Column("rows", expendable=2),
         Column("dim", expendable=3),
         Column("batch mean"),
-        Column("std"),
+        Column("std", expendable=1),
         Column("min", expendable=5),
         Column("max", expendable=5),
         Column("total"),
@@ -97,6 +135,8 @@ def _features(params: Params) -> Table:
         Column("bag std", expendable=1),
         Column("indices"),
         Column("unique rows"),
+        Column("zipf"),
+        Column(f"top {HOTTEST_ROWS}"),
     ]
     rows: list[list[str | Text]] = [
         [
@@ -109,10 +149,17 @@ def _features(params: Params) -> Table:
             f"{feature.bag_size.std:,.2f}",
             f"{feature.indices:,}",
             f"{feature.unique_rows:,}",
+            "" if feature.zipf is None else f"{feature.zipf:.2f}",
+            "" if feature.hottest_share is None else f"{feature.hottest_share:.0%}",
         ]
         for feature in shown
     ]
     notes = cut_note(len(shown), params.features, "features with the most indices")
+    if any(feature.hottest_share for feature in shown):
+        notes.append(
+            f"zipf is fitted to the unique rows; top {HOTTEST_ROWS} is the hottest rows' share "
+            "of the lookups."
+        )
     return Table("Per feature", columns, rows, notes)
 
 

@@ -1,6 +1,7 @@
 """What all plots share: the style, a chart with a row for each case, and the way into the page."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,10 +53,10 @@ def chart(height: float) -> Axes:
     return Figure(figsize=(WIDTH, height), layout="constrained").add_subplot()
 
 
-def row_chart(labels: Sequence[str], row_height: float = 0.26) -> Axes:
-    axes = chart(0.9 + row_height * len(labels))
-    axes.set_yticks(range(len(labels)), [label(text) for text in labels])
-    axes.set_ylim(len(labels) - 0.5, -0.5)
+def row_chart(names: Sequence[str], row_height: float = 0.26) -> Axes:
+    axes = chart(0.9 + row_height * len(names))
+    axes.set_yticks(range(len(names)), labels(names))
+    axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(axis="x")
     return axes
 
@@ -72,11 +73,25 @@ def pages(
             yield title, part
 
 
-def label(text: str) -> str:
-    text = printable(text)
-    return (
-        text if len(text) <= _LONGEST_LABEL else f"{text[:24]}\u2026{text[25 - _LONGEST_LABEL :]}"
-    )
+def labels(texts: Sequence[str]) -> list[str]:
+    """Long ones lose their middle, but not the parts of it that tell them from the others."""
+    texts = list(map(printable, texts))
+    words = [re.split(r"(?<=[\W_])", text) for text in texts]
+    in_all = set.intersection(*map(set, words)) if len(texts) > 1 else set()
+    short = [_shortened(text) for text in texts]
+    if len(set(short)) == len(set(texts)):
+        return short
+    own_words = ["".join("\u2026" if word in in_all else word for word in one) for one in words]
+    short = [_shortened(re.sub("\u2026+", "\u2026", text)) for text in own_words]
+    if len(set(short)) == len(set(texts)):
+        return short
+    return [f"{number}. {text}" for number, text in enumerate(short, 1)]
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    return f"{text[:24]}\u2026{text[25 - _LONGEST_LABEL :]}"
 
 
 def log_ticks(axis: Axis, *, as_time: bool = True) -> None:

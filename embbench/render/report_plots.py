@@ -19,11 +19,11 @@ from embbench.render.plotting import (
     RED,
     Plot,
     finished,
-    label,
+    labels,
     pages,
     row_chart,
 )
-from embbench.render.sweep_view import pivot, sweeps_of
+from embbench.render.sweeps import pivot, sweeps_of
 from embbench.report.explanation import PARTS, Limits, Profile
 from embbench.report.records import Case, Report
 from embbench.workload.summary import Params
@@ -143,7 +143,7 @@ def _heat_map(name: str, params: Params) -> Plot:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if params.features <= _MOST_NAMED:
         axes.set_yticks(
-            range(params.features), [label(feature.name) for feature in params.per_feature]
+            range(params.features), labels([feature.name for feature in params.per_feature])
         )
     return finished(f"Batch size by feature and rank: {name}", axes, "A white cell has no samples.")
 
@@ -164,10 +164,10 @@ def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
     heading = f"Sweep of {name} over {fields[-1]}"
     for title, page in pages(heading, list(curves.items()), _MOST_CURVES):
         axes = plotting.chart(4)
-        for text, curve in page:
+        for text, (_, curve) in zip(labels([text for text, _ in page]), page, strict=True):
             _draw_curve(axes, text, curve)
         step = math.ceil(len(values) / _MOST_TICKS)
-        axes.set_xticks(range(0, len(values), step), [label(value) for value in values[::step]])
+        axes.set_xticks(range(0, len(values), step), labels(values[::step]))
         axes.set(xlabel=fields[-1], yscale="log")
         axes.grid()
         plotting.log_ticks(axes.yaxis)
@@ -177,7 +177,7 @@ def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
 
 def _draw_curve(axes: Axes, text: str, curve: dict[int, Case]) -> None:
     medians = [case.median_us or 0 for case in curve.values()]
-    (line,) = axes.plot(list(curve), medians, ".-", label=label(text))
+    (line,) = axes.plot(list(curve), medians, ".-", label=text)
     bands = [
         (position, case.interval.low_us, case.interval.high_us)
         for position, case in curve.items()

@@ -1,42 +1,77 @@
 """A report as blocks."""
 
-from collections import defaultdict
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
 
-from embbench.analysis.unequal_work import unequal_work_among
-from embbench.render.blocks import Block, Column, Table, Text, label_column
-from embbench.render.dist_view import dist_view
-from embbench.render.explain_view import explanation_view
-from embbench.render.ordering import by_phase
-from embbench.render.params_view import params_overview
-from embbench.render.sweep_view import status_text, sweep_tables, sweeps_of
+from embbench.analysis.fastest import fastest_backends
+from embbench.analysis.folding import folded, named
+from embbench.analysis.summary import CPU_VBE_NOTE
+from embbench.render import dist_view, explain_view, models_view
+from embbench.render.blocks import Block, Text, Tone
+from embbench.render.params_view import params_overview, params_view, suite_table
+from embbench.render.results_table import kernel_parts, results_table, shared_kernel_parts
+from embbench.render.view import View
 from embbench.report.records import Case, Environment, Report
-from embbench.units import counted, duration, rate, significant, size
+from embbench.units import counted, duration, listed
 
-_KERNEL_FIELDS = {
-    "pooling": "{} pooling",
-    "weights_dtype": "{} rows",
-    "output_dtype": "{} output",
-    "optimizer": "{}",
-}
+_MOST_NOTES = 12
 
 
-def report_view(report: Report) -> list[Block]:
-    blocks: list[Block] = [*environment_lines(report.environment)]
-    by_workload: dict[str, list[Case]] = defaultdict(list)
-    for case in report.cases:
-        if not report.workloads[case.workload].swept:
-            by_workload[case.workload].append(case)
-    for name, cases in by_workload.items():
-        workload = report.workloads[name]
-        is_padded_twin = report.explanation is not None and name == report.explanation.twin
-        if not is_padded_twin:
-            blocks += params_overview(name, workload.params)
-        blocks.append(results_table(f"Results for {name}: {kernel_line(workload.spec)}", cases))
-        blocks += _unequal_work_note(cases, report)
-    for name, cases in sweeps_of(report).items():
-        blocks += sweep_tables(report, name, cases)
-    return [*blocks, *dist_view(report), *remarks(report), *explanation_view(report)]
+def report_view(report: Report, *, details: bool = False, path: str | None = None) -> View:
+    """`path` is where the report is stored."""
+    names = list(dict.fromkeys(case.workload for case in report.cases))
+    if report.explanation and report.explanation.twin in names[1:]:  # which has the same params
+        names.remove(report.explanation.twin)
+    notes = _notes(report, details)
+    background = [
+        *environment_lines(report.environment),
+        *_params(report, names, details),
+        *dist_view.counted_load(report),
+        *explain_view.background(report),
+    ]
+    results = [
+        *([results_table(report, path)] if report.cases else []),
+        *models_view.totals_tables(report.models),
+        *dist_view.times_by_rank(report),
+        *explain_view.answers(report),
+    ]
+    return View(
+        results, list(_conclusion(report, len(notes))), notes, background, _title(report, names)
+    )
+
+
+def _title(report: Report, names: list[str]) -> str:
+    hardware = report.environment.hardware
+    backends = listed(list(dict.fromkeys(case.backend for case in report.cases)), "backends")
+    what = listed(names, "workloads")
+    if report.explanation:
+        what += " explained"
+    if report.sharding:
+        what += f" on {counted(report.sharding.world_size, 'rank')}"
+    return (
+        f"{what}: {backends} on {hardware.gpu.name if hardware.gpu else 'a CPU'}, "
+        f"{report.created[:10]}"
+    )
+
+
+def _params(report: Report, names: list[str], details: bool) -> list[Block]:
+    params = {name: report.workloads[name].params for name in names}
+    blocks: list[Block] = []
+    if len(names) > 1:
+        shared = shared_kernel_parts(report, {case.workload for case in report.cases})
+        kernels = {
+            name: ", ".join(
+                part for part in kernel_parts(report.workloads[name].spec) if part not in shared
+            )
+            for name in names
+        }
+        blocks.append(suite_table(params, kernels))
+    for name in names:
+        if details:
+            blocks += params_view(name, params[name])
+        elif len(names) == 1:
+            blocks += params_overview(name, params[name])
+    return blocks
 
 
 def environment_lines(environment: Environment) -> list[Text]:
@@ -68,83 +103,69 @@ def commit_label(environment: Environment) -> str:
     return f"commit {git.commit[:8]}{changes}"
 
 
-def kernel_line(spec: dict[str, Any]) -> str:
-    parts = [text.format(spec[name]) for name, text in _KERNEL_FIELDS.items() if name in spec]
-    defaults = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
-    parts += [spec[name] for name, usual in defaults.items() if spec.get(name, usual) != usual]
-    if spec.get("weighted"):
-        parts.append("weighted")
-    if spec.get("weight_gradients"):
-        parts.append("weight gradients")
-    return ", ".join(parts)
+def _notes(report: Report, details: bool) -> list[Text]:
+    def about(remarks: list[tuple[str, str]], tone: Tone) -> list[Text]:
+        lines = [f"{case_id}: {text}" for case_id, text in remarks] if details else folded(remarks)
+        return [Text(line, tone) for line in lines]
 
+    def with_status(status: str) -> list[tuple[str, str]]:
+        return [(one.id, f"{status}: {one.reason}") for one in report.cases if one.status == status]
 
-def results_table(title: str, cases: list[Case]) -> Table:
-    on_gpu = any(case.host_median_us or case.device_median_us for case in cases)
-    columns = [label_column("backend"), label_column("phase"), Column("median"), Column("interval")]
-    if on_gpu:
-        columns += [Column("device"), Column("host", expendable=1)]
-    columns += [
-        Column("lookups/s"),
-        Column("GB/s"),
-        Column("unique GB/s", expendable=2),
-        Column("vs best", expendable=1),
-        Column("peak memory", expendable=3),
+    counts = Counter(note for record in report.workloads.values() for note in record.notes)
+    of_workloads = [
+        note if count == 1 else f"{count} workloads: {note}" for note, count in counts.items()
     ]
-    rows = []
-    for case in by_phase(cases):
-        row: list[str | Text] = [case.backend, case.phase, *_figures(case, cases, on_gpu)]
-        row += [""] * (len(columns) - len(row))  # a case with no time has only its status
-        rows.append(row)
-    return Table(title, columns, rows)
-
-
-def _unequal_work_note(cases: list[Case], report: Report) -> list[Text]:
-    if not (differences := unequal_work_among(cases, report)):
-        return []
-    return [Text(f'"vs best" compares unequal work: {"; ".join(differences)}.', "faint")]
-
-
-def _figures(case: Case, cases: list[Case], on_gpu: bool) -> list[str | Text]:
-    if case.simulated or case.median_us is None:
-        return [status_text(case)]
-    best = min(other.median_us for other in cases if other.median_us and other.phase == case.phase)
-    interval = "none"
-    if case.interval:
-        interval = f"{duration(case.interval.low_us)} - {duration(case.interval.high_us)}"
-    times: list[str | Text] = [Text(duration(case.median_us), "strong"), interval]
-    if on_gpu:
-        device_us = case.device_median_us
-        times.append(Text(duration(device_us), "strong") if device_us else "none")
-        times.append(duration(case.host_median_us or 0))
-    return [
-        *times,
-        rate(case.lookups_per_s or 0),
-        significant(case.gb_per_s or 0),
-        significant(case.unique_gb_per_s or 0),
-        Text(f"{case.median_us / best:.2f}x", "good" if case.median_us == best else "plain"),
-        "" if case.peak_memory_bytes is None else size(case.peak_memory_bytes),
-    ]
-
-
-def remarks(report: Report) -> list[Text]:
-    lines = []
-    if timed := [case for case in report.cases if case.status == "ok"]:
-        lines.append(Text(_method(timed), "faint"))
-    if not report.complete:
-        lines.append(
-            Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad")
+    if not details and len(of_workloads) > _MOST_NOTES:
+        more = (
+            f"--details shows {counted(len(of_workloads) - _MOST_NOTES, 'more note')} like these."
         )
-    for case in report.cases:
-        if case.status != "ok":
-            lines.append(Text(f"{case.id} {case.status}: {case.reason}", status_text(case).tone))
-        lines += [Text(f"{case.id}: {warning}", "warning") for warning in case.warnings]
-    notes = dict.fromkeys(note for record in report.workloads.values() for note in record.notes)
-    return lines + [Text(warning, "warning") for warning in (*notes, *report.warnings)]
+        of_workloads[_MOST_NOTES:] = [more]
+    of_the_run = [warning for warning in report.warnings if warning != CPU_VBE_NOTE]
+    return [
+        *(Text(note, "warning") for note in (*of_workloads, *of_the_run)),
+        *about([(case.id, text) for case in report.cases for text in case.warnings], "warning"),
+        *about(with_status("unsupported"), "warning"),
+        *about(with_status("failed"), "bad"),
+    ]
 
 
-def _method(cases: list[Case]) -> str:
-    fewest = min(cases, key=lambda case: len(case.samples_us))
-    processes = counted(len(fewest.samples_us), "fresh process", "fresh processes")
-    interval = f", with a {fewest.interval.confidence:.0%} interval" if fewest.interval else ""
-    return f"Verified against a float64 reference, then timed: the median of {processes}{interval}."
+def _conclusion(report: Report, notes: int) -> Iterator[Text]:
+    if report.explanation:
+        yield from map(Text, report.explanation.findings)
+    yield from dist_view.stragglers(report)
+    if slowest := list(models_view.slowest_ranks(report.models)):
+        yield from slowest
+        if CPU_VBE_NOTE in report.warnings:
+            yield Text(
+                "fbgemm's totals hold CPU VBE calls (*), which can reorder the ranks.", "warning"
+            )
+    if failed := [case.id for case in report.cases if case.status == "failed"]:
+        yield Text(f"Failed: {named(failed)}.", "bad")
+    if not report.complete:
+        yield Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad")
+    yield Text(_counts(report.cases, notes), "strong")
+    if not report.explanation and (fastest := list(_fastest(report.cases))):
+        yield Text(f"Fastest: {'; '.join(fastest)}.", "strong")
+
+
+def _counts(cases: list[Case], notes: int) -> str:
+    counts = Counter("simulated" if case.simulated else case.status for case in cases)
+    parts = [f"{count} {'timed' if status == 'ok' else status}" for status, count in counts.items()]
+    text = f"{counted(len(cases), 'case')}: {', '.join(parts) or 'none'}"
+    if times_us := [case.median_us for case in cases if case.is_timed and case.median_us]:
+        ends = dict.fromkeys(map(duration, (min(times_us), max(times_us))))
+        text += f"; {' to '.join(ends)}"
+    return f"{text}; with {counted(notes, 'note')}." if notes else f"{text}."
+
+
+def _fastest(cases: list[Case]) -> Iterator[str]:
+    fastest = fastest_backends(cases)
+    is_one_workload = len({workload for workload, _ in fastest}) == 1
+    phases_of: dict[str | None, list[str]] = {}
+    for (_, phase), case in fastest.items():
+        phases_of.setdefault(case.backend if case else None, []).append(phase)
+    for backend, phases in phases_of.items():
+        where = (
+            listed(phases) if is_one_workload else f"{len(phases)} of {len(fastest)} comparisons"
+        )
+        yield f"{backend or 'none clearly'} in {where}"

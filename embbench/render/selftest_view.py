@@ -23,7 +23,7 @@ def selftest_view(result: SelfTest) -> list[Block]:
 def _benchmark(report: Report) -> list[Block]:
     """Each workload is meant for only some backends, so a declined case is no news."""
     attempted = [case for case in report.cases if case.status != "unsupported"]
-    return report_view(replace(report, cases=attempted))
+    return report_view(replace(report, cases=attempted)).answer_last()
 
 
 def _summary(result: SelfTest) -> list[Text]:

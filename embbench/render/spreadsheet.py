@@ -73,7 +73,7 @@ def params_rows(params: Params) -> list[Row]:
         for name, value in asdict(feature).items():
             if isinstance(value, dict):
                 row |= {f"{name}_{key}": item for key, item in value.items()}
-            else:
+            elif not isinstance(value, list):
                 row[name] = value
         rows.append(row)
     return rows

@@ -30,6 +30,7 @@ _HEAT = [
 _SHADES = "░▒▓█"
 _UNLIMITED = 100_000
 _GAP = 2
+_WRAPPED_WIDTH = 20
 
 
 def console_for(stream: TextIO) -> Console:
@@ -95,14 +96,22 @@ def _print_table(console: Console, block: Table | Grid) -> None:
         max(cell_len(c.title), *(row[n].cell_len for row in cells), 0)
         for n, c in enumerate(table.columns)
     ]
-    for columns in _panels(widths, console.width):
+    # Long names wrap, before the numbers beside them are moved away.
+    needed = [
+        width if column.numeric else min(width, _WRAPPED_WIDTH)
+        for width, column in zip(widths, table.columns, strict=True)
+    ]
+    for columns in _panels(needed, console.width):
         drawn = rich.table.Table(
             box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1)
         )
         for number in columns:
             column = table.columns[number]
             drawn.add_column(
-                _rich(column.title), justify="right" if column.numeric else "left", overflow="fold"
+                _rich(column.title),
+                justify="right" if column.numeric else "left",
+                overflow="fold",
+                no_wrap=column.numeric and len(columns) > 2,
             )
         for row in cells:
             drawn.add_row(*(row[number] for number in columns))
@@ -129,9 +138,8 @@ def _narrowed(table: Table, width: int) -> Table:
             kept.remove(number)
     if len(kept) == len(widths):
         return table
-    hidden = ", ".join(
-        column.title for number, column in enumerate(table.columns) if number not in kept
-    )
+    dropped = [column.title for number, column in enumerate(table.columns) if number not in kept]
+    hidden = ", ".join(dict.fromkeys(filter(None, dropped)))
     return replace(
         table,
         columns=[table.columns[number] for number in kept],

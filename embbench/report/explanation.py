@@ -80,6 +80,45 @@ class PaddingCost:
 
 
 @dataclass(frozen=True)
+class TableTime:
+    """One table's lookups, timed in a kernel call of their own."""
+
+    workload: str
+    table: str
+    backend: str
+    phase: str
+    median_us: float
+    low_us: float | None
+    high_us: float | None
+    share: float  # of the times of all the tables that were timed
+    lookups: int
+    bytes_share: float  # of the same tables' counted bytes
+
+
+@dataclass(frozen=True)
+class Deduplication:
+    """VBE and its expansion to the full batch, against looking every sample up.
+
+    The ratio is repeated over VBE. A duplication is the repeated lookups over VBE's.
+    """
+
+    workload: str
+    backend: str
+    phase: str
+    vbe_us: float
+    repeated_us: float
+    ratio: float
+    low: float | None
+    high: float | None
+    vbe_lookups: int
+    repeated_lookups: int
+    duplication: float
+    break_even_duplication: float | None  # None if VBE is slower at any
+    is_captured: bool  # whether the repeats are real, at least on one rank
+    basis: str  # where they come from, in words
+
+
+@dataclass(frozen=True)
 class Explanation:
     workload: str
     twin: str  # the same workload in the other layout
@@ -87,3 +126,6 @@ class Explanation:
     profiles: dict[str, Profile]  # by case id
     padding: list[PaddingCost] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
+    # These two cover every workload of a model. The others are of its heaviest.
+    tables: list[TableTime] = field(default_factory=list)
+    deduplication: list[Deduplication] = field(default_factory=list)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from embbench.report.explanation import Explanation, Limits
-from embbench.workload.summary import Params, Sharding, Traffic
+from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
 
 CONTROL = "control"  # the probe that is taken between the samples
 
@@ -82,6 +82,7 @@ class WorkloadRecord:
     notes: list[str] = field(
         default_factory=list
     )  # what its file lost, and what was assumed instead
+    part: ModelPart | None = None
 
 
 @dataclass(frozen=True)
@@ -168,12 +169,39 @@ class Pairing:
     session: str
     side: Literal["base", "head"]
     label: str
-    looks: int  # times that the verdict could be looked at, which share the error rate
+    looks: int  # interim analyses and the final one, which share the error rate
     backend: str | None = (
         None  # of a backend: side, whose cases match the other side's whatever its backend
     )
     checkout_unused: bool = False  # a git: side from whose worktree nothing was imported
     pairs_per_server: int = 1  # consecutive pairs that were forked from the same two servers
+
+
+@dataclass(frozen=True)
+class OwnerTotal:
+    """One call of each of a rank's kernels together. It has no time unless they all have."""
+
+    owner: int
+    calls: int
+    median_us: float | None
+    interval: Interval | None
+    predicted_us: float | None  # by the planner, for this phase's compute
+
+
+@dataclass(frozen=True)
+class ModelTimes:
+    """A model's ranks side by side, for one backend and phase."""
+
+    model: str
+    backend: str
+    phase: str
+    ranks: list[OwnerTotal]
+    slowest_rank: int | None = None  # None unless two or more ranks have a time
+    slowest_in: int = 0  # rounds of processes
+    rounds: int = 0
+    predicted_slowest_rank: int | None = None  # among the same ranks
+    rank_correlation: float | None = None  # Spearman's, of measured and predicted times
+    by_order_only: bool = True  # scaled or on a CPU, so unlike the prediction in size
 
 
 @dataclass(frozen=True)
@@ -192,3 +220,4 @@ class Report:
     explanation: Explanation | None = None
     sharding: Sharding | None = None
     method: int = 1  # see embbench.version
+    models: list[ModelTimes] = field(default_factory=list)

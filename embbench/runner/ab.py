@@ -16,6 +16,7 @@ from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.records import Pairing
+from embbench.runner.forecast import forecast
 from embbench.runner.options import MeasureOptions
 from embbench.runner.pairs import OpenSide, run_pairs
 from embbench.runner.planning import Schedule, announce, find_device, make_schedule, preload
@@ -74,6 +75,7 @@ def measure_sides(
 ) -> AbOutcome:
     sides, settings = request.sides, request.selections[0].request.settings
     with claimed(_report_paths(output)) as files, ExitStack() as stack:
+        progress.begin("Building and starting the sides" if request.build else "Starting the sides")
         interpreters = [stack.enter_context(opened(one, sides, request.build)) for one in sides]
         start = partial(fork_server.start_client, settings.threads, verbose=request.verbose)
         clients = [stack.enter_context(start(interpreter=one)) for one in interpreters]
@@ -90,6 +92,7 @@ def measure_sides(
         for side in filter(leaves_out_uncommitted_work, sides):
             advice = "a python: side runs the working tree"
             progress.say(f"{side.label} lacks your uncommitted changes; {advice}.", "warning")
+        forecast(head.results, 2 * design.analyses[0], progress, is_least=True)
         work = partial(run_pairs, base, head, rule)
         outcome = collect([base.results, head.results], files, work, progress)
     if outcome.is_interrupted:

@@ -35,7 +35,7 @@ FilePath = str | os.PathLike[str]
 Workloads = FilePath | Sequence[FilePath]
 Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
 
-_WORKLOAD = (*FIELDS, "sweep")
+_WORKLOAD = (*FIELDS, "sweep", "plan")
 _MEASURING = (*SETTING_FLAGS, "backend", "phase", "case", "verbose")
 _JUDGING = ("tolerance", "strict", "allow_different", "metric")
 
@@ -99,11 +99,11 @@ def describe(
     *workloads: Workloads, plan: FilePath | None = None, **keywords: Any
 ) -> Params | Suite | Sharding:
     """What `embbench params` prints: of one workload, of several, or of one under a `plan`."""
-    (fields,) = _split(keywords, _WORKLOAD)
+    (fields,) = _split(keywords | {"plan": plan}, _WORKLOAD)
     options = _workload_options(workloads, fields)
-    if plan:
-        return Sharding(**vars(params_command.describe_plan(options, str(plan), Progress())))
-    described = params_command.describe(options)
+    if params_command.asks_for_sharding(options):
+        return Sharding(**vars(params_command.describe_plan(options, Progress())))
+    described = params_command.describe(options, Progress())
     found = {
         name: Params(**vars(params), name=name, notes=described.notes)
         for name, params in described.params.items()
@@ -127,9 +127,10 @@ def _split(keywords: dict[str, Any], *groups: Sequence[str]) -> list[dict[str, A
 def _workload_options(workloads: Sequence[Workloads], fields: dict[str, Any]) -> WorkloadOptions:
     sources = tuple(str(source) for given in workloads for source in repeated(given))
     sweeps = sweep_texts(fields.pop("sweep", ()))
+    plan = _text(fields.pop("plan", None))
     if isinstance(fields.get("batch_sizes"), os.PathLike):
         fields["batch_sizes"] = os.fspath(fields["batch_sizes"])
-    return WorkloadOptions(sources, fields, sweeps)
+    return WorkloadOptions(sources, fields, sweeps, plan)
 
 
 def _judge_options(keywords: dict[str, Any]) -> JudgeOptions:

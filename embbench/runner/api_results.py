@@ -14,7 +14,7 @@ from embbench.render import notebook
 from embbench.render.blocks import Block, Text
 from embbench.render.comparison_view import comparison_rows, comparison_view
 from embbench.render.dist_view import sharding_rows, sharding_table
-from embbench.render.params_view import params_view
+from embbench.render.params_view import params_view, suite_view
 from embbench.render.report_view import report_view
 from embbench.render.spreadsheet import Row, params_rows, report_rows
 from embbench.report import records
@@ -67,7 +67,7 @@ class Report(_Result, records.Report):
     """A report. Its attributes are the JSON keys; `to_frame()` has a row for each case."""
 
     def _blocks(self) -> Sequence[Block]:
-        return report_view(self)
+        return report_view(self).answer_last()
 
     def _rows(self) -> Sequence[Row]:
         by_workload = {name: _workload_columns(one) for name, one in self.workloads.items()}
@@ -77,6 +77,8 @@ class Report(_Result, records.Report):
 def _workload_columns(record: records.WorkloadRecord) -> Row:
     """A field that is the same for every table or feature is one value, so it can be grouped by."""
     columns: Row = {"features": record.params.features, "ranks": record.params.ranks}
+    if record.part:
+        columns |= {"model": record.part.model, "owner": record.part.owner}
     for name, value in record.spec.items():
         info = FIELDS.get(name)
         if info and info.per and all(item == value[0] for item in value):
@@ -103,7 +105,7 @@ class Comparison(_Result, comparison.Comparison):
         return not self.has_regression and not (self.strict and self.is_inconclusive)
 
     def _blocks(self) -> Sequence[Block]:
-        return comparison_view(self)
+        return comparison_view(self).answer_last()
 
     def _rows(self) -> Sequence[Row]:
         return comparison_rows(self)
@@ -131,7 +133,8 @@ class Suite(_Result):
         return {"workloads": {name: one._stored() for name, one in self.workloads.items()}}
 
     def _blocks(self) -> Sequence[Block]:
-        return [block for one in self.workloads.values() for block in one._blocks()]
+        notes = dict.fromkeys(note for one in self.workloads.values() for note in one.notes)
+        return [*suite_view(self.workloads), *(Text(note, "warning") for note in notes)]
 
     def _rows(self) -> Sequence[Row]:
         return [row for one in self.workloads.values() for row in one._rows()]

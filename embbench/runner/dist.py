@@ -11,6 +11,7 @@ from embbench.launch import fork_server, torchrun
 from embbench.launch.client import Client
 from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
+from embbench.runner.forecast import forecast
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.options import MeasureOptions
 from embbench.runner.planning import Request, Schedule, announce, find_device, make_schedule
@@ -20,10 +21,10 @@ from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.runner.saving import Outcome, claimed, collect, report_path
 from embbench.runner.selection import select
-from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_one
+from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_for_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.worker.messages import Service
-from embbench.workload.sharding import features_by_owner, part_of
+from embbench.workload.sharding import features_by_owner, part_of, split_columns
 from embbench.workload.summary import Sharding
 
 _SCHEDULING_S = 1800.0
@@ -35,7 +36,7 @@ Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code 
 @dataclass(frozen=True)
 class RankOptions:
     nproc: int | None
-    plan: str
+    plan: str | None
     arguments: tuple[str, ...]  # the command line, for the ranks that are launched
 
 
@@ -59,7 +60,7 @@ def dist(
     world_size = place.world_size if place else ranks.nproc
     if world_size is None:
         raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
-    check_spares_inputs("-o", output, workloads, [ranks.plan])
+    check_spares_inputs("-o", output, replace(workloads, plan=ranks.plan))
     job = _prepared(workloads, measuring, ranks.plan, world_size, output)
     if place:
         return _run_rank(job, place, measuring.verbose, progress, deliver)
@@ -75,13 +76,15 @@ def dist(
 def _prepared(
     workloads: WorkloadOptions,
     measuring: MeasureOptions,
-    plan: str,
+    plan: str | None,
     world_size: int,
     output: str | None,
 ) -> _DistJob:
     if ":" in (device := measuring.settings.device):
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
-    workload = load_one(workloads)
+    if "owner" in workloads.overrides:
+        raise UserError("`dist` runs every rank; `embbench run --owner N` runs one")
+    workload = load_for_ranks(workloads)
     if workload.ranks != world_size:
         raise UserError(
             f"the matrix has {workload.ranks} ranks, but the world size is {world_size}; "
@@ -133,6 +136,7 @@ def _measure(
     client: Client, peers: Peers, place: torchrun.Place, job: _DistJob, progress: Progress
 ) -> Outcome:
     with ExitStack() as stack:
+        progress.begin("Starting the ranks")
         files: list[ReportFile] = []
         try:
             if peers.rank == 0:
@@ -146,14 +150,16 @@ def _measure(
         results = Results(_agreed_schedule(peers, own, job.sharding))
         results.check_something_can_run()
         announce(results.schedule, job.request, progress)
-        work = partial(run_rounds, client, results, Ranks(peers, job.sharding.owners))
+        forecast(results, job.request.settings.processes, progress)
+        work = partial(run_rounds, client, results, Ranks(peers, job.sharding.shard_owners))
         return collect([results], files, work, progress)
 
 
 def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJob) -> Schedule:
     request = job.request
-    (workload,) = request.workloads
-    owned = features_by_owner(workload, job.sharding.owners)
+    shards = split_columns(request.workloads[0], job.sharding.shard_owners)
+    workload = shards.workload
+    owned = features_by_owner(workload, shards.owners)
     settings = request.settings
     # Asked without opening a device, or every rank would take memory on the first GPU.
     is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu)
@@ -190,7 +196,7 @@ def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedul
     """What every rank can run, once it is known that they all hold the same inputs."""
     must_be_equal = {
         "inputs": [record.inputs_sha256 for record in own.blank.workloads.values()],
-        "owners": sharding.owners,
+        "owners": sharding.shard_owners,
         "is on a GPU": own.device.gpu is not None,
         "settings": str(replace(own.blank.settings, device="")),
         "not loaded": sorted(own.not_loaded),

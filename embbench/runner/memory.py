@@ -16,7 +16,7 @@ from embbench.workload.footprint import (
     gpu_need,
     host_need,
 )
-from embbench.workload.spec import Workload
+from embbench.workload.spec import MAX_INDICES, Workload
 
 
 def uses_of(
@@ -35,6 +35,7 @@ def check_fits(
     workload: Workload, uses: Sequence[Use], *, gpu_free_bytes: int | None = None, copies: int = 1
 ) -> None:
     """Backends run one after another, each in `copies` workers at once."""
+    _check_indices(workload)
     kind, need_on_host = "memory", cpu_need
     if gpu_free_bytes is not None:
         on_gpu = [gpu_need(workload, use).times(copies) for use in uses]
@@ -45,8 +46,24 @@ def check_fits(
 
 
 def check_params_fit(workload: Workload) -> None:
+    _check_indices(workload)
     need = Need(0, footprint(workload).largest_feature_bytes)
     _check(workload, [need], host.available_memory(), "memory")
+
+
+def _check_indices(workload: Workload) -> None:
+    if (indices := sum(footprint(workload).lookups)) > MAX_INDICES:
+        raise UserError(
+            f"a batch of workload {workload.name} has {indices:,} indices, above the limit of "
+            f"{MAX_INDICES:,}.{_advice_on_plans(workload)}"
+        )
+
+
+def _advice_on_plans(workload: Workload) -> str:
+    part = workload.part
+    if workload.is_whole_model:
+        return " --owner N replays what one rank holds, and --batch-size scales it down"
+    return " --batch-size scales a plan down" if part and part.prediction else ""
 
 
 def _check(workload: Workload, needs: Sequence[Need], available: int, kind: str) -> None:
@@ -61,6 +78,8 @@ def _check(workload: Workload, needs: Sequence[Need], available: int, kind: str)
     advice = "--max-rows cannot fix this: use smaller batch or bag sizes"
     if all(caps):
         advice = f"Try --max-rows {min(filter(None, caps))}"
+    if on_plans := _advice_on_plans(workload):
+        advice += f".{on_plans}"
     raise UserError(
         f"workload {workload.name} needs {size(most.total_bytes)} of {kind} "
         f"({size(most.table_bytes)} for tables and optimizer state, {size(most.batch_bytes)} for "

@@ -94,9 +94,12 @@ def run_pairs(base: OpenSide, head: OpenSide, rule: StoppingRule, advance: Advan
         if pair and pair % rule.design.pairs_per_server == 0:
             base.client.restart()
             head.client.restart()
+        next_analysis = next(pairs for pairs in rule.design.analyses if pairs > pair)
+        stage = f"pair {pair + 1} of {next_analysis}"
+        if next_analysis < most_pairs:
+            stage += f" (up to {most_pairs} if undecided)"
         for number, match in enumerate(undecided):
-            stage = f"pair {pair + 1} of at most {most_pairs}"
-            share_done = (pair + number / len(undecided)) / most_pairs
+            share_done = (pair + number / len(undecided)) / next_analysis
             advance(stage, match.head.job.workload.name, share_done)
             _run_pair(match, pair)
             if rule.is_due(pair + 1):

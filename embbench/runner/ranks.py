@@ -31,9 +31,9 @@ class RankOutcome:
 class Ranks(Team):
     """A rank that dies or hangs ends the job. A wrong result fails only its case."""
 
-    def __init__(self, peers: Peers, owners: list[int]) -> None:
+    def __init__(self, peers: Peers, shard_owners: list[list[int]]) -> None:
         self._peers = peers
-        self._owners = owners
+        self._shard_owners = shard_owners
 
     @contextmanager
     def membership(self) -> Iterator[Membership]:
@@ -41,7 +41,9 @@ class Ranks(Team):
         with tempfile.NamedTemporaryFile(prefix="embbench-") as self._counter:
             self._counter.truncate(8)
             group = peers.key("group")
-            yield Membership(peers.rank, peers.world_size, self._owners, group, self._counter.name)
+            yield Membership(
+                peers.rank, peers.world_size, self._shard_owners, group, self._counter.name
+            )
 
     def collect(self, worker: Worker, reply: Reply[Measurements], job: Job) -> Measurements:
         own = replace(self._watch(reply), progress=self._progress())

@@ -6,6 +6,7 @@ from functools import partial
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.writing import ReportFile
+from embbench.runner.forecast import forecast
 from embbench.runner.options import MeasureOptions
 from embbench.runner.planning import announce, make_schedule
 from embbench.runner.progress import Progress
@@ -21,6 +22,7 @@ def run(
 ) -> Outcome:
     check_spares_inputs("-o", output, workloads)
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
+        progress.begin("Preparing the workloads")
         selection = select(load(workloads), measuring)
         with claimed(report_path(output, selection.request.workloads[0].name)) as files:
             return measure(client, scheduled(client, selection, progress), files, progress)
@@ -32,6 +34,7 @@ def scheduled(client: Client, selection: Selection, progress: Progress) -> Resul
     results = Results(selection.applied_to(make_schedule(client, selection.request)))
     results.check_something_can_run()
     announce(results.schedule, selection.request, progress)
+    forecast(results, selection.request.settings.processes, progress)
     return results
 
 

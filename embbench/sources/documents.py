@@ -3,21 +3,15 @@
 import json
 import tomllib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError
-from embbench.textfile import read_text
 from embbench.workload.values import MAX_CELLS
 
 MAX_TEXT_BYTES = 256 * 10**6
 MAX_NESTING = 32
 _MAX_VALUES = 4 * MAX_CELLS
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
-
-
-def read_document(path: Path) -> Any:
-    return parse_document(read_text(path, MAX_TEXT_BYTES), path.suffix.lower())
 
 
 def parse_document(text: str, suffix: str) -> Any:

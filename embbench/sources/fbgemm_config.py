@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.sources.entries import lacking_note
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -19,6 +20,7 @@ _KEYS = {
     "pooling_params": "L sigma_L length_distribution Ls",
     "indices_params": "heavy_hitters zipf_q zipf_s index_dtype offset_dtype",
 }
+_ASSUMED = {"weights_dtype": "fp32 rows", "pooling": "sum pooling", "optimizer": "rowwise Adagrad"}
 _count, _amount = values.whole(), values.number()
 
 
@@ -45,15 +47,21 @@ def is_config(document: dict[str, Any]) -> bool:
     return "batch_params" in document or "pooling_params" in document
 
 
-def config_fields(config: dict[str, Any], ranks: int | None) -> tuple[Fields, list[str]]:
+def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list[str]]:
     """The workload, and notes on what the file lost and what is assumed in its place."""
     _section(config, "")
     with blaming("T"):
         reading = _Reading(config, values.whole(1, MAX_FEATURES)(config.get("T")))
     _tables(reading)
-    _batch_sizes(reading, _section(config.get("batch_params"), "batch_params"), ranks)
+    _batch_sizes(
+        reading, _section(config.get("batch_params"), "batch_params"), changes.get("ranks")
+    )
     _bags(reading, _section(config.get("pooling_params"), "pooling_params"))
-    _skew(reading)
+    _skew(reading, changes)
+    assumed = dict(_ASSUMED)
+    if config.get("weighted"):
+        assumed["weight_gradients"] = "no gradient for the per-sample weights"
+    reading.notes += lacking_note("a TBEDataConfig", assumed, changes)
     return parse_fields(reading.fields | {"weighted": config.get("weighted")}), reading.notes
 
 
@@ -109,6 +117,8 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     skew = reading.config.get("indices_params")
     has_heavy_hitters = isinstance(skew, dict) and bool(skew.get("heavy_hitters"))
     is_reported = stated == reading.features and (bool(batch.get("Bs")) or has_heavy_hitters)
+    if is_reported and batch.get("Bs") and stated > 1:
+        is_reported = _is_b_a_features_total(reading, batch, stated)
     if batch.get("sigma_B") is not None and not batch.get("Bs") and not is_reported:
         reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
         reading.fields |= {
@@ -121,9 +131,13 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
         return
     with blaming("Bs"):
         totals = np.array([_count(total) for total in reading.per_feature(batch, "Bs", "B")])
-    chosen = ranks or (1 if is_reported else stated)
+    is_fixed = batch.get("sigma_B") is None and len(set(totals)) == 1
+    chosen = ranks or (1 if is_reported or is_fixed else stated)
     values.check_cells(reading.features, chosen)
     reading.fields["batch_sizes"] = split_evenly(totals, chosen)
+    if is_fixed:  # so FBGEMM does not take its VBE path
+        reading.fields["layout"] = "padded"
+        return
     note = "The file lost the split over ranks"
     if is_reported and stated > 1:
         note += " (its vbe_num_ranks is the number of features)"
@@ -134,6 +148,14 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     if not ranks:
         note += " --ranks sets it."
     reading.notes.append(note)
+
+
+def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int) -> bool:
+    """As the reporter writes it. FBGEMM's generator takes it for one rank's share."""
+    if batch.get("B") is None:
+        return True
+    stated, total = (np.mean(reading.per_feature(batch, key)) for key in ("B", "Bs"))
+    return bool(abs(stated - total) <= abs(stated - total / ranks))
 
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
@@ -158,7 +180,7 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
         )
 
 
-def _skew(reading: _Reading) -> None:
+def _skew(reading: _Reading, changes: Fields) -> None:
     each = reading.config.get("indices_params_list")
     if each and (not isinstance(each, list) or len(each) != reading.features):
         raise UserError(
@@ -169,13 +191,31 @@ def _skew(reading: _Reading) -> None:
         for law in each or [reading.config.get("indices_params") or {}]
     ]
     reading.fields["zipf"] = [law.get("zipf_s") or 0 for law in laws]
-    reading.fields["zipf_offset"] = [law.get("zipf_q") or 1 for law in laws]
-    reading.fields["heavy_hitters"] = [law.get("heavy_hitters") or [] for law in laws]
+    with blaming("heavy_hitters"):
+        hottest = [
+            values.listed(_amount, may_be_empty=True)(law.get("heavy_hitters") or [])
+            for law in laws
+        ]
+    with blaming("zipf_q"):
+        offsets = [_amount(law.get("zipf_q") or 1) for law in laws]
+    # The other rows' ranks count on from the heavy hitters'.
+    reading.fields["zipf_offset"] = [
+        q + len(rows) for q, rows in zip(offsets, hottest, strict=True)
+    ]
+    reading.fields["heavy_hitters"] = hottest
     if not each and reading.features > 1:
         reading.notes.append(
             "The file has no per-feature skew; every feature gets the overall one."
         )
-    if any("int32" in str(law.get("index_dtype")) for law in laws):
+    reading.notes.append(
+        "Indices follow the file's skew, but FBGEMM's generator also brings a row's repeats "
+        "close together, which embbench does not."
+    )
+    if not any("int32" in str(law.get("index_dtype")) for law in laws):
+        return
+    if changes.get("layout", reading.fields.get("layout")) == "padded":
+        reading.fields["index_dtype"] = "int32"
+    elif "index_dtype" not in changes:  # FBGEMM's VBE on a CPU cannot take them
         reading.notes.append(
             "The file's indices were int32. They run as int64 unless you pass --index-dtype int32."
         )

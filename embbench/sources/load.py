@@ -3,13 +3,14 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
 from embbench.sources import trace_files
 from embbench.sources.files import file_workloads, finish
+from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.size_tables import with_size_table
 from embbench.system.privacy import scrub
 from embbench.workload.build import Fields, parse_fields
@@ -25,36 +26,63 @@ class WorkloadOptions:
     sources: tuple[str, ...] = ()  # presets and files
     overrides: Mapping[str, object] = field(default_factory=dict)  # by workload field
     sweeps: tuple[str, ...] = ()
+    plan: str | None = None  # splits each workload into what the ranks own
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
     workloads = []
     for source in options.sources or [""]:
         for swept in combinations(options.sweeps):
-            workloads += _with_swept_values(source, options.overrides, swept)
+            workloads += _with_swept_values(source, options, swept)
+    if not workloads:
+        raise UserError("--owner: that rank owns no table, or none with any bags")
     name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
     if count > 1:
         raise UserError(f"{count} workloads are named {name!r}; each needs a name of its own")
     return workloads
 
 
-def load_one(options: WorkloadOptions) -> Workload:
-    workload, *others = load(options)
-    if others:
+def load_model(options: WorkloadOptions) -> list[Workload]:
+    """One workload, or the kernel calls of one model."""
+    workloads = load(options)
+    if not all(workload.part for workload in workloads):
+        _check_just_one(workloads)
+    return workloads
+
+
+def load_for_ranks(options: WorkloadOptions) -> Workload:
+    """One workload, whose tables a plan is to place. A planner's modules are placed together."""
+    return _as_one(load(replace(options, plan=None)))
+
+
+def _as_one(workloads: list[Workload]) -> Workload:
+    is_one_plan = all(one.is_whole_model and not one.swept for one in workloads)
+    if is_one_plan and len(workloads) > 1:
+        return pooled_together(workloads)
+    _check_just_one(workloads)
+    return workloads[0]
+
+
+def _check_just_one(workloads: list[Workload]) -> None:
+    if len(workloads) > 1:
         raise UserError(
-            f"this takes one workload, not {len(others) + 1}; "
-            "`embbench run` takes suites and sweeps"
+            f"this takes one workload, not {len(workloads)}; `embbench run` takes suites and sweeps"
         )
-    return workload
 
 
 def _with_swept_values(
-    source: str, overrides: Mapping[str, object], swept: dict[str, str]
+    source: str, options: WorkloadOptions, swept: dict[str, str]
 ) -> list[Workload]:
+    overrides = options.overrides
     if both := sorted(overrides.keys() & swept.keys()):
         raise UserError(f"{flag(both[0])} is both set and swept")
     raw, notes = with_size_table({**overrides, **swept}, Path())
     shown = {name: scrub(value) for name, value in swept.items()}  # a value may be a path
+    changes = parse_fields(raw, as_flags=True)
+    owner = changes.pop("owner", None) if options.plan else None
+    workloads = _from_source(source, changes, bool(swept))
+    if options.plan:
+        workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
         replace(
             workload,
@@ -62,7 +90,7 @@ def _with_swept_values(
             swept=tuple(shown.items()) or workload.swept,
             notes=(*notes, *workload.notes),
         )
-        for workload in _from_source(source, parse_fields(raw, as_flags=True), bool(swept))
+        for workload in workloads
     ]
 
 
@@ -78,13 +106,11 @@ def _from_source(source: str, changes: Fields, is_swept: bool) -> list[Workload]
     return [finish(fields, changes)]
 
 
-def check_spares_inputs(
-    name: str, output: str | Path | None, options: WorkloadOptions, more_inputs: Iterable[str] = ()
-) -> None:
+def check_spares_inputs(name: str, output: str | Path | None, options: WorkloadOptions) -> None:
     """Refuse an output, given under the flag `name`, that would overwrite an input."""
     if not output or not os.path.isfile(output):
         return
-    given = [*options.sources, options.overrides.get("batch_sizes"), *more_inputs]
+    given = [*options.sources, options.overrides.get("batch_sizes"), options.plan]
     inputs = [path for path in given if isinstance(path, str) and os.path.isfile(path)]
     # By its kind too, since a spec can name further files.
     is_input_kind = Path(output).suffix.lower() in _INPUT_SUFFIXES

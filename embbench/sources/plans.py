@@ -1,41 +1,131 @@
-"""--plan: which rank owns each table."""
+"""--plan: which rank owns each table, or each of its column shards."""
 
 import os
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embbench.errors import UserError, blaming, brief, suggestion
-from embbench.sources.documents import read_document
+from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.entries import distinct_names
+from embbench.sources.planner import statistics
 from embbench.sources.replay import first_batch
+from embbench.textfile import content_suffix, read_text
 from embbench.workload import sharding
-from embbench.workload.spec import Workload
-from embbench.workload.summary import Sharding
-from embbench.workload.values import whole
+from embbench.workload.sharding import ShardOwners
+from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.summary import ModelPart, Sharding
+from embbench.workload.values import listed, whole
 
-PLANS = ("balanced", "round-robin")
+PLANS = ("balanced", "round-robin", "column-wise")
 
 
-def plan_sharding(workload: Workload, plan: str) -> Sharding:
+def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
+    """Without a `plan`, tables stay where their planner put them, or else are balanced."""
     if workload.pooling == "none":
         raise UserError("--plan exchanges pooled bags, and --pooling none has none")
-    if plan not in PLANS and not os.path.exists(plan):
+    if plan and plan not in PLANS and not os.path.exists(plan):
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
+    if not plan and workload.is_whole_model and not workload.planned_owners:
+        raise UserError(
+            "the planner split or copied these tables by rows, which real ranks here cannot; "
+            "give a --plan, or use `embbench run --owner N`"
+        )
     matrices, features = first_batch(workload)
-    lookups = np.array([feature.lengths.sum() for feature in features])
-    if plan == "balanced":
-        owners = sharding.balanced(workload, matrices[0], lookups)
+    if workload.is_whole_model:
+        lookups = np.round(matrices[0].sum(axis=1) * workload.bag_size).astype(np.int64)
+    else:
+        lookups = np.array([feature.lengths.sum() for feature in features])
+    owners: ShardOwners
+    if not plan and workload.planned_owners:
+        plan, owners = "planner", workload.planned_owners
+    elif plan == "column-wise":
+        owners = sharding.column_wise(workload, matrices[0], lookups)
     elif plan == "round-robin":
-        owners = sharding.round_robin(workload)
+        owners = [[rank] for rank in sharding.round_robin(workload)]
+    elif not plan or plan == "balanced":
+        plan = "balanced"
+        owners = [[rank] for rank in sharding.balanced(workload, matrices[0], lookups)]
     else:
         with blaming(plan):
-            owners = _owners(read_document(Path(plan)), workload)
+            owners = _read_owners(Path(plan), workload)
     return sharding.count_sharding(workload, Path(plan).name, owners, matrices[0], lookups)
 
 
-def _owners(document: Any, workload: Workload) -> list[int]:
-    """A rank for each table: a list, or by table name or number; bare, or under `owners`."""
+def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Workload]:
+    """The kernel call of one rank, or of each. A rank whose shards have no bags makes none."""
+    if owner is not None and owner >= workload.ranks:
+        raise UserError(f"--owner: there is no rank {owner} in a world of {workload.ranks}")
+    shards = sharding.split_columns(workload, plan_sharding(workload, plan).shard_owners)
+    notes = workload.notes
+    if workload.redraw:
+        notes += ("A rank's part keeps the first batch's matrix, in spite of --redraw.",)
+    parts = []
+    for rank, features in enumerate(sharding.features_by_owner(shards.workload, shards.owners)):
+        if not features or owner not in (None, rank):
+            continue
+        own = sharding.part_of(shards.workload, features).workload
+        if np.any(own.batch_sizes):
+            name = f"{workload.name}.rank{rank}" if owner is None else workload.name
+            parts.append(replace(own, name=name, notes=notes, part=ModelPart(workload.name, rank)))
+    return parts
+
+
+def pooled_together(modules: list[Workload]) -> Workload:
+    """A model's pooled modules as one workload."""
+    pooled = [module for module in modules if module.pooling != "none"] or modules[:1]
+    first_tables = accumulate((module.tables for module in pooled), initial=0)
+    feature_tables = [
+        first + table
+        for module, first in zip(pooled, first_tables, strict=False)
+        for table in module.feature_tables
+    ]
+
+    def joined(name: str) -> Any:
+        return tuple(item for module in pooled for item in getattr(module, name))
+
+    notes = list(dict.fromkeys(joined("notes")))
+    if len(pooled) > 1:
+        notes.append("The modules are taken as one kernel call, with the first one's settings.")
+    if left_out := [module.name for module in modules if module not in pooled]:
+        notes.append(f"Left out, as a plan exchanges pooled bags: {', '.join(left_out)}.")
+    lists = {name: joined(name) for name, info in FIELDS.items() if info.per}
+    return replace(
+        pooled[0],
+        **lists,
+        name=pooled[0].part.model if pooled[0].part else pooled[0].name,
+        features=len(feature_tables),
+        batch_sizes=joined("batch_sizes"),
+        feature_tables=tuple(feature_tables),
+        table_names=tuple(distinct_names(joined("table_names"))),
+        feature_names=tuple(distinct_names(joined("feature_names"))),
+        layout="vbe" if any(module.layout == "vbe" for module in pooled) else "padded",
+        notes=tuple(notes),
+        planned_owners=joined("planned_owners")
+        if all(one.planned_owners for one in pooled)
+        else (),
+    )
+
+
+def _read_owners(path: Path, workload: Workload) -> ShardOwners:
+    text = read_text(path, MAX_TEXT_BYTES)
+    if not statistics.is_statistics(text):
+        return _owners(parse_document(text, content_suffix(path)), workload)
+    pooled = [table for table in statistics.parse(text).tables if table.is_pooled]
+    by_name = dict(zip(distinct_names([table.name for table in pooled]), pooled, strict=True))
+    owners = {}
+    for name in by_name.keys() & set(map(workload.table_name, range(workload.tables))):
+        if not by_name[name].has_whole_rows:
+            raise UserError(f"table {name} is {by_name[name].sharding}, not table- or column-wise")
+        owners[name] = by_name[name].ranks
+    return _owners(owners, workload)
+
+
+def _owners(document: Any, workload: Workload) -> ShardOwners:
+    """A rank or a list of ranks for each table: in order, or by name; bare, or under `owners`."""
     found = document.get("owners", document) if isinstance(document, dict) else document
     names = list(workload.table_names or map(str, range(workload.tables)))
     if isinstance(found, list) and len(found) != len(names):
@@ -46,11 +136,14 @@ def _owners(document: Any, workload: Workload) -> list[int]:
     for name in by_name.keys() - set(names):
         raise UserError(f"there is no table {name!r}. {suggestion(name, names)}")
     owners = []
-    for name in names:
+    for name, dim in zip(names, workload.dim, strict=True):
         with blaming(f"table {name}"):
             if name not in by_name:
                 raise UserError("it has no rank")
-            owners.append(whole()(by_name[name]))
-            if owners[-1] >= workload.ranks:
-                raise UserError(f"there is no rank {owners[-1]} in a world of {workload.ranks}")
+            ranks = listed(whole())(by_name[name])
+            if max(ranks) >= workload.ranks:
+                raise UserError(f"there is no rank {max(ranks)} in a world of {workload.ranks}")
+            if dim % len(ranks):
+                raise UserError(f"its {dim} columns do not divide into {len(ranks)} shards")
+            owners.append(ranks)
     return owners

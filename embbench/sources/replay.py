@@ -1,5 +1,6 @@
 """A trace as a workload, and any workload's batches."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from embbench.errors import UserError, blaming
+from embbench.sources.capture_meta import CaptureMeta
 from embbench.sources.trace_files import Trace, read_trace
 from embbench.sources.unpack import UnpackedBatch, check_matrix
 from embbench.workload.batches import (
@@ -21,7 +23,7 @@ from embbench.workload.batches import (
     draw_weights,
     split_evenly,
 )
-from embbench.workload.build import Fields, build
+from embbench.workload.build import Fields, build, parse_fields
 from embbench.workload.draws import Ints
 from embbench.workload.sharding import select
 from embbench.workload.spec import FIELDS, Workload, flag
@@ -54,8 +56,21 @@ def first_batch(workload: Workload) -> tuple[list[Ints], Iterable[FeatureInput]]
     return [batch.matrix for batch in batches], batches[0].features()
 
 
-def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
-    """The workload of the trace that `given` names, and notes on what had to be assumed."""
+def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
+    """The first batch's, if its file has them, and the rank whose samples they are of."""
+    if workload.trace is None:
+        return None
+    trace = read_trace(Path(workload.trace))
+    inverse = trace.batches[0].inverse_indices
+    if inverse is None:
+        return None
+    rank = (trace.capture and trace.capture.place.rank) or 0
+    features = list(workload.select_features) or slice(None)
+    return rank, inverse[features]
+
+
+def trace_workload(given: Fields) -> Workload:
+    """The workload of the trace that `given` names, with notes on what had to be assumed."""
     trace = read_trace(Path(given["trace"]))
     _check_unchanged(trace, given.get("trace_sha256"))
     given = dict(given)
@@ -78,6 +93,13 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
         | given
         | _measured_fields(trace, batches, given)
     )
+    if trace.capture:
+        _use_captured_dtype(trace.capture, fields, given, notes)
+        notes += [note for name, note in trace.capture.notes.items() if name not in given]
+        if not trace.capture.table_dtypes and "optimizer" not in fields:
+            notes.append(
+                "The capture names no optimizer; rowwise Adagrad is assumed. --optimizer sets it."
+            )
     if "rows" not in fields:
         unsized = build(fields | {"rows": (1,)})
         fields["rows"] = tuple(largest + 1 for largest in _largest_indices(unsized, batches))
@@ -93,7 +115,30 @@ def trace_workload(given: Fields) -> tuple[Workload, list[str]]:
             "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
         )
     workload = build(fields)
-    return workload, notes + _check_rows(workload, batches)
+    workload = replace(workload, notes=(*notes, *_check_rows(workload, batches)))
+    if trace.capture and trace.capture.is_inference:
+        return replace(workload, backends=("fbgemm-nbit",), phases=("forward",))
+    return workload
+
+
+def _use_captured_dtype(
+    capture: CaptureMeta, fields: Fields, given: Fields, notes: list[str]
+) -> None:
+    """The inference module's tables may differ in type, and a workload's may not."""
+    if len(set(capture.table_dtypes)) < 2 or "weights_dtype" in given:
+        return
+    tables = capture.fields["feature_tables"]
+    features_of = defaultdict(list)
+    for feature in given.get("select_features") or range(len(tables)):
+        features_of[capture.table_dtypes[tables[feature]]].append(str(feature))
+    commonest = max(features_of, key=lambda dtype: len(features_of[dtype]))
+    fields |= parse_fields({"weights_dtype": commonest})
+    for dtype, features in features_of.items():
+        if dtype != commonest:
+            notes.append(
+                f"The module's {dtype} tables are replayed as {commonest}; "
+                f"--select-features {','.join(features)} replays them alone as they are."
+            )
 
 
 def _check_unchanged(trace: Trace, sha256: str | None) -> None:
@@ -134,6 +179,8 @@ def _matrix(raw: UnpackedBatch, options: Fields) -> Ints:
         return raw.batch_size_per_feature_per_rank
     bags = len(raw.offsets) - 1
     features = options.get("trace_features")
+    if not options.keys() & _DIVISIONS:
+        raise UserError("it has no matrix, though batch 0 has one")
     if not features:
         matrix = np.array(options["trace_batch_sizes"], dtype=np.int64)
         check_matrix(matrix, raw.offsets)
@@ -230,7 +277,8 @@ def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
     for table, rows, largest in beyond:
         if rows != workload.max_rows:
             raise UserError(
-                f"index {largest:,} is out of range for table {table}, which has {rows:,} rows"
+                f"index {largest:,} is out of range for table {table}, which has {rows:,} rows; "
+                "--rows sets them"
             )
     if beyond:
         return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."]

@@ -1,12 +1,12 @@
 """Spec files: one workload or a suite, with named tables and features."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
+from embbench.sources.entries import Entry
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
@@ -18,17 +18,7 @@ _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-@dataclass(frozen=True)
-class SuiteEntry:
-    """A workload's fields, and what its file says in place of --backend, --phase and --sweep."""
-
-    fields: Fields
-    backends: tuple[str, ...] = ()
-    phases: tuple[str, ...] = ()
-    sweeps: tuple[str, ...] = ()
-
-
-def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[SuiteEntry]:
+def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[Entry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
@@ -48,14 +38,14 @@ def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> li
     return suite
 
 
-def _entry(fields: Fields, keys: dict[str, Any]) -> SuiteEntry:
+def _entry(fields: Fields, keys: dict[str, Any]) -> Entry:
     def names(key: str) -> tuple[str, ...]:
         with blaming(key):
             return () if keys.get(key) is None else listed(label)(keys[key])
 
     with blaming("sweep"):
         sweeps = sweep_texts(keys.get("sweep"))
-    return SuiteEntry(fields, names("backend"), names("phase"), sweeps)
+    return Entry(fields, names("backend"), names("phase"), sweeps)
 
 
 def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[str]) -> Fields:

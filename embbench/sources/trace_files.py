@@ -3,14 +3,14 @@
 import glob
 import gzip
 import hashlib
-import json
 import re
 import tempfile
 import warnings
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +19,8 @@ from typing import IO, Any
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.formats import CAPTURE_FORMAT, check_version
+from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
+from embbench.sources.capture_meta import CaptureMeta
 from embbench.sources.unpack import UnpackedBatch, unpack_batches
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
@@ -27,7 +28,16 @@ from embbench.workload.build import Fields, parse_fields
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
 MAX_TRACE_BYTES = 64 * 10**9
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
-_JAGGED_FIELDS = ("keys", "values", "lengths", "offsets", "weights", "stride_per_key_per_rank")
+_JAGGED_FIELDS = (
+    "keys",
+    "values",
+    "lengths",
+    "offsets",
+    "weights",
+    "stride_per_key_per_rank",
+    "inverse_indices",
+)
+_TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
 
 
@@ -36,21 +46,57 @@ class Trace:
     batches: list[UnpackedBatch]
     fields: Fields  # what the file says of its tables and kernel
     sha256: str
-    has_indices: bool = True  # a statistics-only capture has none
+    capture: CaptureMeta | None = None
+
+    @property
+    def has_indices(self) -> bool:
+        return not (self.capture and self.capture.statistics_only)
+
+
+def holds_batches(path: Path) -> bool:
+    """A .gz may also be a packed text, such as a profile or a log."""
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+        return False
+    if path.suffix.lower() != ".gz" or Path(path.stem).suffix.lower() in SUFFIXES:
+        return True
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as stream:
+        return stream.read(2).startswith(_TORCH_MAGIC)
+    return False
+
+
+def read_capture_meta(path: Path) -> CaptureMeta | None:
+    """Without reading the batches."""
+    if path.suffix.lower() != ".npz":
+        return None
+    with _reading(path):
+        _check_archive(path)
+        with np.load(path, allow_pickle=False) as archive:
+            return CaptureMeta.parse(archive.get("meta"))
 
 
 def read_trace(path: Path) -> Trace:
-    try:
+    with _reading(path):
         status = path.stat()
         _check_size(status.st_size, status.st_size)
         return _read(path, status.st_mtime_ns, status.st_size)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with path.open("rb") as file:
+            check_not_lfs_pointer(file.read(64))
+        yield
     except UserError:
         raise
     except FileNotFoundError as error:
         parts = sorted(file.name for file in path.parent.glob(f"{glob.escape(path.stem)}.*.npz"))
         problem = f"cannot read it: {error.strerror}"
         if parts:
-            problem += f". A capture has a file for each module and rank: {', '.join(parts[:4])}"
+            problem += (
+                ". A capture has a file for each module and rank; give their folder, or one of "
+                f"{', '.join(parts[:4])}"
+            )
         raise UserError(problem) from None
     except MemoryError:
         raise UserError("it does not fit in memory") from None
@@ -63,26 +109,18 @@ def _read(path: Path, *_version: int) -> Trace:
     """`_version` only keys the cache, so that a changed file is read again."""
     content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
     extras = content if isinstance(content, Mapping) else {}
-    meta = _capture_meta(extras["meta"]) if "meta" in extras else {}
-    fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | meta.get("fields", {}))
-    if meta.get("statistics_only"):
+    meta = CaptureMeta.parse(extras.get("meta"))
+    captured_fields = meta.fields if meta else {}
+    fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | captured_fields)
+    if meta and meta.statistics_only:
         for batch in extras["batches"]:  # stand-ins that take no memory
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
-    batches = unpack_batches(content)
+    batches = [batch for batch in unpack_batches(content) if len(batch.offsets) > 1]
+    if not batches:
+        raise UserError("it holds no bags")
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Trace(batches, fields, sha256, has_indices=not meta.get("statistics_only"))
-
-
-def _capture_meta(text: Any) -> dict[str, Any]:
-    try:
-        meta = json.loads(str(text))
-    except (ValueError, RecursionError):
-        return {}
-    if not isinstance(meta, dict) or meta.get("format") != CAPTURE_FORMAT:
-        return {}
-    check_version("capture", meta.get("version"))
-    return meta
+    return Trace(batches, fields, sha256, meta)
 
 
 def _check_size(packed: int, unpacked: int) -> None:
@@ -114,7 +152,7 @@ def _load_npz(path: Path) -> Any:
 
 def _load_pt(path: Path) -> Any:
     with path.open("rb") as packed:
-        if packed.read(2) != b"\x1f\x8b":
+        if packed.read(2) != GZIP_MAGIC:
             return _torch_load(path)
         packed.seek(0)
         # Nameless, so that not even a kill leaves it behind.
@@ -125,7 +163,7 @@ def _load_pt(path: Path) -> Any:
 
 def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:
     with gzip.open(packed) as stream:
-        if not stream.peek(2).startswith((b"PK", b"\x80")):
+        if not stream.peek(2).startswith(_TORCH_MAGIC):
             raise UserError("what it unpacks to was not written by torch.save")
         while piece := stream.read(2**24):
             unpacked.write(piece)
@@ -135,6 +173,10 @@ def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:
 
 class _Request:
     """Takes the fields of a pickled TBERequest."""
+
+
+class _Cached:
+    """Takes the fields of the JaggedTensors that a KeyedJaggedTensor keeps after to_dict()."""
 
 
 class _Jagged:
@@ -154,6 +196,7 @@ def _torch_load(path: Path) -> Any:
     stand_ins: list[Any] = [
         (_Request, "fbgemm_gpu.tbe.utils.requests.TBERequest"),
         (_Jagged, "torchrec.sparse.jagged_tensor.KeyedJaggedTensor"),
+        (_Cached, "torchrec.sparse.jagged_tensor.JaggedTensor"),
     ]
     try:
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):

@@ -11,8 +11,8 @@ from embbench.errors import UserError, blaming, brief
 from embbench.workload import values
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
+from embbench.workload.spec import MAX_INDICES
 
-MAX_INDICES = 2**32
 MATRIX_KEY = "batch_size_per_feature_per_rank"
 _KEYS = {
     "indices": ("indices", "values"),
@@ -27,6 +27,7 @@ _KEYS = {
         "matrix",
     ),
     "names": ("feature_names", "keys"),
+    "inverse": ("inverse_indices",),
 }
 
 
@@ -39,6 +40,8 @@ class UnpackedBatch:
     per_sample_weights: NDArray[np.float32] | None = None
     batch_size_per_feature_per_rank: Ints | None = None
     feature_names: tuple[str, ...] = ()
+    # For each feature and each sample of one rank's full batch, its bag among that rank's.
+    inverse_indices: Ints | None = None
 
 
 def unpack_batches(source: Any) -> list[UnpackedBatch]:
@@ -128,9 +131,18 @@ def _from_jagged(batch: Any) -> dict[str, Any]:
         "offsets": offsets,
         "lengths": lengths,
         "weights": weights,
-        "matrix": matrix,
+        "matrix": matrix or None,  # KeyedJaggedTensor.empty() has no keys
         "names": names,
+        "inverse": _in_order_of(names, ask("inverse_indices_or_none", "inverse_indices")),
     }
+
+
+def _in_order_of(names: list[str], inverse: tuple[list[str], Any] | None) -> Any:
+    """A KeyedJaggedTensor's inverse_indices have keys of their own."""
+    rows = {name: row for row, name in enumerate(inverse[0])} if inverse else {}
+    if inverse is None or not names or not rows.keys() >= set(names):
+        return None
+    return inverse[1][[rows[name] for name in names]]
 
 
 def _array(value: Any, name: str) -> np.ndarray:
@@ -164,6 +176,7 @@ def _checked(
     weights: Any = None,
     matrix: Any = None,
     names: Any = None,
+    inverse: Any = None,
 ) -> UnpackedBatch:
     if indices is None or (offsets is None and lengths is None):
         raise UserError("a batch needs indices, and offsets or lengths")
@@ -197,7 +210,17 @@ def _checked(
         _weights(weights, len(indices)),
         matrix,
         names,
+        _inverse_indices(inverse, matrix),
     )
+
+
+def _inverse_indices(value: Any, matrix: Ints | None) -> Ints | None:
+    if value is None or matrix is None:
+        return None
+    inverse = _integers(value, "inverse_indices").astype(np.int64, copy=False)
+    if inverse.ndim != 2 or len(inverse) != len(matrix) or inverse.min(initial=0) < 0:
+        raise UserError("inverse_indices must have a row of bag numbers for each feature")
+    return inverse
 
 
 def check_offsets(offsets: np.ndarray, indices: int) -> None:

@@ -81,7 +81,7 @@ class Membership:
 
     rank: int
     world_size: int
-    owners: list[int]
+    shard_owners: list[list[int]]  # of each table's column shards
     group: str  # a name that only this round's workers use
     progress_file: str
 
@@ -90,6 +90,16 @@ class Membership:
 class Profiled:
     profile: Profile
     events: list[dict[str, Any]]  # in Chrome's trace format
+
+
+@dataclass(frozen=True)
+class DeduplicationTimes:
+    """Of four ways to one full batch, taken in turns: "repeated", and VBE at three duplications."""
+
+    lookups: dict[str, int]
+    samples_us: dict[str, dict[str, list[float]]]  # by phase, then by way
+    ranks: int
+    captured_rank: int | None  # whose real inverse_indices were used
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,9 @@ class Service(ABC):
 
     @abstractmethod
     def count_load(self, workload: Workload) -> Loads: ...
+
+    @abstractmethod
+    def time_deduplication(self, job: Job) -> DeduplicationTimes: ...
 
     @abstractmethod
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits: ...

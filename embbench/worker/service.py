@@ -15,6 +15,7 @@ from embbench.worker.clocks import cuda, devices, timer_check
 from embbench.worker.failures import failure_of
 from embbench.worker.messages import (
     BackendSurvey,
+    DeduplicationTimes,
     Description,
     DeviceFacts,
     Job,
@@ -24,7 +25,7 @@ from embbench.worker.messages import (
     Service,
 )
 from embbench.worker.phases import PhaseGroup
-from embbench.worker.profile import bandwidth, load
+from embbench.worker.profile import bandwidth, deduplication, load
 from embbench.workload.spec import Workload
 
 
@@ -43,6 +44,9 @@ class WorkerService(Service):
 
     def count_load(self, workload: Workload) -> Loads:
         return load.count_load(workload)
+
+    def time_deduplication(self, job: Job) -> DeduplicationTimes:
+        return deduplication.time_deduplication(job)
 
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits:
         return bandwidth.measure_limits(settings, row_bytes)

@@ -81,6 +81,7 @@ def describe(workload: Workload) -> Description:
         params,
         dict(workload.swept),
         list(workload.notes),
+        workload.part,
     )
     return Description(
         record,

@@ -14,6 +14,9 @@ from embbench.workload.summary import Shard, Sharding
 from embbench.workload.traffic import element_bytes, forward_bytes
 
 _NAMED_FEATURES = 3
+_DIM_MULTIPLE = 4  # that FBGEMM needs of a shard
+
+ShardOwners = Sequence[Sequence[int]]  # for each table, the rank of each of its column shards
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,50 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
         batch_sizes=tuple(map(tuple, rows.tolist())),
         feature_tables=tuple(numbers[workload.feature_tables[feature]] for feature in features),
         feature_names=tuple(map(workload.feature_name, features)),
-        table_names=(),
+        table_names=tuple(map(workload.table_name, tables)),
     )
+    if workload.trace:
+        in_the_file = workload.select_features or range(workload.features)
+        part = replace(part, select_features=tuple(in_the_file[feature] for feature in features))
     return Part(part, list(features), tables)
+
+
+@dataclass(frozen=True)
+class ColumnShards:
+    """A workload with a table for each column shard. A feature is looked up in every shard."""
+
+    workload: Workload
+    features: list[int]  # of the whole workload, that each feature here repeats
+    tables: list[int]  # of the whole workload, that each shard is cut from
+    owners: list[int]
+
+
+def split_columns(workload: Workload, shard_owners: ShardOwners) -> ColumnShards:
+    tables = [table for table, ranks in enumerate(shard_owners) for _ in ranks]
+    owners = [rank for ranks in shard_owners for rank in ranks]
+    if len(tables) == workload.tables:
+        return ColumnShards(workload, list(range(workload.features)), tables, owners)
+    readers = workload.features_by_table()
+    features = [feature for table in tables for feature in readers[table]]
+    dims = [workload.dim[table] // len(shard_owners[table]) for table in tables]
+    places = [place for ranks in shard_owners for place in range(len(ranks))]
+    columns = [
+        "" if dim == workload.dim[table] else f"[{place * dim}:{(place + 1) * dim}]"
+        for table, dim, place in zip(tables, dims, places, strict=True)
+    ]
+    shards = [shard for shard, table in enumerate(tables) for _ in readers[table]]
+    split = replace(
+        part_of(workload, features).workload,
+        rows=tuple(workload.rows[table] for table in tables),
+        dim=tuple(dims),
+        feature_tables=tuple(shards),
+        table_names=tuple(workload.table_name(t) + columns[n] for n, t in enumerate(tables)),
+        feature_names=tuple(
+            workload.feature_name(feature) + columns[shard]
+            for feature, shard in zip(features, shards, strict=True)
+        ),
+    )
+    return ColumnShards(split, features, tables, owners)
 
 
 def select(batch: HostBatch, features: Sequence[int], rank: int | None = None) -> HostBatch:
@@ -101,24 +145,37 @@ def balanced(workload: Workload, matrix: Ints, lookups: Ints) -> list[int]:
     return owners
 
 
+def column_wise(workload: Workload, matrix: Ints, lookups: Ints) -> list[list[int]]:
+    """Each table in as many shards as there are ranks and its dim allows, and those balanced."""
+    counts = [
+        max(n for n in range(1, workload.ranks + 1) if n == 1 or dim % (n * _DIM_MULTIPLE) == 0)
+        for dim in workload.dim
+    ]
+    shards = split_columns(workload, [[0] * count for count in counts])
+    owners = iter(balanced(shards.workload, matrix[shards.features], lookups[shards.features]))
+    return [[next(owners) for _ in range(count)] for count in counts]
+
+
 def _feature_bytes(workload: Workload, matrix: Ints, lookups: Ints) -> Ints:
     return forward_bytes(workload, matrix.sum(axis=1, keepdims=True), lookups[:, None])[:, 0]
 
 
 def count_sharding(
-    workload: Workload, plan: str, owners: list[int], matrix: Ints, lookups: Ints
+    whole: Workload, plan: str, shard_owners: ShardOwners, matrix: Ints, lookups: Ints
 ) -> Sharding:
     """`lookups` has a count for each feature.
 
     What a rank keeps for itself is neither sent nor received.
     """
+    split = split_columns(whole, shard_owners)
+    workload, matrix, lookups = split.workload, matrix[split.features], lookups[split.features]
     moved = _feature_bytes(workload, matrix, lookups)
     blocks = (
         matrix * np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
     )
     needed = blocks.sum(axis=0)
     shards = []
-    for rank, features in enumerate(features_by_owner(workload, owners)):
+    for rank, features in enumerate(features_by_owner(workload, split.owners)):
         tables = sorted({workload.feature_tables[feature] for feature in features})
         kept = int(blocks[features, rank].sum())
         total = int(moved[features].sum())
@@ -126,7 +183,7 @@ def count_sharding(
         shards.append(
             Shard(
                 rank,
-                tables,
+                sorted({split.tables[table] for table in tables}),
                 len(features),
                 table_bytes(workload, tables),
                 int(lookups[features].sum()),
@@ -140,4 +197,7 @@ def count_sharding(
                 },
             )
         )
-    return Sharding(plan, workload.ranks, owners, shards)
+    first_owners = [ranks[0] for ranks in shard_owners]
+    return Sharding(
+        plan, workload.ranks, first_owners, shards, shard_owners=list(map(list, shard_owners))
+    )

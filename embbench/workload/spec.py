@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from embbench.workload import values
+from embbench.workload.summary import ModelPart
 from embbench.workload.values import Matrix, listed, number, whole
 
 DTYPE_BITS = {
@@ -24,6 +25,7 @@ FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
 MAX_FEATURES = 2**17
 MAX_BATCHES = 10_000
+MAX_INDICES = 2**32  # in one batch
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,11 @@ class Workload:
     select_features: tuple[int, ...] = _field(
         (), values.ranges(MAX_FEATURES), "Features to take from a trace, such as 0-9,42.", "RANGES"
     )
+    owner: int | None = _field(
+        None,
+        whole(),
+        "Only what this rank owns, in planner statistics, a capture's folder or a --plan.",
+    )
     batches: int = _field(
         3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through."
     )
@@ -172,6 +179,9 @@ class Workload:
     notes: tuple[str, ...] = field(default=(), compare=False)
     backends: tuple[str, ...] = field(default=(), compare=False)  # that its suite names
     phases: tuple[str, ...] = field(default=(), compare=False)
+    part: ModelPart | None = field(default=None, compare=False)
+    # Where a planner put each table's column shards.
+    planned_owners: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
 
     @property
     def tables(self) -> int:
@@ -181,8 +191,16 @@ class Workload:
     def feature_dims(self) -> list[int]:
         return [self.dim[table] for table in self.feature_tables]
 
+    @property
+    def is_whole_model(self) -> bool:
+        """A planner's tables before sharding, whose batch may be far too large to draw."""
+        return bool(self.part and self.part.is_unsharded)
+
     def feature_name(self, feature: int) -> str:
         return self.feature_names[feature] if self.feature_names else f"f{feature}"
+
+    def table_name(self, table: int) -> str:
+        return self.table_names[table] if self.table_names else f"t{table}"
 
     def features_by_table(self) -> list[list[int]]:
         readers: list[list[int]] = [[] for _ in self.rows]

@@ -1,6 +1,8 @@
 """What is counted of a workload: its params and its bytes. Reports store these as they are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+HOTTEST_ROWS = 20  # as many as FBGEMM's reporter keeps
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class FeatureParams:
     indices: int
     unique_rows: int
     table_name: str | None = None
+    zipf: float | None = None  # the exponent under which as many distinct rows are expected
+    hottest_share: float | None = None  # of the lookups, that go to the hottest rows together
+    hottest_rows: list[float] = field(default_factory=list)  # each one's share
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,28 @@ class Shard:
 class Sharding:
     plan: str
     world_size: int
-    owners: list[int]  # the rank of each table
+    owners: list[int]  # the rank of each table, or of its first columns
     ranks: list[Shard]
     basis: str = "counted, not timed"
+    shard_owners: list[list[int]] = field(default_factory=list)  # of each table's column shards
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A rank's time for one iteration, by TorchRec's planner. Only the total has communication."""
+
+    total_us: float
+    forward_us: float | None = None
+    backward_us: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelPart:
+    """Marks a workload as one of the kernel calls of a model."""
+
+    model: str
+    owner: int | None = None  # the rank that makes the call
+    calls: int = 1  # that the rank makes in all
+    prediction: Prediction | None = None  # for the whole rank
+    is_scaled: bool = False  # so its time is not the one that was predicted
+    is_unsharded: bool = False  # a plan's tables whole, which no rank holds

@@ -7,7 +7,7 @@ from itertools import product
 
 from embbench.errors import UserError, blaming, brief
 from embbench.workload.build import field_name
-from embbench.workload.values import plain
+from embbench.workload.values import MAX_CELLS, plain, ranges
 
 MAX_SWEEP = 1000
 
@@ -36,6 +36,8 @@ def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
         with blaming(f"--sweep {text[:60]}"):
             key, _, listed = text.partition("=")
             name, items = field_name(key), _split(listed)
+            if name == "owner" and all(items):
+                items = list(map(str, ranges(MAX_CELLS)(listed)))
             if not all(items):
                 raise UserError("write FIELD=A,B, with a value that is itself a list in brackets")
             if name in axes or len(set(items)) < len(items):

@@ -122,9 +122,12 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
             raise UserError(f"{brief(item)} runs backwards")
         return found
 
-    return lambda value: tuple(
-        dict.fromkeys(number for one in listed(span)(value) for number in one)
-    )
+    def parse_all(value: Any) -> tuple[int, ...]:
+        numbers = [number for one in listed(span)(value) for number in one]
+        # A stored list repeats a feature whose table has two column shards on one rank.
+        return tuple(dict.fromkeys(numbers) if isinstance(value, str) else numbers)
+
+    return parse_all
 
 
 def _matrix_text(text: str) -> Any:

@@ -15,6 +15,7 @@ from embbench.workload.draws import Floats, Ints, Purpose, stream, uniform
 
 _BUCKETS_PER_OCTAVE = 512
 _COIN_BITS = 28
+_COARSE_BUCKETS = 256
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,29 @@ class RowSampler:
         return spread - spread // self._rows * self._rows
 
 
-def fit_exponent(rows: int, lookups: int, unique: int) -> float:
+def expected_rows(skew: Skew, lookups: float) -> float:
+    """How many distinct rows that many lookups touch. Coarse buckets keep it quick."""
+    hottest = np.array(skew.heavy_hitters[: skew.rows])
+    edges = _coarse_edges(skew.rows - len(hottest))
+    widths = np.diff(edges)
+    tail = (1 + (edges[:-1] + (widths - 1) / 2) / skew.offset) ** -skew.exponent
+    if len(tail):
+        tail *= max(0.0, 1 - hottest.sum()) / (tail @ widths)
+    chances = np.minimum(np.concatenate([hottest, tail]), 1 - 1e-12)
+    touched = -np.expm1(lookups * np.log1p(-chances))
+    return float(touched @ np.concatenate([np.ones(len(hottest)), widths]))
+
+
+@lru_cache(maxsize=64)
+def _coarse_edges(ranks: int) -> Ints:
+    return np.unique(np.geomspace(1, ranks + 1, _COARSE_BUCKETS).round().astype(np.int64)) - 1
+
+
+def fit_exponent(rows: int, lookups: float, unique: int, offset: float = 1.0) -> float:
     """The exponent under which that many lookups are expected to touch that many distinct rows."""
 
     def expected(exponent: float) -> float:
-        _, widths, masses = bucket_masses(Skew(rows, exponent))
-        return float(widths @ (1 - (1 - masses / widths) ** lookups))
+        return expected_rows(Skew(rows, exponent, offset), lookups)
 
     uniform_unique = expected(0)
     chance = 2 * math.sqrt(max(0.0, min(lookups, rows) - uniform_unique))

@@ -39,14 +39,14 @@ def test_pairs_cover_the_truth_despite_outliers():
 
     def estimate(slowdown):
         machine = rng.lognormal(0, 0.3, (12, 9))
-        luck = np.exp(
+        bias = np.exp(
             rng.normal(0, 0.03, (12, 1))
             + rng.choice([0, 0.28, -0.28], (12, 1), p=[0.9, 0.05, 0.05])
         )
         sides = (
-            machine * rng.lognormal(0, 0.02, (12, 9)) * factor for factor in (1, luck * slowdown)
+            machine * rng.lognormal(0, 0.02, (12, 9)) * factor for factor in (1, bias * slowdown)
         )
-        return paired(*(case([1], samples_us=side.tolist()) for side in sides), 0.05)
+        return paired(*sides, 0.05)
 
     found = [estimate(1.1) for _ in range(500)]
     assert np.mean([one.low <= 1.1 <= one.high for one in found]) >= 0.93
@@ -55,14 +55,14 @@ def test_pairs_cover_the_truth_despite_outliers():
 
 def test_the_paired_interval_is_scipys_trimmed_one():
     logs = np.random.default_rng(1).normal(0.1, 0.05, 20)
-    found = paired(case(np.ones(20)), case(np.exp(logs)), 0.05)
+    found = paired(np.ones((20, 1)), np.exp(logs)[:, None], 0.05)
     assert np.log(found.ratio) == pytest.approx(stats.trim_mean(logs, 0.2))
     assert np.log([found.low, found.high]) == pytest.approx(
         stats.mstats.trimmed_mean_ci(logs), rel=0.01
     )
 
 
-def test_a_faster_machine_alone_convicts_nobody():
+def test_a_faster_machine_alone_makes_nothing_slower():
     base, head = (
         Run.of(case([100, 101, 99, 100, 100], probes_us={"p": [probe] * 5})) for probe in (100, 50)
     )
@@ -120,7 +120,7 @@ def test_pairs_of_one_server_count_once():
 
     def covers():
         biased = np.exp(np.repeat(rng.normal(0, 0.05, 5), 4) + rng.normal(0, 0.005, 20))
-        found = paired(case(np.ones(20)), case(biased), 0.05, pairs_per_server=4)
+        found = paired(np.ones((20, 1)), biased[:, None], 0.05, pairs_per_server=4)
         return found.low <= 1 <= found.high
 
     assert np.mean([covers() for _ in range(200)]) >= 0.92

@@ -1,7 +1,8 @@
 import pytest
 from scipy import stats
 
-from embbench.analysis.summary import median_interval, summarise_case
+from embbench.analysis.medians import median_interval
+from embbench.analysis.summary import summarise_case
 from embbench.report.records import GpuActivity, Interval
 from tests.support.reports import case
 

@@ -9,7 +9,6 @@ from embbench.backends.protocol import Backend, Batch, decline
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
 from embbench.errors import UserError
-from embbench.sources.recording import Budget, Recording
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 CPU = torch.device("cpu")
@@ -99,11 +98,6 @@ def test_fbgemm_declines_adagrad_where_the_library_refuses_it():
     assert "--layout padded" in decline(FbgemmTraining, tiny(optimizer="adagrad"), CPU, "forward")
     with pytest.raises(AssertionError, match="Variable batch size"):
         stepped(FbgemmTraining, optimizer="adagrad")
-
-
-def test_a_capture_keeps_adagrad():
-    backend, _, _ = stepped(FbgemmTraining, optimizer="adagrad", layout="padded")
-    assert Recording(backend._module, Budget(0), False)._fields["optimizer"] == "adagrad"
 
 
 def test_stochastic_rounding_changes_nothing_on_a_cpu():

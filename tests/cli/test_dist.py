@@ -40,6 +40,7 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
         tmp_path,
         *shape,
         "--dim=8,4,16",
+        "--plan=column-wise",
         "--backend=fbgemm",
         "--backend=faulty:WrongOnRankOne",
         "--backend=wrong_kernels:CachesByAddress",
@@ -53,6 +54,7 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
         assert case["median_us"] >= min(
             rank["exchange_us"] for process in case["ranks"] for rank in process
         )
+    assert list(map(len, result.json["sharding"]["shard_owners"])) == [2, 1, 2]
     assert "Perfect balance would save" in cli("show", "r.json").out
     assert "Time by rank" in cli("show", "r.json", "--format=html").out
     assert cli("compare", "r.json", "r.json", "--format=json").cases["fbgemm/forward"]["ratio"] == 1

@@ -32,7 +32,10 @@ def test_explain_end_to_end(cli, tmp_path):
     )
     report = cli("show", "r.json", "--format=json").json
     explanation, forward = report["explanation"], report["cases"][0]
-    assert result.code == 0 and result.out.endswith(explanation["findings"][-1] + "\n")
+    assert result.code == 0 and result.out.splitlines()[-2] == explanation["findings"][-1]
+    assert sorted(one["lookups"] for one in explanation["tables"]) == [40, 40, 1000, 1000]
+    assert [one["repeated_lookups"] for one in explanation["deduplication"]] == [1000 + 600] * 4
+    assert "an assumed duplication of 1.5x" in explanation["findings"][-1]
     operators = {
         name: [one["name"] for one in found["operators"]]
         for name, found in explanation["profiles"].items()
@@ -192,13 +195,15 @@ def test_distance_from_the_limit(every, unique, words):
     [
         ((0.1, 0.09, 0.2), "padded is 10.0x"),
         ((2, 1.5, 3), "VBE is 2.0x"),
-        ((2, 0.9, 3), "cannot"),
-        ((9, None, None), "cannot"),
+        ((2, 0.9, 3), "within the noise"),
+        ((9, None, None), "within the noise"),
     ],
 )
 def test_a_layout_wins_only_beyond_its_interval(interval, words):
     assert words in said(
-        findings.what_vbe_buys(PaddingCost("b", "forward", 1, 1, *interval, 10, 30, None, None))
+        findings.what_padding_costs(
+            PaddingCost("b", "forward", 1, 1, *interval, 10, 30, None, None)
+        )
     )
 
 

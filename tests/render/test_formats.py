@@ -24,7 +24,7 @@ def stored(tmp_path):
 
 
 def test_golden_table(cli, stored):
-    assert cli("show", stored).out == Path(__file__).with_name("report.txt").read_text("utf-8")
+    assert cli("show", "r.json").out == Path(__file__).with_name("report.txt").read_text("utf-8")
 
 
 def test_nothing_is_cut_in_a_log_or_a_narrow_terminal(cli, tmp_path, monkeypatch):
@@ -44,7 +44,7 @@ def test_colour_switches(cli, stored, monkeypatch, variables, has_codes):
         monkeypatch.setenv(name, "1")
     shown = cli("show", stored).out
     assert ("\x1b[" in shown) == has_codes
-    assert "peak memory" in shown
+    assert "unique GB/s" in shown
 
 
 @pytest.mark.parametrize(("ranks", "is_cut"), [(16, False), (17, True)])

@@ -1,3 +1,4 @@
+import html
 import os
 import re
 import shutil
@@ -69,5 +70,7 @@ def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
         (tmp_path / "page.html").as_uri(),
     ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert re.search("<title>(.*)</title>", dom)[1] == "embbench report, 2026-01-01"
+    assert re.search("<title>(.*)</title>", dom)[1] == html.escape(
+        f"{HOSTILE}: torch on a CPU, 2026-01-01", quote=False
+    )
     assert Page(dom).tags.count("svg") == 2 and "script" not in Page(dom).tags

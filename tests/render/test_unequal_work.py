@@ -1,8 +1,8 @@
 import pytest
 
 from embbench.analysis.unequal_work import unequal_work
-from embbench.render.blocks import Text
-from embbench.render.report_view import kernel_line, report_view
+from embbench.render.report_view import report_view
+from embbench.render.results_table import kernel_parts
 from tests.support.reports import case, report
 
 UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
@@ -32,8 +32,8 @@ def test_only_the_differences_that_apply(backends, fields, switches, device, pha
 
 
 def notes(*cases, **environment):
-    blocks = report_view(report(*cases, **environment))
-    return sum(isinstance(block, Text) and "unequal work" in block.text for block in blocks)
+    (table,) = report_view(report(*cases, **environment)).results
+    return sum("unequal work" in note for note in table.notes)
 
 
 def test_one_note_and_only_where_two_times_are_compared():
@@ -46,4 +46,4 @@ def test_one_note_and_only_where_two_times_are_compared():
 
 
 def test_the_title_shows_weight_gradients():
-    assert kernel_line({"weighted": True, "weight_gradients": True}) == "weighted, weight gradients"
+    assert kernel_parts({"weighted": True, "weight_gradients": True})[-1] == "weight gradients"

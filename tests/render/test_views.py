@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from embbench.render.blocks import Table
-from embbench.render.explain_view import explanation_view
-from embbench.render.report_view import results_table
+from embbench.render.explain_view import background
+from embbench.render.results_table import results_table
 from embbench.report.explanation import Explanation, Load, Loads, Reuse
 from tests.support.reports import case, report
 
@@ -12,7 +12,7 @@ from tests.support.reports import case, report
 def test_phases_keep_the_order_in_which_they_first_appear():
     phases = ["forward", "backward", "step", "another"]
     cases = [replace(case([10], backend), phase=phase) for backend in "ab" for phase in phases]
-    rows = results_table("", cases).rows
+    rows = results_table(report(*cases), None).rows
     assert [row[:2] for row in rows] == [[backend, phase] for phase in phases for backend in "ab"]
 
 
@@ -23,6 +23,6 @@ def test_reuse_is_shown_only_where_there_are_lookups(reuse):
     explanation = Explanation(
         workload="w", twin=None, profiles={}, padding=[], loads=loads, findings=[]
     )
-    blocks = explanation_view(replace(report(case([10])), explanation=explanation))
+    blocks = background(replace(report(case([10])), explanation=explanation))
     titles = [block.title for block in blocks if isinstance(block, Table)]
     assert any("reuse" in title for title in titles) == bool(reuse)

@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pytest
 import torch
+from fbgemm_gpu.tbe.bench.tbe_data_config_bench_helper import generate_requests
+from fbgemm_gpu.tbe.bench.tbe_data_config_loader import TBEDataConfigLoader
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
 from embbench.workload.batches import draw_batches
@@ -80,3 +82,56 @@ def test_a_typed_config_means_ranks(tmp_path):
 def test_mistakes_are_named(cli, tmp_path, change, words):
     (tmp_path / "c.json").write_text(json.dumps(TYPED | change))
     assert cli("params", "c.json").is_refusal("c.json", words)
+
+
+@pytest.mark.parametrize("totals", [None, [32, 32, 32]])
+def test_without_a_spread_the_batch_is_fixed(tmp_path, totals):
+    workload = load(tmp_path / "c.json", TYPED | {"batch_params": {"B": 32, "Bs": totals}})
+    assert (workload.layout, workload.batch_sizes) == ("padded", ((32,),) * 3)
+
+
+def test_heavy_hitters_leave_as_many_distinct_rows_as_fbgemms_generator(tmp_path):
+    hottest, rows, lookups = [0.01] * 20, 500_000, 200_000
+    config = {
+        "T": 1,
+        "E": rows,
+        "D": 8,
+        "batch_params": {"B": lookups},
+        "pooling_params": {"L": 1},
+        "indices_params": {"heavy_hitters": hottest, "zipf_q": 1.0, "zipf_s": 1.1},
+    }
+    ours = draw_batches(load(tmp_path / "c.json", config, batches=1))[0].indices
+    generate = torch.ops.fbgemm.tbe_generate_indices_from_distribution
+    theirs = generate(torch.tensor(hottest), 1.0, 1.1, rows, lookups)
+    assert len(np.unique(ours)) == pytest.approx(len(theirs.unique()), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["small"],
+        ["small", "--layout=padded", "--weighted", "--index-dtype=int32"],
+        ["--batch-sizes=2,1;0,0", "--rows=1,3", "--zipf=2"],
+    ],
+)
+def test_fbgemm_loads_and_generates_what_params_writes(cli, tmp_path, flags):
+    (tmp_path / "c.json").write_text(cli("params", *flags, "--format=fbgemm").out)
+    config = TBEDataConfigLoader.load_from_file("c.json")
+    assert len(generate_requests(config, 2)) == 2
+    before, after = (cli("params", *one, "--format=json").json for one in (flags, ["c.json"]))
+    for key in ("rows", "dim", "table"):
+        assert [one[key] for one in after["per_feature"]] == [
+            one[key] for one in before["per_feature"]
+        ]
+    assert after["indices"] == pytest.approx(before["indices"], rel=0.05)
+
+
+def test_the_written_skew_gives_fbgemm_the_same_reuse(cli, tmp_path):
+    flags = ["--batch-sizes=5000", "--bag-size=20", "--rows=200000", "--zipf=1.15"]
+    (feature,) = cli("params", *flags, "--format=json").json["per_feature"]
+    assert feature["zipf"] == pytest.approx(1.15, abs=0.01)
+    weights = np.arange(1, 200_001) ** -1.15
+    assert feature["hottest_share"] == pytest.approx(weights[:20].sum() / weights.sum(), abs=0.01)
+    (tmp_path / "c.json").write_text(cli("params", *flags, "--format=fbgemm").out)
+    (request,) = generate_requests(TBEDataConfigLoader.load_from_file("c.json"))
+    assert len(request.indices.unique()) == pytest.approx(feature["unique_rows"], rel=0.05)

@@ -142,12 +142,12 @@ def test_any_document_gives_workloads_or_one_error(load, documents):
             assert str(error)
 
 
-def test_a_swept_report_is_pivoted_and_is_a_workload_again(cli):
+def test_a_swept_report_has_ratios_and_is_a_workload_again(cli):
     sweeps = ("--sweep", "zipf=0,1.2", "--sweep", "dim=4,[8,16]")
     shown = cli(
         "run", *TINY[:4], *QUICK, *sweeps, "--backend=torch", "--phase=forward", "-o", "first.json"
     ).out
-    assert "zipf backend phase dim=4 dim=[8,16]" in " ".join(shown.split())
+    assert "vs first" in shown and shown.count("torch    forward") == 4
     first = cli("show", "first.json", "--format=json").json["workloads"]
     assert list(first)[-1] == "custom[zipf=1.2,dim=[8,16]]"
     header, line, *_ = cli("show", "first.json", "--format=csv").out.splitlines()

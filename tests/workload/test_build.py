@@ -51,7 +51,10 @@ def test_matrix_spellings(text, matrix):
         ("-o /proc/nowhere/report.json", ["-o", "/proc/nowhere/report.json"]),
         ("-o /dev/null", ["-o", "/dev/null"]),
         ("--device cpu --rows 100000000000", ["TB", "--max-rows"]),
-        ("--device cpu --batch-sizes 100000000000", ["TB for batches", "smaller batch"]),
+        (
+            "--device cpu --batch-sizes 100000000000 --bag-size 0",
+            ["TB for batches", "smaller batch"],
+        ),
     ],
 )
 def test_bad_input_is_refused_by_name(cli, tmp_path, flags, words):

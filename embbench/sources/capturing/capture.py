@@ -4,23 +4,22 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from embbench.sources.recording import Budget, Recording
+from embbench.sources.capture_meta import CapturePlace
+from embbench.sources.capturing.finding import Found, embedding_modules
+from embbench.sources.capturing.recording import Budget, Recording
+from embbench.sources.capturing.taps import Arguments, InverseIndices, Tap
+from embbench.sources.entries import distinct_names
 from embbench.workload.values import whole
 
 _log = logging.getLogger("embbench")
-_MODULE_CLASSES = {
-    "SplitTableBatchedEmbeddingBagsCodegen",
-    "IntNBitTableBatchedEmbeddingBagsCodegen",
-    "DenseTableBatchedEmbeddingBagsCodegen",
-}
+_MOST_PROBLEMS = 100
 
 
 @dataclass
@@ -47,26 +46,52 @@ def capture(
     listed in the result's `problems`, never raised.
     """
     result = Captured()
-    taps: dict[str, _Tap] = {}
-    with _reporting(result, "cannot start"):
-        budget = Budget(whole()(max_bytes))
-        interval = whole(1)(every)
-        for name, module in _embedding_modules(model, "", set()):
-            with _reporting(result, f"cannot watch {name or 'the module'}"):
-                taps[name] = _Tap(
-                    module, Recording(module, budget, statistics_only), interval, result
-                )
-        if not taps:
-            raise LookupError("the model holds no FBGEMM embedding module")
-    try:
+    with ExitStack() as stack:
+        with _reporting(result, "cannot start"):
+            budget = Budget(whole()(max_bytes), statistics_only)
+            interval = whole(1)(every)
+            if not (modules := embedding_modules(model)):
+                raise LookupError("the model holds no FBGEMM embedding module")
+            inverse = _watch_inverse_indices(modules, stack)
+            short_paths = distinct_names([found.short_path for found in modules])
+            for found, short_path in zip(modules, short_paths, strict=True):
+                place = _place(found.path if len(modules) > 1 else "", short_path)
+                with _reporting(result, f"cannot watch {found.path or 'the module'}"):
+                    recording = Recording(found, budget, inverse)
+                    stack.enter_context(_tapped(recording, interval, Path(path), place, result))
         yield result
+
+
+def _watch_inverse_indices(modules: list[Found], stack: ExitStack) -> InverseIndices:
+    hook = InverseIndices()
+    for holder in {id(one): one for found in modules for one in found.holders}.values():
+        if not isinstance(holder, torch.jit.ScriptModule):  # which takes no hooks
+            stack.enter_context(holder.register_forward_pre_hook(hook, with_kwargs=True))
+    return hook
+
+
+@contextmanager
+def _tapped(
+    recording: Recording, every: int, path: Path, place: CapturePlace, result: Captured
+) -> Iterator[None]:
+    name = recording.found.path or "the module"
+
+    def record(arguments: Arguments) -> None:
+        if not recording.is_full:
+            with _reporting(result, f"cannot record a call of {name}"):
+                recording.add(arguments)
+
+    tap = Tap(recording.found.module, every, record)
+    try:
+        yield
     finally:
-        for name, tap in taps.items():
-            with _reporting(result, f"cannot save {name or 'the module'}"):
-                tap.remove()
-                file = _file_for(Path(path), name if len(taps) > 1 else "")
-                tap.recording.save(file)
-                result.files.append(file)
+        tap.remove()
+        with _reporting(result, f"cannot save {name}"):
+            file = _file_for(path, place)
+            recording.save(file, place)
+            result.files.insert(0, file)  # the taps end in reverse order
+        for problem in recording.problems():
+            _report(result, f"{name}: {problem}")
 
 
 @contextmanager
@@ -74,73 +99,26 @@ def _reporting(result: Captured, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = f"{what}: {error}"
-        if problem not in result.problems and len(result.problems) < 100:
-            result.problems.append(problem)
-            _log.warning("embbench.capture %s", problem)
+        _report(result, f"{what}: {error}")
 
 
-def _embedding_modules(
-    holder: Any, name: str, seen: set[int]
-) -> Iterator[tuple[str, torch.nn.Module]]:
-    if id(holder) in seen:
-        return
-    seen.add(id(holder))
-    if any(kind.__name__ in _MODULE_CLASSES for kind in type(holder).__mro__):
-        yield name, holder
-        return
-    # TorchRec keeps its lookups in plain lists, where named_modules() does not look.
-    lists = {key: items for key, items in vars(holder).items() if isinstance(items, list | tuple)}
-    unlisted = [
-        (f"{key}.{number}", item)
-        for key, items in lists.items()
-        for number, item in enumerate(items[:10_000])
-    ]
-    for key, child in [*holder._modules.items(), *unlisted]:
-        if isinstance(child, torch.nn.Module):
-            yield from _embedding_modules(child, f"{name}.{key}".lstrip("."), seen)
+def _report(result: Captured, problem: str) -> None:
+    if problem not in result.problems and len(result.problems) < _MOST_PROBLEMS:
+        result.problems.append(problem)
+        _log.warning("embbench.capture %s", problem)
 
 
-def _file_for(path: Path, module: str) -> Path:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = str(torch.distributed.get_rank()) if is_distributed else os.environ.get("RANK", "")
-    parts = [path.name.removesuffix(".npz"), re.sub(r"[^\w.-]", "_", module)]
-    if rank.isdecimal():
-        parts.append(f"rank{rank}")
-    parts.append("npz")
+def _place(module_path: str, short_path: str) -> CapturePlace:
+    in_file_name = partial(re.sub, r"[^\w.-]", "_")
+    module, short_module = in_file_name(module_path), in_file_name(short_path)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return CapturePlace(module, short_module, rank, world_size)
+    rank_text = os.environ.get("RANK", "")
+    return CapturePlace(module, short_module, int(rank_text) if rank_text.isdecimal() else None)
+
+
+def _file_for(path: Path, place: CapturePlace) -> Path:
+    rank = None if place.rank is None else f"rank{place.rank}"
+    parts = [path.name.removesuffix(".npz"), place.module, rank, "npz"]
     return path.with_name(".".join(filter(None, parts)))
-
-
-class _Tap:
-    """Stands in for one module's `forward`. A hook would miss calls of `module.forward(...)`."""
-
-    def __init__(
-        self, module: torch.nn.Module, recording: Recording, every: int, result: Captured
-    ) -> None:
-        self.recording = recording
-        self._module = module
-        self._forward = module.forward
-        self._had_own_forward = "forward" in vars(module)
-        self._every = every
-        self._calls = 0
-        self._result = result
-        vars(module)["forward"] = self
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            if self._calls % self._every == 0 and not self.recording.is_full:
-                with _reporting(self._result, "cannot record a call"):
-                    self.recording.add(*arguments, **keywords)
-            self._calls += 1
-        return self._forward(*arguments, **keywords)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model gets its own plain forward."""
-        return partial, (type(self._module).forward, self._module)
-
-    def remove(self) -> None:
-        self.recording.is_full = True  # in case something wrapped this tap, and goes on calling it
-        if vars(self._module).get("forward") is self:
-            del vars(self._module)["forward"]
-            if self._had_own_forward:
-                vars(self._module)["forward"] = self._forward

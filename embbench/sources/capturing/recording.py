@@ -1,6 +1,6 @@
 """What a capture keeps of one module, and its file."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,24 @@ import numpy as np
 import torch
 
 from embbench.atomic import replacing
-from embbench.formats import CAPTURE_FORMAT, VERSIONS
+from embbench.sources.capture_meta import CaptureMeta, CapturePlace
+from embbench.sources.capturing.finding import Found
+from embbench.sources.capturing.ids import is_remapping, looked_up
+from embbench.sources.capturing.module_facts import module_facts
+from embbench.sources.capturing.taps import Arguments, InverseIndices
 from embbench.sources.unpack import MATRIX_KEY, check_matrix, check_offsets
-from embbench.units import size
-from embbench.workload.batches import HostBatch
+from embbench.units import counted, size
+from embbench.workload.batches import HostBatch, starts_of
+from embbench.workload.build import build, parse_fields
 from embbench.workload.reuse import count_unique
-from embbench.workload.spec import DTYPE_BITS, MAX_BATCHES
+from embbench.workload.spec import MAX_BATCHES
 from embbench.workload.zipf import fit_exponent
 
-_OPTIMIZERS = {
-    "EXACT_SGD": "sgd",
-    "EXACT_ROWWISE_ADAGRAD": "rowwise-adagrad",
-    "EXACT_ADAGRAD": "adagrad",
-    "ADAM": "adam",
+_KNOWN_ARGUMENTS = {
+    *("indices", "offsets", "lengths", "per_sample_weights", "feature_requires_grad", MATRIX_KEY),
+    # These do not change what is looked up.
+    *("hash_zch_identities", "hash_zch_runtime_meta", "vbe_output", "vbe_output_offsets"),
 }
-_OUTPUT_DTYPES = {0: "fp32", 1: "fp16", 5: "bf16"}  # SparseType.as_int()
 
 
 @dataclass
@@ -31,57 +34,99 @@ class Budget:
     """Shared by all the modules of one capture."""
 
     left_bytes: int
+    statistics_only: bool
 
 
 class Recording:
-    def __init__(self, module: Any, budget: Budget, statistics_only: bool) -> None:
+    def __init__(self, found: Found, budget: Budget, inverse: InverseIndices) -> None:
+        if not found.can_be_recorded:
+            raise TypeError(f"embbench does not replay {type(found.module).__name__}")
+        self.found = found
         self.is_full = False
         self._why_empty = "it was not called, or only with empty batches"
-        self._fields = _module_fields(module)
+        self._facts = facts = module_facts(found)
+        self._feature_rows = [facts.real_rows[table] for table in facts.fields["feature_tables"]]
         self._budget = budget
-        self._statistics_only = statistics_only
+        self._inverse = inverse
         self._batches: list[dict[str, np.ndarray]] = []
+        self._call_fields: dict[str, Any] = {}
+        self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
-        self._reuse = [(0, 0)] * len(self._fields["feature_tables"])
+        self._reuse = [(0, 0)] * len(self._feature_rows)
 
-    def add(
-        self,
-        indices: torch.Tensor,
-        offsets: torch.Tensor,
-        per_sample_weights: torch.Tensor | None = None,
-        feature_requires_grad: object = None,
-        batch_size_per_feature_per_rank: list[list[int]] | None = None,
-        *_: object,
-        **__: object,
-    ) -> None:
-        """Takes FBGEMM's forward arguments, and copies them: its bounds check rewrites them."""
-        if len(offsets) < 2 or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+    def add(self, arguments: Arguments) -> None:
+        """Takes a forward's arguments, and copies them: FBGEMM's bounds check rewrites them."""
+        indices, bags = arguments.get("indices"), arguments.get("offsets", arguments.get("lengths"))
+        if indices is None or bags is None:
+            self._why_empty = "its forward does not take indices with offsets or lengths"
+            raise TypeError(self._why_empty)
+        for name in arguments.keys() - _KNOWN_ARGUMENTS:
+            if isinstance(arguments[name], torch.Tensor | list):
+                self._why_empty = f"its forward takes {name}, which FBGEMM's own does not"
+                raise TypeError(self._why_empty)
+        is_empty = bags.numel() < (2 if "offsets" in arguments else 1)
+        if is_empty or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
-        kept = [offsets] if self._statistics_only else [offsets, indices, per_sample_weights]
+        weights = arguments.get("per_sample_weights")
+        if self._facts.fields["pooling"] == "none":  # which ignores them
+            weights = None
+        inverse = self._inverse.of(self.found)
+        kept = (
+            [bags, inverse] if self._budget.statistics_only else [bags, inverse, indices, weights]
+        )
         if not self._reserve(sum(tensor.nbytes for tensor in kept if tensor is not None)):
             return
-        features = len(self._reuse)
-        fixed = [[(len(offsets) - 1) // features]] * features
-        matrix = np.array(batch_size_per_feature_per_rank or fixed, dtype=np.int64)
-        bounds = _copied(offsets)
-        ids = _copied(indices)[: bounds[-1]]
-        check_offsets(bounds, len(ids))
-        check_matrix(matrix, bounds)
-        if self._batches and (matrix.shape, per_sample_weights is not None) != self._kind:
-            raise ValueError("its ranks or its having weights differ from the first call's")
-        self._kind: tuple[tuple[int, ...], bool] = (matrix.shape, per_sample_weights is not None)
-        self._fields["weighted"] = per_sample_weights is not None
-        if batch_size_per_feature_per_rank or "layout" not in self._fields:
-            self._fields["layout"] = "vbe" if batch_size_per_feature_per_rank else "padded"
-        batch = {"offsets": bounds, MATRIX_KEY: matrix}
-        if self._statistics_only:
-            self._count_reuse(HostBatch(matrix, bounds, ids))
+        given = self._host_batch(arguments, weights)
+        self._check_like_the_first(arguments, given)
+        found = looked_up(self.found.module, given, self._feature_rows)
+        self._pruned += found.pruned
+        self._out_of_range += found.out_of_range
+        self._keep(found.batch, inverse)
+
+    def _host_batch(self, arguments: Arguments, weights: torch.Tensor | None) -> HostBatch:
+        if "offsets" in arguments:
+            offsets = _copied(arguments["offsets"])
         else:
-            batch["indices"] = ids
-            if per_sample_weights is not None:
-                weights = _copied(per_sample_weights.detach().float())
-                batch["per_sample_weights"] = weights[: len(ids)]
-        self._batches.append(batch)
+            offsets = starts_of(_copied(arguments["lengths"]))
+        features = len(self._feature_rows)
+        fixed = [[(len(offsets) - 1) // features]] * features
+        matrix = np.array(arguments.get(MATRIX_KEY) or fixed, dtype=np.int64)
+        ids = _copied(arguments["indices"])[: offsets[-1]]
+        check_offsets(offsets, len(ids))
+        check_matrix(matrix, offsets)
+        if weights is None:
+            return HostBatch(matrix, offsets, ids)
+        copied_weights = _copied(weights.detach().float())[: len(ids)]
+        if len(copied_weights) < len(ids) or not np.isfinite(copied_weights).all():
+            raise ValueError("its per_sample_weights are too few, or hold NaN or infinity")
+        return HostBatch(matrix, offsets, ids, copied_weights)
+
+    def _check_like_the_first(self, arguments: Arguments, batch: HostBatch) -> None:
+        is_vbe, is_weighted = bool(arguments.get(MATRIX_KEY)), batch.weights is not None
+        kind = (batch.matrix.shape, is_weighted, is_vbe)
+        if self._batches:
+            if kind != self._kind:
+                raise ValueError("its ranks, its having weights or its VBE differ from the first's")
+            return
+        self._kind: tuple[tuple[int, ...], bool, bool] = kind
+        self._call_fields = {"weighted": is_weighted, "layout": "vbe" if is_vbe else "padded"}
+        if is_weighted and not self._facts.is_inference:
+            wanted = arguments.get("feature_requires_grad")
+            self._call_fields["weight_gradients"] = wanted is None or bool(wanted.any())
+        if batch.indices.dtype == np.int32 and not is_vbe:  # FBGEMM's VBE on a CPU cannot take them
+            self._call_fields["index_dtype"] = "int32"
+
+    def _keep(self, batch: HostBatch, inverse: torch.Tensor | None) -> None:
+        arrays: dict[str, np.ndarray] = {"offsets": batch.offsets, MATRIX_KEY: batch.matrix}
+        if inverse is not None:
+            arrays["inverse_indices"] = _copied(inverse).reshape(inverse.shape)
+        if self._budget.statistics_only:
+            self._count_reuse(batch)
+        else:
+            arrays["indices"] = batch.indices
+            if batch.weights is not None:
+                arrays["per_sample_weights"] = batch.weights
+        self._batches.append(arrays)
 
     def _reserve(self, needed_bytes: int) -> bool:
         self.is_full = needed_bytes > self._budget.left_bytes or len(self._batches) == MAX_BATCHES
@@ -97,21 +142,38 @@ class Recording:
             if len(ids) > most:
                 self._reuse[feature] = len(ids), count_unique([ids], len(ids), rows=2**62)
 
-    def save(self, path: Path) -> None:
+    def problems(self) -> Iterator[str]:
+        """What its user may want to put right while the job still runs."""
+        if self._out_of_range:
+            ids = counted(self._out_of_range, "id")
+            yield f"{ids} lay outside the tables; like FBGEMM's bounds check, replay reads row 0."
+        if len(dtypes := set(self._facts.table_dtypes)) > 1:
+            yield f"its tables mix {' and '.join(sorted(dtypes))}; one replay has one type."
+
+    def _notes(self) -> dict[str, str]:
+        notes = dict(self._facts.notes)
+        if self._out_of_range:
+            notes["out of range"] = f"At capture, {next(self.problems())}"
+        if self._pruned:
+            notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
+        if is_remapping(self.found.module):
+            notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
+        return notes
+
+    def save(self, path: Path, place: CapturePlace) -> None:
         if not self._batches:
             raise LookupError(f"nothing was recorded: {self._why_empty}")
-        fields = dict(self._fields)
-        if self._statistics_only:
-            rows = [fields["rows"][table] for table in fields["feature_tables"]]
-            fields["zipf"] = [
-                fit_exponent(count, *reuse) for count, reuse in zip(rows, self._reuse, strict=True)
-            ]
-        meta = {
-            "format": CAPTURE_FORMAT,
-            "version": VERSIONS["capture"],
-            "statistics_only": self._statistics_only,
-        }
-        arrays: dict[str, Any] = {"meta": np.array(json.dumps(meta | {"fields": fields}))}
+        facts, statistics_only = self._facts, self._budget.statistics_only
+        fields = facts.fields | self._call_fields
+        build(parse_fields(fields))  # so that what cannot be replayed is said now
+        if statistics_only:
+            each_feature = zip(self._feature_rows, self._reuse, strict=True)
+            fields["zipf"] = [fit_exponent(max(1, rows), *reuse) for rows, reuse in each_feature]
+        dtypes = tuple(facts.table_dtypes)
+        meta = CaptureMeta(
+            fields, statistics_only, place, self._notes(), dtypes, facts.is_inference
+        )
+        arrays: dict[str, Any] = {"meta": np.array(meta.to_json())}
         for number, batch in enumerate(self._batches):
             arrays |= {f"{number}/{key}": array for key, array in batch.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,22 +183,3 @@ class Recording:
 
 def _copied(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", copy=True).reshape(-1).numpy()
-
-
-def _module_fields(module: Any) -> dict[str, Any]:
-    specs = module.embedding_specs
-    is_inference = isinstance(specs[0][0], str)  # its specs start with a name
-    precision = specs[0][3] if is_inference else getattr(module, "weights_precision", None)
-    dtype = getattr(precision, "value", None)
-    rows_at = 1 if is_inference else 0
-    feature_tables = getattr(module, "feature_table_map", None) or range(len(specs))
-    return {
-        "rows": [int(spec[rows_at]) for spec in specs],
-        "dim": [int(spec[rows_at + 1]) for spec in specs],
-        "feature_tables": [int(table) for table in feature_tables],
-        "pooling": ("sum", "mean", "none")[int(module.pooling_mode)],
-        "weights_dtype": dtype if dtype in DTYPE_BITS else None,
-        "output_dtype": _OUTPUT_DTYPES.get(getattr(module, "output_dtype", 0)),
-        "optimizer": _OPTIMIZERS.get(getattr(getattr(module, "optimizer", None), "name", "")),
-        "stochastic_rounding": getattr(module, "stochastic_rounding", None),
-    }

@@ -8,8 +8,9 @@ from typing import Any
 from embbench.errors import UserError, blaming
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.size_tables.delimited import split_rows
-from embbench.sources.size_tables.find_matrix import SizeTable, read_rows
-from embbench.textfile import read_text
+from embbench.sources.size_tables.find_matrix import read_rows
+from embbench.sources.size_tables.table import SizeTable
+from embbench.textfile import content_suffix, read_text
 from embbench.workload import values
 
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
@@ -34,12 +35,19 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
 
 def read_size_table(path: Path) -> SizeTable:
     with blaming(path):
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-            raise UserError("a workbook cannot be read; save the sheet as CSV")
-        text = read_text(path, MAX_TEXT_BYTES)
-        if path.suffix.lower() == ".json" or re.match(r'\s*(\[\s*[\[\d{"]|{)', text):
-            return from_document(parse_document(text, ".json"))
-        return read_rows(*split_rows(text))
+        check_not_a_workbook(path)
+        return parse_size_table(read_text(path, MAX_TEXT_BYTES), content_suffix(path))
+
+
+def check_not_a_workbook(path: Path) -> None:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise UserError("a workbook cannot be read; save the sheet as CSV")
+
+
+def parse_size_table(text: str, suffix: str) -> SizeTable:
+    if suffix == ".json" or re.match(r'\s*(\[\s*[\[\d{"]|{)', text):
+        return from_document(parse_document(text, ".json"))
+    return read_rows(*split_rows(text))
 
 
 def from_document(document: Any) -> SizeTable:

@@ -22,17 +22,27 @@ from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import check_output
 from embbench.workload.draws import Ints
 from embbench.workload.layout import OutputLayout
-from embbench.workload.sharding import exchange_elements, features_by_owner, part_of, select
+from embbench.workload.sharding import (
+    exchange_elements,
+    features_by_owner,
+    part_of,
+    select,
+    split_columns,
+)
 from embbench.workload.spec import Workload
 
 
 class Rank:
     def __init__(self, job: Job, member: Membership, device: torch.device, clock: Clock) -> None:
-        self._workload = workload = job.workload
+        shards = split_columns(job.workload, member.shard_owners)
+        self._workload = workload = shards.workload
+        self._owners = shards.owners
         self._member = member
         self._device = device
-        self._whole_batches = load_batches(workload)
-        self._owned = features_by_owner(workload, member.owners)
+        self._whole_batches = load_batches(job.workload)
+        if workload is not job.workload:
+            self._whole_batches = [select(batch, shards.features) for batch in self._whole_batches]
+        self._owned = features_by_owner(workload, shards.owners)
         self._nothing = torch.empty(0, dtype=TORCH_DTYPES[workload.output_dtype], device=device)
         self.batches = len(self._whole_batches)
         self.kernel = self._own_kernel(job.target)
@@ -78,7 +88,7 @@ class Rank:
 
     def _iteration(self, number: int, lookup: Lookup | None) -> "_RankIteration":
         member, matrix = self._member, self._whole_batches[number].matrix
-        sent, received = exchange_elements(self._workload, member.owners, matrix, member.rank)
+        sent, received = exchange_elements(self._workload, self._owners, matrix, member.rank)
         own = None
         if self.kernel and lookup:
             own = _OwnLookup(lookup, self.kernel.workload, matrix[self._owned[member.rank]])

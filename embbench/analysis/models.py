@@ -1,0 +1,83 @@
+"""A total for each rank of a model, and which rank is slowest."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from embbench.analysis.medians import median_interval, process_medians
+from embbench.report.records import Case, ModelTimes, OwnerTotal, Report
+from embbench.workload.summary import ModelPart, Prediction
+from embbench.workload.sweeps import swept_name
+
+_FEWEST_RANKS_TO_CORRELATE = 3
+
+_Calls = list[tuple[ModelPart, Case]]
+
+
+def model_times(report: Report) -> list[ModelTimes]:
+    found: dict[tuple[str, str, str], dict[int, _Calls]] = defaultdict(lambda: defaultdict(list))
+    for case in report.cases:
+        record = report.workloads[case.workload]
+        if (part := record.part) and part.owner is not None:
+            others = {name: value for name, value in record.swept.items() if name != "owner"}
+            model = swept_name(part.model, others)
+            found[model, case.backend, case.phase][part.owner].append((part, case))
+    is_on_gpu = report.environment.hardware.gpu is not None
+    return [_model(*key, by_owner, is_on_gpu) for key, by_owner in found.items()]
+
+
+def _model(
+    model: str, backend: str, phase: str, by_owner: dict[int, _Calls], is_on_gpu: bool
+) -> ModelTimes:
+    rounds_us = {owner: _total_of_each_round(by_owner[owner]) for owner in sorted(by_owner)}
+    totals = []
+    for owner, times_us in rounds_us.items():
+        part = by_owner[owner][0][0]
+        median_us = round(median(times_us), 4) if times_us else None
+        predicted_us = _predicted_us(part.prediction, phase)
+        totals.append(
+            OwnerTotal(owner, part.calls, median_us, median_interval(times_us), predicted_us)
+        )
+    is_scaled = any(part.is_scaled for calls in by_owner.values() for part, _ in calls)
+    found = ModelTimes(model, backend, phase, totals, by_order_only=is_scaled or not is_on_gpu)
+    timed = [total for total in totals if total.median_us]
+    if len(timed) < 2:
+        return found
+
+    slowest = max(timed, key=lambda total: total.median_us or 0).owner
+    rounds = list(zip(*(rounds_us[total.owner] for total in timed), strict=False))
+    slowest_in = sum(
+        own >= max(all_us) for own, all_us in zip(rounds_us[slowest], rounds, strict=False)
+    )
+    found = replace(found, slowest_rank=slowest, slowest_in=slowest_in, rounds=len(rounds))
+    return _with_prediction(found, timed)
+
+
+def _total_of_each_round(calls: _Calls) -> list[float]:
+    if len(calls) < calls[0][0].calls or not all(case.is_timed for _, case in calls):
+        return []
+    return list(map(sum, zip(*(process_medians(case) for _, case in calls), strict=False)))
+
+
+def _predicted_us(prediction: Prediction | None, phase: str) -> float | None:
+    if prediction is None:
+        return None
+    if prediction.forward_us is None or prediction.backward_us is None:
+        return prediction.total_us  # all that an older planner gives
+    by_phase = {"forward": prediction.forward_us, "backward": prediction.backward_us}
+    return by_phase.get(phase, sum(by_phase.values()))
+
+
+def _with_prediction(found: ModelTimes, timed: Sequence[OwnerTotal]) -> ModelTimes:
+    predicted = [total.predicted_us for total in timed if total.predicted_us is not None]
+    if len(predicted) < len(timed) or len(set(predicted)) < 2:
+        return found
+    if predicted.count(max(predicted)) == 1:  # the planner rounds, so ranks often tie
+        found = replace(found, predicted_slowest_rank=timed[predicted.index(max(predicted))].owner)
+    measured = [total.median_us for total in timed]
+    if len(timed) < _FEWEST_RANKS_TO_CORRELATE or len(set(measured)) < 2:
+        return found
+    from scipy.stats import spearmanr  # slow to import
+
+    return replace(found, rank_correlation=round(float(spearmanr(measured, predicted)[0]), 4))

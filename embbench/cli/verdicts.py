@@ -1,0 +1,26 @@
+"""Prints a comparison, and gives its exit code. Apart from reports, since it imports SciPy."""
+
+from embbench import exits
+from embbench.analysis.comparison import Comparison
+from embbench.cli.output import Printable, emit
+from embbench.render.comparison_view import comparison_rows, comparison_view
+
+
+def deliver_comparison(comparison: Comparison, output_format: str, *, strict: bool) -> int:
+    result = Printable(
+        comparison,
+        lambda: comparison_view(comparison),
+        lambda: comparison_rows(comparison),
+    )
+    emit(result, output_format)
+    if comparison.has_regression:
+        return exits.FAILED
+    return exits.INCONCLUSIVE if strict and comparison.is_inconclusive else exits.OK
+
+
+def bisect_code(comparison: Comparison) -> int:
+    """A commit that is broken or undecided is skipped, not blamed."""
+    verdicts = {case.verdict for case in comparison.cases} - {"new"}
+    if "slower" in verdicts:
+        return exits.FAILED
+    return exits.OK if verdicts and verdicts <= {"unchanged", "faster"} else exits.BISECT_SKIP

@@ -1,0 +1,99 @@
+"""A workload's params as a TBEDataConfig, for FBGEMM's own loader and generator."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from embbench.workload.spec import Workload
+from embbench.workload.summary import FeatureParams, Params
+from embbench.workload.zipf import fit_exponent
+
+_ZIPF_Q = 1.0
+_NEARLY_UNIFORM = 0.001  # FBGEMM takes only a positive exponent
+_FEWEST_HITS = 10  # fewer make a row the hottest by chance
+
+
+def to_config(workload: Workload, params: Params) -> dict[str, Any]:
+    features = params.per_feature
+    rows, dims = [one.rows for one in features], [one.dim for one in features]
+    laws = [_indices_params(feature, workload.index_dtype) for feature in features]
+    busiest = max(range(len(features)), key=lambda number: features[number].indices)
+    return {
+        "T": params.features,
+        "E": math.ceil(fmean(rows)),
+        "D": math.ceil(fmean(dims)),
+        "mixed_dim": len(set(dims)) > 1,
+        "weighted": workload.weighted,
+        "batch_params": _batch_params(workload, params),
+        # FBGEMM reads this one only where there is no list, and then over E rows.
+        "indices_params": laws[busiest] | {"heavy_hitters": []},
+        "pooling_params": {
+            "L": max(1, math.ceil(params.bag_size.mean)),
+            "sigma_L": math.ceil(params.bag_size.std) or None,
+            "length_distribution": "normal",
+            "Ls": [_mean_bag(workload, params, feature) for feature in features],
+        },
+        "use_cpu": False,
+        "Es": rows,
+        "Ds": dims,
+        "max_indices": None,
+        "embedding_specs": list(zip(workload.rows, workload.dim, strict=True)),
+        "feature_table_map": list(workload.feature_tables),
+        "indices_params_list": laws,
+    }
+
+
+def what_is_lost(workload: Workload, params: Params) -> list[str]:
+    lost = []
+    if workload.layout == "vbe":
+        lost.append("FBGEMM's generator draws every batch size anew, from B and sigma_B.")
+    if not all(feature.batch_size.total for feature in params.per_feature):
+        lost.append("FBGEMM takes no feature without samples; each of those gets one empty bag.")
+    if any(_mean_bag(workload, params, feature) % 1 for feature in params.per_feature):
+        lost.append("FBGEMM's generator rounds each feature's mean bag size down.")
+    return lost
+
+
+def _bags(workload: Workload, params: Params, feature: FeatureParams) -> int:
+    if workload.layout == "padded":
+        return max(one.batch_size.total for one in params.per_feature)
+    return max(1, feature.batch_size.total)
+
+
+def _mean_bag(workload: Workload, params: Params, feature: FeatureParams) -> float:
+    return feature.indices / _bags(workload, params, feature)
+
+
+def _batch_params(workload: Workload, params: Params) -> dict[str, Any]:
+    totals = [_bags(workload, params, feature) for feature in params.per_feature]
+    if workload.layout == "padded":
+        return {"B": totals[0], "Bs": totals}
+    return {
+        "B": max(1, round(params.batch_size.mean)),
+        "sigma_B": math.ceil(params.batch_size.std),
+        "vbe_distribution": "normal",
+        "vbe_num_ranks": params.ranks,
+        "Bs": totals,
+    }
+
+
+def _indices_params(feature: FeatureParams, index_dtype: str) -> dict[str, Any]:
+    """The rows that stand out, and a Zipf law that gives the others as many distinct rows."""
+    hottest: list[float] = []
+    exponent = feature.zipf or 0.0
+    if exponent:
+        often = [one for one in feature.hottest_rows if one * feature.indices >= _FEWEST_HITS]
+        hottest = often[: min(feature.rows, feature.unique_rows) // 2]
+        exponent = fit_exponent(
+            feature.rows - len(hottest),
+            feature.indices * (1 - sum(hottest)),
+            feature.unique_rows - len(hottest),
+            _ZIPF_Q + len(hottest),
+        )
+    return {
+        "heavy_hitters": hottest,
+        "zipf_q": _ZIPF_Q,
+        "zipf_s": max(exponent, _NEARLY_UNIFORM),
+        "index_dtype": f"torch.{index_dtype}",
+        "offset_dtype": f"torch.{index_dtype}",
+    }

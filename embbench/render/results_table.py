@@ -1,0 +1,168 @@
+"""A report's cases as one table."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from embbench.analysis.summary import is_fbgemm_vbe_on_cpu
+from embbench.analysis.unequal_work import unequal_work_among
+from embbench.render.blocks import Column, Table, Text, Tone, label_column
+from embbench.render.ordering import by_phase
+from embbench.render.sweeps import sweeps_of
+from embbench.report.records import Case, Interval, Report
+from embbench.units import counted, duration, listed, rate, significant, size
+
+_KERNEL_FIELDS = {
+    "pooling": "{} pooling",
+    "weights_dtype": "{} rows",
+    "output_dtype": "{} output",
+    "optimizer": "{}",
+}
+_USUAL = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
+_SWITCHES = {"weighted": "weighted", "weight_gradients": "weight gradients"}
+_COLUMNS = [
+    label_column("workload"),
+    label_column("backend"),
+    label_column("phase"),
+    Column("median"),
+    Column("interval"),
+    Column("device"),
+    Column("host", expendable=3),
+    Column("vs first"),
+    Column("lookups/s", expendable=4),
+    Column("GB/s", expendable=2),
+    Column("unique GB/s", expendable=5),
+    Column("vs best", expendable=1),
+    Column("peak memory", expendable=6),
+    label_column("note", expendable=7),
+]
+
+Cells = dict[str, str | Text]  # by the column's title
+
+
+def kernel_parts(spec: dict[str, Any]) -> list[str]:
+    parts = [text.format(spec[name]) for name, text in _KERNEL_FIELDS.items() if name in spec]
+    parts = [part.replace("none pooling", "no pooling") for part in parts]
+    parts += [spec[name] for name, usual in _USUAL.items() if spec.get(name, usual) != usual]
+    return parts + [text for name, text in _SWITCHES.items() if spec.get(name)]
+
+
+def shared_kernel_parts(report: Report, names: Iterable[str]) -> list[str]:
+    first, *others = [kernel_parts(report.workloads[name].spec) for name in names]
+    return [part for part in first if all(part in parts for parts in others)]
+
+
+def results_table(report: Report, path: str | None) -> Table:
+    """`path` is where the report is stored, for a command that takes it as its WORKLOAD."""
+    names = list(dict.fromkeys(case.workload for case in report.cases))
+    firsts = _first_of_each_sweep(report)
+    same_work: dict[tuple[str, str], list[Case]] = {}
+    for case in report.cases:
+        if case.is_timed:
+            same_work.setdefault((case.workload, case.phase), []).append(case)
+    rows = []
+    for case in _in_order(report):
+        cells = _cells(case, firsts.get(case.id), same_work.get((case.workload, case.phase), []))
+        if len(names) > 1:
+            cells["workload"] = case.workload
+        if is_fbgemm_vbe_on_cpu(case, report):
+            cells["backend"] = Text(f"{case.backend}*", "warning")
+            cells["note"] = Text("* CPU VBE; --layout padded gives its fixed-batch time", "warning")
+        rows.append(cells)
+    columns = [column for column in _COLUMNS if any(column.title in cells for cells in rows)]
+    title = f"Results for {listed(names, 'workloads', most=1)}"
+    if shared := shared_kernel_parts(report, names):
+        title += f": {', '.join(shared)}"
+    return Table(
+        title,
+        columns,
+        [[cells.get(column.title, "") for column in columns] for cells in rows],
+        _notes(report, path, bool(firsts)),
+    )
+
+
+def _first_of_each_sweep(report: Report) -> dict[str, Case]:
+    """For each swept case, the one with the first values, the same backend and the same phase."""
+    firsts = {}
+    for cases in sweeps_of(report).values():
+        first: dict[tuple[str, str], Case] = {}
+        for case in cases:
+            # Two ranks' calls of one name hold different tables.
+            if case.is_timed and "owner" not in report.workloads[case.workload].swept:
+                firsts[case.id] = first.setdefault((case.backend, case.phase), case)
+    return firsts
+
+
+def _in_order(report: Report) -> list[Case]:
+    """Backends lie together in a workload, and swept values in a sweep."""
+    sweep_of = {case.id: name for name, cases in sweeps_of(report).items() for case in cases}
+    groups: dict[str, list[Case]] = {}
+    for case in report.cases:
+        groups.setdefault(sweep_of.get(case.id, case.workload), []).append(case)
+    backends = list(dict.fromkeys(case.backend for case in report.cases))
+    return [
+        case
+        for cases in groups.values()
+        for case in by_phase(sorted(cases, key=lambda case: backends.index(case.backend)))
+    ]
+
+
+def _cells(case: Case, first: Case | None, same_work: list[Case]) -> Cells:
+    cells: Cells = {"backend": case.backend, "phase": case.phase}
+    if case.simulated or case.median_us is None:
+        return cells | {"median": status_text(case)}
+    cells |= {
+        "median": Text(duration(case.median_us), "strong"),
+        "interval": interval_text(case.interval),
+        "lookups/s": rate(case.lookups_per_s or 0),
+        "GB/s": significant(case.gb_per_s or 0),
+        "unique GB/s": significant(case.unique_gb_per_s or 0),
+    }
+    if case.host_median_us or case.device_median_us:
+        device_us = case.device_median_us
+        cells["device"] = Text(duration(device_us), "strong") if device_us else "none"
+        cells["host"] = duration(case.host_median_us or 0)
+    if first and first.median_us:
+        cells["vs first"] = f"{case.median_us / first.median_us:.2f}x"
+    if len(same_work) > 1:
+        best_us = min(other.median_us for other in same_work if other.median_us)
+        tone: Tone = "good" if case.median_us == best_us else "plain"
+        cells["vs best"] = Text(f"{case.median_us / best_us:.2f}x", tone)
+    if case.peak_memory_bytes is not None:
+        cells["peak memory"] = size(case.peak_memory_bytes)
+    return cells
+
+
+def interval_text(interval: Interval | None) -> str:
+    return f"{duration(interval.low_us)} - {duration(interval.high_us)}" if interval else "none"
+
+
+def status_text(case: Case) -> Text:
+    if case.simulated:
+        return Text("meaningless", "warning")
+    return Text(case.status, "bad" if case.status == "failed" else "warning")
+
+
+def _notes(report: Report, path: str | None, is_sweep: bool) -> list[str]:
+    notes = []
+    if any(is_fbgemm_vbe_on_cpu(case, report) for case in report.cases):
+        stored = re.sub("^-", "./-", path or "REPORT")  # or it would be taken for a flag
+        notes.append(
+            "* Mostly CPU metadata work, which does not predict a GPU. For its fixed-batch time: "
+            f"embbench run {shlex.quote(stored)} --backend fbgemm --layout padded"
+        )
+    if differences := unequal_work_among(report.cases, report):
+        notes.append(f'"vs best" compares unequal work: {"; ".join(differences)}.')
+    if is_sweep:
+        notes.append('"vs first" is the time over that of the first swept values.')
+    if timed := [case for case in report.cases if case.status == "ok"]:
+        notes.append(_method(timed))
+    return notes
+
+
+def _method(cases: list[Case]) -> str:
+    fewest = min(cases, key=lambda case: len(case.samples_us))
+    processes = counted(len(fewest.samples_us), "fresh process", "fresh processes")
+    interval = f", with a {fewest.interval.confidence:.0%} interval" if fewest.interval else ""
+    return f"Verified in float64; the median of {processes}{interval}."

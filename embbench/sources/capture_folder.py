@@ -1,0 +1,80 @@
+"""A capture's folder as one WORKLOAD: a kernel call for each module of each rank."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from embbench.errors import UserError, blaming
+from embbench.sources.capture_meta import CapturePlace
+from embbench.sources.entries import Entry
+from embbench.sources.trace_files import read_capture_meta
+from embbench.workload.build import Fields
+from embbench.workload.summary import ModelPart
+from embbench.workload.values import label
+
+READ_HERE = ("owner", "name")  # flags that are not laid over the workloads
+_LISTED_RANKS = 8
+
+
+def kernel_calls(folder: Path, changes: Fields) -> list[Entry]:
+    files = sorted(file for file in folder.glob("*.npz") if not file.name.startswith("."))
+    if not files:
+        raise UserError("the folder holds no .npz file of a capture")
+    places = {file: _place(file) for file in files}
+    # Captures under different names are different models.
+    owners = {file: (_model(file, places[file]), places[file].rank or 0) for file in files}
+    calls = Counter(owners.values())
+    ranks = {rank for _, rank in calls}
+    owner = changes.get("owner")
+    if owner is not None and owner not in ranks:
+        raise UserError(f"--owner: the folder holds no capture of rank {owner}")
+    world_size = max(place.world_size or 0 for place in places.values())
+    notes = _missing_ranks(ranks, world_size) if owner is None else ()
+
+    entries = []
+    for file in sorted(files, key=lambda file: owners[file]):
+        model, rank = owners[file]
+        if owner in (None, rank):
+            name = ".".join(filter(None, [changes.get("name"), _short_name(file, places[file])]))
+            part = ModelPart(changes.get("name", model), rank, calls[model, rank])
+            entries.append(Entry({"name": name, "trace": str(file)}, notes=notes, part=part))
+    return entries
+
+
+def trace_name(path: Path) -> str:
+    with blaming(path):
+        meta = read_capture_meta(path)
+    return _short_name(path, meta.place if meta else CapturePlace())
+
+
+def _short_name(path: Path, place: CapturePlace) -> str:
+    stem = Path(path.name.removesuffix(".gz")).stem
+    return label(
+        stem.replace(f".{place.module}", f".{place.short_module}") if place.module else stem
+    )
+
+
+def _place(file: Path) -> CapturePlace:
+    with blaming(file.name):
+        meta = read_capture_meta(file)
+        if meta is None:
+            raise UserError("it is not a capture; give other traces as files")
+    in_the_name = re.search(r"\.rank(\d{1,9})$", file.stem)
+    if meta.place.rank is None and in_the_name:  # the earliest captures say it nowhere else
+        return CapturePlace(rank=int(in_the_name[1]))
+    return meta.place
+
+
+def _model(file: Path, place: CapturePlace) -> str:
+    return label(file.stem.partition(f".{place.module}")[0])
+
+
+def _missing_ranks(ranks: set[int], world_size: int) -> tuple[str, ...]:
+    count = world_size - len(ranks)
+    if count <= 0:
+        return ()
+    first = [
+        rank for rank in range(min(world_size, len(ranks) + _LISTED_RANKS)) if rank not in ranks
+    ]
+    listed = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
+    return (f"The folder has nothing of {count} of the job's {world_size} ranks: {listed}.",)

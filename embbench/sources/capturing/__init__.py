@@ -1,0 +1,1 @@
+"""`embbench.capture`: the part that runs inside a user's training job."""

@@ -1,0 +1,71 @@
+"""Finds the FBGEMM modules in a model, and what TorchRec around them knows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_RECORDED = {
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "IntNBitTableBatchedEmbeddingBagsCodegen",
+    "DenseTableBatchedEmbeddingBagsCodegen",
+}
+_NOT_RECORDED = {"SSDTableBatchedEmbeddingBags", "SSDIntNBitTableBatchedEmbeddingBags"}
+_LONGEST_LIST = 10_000
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    module: torch.nn.Module
+    holders: tuple[torch.nn.Module, ...]  # from the model down
+
+    @property
+    def can_be_recorded(self) -> bool:
+        return bool(class_names(self.module) & _RECORDED)
+
+    @property
+    def config(self) -> Any:
+        """TorchRec's description of the tables in this module, or None."""
+        config = getattr(self.holders[-1], "config", None) if self.holders else None
+        return config if hasattr(config, "feature_names") else None
+
+    @property
+    def short_path(self) -> str:
+        """Without TorchRec's private wrappers, and their positions in lists."""
+        kept, is_private = [], False
+        for part in self.path.split("."):
+            is_private = part.startswith("_") or (is_private and part.isdecimal())
+            if not is_private and part != "module":
+                kept.append(part)
+        return ".".join(kept[-2:]) or "tables"
+
+
+def class_names(module: object) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
+
+def embedding_modules(model: torch.nn.Module) -> list[Found]:
+    return list(_below(Found("", model, ()), set()))
+
+
+def _below(found: Found, seen: set[int]) -> Iterator[Found]:
+    holder = found.module
+    if id(holder) in seen:
+        return
+    seen.add(id(holder))
+    if class_names(holder) & (_RECORDED | _NOT_RECORDED):
+        yield found
+        return
+    # TorchRec keeps its lookups in plain lists, where named_modules() does not look.
+    lists = {key: items for key, items in vars(holder).items() if isinstance(items, list | tuple)}
+    unlisted = [
+        (f"{key}.{number}", item)
+        for key, items in lists.items()
+        for number, item in enumerate(items[:_LONGEST_LIST])
+    ]
+    for key, child in [*holder._modules.items(), *unlisted]:
+        if isinstance(child, torch.nn.Module):
+            path = f"{found.path}.{key}".lstrip(".")
+            yield from _below(Found(path, child, (*found.holders, holder)), seen)

@@ -1,0 +1,1 @@
+"""A Kineto trace, as torch's profiler saves it, as a WORKLOAD."""

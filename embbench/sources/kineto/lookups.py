@@ -1,0 +1,176 @@
+"""What one lookup operator's recorded inputs say of its call."""
+
+import re
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from embbench.errors import UserError
+from embbench.sources.kineto.events import BACKWARD, LOOKUP, Event, LookupEvent
+
+_FLOATS = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
+_QUANTISED = ("int2", "int4", "int8", "fp16", "fp32")  # in the order of their max_D arguments
+_FP8_MAX_DIM = 15  # the place of that argument, after D_offsets
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What is the same in every call of a module. None is what the trace does not say."""
+
+    module: str  # split, dense, int_nbit_split or ssd
+    optimizer: str | None
+    features: int
+    weight_elements: int  # bytes, in the inference module
+    weights_dtypes: tuple[str, ...]
+    total_dim: int | None
+    max_dim: int | None
+    pooling: int | None
+    output_dtype: int | None
+    has_int32_indices: bool
+    is_weighted: bool
+    is_vbe: bool
+    ranks: int | None
+
+    @property
+    def is_inference(self) -> bool:
+        return self.module == "int_nbit_split"
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    bags: int
+    indices: int
+    most_bags: int | None  # in one feature
+
+
+@dataclass(frozen=True)
+class _Input:
+    dims: Any
+    type: str | None
+    value: Any
+
+    @property
+    def length(self) -> int:
+        return int(self.dims[0]) if len(self.dims) == 1 else 0
+
+    @property
+    def number(self) -> int | None:
+        """Releases before torch 2.1 recorded no values."""
+        return int(self.value) if str(self.value).isdecimal() else None
+
+
+def read_call(lookup: LookupEvent, backwards: list[Event]) -> Call:
+    try:
+        return _call(lookup, backwards)
+    except (IndexError, StopIteration, TypeError, ValueError, ZeroDivisionError):
+        raise UserError(f"the inputs of {lookup.event.name} are not those that it takes") from None
+
+
+def _inputs(event: Event) -> list[_Input]:
+    arguments = event.args
+    if not arguments or not arguments.dims:
+        return []
+    return [
+        _Input(*each) for each in zip_longest(arguments.dims, arguments.types, arguments.values)
+    ]
+
+
+def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
+    name = LOOKUP.fullmatch(lookup.event.name)
+    assert name
+    inputs = _inputs(lookup.event)
+    # Releases differ in the tensors that come first. D_offsets is the last before a number.
+    first_number = next(n for n, one in enumerate(inputs) if not one.dims and one.type)
+    before, after = inputs[: first_number - 1], inputs[first_number - 1 :]
+    is_inference = name["module"] == "int_nbit_split"
+    indices, offsets, pooling, weights, *rest = after[7 if is_inference else 5 :]
+    features, bags = after[0].length - 1, offsets.length - 1
+    if features < 1 or bags < 0:
+        raise ValueError
+
+    inner = [one for event in lookup.inside for one in _inputs(event)]
+    annotation = _annotation(lookup)
+    # Only VBE passes a matrix of offsets, with a column for each rank and one more.
+    matrices = [one.dims for one in (*rest, *inner) if one.type == "int" and len(one.dims) == 2]
+    ranks = next((int(dims[1]) - 1 for dims in matrices if dims[0] == features), None)
+    most_bags = _most_bags(lookup, rest, annotation)
+    is_vbe = bool(ranks or bags % features or annotation.get("vbe") == "T")
+    is_vbe |= most_bags is not None and "max_B" not in annotation
+
+    max_dim, dtypes = after[2].number, _float_dtypes(before or inputs, inner)
+    if is_inference:
+        widest = dict(zip((*_QUANTISED, "fp8"), [*after[2:7], *after[_FP8_MAX_DIM:]], strict=False))
+        dims = {dtype: one.number for dtype, one in widest.items() if one.number}
+        max_dim, dtypes = max(dims.values(), default=None), tuple(dims)
+    total_dim = after[1].number
+    if total_dim is None and not is_vbe:
+        total_dim = _gradient_width(backwards, name["optimizer"] or "Dense", bags // features)
+    kernel = Kernel(
+        name["module"],
+        name["optimizer"],
+        features,
+        _weight_elements(before),
+        dtypes,
+        total_dim,
+        max_dim,
+        pooling.number,
+        _output_dtype(lookup.event.name, rest, is_inference),
+        has_int32_indices=indices.type == "int",
+        is_weighted=bool(weights.dims),
+        is_vbe=is_vbe,
+        ranks=ranks,
+    )
+    return Call(kernel, bags, indices.length, most_bags if is_vbe else None)
+
+
+def _annotation(lookup: LookupEvent) -> dict[str, str]:
+    """What FBGEMM_TBE_ANNOTATE_KINETO_TRACE adds."""
+    names = (event.name for event in lookup.inside if "tbe_fwd[" in event.name)
+    return dict(re.findall(r"(\w+)=([\w.]+)", next(names, "")))
+
+
+def _most_bags(lookup: LookupEvent, rest: list[_Input], annotation: dict[str, str]) -> int | None:
+    if "max_B" in annotation:
+        return int(annotation["max_B"])
+    numbers = [one.number for one in rest if one.type == "Scalar"]
+    # The output's type, then max_B and two more of VBE's, which are -1 for a fixed batch.
+    return numbers[1] if lookup.event.name.endswith("_pt2") and len(numbers) == 4 else None
+
+
+def _weight_elements(before: list[_Input]) -> int:
+    for one in before:
+        if one.type == "TensorList":  # the host's rows; or the device's and the managed ones
+            return sum(int(dims[0]) for dims in one.dims[: 1 if len(one.dims) == 3 else 2])
+    if before[0].type == "unsigned char":
+        return before[0].length + before[1].length
+    return sum(one.length for one in before if one.type in _FLOATS)
+
+
+def _float_dtypes(before: list[_Input], inner: list[_Input]) -> tuple[str, ...]:
+    """A list of tensors hides their type, but the operators inside take them one by one."""
+    elements = _weight_elements(before)
+    tensors = [one for one in (*before, *inner) if one.type in _FLOATS and one.length]
+    largest = [one for one in tensors if one.length == elements or one in before]
+    return (_FLOATS[str(largest[0].type)],) if largest else ()
+
+
+def _output_dtype(operator: str, rest: list[_Input], is_inference: bool) -> int | None:
+    if is_inference:
+        return rest[0].number
+    if operator.endswith("_cpu"):
+        return rest[-1].number
+    is_early = operator.endswith("_pt2") or "dense" in operator
+    return rest[1].number if is_early and len(rest) > 1 else None
+
+
+def _gradient_width(backwards: list[Event], optimizer: str, batch_size: int) -> int | None:
+    """The sum of the dims, if one backward pass alone fits the lookup."""
+    widths = set()
+    for event in backwards:
+        name = BACKWARD.fullmatch(event.name)
+        for gradient in _inputs(event)[:1]:
+            is_same_module = name and name["optimizer"] == optimizer
+            if is_same_module and len(gradient.dims) == 2 and gradient.dims[0] == batch_size:
+                widths.add(int(gradient.dims[1]))
+    return widths.pop() if len(widths) == 1 else None

@@ -1,0 +1,1 @@
+"""TorchRec's planner statistics as a WORKLOAD."""

@@ -1,0 +1,213 @@
+"""A plan's kernel calls as workloads: those of one rank, or each module's tables whole."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from embbench.errors import UserError
+from embbench.sources.entries import DENSE_NOTE, Entry, distinct_names, lacking_note
+from embbench.sources.planner.statistics import PlannedTable, Statistics
+from embbench.workload.batches import split_evenly
+from embbench.workload.build import Fields, parse_fields
+from embbench.workload.spec import DRAW_FIELDS, flag
+from embbench.workload.summary import ModelPart, Prediction
+from embbench.workload.values import check_cells
+
+READ_HERE = ("owner", "batch_size", "name")  # flags that are not laid over the workloads
+_SCALING = ("dim", "rows", "bag_size", "layout")
+_ASSUMED = {
+    "zipf": "uniform indices",
+    "bag_std": "bags of even size",
+    "weights_dtype": "fp32 rows",
+    "optimizer": "rowwise Adagrad",
+}
+
+
+@dataclass(frozen=True)
+class _Shard:
+    table: PlannedTable
+    rows: int
+    dim: int
+    source_ranks: int  # whose samples it serves
+
+    @property
+    def call(self) -> tuple[object, ...]:
+        """TorchRec looks up in one call the shards that agree in this."""
+        table = self.table
+        sequence_dim = None if table.is_pooled else self.dim
+        return table.module, table.kernel.partition("_uvm")[0], table.is_weighted, sequence_dim
+
+
+def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
+    scale = _batch_scale(plan, changes)
+    owner = changes.get("owner")
+    if owner is not None and owner >= plan.world_size:
+        raise UserError(f"--owner: there is no rank {owner} in a world of {plan.world_size}")
+    calls: dict[tuple[object, ...], list[_Shard]] = defaultdict(list)
+    for table in plan.tables:
+        if owner is None:
+            whole = _Shard(table, table.rows, table.dim, plan.world_size)
+            calls[whole.call].append(whole)
+        else:
+            for shard in _owned_shards(table, owner, plan.world_size):
+                calls[*shard.call, table.kind].append(shard)
+
+    vbe_modules = _vbe_modules(plan, scale)
+    with_bags = [
+        shards for shards in calls.values() if any(sum(scale.bags_of(one)) for one in shards)
+    ]
+    names = distinct_names([_name(shards[0].table, owner, changes) for shards in with_bags])
+    part = ModelPart(
+        changes.get("name", model),
+        owner,
+        len(with_bags),
+        None if owner is None else _prediction(plan, owner),
+        _is_scaled(plan, with_bags, changes),
+        is_unsharded=owner is None,
+    )
+    return [
+        Entry(
+            _fields(name, shards, scale, shards[0].table.module in vbe_modules),
+            notes=(*plan.notes, *_notes(shards, plan, changes)),
+            part=part,
+            planned_owners=_planned_owners(shards) if owner is None else (),
+        )
+        for name, shards in zip(names, with_bags, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _BatchScale:
+    """--batch-size replaces the model's batch size, and a feature's own changes in proportion."""
+
+    planned: float
+    wanted: float
+
+    def bags_of(self, shard: _Shard) -> list[int]:
+        """For each feature, over all the ranks that it serves."""
+        table = shard.table
+        factor = self.wanted / self.planned * table.bags_per_sample * shard.source_ranks
+        sizes = table.batch_sizes or (self.planned,) * table.features
+        return [round(size * factor) for size in sizes]
+
+
+def _batch_scale(plan: Statistics, changes: Fields) -> _BatchScale:
+    for name in ("batch_sizes", *DRAW_FIELDS):
+        if name in changes and name != "batch_size":
+            raise UserError(f"{flag(name)} cannot change a plan; --batch-size N scales it")
+    wanted, *others = changes.get("batch_size", (plan.batch_size,))
+    if wanted is None:
+        raise UserError('it has no line "Batch Size:", so it may be cut off; --batch-size gives it')
+    if others or not wanted:
+        raise UserError("--batch-size takes one value above 0 here: a rank's batch size")
+    return _BatchScale(plan.batch_size or wanted, wanted)
+
+
+def _owned_shards(table: PlannedTable, owner: int, world_size: int) -> Iterator[_Shard]:
+    dim = table.dim // table.column_shards
+    row_shards = 1 if table.kind == "DP" else len(table.ranks) // table.column_shards
+    block = math.ceil(table.rows / row_shards)  # so the last shards are shorter, or empty
+    for place, rank in enumerate(table.ranks):
+        rows = min(block, table.rows - block * (place % row_shards))
+        if rank == owner and rows > 0:
+            yield _Shard(table, rows, dim, 1 if table.kind == "DP" else world_size)
+
+
+def _vbe_modules(plan: Statistics, scale: _BatchScale) -> set[str]:
+    """Those whose features differ in their number of bags."""
+    bags: dict[str, set[int]] = defaultdict(set)
+    for table in plan.tables:
+        if table.is_pooled:
+            whole = _Shard(table, table.rows, table.dim, plan.world_size)
+            bags[table.module].update(scale.bags_of(whole))
+    return {module for module, counts in bags.items() if len(counts) > 1}
+
+
+def _name(table: PlannedTable, owner: int | None, changes: Fields) -> str:
+    module = table.module.rpartition(".")[2] or "tables"
+    parts = [changes.get("name"), module, None if owner is None else table.kind.lower()]
+    return ".".join(filter(None, parts))
+
+
+def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -> Fields:
+    first = shards[0].table
+    table_names = distinct_names([shard.table.name for shard in shards])
+    of_feature = [number for number, one in enumerate(shards) for _ in range(one.table.features)]
+    # A shard of rows gets every bag, with only the ids that fall into it.
+    bag_sizes = [one.table.bag_size * one.rows / one.table.rows for one in shards]
+    bags = np.array([count for shard in shards for count in scale.bags_of(shard)])
+    check_cells(len(bags), shards[0].source_ranks)
+    return parse_fields(
+        {
+            "name": name,
+            "batch_sizes": split_evenly(bags, shards[0].source_ranks),
+            "rows": [shard.rows for shard in shards],
+            "dim": [shard.dim for shard in shards],
+            "feature_tables": of_feature,
+            "table_names": table_names,
+            "feature_names": distinct_names([table_names[table] for table in of_feature]),
+            "bag_size": [bag_sizes[table] for table in of_feature],
+            "pooling": "sum" if first.is_pooled else "none",
+            "weighted": first.is_weighted and first.is_pooled,
+            "layout": "vbe" if is_vbe and first.is_pooled else "padded",
+            "optimizer": "sgd" if first.kernel == "dense" else None,
+        }
+    )
+
+
+def _planned_owners(shards: list[_Shard]) -> tuple[tuple[int, ...], ...]:
+    if not all(shard.table.has_whole_rows for shard in shards):
+        return ()
+    return tuple(shard.table.ranks for shard in shards)
+
+
+def _prediction(plan: Statistics, owner: int) -> Prediction | None:
+    """The planner's own for the rank, or else the rank's share of each table's."""
+    if owner in plan.predictions:
+        return plan.predictions[owner]
+    shares = [
+        np.array(astuple(one.prediction), dtype=float) * one.ranks.count(owner) / len(one.ranks)
+        for one in plan.tables
+        if one.prediction
+    ]
+    if not shares:
+        return None
+    total_us, *compute_us = np.sum(shares, axis=0).tolist()
+    return Prediction(total_us, *(time for time in compute_us if not math.isnan(time)))
+
+
+def _is_scaled(plan: Statistics, calls: list[list[_Shard]], changes: Fields) -> bool:
+    most_rows = max((shard.rows for shards in calls for shard in shards), default=0)
+    return (
+        changes.get("batch_size", (plan.batch_size,)) != (plan.batch_size,)
+        or changes.get("max_rows", most_rows) < most_rows
+        or any(name in changes for name in _SCALING)
+    )
+
+
+def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[str]:
+    tables = [shard.table for shard in shards]
+    yield from lacking_note("planner statistics", _ASSUMED, changes)
+    if "owner" not in changes:
+        yield "These are the tables whole, before sharding; --owner N gives what rank N holds."
+    if _is_scaled(plan, [shards], changes):
+        yield "The plan is scaled or changed by flags, so its times are not the real model's."
+    if any(table.features > 1 for table in tables):
+        yield "The planner sums a table's pooling factors; each of its features gets their mean."
+    if not all(table.has_whole_rows or table.kind == "DP" for table in tables):
+        yield "A table's ids are taken to fall evenly over its row shards."
+    if any("FeatureProcessed" in one.sharder and not one.is_weighted for one in tables):
+        yield (
+            "The planner calls feature-processed tables unweighted; --weighted gives them weights."
+        )
+    for kernel in sorted({table.kernel for table in tables} - {"fused"}):
+        if kernel == "dense":
+            yield DENSE_NOTE
+        elif "placement" not in changes and "weights_dtype" not in changes:
+            yield (
+                f"Tables planned as {kernel} are replayed as fused, on the device; "
+                "--placement and --weights-dtype change that."
+            )

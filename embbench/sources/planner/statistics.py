@@ -1,0 +1,248 @@
+"""Reads the table, framed by #, that TorchRec's planner logs. Its columns vary by release."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from embbench.errors import UserError, blaming, brief
+from embbench.workload.spec import MAX_FEATURES
+from embbench.workload.summary import Prediction
+from embbench.workload.values import label, number, whole
+
+T = TypeVar("T")
+
+SHARDINGS = {
+    "TW": "table-wise",
+    "CW": "column-wise",
+    "TWCW": "table-column-wise",
+    "RW": "row-wise",
+    "TWRW": "table-row-wise",
+    "GS": "grid-sharded",
+    "DP": "data-parallel",
+}
+MAX_RANKS = 2**16
+_TITLE = "--- Planner Statistics ---"
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_GAP = re.compile(r"\s{2,}|\t")
+
+
+@dataclass(frozen=True)
+class PlannedTable:
+    module: str
+    name: str
+    kind: str  # a key of SHARDINGS
+    kernel: str
+    rows: int
+    dim: int
+    column_shards: int
+    ranks: tuple[int, ...]  # of each shard
+    features: int
+    batch_sizes: tuple[int, ...]  # of each feature, where they are not the model's
+    bags_per_sample: float  # in the mean feature
+    bag_size: float
+    is_pooled: bool
+    is_weighted: bool
+    sharder: str
+    prediction: Prediction | None  # for all its shards together
+
+    @property
+    def sharding(self) -> str:
+        return SHARDINGS[self.kind]
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return self.kind in ("TW", "CW", "TWCW")
+
+
+@dataclass(frozen=True)
+class Statistics:
+    tables: list[PlannedTable]
+    world_size: int
+    batch_size: int | None
+    predictions: dict[int, Prediction]  # by rank
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: dict[str, str]  # by the column's title, less anything in brackets
+
+    def read(self, parse: Callable[[str], T], *titles: str, default: str | None = None) -> T:
+        """The first of these columns that the table has."""
+        text = next((self.cells[title] for title in titles if title in self.cells), default)
+        if text is None:
+            raise UserError(f"its tables have no column {titles[0]!r}")
+        with blaming(f"line {self.line}, {titles[0]}"):
+            return parse(text)
+
+
+def is_statistics(text: str) -> bool:
+    return _TITLE in text or ("FQN" in text and "Compute Kernel" in text)
+
+
+def parse(text: str) -> Statistics:
+    notes = []
+    start = max(0, text.rfind(_TITLE))
+    if text.count(_TITLE) > 1:
+        notes.append(f"The file holds {text.count(_TITLE)} plans; the last one is read.")
+    lines = list(_framed_lines(text, start))
+    # Several ranks may have logged the same plan into one file. Names alone can repeat.
+    distinct = {tuple(row.cells.values()): row for row in _rows(lines, "FQN")}
+    by_rank = {row.read(whole(0, MAX_RANKS), "Rank"): row for row in _rows(lines, "Rank")}
+    if not distinct:
+        raise UserError(
+            "these planner statistics list no tables: they are cut off, their columns' spacing "
+            "was lost, or the planner ran with debug=False"
+        )
+    tables = list(map(_table, distinct.values()))
+    if sum(table.features for table in tables) > MAX_FEATURES:
+        raise UserError(f"it has more features than the limit of {MAX_FEATURES:,}")
+    world_size = 1 + max([*by_rank, *(max(table.ranks) for table in tables)])
+    if not by_rank:
+        notes.append(f"The file lacks its table of ranks; {world_size} ranks are assumed.")
+    batch_size = _batch_size(lines)  # which follows the tables
+    if missing := _missing_shards(tables, list(by_rank.values())):
+        if batch_size is None:
+            raise UserError(f"it is cut off: {missing}")
+        notes.append(f"The file does not add up: {missing}.")
+    predictions = {
+        rank: found
+        for rank, row in by_rank.items()
+        if (found := row.read(_time, "Perf", default=""))
+    }
+    return Statistics(tables, world_size, batch_size, predictions, notes)
+
+
+def _framed_lines(text: str, start: int) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and cells, without the frame and whatever a logger put before it."""
+    lines = _COLOURS.sub("", text[start:]).split("\n")
+    for line_number, line in enumerate(lines, 1 + text.count("\n", 0, start)):
+        if frame := re.search(r"#\s", line):
+            content = line[frame.end() :].strip().removesuffix("#").strip()
+            yield line_number, _GAP.split(content)
+
+
+def _rows(lines: list[tuple[int, list[str]]], first_title: str) -> Iterator[_Row]:
+    titles: list[str] = []
+    for line, cells in lines:
+        if cells[0] == first_title:
+            titles = [title.partition(" (")[0] for title in cells]
+        elif first_title == "Rank" and len(cells) == len(titles) - 1 and cells[0].isdecimal():
+            yield _Row(line, dict(zip(titles, cells, strict=False)))  # it lists no shards
+        elif titles and _is_row(cells, first_title):
+            if len(cells) != len(titles):
+                raise UserError(
+                    f"line {line} has {len(cells)} columns, but its table has {len(titles)}; "
+                    "is it cut off or wrapped?"
+                )
+            yield _Row(line, dict(zip(titles, cells, strict=True)))
+
+
+def _is_row(cells: list[str], first_title: str) -> bool:
+    if first_title == "Rank":
+        return cells[0].isdecimal()
+    return len(cells) > 1 and bool(re.fullmatch("[A-Z]{2,4}", cells[1]))
+
+
+def _table(row: _Row) -> PlannedTable:
+    module, _, name = row.read(label, "FQN").rpartition(".")
+    kind = row.read(_kind, "Sharding")
+    ranks = row.read(_ranks, "Ranks")
+    features = row.read(whole(1, MAX_FEATURES), "Features")
+    dim, shard_dim = row.read(_dims, "Emb Dim")
+    column_shards = len(ranks) if kind in ("CW", "TWCW") else dim // shard_dim
+    if (
+        dim % column_shards
+        or len(ranks) % column_shards
+        or dim // shard_dim not in (1, column_shards)
+    ):
+        raise UserError(f"line {row.line}: dim {dim} does not divide over its {len(ranks)} ranks")
+
+    # These three are sums over the table's features.
+    lengths = row.read(number(), "Sum Pooling Factor", "Pooling Factor")
+    bags = row.read(number(), "Sum Num Poolings", "Num Poolings", default=str(features))
+    indices = row.read(number(), "Num Indices", default=str(lengths * bags / features))
+    batch_sizes = row.read(_batch_sizes, "Batch Sizes", default="n/a")
+    if len(batch_sizes) not in (0, features):
+        raise UserError(f"line {row.line}: {features} features have {len(batch_sizes)} batch sizes")
+    return PlannedTable(
+        module,
+        name,
+        kind,
+        kernel=row.read(label, "Compute Kernel"),
+        rows=row.read(whole(1), "Hash Size"),
+        dim=dim,
+        column_shards=column_shards,
+        ranks=ranks,
+        features=features,
+        batch_sizes=batch_sizes,
+        bags_per_sample=bags / features,
+        bag_size=indices / bags if bags else 0.0,
+        is_pooled=row.read(str, "Output") == "pooled",
+        is_weighted=row.read(str, "Weighted", default="") == "weighted",
+        sharder=row.read(str, "Sharder", default=""),
+        prediction=row.read(_time, "Perf", default=""),
+    )
+
+
+def _kind(text: str) -> str:
+    if text not in SHARDINGS:
+        raise UserError(f"{text!r} is none of {', '.join(SHARDINGS)}")
+    return text
+
+
+def _ranks(text: str) -> tuple[int, ...]:
+    """As 0-95, or as 3,7,7, where rank 7 owns two shards."""
+    if text == "None":
+        raise UserError("the planner found no plan, so the table has no ranks")
+    rank = whole(0, MAX_RANKS)
+    first, _, last = text.partition("-")
+    ranks = tuple(range(rank(first), rank(last) + 1) if last else map(rank, text.split(",")))
+    if not ranks:
+        raise UserError(f"{brief(text)} runs backwards")
+    return ranks
+
+
+def _dims(text: str) -> tuple[int, int]:
+    """As 1280 (128): the table's, and a column shard's."""
+    dim, _, shard_dim = text.removesuffix(")").partition("(")
+    whole_dim = whole(1, 2**20)(dim)
+    return whole_dim, whole(1, whole_dim)(shard_dim or dim)
+
+
+def _batch_sizes(text: str) -> tuple[int, ...]:
+    """As 512 * 2, 64."""
+    sizes: list[int] = []
+    for item in [] if text == "n/a" else text.split(","):
+        size, _, times = item.partition("*")
+        sizes += [whole()(size)] * whole(1, MAX_FEATURES - len(sizes))(times or 1)
+    return tuple(sizes)
+
+
+def _time(text: str) -> Prediction | None:
+    """In ms: the total, then forward's compute and communication, and backward's."""
+    if not text:
+        return None
+    total, _, parts = text.removesuffix(")").partition("(")
+    each_us = [1000 * number()(part) for part in parts.split(",") if part]
+    compute_us = (each_us[0], each_us[2]) if len(each_us) >= 4 else ()
+    return Prediction(1000 * number()(total), *compute_us)
+
+
+def _batch_size(lines: list[tuple[int, list[str]]]) -> int | None:
+    for line, cells in lines:
+        if cells[0].startswith("Batch Size:"):
+            with blaming(f"line {line}"):
+                return whole(1)(cells[0].partition(":")[2])
+    return None
+
+
+def _missing_shards(tables: list[PlannedTable], ranks: list[_Row]) -> str | None:
+    counts = [re.findall(r": (\d{1,9})", row.cells.get("Shards", "")) for row in ranks]
+    stated = sum(int(count) for of_a_rank in counts for count in of_a_rank)
+    listed = sum(len(table.ranks) for table in tables)
+    if listed >= stated:
+        return None
+    return f"its ranks are said to hold {stated:,} shards, and its tables list {listed:,}"

@@ -1,0 +1,131 @@
+"""Times VBE with its expansion against the repeated lookups, once they are seen to agree."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from embbench.backends.protocol import Backend
+from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.errors import UserError
+from embbench.sources.replay import captured_inverse_indices, load_batches
+from embbench.worker.clocks import devices
+from embbench.worker.clocks.clock import Call, Clock
+from embbench.worker.messages import DeduplicationTimes, Job
+from embbench.worker.phases import PHASES
+from embbench.worker.profile.expansion import Expanded, Repeated
+from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.verify.tolerance import WrongResultError, coarsest_ulp
+from embbench.workload import duplicates
+from embbench.workload.batches import HostBatch
+
+_FEWEST_TURNS = 3
+_CHECKED_ROWS = 256  # of each feature
+_ULPS = 64  # the two sum in different orders
+_GRADIENT_UNIT = 2.0**-8
+
+Way = Repeated | Expanded
+
+
+def time_deduplication(job: Job) -> DeduplicationTimes:
+    device = devices.enter(job.settings)
+    first = load_batches(job.workload)[0]
+    batch, captured = duplicates.fitted(first, captured_inverse_indices(job.workload))
+    distinct = duplicates.deduplicated(batch, captured)
+    full = distinct.repeated()
+    fixed_backend, vbe_backend = (
+        _backend(job, layout, full, device) for layout in ("padded", "vbe")
+    )
+    expanded = partial(Expanded, vbe_backend, as_torchrec=job.backend == "fbgemm")
+    ways: dict[str, Way] = {
+        "repeated": Repeated(fixed_backend, full),
+        "vbe": expanded(distinct),
+        # The two ends, between which the break-even lies.
+        "no repeats": expanded(distinct.without_repeats()),
+        "all repeats": expanded(distinct.all_repeats()),
+    }
+    clock = devices.clock_for(device, job.settings.cache, watched=False)
+    in_turns = partial(_in_turns, clock, 2 * job.settings.time_s)
+
+    found, expected = (torch.cat(ways[name].forward()).detach() for name in ("vbe", "repeated"))
+    _check_equal("output", found, expected, coarsest_ulp(job.workload))
+    samples_us = {"forward": in_turns({name: partial(_forward, way) for name, way in ways.items()})}
+    if "step" in job.phases:
+        gradient = _gradient(expected.shape, job, device)
+        _check_a_step(ways, vbe_backend, fixed_backend, gradient, batch)
+        gradients = (-gradient, gradient)  # there and back keeps the rows finite
+        samples_us["step"] = in_turns(
+            {name: partial(_step, way, gradients) for name, way in ways.items()}
+        )
+    lookups = {name: way.lookups for name, way in ways.items()}
+    captured_rank = captured[0] if captured else None
+    return DeduplicationTimes(lookups, samples_us, batch.matrix.shape[1], captured_rank)
+
+
+def _backend(job: Job, layout: str, full: HostBatch, device: torch.device) -> Backend:
+    """For the full batch, which is the largest that either is given."""
+    sizes = tuple(map(tuple, full.matrix.tolist()))
+    workload = replace(job.workload, layout=layout, batch_sizes=sizes, ranks=len(sizes[0]))
+    backend = load_backend(job.target)
+    for phase in job.phases:
+        if reason := why_declined(backend, workload, device, PHASES[phase]):
+            raise UserError(reason)
+    return backend(workload, Tables(workload, device), device)
+
+
+def _gradient(shape: torch.Size, job: Job, device: torch.device) -> torch.Tensor:
+    """Positive, so that no sum of them is near zero, where Adagrad's step could go either way."""
+    samples, columns = (torch.arange(size, device=device) for size in shape)
+    steps = (samples[:, None] * 3 + columns) % 7 + 1
+    return (steps * _GRADIENT_UNIT).to(TORCH_DTYPES[job.workload.output_dtype])
+
+
+def _check_a_step(
+    ways: dict[str, Way], vbe: Backend, fixed: Backend, gradient: torch.Tensor, batch: HostBatch
+) -> None:
+    for backend, name in ((vbe, "vbe"), (fixed, "repeated")):
+        backend.start_training()
+        ways[name].step(gradient)
+    for feature, table in enumerate(vbe.workload.feature_tables):
+        ids = np.unique(batch.indices[batch.span_of(feature)][:_CHECKED_ROWS])
+        rows = torch.from_numpy(ids).to(vbe.device)
+        found, expected = (backend.read_rows(table, rows).detach() for backend in (vbe, fixed))
+        # A hot row's gradient is a long sum, which the two add up differently.
+        ulp = coarsest_ulp(vbe.workload) + len(batch.indices) ** 0.5 * 2.0**-23
+        _check_equal(f"table {table} after a step", found, expected, ulp)
+
+
+def _check_equal(what: str, vbe: torch.Tensor, repeated: torch.Tensor, ulp: float) -> None:
+    if vbe.shape != repeated.shape:
+        raise WrongResultError(f"the two ways give {what} different shapes")
+    if not vbe.numel():
+        return
+    difference = float((vbe.float() - repeated.float()).abs().max())
+    if not difference <= min(_ULPS * ulp, 0.05) * max(1.0, float(repeated.abs().max())):
+        raise WrongResultError(f"VBE and the repeated lookups differ by {difference:.3g} in {what}")
+
+
+def _forward(way: Way, turn: int) -> Call:
+    return way.forward
+
+
+def _step(way: Way, gradients: tuple[torch.Tensor, ...], turn: int) -> Call:
+    return partial(way.step, gradients[turn % 2])
+
+
+def _in_turns(
+    clock: Clock, seconds: float, calls: dict[str, Callable[[int], Call]]
+) -> dict[str, list[float]]:
+    """The first turn warms up. Each turn starts one further on, so that none is always last."""
+    names = list(calls)
+    samples_us: dict[str, list[float]] = {name: [] for name in names}
+    turn, end = 0, time.monotonic() + seconds
+    while turn <= _FEWEST_TURNS or time.monotonic() < end:
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples_us[name].append(clock.time(calls[name](turn)).elapsed_us)
+        turn += 1
+    return {name: times[1:] for name, times in samples_us.items()}

@@ -1,0 +1,172 @@
+import gzip
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.fake_client import scripted
+from tests.support.helpers import load_workloads, verified
+
+WORLD, BATCH = 4, 8
+TABLES = {  # rows, dim, sharding, pooling factors, batch sizes
+    "wide": (1000, 256, "column_wise", [10.0], None),
+    "tall": (4002, 16, "row_wise", [8.0, 4.0], None),
+    "plain": (300, 32, "table_wise", [2.5, 2.5, 2.5], [4, 4, 2]),
+    "copied": (10, 8, "data_parallel", [1.0], None),
+    "hosted": (800, 8, "table_row_wise", [6.0], None),
+}
+
+
+@cache
+def planned():
+    """The real planner's plan and the lines that it logs."""
+    from torchrec import (
+        EmbeddingBagCollection,
+        EmbeddingBagConfig,
+        EmbeddingCollection,
+        EmbeddingConfig,
+    )
+    from torchrec.distributed.planner import (
+        EmbeddingShardingPlanner,
+        ParameterConstraints,
+        Topology,
+    )
+    from torchrec.distributed.planner.stats import EmbeddingStats
+    from torchrec.distributed.sharding_plan import get_default_sharders
+
+    configs, constraints = [], {}
+    for name, (rows, dim, sharding, lengths, sizes) in TABLES.items():
+        features = [f"{name}{number}" for number in range(len(lengths))]
+        configs.append(EmbeddingBagConfig(rows, dim, name, feature_names=features))
+        kernel = "dense" if sharding == "data_parallel" else "fused"
+        constraints[name] = ParameterConstraints(
+            [sharding], [kernel], min_partition=32, pooling_factors=lengths, batch_sizes=sizes
+        )
+    constraints["events"] = ParameterConstraints(["row_wise"], ["fused"], pooling_factors=[40.0])
+    meta, stats = torch.device("meta"), EmbeddingStats()
+    model = torch.nn.ModuleDict(
+        {
+            "bags": EmbeddingBagCollection(configs, device=meta),
+            "sequences": EmbeddingCollection(
+                [EmbeddingConfig(2000, 8, "events", feature_names=["e"])], meta
+            ),
+        }
+    )
+    topology = Topology(WORLD, "cuda", local_world_size=2)
+    planner = EmbeddingShardingPlanner(topology, BATCH, constraints=constraints, stats=stats)
+    plan = planner.plan(model, get_default_sharders())
+    return plan.plan, "\n".join(stats._stats_table) + "\n"
+
+
+@pytest.fixture
+def log(cli):
+    Path("plan.log").write_text(planned()[1])
+    return "plan.log"
+
+
+def tables_of(workloads):
+    return sorted(
+        (name.partition(".")[0], rows, dim)
+        for one in workloads
+        for name, rows, dim in zip(one.table_names, one.rows, one.dim, strict=True)
+    )
+
+
+@pytest.mark.parametrize("owner", range(WORLD))
+def test_an_owner_has_the_shards_that_the_plan_gave_it(log, owner):
+    expected = [("copied", 10, 8)]
+    for module in planned()[0].values():
+        for name, table in module.items():
+            for shard in table.sharding_spec.shards if table.sharding_spec else []:
+                if shard.placement.rank() == owner:
+                    expected.append((name, *shard.shard_sizes))
+    assert tables_of(load_workloads([log], {"owner": owner})) == sorted(expected)
+
+
+def test_each_call_has_its_own_bags_and_runs(log):
+    owner = planned()[0]["bags"]["plain"].ranks[0]
+    calls = {one.name: one for one in load_workloads([log], {"owner": owner})}
+    assert calls["bags.tw"].batch_sizes == ((4,) * WORLD, (4,) * WORLD, (2,) * WORLD)
+    assert (calls["bags.tw"].layout, calls["bags.tw"].bag_size) == ("vbe", (2.5,) * 3)
+    assert calls["bags.rw"].bag_size == pytest.approx([6 / WORLD] * 2, rel=0.01)
+    assert calls["bags.dp"].batch_sizes == ((BATCH,),)
+    assert (calls["sequences.rw"].pooling, calls["sequences.rw"].bag_size) == ("none", (10,))
+    assert all(verified("fbgemm", one).samples_us for one in calls.values())
+
+    scaled = load_workloads([log], {"owner": owner, "batch_size": 4, "max_rows": 50})
+    (plain,) = [one for one in scaled if one.name == "bags.tw"]
+    assert (plain.batch_sizes[0], plain.rows, plain.part.is_scaled) == ((2,) * WORLD, (50,), True)
+
+
+def test_params_of_the_whole_model(cli, log):
+    found = cli("params", log, "--format=json").json["workloads"].values()
+    assert sum(one["tables"] for one in found) == len(TABLES) + 1
+    per_sample = 10 + 12 + 1 + 6 + 40
+    assert sum(one["indices"] for one in found) == WORLD * (BATCH * per_sample + 2.5 * 10)
+
+
+def test_a_plan_places_the_pooled_modules(cli, log):
+    result = cli("params", log, "--plan=column-wise", "--format=json")
+    assert len(result.json["owners"]) == len(TABLES) and "Left out" in result.err
+    assert cli("params", log, "--plan", log).is_refusal("not table- or column-wise")
+    Path("own.toml").write_text("ranks = 4\n[tables]\nwide = { dim = 256 }\nplain = {}")
+    found = cli("params", "own.toml", "--plan", log, "--format=json").json["shard_owners"]
+    assert found == [sorted(planned()[0]["bags"][name].ranks) for name in ("wide", "plain")]
+
+
+def test_a_sweep_names_the_slowest_rank_beside_the_prediction(cli, log, monkeypatch):
+    scripted(monkeypatch, lambda call: 500 if call.workload.part.owner == 2 else 10 + call.process)
+    result = cli("run", log, "--sweep=owner=0-3", "--backend=torch", "-o", "r.json")
+    assert "rank 2 is the slowest of the 4 measured" in result.out and "order only" in result.out
+    forward = cli("show", "r.json", "--format=json").json["models"][0]
+    logged = re.findall(r"^# +\d .*\(([\d.e-]+),[^ ]*\)  ", planned()[1], re.MULTILINE)
+    predicted = [rank["predicted_us"] for rank in forward["ranks"]]
+    assert predicted == pytest.approx([1000 * float(time) for time in logged])
+    assert (forward["slowest_rank"], forward["slowest_in"]) == (2, 5)
+
+
+def test_two_tables_of_one_name_are_both_kept(cli):
+    Path("plan.log").write_text(planned()[1].replace("bags.wide", "bags.tall"))
+    assert sum(one.tables for one in load_workloads(["plan.log"], {})) == len(TABLES) + 1
+
+
+def prefixed(text):
+    return "".join(
+        f"[rank0]:I1225 10:00 stats.py:1] {line}\nother output\n" for line in text.splitlines()
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: prefixed(text).encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: gzip.compress(text.encode()),
+        lambda text: "".join(line * 2 for line in text.splitlines(keepends=True)).encode(),
+        lambda text: text[text.index("Parameter Info") :].encode(),
+        lambda text: (
+            text.replace("Sum Pooling", "Pooling").replace("Num Indices", "Other").encode()
+        ),
+    ],
+    ids=["prefixes", "windows", "gzip", "two ranks", "tables only", "older columns"],
+)
+def test_a_log_reads_as_people_save_it(log, saved):
+    Path("saved.txt").write_bytes(saved(planned()[1]))
+    assert load_workloads(["saved.txt"], {"owner": 1}) == load_workloads([log], {"owner": 1})
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "words"),
+    [
+        (lambda text: text[: text.index("Parameter Info")], [], "list no tables"),
+        (lambda text: text[: text.rindex("\n", 0, text.rindex(" fused  "))], [], "cut off"),
+        (lambda text: text[: text.rindex(" fused  ") + 30], [], "cut off"),
+        (str, ["--owner=4"], "no rank 4"),
+        (str, ["--ranks=2"], "--batch-size"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(cli, change, flags, words):
+    Path("plan.log").write_text(change(planned()[1]))
+    assert cli("params", "plan.log", *flags).is_refusal("plan.log", words)

@@ -1,0 +1,70 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import scripted, serve_in_process
+from tests.support.helpers import QUICK, load_workloads
+
+SCRIPT = Path(__file__).parents[1] / "support" / "sharded_model.py"
+
+
+def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypatch):
+    ranks = [subprocess.Popen([sys.executable, SCRIPT, str(rank), tmp_path]) for rank in (0, 1)]
+    assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+
+    workloads = load_workloads(["captures"], {})
+    assert all(len(one.name) < 25 for one in workloads)
+    held = {
+        (one.part.owner, *one.table_names, *one.feature_names, *one.rows, *one.dim)
+        for one in workloads
+    }
+    assert held == {
+        *(
+            (rank, "user_table", "history_table", "user", "history", 500, 500, 8, 8)
+            for rank in (0, 1)
+        ),
+        (1, "item_table", "item", 500, 16),
+    }
+
+    serve_in_process(monkeypatch, WorkerService)
+    found = cli(
+        "explain", "captures", "--owner=1", "--backend=fbgemm", *QUICK, "--format=json"
+    ).json
+    explanation = found["explanation"]
+    assert {one["table"] for one in explanation["tables"]} == {
+        "user_table",
+        "history_table",
+        "item_table",
+    }
+    duplications = {one["duplication"] for one in explanation["deduplication"]}
+    assert duplications == {1, 24 * (1 + 30) / (3 * 1 + 4 * 30)}
+    assert all(one["is_captured"] for one in explanation["deduplication"])
+
+    scripted(monkeypatch, lambda call: 100 + call.process)
+    result = cli("run", "captures", "--backend=torch", "--phase=step", "-o", "r.json")
+    assert "rank 1 is the slowest of the 2 measured, at 204 us" in result.out
+    (model,) = cli("show", "r.json", "--format=json").json["models"]
+    assert [(rank["calls"], rank["median_us"]) for rank in model["ranks"]] == [(1, 102), (2, 204)]
+    assert "incomplete" in cli("show", "r.json", "--case", f"{workloads[-1].name}/*").out
+
+    for file in Path("captures").glob("*.rank0.npz"):
+        shutil.move(file, tmp_path)
+    assert "nothing of 1 of the job's 2 ranks: 0" in cli("params", "captures").err
+    assert cli("params", "captures", "--owner=0").is_refusal("no capture of rank 0")
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_saved_keyed_jagged_tensor_used_or_not_and_an_empty_one(cli, is_used):
+    from torchrec import KeyedJaggedTensor
+
+    batch = KeyedJaggedTensor(["a", "b"], torch.arange(6), lengths=torch.tensor([1, 2, 0, 3]))
+    if is_used:
+        batch.to_dict()
+    torch.save([KeyedJaggedTensor.empty(), batch, KeyedJaggedTensor.empty()], "k.pt")
+    params = cli("params", "k.pt", "--format=json").json
+    assert [(one["name"], one["indices"]) for one in params["per_feature"]] == [("a", 3), ("b", 3)]

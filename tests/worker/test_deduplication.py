@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+
+from embbench.analysis.break_even import break_even
+from embbench.backends.registry import target_of
+from embbench.backends.torch_bag import TorchBag
+from embbench.report.records import Settings
+from embbench.worker.messages import Job
+from embbench.worker.profile.deduplication import time_deduplication
+from embbench.worker.verify.tolerance import WrongResultError
+from embbench.workload.batches import HostBatch
+from embbench.workload.duplicates import deduplicated, fitted
+from tests.support.helpers import load_workloads, tiny
+
+SETTINGS = Settings(device="cpu", cache="warm", time_s=0)
+
+
+def timed(backend, workload):
+    return time_deduplication(
+        Job(workload, backend, target_of(backend), ("forward", "step"), SETTINGS)
+    )
+
+
+def test_the_full_batch_repeats_each_bag_and_fills_an_absent_feature_with_empty_ones():
+    batch = HostBatch(np.array([[2, 0], [4, 1]]), np.arange(8), np.arange(7) + 10)
+    full = deduplicated(batch, None).repeated()
+    assert full.matrix.tolist() == [[4, 1], [4, 1]]
+    assert full.indices.tolist() == [10, 10, 11, 11, 12, 13, 14, 15, 16]
+    assert np.diff(full.offsets).tolist() == [1, 1, 1, 1, 0, 1, 1, 1, 1, 1]
+
+
+def test_a_fixed_batch_of_deduplicated_ranks_is_taken_apart_again():
+    batch = HostBatch(np.array([[4]]), np.arange(5), np.arange(4))
+    full = deduplicated(*fitted(batch, (1, np.array([[1, 0, 1, 1]])))).repeated()
+    assert full.indices.tolist() == [0, 0, 1, 1, 3, 2, 3, 3]
+    assert fitted(batch, (0, np.array([[0, 1, 2]])))[1] is None
+
+
+@pytest.mark.parametrize("backend", ["fbgemm", "torch"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"weighted": True, "optimizer": "sgd"},
+        {"pooling": "mean", "weights_dtype": "fp16", "output_dtype": "fp16"},
+    ],
+)
+def test_the_two_ways_agree(backend, fields):
+    found = timed(backend, tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16], **fields))
+    assert found.lookups == {"repeated": 57, "vbe": 39, "no repeats": 57, "all repeats": 9}
+    assert all(len(times) == 3 for phase in found.samples_us.values() for times in phase.values())
+
+
+def test_saved_inverse_indices_give_the_real_duplication(tmp_path):
+    batch = {"indices": torch.arange(7), "lengths": torch.tensor([5, 1, 1]), "matrix": [[2], [1]]}
+    torch.save(
+        batch | {"inverse_indices": torch.tensor([[0, 0, 1, 0], [0] * 4])}, tmp_path / "t.pt"
+    )
+    found = timed("torch", load_workloads([str(tmp_path / "t.pt")], {})[0])
+    assert (found.captured_rank, found.lookups["repeated"]) == (0, 3 * 5 + 1 + 4)
+
+
+@pytest.mark.parametrize(("method", "words"), [("forward", "output"), ("backward", "after a step")])
+def test_a_difference_gets_no_time(monkeypatch, method, words):
+    right = getattr(TorchBag, method)
+
+    def wrong(self, batch, *others):
+        if self.workload.layout == "vbe":
+            return right(self, batch, *others)
+        return right(self, batch, others[0], -others[1]) if others else right(self, batch) * 1.1
+
+    monkeypatch.setattr(TorchBag, method, wrong)
+    with pytest.raises(WrongResultError, match=words):
+        timed("torch", tiny())
+
+
+@pytest.mark.parametrize(
+    ("relative_times", "expected"),
+    [
+        ({1000: 1.5, 250: 0.75, 10: 0.5}, 2),
+        ({1000: 3, 500: 2, 100: 0.4}, 4),
+        ({1000: 0.9, 10: 0.2}, 1),
+        ({1000: 9, 10: 1.1}, None),
+    ],
+)
+def test_the_break_even_lies_where_the_times_cross(relative_times, expected):
+    assert break_even(relative_times, 1000) == pytest.approx(expected)
