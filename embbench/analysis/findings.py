@@ -106,7 +106,8 @@ def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
         doubt = "" if is_clear else f", though {others[0].table} is within the noise"
         yield (
             f"For {backend} {first.phase}, table {first.table}{where} costs most: "
-            f"{first.share:.0%} of the time, for {first.bytes_share:.0%} of the bytes{doubt}."
+            f"{first.share:.0%} of the {len(others) + 1} timed tables' time, for "
+            f"{first.bytes_share:.0%} of their bytes{doubt}."
         )
 
 

@@ -8,7 +8,7 @@ from statistics import median
 from embbench.analysis.medians import median_interval, process_medians
 from embbench.report.records import Case, ModelTimes, OwnerTotal, Report
 from embbench.workload.summary import ModelPart, Prediction
-from embbench.workload.sweeps import swept_name
+from embbench.workload.sweeps import swept_model
 
 _FEWEST_RANKS_TO_CORRELATE = 3
 
@@ -20,8 +20,7 @@ def model_times(report: Report) -> list[ModelTimes]:
     for case in report.cases:
         record = report.workloads[case.workload]
         if (part := record.part) and part.owner is not None:
-            others = {name: value for name, value in record.swept.items() if name != "owner"}
-            model = swept_name(part.model, others)
+            model = swept_model(part, record.swept)
             found[model, case.backend, case.phase][part.owner].append((part, case))
     is_on_gpu = report.environment.hardware.gpu is not None
     return [_model(*key, by_owner, is_on_gpu) for key, by_owner in found.items()]
@@ -55,7 +54,7 @@ def _model(
 
 
 def _total_of_each_round(calls: _Calls) -> list[float]:
-    if len(calls) < calls[0][0].calls or not all(case.is_timed for _, case in calls):
+    if len(calls) != calls[0][0].calls or not all(case.is_timed for _, case in calls):
         return []
     return list(map(sum, zip(*(process_medians(case) for _, case in calls), strict=False)))
 

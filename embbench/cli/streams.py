@@ -2,6 +2,7 @@
 
 import io
 import os
+import select
 import sys
 from typing import Any, TextIO
 
@@ -13,7 +14,9 @@ class ForgivingFile(io.FileIO):
 
     def write(self, data: Any, /) -> int:
         try:
-            return super().write(data)
+            while (written := super().write(data)) is None:  # a non-blocking pipe is full
+                select.select([], [self], [])
+            return written
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
                 self.error = error.strerror

@@ -65,7 +65,10 @@ def _table_times(tables: list[TableTime]) -> Table:
         Column("lookups", expendable=3),
     ]
     rows: list[list[str | Text]] = []
-    notes = ["Each table ran in a call of its own, so each time holds a call's fixed cost."]
+    notes = [
+        "Each table, or column shard, ran in a call of its own, so each time holds a call's "
+        "fixed cost."
+    ]
     for backend in dict.fromkeys(one.backend for one in tables):
         own = [one for one in tables if one.backend == backend]
         for one in own[:_LISTED_LOADS]:

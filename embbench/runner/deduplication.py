@@ -58,7 +58,7 @@ def _check_can_run(job: Job, report: Report) -> None:
         raise UserError("VBE needs pooling")
     matrix = report.workloads[workload.name].params.batch_size_per_feature_per_rank
     captured = captured_inverse_indices(workload)
-    least = captured[1].shape[1] if captured else 0
+    least = captured[1].shape[1] if captured else workload.planned_batch_size
     full_sizes = tuple(max(least, *of_a_rank) for of_a_rank in zip(*matrix, strict=True))
     full = replace(workload, batch_sizes=(full_sizes,) * workload.features, batches=2)
     if job.settings.device == "cpu":  # a GPU refuses an allocation, and harms nothing else
@@ -88,11 +88,13 @@ def _comparisons(job: Job, processes: list[DeduplicationTimes]) -> Iterator[Dedu
             lookups["repeated"] / lookups["vbe"],
             break_even(relative_times, lookups["repeated"]),
             is_captured=captured_rank is not None,
-            basis=_basis(captured_rank, processes[0].ranks),
+            basis=_basis(job, captured_rank, processes[0].ranks),
         )
 
 
-def _basis(captured_rank: int | None, ranks: int) -> str:
+def _basis(job: Job, captured_rank: int | None, ranks: int) -> str:
+    if samples := job.workload.planned_batch_size:
+        return f"assumed: each feature's bags repeat evenly to fill the plan's batch of {samples:,}"
     if captured_rank is None:
         return _ASSUMED
     if ranks == 1:

@@ -27,6 +27,8 @@ from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
 
+_PASSES = 3  # the run, its tables alone, and VBE against the repeated lookups
+
 
 def explain(
     workloads: WorkloadOptions,
@@ -46,7 +48,7 @@ def explain(
         workload = max(calls, key=_looked_up_elements)
         selection = select([*calls, _in_the_other_layout(workload)], measuring)
         with claimed(report_path(output, workload.name)) as files:
-            results = scheduled(client, selection, progress)
+            results = scheduled(client, selection, progress, _PASSES)
             outcome = measure(client, results, files, progress)
             if outcome.is_interrupted:
                 return outcome

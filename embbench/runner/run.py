@@ -28,13 +28,14 @@ def run(
             return measure(client, scheduled(client, selection, progress), files, progress)
 
 
-def scheduled(client: Client, selection: Selection, progress: Progress) -> Results:
+def scheduled(client: Client, selection: Selection, progress: Progress, passes: int = 1) -> Results:
+    """`passes` is about how many times the run's own work the command does."""
     import scipy.stats  # noqa: F401  # slow, so best done while the fork server imports torch
 
     results = Results(selection.applied_to(make_schedule(client, selection.request)))
     results.check_something_can_run()
     announce(results.schedule, selection.request, progress)
-    forecast(results, selection.request.settings.processes, progress)
+    forecast(results, passes * selection.request.settings.processes, progress)
     return results
 
 

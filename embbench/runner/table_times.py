@@ -12,6 +12,7 @@ from embbench.report.records import Report
 from embbench.runner import benches
 from embbench.runner.progress import Progress
 from embbench.system.privacy import scrub
+from embbench.units import listed
 from embbench.worker.messages import Job, Service
 from embbench.workload.sharding import part_of
 from embbench.workload.spec import Workload
@@ -44,6 +45,16 @@ def time_tables(
         warnings.append(
             f"Of {len(tables):,} tables, the {len(chosen)} with most bytes or bags were timed "
             "alone."
+        )
+    if failed := list(
+        dict.fromkeys(
+            one.workload
+            for one in report.cases
+            if one.status == "failed" and one.workload in workloads
+        )
+    ):
+        warnings.append(
+            f"The ranking may lack the tables of {listed(failed, 'workloads')}, which failed."
         )
     found: list[TableTime] = []
     for backend in dict.fromkeys(job.backend for job in jobs):

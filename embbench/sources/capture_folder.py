@@ -8,6 +8,7 @@ from embbench.errors import UserError, blaming
 from embbench.sources.capture_meta import CapturePlace
 from embbench.sources.entries import Entry
 from embbench.sources.trace_files import read_capture_meta
+from embbench.units import listed
 from embbench.workload.build import Fields
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
@@ -28,16 +29,23 @@ def kernel_calls(folder: Path, changes: Fields) -> list[Entry]:
     owner = changes.get("owner")
     if owner is not None and owner not in ranks:
         raise UserError(f"--owner: the folder holds no capture of rank {owner}")
-    world_size = max(place.world_size or 0 for place in places.values())
-    notes = _missing_ranks(ranks, world_size) if owner is None else ()
+    world_sizes = {place.world_size for place in places.values() if place.world_size}
+    if len(world_sizes) > 1:
+        raise UserError(
+            f"it mixes captures of jobs of {listed(list(map(str, sorted(world_sizes))))} ranks"
+        )
+    notes = _missing_ranks(ranks, max(world_sizes, default=0)) if owner is None else ()
 
+    prefix = f"{changes['name']}." if "name" in changes else ""
     entries = []
     for file in sorted(files, key=lambda file: owners[file]):
         model, rank = owners[file]
         if owner in (None, rank):
-            name = ".".join(filter(None, [changes.get("name"), _short_name(file, places[file])]))
-            part = ModelPart(changes.get("name", model), rank, calls[model, rank])
-            entries.append(Entry({"name": name, "trace": str(file)}, notes=notes, part=part))
+            fields = {"name": prefix + _short_name(file, places[file]), "trace": str(file)}
+            part = ModelPart(prefix + model, rank, calls[model, rank])
+            entries.append(
+                Entry(fields, notes=notes + _missing_modules(part, places[file]), part=part)
+            )
     return entries
 
 
@@ -66,7 +74,18 @@ def _place(file: Path) -> CapturePlace:
 
 
 def _model(file: Path, place: CapturePlace) -> str:
-    return label(file.stem.partition(f".{place.module}")[0])
+    if place.modules is None:  # the earliest captures do not say where the module's path begins
+        return label(file.stem.partition(".")[0])
+    return label(file.stem.removesuffix(f".rank{place.rank}").removesuffix(f".{place.module}"))
+
+
+def _missing_modules(part: ModelPart, place: CapturePlace) -> tuple[str, ...]:
+    if part.calls >= (place.modules or 0):
+        return ()
+    return (
+        f"Rank {part.owner} of {part.model} has files for {part.calls} of its {place.modules} "
+        "modules, so its total lacks the others; see the capture's problems.",
+    )
 
 
 def _missing_ranks(ranks: set[int], world_size: int) -> tuple[str, ...]:
@@ -76,5 +95,5 @@ def _missing_ranks(ranks: set[int], world_size: int) -> tuple[str, ...]:
     first = [
         rank for rank in range(min(world_size, len(ranks) + _LISTED_RANKS)) if rank not in ranks
     ]
-    listed = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
-    return (f"The folder has nothing of {count} of the job's {world_size} ranks: {listed}.",)
+    named = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
+    return (f"The folder has nothing of {count} of the job's {world_size} ranks: {named}.",)

@@ -15,6 +15,7 @@ class CapturePlace:
     short_module: str = ""  # as in the workload's
     rank: int | None = None
     world_size: int | None = None
+    modules: int | None = None  # that the rank's model holds, recorded or not
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,12 @@ class CaptureMeta:
         try:
             place = meta.get("place", {})
             names = [str(place.get(key, "")) for key in ("module", "short_module")]
-            numbers = [place.get(key) for key in ("rank", "world_size")]
-            rank, world_size = (None if one is None else whole()(one) for one in numbers)
+            numbers = [place.get(key) for key in ("rank", "world_size", "modules")]
+            rank, world_size, modules = (None if one is None else whole()(one) for one in numbers)
             return cls(
                 dict(meta.get("fields", {})),
                 bool(meta.get("statistics_only")),
-                CapturePlace(names[0], names[1], rank, world_size),
+                CapturePlace(names[0], names[1], rank, world_size, modules),
                 {key: label(note) for key, note in meta.get("notes", {}).items()},
                 listed(label, may_be_empty=True)(meta.get("table_dtypes", [])),
                 bool(meta.get("is_inference")),

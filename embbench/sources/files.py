@@ -24,7 +24,7 @@ from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields, build, field_name, override, parse_fields
 from embbench.workload.spec import Workload
 from embbench.workload.summary import ModelPart
-from embbench.workload.sweeps import combinations, swept_name
+from embbench.workload.sweeps import combinations, swept_model, swept_name
 from embbench.workload.values import label
 
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
@@ -115,7 +115,7 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
             Entry(
                 parse_fields(record["spec"]),
                 notes=msgspec.convert(record.get("notes", ()), tuple[str, ...]),
-                part=msgspec.convert(record.get("part"), ModelPart | None),
+                part=_stored_part(record),
             )
             for record in report["workloads"].values()
         ]
@@ -130,6 +130,11 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
     if not changes:
         return entries
     return [replace(one, part=one.part and replace(one.part, is_scaled=True)) for one in entries]
+
+
+def _stored_part(record: dict[str, Any]) -> ModelPart | None:
+    part = msgspec.convert(record.get("part"), ModelPart | None)
+    return replace(part, model=swept_model(part, record.get("swept", {}))) if part else None
 
 
 def finish(base: Fields, changes: Fields) -> Workload:

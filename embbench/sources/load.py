@@ -36,6 +36,11 @@ def load(options: WorkloadOptions) -> list[Workload]:
             workloads += _with_swept_values(source, options, swept)
     if not workloads:
         raise UserError("--owner: that rank owns no table, or none with any bags")
+    if len({workload.name for workload in workloads}) < len(workloads):  # as of two plans
+        workloads = [
+            replace(one, name=f"{one.part.model}.{one.name}") if one.part else one
+            for one in workloads
+        ]
     name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
     if count > 1:
         raise UserError(f"{count} workloads are named {name!r}; each needs a name of its own")

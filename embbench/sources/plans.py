@@ -31,8 +31,8 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
     if not plan and workload.is_whole_model and not workload.planned_owners:
         raise UserError(
-            "the planner split or copied these tables by rows, which real ranks here cannot; "
-            "give a --plan, or use `embbench run --owner N`"
+            "these tables have no table- or column-wise placement, which real ranks need; "
+            "give a --plan, or replay the planner's log with `embbench run --owner N`"
         )
     matrices, features = first_batch(workload)
     if workload.is_whole_model:

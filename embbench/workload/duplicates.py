@@ -56,9 +56,9 @@ def fitted(batch: HostBatch, captured: Captured | None) -> tuple[HostBatch, Capt
     return replace(batch, matrix=matrix), (rank, inverse)
 
 
-def deduplicated(batch: HostBatch, captured: Captured | None) -> Deduplicated:
+def deduplicated(batch: HostBatch, captured: Captured | None, least_size: int = 0) -> Deduplicated:
     """Where nothing was captured, a bag's repeats are even and lie together, as a user's do."""
-    full_sizes = batch.matrix.max(axis=0)
+    full_sizes = np.maximum(batch.matrix.max(axis=0), least_size)
     if captured:
         full_sizes = np.maximum(full_sizes, captured[1].shape[1])
     batch = _with_a_bag_in_every_cell(batch, full_sizes > 0)

@@ -196,6 +196,11 @@ class Workload:
         """A planner's tables before sharding, whose batch may be far too large to draw."""
         return bool(self.part and self.part.is_unsharded)
 
+    @property
+    def planned_batch_size(self) -> int:
+        """A rank's full batch, where a planner gives features less; else 0."""
+        return (self.part and self.part.batch_size) or 0
+
     def feature_name(self, feature: int) -> str:
         return self.feature_names[feature] if self.feature_names else f"f{feature}"
 

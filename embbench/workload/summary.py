@@ -120,3 +120,4 @@ class ModelPart:
     prediction: Prediction | None = None  # for the whole rank
     is_scaled: bool = False  # so its time is not the one that was predicted
     is_unsharded: bool = False  # a plan's tables whole, which no rank holds
+    batch_size: int | None = None  # of a rank, where the planner gives features smaller ones

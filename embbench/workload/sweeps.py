@@ -7,6 +7,7 @@ from itertools import product
 
 from embbench.errors import UserError, blaming, brief
 from embbench.workload.build import field_name
+from embbench.workload.summary import ModelPart
 from embbench.workload.values import MAX_CELLS, plain, ranges
 
 MAX_SWEEP = 1000
@@ -68,3 +69,8 @@ def swept_name(name: str, combination: dict[str, str]) -> str:
         return name
     settings = ",".join(f"{key}={value}" for key, value in combination.items())
     return f"{name}[{settings}]"
+
+
+def swept_model(part: ModelPart, swept: Mapping[str, str]) -> str:
+    """Each combination of values makes a model of its own, but its owners are all one."""
+    return swept_name(part.model, {name: value for name, value in swept.items() if name != "owner"})

@@ -136,3 +136,20 @@ def test_the_inference_module_and_a_fixed_batch(tmp_path):
         "int4",
         "fp16",
     ]
+
+
+def test_a_folder_keeps_captures_apart_and_misses_a_lost_module(tmp_path):
+    large, small = backend_for(LIVE), backend_for(tiny())
+    for name in ("run.step1", "run.step2"):
+        with embbench.capture(small._module, tmp_path / f"{name}.npz"):
+            train(small)
+    both = torch.nn.ModuleList([large._module, small._module])
+    with embbench.capture(both, tmp_path / "run.npz", max_bytes=1000):
+        train(large), train(small)
+    found = {one.part.model: one for one in load_workloads([str(tmp_path)], {})}
+    assert {name: one.part.calls for name, one in found.items()} == {
+        "run": 1,
+        "run.step1": 1,
+        "run.step2": 1,
+    }
+    assert "1 of its 2 modules" in found["run"].notes[0] and not found["run.step1"].notes

@@ -132,6 +132,25 @@ def test_two_tables_of_one_name_are_both_kept(cli):
     assert sum(one.tables for one in load_workloads(["plan.log"], {})) == len(TABLES) + 1
 
 
+def test_a_rerun_report_keeps_swept_models_apart(cli, log, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    flags = ("--backend=torch", "--phase=step", "--format=json")
+    first = cli("run", log, "--owner=0", "--sweep=batch_size=4,8", *flags, "-o", "r.json")
+    totals = [
+        [one["ranks"][0]["median_us"] for one in result.json["models"]]
+        for result in (first, cli("run", "r.json", *flags))
+    ]
+    assert totals[0] == totals[1] == [10 * len(first.json["cases"]) / 2] * 2
+
+
+def test_flags_apply_where_they_can_and_two_plans_go_together(log):
+    Path("new.log").write_text(planned()[1].replace("   fused  ", "   key_value  "))
+    calls = load_workloads([log, "new.log"], {"owner": 0, "weighted": True, "placement": "device"})
+    assert all(one.weighted == (one.pooling == "sum") for one in calls)
+    (sequences,) = [one for one in calls if one.name == "new.sequences.rw"]
+    assert "planned as key_value" in sequences.notes[-1] and sequences.planned_batch_size == BATCH
+
+
 def prefixed(text):
     return "".join(
         f"[rank0]:I1225 10:00 stats.py:1] {line}\nother output\n" for line in text.splitlines()

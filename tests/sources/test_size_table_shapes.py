@@ -24,6 +24,8 @@ def read(tmp_path):
         "GPU id,a,b,c/1,64,0,7/0,256,192,5",
         ",a,b,c/rank0,256,192,5/rank1,64,0,7",
         "a,b,c/GPU 0,256,192,5/GPU 1,64,0,7",
+        ",f0,f1,f2/0,256,192,5/1,64,0,7",
+        "feature,r0,r1/a,256,64/b,192,0/c,5,7/Mean batch size,151,24",
         "r0,256,192,5/r1,64,0,7",
         "rank,a,b,c,total/0,256,192,5,453/1,64,0,7,71/Total,320,192,12,524",
         "device,a,b,c/cuda:0,256,192,5/cuda:1,64,0,7/mean,160,96,6",
@@ -34,7 +36,7 @@ def read(tmp_path):
 )
 def test_it_is_read_as_meant(read, text):
     table = read(text)
-    assert table.matrix == MEANT and table.names in ((), ("a", "b", "c"))
+    assert table.matrix == MEANT and table.names in ((), ("a", "b", "c"), ("f0", "f1", "f2"))
 
 
 @pytest.mark.parametrize(
@@ -53,5 +55,13 @@ def test_or_refused_with_the_cause(read, text, words):
         read(text)
 
 
-def test_an_unnamed_last_line_of_averages_is_pointed_out(read):
-    assert "average" in read("256,192/64,0/160,96").notes[0]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("256,192/64,0/160,96", "average"),
+        ("a,256,192/b,64,0/everything,320,192", "sum"),
+        (",user,item/0,256,192/1,64,0", "read as ranks"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_pointed_out(read, text, words):
+    assert words in read(text).notes[0]

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -56,6 +56,7 @@ def capture(
             short_paths = distinct_names([found.short_path for found in modules])
             for found, short_path in zip(modules, short_paths, strict=True):
                 place = _place(found.path if len(modules) > 1 else "", short_path)
+                place = replace(place, modules=len(modules))
                 with _reporting(result, f"cannot watch {found.path or 'the module'}"):
                     recording = Recording(found, budget, inverse)
                     stack.enter_context(_tapped(recording, interval, Path(path), place, result))

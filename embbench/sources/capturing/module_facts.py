@@ -15,7 +15,7 @@ from embbench.sources.entries import (
 from embbench.workload.spec import DTYPE_BITS
 
 _DEFAULT_BOUNDS_CHECK = 1
-_PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached"}
+_PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached and its --cache-ratio"}
 _OPTIMIZER_EXTRAS = ("gradient_clipping", "weight_decay", "max_norm")
 
 

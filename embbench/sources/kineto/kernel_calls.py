@@ -119,6 +119,8 @@ def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
         if recorded[name] is None:
             recorded[name] = getattr(Workload, name)
             assumed[name] = f"{recorded[name]} {what}"
+    if kernel.has_uvm:
+        assumed["placement"] = "all tables on the device, though the trace has rows in UVM"
     if kernel.has_int32_indices and kernel.is_vbe:
         assumed["index_dtype"] = "int64 for its int32 indices, which FBGEMM's CPU VBE cannot take"
     is_weighted = kernel.is_weighted and recorded["pooling"] != "none"

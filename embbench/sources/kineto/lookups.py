@@ -30,6 +30,7 @@ class Kernel:
     is_weighted: bool
     is_vbe: bool
     ranks: int | None
+    has_uvm: bool
 
     @property
     def is_inference(self) -> bool:
@@ -110,7 +111,7 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
         name["module"],
         name["optimizer"],
         features,
-        _weight_elements(before),
+        sum(_weight_elements(before)),
         dtypes,
         total_dim,
         max_dim,
@@ -120,6 +121,7 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
         is_weighted=bool(weights.dims),
         is_vbe=is_vbe,
         ranks=ranks,
+        has_uvm=_weight_elements(before)[1] > 0,
     )
     return Call(kernel, bags, indices.length, most_bags if is_vbe else None)
 
@@ -138,20 +140,24 @@ def _most_bags(lookup: LookupEvent, rest: list[_Input], annotation: dict[str, st
     return numbers[1] if lookup.event.name.endswith("_pt2") and len(numbers) == 4 else None
 
 
-def _weight_elements(before: list[_Input]) -> int:
+def _weight_elements(before: list[_Input]) -> tuple[int, int]:
+    """Those on the device or the host, and those in UVM."""
     for one in before:
-        if one.type == "TensorList":  # the host's rows; or the device's and the managed ones
-            return sum(int(dims[0]) for dims in one.dims[: 1 if len(one.dims) == 3 else 2])
+        if one.type == "TensorList":  # of three on a CPU, which has no UVM
+            return int(one.dims[0][0]), 0 if len(one.dims) == 3 else int(one.dims[1][0])
     if before[0].type == "unsigned char":
-        return before[0].length + before[1].length
-    return sum(one.length for one in before if one.type in _FLOATS)
+        return before[0].length, before[1].length
+    # On a GPU a placeholder comes first, and UVM's rows last.
+    lengths = [one.length for one in before if one.type in _FLOATS and len(one.dims) == 1]
+    managed = lengths.pop() if len(lengths) > 2 else 0
+    return sum(lengths), managed
 
 
 def _float_dtypes(before: list[_Input], inner: list[_Input]) -> tuple[str, ...]:
     """A list of tensors hides their type, but the operators inside take them one by one."""
     elements = _weight_elements(before)
     tensors = [one for one in (*before, *inner) if one.type in _FLOATS and one.length]
-    largest = [one for one in tensors if one.length == elements or one in before]
+    largest = [one for one in tensors if one.length in elements or one in before]
     return (_FLOATS[str(largest[0].type)],) if largest else ()
 
 

@@ -16,8 +16,14 @@ from embbench.workload.spec import DRAW_FIELDS, flag
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.values import check_cells
 
-READ_HERE = ("owner", "batch_size", "name")  # flags that are not laid over the workloads
+# Flags that are not laid over the workloads.
+READ_HERE = ("owner", "batch_size", "name", "weighted", "weight_gradients")
 _SCALING = ("dim", "rows", "bag_size", "layout")
+_REPLAYED_BY = {  # for each compute kernel, the field that decides, and the flags to give
+    "fused_uvm": ("placement", "--placement uvm"),
+    "fused_uvm_caching": ("placement", "--placement uvm-cached and their --cache-ratio"),
+    "quant": ("weights_dtype", "--backend fbgemm-nbit and their --weights-dtype"),
+}
 _ASSUMED = {
     "zipf": "uniform indices",
     "bag_std": "bags of even size",
@@ -67,10 +73,12 @@ def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
         None if owner is None else _prediction(plan, owner),
         _is_scaled(plan, with_bags, changes),
         is_unsharded=owner is None,
+        batch_size=round(scale.wanted) if _has_smaller_batches(plan, scale) else None,
     )
     return [
         Entry(
-            _fields(name, shards, scale, shards[0].table.module in vbe_modules),
+            _fields(name, shards, scale, shards[0].table.module in vbe_modules)
+            | _weighting(shards[0].table, plan, changes),
             notes=(*plan.notes, *_notes(shards, plan, changes)),
             part=part,
             planned_owners=_planned_owners(shards) if owner is None else (),
@@ -116,6 +124,10 @@ def _owned_shards(table: PlannedTable, owner: int, world_size: int) -> Iterator[
             yield _Shard(table, rows, dim, 1 if table.kind == "DP" else world_size)
 
 
+def _has_smaller_batches(plan: Statistics, scale: _BatchScale) -> bool:
+    return any(size < scale.planned for table in plan.tables for size in table.batch_sizes)
+
+
 def _vbe_modules(plan: Statistics, scale: _BatchScale) -> set[str]:
     """Those whose features differ in their number of bags."""
     bags: dict[str, set[int]] = defaultdict(set)
@@ -151,11 +163,22 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
             "feature_names": distinct_names([table_names[table] for table in of_feature]),
             "bag_size": [bag_sizes[table] for table in of_feature],
             "pooling": "sum" if first.is_pooled else "none",
-            "weighted": first.is_weighted and first.is_pooled,
             "layout": "vbe" if is_vbe and first.is_pooled else "padded",
             "optimizer": "sgd" if first.kernel == "dense" else None,
         }
     )
+
+
+def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields:
+    """--weighted is for the feature-processed tables, or where there are none, all pooled ones."""
+    is_weighted = changes.get("weighted", table.is_weighted)
+    if is_weighted and any(one.has_processor for one in plan.tables):
+        is_weighted = table.is_weighted or table.has_processor
+    is_weighted = is_weighted and table.is_pooled
+    return {
+        "weighted": is_weighted,
+        "weight_gradients": is_weighted and changes.get("weight_gradients", False),
+    }
 
 
 def _planned_owners(shards: list[_Shard]) -> tuple[tuple[int, ...], ...]:
@@ -199,15 +222,16 @@ def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[
         yield "The planner sums a table's pooling factors; each of its features gets their mean."
     if not all(table.has_whole_rows or table.kind == "DP" for table in tables):
         yield "A table's ids are taken to fall evenly over its row shards."
-    if any("FeatureProcessed" in one.sharder and not one.is_weighted for one in tables):
+    if "weighted" not in changes and any(
+        one.has_processor and not one.is_weighted for one in tables
+    ):
         yield (
             "The planner calls feature-processed tables unweighted; --weighted gives them weights."
         )
     for kernel in sorted({table.kernel for table in tables} - {"fused"}):
         if kernel == "dense":
             yield DENSE_NOTE
-        elif "placement" not in changes and "weights_dtype" not in changes:
-            yield (
-                f"Tables planned as {kernel} are replayed as fused, on the device; "
-                "--placement and --weights-dtype change that."
-            )
+        elif kernel not in _REPLAYED_BY:
+            yield f"Tables planned as {kernel} are replayed as fused, on the device."
+        elif _REPLAYED_BY[kernel][0] not in changes:
+            yield f"Tables planned as {kernel} are replayed so only with {_REPLAYED_BY[kernel][1]}."

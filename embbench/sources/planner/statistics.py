@@ -43,7 +43,7 @@ class PlannedTable:
     bag_size: float
     is_pooled: bool
     is_weighted: bool
-    sharder: str
+    has_processor: bool  # which makes weights for the features
     prediction: Prediction | None  # for all its shards together
 
     @property
@@ -182,7 +182,7 @@ def _table(row: _Row) -> PlannedTable:
         bag_size=indices / bags if bags else 0.0,
         is_pooled=row.read(str, "Output") == "pooled",
         is_weighted=row.read(str, "Weighted", default="") == "weighted",
-        sharder=row.read(str, "Sharder", default=""),
+        has_processor="FeatureProcessed" in row.read(str, "Sharder", default=""),
         prediction=row.read(_time, "Perf", default=""),
     )
 

@@ -12,14 +12,18 @@ RANK = re.compile(
     r"(source|src|global)?(rank|gpu|device|worker|trainer)s?(id|index|idx|no|number)?"
 )
 A_RANK = re.compile(r"(r|rank|gpu|cuda|device|worker|trainer)\d+")
+A_FEATURE = re.compile(r"(f|feat|feature|table|key)\d+")
 PLACE = re.compile(r"node|host|machine|localrank|shard|step|iteration")
 SIZE = re.compile(r"batch(size)?s?|size|bs?|stride")
 _INDEX = re.compile(r"|unnamed\d*|index|idx|id|no|row")
-TOTAL = re.compile(r"(grand)?total|sum|all")
+TOTAL = re.compile(r"(grand)?totals?|sums?|all")
 NOT_A_RANK = re.compile(
     r"rows|dims?|bag.*|zipf|mean|average|avg|std|min|max|numembeddings|embeddingdim"
 )
-STATISTIC = re.compile(r"mean|average|avg|median|std|stdev|stddev|min|max|minimum|maximum")
+STATISTIC = re.compile(
+    r"(mean|average|avg|median|std|stdev|stddev|min|max|minimum|maximum)s?"
+    r"(batch(size)?s?)?(per(rank|gpu|feature))?"
+)
 _NO_VALUE = re.compile(r"nan|na|null|none|inf")
 
 

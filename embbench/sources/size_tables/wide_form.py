@@ -1,13 +1,15 @@
 """A table with a line for each feature, or for each rank."""
 
 import re
+from dataclasses import replace
 from itertools import takewhile
 
-from embbench.errors import UserError
+from embbench.errors import UserError, brief
 from embbench.sources.size_tables.cell_numbers import NumberStyle, looks_numeric
 from embbench.sources.size_tables.delimited import Row
 from embbench.sources.size_tables.table import SizeTable, number_at
 from embbench.sources.size_tables.titles import (
+    A_FEATURE,
     A_RANK,
     FEATURE,
     NOT_A_RANK,
@@ -48,19 +50,27 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
                 f"line {body[-1].line}: {total_names[0]!r} is not the sum of the lines above it"
             )
         body = body[:-1]
-    if (rank_column := _column_of_ranks(header, body, labels, columns)) is not None:
-        return _transposed(header, body, rank_column, columns, matrix)
+    notes = _last_line_notes(body, matrix)
     text_columns = [column for column in labels if not looks_numeric(body[0].cell(column))]
     names = _names(header, body, text_columns, columns[0])
+    titles = [header.cell(column) for column in columns] if header else []
+    rank_column = _column_of_ranks(header, body, labels, columns)
+    has_feature_columns = any(is_a(A_FEATURE, title) for title in titles)
+    if rank_column is not None or (has_feature_columns and not names):
+        return replace(_transposed(header, body, rank_column, columns, matrix), notes=notes)
     _check_distinct(names, body)
     if header:
         matrix = _by_rank(header, columns, matrix)
-    notes = [] if names else _last_line_notes(body, matrix)
+    if len(titles) > 1 and not names and not any(re.search(r"\d", title) for title in titles):
+        notes.append(
+            f"the columns {brief(titles)} were read as ranks; if they are features, "
+            "number the lines in a first column titled rank."
+        )
     return SizeTable(values.matrix(matrix), tuple(names), notes)
 
 
 def _last_line_notes(body: list[Row], matrix: list[list[int]]) -> list[str]:
-    """Without names, a last line of sums or averages looks like any other."""
+    """Under any name or none, a last line of sums or averages looks like the others."""
     *above, last = matrix
     if len(above) < 2 or len(last) < 2 or all(row == last for row in above):
         return []
@@ -71,7 +81,7 @@ def _last_line_notes(body: list[Row], matrix: list[list[int]]) -> list[str]:
     if not is_mean and last != sums:
         return []
     what = "average" if is_mean else "sum"
-    return [f"line {body[-1].line} is the {what} of those above it, yet is read as a feature."]
+    return [f"line {body[-1].line} is the {what} of those above it, yet is read as sizes."]
 
 
 def _column_of_ranks(
@@ -98,11 +108,11 @@ def _column_of_ranks(
 def _transposed(
     header: Row | None,
     body: list[Row],
-    rank_column: int,
+    rank_column: int | None,
     columns: list[int],
     matrix: list[list[int]],
 ) -> SizeTable:
-    ranks = [row.cell(rank_column) for row in body]
+    ranks = [str(row.line) if rank_column is None else row.cell(rank_column) for row in body]
     _check_distinct(ranks, body)
     numbers = [int(found[0]) for rank in ranks if (found := re.search(r"\d{1,9}", rank))]
     if len(set(numbers)) == len(ranks):
@@ -244,7 +254,7 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
     has_one_rank = any(is_a(SIZE, title) for title in titles)
     are_numbered = any(numbers)
     for column, title, number in zip(columns, titles, numbers, strict=False):
-        is_something_else = any(is_a(kind, title) for kind in (NOT_A_RANK, RANK, PLACE))
+        is_something_else = any(is_a(kind, title) for kind in (NOT_A_RANK, RANK, PLACE, A_FEATURE))
         is_extra = has_one_rank and not is_a(SIZE, title)
         lacks_number = are_numbered and not number
         if is_something_else or is_extra or lacks_number:

@@ -34,7 +34,7 @@ def time_deduplication(job: Job) -> DeduplicationTimes:
     device = devices.enter(job.settings)
     first = load_batches(job.workload)[0]
     batch, captured = duplicates.fitted(first, captured_inverse_indices(job.workload))
-    distinct = duplicates.deduplicated(batch, captured)
+    distinct = duplicates.deduplicated(batch, captured, job.workload.planned_batch_size)
     full = distinct.repeated()
     fixed_backend, vbe_backend = (
         _backend(job, layout, full, device) for layout in ("padded", "vbe")
