@@ -101,11 +101,14 @@ def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
         first, *others = [one for one in tables if one.backend == backend]
         if not others:
             continue
-        where = f" of {first.workload}" if is_model else ""
+        name, runner_up = (
+            f"{one.table} of {one.workload}" if is_model else one.table
+            for one in (first, others[0])
+        )
         is_clear = first.low_us and first.low_us > (others[0].high_us or math.inf)
-        doubt = "" if is_clear else f", though {others[0].table} is within the noise"
+        doubt = "" if is_clear else f", though {runner_up} is within the noise"
         yield (
-            f"For {backend} {first.phase}, table {first.table}{where} costs most: "
+            f"For {backend} {first.phase}, table {name} costs most: "
             f"{first.share:.0%} of the {len(others) + 1} timed tables' time, for "
             f"{first.bytes_share:.0%} of their bytes{doubt}."
         )

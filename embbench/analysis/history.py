@@ -173,6 +173,7 @@ def _series(
         Drift(timed[first], timed[last], judge(by, tolerance), by.ratio, by.low, by.high)
         for first, last, by in trend.drift(list(splits))
     ]
+    levelled = trend.without(splits)
     return Series(
         key.id,
         key.machine,
@@ -181,8 +182,8 @@ def _series(
         steps,
         key.metric,
         drift,
-        trend.smallest_visible(len(timed) // 2),
-        trend.smallest_visible(len(timed) - 1),
+        levelled.smallest_visible(len(timed) // 2),
+        levelled.smallest_visible(len(timed) - 1),
     )
 
 

@@ -1,9 +1,9 @@
 """Steps and drift in one series of runs, and how large a change it could hide."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -49,6 +49,18 @@ class Trend:
             estimate = self._change(slice(start, start + window), slice(stop - window, stop))
             if self._counts(estimate):
                 yield start, stop - 1, estimate
+
+    def without(self, steps: Mapping[int, Estimate]) -> "Trend":
+        """With these steps taken out, lest they pass for noise."""
+        shifts = accumulate(
+            math.log(steps[point].ratio) if point in steps else 0.0
+            for point in range(len(self.points))
+        )
+        levelled = [
+            [replace(run, times=run.times - shift) for run in runs]
+            for runs, shift in zip(self.points, shifts, strict=True)
+        ]
+        return replace(self, points=levelled)
 
     def smallest_visible(self, split: int) -> float | None:
         """The lasting slowdown at that point, as a ratio, which would probably be found."""

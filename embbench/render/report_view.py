@@ -10,6 +10,7 @@ from embbench.render import dist_view, explain_view, models_view
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.params_view import params_overview, params_view, suite_table
 from embbench.render.results_table import kernel_parts, results_table, shared_kernel_parts
+from embbench.render.sweeps import sweeps_of
 from embbench.render.view import View
 from embbench.report.records import Case, Environment, Report
 from embbench.units import counted, duration, listed
@@ -44,6 +45,11 @@ def _title(report: Report, names: list[str]) -> str:
     hardware = report.environment.hardware
     backends = listed(list(dict.fromkeys(case.backend for case in report.cases)), "backends")
     what = listed(names, "workloads")
+    if (sweeps := sweeps_of(report)) and all(report.workloads[name].swept for name in names):
+        what = (
+            f"{listed(list(sweeps), 'workloads')} by "
+            f"{listed(list(report.workloads[names[0]].swept))}"
+        )
     if report.explanation:
         what += " explained"
     if report.sharding:

@@ -241,6 +241,13 @@ def test_history_ends_with_what_could_have_gone_unseen(cli, tmp_path):
     assert f"up to {series['visible_ratio'] - 1:.0%} could have gone unseen" in conclusion
 
 
+def test_a_step_that_was_found_is_not_counted_as_noise(cli, tmp_path):
+    (series,) = history_of(cli, tmp_path / "h", [100] * 18 + [200] * 12, "--format=json").json[
+        "series"
+    ]
+    assert len(series["steps"]) == 1 and series["visible_ratio"] < 1.2
+
+
 def test_one_shallow_report_reorders_no_other(cli, tmp_path):
     saved(tmp_path / "h" / "shallow.json", report(case(STEADY), git=Git("shallow", False, 2000)))
     (series,) = history_of(cli, tmp_path / "h", [100] * 3, "--format=json").json["series"]

@@ -162,6 +162,7 @@ def prefixed(text):
     [
         lambda text: prefixed(text).encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace(" ", "\u00a0").encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: "".join(line * 2 for line in text.splitlines(keepends=True)).encode(),
         lambda text: text[text.index("Parameter Info") :].encode(),
@@ -169,7 +170,7 @@ def prefixed(text):
             text.replace("Sum Pooling", "Pooling").replace("Num Indices", "Other").encode()
         ),
     ],
-    ids=["prefixes", "windows", "gzip", "two ranks", "tables only", "older columns"],
+    ids=["prefixes", "windows", "web page", "gzip", "two ranks", "tables only", "older columns"],
 )
 def test_a_log_reads_as_people_save_it(log, saved):
     Path("saved.txt").write_bytes(saved(planned()[1]))

@@ -94,7 +94,7 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
     annotation = _annotation(lookup)
     # Only VBE passes a matrix of offsets, with a column for each rank and one more.
     matrices = [one.dims for one in (*rest, *inner) if one.type == "int" and len(one.dims) == 2]
-    ranks = next((int(dims[1]) - 1 for dims in matrices if dims[0] == features), None)
+    ranks = next((int(dims[1]) - 1 for dims in matrices if int(dims[0]) == features), None)
     most_bags = _most_bags(lookup, rest, annotation)
     is_vbe = bool(ranks or bags % features or annotation.get("vbe") == "T")
     is_vbe |= most_bags is not None and "max_B" not in annotation

@@ -24,6 +24,7 @@ SHARDINGS = {
 MAX_RANKS = 2**16
 _TITLE = "--- Planner Statistics ---"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_NO_BREAK_SPACE = "\u00a0"  # as copied from a web page
 _GAP = re.compile(r"\s{2,}|\t")
 
 
@@ -79,11 +80,12 @@ class _Row:
 
 
 def is_statistics(text: str) -> bool:
+    text = text.replace(_NO_BREAK_SPACE, " ")
     return _TITLE in text or ("FQN" in text and "Compute Kernel" in text)
 
 
 def parse(text: str) -> Statistics:
-    notes = []
+    text, notes = text.replace(_NO_BREAK_SPACE, " "), []
     start = max(0, text.rfind(_TITLE))
     if text.count(_TITLE) > 1:
         notes.append(f"The file holds {text.count(_TITLE)} plans; the last one is read.")
