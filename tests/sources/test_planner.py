@@ -153,7 +153,8 @@ def test_flags_apply_where_they_can_and_two_plans_go_together(log):
 
 def prefixed(text):
     return "".join(
-        f"[rank0]:I1225 10:00 stats.py:1] {line}\nother output\n" for line in text.splitlines()
+        f"[rank0]:I1225 10:00 stats.py:1] {line} (step=0)\nother output\n"
+        for line in text.splitlines()
     )
 
 

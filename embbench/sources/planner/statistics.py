@@ -118,11 +118,11 @@ def parse(text: str) -> Statistics:
 
 
 def _framed_lines(text: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """Each line's number and cells, without the frame and whatever a logger put before it."""
+    """Each line's number and cells, without the frame and whatever a logger put around it."""
     lines = _COLOURS.sub("", text[start:]).split("\n")
     for line_number, line in enumerate(lines, 1 + text.count("\n", 0, start)):
         if frame := re.search(r"#\s", line):
-            content = line[frame.end() :].strip().removesuffix("#").strip()
+            content = line[frame.end() :].rsplit("#", 1)[0].strip()
             yield line_number, _GAP.split(content)
 
 
