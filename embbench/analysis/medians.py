@@ -1,6 +1,8 @@
 """A time and its interval, from the medians of processes."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import median
 
 from embbench.report.records import Case, Interval
@@ -20,11 +22,10 @@ def median_interval(medians: Sequence[float]) -> Interval | None:
     count = len(medians)
     if count < 2:
         return None
-    from scipy.stats import binom  # slow to import
-
-    # How many processes fall below the true median is binomial.
-    below = binom(count, 0.5)
-    trimmed = max(0, int(below.ppf((1 - _CONFIDENCE) / 2)) - 1)
-    confidence = 1 - 2 * float(below.cdf(trimmed))
+    # How many processes fall below the true median is binomial. SciPy is too slow to import here.
+    chances = (math.comb(count, below) / 2**count for below in range(count // 2))
+    confidences = [1 - 2 * at_most for at_most in accumulate(chances)]
+    trimmed = max(0, sum(one > _CONFIDENCE for one in confidences) - 1)
+    confidence = confidences[trimmed]
     ordered = sorted(medians)
     return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), confidence)

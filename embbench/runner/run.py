@@ -30,8 +30,6 @@ def run(
 
 def scheduled(client: Client, selection: Selection, progress: Progress, passes: int = 1) -> Results:
     """`passes` is about how many times the run's own work the command does."""
-    import scipy.stats  # noqa: F401  # slow, so best done while the fork server imports torch
-
     results = Results(selection.applied_to(make_schedule(client, selection.request)))
     results.check_something_can_run()
     announce(results.schedule, selection.request, progress)

@@ -131,7 +131,7 @@ def test_small_pieces_and_samples_judge_alike(monkeypatch):
     workload = tiny(batch_sizes=[[90, 0], [1, 40]], rows=[10**6, 7], bag_size=30, bag_std=30)
     for module in ("inputs", "outputs", "gradients", "rows"):
         monkeypatch.setattr(f"embbench.worker.verify.{module}.piece_elements", lambda _: 512)
-    monkeypatch.setattr(rows, "_LEAST_MODEL_ELEMENTS", 8192)
+    monkeypatch.setattr(rows, "_MOST_MODEL_ELEMENTS", 8192)
     monkeypatch.setattr(checks, "SAMPLE_ELEMENTS", 512)
     assert measured("torch", workload) and measured("torch", workload, process=1)
     with pytest.raises(WrongResultError, match="after 4 steps, table 0"):

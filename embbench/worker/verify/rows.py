@@ -1,6 +1,6 @@
 """Checks every row that some training steps touch, a piece of a table at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -13,8 +13,8 @@ from embbench.worker.verify.tolerance import WrongResultError, check_close
 from embbench.workload.spec import Workload
 
 _UNTOUCHED_ROWS = 64
-# Each piece of rows costs a scan of the indices, so they are larger than other pieces.
-_LEAST_MODEL_ELEMENTS = 2**20
+# Each piece of rows costs a scan of the indices, so with many indices the pieces grow up to this.
+_MOST_MODEL_ELEMENTS = 2**20
 
 
 def check_rows(
@@ -57,7 +57,7 @@ def _rows_to_check(
     kernel: Kernel,
     table: int,
     features: list[int],
-    steps: Iterable[Step],
+    steps: Collection[Step],
     other_batches: Sequence[Inputs],
 ) -> Iterator[torch.Tensor]:
     """Those with a gradient, and a few that must be left alone. A byte a row spares a sort."""
@@ -79,7 +79,9 @@ def _rows_to_check(
     for inputs in other_batches:
         for feature in features:
             is_checked.index_fill_(0, inputs.batch.indices[inputs.span(feature)].long(), False)
-    most_rows = max(1, max(size, _LEAST_MODEL_ELEMENTS) // kernel.workload.dim[table])
+    scanned = sum(step.inputs.lookups(feature) for step in steps for feature in features)
+    elements = max(size, min(scanned, _MOST_MODEL_ELEMENTS))
+    most_rows = max(1, elements // kernel.workload.dim[table])
     held = torch.empty(0, dtype=torch.int64, device=kernel.device)
     for part in pieces(0, count, 2**20):
         held = torch.cat([held, is_checked[part].nonzero().squeeze(1) + part.start])
