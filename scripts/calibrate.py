@@ -3,7 +3,7 @@
     .venv/bin/python scripts/calibrate.py FOLDER [MINUTES]
 
 The real kernels run on the preset `small`, in a repository with a commit for each slowdown. Every
-third trial has a memory-hungry neighbour. All trials take about 90 minutes. They are kept in
+third trial has a memory-hungry neighbour. All trials take about 100 minutes. They are kept in
 FOLDER, so a calibration that is interrupted or out of MINUTES goes on where it stopped.
 """
 
@@ -30,6 +30,10 @@ CASES = [f"small/{backend}/{phase}" for backend in BACKENDS for phase in ("forwa
 # A second commit without a slowdown gives --confirm two commits to tell apart.
 COMMITS = {"base": 1.0, "same": 1.0, "1.03": 1.03, "1.1": 1.1, "1.25": 1.25, "1.5": 1.5}
 RUNS = {"base": 10, "same": 10, "1.1": 4, "1.25": 5, "1.5": 6}
+SUITES = {
+    Path("suite-of-10-by-3.json"): ["forward", "backward", "step"],
+    Path("suite-of-30-by-1.json"): ["forward"],
+}
 NEIGHBOUR = "import numpy\nblock = numpy.ones(2**26)\nwhile True: block += 1"
 
 
@@ -105,14 +109,14 @@ def paired_trial(trials: Trials, trial: int) -> None:
     trials.path(trial).write_text(json.dumps(outcome))
 
 
-def suite_trial() -> None:
-    """Ten workloads by three phases, with one workload's forward, and so its step, slowed."""
+def suite_trial(output: Path, phases: list[str]) -> None:
+    """Thirty cases, with one workload's forward, and so its step, slowed."""
     sides = ("env:PLANTED_SLOWDOWN=1", "env:PLANTED_SLOWDOWN=1.3")
-    output, start = Path("suite.json").resolve(), time.monotonic()
+    start = time.monotonic()
     os.environ["PLANTED_IN"] = "small[seed=0]"
     with chdir(Path(__file__).parent):
-        sweep = {"seed": list(range(10))}
-        found = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", sweep=sweep)
+        suite = {"sweep": {"seed": list(range(30 // len(phases)))}, "phase": phases}
+        found = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", **suite)
     del os.environ["PLANTED_IN"]
     verdicts = Counter(case.verdict for case in found.cases)
     output.write_text(json.dumps({"verdicts": verdicts, "seconds": time.monotonic() - start}))
@@ -124,7 +128,8 @@ def work() -> Iterator[tuple[Path, Callable[[], None]]]:
         for commit, count in RUNS.items():
             if trial < count:
                 yield run_path(commit, trial), partial(stored_run, commit, trial)
-    yield Path("suite.json"), suite_trial
+    for path, phases in SUITES.items():
+        yield path, partial(suite_trial, path, phases)
     turns = [(trial / one.count, trial, one) for one in TRIALS for trial in range(one.count)]
     for _, trial, trials in sorted(turns, key=lambda turn: turn[0]):
         yield trials.path(trial), partial(paired_trial, trials, trial)
@@ -159,8 +164,8 @@ def report_pairs() -> None:
             print(
                 f"{trials.gate}, {trials.head}, tolerance {trials.tolerance}%: {verdicts}; {times}"
             )
-    if Path("suite.json").exists():
-        print(f"ab, 30 cases: {Path('suite.json').read_text()}")
+    for path in filter(Path.exists, SUITES):
+        print(f"ab, {path.stem}: {path.read_text()}")
 
 
 def main(folder: Path, minutes: float) -> None:

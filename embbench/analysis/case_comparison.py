@@ -117,15 +117,25 @@ class StoppingRule:
     def is_due(self, pairs: int) -> bool:
         return pairs in self.design.analyses
 
-    def decision(self, base: Case | None, head: Case | None) -> Verdict | None:
-        """None while more pairs could change the verdict."""
+    def decision(
+        self, base: Case | None, head: Case | None, *, is_another_slower: bool = False
+    ) -> Verdict | None:
+        """None while more pairs are wanted.
+
+        One slower case decides the exit code, so only those that lean that way are then followed.
+        """
         if base is None or head is None or base.status != "ok" or head.status != "ok":
             return "failed"
         found = self._judge.compare([base], [head])
-        return None if found.verdict == "inconclusive" and found.ratio else found.verdict
+        if found.verdict != "inconclusive" or not found.ratio:
+            return found.verdict
+        leans_slower = any(
+            (one.ratio or 1) > 1 + (one.tolerance or 0) / 2 for one in found.metrics or [found]
+        )
+        return found.verdict if is_another_slower and not leans_slower else None
 
     def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
-        """One slower case decides the exit code, so the close ones are not followed to the end."""
+        """Beside a slower case, not even the close ones are followed to the end."""
         return "slower" in verdicts and pairs >= ENOUGH_PAIRS and self.is_due(pairs)
 
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
 
 from embbench.analysis.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.differences import Difference, differences, method_warnings
 from embbench.analysis.folding import folded
 from embbench.analysis.metrics import check_available, metrics_to_judge
+from embbench.analysis.suite_mean import GeometricMean, geometric_mean_of, paired_geometric_mean
 from embbench.analysis.summary import CPU_VBE_NOTE, NOISY, without_copies
 from embbench.analysis.unequal_work import unequal_work_among
 from embbench.analysis.verdicts import JudgeOptions
@@ -22,16 +22,6 @@ class Unjudged:
 
     id: str
     reason: str | None
-
-
-@dataclass(frozen=True)
-class GeometricMean:
-    """Of the cases' ratios. Its ends are the means of theirs, which allows for any correlation."""
-
-    cases: int
-    ratio: float
-    low: float | None
-    high: float | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +92,8 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     if pairing and any(case.verdict == "slower" for case in cases):
         cases = [_noting_early_stop(case, head.reports[0]) for case in cases]
     cases = [_with_context(case, base, head) for case in cases]
+    sides = {ids[key]: (before[key][0], after[key][0]) for key in common}
+    mean = paired_geometric_mean(cases, sides, pairing) if pairing else geometric_mean_of(cases)
 
     reports = [*base.reports, *head.reports]
     warnings = [warning for side in (base, head) for warning in _warnings(side, is_paired)]
@@ -123,7 +115,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         list(dict.fromkeys(warnings)),
         complete,
         list(unjudged.values()),
-        geometric_mean_of(cases),
+        mean,
         _commit_of(base),
         _commit_of(head),
     )
@@ -132,19 +124,6 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
 def _commit_of(side: Side) -> str | None:
     commits = {git.commit if (git := report.environment.git) else None for report in side.reports}
     return commits.pop() if len(commits) == 1 else None
-
-
-def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
-    """Of call times, where both were judged."""
-    judged = [(case.metrics or [case])[0] for case in cases if case.ratio]
-    if len(judged) < 2:
-        return None
-    ratio = geometric_mean(case.ratio or 1 for case in judged)
-    ends = [(case.low, case.high) for case in judged if case.low and case.high]
-    if len(ends) < len(judged):
-        return GeometricMean(len(judged), ratio, None, None)
-    low, high = map(geometric_mean, zip(*ends, strict=True))
-    return GeometricMean(len(judged), ratio, low, high)
 
 
 def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:

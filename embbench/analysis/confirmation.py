@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from embbench.analysis.case_comparison import CaseComparison
-from embbench.analysis.comparison import Comparison, Side, geometric_mean_of
+from embbench.analysis.comparison import Comparison, Side
+from embbench.analysis.suite_mean import geometric_mean_of
 
 
 def suspects(stored: Comparison) -> list[str]:

@@ -90,7 +90,9 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(total)
     low, high = min(change - shift - noise, change), max(change - shift + noise, change)
     machine_shift = math.exp(shift) if probes else None
-    return Estimate(_exp(change), _exp(low), _exp(high), fewest, noise, machine_shift)
+    return Estimate(
+        finite_exp(change), finite_exp(low), finite_exp(high), fewest, noise, machine_shift
+    )
 
 
 class _Runs:
@@ -125,15 +127,22 @@ def _squares(values: Floats) -> float:
 
 
 def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: int = 1) -> Estimate:
+    return over_servers(log_ratios_of_pairs(base, head), error_rate, pairs_per_server)
+
+
+def log_ratios_of_pairs(base: Samples, head: Samples) -> Floats:
+    """Each pair of processes gives the median ratio of samples taken in turn."""
+    pairs = zip(base, head, strict=False)
+    return np.array([_median_log_ratio(before, after) for before, after in pairs])
+
+
+def over_servers(by_pair: Floats, error_rate: float, pairs_per_server: int) -> Estimate:
     """Tukey and McLaughlin's interval for a trimmed mean, in which the unit is the fork server.
 
-    Each pair of processes gives the median ratio of samples taken in turn, and a server the mean
-    of its pairs. Trimming keeps one outlying server from deciding.
+    A server gives the mean of its pairs. Trimming keeps one outlying server from deciding.
     """
     from scipy import stats  # slow to import
 
-    pairs = zip(base, head, strict=False)
-    by_pair = np.array([_median_log_ratio(before, after) for before, after in pairs])
     starts = range(0, len(by_pair), pairs_per_server)
     ratios = np.array([by_pair[start : start + pairs_per_server].mean() for start in starts])
     count = len(ratios)
@@ -146,7 +155,13 @@ def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: in
     squares = count * float(stats.mstats.winsorize(ratios, (share, share)).var())
     standard_error = math.sqrt(squares / kept / (kept - 1))
     noise = float(stats.t.isf(error_rate / 2, kept - 1)) * standard_error
-    return Estimate(_exp(centre), _exp(centre - noise), _exp(centre + noise), len(by_pair), noise)
+    return Estimate(
+        finite_exp(centre),
+        finite_exp(centre - noise),
+        finite_exp(centre + noise),
+        len(by_pair),
+        noise,
+    )
 
 
 def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:
@@ -154,6 +169,6 @@ def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:
     return float(np.median(np.log(after[:turns]) - np.log(before[:turns])))
 
 
-def _exp(logarithm: float) -> float:
+def finite_exp(logarithm: float) -> float:
     """Finite, since two processes can give an interval wider than a float."""
     return math.exp(max(-30.0, min(logarithm, 30.0)))

@@ -65,7 +65,7 @@ class ReportFile:
         self._next_save = 0.0
 
     def is_due(self) -> bool:
-        """Whether to save now, given that saving may take at most a tenth of the run."""
+        """Whether to save now, given that saving may take at most a thirtieth of the run."""
         return time.monotonic() >= self._next_save
 
     def save(self, report: Report) -> None:
@@ -78,7 +78,7 @@ class ReportFile:
             self.saved, self.error = True, None
         except OSError as error:
             self.error = f"cannot write {self.path}: {error.strerror}"
-        self._next_save = started + 10 * (time.monotonic() - started)
+        self._next_save = started + 30 * (time.monotonic() - started)
 
     def close(self) -> None:
         if self._lock:

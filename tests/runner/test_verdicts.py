@@ -70,6 +70,38 @@ def test_one_slower_case_cuts_the_close_ones_short(cli, monkeypatch):
     assert "another case is slower" in result.json["cases"][2]["note"]
 
 
+SUITE = (*AB, "--phase=forward", "--sweep=seed=0,1,2,3,4,5")
+
+
+def test_beside_a_slower_case_only_those_that_lean_slower_go_on(cli, monkeypatch):
+    def time_us(call):
+        if call.backend == "k:Old":
+            return 100
+        swing = [0, -8, 8, -4, 4][call.process % 5]
+        return {0: 200, 1: 104 + swing}.get(call.workload.seed, 100 + swing)
+
+    script = scripted(monkeypatch, time_us)
+    cases = cli(*SUITE).json["cases"]
+    assert [script.measured[case["id"]] for case in cases] == [5, 10, 5, 5, 5, 5]
+    assert all("another case is slower" in case["note"] for case in cases[1:])
+
+
+@pytest.mark.parametrize(("is_noise_shared", "shows"), [(False, True), (True, False)])
+def test_the_suites_mean_shows_what_no_case_does_unless_they_swing_together(
+    cli, monkeypatch, is_noise_shared, shows
+):
+    def time_us(call):
+        turn = call.process + (0 if is_noise_shared else call.workload.seed)
+        return 100 if call.backend == "k:Old" else 103 + [0, -6, 6, -3, 3][turn % 5]
+
+    scripted(monkeypatch, time_us)
+    found = cli(*SUITE, "--processes=5").json
+    mean = found["geometric_mean"]
+    assert all(case["low"] < 1 for case in found["cases"])
+    assert mean["low"] < mean["ratio"] == pytest.approx(1.029, abs=0.001)
+    assert (mean["low"] > 1) == shows
+
+
 def test_more_cases_widen_only_the_end_that_raises_alarms(cli, monkeypatch):
     def time_us(call):
         return 100 + (call.process % 3 if call.backend == "k:New" else 1)
