@@ -231,6 +231,8 @@ def scaling(folder: Path) -> None:
         "--features=2",
         "--rows=100",
         "--backend=torch",
+        "--phase=forward",
+        "--phase=backward",
         "--processes=2",
         "--time=0",
         "--device=cpu",

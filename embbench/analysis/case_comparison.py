@@ -19,6 +19,7 @@ from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.report.records import Case
 
 _MOST_PROCESSES_ADVISED = 200
+_LARGE_SUITE_CASES = 20  # from here, five more pairs of every case take about a minute
 _GRAVEST_FIRST = ("slower", "inconclusive", "faster", "unchanged")
 
 
@@ -111,6 +112,7 @@ class StoppingRule:
     ) -> None:
         judging.tolerances.check_all_match(case_ids)
         self.design = design
+        self._is_large_suite = len(case_ids) >= _LARGE_SUITE_CASES
         intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
         self._judge = CaseJudge(judging, intervals, len(design.analyses), design.pairs_per_server)
 
@@ -122,7 +124,8 @@ class StoppingRule:
     ) -> Verdict | None:
         """None while more pairs are wanted.
 
-        One slower case decides the exit code, so only those that lean that way are then followed.
+        One slower case decides the exit code. A large suite then follows only those that lean the
+        same way.
         """
         if base is None or head is None or base.status != "ok" or head.status != "ok":
             return "failed"
@@ -132,7 +135,8 @@ class StoppingRule:
         leans_slower = any(
             (one.ratio or 1) > 1 + (one.tolerance or 0) / 2 for one in found.metrics or [found]
         )
-        return found.verdict if is_another_slower and not leans_slower else None
+        is_let_go = is_another_slower and self._is_large_suite and not leans_slower
+        return found.verdict if is_let_go else None
 
     def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
         """Beside a slower case, not even the close ones are followed to the end."""

@@ -70,10 +70,12 @@ def test_one_slower_case_cuts_the_close_ones_short(cli, monkeypatch):
     assert "another case is slower" in result.json["cases"][2]["note"]
 
 
-SUITE = (*AB, "--phase=forward", "--sweep=seed=0,1,2,3,4,5")
+def suite_of(cases):
+    return (*AB, "--phase=forward", f"--sweep=seed={','.join(map(str, range(cases)))}")
 
 
-def test_beside_a_slower_case_only_those_that_lean_slower_go_on(cli, monkeypatch):
+@pytest.mark.parametrize(("count", "pairs"), [(20, 5), (6, 10)])
+def test_beside_a_slower_case_a_large_suite_follows_only_suspects(cli, monkeypatch, count, pairs):
     def time_us(call):
         if call.backend == "k:Old":
             return 100
@@ -81,8 +83,8 @@ def test_beside_a_slower_case_only_those_that_lean_slower_go_on(cli, monkeypatch
         return {0: 200, 1: 104 + swing}.get(call.workload.seed, 100 + swing)
 
     script = scripted(monkeypatch, time_us)
-    cases = cli(*SUITE).json["cases"]
-    assert [script.measured[case["id"]] for case in cases] == [5, 10, 5, 5, 5, 5]
+    cases = cli(*suite_of(count)).json["cases"]
+    assert [script.measured[case["id"]] for case in cases] == [5, 10] + [pairs] * (count - 2)
     assert all("another case is slower" in case["note"] for case in cases[1:])
 
 
@@ -95,7 +97,7 @@ def test_the_suites_mean_shows_what_no_case_does_unless_they_swing_together(
         return 100 if call.backend == "k:Old" else 103 + [0, -6, 6, -3, 3][turn % 5]
 
     scripted(monkeypatch, time_us)
-    found = cli(*SUITE, "--processes=5").json
+    found = cli(*suite_of(6), "--processes=5").json
     mean = found["geometric_mean"]
     assert all(case["low"] < 1 for case in found["cases"])
     assert mean["low"] < mean["ratio"] == pytest.approx(1.029, abs=0.001)
