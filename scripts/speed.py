@@ -2,10 +2,11 @@
 
     .venv/bin/python scripts/speed.py [SECTION...]
 
-Takes about five minutes. Run nothing else meanwhile. Programs take turns, and each figure is a
+Takes about eight minutes. Run nothing else meanwhile. Programs take turns, and each figure is a
 median.
 """
 
+import compileall
 import json
 import os
 import re
@@ -83,7 +84,7 @@ def turnaround(folder: Path) -> None:
         folder / "r.json",
     )
     mine, theirs = in_turns(
-        5, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py"))
+        9, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py"))
     )
     print(f"turnaround: embbench {mine:.1f} s, FBGEMM {theirs:.1f} s, ratio {mine / theirs:.2f}")
     print(f"--help: {in_turns(11, partial(execute, *EMBBENCH, '--help'))[0]:.2f} s")
@@ -94,6 +95,7 @@ def big_run(folder: Path) -> None:
     root = Path(__file__).parents[1]
     execute("git", "-C", root, "archive", FIRST_RELEASE, "-o", folder / "old.tar")
     shutil.unpack_archive(folder / "old.tar", folder / "old")
+    compileall.compile_dir(folder / "old", quiet=1)
     shape = flags({"features": 1, "batch_size": 100_000, "bag_size": 100, "dim": 8})
     phases = ["--phase=forward", "--phase=backward"]
     command = [*EMBBENCH, "run", *shape, *phases, "--backend=torch", "-o", str(folder / "r.json")]
@@ -273,6 +275,8 @@ SECTIONS = {
 
 
 def main(names: list[str]) -> None:
+    # As pip does. Under PYTHONDONTWRITEBYTECODE, only embbench would be compiled on every start.
+    compileall.compile_dir(Path(embbench.__file__).parent, quiet=1)
     for name in names or SECTIONS:
         # These two start both programs as a user would. The rest stand in for workers, with their
         # allocator.

@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
+import numpy.ma  # noqa: F401  # or np.unique would import it again in every worker
+
 from embbench.errors import UserError
 from embbench.sources.trace_files import read_trace
 from embbench.worker import service
