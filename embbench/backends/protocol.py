@@ -15,9 +15,8 @@ LEARNING_RATE = 0.5
 EPSILON = 1e-8
 ADAM_BETAS = (0.9, 0.999)
 
-Region = tuple[
-    object, str, str
-]  # an object, the name of its method, and the part: "metadata", "optimizer", ...
+# An object, the name of its method, and the part: "metadata", "optimizer", ...
+Region = tuple[object, str, str]
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,8 @@ class Batch:
     offsets: torch.Tensor  # one entry per bag, and the end
     per_sample_weights: torch.Tensor | None
     batch_size_per_feature_per_rank: list[list[int]]
-    offset_per_feature: list[
-        int
-    ]  # where each feature starts in `indices`, and the end, as a KeyedJaggedTensor has it
+    # Where each feature starts in `indices`, and the end, as a KeyedJaggedTensor has it.
+    offset_per_feature: list[int]
 
 
 def to_device(workload: Workload, batch: HostBatch, device: torch.device) -> Batch:

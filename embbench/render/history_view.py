@@ -100,10 +100,10 @@ def _events(name: str, series: Series) -> list[Text]:
         text = f"{name}: drifted {drift.verdict} from {first} to {last}, {change}"
         lines.append(Text(text, VERDICT_TONES[drift.verdict]))
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
-        listed = ", ".join(failed[:_LISTED_FAILURES])
+        commits = ", ".join(failed[:_LISTED_FAILURES])
         if len(failed) > _LISTED_FAILURES:
-            listed += ", ..."
-        lines.append(Text(f"{name}: failed at {listed}", "bad"))
+            commits += ", ..."
+        lines.append(Text(f"{name}: failed at {commits}", "bad"))
     return lines
 
 

@@ -79,9 +79,7 @@ class WorkloadRecord:
     inputs_sha256: str
     params: Params
     swept: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(
-        default_factory=list
-    )  # what its file lost, and what was assumed instead
+    notes: list[str] = field(default_factory=list)  # what its file lost, and what was assumed
     part: ModelPart | None = None
 
 
@@ -170,9 +168,8 @@ class Pairing:
     side: Literal["base", "head"]
     label: str
     looks: int  # interim analyses and the final one, which share the error rate
-    backend: str | None = (
-        None  # of a backend: side, whose cases match the other side's whatever its backend
-    )
+    # Of a backend: side, whose cases match the other side's whatever its backend.
+    backend: str | None = None
     checkout_unused: bool = False  # a git: side from whose worktree nothing was imported
     pairs_per_server: int = 1  # consecutive pairs that were forked from the same two servers
 

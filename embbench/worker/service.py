@@ -9,7 +9,7 @@ from pathlib import Path
 from embbench.report.explanation import Limits, Loads
 from embbench.report.records import Settings
 from embbench.report.selftest import TimerReading
-from embbench.worker import survey
+from embbench.worker import own_code, survey
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices, timer_check
 from embbench.worker.failures import failure_of
@@ -73,6 +73,7 @@ class WorkerService(Service):
         self._bench.sample_unseen()
 
     def finish(self) -> Measurements:
+        own_code.check_imports()  # a kernel may import its library only when it is called
         return self._bench.finish()
 
     def profile(self, keep_events: bool) -> Profiled:

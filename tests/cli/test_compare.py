@@ -193,9 +193,7 @@ def test_reading_commands_never_import_torch(tmp_path):
 def history_of(cli, folder, levels, *flags):
     rng = np.random.default_rng(0)
     for depth, level in enumerate(levels):
-        commit = Git(
-            f"{depth:08d}", False, committed_at=1000 - depth, depth=depth
-        )  # dates that mislead
+        commit = Git(f"{depth:08d}", False, committed_at=1000 - depth, depth=depth)  # dates mislead
         one = report(case(level * rng.lognormal(0, 0.04, 5)), git=commit)
         saved(folder / f"{rng.integers(10**9)}.json", one)
     return cli("history", folder, *flags)

@@ -91,6 +91,29 @@ def test_code_that_cannot_be_the_commits_is_refused(cli, repository, tmp_path, m
     assert result.is_refusal("mylib", "--build")
 
 
+LAZY_KERNEL = """
+from embbench.backends.torch_bag import TorchBag
+
+class K(TorchBag):
+    def forward(self, batch):
+        import mylib
+        return super().forward(batch)
+"""
+
+
+def test_an_installed_copy_that_is_imported_late_gets_no_verdict(
+    cli, repository, tmp_path, monkeypatch
+):
+    commit("first", **{"k.py": LAZY_KERNEL, "python/mylib/__init__.py": "# first"})
+    commit("second", **{"python/mylib/__init__.py": "# second"})
+    (tmp_path / "site" / "mylib").mkdir(parents=True)
+    (tmp_path / "site" / "mylib" / "__init__.py").touch()
+    on_the_path(monkeypatch, tmp_path / "site")
+    flags = ("--backend=k:K", "--phase=forward", "--format=json")
+    (case,) = cli("ab", "git:HEAD~1", "git:HEAD", *flags, *TINY, *QUICK).json["cases"]
+    assert case["verdict"] == "failed" and "package mylib differs" in case["note"]
+
+
 def test_a_build_ends_when_ab_is_killed(repository):
     commit("first")
     build = f"touch {repository}/started; sleep 600"

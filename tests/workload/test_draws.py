@@ -47,9 +47,8 @@ def test_rows_fit_the_exact_law(skew):
     by_rank = np.bincount(sampler.draw(bits(), count), minlength=skew.rows)[
         sampler.row_of_rank(np.arange(skew.rows))
     ]
-    _, bins = np.unique(
-        (np.cumsum(expected[::-1]) // 200)[::-1], return_inverse=True
-    )  # rare rows pooled
+    # Rare rows are pooled.
+    _, bins = np.unique((np.cumsum(expected[::-1]) // 200)[::-1], return_inverse=True)
     assert stats.chisquare(np.bincount(bins, by_rank), np.bincount(bins, expected)).pvalue > 0.001
 
 

@@ -22,9 +22,8 @@ class Group:
         with Path(member.progress_file).open("r+b") as file:
             self._progress = mmap.mmap(file.fileno(), 8)
         self._steps = 0
-        timeout = timedelta(
-            seconds=2 * timeout_s + 60
-        )  # the runner's own deadline comes first, and names the rank
+        # The runner's own deadline comes first, and names the rank.
+        timeout = timedelta(seconds=2 * timeout_s + 60)
         with self._collective():
             store = distributed.TCPStore(
                 os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout

@@ -1,7 +1,7 @@
 """This machine's memory bandwidth: streaming, and by random rows. Both count reads and writes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -45,11 +45,6 @@ def measure_limits(settings: Settings, row_bytes: int) -> Limits:
     return Limits(table.nbytes, streaming / 1000, random_rows / 1000, row_bytes)
 
 
-@contextmanager
-def _as_it_is(call: Call) -> Iterator[Call]:
-    yield call
-
-
 def _best_us(clock: Clock, calls: Sequence[Call]) -> float:
     """A limit is the best that the machine did, by the clock that a case's GB/s comes from."""
     first = clock.time(calls[0])
@@ -58,6 +53,6 @@ def _best_us(clock: Clock, calls: Sequence[Call]) -> float:
     for call in calls[1:]:
         device_us = None
         if first.host_us is not None:
-            device_us = timer.time(partial(_as_it_is, call), first.host_us)
+            device_us = timer.time(partial(nullcontext, call), first.host_us)
         times_us.append(device_us or clock.time(call).elapsed_us)
     return min(times_us)
