@@ -48,11 +48,12 @@ def measure_limits(settings: Settings, row_bytes: int) -> Limits:
 def _best_us(clock: Clock, calls: Sequence[Call]) -> float:
     """A limit is the best that the machine did, by the clock that a case's GB/s comes from."""
     first = clock.time(calls[0])
-    times_us = [first.elapsed_us]
     timer = DeviceTimer(clock)
-    for call in calls[1:]:
+
+    def time_us(call: Call) -> float:
         device_us = None
         if first.host_us is not None:
-            device_us = timer.time(partial(nullcontext, call), first.host_us)
-        times_us.append(device_us or clock.time(call).elapsed_us)
-    return min(times_us)
+            device_us = timer.time(lambda: nullcontext(call), first.host_us)
+        return device_us or clock.time(call).elapsed_us
+
+    return min(first.elapsed_us, *map(time_us, calls[1:]))
