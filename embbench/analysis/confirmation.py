@@ -1,11 +1,13 @@
 """`compare --confirm`: which cases to measure again, and what the pairs then settle."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from embbench.analysis.case_comparison import CaseComparison
 from embbench.analysis.comparison import Comparison, Side
+from embbench.analysis.differences import differences
 from embbench.analysis.suite_mean import geometric_mean_of
+from embbench.report.records import Report
 
 
 def suspects(stored: Comparison) -> list[str]:
@@ -37,24 +39,39 @@ def unconfirmed(stored: Comparison, why: str) -> Comparison:
     return replace(stored, warnings=[*stored.warnings, f"Not confirmed: {why}."])
 
 
-def at_the_same_commit(stored: Comparison) -> Comparison:
+def at_the_same_commit(stored: Comparison, built_in: Collection[str]) -> Comparison:
     """There is nothing to measure.
 
-    With nothing else to blame either, a slowdown is the machine's.
+    With nothing else to blame either, the slowdown of a `built_in` case is the machine's. A
+    plug-in's code may be untracked or installed, and then no report records it.
     """
     others = _other_differences(stored)
     why = "both reports are of one commit, so its code is not what differs"
     if others:
         return unconfirmed(stored, f"{why} ({others})")
     note = "the same commit and libraries were measured, so this is the machine's doing"
-    cases = [
-        replace(case, verdict="inconclusive", note=note) if case.verdict == "slower" else case
-        for case in stored.cases
-    ]
+    plug_in_note = "the cause is the machine, or code of this backend that is not committed here"
+    cases = []
+    for case in stored.cases:
+        if case.verdict == "slower" and case.id in built_in:
+            case = replace(case, verdict="inconclusive", note=note)
+        elif case.verdict == "slower":
+            case = replace(case, note=plug_in_note)
+        cases.append(case)
     return unconfirmed(replace(stored, cases=cases), why)
 
 
-def confirmed(stored: Comparison, paired: Comparison, is_code_measured: bool) -> Comparison:
+def unlike_the_report(stored: Report, paired: Report) -> str:
+    """The conditions in which the pairs differ, where a slowdown may not show."""
+    before, now = stored.environment.versions, paired.environment.versions
+    # A report names only the libraries that its backends loaded.
+    harmless = {"commit", "method", "embbench", *(before.keys() ^ now.keys())}
+    return "; ".join(str(one) for one in differences(stored, paired) if one.what not in harmless)
+
+
+def confirmed(
+    stored: Comparison, paired: Comparison, is_code_measured: bool, unlike: str
+) -> Comparison:
     if not is_code_measured:
         return unconfirmed(
             stored,
@@ -64,15 +81,22 @@ def confirmed(stored: Comparison, paired: Comparison, is_code_measured: bool) ->
     again = {case.id: case for case in paired.cases}
     others = _other_differences(stored)
     cases = [
-        _settled(case, again[case.id], others) if case.id in again else case
+        _settled(case, again[case.id], others, unlike) if case.id in again else case
         for case in stored.cases
     ]
     warnings = list(dict.fromkeys([*stored.warnings, *paired.warnings]))
+    if unlike:
+        warnings.append(f"The pairs were not measured as the head report was: {unlike}.")
     return replace(stored, cases=cases, warnings=warnings, geometric_mean=geometric_mean_of(cases))
 
 
-def _settled(stored: CaseComparison, paired: CaseComparison, others: str) -> CaseComparison:
+def _settled(
+    stored: CaseComparison, paired: CaseComparison, others: str, unlike: str
+) -> CaseComparison:
     is_cleared = paired.verdict in ("unchanged", "faster")
+    if stored.verdict == "slower" and is_cleared and unlike:
+        note = f"pairs gave {paired.ratio:.2f}x, but in other conditions, so they do not clear it"
+        return replace(stored, note=note)
     if stored.verdict == "slower" and is_cleared:
         note = (
             f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "

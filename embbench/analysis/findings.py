@@ -19,6 +19,7 @@ from embbench.report.explanation import (
     TableTime,
 )
 from embbench.report.records import Case, Report
+from embbench.units import duration
 
 _FORWARD = "forward"  # the phase that the findings on bandwidth and on padding are about
 _DOMINANT_SHARE = 0.4
@@ -78,6 +79,11 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
         case for case in report.cases if case.workload == explanation.workload and case.is_timed
     ]
     found: list[str] = []
+    if len({case.workload for case in report.cases} - {explanation.twin}) > 1:
+        found.append(
+            f"The profile, bandwidth, padding and load are of the heaviest call, "
+            f"{explanation.workload}."
+        )
     has_passes = any(case.phase != "step" for case in cases)  # which say the same as their sum
     for case in cases:
         if case.id in explanation.profiles and not (has_passes and case.phase == "step"):
@@ -119,7 +125,7 @@ def does_vbe_pay(comparisons: Sequence[Deduplication], device: str) -> Iterator[
     is_model = len({one.workload for one in comparisons}) > 1
     for backend in dict.fromkeys(one.backend for one in comparisons):
         own = [one for one in comparisons if one.backend == backend]
-        found = max(own, key=lambda one: (one.phase == "step", one.repeated_us))
+        found = max(own, key=lambda one: (one.phase == "step", abs(one.repeated_us - one.vbe_us)))
         if found.low is not None and found.low > 1:
             verdict = f"VBE pays: it is {found.ratio:.1f}x as fast as repeating the lookups"
         elif found.high is not None and found.high < 1:
@@ -138,6 +144,18 @@ def does_vbe_pay(comparisons: Sequence[Deduplication], device: str) -> Iterator[
             f"For {backend} {found.phase}{where}, {verdict}, at {source} duplication of "
             f"{found.duplication:.1f}x; {break_even}.{caveat}"
         )
+        if len(calls := [one for one in own if one.phase == found.phase]) > 1:
+            yield _all_calls_together(calls)
+
+
+def _all_calls_together(calls: Sequence[Deduplication]) -> str:
+    vbe_us, repeated_us = sum(one.vbe_us for one in calls), sum(one.repeated_us for one in calls)
+    paying = sum(one.low is not None and one.low > 1 for one in calls)
+    return (
+        f"For {calls[0].backend} {calls[0].phase}, the {len(calls)} calls together take "
+        f"{duration(vbe_us)} with VBE and {duration(repeated_us)} with repeated lookups; "
+        f"VBE pays in {paying} of them."
+    )
 
 
 def dominant_part(case: Case, profile: Profile) -> Iterator[str]:

@@ -4,10 +4,11 @@ import math
 from statistics import fmean
 from typing import Any
 
-from embbench.workload.spec import Workload
+from embbench.workload.spec import Workload, flag
 from embbench.workload.summary import FeatureParams, Params
 from embbench.workload.zipf import fit_exponent
 
+_NOT_HELD = ("pooling", "weights_dtype", "output_dtype", "optimizer", "placement")
 _ZIPF_Q = 1.0
 _NEARLY_UNIFORM = 0.001  # FBGEMM takes only a positive exponent
 _FEWEST_HITS = 10  # fewer make a row the hottest by chance
@@ -51,6 +52,12 @@ def what_is_lost(workload: Workload, params: Params) -> list[str]:
         lost.append("FBGEMM takes no feature without samples; each of those gets one empty bag.")
     if any(_mean_bag(workload, params, feature) % 1 for feature in params.per_feature):
         lost.append("FBGEMM's generator rounds each feature's mean bag size down.")
+    if any(feature.bag_size.std for feature in params.per_feature):
+        lost.append("FBGEMM's generator gives all of a feature's bags one size.")
+    settings = [name for name in _NOT_HELD if getattr(workload, name) != getattr(Workload, name)]
+    if settings:
+        flags = " ".join(f"{flag(name)} {getattr(workload, name)}" for name in settings)
+        lost.append(f"A TBEDataConfig has no place for {flags}.")
     return lost
 
 

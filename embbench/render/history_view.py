@@ -89,7 +89,7 @@ def _events(name: str, series: Series) -> list[Text]:
     lines = [
         Text(
             f"{name}: {step.verdict} at {point_label(series.points[step.point])}, "
-            f"{step.ratio:.2f}x ({step.low:.2f} - {step.high:.2f})",
+            f"{step.ratio:.2f}x ({step.low:.2f} - {step.high:.2f}){_doubt(step.also_changed)}",
             VERDICT_TONES[step.verdict],
         )
         for step in series.steps
@@ -98,6 +98,7 @@ def _events(name: str, series: Series) -> list[Text]:
         first, last = (point_label(series.points[n]) for n in (drift.first_point, drift.last_point))
         change = f"{drift.ratio:.2f}x ({drift.low:.2f} - {drift.high:.2f})"
         text = f"{name}: drifted {drift.verdict} from {first} to {last}, {change}"
+        text += _doubt(drift.also_changed)
         lines.append(Text(text, VERDICT_TONES[drift.verdict]))
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
         commits = ", ".join(failed[:_LISTED_FAILURES])
@@ -105,6 +106,10 @@ def _events(name: str, series: Series) -> list[Text]:
             commits += ", ..."
         lines.append(Text(f"{name}: failed at {commits}", "bad"))
     return lines
+
+
+def _doubt(also_changed: list[str]) -> str:
+    return f"; but more than the code changed: {'; '.join(also_changed)}" if also_changed else ""
 
 
 def sparkline(times: list[float | None]) -> str:

@@ -1,5 +1,6 @@
 """`ab`: open both sides, schedule them, measure in pairs, judge."""
 
+import os
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -73,6 +74,7 @@ def ab(
 def measure_sides(
     request: AbRequest, judging: JudgeOptions, output: str | None, progress: Progress
 ) -> AbOutcome:
+    request = replace(request, selections=list(map(_with_absolute_traces, request.selections)))
     sides, settings = request.sides, request.selections[0].request.settings
     with claimed(_report_paths(output)) as files, ExitStack() as stack:
         progress.begin("Building and starting the sides" if request.build else "Starting the sides")
@@ -99,6 +101,15 @@ def measure_sides(
         return AbOutcome(outcome, None)
     before, after = (Side(s.label, [r]) for s, r in zip(sides, outcome.reports, strict=True))
     return AbOutcome(outcome, compare(before, after, judging))
+
+
+def _with_absolute_traces(selection: Selection) -> Selection:
+    """A git: side's workers run in its worktree."""
+    workloads = [
+        replace(one, trace=os.path.abspath(one.trace)) if one.trace else one
+        for one in selection.request.workloads
+    ]
+    return replace(selection, request=replace(selection.request, workloads=workloads))
 
 
 def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: MeasureOptions) -> None:

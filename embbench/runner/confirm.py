@@ -5,6 +5,7 @@ from dataclasses import replace
 from embbench.analysis import confirmation
 from embbench.analysis.comparison import Comparison, Side, compare
 from embbench.analysis.verdicts import JudgeOptions
+from embbench.backends.registry import BUILT_IN
 from embbench.errors import blaming
 from embbench.patterns import CaseFilter
 from embbench.runner.ab import AbRequest, measure_sides
@@ -13,6 +14,7 @@ from embbench.runner.progress import Progress
 from embbench.runner.selection import Selection, select
 from embbench.runner.sides import parse_side
 from embbench.sources.files import stored_workload
+from embbench.system import privacy
 
 
 def confirm(
@@ -25,10 +27,13 @@ def confirm(
         return confirmation.unconfirmed(stored, why)
     commits = [confirmation.commit_of(side) for side in (before, after)]
     if commits[0] == commits[1]:
-        return confirmation.at_the_same_commit(stored)
+        built_in = {case.id for case in after.cases if case.backend in BUILT_IN}
+        return confirmation.at_the_same_commit(stored, built_in)
     progress.say(f"Measuring {len(suspects)} of {len(stored.cases)} cases again, in pairs.")
     with blaming("--confirm"):
-        sides = [parse_side(f"git:{str(commit)[:12]}") for commit in commits]
+        switches = after.reports[0].environment.switches.items()
+        known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
+        sides = [replace(parse_side(f"git:{str(one)[:12]}"), switches=known) for one in commits]
         selection = _selection(after, suspects, options.measuring)
         tolerances = judging.tolerances.among(suspects)
         request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
@@ -37,7 +42,8 @@ def confirm(
         raise KeyboardInterrupt
     reports = result.outcome.reports
     is_code_measured = not any(one.pairing and one.pairing.checkout_unused for one in reports)
-    return confirmation.confirmed(stored, result.comparison, is_code_measured)
+    unlike = confirmation.unlike_the_report(after.reports[0], reports[1])
+    return confirmation.confirmed(stored, result.comparison, is_code_measured, unlike)
 
 
 def _selection(head: Side, suspects: list[str], measuring: MeasureOptions) -> Selection:

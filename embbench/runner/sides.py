@@ -13,6 +13,7 @@ from embbench.errors import UserError, blaming, suggestion
 from embbench.launch.client import Interpreter
 from embbench.sources.load import WorkloadOptions
 from embbench.system import privacy, worktree
+from embbench.system.changed_code import changed_names
 from embbench.system.git import checked_out
 from embbench.workload.build import field_name
 
@@ -31,6 +32,7 @@ class SideSpec:
     kind: str
     value: str  # an interpreter's path, a commit, a backend's name, or what `name` is set to
     name: str = ""  # a variable, or a workload field
+    switches: tuple[tuple[str, str], ...] = ()  # variables that a stored report was measured with
 
     @property
     def backend(self) -> str | None:
@@ -38,7 +40,7 @@ class SideSpec:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {self.name: self.value} if self.kind == "env" else {}
+        return {self.name: self.value} if self.kind == "env" else dict(self.switches)
 
     def workloads(self, options: WorkloadOptions) -> WorkloadOptions:
         if self.kind != "set":
@@ -108,11 +110,14 @@ def opened(side: SideSpec, sides: Sequence[SideSpec], build: str | None) -> Iter
             worktree.build(build, here, side.label)
         folders = [here, here / "src", root, root / "src"]
         commits = [one.value for one in sides if one.kind == "git"]
+        working_tree = worktree.working_tree()
         yield Interpreter(
             checkout=root,
             import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders))),
             variables={
-                "EMBBENCH_WORKING_TREE": str(worktree.working_tree()),
-                "EMBBENCH_CHANGED_PACKAGES": ",".join(worktree.changed_packages(commits, root)),
+                **side.variables,
+                "EMBBENCH_WORKING_TREE": str(working_tree),
+                "EMBBENCH_CHANGED_NAMES": ",".join(changed_names(working_tree, commits, root)),
+                "EMBBENCH_FOLDER": str(here),
             },
         )

@@ -21,6 +21,7 @@ from embbench.workload.traffic import element_bytes, row_bytes
 _MOST_TABLES = 32
 _MOST_PROCESSES = 3
 _SHARE_OF_TIME = 0.15  # of --time, for each table
+_WARM_S = 0.03  # any less times little but the first calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,8 @@ def _table_jobs(jobs: list[Job], tables: list[_Table], report: Report) -> dict[_
 
 
 def _alone(job: Job, table: _Table, phase: str) -> Job:
-    settings = replace(job.settings, time_s=job.settings.time_s * _SHARE_OF_TIME)
+    time_s = job.settings.time_s
+    settings = replace(job.settings, time_s=max(time_s * _SHARE_OF_TIME, min(time_s, _WARM_S)))
     workload = part_of(table.workload, table.features).workload
     return replace(job, workload=workload, phases=(phase,), settings=settings)
 

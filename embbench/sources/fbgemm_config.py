@@ -11,6 +11,7 @@ from embbench.sources.entries import lacking_note
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.draws import Floats
 from embbench.workload.spec import MAX_FEATURES
 
 _KEYS = {
@@ -119,15 +120,9 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     is_reported = stated == reading.features and (bool(batch.get("Bs")) or has_heavy_hitters)
     if is_reported and batch.get("Bs") and stated > 1:
         is_reported = _is_b_a_features_total(reading, batch, stated)
-    if batch.get("sigma_B") is not None and not batch.get("Bs") and not is_reported:
-        reading.fields |= {"ranks": ranks or stated, "batch_size": reading.per_feature(batch, "B")}
-        reading.fields |= {
-            "batch_std": batch["sigma_B"],
-            "batch_dist": batch.get("vbe_distribution"),
-        }
-        reading.notes.append(
-            "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
-        )
+    is_drawn = batch.get("sigma_B") is not None and not batch.get("Bs")
+    if is_drawn and (not is_reported or batch.get("vbe_distribution") == "uniform"):
+        _drawn_batch_sizes(reading, batch, ranks or stated)
         return
     with blaming("Bs"):
         totals = np.array([_count(total) for total in reading.per_feature(batch, "Bs", "B")])
@@ -147,7 +142,39 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
         note += "; one rank is assumed."
     if not ranks:
         note += " --ranks sets it."
+    if is_drawn and stated > 1:
+        note += (
+            " If it was typed, and B is one rank's size, pass "
+            f"--ranks {stated} --batch-size {batch['B']} --batch-std {batch['sigma_B']}."
+        )
     reading.notes.append(note)
+
+
+def _drawn_batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int) -> None:
+    reading.notes.append(
+        "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
+    )
+    shape = batch.get("vbe_distribution")
+    means, stds = _moments(reading, batch, "B", shape)
+    reading.fields |= {"ranks": ranks, "batch_size": means, "batch_std": stds, "batch_dist": shape}
+
+
+def _moments(
+    reading: _Reading, section: dict[str, Any], key: str, shape: object
+) -> tuple[Floats, Floats]:
+    """Under "uniform", FBGEMM takes the two numbers for the lower and the upper bound."""
+    first, second = (np.array(reading.per_feature(section, one)) for one in (key, f"sigma_{key}"))
+    if shape != "uniform":
+        if (second > first / 2).any():
+            reading.notes.append(
+                f"{key} is kept as the mean. With so large a sigma_{key}, FBGEMM's generator "
+                "gives more, as it raises its negative draws."
+            )
+        return first, second
+    if (second < first).any():
+        raise UserError(f"under a uniform distribution sigma_{key} is the upper bound of {key}")
+    reading.notes.append(f"As in FBGEMM, {key} and sigma_{key} are the bounds of a uniform draw.")
+    return (first + second) / 2, np.sqrt(((second - first + 1) ** 2 - 1) / 12)
 
 
 def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int) -> bool:
@@ -160,9 +187,16 @@ def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int)
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     means = np.array(reading.per_feature(pooling, "Ls", "L"))
+    is_uniform = pooling.get("length_distribution") == "uniform"
+    if pooling.get("sigma_L") is not None and not pooling.get("Ls"):
+        means, stds = _moments(reading, pooling, "L", pooling.get("length_distribution"))
+        reading.fields |= {"bag_size": means, "bag_std": stds}
+        if is_uniform:
+            reading.notes.append("Bags get that draw's mean and std, with a normal spread.")
+        return
     bags = np.sum(reading.fields.get("batch_sizes", np.ones((reading.features, 1))), axis=1)
     with blaming("sigma_L"):
-        overall = _amount(pooling.get("sigma_L") or 0)
+        overall = 0 if is_uniform else _amount(pooling.get("sigma_L") or 0)
     # sigma_L is over all features together, and rounded up, so part or all of it is the spread
     # between their means. These two are variances.
     between = within = 0.0
@@ -173,7 +207,7 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     mean_square = float(bags @ means**2) / max(1, bags.sum())
     stds = means * math.sqrt(within / mean_square) if mean_square else means * 0
     reading.fields |= {"bag_size": means, "bag_std": np.round(stds, 4)}
-    if overall and (pooling.get("Ls") or pooling.get("length_distribution") == "uniform"):
+    if overall:
         reading.notes.append(
             "The file has one sigma_L for all features; what their means do not explain "
             "is shared out in proportion to those means, as a normal spread."

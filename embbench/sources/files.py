@@ -20,6 +20,7 @@ from embbench.sources.planner import statistics
 from embbench.sources.replay import trace_workload
 from embbench.sources.size_tables.table import SizeTable
 from embbench.sources.specs import spec_workloads
+from embbench.system import privacy
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields, build, field_name, override, parse_fields
 from embbench.workload.spec import Workload
@@ -111,10 +112,11 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
     """What was assumed then is still assumed, so its notes come along."""
     check_version("report", report.get("version"))
     try:
+        unset = _unset_switches(report)
         entries = [
             Entry(
                 parse_fields(record["spec"]),
-                notes=msgspec.convert(record.get("notes", ()), tuple[str, ...]),
+                notes=msgspec.convert(record.get("notes", ()), tuple[str, ...]) + unset,
                 part=_stored_part(record),
             )
             for record in report["workloads"].values()
@@ -130,6 +132,15 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
     if not changes:
         return entries
     return [replace(one, part=one.part and replace(one.part, is_scaled=True)) for one in entries]
+
+
+def _unset_switches(report: dict[str, Any]) -> tuple[str, ...]:
+    stored, now = report.get("environment", {}).get("switches", {}), privacy.switches()
+    return tuple(
+        f"The workload's report was measured with {name}={value}; a workload does not set that."
+        for name, value in stored.items()
+        if now.get(name) != value
+    )
 
 
 def _stored_part(record: dict[str, Any]) -> ModelPart | None:

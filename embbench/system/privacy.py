@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from embbench.report.records import WorkloadRecord
 
+HIDDEN = "(set)"  # in place of a variable's value
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|_KEY|APIKEY", re.IGNORECASE)
 _PLAIN_VALUE = re.compile(
     r"[0-9.,-]{0,12}|true|false|on|off|yes|no|[A-Za-z][A-Za-z0-9_]{0,7}", re.IGNORECASE
@@ -21,13 +22,13 @@ def switches(changed: Mapping[str, str] | None = None) -> dict[str, str]:
     found.update(changed or {})
     # More than a number or a short word may be a path or a secret.
     return {
-        name: unless_secret(name, value) if _PLAIN_VALUE.fullmatch(value) else "(set)"
+        name: unless_secret(name, value) if _PLAIN_VALUE.fullmatch(value) else HIDDEN
         for name, value in sorted(found.items())
     }
 
 
 def unless_secret(name: str, value: str) -> str:
-    return "(set)" if _SECRET_NAME.search(name) else scrub(value)
+    return HIDDEN if _SECRET_NAME.search(name) else scrub(value)
 
 
 def scrub(text: str) -> str:

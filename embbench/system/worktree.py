@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -42,19 +42,6 @@ def current_prefix() -> str:
 
 def working_tree() -> Path:
     return Path(run_git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
-
-
-def changed_packages(commits: Sequence[str], root: Path) -> list[str]:
-    """The top-level Python packages with a file that differs.
-
-    One commit is held against the tree.
-    """
-    changed = git(working_tree(), "diff", "--name-only", "-z", *commits, "--") or ""
-    names: set[str] = set()
-    for file in filter(None, changed.split("\0")):
-        packages = [one for one in Path(file).parents[:-1] if (root / one / "__init__.py").exists()]
-        names.update(one.name for one in packages[-1:])
-    return sorted(filter(str.isidentifier, names))
 
 
 @contextmanager

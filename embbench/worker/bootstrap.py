@@ -23,6 +23,7 @@ def main() -> None:
 
     if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
         own_code.keep_to(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
+        os.chdir(os.environ["EMBBENCH_FOLDER"])  # so that a relative path is the commit's too
 
     from embbench.worker import server
 

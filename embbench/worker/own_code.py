@@ -4,8 +4,10 @@ It is loaded before torch or any kernel, and imports neither.
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -30,15 +32,38 @@ def keep_to(checkout: Path, working_tree: Path) -> None:
 
 def check_imports() -> None:
     """A library may have swallowed a refusal, and gone on with a slower fallback."""
-    for name in filter(None, os.environ.get("EMBBENCH_CHANGED_PACKAGES", "").split(",")):
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and not file.startswith(os.environ["EMBBENCH_CHECKOUT"]) and name != "embbench":
-            _refused[name] = (
-                f"the package {name} differs between the commits, but an installed copy of it is "
-                "imported; install it as editable, or put the worktree's on the path with --build"
-            )
+    if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
+        _check_installed_copies(checkout)
+        _check_shared_libraries(Path(checkout))
     for reason in _refused.values():
         raise UserError(reason)
+
+
+def _check_installed_copies(checkout: str) -> None:
+    for changed in filter(None, os.environ["EMBBENCH_CHANGED_NAMES"].split(",")):
+        name = changed.removesuffix(".py")
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if not file or file.startswith(checkout) or name == "embbench":
+            continue
+        # A script that is only named like an installed package is not that package.
+        if name == changed or Path(file).name == changed:
+            _refused[name] = (
+                f"the code of {name} differs between the commits, but an installed copy of it is "
+                "imported; install it as editable, or put the worktree's on the path with --build"
+            )
+
+
+def _check_shared_libraries(checkout: Path) -> None:
+    """Those loaded by an absolute path pass no finder."""
+    finder = _Redirect(checkout, Path(os.environ["EMBBENCH_WORKING_TREE"]))
+    with suppress(OSError):
+        mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        for library in set(re.findall(r" r-xp [^/\n]*(/.*)", mapped)):
+            if own := finder.counterpart(library):
+                _refused[library] = (
+                    f"{own.relative_to(checkout)} is loaded from the working tree; load it by a "
+                    "path relative to its module, and make it with --build"
+                )
 
 
 class _Redirect:

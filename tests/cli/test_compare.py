@@ -213,6 +213,14 @@ def test_history_marks_the_commits_that_stepped(cli, tmp_path, levels, steps):
     assert [(int(step["commit"]), step["verdict"]) for step in series["steps"]] == steps
 
 
+def test_a_step_names_what_else_changed_there(cli, tmp_path):
+    for depth, switches in enumerate([{}] * 3 + [{"FBGEMM_NEW": "1"}] * 3):
+        commit = Git(f"{depth:08d}", False, depth=depth)
+        one = report(case(STEADY * (3 if switches else 1)), git=commit, switches=switches)
+        saved(tmp_path / "h" / f"{depth}.json", one)
+    assert "more than the code changed: FBGEMM_NEW: none -> 1" in cli("history", "h").out
+
+
 def test_history_keeps_machines_apart(cli, tmp_path):
     saved(
         tmp_path / "h" / "other.json",

@@ -5,7 +5,15 @@ import pytest
 
 from embbench.analysis import findings
 from embbench.analysis.summary import summarise_case
-from embbench.report.explanation import Limits, Load, Loads, PaddingCost, Profile, Share
+from embbench.report.explanation import (
+    Deduplication,
+    Limits,
+    Load,
+    Loads,
+    PaddingCost,
+    Profile,
+    Share,
+)
 from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute, part_of
 from tests.support.helpers import TINY
 from tests.support.reports import case
@@ -215,3 +223,14 @@ def test_uneven_load():
     assert said(findings.uneven_load(Loads(even, even, []))) == ""
     sentence = said(findings.uneven_load(Loads(uneven, uneven, [])))
     assert "70% of the bytes" in sentence and "rank 1 move 2.8x" in sentence
+
+
+def test_a_models_vbe_verdict_is_of_the_call_where_it_matters_and_of_all():
+    def call(name, vbe_us, repeated_us):
+        ratio = repeated_us / vbe_us
+        times = (vbe_us, repeated_us, ratio, ratio * 0.9, ratio * 1.1)
+        return Deduplication(name, "torch", "step", *times, 1, 8, 8.0, 2.0, True, "")
+
+    first, total = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], "cpu")
+    assert "of user, VBE pays: it is 6.0x" in first
+    assert "1.00 ms with VBE and 1.50 ms with repeated lookups; VBE pays in 1 of" in total

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from embbench.system import worktree
@@ -111,7 +113,60 @@ def test_an_installed_copy_that_is_imported_late_gets_no_verdict(
     on_the_path(monkeypatch, tmp_path / "site")
     flags = ("--backend=k:K", "--phase=forward", "--format=json")
     (case,) = cli("ab", "git:HEAD~1", "git:HEAD", *flags, *TINY, *QUICK).json["cases"]
-    assert case["verdict"] == "failed" and "package mylib differs" in case["note"]
+    assert case["verdict"] == "failed" and "code of mylib differs" in case["note"]
+
+
+@pytest.mark.parametrize(
+    ("library", "changed", "is_refused"),
+    [
+        ("mylib/__init__.py", "csrc/kernel.cu", True),
+        ("mylib.py", "python/mylib.py", True),
+        ("mylib/__init__.py", "submodule", True),
+        ("mylib/__init__.py", "examples/mylib.py", False),
+        ("mylib/__init__.py", "README.md", False),
+    ],
+)
+def test_an_installed_copy_is_refused_if_the_commits_can_change_it(
+    cli, repository, tmp_path, monkeypatch, library, changed, is_refused
+):
+    commit("first", **{"k.py": "import mylib\n" + LAZY_KERNEL})
+    if changed == "submodule":
+        git("init", "-q", "vendor")
+        (repository / "vendor" / library).parent.mkdir()
+        for text in ("# one", "# two"):
+            (repository / "vendor" / library).write_text(text)
+            git("-C", "vendor", "add", ".")
+            git("-C", "vendor", "commit", "-qm", "next")
+            git("add", "vendor")
+            commit("next")
+    else:
+        commit("next", **{f"python/{library}": ""})
+        commit("next", **{changed: "# two"})
+    (tmp_path / "site" / library).parent.mkdir(parents=True)
+    (tmp_path / "site" / library).touch()
+    on_the_path(monkeypatch, tmp_path / "site")
+    result = cli("ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", "--phase=forward", *TINY, *QUICK)
+    assert result.is_refusal("code of mylib") if is_refused else result.code == 0
+
+
+def test_a_relative_path_is_the_commits_but_a_trace_is_the_users(cli, repository):
+    kernel = LAZY_KERNEL.replace("import mylib", "raise RuntimeError(open('data').read())")
+    commit("first", **{"k.py": kernel, "data": "of base"})
+    commit("second", data="of head")
+    np.savez("trace.npz", indices=[1, 2], offsets=[0, 2])
+    flags = ("--backend=k:K", "--phase=forward", "-o", "o")
+    cli("ab", "git:HEAD~1", "git:HEAD", "trace.npz", *flags, *QUICK)
+    for side in ("base", "head"):
+        found = json.loads((repository / "o" / f"{side}.json").read_text())
+        assert f"of {side}" in found["cases"][0]["reason"]
+        assert found["workloads"]["trace"]["spec"]["trace"] == "trace.npz"
+
+
+def test_a_shared_library_of_the_working_tree_is_refused(cli, repository):
+    shutil.copy(np.random._pcg64.__file__, repository / "libk.so")
+    commit("first", **{"k.py": f"import ctypes; ctypes.CDLL('{repository}/libk.so'){LAZY_KERNEL}"})
+    result = cli("ab", "git:HEAD", "git:HEAD", "--backend=k:K", *TINY, *QUICK)
+    assert result.is_refusal("libk.so is loaded from the working tree")
 
 
 def test_a_build_ends_when_ab_is_killed(repository):
@@ -185,6 +240,33 @@ def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, mo
         result = cli("compare", "base.json", f"{head}.json", "--confirm")
         assert result.code == code and words in result.out
     assert cli("compare", "base.json", "slow.json", "--build=make").is_refusal("--confirm")
+
+
+@pytest.mark.parametrize(("value", "words"), [("1", "(pairs)"), ("/a/path", "do not clear it")])
+def test_confirm_measures_under_the_reports_switches(cli, repository, monkeypatch, value, words):
+    def time_us(call):
+        folder = call.interpreter.checkout or repository
+        is_on = "FBGEMM_NEW" in {*os.environ, *call.interpreter.variables}
+        return (float((folder / "time_us").read_text()) if is_on else 100) + call.process / 100
+
+    scripted(monkeypatch, time_us)
+    monkeypatch.setenv("FBGEMM_NEW", value)
+    for name, time in (("base", "100"), ("head", "300")):
+        commit(name, time_us=time)
+        cli("run", *TINY, "--backend=torch", "-o", f"{name}.json")
+    monkeypatch.delenv("FBGEMM_NEW")
+    result = cli("compare", "base.json", "head.json", "--confirm")
+    assert result.code == 1 and words in result.out
+    assert "measured with FBGEMM_NEW" in cli("params", "base.json").err
+
+
+def test_one_commit_does_not_clear_a_plug_in_that_it_may_not_hold(cli, timed_by_commit):
+    _, speed = timed_by_commit
+    commit("only", time_us="100")
+    for name, speed[0] in (("base", 1), ("head", 3)):
+        cli("run", *TINY, "--backend=k:K", "-o", f"{name}.json")
+    result = cli("compare", "base.json", "head.json", "--confirm")
+    assert result.code == 1 and "not committed here" in result.out
 
 
 BISECT = """

@@ -1,5 +1,6 @@
 """Where the answer stands, and what is said while one waits."""
 
+import re
 import shlex
 import subprocess
 from types import SimpleNamespace
@@ -101,6 +102,8 @@ def test_help_has_an_example_that_parses_and_no_blank_entry(name):
     command = group.get_command(None, name)
     flags = [one for one in command.params if isinstance(one, click.Option) and not one.hidden]
     assert [flag.name for flag in flags if not flag.help] == []
+    shown = command.get_help(click.Context(command, info_name=name))
+    assert not re.findall(r"(?m)^  [A-Z\[\].]* *$", shown)
     examples = command.epilog.splitlines()[2:]
     assert examples
     for example in examples:

@@ -135,3 +135,24 @@ def test_settings_are_kept_or_noted(replay, options, optimizer, words):
     workload = replay(training(10, **options), [1], [0, 1])[0]
     assert workload.optimizer == optimizer
     assert words in workload.notes[0] if words else not workload.notes
+
+
+@pytest.mark.parametrize(
+    ("calls", "every", "words"), [(2, 10, "never"), (2, 3, "2 times"), (1, 2, "")]
+)
+def test_a_module_that_is_called_several_times_a_step_is_named(tmp_path, calls, every, words):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = training(10)
+
+        def forward(self):
+            return [self.tables(torch.tensor([1]), torch.tensor([0, 1])) for _ in range(calls)]
+
+    model = Model()
+    with embbench.capture(model, tmp_path / "c.npz", every=every) as result:
+        for _ in range(3):
+            model()
+    (workload,) = load_workloads([str(tmp_path / "c.npz")], {})
+    assert len(result.problems) == calls - 1
+    assert words in " ".join(result.problems) and words in " ".join(workload.notes)

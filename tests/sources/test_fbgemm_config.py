@@ -71,9 +71,27 @@ def test_a_typed_config_means_ranks(tmp_path):
     assert (workload.bag_std, workload.zipf_offset) == ((2,) * 3, (0.1,) * 3)
 
 
+def test_a_uniform_distribution_lies_between_its_two_numbers(tmp_path):
+    config = TYPED | {
+        "batch_params": {"B": 8, "sigma_B": 56, "vbe_distribution": "uniform", "vbe_num_ranks": 99},
+        "pooling_params": {"L": 1, "sigma_L": 40, "length_distribution": "uniform"},
+    }
+    ours = draw_batches(load(tmp_path / "c.json", config))[0]
+    assert (ours.matrix.min(), ours.matrix.max()) == pytest.approx((8, 56), abs=1)
+    assert ours.matrix.mean() == pytest.approx(32, rel=0.1)
+    lengths, theirs = np.diff(ours.offsets), np.arange(1, 41)
+    assert (lengths.mean(), lengths.std()) == pytest.approx((theirs.mean(), theirs.std()), rel=0.03)
+
+
+def test_what_a_config_cannot_hold_is_said(cli):
+    said = cli("params", "--pooling=mean", "--weights-dtype=fp16", "--format=fbgemm").err
+    assert "--pooling mean --weights-dtype fp16" in said and "bags one size" in said
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
+        ({"pooling_params": {"L": 5, "sigma_L": 2, "length_distribution": "uniform"}}, "upper"),
         ({"Es": [1, 2]}, "T is 3"),
         ({"batch_params": {"B": 2, "sigma_b": 1}}, "'sigma_B'"),
         ({"T": None}, "T: None"),

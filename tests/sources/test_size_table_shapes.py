@@ -31,6 +31,10 @@ def read(tmp_path):
         "device,a,b,c/cuda:0,256,192,5/cuda:1,64,0,7/mean,160,96,6",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Average,151,23.67",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Total,453,71/Max,256,64",
+        "process,a,b,c/proc0,256,192,5/proc1,64,0,7/p95,250,180,7",
+        "name,a,b,c/GPU 0 (A100),256,192,5/GPU 1 (A100),64,0,7",
+        "feature,r0,r1/a,256,64/b,192,0/c,5,7/Overall average,151,24/mean (all),151,24",
+        "feature,p49,p50/a,256,64/b,192,0/c,5,7",
         "feature,gpu,batch_size/a,0,256/a,1,64/b,0,192/b,1,0/c,0,5/c,1,7",
     ],
 )
@@ -44,6 +48,9 @@ def test_it_is_read_as_meant(read, text):
     [
         ("feature,gpu,r0,r1/a,0,256,64/b,1,192,0", "'gpu'"),
         ("feature,r0,r1,gpu/a,256,64,0/b,192,0,1", "'gpu'"),
+        ("host,user,item/node0,256,64/node1,192,32", "'host'"),
+        ("feature,rank0,rank1,p50/a,256,64,160/b,192,0,96", "'p50'"),
+        ("rank,world_size,a/0,2,256/1,2,64", "'world_size'"),
         ("slot,a,b/0,256,192/1,64,0", "counts up"),
         ("rank,node,a/0,0,256/1,0,64", "'node'"),
         ("rank,a,b,avg/0,4,2,3/1,6,2,4", "'avg'"),
@@ -60,6 +67,7 @@ def test_or_refused_with_the_cause(read, text, words):
     [
         ("256,192/64,0/160,96", "average"),
         ("a,256,192/b,64,0/everything,320,192", "sum"),
+        ("where,user,item/east,256,192/west,64,0", "read as ranks"),
         (",user,item/0,256,192/1,64,0", "read as ranks"),
     ],
 )

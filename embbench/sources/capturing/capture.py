@@ -87,6 +87,7 @@ def _tapped(
         yield
     finally:
         tap.remove()
+        recording.note_calls(tap.calls, every)
         with _reporting(result, f"cannot save {name}"):
             file = _file_for(path, place)
             recording.save(file, place)

@@ -1,5 +1,6 @@
 """What a capture keeps of one module, and its file."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,7 @@ class Recording:
         self._inverse = inverse
         self._batches: list[dict[str, np.ndarray]] = []
         self._call_fields: dict[str, Any] = {}
+        self._repeats = ""
         self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
         self._reuse = [(0, 0)] * len(self._feature_rows)
@@ -142,11 +144,25 @@ class Recording:
             if len(ids) > most:
                 self._reuse[feature] = len(ids), count_unique([ids], len(ids), rows=2**62)
 
+    def note_calls(self, calls: int, every: int) -> None:
+        holders = self.found.holders
+        steps = self._inverse.calls[id(holders[0])] if holders else 0
+        if not steps or (each_step := calls // steps) < 2:
+            return
+        self._repeats = (
+            f"it is called {each_step} times in a call of the model, but a rank's total counts one "
+            "of its calls."
+        )
+        if math.gcd(every, each_step) > 1:
+            self._repeats += f" With every={every}, some of them are never recorded."
+
     def problems(self) -> Iterator[str]:
         """What its user may want to put right while the job still runs."""
         if self._out_of_range:
             ids = counted(self._out_of_range, "id")
             yield f"{ids} lay outside the tables; like FBGEMM's bounds check, replay reads row 0."
+        if self._repeats:
+            yield self._repeats
         if len(dtypes := set(self._facts.table_dtypes)) > 1:
             yield f"its tables mix {' and '.join(sorted(dtypes))}; one replay has one type."
 
@@ -154,6 +170,8 @@ class Recording:
         notes = dict(self._facts.notes)
         if self._out_of_range:
             notes["out of range"] = f"At capture, {next(self.problems())}"
+        if self._repeats:
+            notes["repeats"] = f"{self.found.short_path}: {self._repeats}"
         if self._pruned:
             notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
         if is_remapping(self.found.module):

@@ -1,6 +1,7 @@
 """What is put into a model while it is captured. A copy of the model gets none of it."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,14 +25,14 @@ class Tap:
         self._names = _positional_names(module)
         self._every = every
         self._record: Callable[[Arguments], None] | None = record
-        self._calls = 0
+        self.calls = 0
         vars(module)["forward"] = self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if self._record and self._calls % self._every == 0:
+            if self._record and self.calls % self._every == 0:
                 self._record(dict(zip(self._names, arguments, strict=False)) | keywords)
-            self._calls += 1
+            self.calls += 1
         return self._forward(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,16 +62,21 @@ def _positional_names(module: torch.nn.Module) -> list[str]:
 
 
 class InverseIndices:
-    """A hook that notes the inverse_indices of the KeyedJaggedTensor on its way to a lookup."""
+    """A hook that notes the inverse_indices of the KeyedJaggedTensor on its way to a lookup.
+
+    It also counts the calls of the modules that hold one.
+    """
 
     def __init__(self) -> None:
         self._by_holder: dict[int, tuple[list[str], torch.Tensor] | None] = {}
+        self.calls: Counter[int] = Counter()  # by the holder's id
 
     def __call__(
         self, holder: torch.nn.Module, arguments: tuple[Any, ...], keywords: Arguments
     ) -> None:
         if torch.compiler.is_compiling():
             return
+        self.calls[id(holder)] += 1
         for argument in (*arguments, *keywords.values()):
             if "KeyedJaggedTensor" in class_names(argument):
                 self._by_holder[id(holder)] = getattr(argument, "_inverse_indices", None)

@@ -95,6 +95,8 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> En
             f"{name} is the median of {len(calls):,} calls, "
             f"of {calls[0].indices:,} to {calls[-1].indices:,} indices."
         )
+    elif len(calls) > 1:
+        notes.append(f"{name} stands for {len(calls):,} calls alike, of any steps and modules.")
     if kernel.is_inference:
         return Entry(parse_fields(fields), ("fbgemm-nbit",), ("forward",), (), tuple(notes), part)
     return Entry(parse_fields(fields), notes=tuple(notes), part=part)

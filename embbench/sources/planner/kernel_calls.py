@@ -27,6 +27,7 @@ _REPLAYED_BY = {  # for each compute kernel, the field that decides, and the fla
 _ASSUMED = {
     "zipf": "uniform indices",
     "bag_std": "bags of even size",
+    "pooling": "sums where a table is pooled",
     "weights_dtype": "fp32 rows",
     "optimizer": "rowwise Adagrad",
 }

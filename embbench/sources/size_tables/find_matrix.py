@@ -16,10 +16,10 @@ from embbench.sources.size_tables.titles import (
     FEATURE,
     RANK,
     SIZE,
-    STATISTIC,
     is_a,
     is_numbered_header,
     stands_for_a_number,
+    statistics_among,
 )
 from embbench.sources.size_tables.wide_form import read_wide
 
@@ -36,9 +36,10 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
     notes = [
         f"line {row.line} ({brief(','.join(row.cells))}) was skipped as a title." for row in skipped
     ]
-    for row in filter(_is_statistic, body):
+    statistics = statistics_among(list(map(_label_of, body)))
+    for row in (row for row in body if _label_of(row) in statistics):
         notes.append(f"line {row.line} ({brief(_label_of(row))}) was skipped as a statistic.")
-    if not (body := [row for row in body if not _is_statistic(row)]):
+    if not (body := [row for row in body if _label_of(row) not in statistics]):
         raise UserError("it holds statistics, but no batch sizes")
     table = read_wide(header, body, delimiter)
     return replace(table, notes=notes + table.notes)
@@ -47,10 +48,6 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
 def _label_of(row: Row) -> str:
     """Behind an index, if there is one."""
     return next((cell for cell in row.cells[:2] if cell and not looks_numeric(cell)), "")
-
-
-def _is_statistic(row: Row) -> bool:
-    return is_a(STATISTIC, _label_of(row))
 
 
 def _first_column(kind: re.Pattern[str], row: Row) -> int | None:

@@ -9,11 +9,11 @@ from embbench.sources.size_tables.delimited import Row
 
 FEATURE = re.compile(r"(feature|table|key)s?(name|id|index|idx)?|name|featurerank")
 RANK = re.compile(
-    r"(source|src|global)?(rank|gpu|device|worker|trainer)s?(id|index|idx|no|number)?"
+    r"(source|src|global)?(rank|gpu|device|worker|trainer|process|proc)s?(id|index|idx|no|number)?"
 )
-A_RANK = re.compile(r"(r|rank|gpu|cuda|device|worker|trainer)\d+")
+A_RANK = re.compile(r"(r|rank|gpu|cuda|device|worker|trainer|process|proc)\d+")
 A_FEATURE = re.compile(r"(f|feat|feature|table|key)\d+")
-PLACE = re.compile(r"node|host|machine|localrank|shard|step|iteration")
+PLACE = re.compile(r"node|host|machine|localrank|shard|step|iteration|worldsize")
 SIZE = re.compile(r"batch(size)?s?|size|bs?|stride")
 _INDEX = re.compile(r"|unnamed\d*|index|idx|id|no|row")
 TOTAL = re.compile(r"(grand)?totals?|sums?|all")
@@ -21,14 +21,26 @@ NOT_A_RANK = re.compile(
     r"rows|dims?|bag.*|zipf|mean|average|avg|std|min|max|numembeddings|embeddingdim"
 )
 STATISTIC = re.compile(
+    r"(overall|global)?"
     r"(mean|average|avg|median|std|stdev|stddev|min|max|minimum|maximum)s?"
-    r"(batch(size)?s?)?(per(rank|gpu|feature))?"
+    r"(batch(size)?s?)?(per|by|over|across|of)?(all)?(ranks?|gpus?|features?)?"
 )
+_PERCENTILE = re.compile(r"p(25|50|75|90|95|99|999)")
+_NUMBERED_LIKE_ONE = re.compile(r"p\d+")
 _NO_VALUE = re.compile(r"nan|na|null|none|inf")
 
 
 def is_a(kind: re.Pattern[str], cell: str) -> bool:
-    return bool(kind.fullmatch(re.sub(r"[\W_]", "", cell.lower())))
+    """Also before a remark in brackets, as in "GPU 0 (A100)"."""
+    wordings = {cell, cell.partition(" (")[0]}
+    return any(kind.fullmatch(re.sub(r"[\W_]", "", one.lower())) for one in wordings)
+
+
+def statistics_among(cells: Sequence[str]) -> set[str]:
+    """p50 is none where it stands beside p49."""
+    alike = {cell for cell in cells if is_a(_NUMBERED_LIKE_ONE, cell)}
+    percentiles = alike if all(is_a(_PERCENTILE, cell) for cell in alike) else set()
+    return percentiles | {cell for cell in cells if is_a(STATISTIC, cell)}
 
 
 def stands_for_a_number(cell: str) -> bool:

@@ -16,13 +16,13 @@ from embbench.sources.size_tables.titles import (
     PLACE,
     RANK,
     SIZE,
-    STATISTIC,
     TOTAL,
     counts_up,
     is_a,
     is_label_title,
     is_numbered_header,
     stands_for_a_number,
+    statistics_among,
 )
 from embbench.workload import values
 
@@ -61,7 +61,13 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
     _check_distinct(names, body)
     if header:
         matrix = _by_rank(header, columns, matrix)
-    if len(titles) > 1 and not names and not any(re.search(r"\d", title) for title in titles):
+    label_titles = [header.cell(column) for column in labels] if header else []
+    has_feature_lines = bool(names) and any(is_a(FEATURE, title) for title in label_titles)
+    if len(titles) > 1 and not has_feature_lines and not re.search(r"\d", "".join(titles)):
+        if place := next((title for title in label_titles if is_a(PLACE, title)), None):
+            raise UserError(
+                f"its lines are by {place!r}; if each is a rank, title that column rank"
+            )
         notes.append(
             f"the columns {brief(titles)} were read as ranks; if they are features, "
             "number the lines in a first column titled rank."
@@ -100,9 +106,10 @@ def _column_of_ranks(
             f"{header.place(column)}: both {header.cell(column)!r} and the columns of sizes are "
             "ranks; remove it"
         )
-    if header and any(is_a(FEATURE, header.cell(one)) for one in labels) and not titled:
-        return None
-    return column
+    titles = [header.cell(one) for one in labels] if header else []
+    # Ranks have names too.
+    are_features = any(is_a(FEATURE, title) and title.lower() != "name" for title in titles)
+    return None if are_features and not titled else column
 
 
 def _transposed(
@@ -121,8 +128,9 @@ def _transposed(
         return SizeTable(values.matrix(list(zip(*matrix, strict=True))))
     titles = [header.cell(column) for column in columns]
     matrix = _without_total_column(header, columns, matrix)
+    statistics = statistics_among(titles)
     for column, title in zip(columns, titles, strict=True):
-        if is_a(STATISTIC, title) or is_a(PLACE, title):
+        if title in statistics or is_a(PLACE, title):
             raise UserError(f"{header.place(column)}: {title!r} is no feature; remove it")
     return SizeTable(
         values.matrix(list(zip(*matrix, strict=True))), tuple(titles[: len(matrix[0])])
@@ -252,12 +260,12 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
     numbers = [re.search(r"\d{1,9}", title) for title in titles]
     # Beside "batch_size", no other column is a rank.
     has_one_rank = any(is_a(SIZE, title) for title in titles)
-    are_numbered = any(numbers)
+    are_numbered, statistics = any(numbers), statistics_among(titles)
     for column, title, number in zip(columns, titles, numbers, strict=False):
         is_something_else = any(is_a(kind, title) for kind in (NOT_A_RANK, RANK, PLACE, A_FEATURE))
         is_extra = has_one_rank and not is_a(SIZE, title)
         lacks_number = are_numbered and not number
-        if is_something_else or is_extra or lacks_number:
+        if is_something_else or is_extra or lacks_number or title in statistics:
             raise UserError(
                 f"{header.place(column)}: {title!r} does not look like a rank's batch size; "
                 "remove it"
