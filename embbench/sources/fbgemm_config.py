@@ -121,7 +121,7 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     if is_reported and batch.get("Bs") and stated > 1:
         is_reported = _is_b_a_features_total(reading, batch, stated)
     is_drawn = batch.get("sigma_B") is not None and not batch.get("Bs")
-    if is_drawn and (not is_reported or batch.get("vbe_distribution") == "uniform"):
+    if is_drawn and (not is_reported or _shape(batch, "vbe_distribution") == "uniform"):
         _drawn_batch_sizes(reading, batch, ranks or stated)
         return
     with blaming("Bs"):
@@ -154,13 +154,18 @@ def _drawn_batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int) -> 
     reading.notes.append(
         "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
     )
-    shape = batch.get("vbe_distribution")
+    shape = _shape(batch, "vbe_distribution")
     means, stds = _moments(reading, batch, "B", shape)
     reading.fields |= {"ranks": ranks, "batch_size": means, "batch_std": stds, "batch_dist": shape}
 
 
+def _shape(section: dict[str, Any], key: str) -> str:
+    with blaming(key):
+        return values.choice("normal", "uniform", "lognormal")(section.get(key) or "normal")
+
+
 def _moments(
-    reading: _Reading, section: dict[str, Any], key: str, shape: object
+    reading: _Reading, section: dict[str, Any], key: str, shape: str
 ) -> tuple[Floats, Floats]:
     """Under "uniform", FBGEMM takes the two numbers for the lower and the upper bound."""
     first, second = (np.array(reading.per_feature(section, one)) for one in (key, f"sigma_{key}"))
@@ -187,9 +192,10 @@ def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int)
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     means = np.array(reading.per_feature(pooling, "Ls", "L"))
-    is_uniform = pooling.get("length_distribution") == "uniform"
+    shape = _shape(pooling, "length_distribution")
+    is_uniform = shape == "uniform"
     if pooling.get("sigma_L") is not None and not pooling.get("Ls"):
-        means, stds = _moments(reading, pooling, "L", pooling.get("length_distribution"))
+        means, stds = _moments(reading, pooling, "L", shape)
         reading.fields |= {"bag_size": means, "bag_std": stds}
         if is_uniform:
             reading.notes.append("Bags get that draw's mean and std, with a normal spread.")

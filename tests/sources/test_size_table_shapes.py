@@ -34,6 +34,7 @@ def read(tmp_path):
         "process,a,b,c/proc0,256,192,5/proc1,64,0,7/p95,250,180,7",
         "name,a,b,c/GPU 0 (A100),256,192,5/GPU 1 (A100),64,0,7",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Overall average,151,24/mean (all),151,24",
+        "r0,r1,feature/256,64,a/192,0,b/5,7,c/151,24,mean",
         "feature,p49,p50/a,256,64/b,192,0/c,5,7",
         "feature,gpu,batch_size/a,0,256/a,1,64/b,0,192/b,1,0/c,0,5/c,1,7",
     ],

@@ -46,8 +46,8 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
 
 
 def _label_of(row: Row) -> str:
-    """Behind an index, if there is one."""
-    return next((cell for cell in row.cells[:2] if cell and not looks_numeric(cell)), "")
+    """It may stand behind an index, or behind the sizes."""
+    return next((cell for cell in row.cells if cell and not looks_numeric(cell)), "")
 
 
 def _first_column(kind: re.Pattern[str], row: Row) -> int | None:
