@@ -119,14 +119,14 @@ class StoppingRule:
     def is_due(self, pairs: int) -> bool:
         return pairs in self.design.analyses
 
-    def decision(
-        self, base: Case | None, head: Case | None, *, is_another_slower: bool = False
-    ) -> Verdict | None:
-        """None while more pairs are wanted.
+    def follows_only_suspects(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
+        """One slower case decides the exit code, so a large suite then lets the others go."""
+        return self._is_large_suite and "slower" in verdicts and self.is_due(pairs)
 
-        One slower case decides the exit code. A large suite then follows only those that lean the
-        same way.
-        """
+    def decision(
+        self, base: Case | None, head: Case | None, *, only_suspects: bool = False
+    ) -> Verdict | None:
+        """None while more pairs are wanted. A suspect is a case that leans slower."""
         if base is None or head is None or base.status != "ok" or head.status != "ok":
             return "failed"
         found = self._judge.compare([base], [head])
@@ -135,8 +135,7 @@ class StoppingRule:
         leans_slower = any(
             (one.ratio or 1) > 1 + (one.tolerance or 0) / 2 for one in found.metrics or [found]
         )
-        is_let_go = is_another_slower and self._is_large_suite and not leans_slower
-        return found.verdict if is_let_go else None
+        return found.verdict if only_suspects and not leans_slower else None
 
     def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
         """Beside a slower case, not even the close ones are followed to the end."""

@@ -94,18 +94,18 @@ def _settled(
     stored: CaseComparison, paired: CaseComparison, others: str, unlike: str
 ) -> CaseComparison:
     is_cleared = paired.verdict in ("unchanged", "faster")
-    if stored.verdict == "slower" and is_cleared and unlike:
+    if stored.verdict != "slower" or not is_cleared:
+        return replace(paired, confirmed=True)
+    if unlike:
         note = f"pairs gave {paired.ratio:.2f}x, but in other conditions, so they do not clear it"
         return replace(stored, note=note)
-    if stored.verdict == "slower" and is_cleared:
-        note = (
-            f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "
-            f"{paired.ratio:.2f}x, so the commits' code is not what differs"
-        )
-        if others:  # which may well have made it slower, and the pairs did not vary
-            return replace(stored, note=f"{note} ({others})")
-        return replace(paired, note=note, confirmed=True)
-    return replace(paired, confirmed=True)
+    note = (
+        f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "
+        f"{paired.ratio:.2f}x, so the commits' code is not what differs"
+    )
+    if others:  # which may well have made it slower, and the pairs did not vary
+        return replace(stored, note=f"{note} ({others})")
+    return replace(paired, note=note, confirmed=True)
 
 
 def _other_differences(stored: Comparison) -> str:

@@ -68,7 +68,11 @@ def differences(base: Report, head: Report) -> Iterator[Difference]:
         yield from _differing(
             work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} "
         )
-    yield from _differing(_software(base), _software(head), blocks=False)
+    yield from software_differences(base, head)
+
+
+def software_differences(base: Report, head: Report) -> Iterator[Difference]:
+    return _differing(_software(base), _software(head), blocks=False)
 
 
 def _differing(

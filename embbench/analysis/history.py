@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from embbench.analysis.differences import differences, machine, method_warnings, work
-from embbench.analysis.estimates import Estimate, Run
+from embbench.analysis.differences import machine, method_warnings, software_differences, work
+from embbench.analysis.estimates import Run
 from embbench.analysis.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.metrics import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.sequential import error_rate_of_each
@@ -17,7 +17,6 @@ from embbench.report.records import Case, Report
 from embbench.units import counted
 
 _Found = tuple[Report, Case]
-_Change = tuple[Verdict, float, float | None, float | None, list[str]]
 _NAMED_COMMITS = 5
 
 
@@ -168,19 +167,16 @@ def _series(
     timed = [number for number, measured in enumerate(runs) if measured]
     trend = Trend([runs[number] for number in timed], tolerance, error_rate)
     splits = trend.steps()
-
-    def change(by: Estimate, first: int, last: int) -> _Change:
-        before, after = (found[timed[number]][0][0] for number in (first, last))
-        return judge(by, tolerance), by.ratio, by.low, by.high, _also_changed(before, after)
-
-    steps = [
-        Step(timed[at], points[timed[at]].commit, *change(by, at - 1, at))
-        for at, by in splits.items()
-    ]
-    drift = [
-        Drift(timed[first], timed[last], *change(by, first, last))
-        for first, last, by in trend.drift(list(splits))
-    ]
+    reports = [found[number][0][0] for number in timed]
+    steps = []
+    for at, by in splits.items():
+        verdict, others = judge(by, tolerance), _also_changed(reports[at - 1], reports[at])
+        commit = points[timed[at]].commit
+        steps.append(Step(timed[at], commit, verdict, by.ratio, by.low, by.high, others))
+    drift = []
+    for first, last, by in trend.drift(list(splits)):
+        verdict, others = judge(by, tolerance), _also_changed(reports[first], reports[last])
+        drift.append(Drift(timed[first], timed[last], verdict, by.ratio, by.low, by.high, others))
     levelled = trend.without(splits)
     return Series(
         key.id,
@@ -197,8 +193,7 @@ def _series(
 
 def _also_changed(before: Report, after: Report) -> list[str]:
     """Beside the commit, which may then not be the cause."""
-    others = [one for one in differences(before, after) if not one.blocks]
-    return [str(one) for one in others if one.what != "commit"]
+    return [str(one) for one in software_differences(before, after) if one.what != "commit"]
 
 
 def _point(report: Report, runs: Sequence[Run]) -> Point:

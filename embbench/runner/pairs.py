@@ -53,10 +53,10 @@ class _Match:
         is_open = {*self.base.open_among(phases), *self.head.open_among(phases)}
         return tuple(phase for phase in phases if phase in is_open)
 
-    def analyse(self, rule: StoppingRule, *, is_another_slower: bool = False) -> None:
+    def analyse(self, rule: StoppingRule, *, only_suspects: bool = False) -> None:
         for phase in self.undecided():
             base, head = (one.side.results.case(one.job, phase) for one in (self.base, self.head))
-            if verdict := rule.decision(base, head, is_another_slower=is_another_slower):
+            if verdict := rule.decision(base, head, only_suspects=only_suspects):
                 self.decided[phase] = verdict
 
 
@@ -88,9 +88,9 @@ def run_pairs(base: OpenSide, head: OpenSide, rule: StoppingRule, advance: Advan
     most_pairs = rule.design.analyses[-1]
     for pair in range(most_pairs):
         verdicts = [verdict for match in matches for verdict in match.decided.values()]
-        if "slower" in verdicts and rule.is_due(pair):
+        if rule.follows_only_suspects(pair, verdicts):
             for match in matches:
-                match.analyse(rule, is_another_slower=True)
+                match.analyse(rule, only_suspects=True)
         undecided = [match for match in matches if match.undecided()]
         if not undecided or rule.is_gate_settled(pair, verdicts):
             break

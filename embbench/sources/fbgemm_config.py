@@ -12,7 +12,7 @@ from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Floats
-from embbench.workload.spec import MAX_FEATURES
+from embbench.workload.spec import FIELDS, MAX_FEATURES
 
 _KEYS = {
     "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu "
@@ -161,7 +161,7 @@ def _drawn_batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int) -> 
 
 def _shape(section: dict[str, Any], key: str) -> str:
     with blaming(key):
-        return values.choice("normal", "uniform", "lognormal")(section.get(key) or "normal")
+        return str(FIELDS["batch_dist"].parse(section.get(key) or "normal"))
 
 
 def _moments(
@@ -191,7 +191,6 @@ def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int)
 
 
 def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
-    means = np.array(reading.per_feature(pooling, "Ls", "L"))
     shape = _shape(pooling, "length_distribution")
     is_uniform = shape == "uniform"
     if pooling.get("sigma_L") is not None and not pooling.get("Ls"):
@@ -200,6 +199,7 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
         if is_uniform:
             reading.notes.append("Bags get that draw's mean and std, with a normal spread.")
         return
+    means = np.array(reading.per_feature(pooling, "Ls", "L"))
     bags = np.sum(reading.fields.get("batch_sizes", np.ones((reading.features, 1))), axis=1)
     with blaming("sigma_L"):
         overall = 0 if is_uniform else _amount(pooling.get("sigma_L") or 0)

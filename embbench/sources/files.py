@@ -17,9 +17,9 @@ from embbench.sources.kineto import events
 from embbench.sources.kineto import kernel_calls as kineto
 from embbench.sources.planner import kernel_calls as planner
 from embbench.sources.planner import statistics
-from embbench.sources.replay import trace_workload
 from embbench.sources.size_tables.table import SizeTable
 from embbench.sources.specs import spec_workloads
+from embbench.sources.trace_workload import trace_workload
 from embbench.system import privacy
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields, build, field_name, override, parse_fields

@@ -36,10 +36,12 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
     notes = [
         f"line {row.line} ({brief(','.join(row.cells))}) was skipped as a title." for row in skipped
     ]
-    statistics = statistics_among(list(map(_label_of, body)))
-    for row in (row for row in body if _label_of(row) in statistics):
-        notes.append(f"line {row.line} ({brief(_label_of(row))}) was skipped as a statistic.")
-    if not (body := [row for row in body if _label_of(row) not in statistics]):
+    labelled = [(row, _label_of(row)) for row in body]
+    statistics = statistics_among([label for _, label in labelled])
+    for row, label in labelled:
+        if label in statistics:
+            notes.append(f"line {row.line} ({brief(label)}) was skipped as a statistic.")
+    if not (body := [row for row, label in labelled if label not in statistics]):
         raise UserError("it holds statistics, but no batch sizes")
     table = read_wide(header, body, delimiter)
     return replace(table, notes=notes + table.notes)
