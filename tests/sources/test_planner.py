@@ -151,6 +151,14 @@ def test_flags_apply_where_they_can_and_two_plans_go_together(log):
     assert "planned as key_value" in sequences.notes[-1] and sequences.planned_batch_size == BATCH
 
 
+def test_pooling_is_for_the_pooled_tables_only(log):
+    calls = load_workloads([log], {"pooling": "mean"})
+    assert {(one.name.partition(".")[0], one.pooling) for one in calls} == {
+        ("bags", "mean"),
+        ("sequences", "none"),
+    }
+
+
 def prefixed(text):
     return "".join(
         f"[rank0]:I1225 10:00 stats.py:1] {line} (step=0)\nother output\n"

@@ -17,7 +17,7 @@ from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.values import check_cells
 
 # Flags that are not laid over the workloads.
-READ_HERE = ("owner", "batch_size", "name", "weighted", "weight_gradients")
+READ_HERE = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
 _SCALING = ("dim", "rows", "bag_size", "layout")
 _REPLAYED_BY = {  # for each compute kernel, the field that decides, and the flags to give
     "fused_uvm": ("placement", "--placement uvm"),
@@ -79,6 +79,7 @@ def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
     return [
         Entry(
             _fields(name, shards, scale, shards[0].table.module in vbe_modules)
+            | _pooling(shards[0].table, changes)
             | _weighting(shards[0].table, plan, changes),
             notes=(*plan.notes, *_notes(shards, plan, changes)),
             part=part,
@@ -163,11 +164,15 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
             "table_names": table_names,
             "feature_names": distinct_names([table_names[table] for table in of_feature]),
             "bag_size": [bag_sizes[table] for table in of_feature],
-            "pooling": "sum" if first.is_pooled else "none",
             "layout": "vbe" if is_vbe and first.is_pooled else "padded",
             "optimizer": "sgd" if first.kernel == "dense" else None,
         }
     )
+
+
+def _pooling(table: PlannedTable, changes: Fields) -> Fields:
+    """--pooling is for the pooled tables. A sequence table stays one."""
+    return {"pooling": changes.get("pooling", "sum") if table.is_pooled else "none"}
 
 
 def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields:
