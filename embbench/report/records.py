@@ -1,11 +1,12 @@
-"""The report, as plain dataclasses.
+"""The report, as plain dataclasses. The JSON keys are these field names.
 
-The JSON keys are these field names, so fields are added but never renamed.
+`caveats` are typed notes. The `warnings` or `notes` beside them are the same as plain sentences.
 """
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from embbench.notes.note import Note
 from embbench.report.explanation import Explanation, Limits
 from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
 
@@ -81,6 +82,7 @@ class WorkloadRecord:
     swept: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what its file lost, and what was assumed
     part: ModelPart | None = None
+    caveats: list[Note] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Case:
     bytes: Traffic | None = None
     peak_memory_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
+    caveats: list[Note] = field(default_factory=list)
     probes_us: dict[str, list[float]] = field(default_factory=dict)
     samples_us: list[list[float]] = field(default_factory=list)
     gpu_activity: list[GpuActivity] = field(default_factory=list)
@@ -218,3 +221,4 @@ class Report:
     sharding: Sharding | None = None
     method: int = 1  # see embbench.version
     models: list[ModelTimes] = field(default_factory=list)
+    caveats: list[Note] = field(default_factory=list)
