@@ -36,14 +36,14 @@ def training_limit(workload: Workload, device_type: str, phase: str) -> str | No
     if phase == "backward" and workload.index_dtype == "int32" and sum(workload.rows) >= 2**31:
         return (
             f"with int32 indices FBGEMM's backward takes fewer than {2**31:,} rows in all tables "
-            "together"
+            "together; use --index-dtype int64"
         )
     return _cuda_limit(workload) if device_type == "cuda" else _cpu_limit(workload, phase)
 
 
 def _cpu_limit(workload: Workload, phase: str) -> str | None:
     if workload.index_dtype == "int32" and workload.layout == "vbe":
-        return "FBGEMM's CPU VBE path corrupts memory with int32 indices"
+        return "FBGEMM's CPU VBE path corrupts memory with int32 indices; use --index-dtype int64"
     if workload.optimizer == "adam":
         return "FBGEMM has Adam only on CUDA"
     if workload.output_dtype == "bf16":

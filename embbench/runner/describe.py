@@ -29,7 +29,7 @@ def asks_for_sharding(options: WorkloadOptions) -> bool:
 def describe(options: WorkloadOptions, progress: Progress) -> Described:
     progress.begin("Counting the batches")
     workloads = load(options)
-    notes = dict.fromkeys(note for workload in workloads for note in workload.notes)
+    notes = dict.fromkeys(note.text for workload in workloads for note in workload.notes)
     if any(workload.is_whole_model for workload in workloads):
         notes[_EXPECTED] = None
     params = {workload.name: _params_of(workload) for workload in workloads}
@@ -43,7 +43,7 @@ def describe_plan(options: WorkloadOptions, progress: Progress) -> Sharding:
         check_params_fit(workload)
     sharding = plan_sharding(workload, options.plan)
     for note in workload.notes:
-        progress.say(note, "warning")
+        progress.say(note.text, "warning")
     return sharding
 
 

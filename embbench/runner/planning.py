@@ -88,7 +88,7 @@ def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
     urgent = [privacy.scrub(warning) for warning in _unusable_gpu(request, schedule.device)]
     for warning in urgent:
         progress.say(warning, "bad")
-    notes = [note for workload in request.workloads for note in workload.notes]
+    notes = [note.text for workload in request.workloads for note in workload.notes]
     for warning in dict.fromkeys([*notes, *schedule.blank.warnings]):
         if warning not in urgent:
             progress.warn_early(warning)

@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.capture_meta import CapturePlace
 from embbench.sources.entries import Entry
 from embbench.sources.trace_files import read_capture_meta
@@ -79,16 +81,17 @@ def _model(file: Path, place: CapturePlace) -> str:
     return label(file.stem.removesuffix(f".rank{place.rank}").removesuffix(f".{place.module}"))
 
 
-def _missing_modules(part: ModelPart, place: CapturePlace) -> tuple[str, ...]:
+def _missing_modules(part: ModelPart, place: CapturePlace) -> tuple[Note, ...]:
     if part.calls >= (place.modules or 0):
         return ()
     return (
-        f"Rank {part.owner} of {part.model} has files for {part.calls} of its {place.modules} "
-        "modules, so its total lacks the others; see the capture's problems.",
+        InputNote.MISSING_MODULES.note(
+            rank=part.owner, model=part.model, files=part.calls, modules=place.modules
+        ),
     )
 
 
-def _missing_ranks(ranks: set[int], world_size: int) -> tuple[str, ...]:
+def _missing_ranks(ranks: set[int], world_size: int) -> tuple[Note, ...]:
     count = world_size - len(ranks)
     if count <= 0:
         return ()
@@ -96,4 +99,4 @@ def _missing_ranks(ranks: set[int], world_size: int) -> tuple[str, ...]:
         rank for rank in range(min(world_size, len(ranks) + _LISTED_RANKS)) if rank not in ranks
     ]
     named = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
-    return (f"The folder has nothing of {count} of the job's {world_size} ranks: {named}.",)
+    return (InputNote.MISSING_RANKS.note(count=count, world_size=world_size, ranks=named),)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.workload.build import Fields
 from embbench.workload.spec import flag
 from embbench.workload.summary import ModelPart
@@ -29,17 +31,17 @@ class Entry:
     backends: tuple[str, ...] = ()
     phases: tuple[str, ...] = ()
     sweeps: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     part: ModelPart | None = None
     planned_owners: tuple[tuple[int, ...], ...] = ()
 
 
-def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tuple[str, ...]:
+def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tuple[Note, ...]:
     """One note on what `source` does not say, by field, and no flag has supplied."""
     lacking = [f"{text} ({flag(name)})" for name, text in assumed.items() if name not in changes]
     if not lacking:
         return ()
-    return (f"Not in {source}, so assumed until a flag supplies it: {'; '.join(lacking)}.",)
+    return (InputNote.NOT_IN_FILE.note(source=source, assumptions="; ".join(lacking)),)
 
 
 def distinct_names(names: list[str]) -> list[str]:

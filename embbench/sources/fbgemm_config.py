@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.entries import lacking_note
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
@@ -30,7 +32,7 @@ class _Reading:
     config: dict[str, Any]
     features: int
     fields: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def per_feature(self, holder: dict[str, Any], *keys: str) -> list[float]:
         """The first of `keys` that the file has, with a value for each feature."""
@@ -48,7 +50,7 @@ def is_config(document: dict[str, Any]) -> bool:
     return "batch_params" in document or "pooling_params" in document
 
 
-def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list[str]]:
+def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list[Note]]:
     """The workload, and notes on what the file lost and what is assumed in its place."""
     _section(config, "")
     with blaming("T"):
@@ -57,8 +59,8 @@ def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list
     _batch_sizes(
         reading, _section(config.get("batch_params"), "batch_params"), changes.get("ranks")
     )
-    _bags(reading, _section(config.get("pooling_params"), "pooling_params"))
-    _skew(reading, changes)
+    _bags(reading, _section(config.get("pooling_params"), "pooling_params"), changes)
+    _skew(reading)
     assumed = dict(_ASSUMED)
     if config.get("weighted"):
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
@@ -99,9 +101,7 @@ def _tables(reading: _Reading) -> None:
         by_table = dict(zip(tables, by_feature, strict=True))
         shapes = tuple(by_table[table] for table in sorted(by_table))
         if config.get("mixed_dim") and len({dim for _, dim in shapes}) == 1:
-            reading.notes.append(
-                f"The file says mixed_dim but has no Ds; every table gets dim {shapes[0][1]:g}."
-            )
+            reading.notes.append(InputNote.NO_MIXED_DIMS.note(dim=shapes[0][1]))
     rows, dims = ([math.ceil(size) for size in column] for column in zip(*shapes, strict=True))
     reading.fields |= {
         "features": reading.features,
@@ -133,27 +133,21 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     if is_fixed:  # so FBGEMM does not take its VBE path
         reading.fields["layout"] = "padded"
         return
-    note = "The file lost the split over ranks"
-    if is_reported and stated > 1:
-        note += " (its vbe_num_ranks is the number of features)"
+    why = " (its vbe_num_ranks is the number of features)" if is_reported and stated > 1 else ""
+    assumed = "one rank is assumed"
     if chosen > 1:
-        note += f"; each feature's total is split evenly over {chosen} ranks."
-    else:
-        note += "; one rank is assumed."
-    if not ranks:
-        note += " --ranks sets it."
+        assumed = f"each feature's total is split evenly over {chosen} ranks"
+    advice = "" if ranks else " --ranks sets it."
     if is_drawn and stated > 1:
-        note += (
+        advice += (
             " If it was typed, and B is one rank's size, pass "
             f"--ranks {stated} --batch-size {batch['B']} --batch-std {batch['sigma_B']}."
         )
-    reading.notes.append(note)
+    reading.notes.append(InputNote.NO_RANK_SPLIT.note(why=why, assumed=assumed, advice=advice))
 
 
 def _drawn_batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int) -> None:
-    reading.notes.append(
-        "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
-    )
+    reading.notes.append(InputNote.NO_BATCH_SIZES.note())
     shape = _shape(batch, "vbe_distribution")
     means, stds = _moments(reading, batch, "B", shape)
     reading.fields |= {"ranks": ranks, "batch_size": means, "batch_std": stds, "batch_dist": shape}
@@ -171,14 +165,11 @@ def _moments(
     first, second = (np.array(reading.per_feature(section, one)) for one in (key, f"sigma_{key}"))
     if shape != "uniform":
         if (second > first / 2).any():
-            reading.notes.append(
-                f"{key} is kept as the mean. With so large a sigma_{key}, FBGEMM's generator "
-                "gives more, as it raises its negative draws."
-            )
+            reading.notes.append(InputNote.MEAN_KEPT.note(key=key))
         return first, second
     if (second < first).any():
         raise UserError(f"under a uniform distribution sigma_{key} is the upper bound of {key}")
-    reading.notes.append(f"As in FBGEMM, {key} and sigma_{key} are the bounds of a uniform draw.")
+    reading.notes.append(InputNote.UNIFORM_BOUNDS.note(key=key))
     return (first + second) / 2, np.sqrt(((second - first + 1) ** 2 - 1) / 12)
 
 
@@ -190,14 +181,17 @@ def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int)
     return bool(abs(stated - total) <= abs(stated - total / ranks))
 
 
-def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
+def _bags(reading: _Reading, pooling: dict[str, Any], changes: Fields) -> None:
     shape = _shape(pooling, "length_distribution")
     is_uniform = shape == "uniform"
     if pooling.get("sigma_L") is not None and not pooling.get("Ls"):
         means, stds = _moments(reading, pooling, "L", shape)
         reading.fields |= {"bag_size": means, "bag_std": stds}
-        if is_uniform:
-            reading.notes.append("Bags get that draw's mean and std, with a normal spread.")
+        if is_uniform and stds.any() and "bag_std" not in changes:
+            raise UserError(
+                "its bag sizes are uniform, and embbench draws them from a normal distribution; "
+                f"--bag-std {stds.mean():.4g} asks for that, with the same mean and std"
+            )
         return
     means = np.array(reading.per_feature(pooling, "Ls", "L"))
     bags = np.sum(reading.fields.get("batch_sizes", np.ones((reading.features, 1))), axis=1)
@@ -214,13 +208,10 @@ def _bags(reading: _Reading, pooling: dict[str, Any]) -> None:
     stds = means * math.sqrt(within / mean_square) if mean_square else means * 0
     reading.fields |= {"bag_size": means, "bag_std": np.round(stds, 4)}
     if overall:
-        reading.notes.append(
-            "The file has one sigma_L for all features; what their means do not explain "
-            "is shared out in proportion to those means, as a normal spread."
-        )
+        reading.notes.append(InputNote.NO_BAG_SPREADS.note())
 
 
-def _skew(reading: _Reading, changes: Fields) -> None:
+def _skew(reading: _Reading) -> None:
     each = reading.config.get("indices_params_list")
     if each and (not isinstance(each, list) or len(each) != reading.features):
         raise UserError(
@@ -244,18 +235,7 @@ def _skew(reading: _Reading, changes: Fields) -> None:
     ]
     reading.fields["heavy_hitters"] = hottest
     if not each and reading.features > 1:
-        reading.notes.append(
-            "The file has no per-feature skew; every feature gets the overall one."
-        )
-    reading.notes.append(
-        "Indices follow the file's skew, but FBGEMM's generator also brings a row's repeats "
-        "close together, which embbench does not."
-    )
-    if not any("int32" in str(law.get("index_dtype")) for law in laws):
-        return
-    if changes.get("layout", reading.fields.get("layout")) == "padded":
+        reading.notes.append(InputNote.NO_FEATURE_SKEW.note())
+    reading.notes.append(InputNote.NO_INDEX_ORDER.note())
+    if any("int32" in str(law.get("index_dtype")) for law in laws):
         reading.fields["index_dtype"] = "int32"
-    elif "index_dtype" not in changes:  # FBGEMM's VBE on a CPU cannot take them
-        reading.notes.append(
-            "The file's indices were int32. They run as int64 unless you pass --index-dtype int32."
-        )

@@ -10,6 +10,8 @@ import msgspec
 
 from embbench.errors import UserError, blaming, brief
 from embbench.formats import REPORT_FORMAT, check_version
+from embbench.notes.inputs import InputNote, is_settled
+from embbench.notes.note import Note, untyped
 from embbench.sources import capture_folder, fbgemm_config, size_tables, trace_files
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import Entry
@@ -29,10 +31,6 @@ from embbench.workload.sweeps import combinations, swept_model, swept_name
 from embbench.workload.values import label
 
 _DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
-_REDRAWN = (
-    "The given batch sizes, and their skew over ranks, "
-    "are replaced by a draw around each feature's mean."
-)
 
 
 def file_workloads(path: Path, changes: Fields, *, is_swept: bool = False) -> list[Workload]:
@@ -67,12 +65,16 @@ def _swept(entry: Entry, changes: Fields) -> Iterator[Workload]:
     """A flag that sets a swept field leaves only that value."""
     sweeps = [text for text in entry.sweeps if field_name(text.partition("=")[0]) not in changes]
     for swept in combinations(sweeps):
-        workload = finish(entry.fields, parse_fields(swept) | changes)
+        given = parse_fields(swept) | changes
+        workload = finish(entry.fields, given)
+        notes = [note for note in entry.notes if not is_settled(note, given)]
+        # An older report has, without their kinds, the notes that its trace makes again.
+        by_text = {note.text: note for note in (*notes, *workload.notes)}
         yield replace(
             workload,
             name=swept_name(workload.name, swept),
             swept=tuple(swept.items()),
-            notes=tuple(dict.fromkeys((*entry.notes, *workload.notes))),
+            notes=tuple(by_text.values()),
             backends=entry.backends or workload.backends,
             phases=entry.phases or workload.phases,
             part=entry.part,
@@ -90,7 +92,8 @@ def stored_workload(spec: dict[str, Any]) -> Workload:
 
 def _table_entry(table: SizeTable, path: Path) -> Entry:
     fields = {"name": path.stem, "batch_sizes": table.matrix, "feature_names": table.names or None}
-    return Entry(parse_fields(fields), notes=tuple(table.notes))
+    notes = tuple(InputNote.SIZE_TABLE.note(sentence=sentence) for sentence in table.notes)
+    return Entry(parse_fields(fields), notes=notes)
 
 
 def _document_entries(document: Any, path: Path, changes: Fields) -> list[Entry]:
@@ -116,7 +119,7 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
         entries = [
             Entry(
                 parse_fields(record["spec"]),
-                notes=msgspec.convert(record.get("notes", ()), tuple[str, ...]) + unset,
+                notes=_stored_notes(record) + unset,
                 part=_stored_part(record),
             )
             for record in report["workloads"].values()
@@ -134,10 +137,16 @@ def _report_entries(report: dict[str, Any], path: Path, changes: Fields) -> list
     return [replace(one, part=one.part and replace(one.part, is_scaled=True)) for one in entries]
 
 
-def _unset_switches(report: dict[str, Any]) -> tuple[str, ...]:
+def _stored_notes(record: dict[str, Any]) -> tuple[Note, ...]:
+    if record.get("caveats"):
+        return msgspec.convert(record["caveats"], tuple[Note, ...])
+    return tuple(map(untyped, msgspec.convert(record.get("notes", ()), tuple[str, ...])))
+
+
+def _unset_switches(report: dict[str, Any]) -> tuple[Note, ...]:
     stored, now = report.get("environment", {}).get("switches", {}), privacy.switches()
     return tuple(
-        f"The workload's report was measured with {name}={value}; a workload does not set that."
+        InputNote.SWITCH_NOT_SET.note(name=name, value=value)
         for name, value in stored.items()
         if now.get(name) != value
     )
@@ -164,4 +173,4 @@ def finish(base: Fields, changes: Fields) -> Workload:
         )
     workload = build(override(base, changes))
     is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
-    return replace(workload, notes=(_REDRAWN,)) if is_redrawn else workload
+    return replace(workload, notes=(InputNote.SIZES_REDRAWN.note(),)) if is_redrawn else workload

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.notes.inputs import InputNote
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import distinct_names
 from embbench.sources.planner import statistics
@@ -59,10 +60,12 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
     """The kernel call of one rank, or of each. A rank whose shards have no bags makes none."""
     if owner is not None and owner >= workload.ranks:
         raise UserError(f"--owner: there is no rank {owner} in a world of {workload.ranks}")
-    shards = sharding.split_columns(workload, plan_sharding(workload, plan).shard_owners)
-    notes = workload.notes
     if workload.redraw:
-        notes += ("A rank's part keeps the first batch's matrix, in spite of --redraw.",)
+        raise UserError(
+            "--redraw cannot be used with a --plan's parts, which keep the first batch's matrix; "
+            "--no-redraw asks for that"
+        )
+    shards = sharding.split_columns(workload, plan_sharding(workload, plan).shard_owners)
     parts = []
     for rank, features in enumerate(sharding.features_by_owner(shards.workload, shards.owners)):
         if not features or owner not in (None, rank):
@@ -70,7 +73,8 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
         own = sharding.part_of(shards.workload, features).workload
         if np.any(own.batch_sizes):
             name = f"{workload.name}.rank{rank}" if owner is None else workload.name
-            parts.append(replace(own, name=name, notes=notes, part=ModelPart(workload.name, rank)))
+            part = ModelPart(workload.name, rank)
+            parts.append(replace(own, name=name, notes=workload.notes, part=part))
     return parts
 
 
@@ -89,9 +93,9 @@ def pooled_together(modules: list[Workload]) -> Workload:
 
     notes = list(dict.fromkeys(joined("notes")))
     if len(pooled) > 1:
-        notes.append("The modules are taken as one kernel call, with the first one's settings.")
+        notes.append(InputNote.MODULES_JOINED.note())
     if left_out := [module.name for module in modules if module not in pooled]:
-        notes.append(f"Left out, as a plan exchanges pooled bags: {', '.join(left_out)}.")
+        notes.append(InputNote.SEQUENCES_LEFT_OUT.note(modules=", ".join(left_out)))
     lists = {name: joined(name) for name, info in FIELDS.items() if info.per}
     return replace(
         pooled[0],

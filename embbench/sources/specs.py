@@ -6,6 +6,7 @@ from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
+from embbench.notes.note import Note
 from embbench.sources.entries import Entry
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
@@ -18,7 +19,7 @@ _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-def spec_workloads(document: dict[str, Any], path: Path, notes: list[str]) -> list[Entry]:
+def spec_workloads(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Entry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
@@ -48,7 +49,7 @@ def _entry(fields: Fields, keys: dict[str, Any]) -> Entry:
     return Entry(fields, names("backend"), names("phase"), sweeps)
 
 
-def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[str]) -> Fields:
+def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[Note]) -> Fields:
     raw = {key: value for key, value in entry.items() if key not in _STRUCTURE}
     if "batch_size_per_feature_per_rank" in raw:
         raw["batch_sizes"] = raw.pop("batch_size_per_feature_per_rank")

@@ -9,6 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.capture_meta import CaptureMeta
 from embbench.sources.replay import DIVISIONS, check_unchanged, shaped_batches
 from embbench.sources.trace_files import Trace, read_trace
@@ -36,9 +38,7 @@ def trace_workload(given: Fields) -> Workload:
         is_dlrm = len(first.offsets) - 1 == _DLRM_TABLES * _DLRM_BATCH
         if "features" not in given:
             assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
-            notes.append(
-                f"The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."
-            )
+            notes.append(InputNote.NO_MATRIX.note(assumed=assumed))
         given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
     batches = shaped_batches(trace, given)
     fields = (
@@ -48,25 +48,23 @@ def trace_workload(given: Fields) -> Workload:
     )
     if trace.capture:
         _use_captured_dtype(trace.capture, fields, given, notes)
-        notes += [note for name, note in trace.capture.notes.items() if name not in given]
+        notes += [
+            InputNote.CAPTURE.note(sentence=sentence)
+            for name, sentence in trace.capture.notes.items()
+            if name not in given
+        ]
         if not trace.capture.table_dtypes and "optimizer" not in fields:
-            notes.append(
-                "The capture names no optimizer; rowwise Adagrad is assumed. --optimizer sets it."
-            )
+            notes.append(InputNote.NO_OPTIMIZER.note())
     if "rows" not in fields:
         unsized = build(fields | {"rows": (1,)})
         fields["rows"] = tuple(largest + 1 for largest in _largest_indices(unsized, batches))
-        notes.append("Each table's rows are inferred from its largest index; --rows sets them.")
+        notes.append(InputNote.NO_ROWS.note())
     if "dim" not in fields:
-        notes.append(f"The file has no dims; {Workload.dim[0]} is assumed. --dim sets them.")
-    if first.indices.dtype == np.int32 and "index_dtype" not in fields:
-        notes.append(
-            "The file's indices are int32. They run as int64 unless you pass --index-dtype int32."
-        )
+        notes.append(InputNote.NO_DIMS.note(dim=Workload.dim[0]))
+    if first.indices.dtype == np.int32:
+        fields.setdefault("index_dtype", "int32")
     if not trace.has_indices:
-        notes.append(
-            "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
-        )
+        notes.append(InputNote.NO_IDS.note())
     workload = build(fields)
     workload = replace(workload, notes=(*notes, *_check_rows(workload, batches)))
     if trace.capture and trace.capture.is_inference:
@@ -75,7 +73,7 @@ def trace_workload(given: Fields) -> Workload:
 
 
 def _use_captured_dtype(
-    capture: CaptureMeta, fields: Fields, given: Fields, notes: list[str]
+    capture: CaptureMeta, fields: Fields, given: Fields, notes: list[Note]
 ) -> None:
     """The inference module's tables may differ in type, and a workload's may not."""
     if len(set(capture.table_dtypes)) < 2 or "weights_dtype" in given:
@@ -89,8 +87,9 @@ def _use_captured_dtype(
     for dtype, features in features_of.items():
         if dtype != commonest:
             notes.append(
-                f"The module's {dtype} tables are replayed as {commonest}; "
-                f"--select-features {','.join(features)} replays them alone as they are."
+                InputNote.CAPTURED_DTYPES.note(
+                    dtype=dtype, commonest=commonest, features=",".join(features)
+                )
             )
 
 
@@ -162,7 +161,7 @@ def _largest_indices(workload: Workload, batches: list[HostBatch]) -> list[int]:
     ]
 
 
-def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
+def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[Note]:
     sizes = zip(workload.rows, _largest_indices(workload, batches), strict=True)
     beyond = [
         (table, rows, largest) for table, (rows, largest) in enumerate(sizes) if largest >= rows
@@ -174,5 +173,5 @@ def _check_rows(workload: Workload, batches: list[HostBatch]) -> list[str]:
                 "--rows sets them"
             )
     if beyond:
-        return ["Indices beyond --max-rows are wrapped around, so this is not an exact replay."]
+        return [InputNote.INDICES_WRAPPED.note()]
     return []

@@ -11,6 +11,7 @@ import torch
 
 from embbench.backends.protocol import Backend, decline
 from embbench.errors import UserError
+from embbench.notes.inputs import substitute_needed
 from embbench.params.reporter import report_params
 from embbench.report.records import WorkloadRecord
 from embbench.sources.replay import load_batches
@@ -55,6 +56,8 @@ def why_declined(
     backend: type[Backend], workload: Workload, device: torch.device, phase: Phase
 ) -> str | None:
     """A backend is asked about its passes, so it need not know the phases that embbench has."""
+    if reason := substitute_needed(workload.notes, phase.timed):
+        return reason
     reasons = (decline(backend, workload, device, name) for name in reversed(phase.timed))
     return next(filter(None, reasons), None)
 
@@ -80,8 +83,9 @@ def describe(workload: Workload) -> Description:
         inputs_sha256(workload, batches),
         params,
         dict(workload.swept),
-        list(workload.notes),
+        [note.text for note in workload.notes],
         workload.part,
+        list(workload.notes),
     )
     return Description(
         record,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from embbench.notes.note import Note
 from embbench.workload import values
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import Matrix, listed, number, whole
@@ -176,7 +177,7 @@ class Workload:
     )
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
-    notes: tuple[str, ...] = field(default=(), compare=False)
+    notes: tuple[Note, ...] = field(default=(), compare=False)
     backends: tuple[str, ...] = field(default=(), compare=False)  # that its suite names
     phases: tuple[str, ...] = field(default=(), compare=False)
     part: ModelPart | None = field(default=None, compare=False)

@@ -152,4 +152,4 @@ def test_a_folder_keeps_captures_apart_and_misses_a_lost_module(tmp_path):
         "run.step1": 1,
         "run.step2": 1,
     }
-    assert "1 of its 2 modules" in found["run"].notes[0] and not found["run.step1"].notes
+    assert "1 of its 2 modules" in found["run"].notes[0].text and not found["run.step1"].notes

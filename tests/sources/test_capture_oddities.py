@@ -51,12 +51,12 @@ def replay(tmp_path):
 def test_an_id_out_of_range_reads_row_0(replay):
     workload, bags, problems = replay(training(10, 1000), [1, 10, 500, -7], [0, 1, 2, 3, 4])
     assert bags == [[1], [0], [500], [0]]
-    assert "2 ids lay outside" in problems and "2 ids" in workload.notes[0]
+    assert "2 ids lay outside" in problems and "2 ids" in workload.notes[0].text
 
 
 def test_a_pruned_id_leaves_its_bag(replay):
     workload, bags, _ = replay(inference("int8"), [3, -1, 5, -1], [0, 2, 3, 4], dtype=torch.int32)
-    assert bags == [[3], [5], []] and "2 pruned ids" in workload.notes[0]
+    assert bags == [[3], [5], []] and "2 pruned ids" in workload.notes[0].text
     assert (workload.index_dtype, workload.table_names) == ("int32", ("table0",))
 
 
@@ -67,12 +67,12 @@ def test_remapped_ids_are_those_looked_up(replay, as_array):
         "int4", rows=2, index_remapping=remapping, use_array_for_index_remapping=as_array
     )
     workload, bags, problems = replay(module, [4, 3, 2], [0, 2, 3], dtype=torch.int32)
-    assert (bags, problems) == ([[0], [1]], "") and "remapped" in workload.notes[-1]
+    assert (bags, problems) == ([[0], [1]], "") and "remapped" in workload.notes[-1].text
 
 
 def test_an_empty_shard(replay):
     workload, bags, problems = replay(training(0, 10), [3, 4], [0, 0, 0, 1, 2])
-    assert (bags, problems) == ([[], [], [3], [4]], "") and "without rows" in workload.notes[0]
+    assert (bags, problems) == ([[], [], [3], [4]], "") and "without rows" in workload.notes[0].text
 
 
 def test_torchrecs_subclass_that_takes_lengths(replay):
@@ -111,7 +111,7 @@ def test_mixed_types_are_said_and_each_can_be_replayed(replay):
     call = (inference("int4", "fp16", "int4"), [0, 1, 2], [0, 1, 2, 3])
     workload, _, problems = replay(*call, dtype=torch.int32)
     assert workload.weights_dtype == "int4" and "fp16 and int4" in problems
-    assert "fp16" in workload.notes[0] and "--select-features 1 " in workload.notes[0]
+    assert "fp16" in workload.notes[0].text and "--select-features 1 " in workload.notes[0].text
     alone = replay(*call, dtype=torch.int32, select_features="1")[0]
     assert (alone.weights_dtype, alone.notes) == ("fp16", ())
 
@@ -120,7 +120,7 @@ def test_the_dense_module_with_a_shared_table(replay):
     module = DenseTableBatchedEmbeddingBagsCodegen([(10, 8), (20, 8)], [0, 0, 1], use_cpu=True)
     workload, _, _ = replay(module, [1, 2, 15], [0, 1, 2, 3])
     assert (workload.feature_tables, workload.optimizer) == ((0, 0, 1), "sgd")
-    assert "dense module" in workload.notes[0]
+    assert "dense module" in workload.notes[0].text
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_the_dense_module_with_a_shared_table(replay):
 def test_settings_are_kept_or_noted(replay, options, optimizer, words):
     workload = replay(training(10, **options), [1], [0, 1])[0]
     assert workload.optimizer == optimizer
-    assert words in workload.notes[0] if words else not workload.notes
+    assert words in workload.notes[0].text if words else not workload.notes
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_a_module_that_is_called_several_times_a_step_is_named(tmp_path, calls, 
             model()
     (workload,) = load_workloads([str(tmp_path / "c.npz")], {})
     assert len(result.problems) == calls - 1
-    assert words in " ".join(result.problems) and words in " ".join(workload.notes)
+    assert words in " ".join(result.problems) and words in str(workload.notes)

@@ -54,7 +54,7 @@ def test_what_fbgemms_reporter_writes_replays(tmp_path):
         (0, 0, 1),
     )
     assert workload.bag_size == pytest.approx([0.58, 9, 3], abs=0.04)
-    assert "number of features" in workload.notes[0]
+    assert "number of features" in workload.notes[0].text
     replayed = draw_batches(workload)[0]
     hottest = [np.bincount(one.indices[one.span_of(1)]).max() for one in (batch, replayed)]
     assert hottest[1] == pytest.approx(hottest[0], rel=0.1)
@@ -76,7 +76,9 @@ def test_a_uniform_distribution_lies_between_its_two_numbers(tmp_path):
         "batch_params": {"B": 8, "sigma_B": 56, "vbe_distribution": "uniform", "vbe_num_ranks": 99},
         "pooling_params": {"L": 1, "sigma_L": 40, "length_distribution": "uniform"},
     }
-    ours = draw_batches(load(tmp_path / "c.json", config))[0]
+    with pytest.raises(UserError, match=r"--bag-std 11\.54"):
+        load(tmp_path / "c.json", config)
+    ours = draw_batches(load(tmp_path / "c.json", config, bag_std=11.54))[0]
     assert (ours.matrix.min(), ours.matrix.max()) == pytest.approx((8, 56), abs=1)
     assert ours.matrix.mean() == pytest.approx(32, rel=0.1)
     lengths, theirs = np.diff(ours.offsets), np.arange(1, 41)

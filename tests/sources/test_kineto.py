@@ -43,14 +43,14 @@ def test_each_distinct_lookup_is_a_workload(cli, name):
         assert [getattr(read, one) for one in RECORDED] == [getattr(real, one) for one in RECORDED]
         assert list(map(sum, read.batch_sizes)) == list(map(sum, real.batch_sizes))
         assert read.rows == pytest.approx(real.rows, rel=0.05)
-        assert "--rows" in read.notes[0] and "--zipf" in read.notes[0]
+        assert "--rows" in read.notes[0].text and "--zipf" in read.notes[0].text
         assert verified((read.backends or ["fbgemm"])[0], read, ["forward"]).samples_us
 
 
 def test_a_flag_supplies_what_the_trace_lacked(cli):
     (read,) = load_workloads([profile("p.json", VBE)], {"rows": "7,9", "zipf": "1.1"})
     assert (read.rows, read.zipf) == ((7, 9), (1.1, 1.1))
-    assert "--rows" not in read.notes[0] and "--batch-sizes" in read.notes[0]
+    assert "--rows" not in read.notes[0].text and "--batch-sizes" in read.notes[0].text
 
 
 def test_without_recorded_values_the_dims_come_from_backward(cli):
@@ -59,7 +59,9 @@ def test_without_recorded_values_the_dims_come_from_backward(cli):
         event.get("args", {}).pop("Concrete Inputs", None)
     Path("old.json").write_text(json.dumps(trace), encoding="utf-16")
     (read,) = load_workloads(["old.json"], {})
-    assert read.dim == (12, 12) and "--pooling" in read.notes[0] and "--dim" in read.notes[0]
+    assert (
+        read.dim == (12, 12) and "--pooling" in read.notes[0].text and "--dim" in read.notes[0].text
+    )
 
 
 def test_files_that_are_not_read_are_named_for_what_they_are(cli):

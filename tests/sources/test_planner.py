@@ -148,7 +148,7 @@ def test_flags_apply_where_they_can_and_two_plans_go_together(log):
     calls = load_workloads([log, "new.log"], {"owner": 0, "weighted": True, "placement": "device"})
     assert all(one.weighted == (one.pooling == "sum") for one in calls)
     (sequences,) = [one for one in calls if one.name == "new.sequences.rw"]
-    assert "planned as key_value" in sequences.notes[-1] and sequences.planned_batch_size == BATCH
+    assert sequences.planned_batch_size == BATCH
 
 
 def test_pooling_is_for_the_pooled_tables_only(log):

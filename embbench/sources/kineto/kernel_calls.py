@@ -7,8 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.entries import (
-    DENSE_NOTE,
     OPTIMIZERS,
     OUTPUT_DTYPES,
     POOLINGS,
@@ -92,11 +93,12 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> En
     notes = [*lacking_note(f"the trace of {name}", assumed, changes), *_substitutions(kernel)]
     if calls[0].indices != calls[-1].indices:
         notes.append(
-            f"{name} is the median of {len(calls):,} calls, "
-            f"of {calls[0].indices:,} to {calls[-1].indices:,} indices."
+            InputNote.MEDIAN_CALL.note(
+                name=name, calls=len(calls), fewest=calls[0].indices, most=calls[-1].indices
+            )
         )
     elif len(calls) > 1:
-        notes.append(f"{name} stands for {len(calls):,} calls alike, of any steps and modules.")
+        notes.append(InputNote.CALLS_ALIKE.note(name=name, calls=len(calls)))
     if kernel.is_inference:
         return Entry(parse_fields(fields), ("fbgemm-nbit",), ("forward",), (), tuple(notes), part)
     return Entry(parse_fields(fields), notes=tuple(notes), part=part)
@@ -104,8 +106,6 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> En
 
 def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
     optimizer = "sgd" if kernel.module == "dense" else OPTIMIZERS.get(kernel.optimizer or "")
-    if not optimizer and not kernel.is_inference:
-        assumed["optimizer"] = f"rowwise Adagrad for {kernel.optimizer}, which embbench lacks"
     recorded = {
         "weights_dtype": next(iter(kernel.weights_dtypes), None),
         "pooling": dict(enumerate(POOLINGS)).get(-1 if kernel.pooling is None else kernel.pooling),
@@ -121,10 +121,6 @@ def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
         if recorded[name] is None:
             recorded[name] = getattr(Workload, name)
             assumed[name] = f"{recorded[name]} {what}"
-    if kernel.has_uvm:
-        assumed["placement"] = "all tables on the device, though the trace has rows in UVM"
-    if kernel.has_int32_indices and kernel.is_vbe:
-        assumed["index_dtype"] = "int64 for its int32 indices, which FBGEMM's CPU VBE cannot take"
     is_weighted = kernel.is_weighted and recorded["pooling"] != "none"
     if is_weighted and not kernel.is_inference:
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
@@ -132,7 +128,7 @@ def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
         "optimizer": optimizer,
         "weighted": is_weighted,
         "layout": "vbe" if kernel.is_vbe else "padded",
-        "index_dtype": "int32" if kernel.has_int32_indices and not kernel.is_vbe else "int64",
+        "index_dtype": "int32" if kernel.has_int32_indices else "int64",
     }
 
 
@@ -174,13 +170,15 @@ def _matrix(call: Call, assumed: dict[str, str]) -> Ints:
     return split_evenly(totals, ranks)
 
 
-def _substitutions(kernel: Kernel) -> Iterator[str]:
+def _substitutions(kernel: Kernel) -> Iterator[Note]:
     if kernel.module == "dense":
-        yield DENSE_NOTE
+        yield InputNote.DENSE_MODULE.note()
+    elif kernel.optimizer not in OPTIMIZERS and not kernel.is_inference:
+        yield InputNote.OTHER_OPTIMIZER.note(optimizer=kernel.optimizer)
     if kernel.module == "ssd":
-        yield "An SSD lookup is replayed on tables in memory, as large as its cache."
+        yield InputNote.OTHER_PLACEMENT.note(tables="The trace has rows on SSD, behind a cache")
+    elif kernel.has_uvm:
+        yield InputNote.OTHER_PLACEMENT.note(tables="The trace has rows in UVM")
     if len(kernel.weights_dtypes) > 1:
-        yield (
-            f"One lookup has {' and '.join(kernel.weights_dtypes)} tables; all are replayed as "
-            f"{kernel.weights_dtypes[0]} unless --weights-dtype says otherwise."
-        )
+        dtypes = " and ".join(kernel.weights_dtypes)
+        yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")

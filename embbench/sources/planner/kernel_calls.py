@@ -8,7 +8,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.sources.entries import DENSE_NOTE, Entry, distinct_names, lacking_note
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
+from embbench.sources.entries import Entry, distinct_names, lacking_note
 from embbench.sources.planner.statistics import PlannedTable, Statistics
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -19,11 +21,6 @@ from embbench.workload.values import check_cells
 # Flags that are not laid over the workloads.
 READ_HERE = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
 _SCALING = ("dim", "rows", "bag_size", "layout")
-_REPLAYED_BY = {  # for each compute kernel, the field that decides, and the flags to give
-    "fused_uvm": ("placement", "--placement uvm"),
-    "fused_uvm_caching": ("placement", "--placement uvm-cached and their --cache-ratio"),
-    "quant": ("weights_dtype", "--backend fbgemm-nbit and their --weights-dtype"),
-}
 _ASSUMED = {
     "zipf": "uniform indices",
     "bag_std": "bags of even size",
@@ -166,8 +163,13 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
             "bag_size": [bag_sizes[table] for table in of_feature],
             "layout": "vbe" if is_vbe and first.is_pooled else "padded",
             "optimizer": "sgd" if first.kernel == "dense" else None,
+            "placement": "uvm" if _is_all_in_uvm(shards) else None,
         }
     )
+
+
+def _is_all_in_uvm(shards: list[_Shard]) -> bool:
+    return all(shard.table.kernel in ("fused_uvm", "quant_uvm") for shard in shards)
 
 
 def _pooling(table: PlannedTable, changes: Fields) -> Fields:
@@ -217,27 +219,26 @@ def _is_scaled(plan: Statistics, calls: list[list[_Shard]], changes: Fields) -> 
     )
 
 
-def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[str]:
+def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[Note]:
     tables = [shard.table for shard in shards]
     yield from lacking_note("planner statistics", _ASSUMED, changes)
     if "owner" not in changes:
-        yield "These are the tables whole, before sharding; --owner N gives what rank N holds."
+        yield InputNote.UNSHARDED.note()
     if _is_scaled(plan, [shards], changes):
-        yield "The plan is scaled or changed by flags, so its times are not the real model's."
+        yield InputNote.PLAN_SCALED.note()
     if any(table.features > 1 for table in tables):
-        yield "The planner sums a table's pooling factors; each of its features gets their mean."
+        yield InputNote.SUMMED_POOLING.note()
     if not all(table.has_whole_rows or table.kind == "DP" for table in tables):
-        yield "A table's ids are taken to fall evenly over its row shards."
+        yield InputNote.EVEN_ROW_SHARDS.note()
     if "weighted" not in changes and any(
         one.has_processor and not one.is_weighted for one in tables
     ):
-        yield (
-            "The planner calls feature-processed tables unweighted; --weighted gives them weights."
-        )
+        yield InputNote.PROCESSED_FEATURES.note()
     for kernel in sorted({table.kernel for table in tables} - {"fused"}):
+        planned = f"Tables are planned as {kernel}"
         if kernel == "dense":
-            yield DENSE_NOTE
-        elif kernel not in _REPLAYED_BY:
-            yield f"Tables planned as {kernel} are replayed as fused, on the device."
-        elif _REPLAYED_BY[kernel][0] not in changes:
-            yield f"Tables planned as {kernel} are replayed so only with {_REPLAYED_BY[kernel][1]}."
+            yield InputNote.DENSE_MODULE.note()
+        elif kernel.startswith("quant"):
+            yield InputNote.OTHER_DTYPE.note(tables=f"{planned}, for --backend fbgemm-nbit")
+        if kernel not in ("dense", "quant") and not _is_all_in_uvm(shards):
+            yield InputNote.OTHER_PLACEMENT.note(tables=planned)

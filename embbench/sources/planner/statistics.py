@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from embbench.errors import UserError, blaming, brief
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.workload.spec import MAX_FEATURES
 from embbench.workload.summary import Prediction
 from embbench.workload.values import label, number, whole
@@ -62,7 +64,7 @@ class Statistics:
     world_size: int
     batch_size: int | None
     predictions: dict[int, Prediction]  # by rank
-    notes: list[str]
+    notes: list[Note]
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def parse(text: str) -> Statistics:
     text, notes = text.replace(_NO_BREAK_SPACE, " "), []
     start = max(0, text.rfind(_TITLE))
     if text.count(_TITLE) > 1:
-        notes.append(f"The file holds {text.count(_TITLE)} plans; the last one is read.")
+        notes.append(InputNote.LAST_PLAN.note(count=text.count(_TITLE)))
     lines = list(_framed_lines(text, start))
     # Several ranks may have logged the same plan into one file. Names alone can repeat.
     distinct = {tuple(row.cells.values()): row for row in _rows(lines, "FQN")}
@@ -103,12 +105,12 @@ def parse(text: str) -> Statistics:
         raise UserError(f"it has more features than the limit of {MAX_FEATURES:,}")
     world_size = 1 + max([*by_rank, *(max(table.ranks) for table in tables)])
     if not by_rank:
-        notes.append(f"The file lacks its table of ranks; {world_size} ranks are assumed.")
+        notes.append(InputNote.NO_RANK_TABLE.note(world_size=world_size))
     batch_size = _batch_size(lines)  # which follows the tables
     if missing := _missing_shards(tables, list(by_rank.values())):
         if batch_size is None:
             raise UserError(f"it is cut off: {missing}")
-        notes.append(f"The file does not add up: {missing}.")
+        notes.append(InputNote.MISSING_SHARDS.note(missing=missing))
     predictions = {
         rank: found
         for rank, row in by_rank.items()

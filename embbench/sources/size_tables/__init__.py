@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.size_tables.delimited import split_rows
 from embbench.sources.size_tables.find_matrix import read_rows
@@ -16,7 +18,7 @@ from embbench.workload import values
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
 
 
-def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
+def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[Note]]:
     """The fields with a file named in `batch_sizes` read in, and notes on how it was read."""
     keys = [key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)]
     if not keys:
@@ -29,7 +31,7 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
         return raw, []
     table = read_size_table(path)
     names = {"feature_names": table.names} if table.names else {}
-    notes = [f"{path.name}: {note}" for note in table.notes]
+    notes = [InputNote.SIZE_TABLE.note(sentence=f"{path.name}: {note}") for note in table.notes]
     return names | raw | {key: table.matrix}, notes
 
 

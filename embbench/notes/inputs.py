@@ -1,0 +1,123 @@
+"""Notes on a workload's input: what its file does not hold, and what a flag has changed."""
+
+from collections.abc import Collection, Iterable
+
+from embbench.notes.note import Note, Wording
+
+
+class InputNote(Wording):
+    # Any file.
+    NOT_IN_FILE = "Not in {source}, so assumed until a flag supplies it: {assumptions}."
+    SIZES_REDRAWN = (
+        "The given batch sizes, and their skew over ranks, "
+        "are replaced by a draw around each feature's mean."
+    )
+    SIZE_TABLE = "{sentence}"
+    SWITCH_NOT_SET = (
+        "The workload's report was measured with {name}={value}; a workload does not set that."
+    )
+
+    # Traces and captures.
+    CAPTURE = "{sentence}"
+    NO_MATRIX = "The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."
+    NO_OPTIMIZER = (
+        "The capture names no optimizer; rowwise Adagrad is assumed. --optimizer sets it."
+    )
+    NO_ROWS = "Each table's rows are inferred from its largest index; --rows sets them."
+    NO_DIMS = "The file has no dims; {dim} is assumed. --dim sets them."
+    NO_IDS = "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
+    INDICES_WRAPPED = (
+        "Indices beyond --max-rows are wrapped around, so this is not an exact replay."
+    )
+    CAPTURED_DTYPES = (
+        "The module's {dtype} tables are replayed as {commonest}; "
+        "--select-features {features} replays them alone as they are."
+    )
+    MISSING_MODULES = (
+        "Rank {rank} of {model} has files for {files} of its {modules} modules, "
+        "so its total lacks the others; see the capture's problems."
+    )
+    MISSING_RANKS = "The folder has nothing of {count} of the job's {world_size} ranks: {ranks}."
+
+    # FBGEMM's TBEDataConfig.
+    NO_MIXED_DIMS = (
+        "The file says mixed_dim but has no Ds; every table gets dim {dim:g}. --dim sets them."
+    )
+    NO_RANK_SPLIT = "The file lost the split over ranks{why}; {assumed}.{advice}"
+    NO_BATCH_SIZES = (
+        "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
+    )
+    MEAN_KEPT = (
+        "{key} is kept as the mean. With so large a sigma_{key}, FBGEMM's generator "
+        "gives more, as it raises its negative draws."
+    )
+    UNIFORM_BOUNDS = "As in FBGEMM, {key} and sigma_{key} are the bounds of a uniform draw."
+    NO_BAG_SPREADS = (
+        "The file has one sigma_L for all features; what their means do not explain "
+        "is shared out in proportion to those means, as a normal spread."
+    )
+    NO_FEATURE_SKEW = "The file has no per-feature skew; every feature gets the overall one."
+    NO_INDEX_ORDER = (
+        "Indices follow the file's skew, but FBGEMM's generator also brings a row's repeats "
+        "close together, which embbench does not."
+    )
+
+    # Planner statistics and plans.
+    LAST_PLAN = "The file holds {count} plans; the last one is read."
+    NO_RANK_TABLE = "The file lacks its table of ranks; {world_size} ranks are assumed."
+    MISSING_SHARDS = "The file does not add up: {missing}."
+    UNSHARDED = "These are the tables whole, before sharding; --owner N gives what rank N holds."
+    PLAN_SCALED = "The plan is scaled or changed by flags, so its times are not the real model's."
+    SUMMED_POOLING = (
+        "The planner sums a table's pooling factors; each of its features gets their mean."
+    )
+    EVEN_ROW_SHARDS = "A table's ids are taken to fall evenly over its row shards."
+    PROCESSED_FEATURES = (
+        "The planner calls feature-processed tables unweighted; --weighted gives them weights."
+    )
+    MODULES_JOINED = "The modules are taken as one kernel call."
+    SEQUENCES_LEFT_OUT = "Left out, as a plan exchanges pooled bags: {modules}."
+
+    # Kineto traces.
+    MEDIAN_CALL = "{name} is the median of {calls:,} calls, of {fewest:,} to {most:,} indices."
+    CALLS_ALIKE = "{name} stands for {calls:,} calls alike, of any steps and modules."
+
+    # What a file holds and no workload can. See `SUBSTITUTES`.
+    DENSE_MODULE = (
+        "FBGEMM's dense module returns a gradient for an optimizer outside it, which embbench "
+        "cannot time; --optimizer sgd times the fused module's backward instead."
+    )
+    OTHER_OPTIMIZER = (
+        "The trace's optimizer is {optimizer}, which embbench lacks; "
+        "--optimizer names one to time instead."
+    )
+    OTHER_PLACEMENT = (
+        "{tables}, which embbench cannot reproduce from this file; "
+        "--placement says where to put them all instead."
+    )
+    OTHER_DTYPE = (
+        "{tables}, and a workload has one type of row; --weights-dtype says which to time."
+    )
+
+
+# While a workload has a note of one of these kinds, timing it would time something else than its
+# file describes. Each kind has the field whose flag asks for that, and the passes that it spoils.
+SUBSTITUTES = {
+    InputNote.DENSE_MODULE.kind: ("optimizer", {"backward"}),
+    InputNote.OTHER_OPTIMIZER.kind: ("optimizer", {"backward"}),
+    InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),
+    InputNote.OTHER_DTYPE.kind: ("weights_dtype", {"forward", "backward"}),
+}
+
+
+def is_settled(note: Note, given_fields: Collection[str]) -> bool:
+    """Whether the user has asked for the substitute that the note names."""
+    return note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][0] in given_fields
+
+
+def substitute_needed(notes: Iterable[Note], passes: Collection[str]) -> str | None:
+    """Why these passes cannot be timed as the workload's file describes them."""
+    for note in notes:
+        if note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][1].intersection(passes):
+            return note.text
+    return None
