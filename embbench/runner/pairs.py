@@ -179,8 +179,10 @@ def _at_once(players: Sequence[_Player], method: Callable[[Service], T]) -> list
 def _take_turns(players: Sequence[_Player], iteration_s: float) -> None:
     """Strictly in turn: a side that went twice running would find its rows still in the cache."""
     samples = math.ceil(_TURN_S / iteration_s)
-    time_s = players[0].side_job.job.settings.time_s
-    turns = max(_FEWEST_TURNS, round(time_s / (samples * iteration_s)))
+    job = players[0].side_job.job
+    for_every_batch = math.ceil(job.workload.batches / samples)
+    for_the_time = round(job.settings.time_s / (samples * iteration_s))
+    turns = max(_FEWEST_TURNS, for_every_batch, for_the_time)
     for turn in range(turns):
         for player in players:
             with player.failing():

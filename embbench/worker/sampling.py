@@ -4,6 +4,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from statistics import median
 
 from embbench.report.records import CONTROL, GpuActivity, RankTimes
@@ -62,12 +63,15 @@ class Sampler:
             self._controls_us += [self._time_control()] * since
 
     def warm_up(self, seconds: float, min_calls: int = 1) -> float:
-        """Make unrecorded iterations for a while, and return the seconds that one takes."""
-        start, calls = self._now(), 0
-        while calls < max(1, min_calls) or self._now() - start < seconds:
-            self._time_batch(calls % self._batches)
-            calls += 1
-        self.iteration_s = (self._now() - start) / calls
+        """Make unrecorded iterations for a while, and return the seconds that one takes.
+
+        Every batch is visited, since a kernel may compile itself for each new shape.
+        """
+        ends = [self._now()]
+        while len(ends) <= max(self._batches, min_calls) or ends[-1] - ends[0] < seconds:
+            self._time_batch((len(ends) - 1) % self._batches)
+            ends.append(self._now())
+        self.iteration_s = median(end - start for start, end in pairwise(ends))
         return self.iteration_s
 
     @property

@@ -11,7 +11,7 @@ from embbench.report.records import Settings
 from embbench.report.selftest import TimerReading
 from embbench.worker import own_code, survey
 from embbench.worker.bench import Bench
-from embbench.worker.clocks import cuda, devices, timer_check
+from embbench.worker.clocks import core_waits, cuda, devices, timer_check
 from embbench.worker.failures import failure_of
 from embbench.worker.messages import (
     BackendSurvey,
@@ -56,12 +56,14 @@ class WorkerService(Service):
 
     def open(self, job: Job, member: Membership | None) -> None:
         self._bench = Bench(job, member)
+        self._settings = job.settings
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._bench.verify(phases, process)
 
     def sample(self) -> None:
-        self._bench.sample()
+        with core_waits.keeping_their_cores(self._settings.threads):
+            self._bench.sample()
 
     def warm_up(self) -> float:
         return self._bench.warm_up()

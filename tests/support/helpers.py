@@ -7,6 +7,7 @@ from embbench.report.records import Settings
 from embbench.runner.selftest_workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
+from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Job
 from embbench.worker.phases import PHASES
 from embbench.workload.build import build, parse_fields
@@ -80,3 +81,9 @@ def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settin
 def verified(backend, workload, phases=PHASES, device="cpu"):
     """The last phase's measurement."""
     return measured(backend, workload, phases, device).popitem()[1]
+
+
+def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda: 0):
+    monkeypatch.setattr(core_waits, "perf_counter_ns", now_ns)
+    monkeypatch.setattr(core_waits, "_own_wait_ns", waited_ns)
+    monkeypatch.setattr(core_waits, "process_time_ns", computed_ns)

@@ -9,7 +9,7 @@ from embbench.worker import sites
 from embbench.worker.clocks import cpu
 from embbench.worker.phases import PHASES, grouped
 from embbench.worker.survey import describe
-from tests.support.helpers import measured, tiny
+from tests.support.helpers import fake_cpu_clock, measured, tiny
 
 
 class Spends(TorchBag):
@@ -35,7 +35,7 @@ class Spends(TorchBag):
 
 @pytest.fixture(autouse=True)
 def kernel_clock(monkeypatch):
-    monkeypatch.setattr(cpu, "perf_counter_ns", lambda: Spends.now_ns)
+    fake_cpu_clock(monkeypatch, lambda: Spends.now_ns)
     monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=lambda: Spends.now_ns / 1e9))
     monkeypatch.setattr(cpu, "last_level_cache_bytes", lambda: 1024)
 

@@ -38,8 +38,8 @@ def test_samples_are_whole_rotations_of_the_batches():
 def test_a_slow_call_is_still_warmed_up_and_sampled_on_every_batch():
     calls, measurement = sampled(0)
     assert (calls, measurement.samples_us, measurement.gpu_activity) == (
-        [0, 0, 1, 2],
-        [2, 3, 4],
+        [0, 1, 2, 0, 1, 2],
+        [4, 5, 6],
         None,
     )
     assert measurement.probes_us == {"probe": 0.025, "control": 2}

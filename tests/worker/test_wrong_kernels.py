@@ -3,10 +3,9 @@
 import pytest
 
 from embbench.analysis.summary import summarise_case
-from embbench.worker.clocks import cpu
 from embbench.worker.verify.tolerance import WrongResultError
 from tests.support import wrong_kernels
-from tests.support.helpers import QUICK, TINY, measured, tiny
+from tests.support.helpers import QUICK, TINY, fake_cpu_clock, measured, tiny
 from tests.support.reports import case, report, saved
 
 FEW_DUPLICATES = {"rows": 10**6, "bag_size": 1}
@@ -97,7 +96,7 @@ class SlowOnAMiss(wrong_kernels.CachesByContent):
 
 
 def test_a_cache_with_right_answers_shows_in_the_unseen_time(monkeypatch):
-    monkeypatch.setattr(cpu, "perf_counter_ns", lambda: SlowOnAMiss.now_ns)
+    fake_cpu_clock(monkeypatch, lambda: SlowOnAMiss.now_ns)
     found = measured(f"{__name__}:SlowOnAMiss", tiny(), ["forward"])["forward"]
     assert (max(found.samples_us), found.unseen_us) == (0.001, 100)
 

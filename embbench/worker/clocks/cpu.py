@@ -3,11 +3,11 @@
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from time import perf_counter_ns
 
 import numpy as np
 
 from embbench.worker.clocks.clock import Call, Sample
+from embbench.worker.clocks.core_waits import time_without_waits
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 
@@ -49,11 +49,8 @@ class CpuClock:
 
 
 def elapsed_us(call: Call) -> float:
-    start = perf_counter_ns()
-    result = call()
-    end = perf_counter_ns()
-    del result  # freed off the clock
-    return max(end - start, 1) / 1000
+    charged_ns, _ = time_without_waits(call)
+    return max(charged_ns, 1) / 1000
 
 
 def python_loop(turns: int = 20_000) -> int:

@@ -1,0 +1,73 @@
+"""Time that this process's threads spent ready to run, while another process had their core.
+
+Linux counts it for each thread, as the second number in its `schedstat` file. Sleeping and waiting
+for a lock are not counted there, so a kernel is still charged for those.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from time import perf_counter_ns, process_time_ns
+
+from embbench.errors import UserError
+
+_MOST_WAITING_IN_A_POOL = 0.3
+
+
+def time_without_waits(call: Callable[[], object]) -> tuple[int, int]:
+    """Nanoseconds that the call took without its waits for a core, and those waits."""
+    outer_start = perf_counter_ns()
+    waited_before, computed_before = _own_wait_ns(), process_time_ns()
+    start = perf_counter_ns()
+    result = call()
+    end = perf_counter_ns()
+    computed_ns, waited_ns = process_time_ns() - computed_before, _own_wait_ns() - waited_before
+    # The counters are read outside the call, so they are taken off a span that holds the readings.
+    not_waiting_ns = perf_counter_ns() - outer_start - waited_ns
+    del result  # freed off the clock
+    # A wait for one of the kernel's own threads is its own doing, and shows in the CPU time.
+    charged_ns = min(end - start, max(not_waiting_ns, computed_ns))
+    return charged_ns, end - start - charged_ns
+
+
+@contextmanager
+def keeping_their_cores(threads: int) -> Iterator[None]:
+    """Refuses the times of a thread pool that lost its cores for much of the block.
+
+    While one thread of a pool waits for a core, the others spin until it is done, and no counter
+    tells that from work. So these waits cannot be taken off.
+    """
+    start, waited_before = perf_counter_ns(), _other_threads_wait_ns()
+    yield
+    share = (_other_threads_wait_ns() - waited_before) / (perf_counter_ns() - start)
+    if threads > 1 and share > _MOST_WAITING_IN_A_POOL:
+        raise UserError(
+            f"other processes kept the kernel's {threads} threads from their cores for {share:.0%} "
+            "of the time, so it cannot be timed. Use --threads 1, or a quieter machine"
+        )
+
+
+def _other_threads_wait_ns() -> int:
+    """The longest that any thread beside this one has waited so far."""
+    waits_ns = [0]
+    for task in Path("/proc/self/task").glob("*"):
+        if int(task.name) != threading.get_native_id():
+            with suppress(OSError):  # the thread has ended
+                waits_ns.append(int((task / "schedstat").read_text().split()[1]))
+    return max(waits_ns)
+
+
+def _own_wait_ns() -> int:
+    file = _own_schedstat(threading.get_native_id())
+    return 0 if file is None else int(os.pread(file, 64, 0).split()[1])
+
+
+@cache
+def _own_schedstat(thread: int) -> int | None:
+    """Kept open, since it is read twice for every sample. Only Linux has it."""
+    with suppress(OSError):
+        return os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
+    return None

@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from embbench.errors import UserError
+from embbench.worker.clocks import core_waits
+from embbench.worker.clocks.cpu import elapsed_us
+from embbench.worker.sampling import Sampler
+from tests.support.helpers import fake_cpu_clock
+
+
+@pytest.mark.parametrize(
+    ("spent_us", "charged_us"),
+    [
+        ({"now": 900, "computed": 300, "waited": 600}, 300),  # another process had the core
+        ({"now": 900, "computed": 300}, 900),  # it slept
+        ({"now": 900, "computed": 100, "waited": 300}, 600),  # both
+        ({"now": 900, "computed": 900, "waited": 600}, 900),  # its own thread had the core
+        ({"now": 900, "computed": 1800}, 900),  # it used two cores
+    ],
+)
+def test_only_waiting_for_another_process_is_taken_off(monkeypatch, spent_us, charged_us):
+    counters = Counter()
+    readers = [lambda name=name: 1000 * counters[name] for name in ("now", "waited", "computed")]
+    fake_cpu_clock(monkeypatch, *readers)
+    assert elapsed_us(lambda: counters.update(spent_us)) == charged_us
+
+
+def test_linux_counts_a_wait_for_a_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        before = core_waits._own_wait_ns()
+        with subprocess.Popen([sys.executable, "-S", "-c", "sum(range(10**6))"]) as rival:
+            while rival.poll() is None:
+                pass
+        assert core_waits._own_wait_ns() > before
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
+    counters = Counter()
+    monkeypatch.setattr(core_waits, "perf_counter_ns", lambda: counters["now"])
+    monkeypatch.setattr(core_waits, "_other_threads_wait_ns", lambda: counters["waited"])
+    with core_waits.keeping_their_cores(2):
+        counters.update(now=100, waited=5)
+    with pytest.raises(UserError, match=r"60% .* --threads 1"), core_waits.keeping_their_cores(2):
+        counters.update(now=100, waited=60)
+
+
+def test_the_warm_up_visits_every_batch_however_long_the_first_takes():
+    visited = []
+    sampler = Sampler(visited.append, dict, 6, lambda: 0.4 * len(visited), lambda: 1.0)
+    sampler.warm_up(0.005)
+    assert visited == [0, 1, 2, 3, 4, 5]
