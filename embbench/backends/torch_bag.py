@@ -17,6 +17,7 @@ from torch.nn.functional import embedding_bag
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch_optimizer import SparseOptimizer
+from embbench.backends.torch_repeats import bag_of_each_lookup, repeat
 from embbench.backends.torch_weight_gradients import weight_gradients
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
@@ -79,7 +80,7 @@ class _Group:
     def _shifted(values: torch.Tensor, spans: list[slice], shifts: list[int]) -> torch.Tensor:
         """The spans one after another, each plus its shift."""
         sizes = [span.stop - span.start for span in spans]
-        if values.is_cpu:  # where a numpy call is cheap and repeat_interleave is not
+        if values.is_cpu:  # where a numpy call is cheaper than torch's operators
             source = values.numpy()
             shifted = np.empty(sum(sizes), source.dtype)
             for span, shift, (start, stop) in zip(
@@ -89,15 +90,7 @@ class _Group:
             return torch.from_numpy(shifted)
         if sum(sizes) != len(values):
             values = torch.cat([values[span] for span in spans])
-        return values + _repeat(np.array(shifts), np.array(sizes), values.device).to(values.dtype)
-
-
-def _repeat(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.from_numpy(np.repeat(values, counts))
-    both = torch.from_numpy(np.stack([values, counts])).to(device, non_blocking=True)
-    # A known size spares a sync.
-    return both[0].repeat_interleave(both[1], output_size=int(counts.sum()))
+        return values + repeat(np.array(shifts), np.array(sizes), values.device).to(values.dtype)
 
 
 class TorchBag(Backend):
@@ -179,7 +172,7 @@ class TorchBag(Backend):
             moves, sizes = moves.T, sizes.T
         else:
             moves, sizes = -moves[self._order], sizes[self._order]
-        sources = _repeat(moves.ravel(), sizes.ravel(), self.device)
+        sources = repeat(moves.ravel(), sizes.ravel(), self.device)
         sources += torch.arange(len(sources), device=self.device)
         return flat.view(-1, self._unit).index_select(0, sources).view(-1)
 
@@ -242,9 +235,7 @@ class TorchBag(Backend):
         rows, order = part.rows.sort()
         bags = order
         if self.workload.pooling != "none":
-            bags = torch.repeat_interleave(
-                part.offsets.diff().long(), output_size=len(rows)
-            ).index_select(0, order)
+            bags = bag_of_each_lookup(part.offsets, len(rows)).index_select(0, order)
         unique, counts = rows.unique_consecutive(return_counts=True)
         weights = None if part.weights is None else part.weights.index_select(0, order)
         starts = counts.cumsum(0) - counts

@@ -2,6 +2,8 @@
 
 import torch
 
+from embbench.backends.torch_repeats import bag_of_each_lookup
+
 # Rows are gathered in pieces, which stay in a CPU's cache and are few launches on a GPU.
 CPU_PIECE_ELEMENTS = 2**17
 GPU_PIECE_ELEMENTS = 2**24
@@ -15,7 +17,7 @@ def weight_gradients(
     embedding_bag's own backward would round both the gradient and the result to a 16-bit table's
     type.
     """
-    bags = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+    bags = bag_of_each_lookup(offsets, len(rows))
     found = torch.empty(len(rows), device=table.device)
     elements = CPU_PIECE_ELEMENTS if table.is_cpu else GPU_PIECE_ELEMENTS
     step = max(1, elements // table.shape[1])
