@@ -86,3 +86,21 @@ def test_a_difference_gets_no_time(monkeypatch, method, words):
 )
 def test_the_break_even_lies_where_the_times_cross(relative_times, expected):
     assert break_even(relative_times, 1000) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_fbgemm_expands_only_what_its_gpu_operator_takes(monkeypatch, dtype):
+    import fbgemm_gpu  # noqa: F401  # registers the operator
+
+    expand, blocks = torch.ops.fbgemm.batch_index_select_dim0, []
+
+    def recording(block, *others):
+        blocks.append((block.data_ptr() % 16, block.dtype))
+        return expand(block, *others)
+
+    monkeypatch.setattr(torch.ops.fbgemm, "batch_index_select_dim0", recording)
+    workload = tiny(batch_sizes=[[2, 1], [1, 3]], dim=4, output_dtype=dtype)
+    # FBGEMM's own lookup has no bf16 on a CPU, so torch's stands in for it.
+    job = Job(workload, "fbgemm", target_of("torch"), ("forward", "step"), SETTINGS)
+    assert time_deduplication(job).samples_us["step"]
+    assert set(blocks) == ({(0, torch.float16)} if dtype == "fp16" else set())

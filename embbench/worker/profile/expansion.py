@@ -7,6 +7,8 @@ from embbench.workload.batches import HostBatch
 from embbench.workload.duplicates import Deduplicated
 from embbench.workload.layout import laid_out
 
+_FBGEMM_ALIGNMENT_BYTES = 16
+
 
 class Repeated:
     """One fixed batch, of all the ranks' samples in turn."""
@@ -31,7 +33,9 @@ class Expanded:
         self._backend = backend
         self._batch = to_device(backend.workload, distinct.batch, backend.device)
         self._dims = backend.workload.feature_dims
-        self._expand = self._by_fbgemm if as_torchrec else self._by_torch
+        # FBGEMM's operator has no bf16 on a GPU.
+        by_fbgemm = as_torchrec and backend.workload.output_dtype != "bf16"
+        self._expand = self._by_fbgemm if by_fbgemm else self._by_torch
         ranks = [rank for rank, rows in enumerate(distinct.inverse_indices) if rows.size]
         bags = distinct.batch.matrix.T[ranks]
         self._bags: list[list[int]] = bags.tolist()
@@ -59,6 +63,8 @@ class Expanded:
         self, block: torch.Tensor, bags: list[int], inverse: torch.Tensor
     ) -> torch.Tensor:
         features, samples = inverse.shape
+        if block.data_ptr() % _FBGEMM_ALIGNMENT_BYTES:  # a real rank receives it in a new buffer
+            block = block.clone()
         full: torch.Tensor = torch.ops.fbgemm.batch_index_select_dim0(
             block, inverse.view(-1), [samples] * features, bags, self._dims, True
         )
