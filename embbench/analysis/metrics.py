@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Literal
 
+from embbench.analysis.medians import process_medians
 from embbench.errors import UserError
 from embbench.report.records import Case
 
 Metric = Literal["call", "device"]
+_LAUNCH_BOUND_SHARE = 0.8
+_GPU_PROBE = "copy"
 NO_DEVICE_TIME = (
     "--metric device: no case has a device time. It needs a GPU, and a backend that does not "
     "wait for it"
@@ -28,10 +32,27 @@ def check_available(cases: Sequence[Case], wanted: str) -> None:
         raise UserError(NO_DEVICE_TIME)
 
 
+def is_launch_bound(case: Case) -> bool:
+    """Whether the host takes about as long to enqueue the work as the whole call takes.
+
+    A backend that waits for the GPU has no device time. Its host time holds the GPU's work too, and
+    so does not show what launching costs.
+    """
+    if not case.gpu_activity or not case.device_samples_us:
+        return False
+    host_us = median(median(activity.host_us) for activity in case.gpu_activity)
+    return host_us >= _LAUNCH_BOUND_SHARE * median(process_medians(case))
+
+
 def by_metric(case: Case, metric: Metric) -> Case:
-    """The case with that time as its samples."""
-    if metric == "call":
+    """The case with that time as its samples, and with only the probes that bear on that time.
+
+    On a GPU, the host's speed bears only on the call time of a launch-bound case. Runs are compared
+    by the probes that they all have, so it counts only if every one of them is launch-bound.
+    """
+    is_on_gpu = bool(case.gpu_activity) or _GPU_PROBE in case.probes_us
+    if metric == "call" and (not is_on_gpu or is_launch_bound(case)):
         return case
-    # The host's speed says nothing about the device's.
-    probes_us = {name: times for name, times in case.probes_us.items() if name == "copy"}
-    return replace(case, samples_us=case.device_samples_us, probes_us=probes_us)
+    samples_us = case.samples_us if metric == "call" else case.device_samples_us
+    probes_us = {name: times for name, times in case.probes_us.items() if name == _GPU_PROBE}
+    return replace(case, samples_us=samples_us, probes_us=probes_us)

@@ -1,40 +1,42 @@
 """A report in the formats that benchmark trackers take. Cases without a time are left out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from embbench.report.records import Report
+from embbench.report.records import Interval, Report
+
+
+def _times(report: Report) -> Iterator[tuple[str, float, Interval | None]]:
+    """A name, a median and an interval for each clock of each case."""
+    for case in report.cases:
+        if case.median_us is not None and not case.simulated:
+            yield case.id, case.median_us, case.interval
+            if case.device_median_us is not None:
+                yield f"{case.id} (device)", case.device_median_us, case.device_interval
 
 
 def _github_benchmark(report: Report) -> list[dict[str, Any]]:
     """github-action-benchmark's customSmallerIsBetter."""
     entries = []
-    for case in report.cases:
-        if case.median_us is not None and not case.simulated:
-            entry = {"name": case.id, "unit": "us", "value": case.median_us}
-            if case.interval:
-                reach = max(
-                    case.interval.high_us - case.median_us, case.median_us - case.interval.low_us
-                )
-                entry["range"] = f"± {reach:.3f}"
-            entries.append(entry)
+    for name, median_us, interval in _times(report):
+        entry = {"name": name, "unit": "us", "value": median_us}
+        if interval:
+            reach = max(interval.high_us - median_us, median_us - interval.low_us)
+            entry["range"] = f"± {reach:.3f}"
+        entries.append(entry)
     return entries
 
 
 def _bencher(report: Report) -> dict[str, Any]:
     """Bencher Metric Format. Its built-in latency measure is in nanoseconds."""
     benchmarks = {}
-    for case in report.cases:
-        if case.median_us is not None and not case.simulated:
-            times_us = {"value": case.median_us}
-            if case.interval:
-                times_us |= {
-                    "lower_value": case.interval.low_us,
-                    "upper_value": case.interval.high_us,
-                }
-            benchmarks[case.id] = {
-                "latency": {name: round(time * 1000, 1) for name, time in times_us.items()}
-            }
+    for name, median_us, interval in _times(report):
+        times_us = {"value": median_us}
+        if interval:
+            times_us |= {"lower_value": interval.low_us, "upper_value": interval.high_us}
+        benchmarks[name] = {
+            "latency": {key: round(time * 1000, 1) for key, time in times_us.items()}
+        }
     return benchmarks
 
 

@@ -1,10 +1,11 @@
 """From flags to report on a simulated GPU. The durations that went in must come back."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from embbench.report.records import Git
+from embbench.report.records import CONTROL, Git, GpuActivity
 from tests.support import simulated_gpu
 from tests.support.helpers import TINY
 from tests.support.reports import case, report, saved
@@ -112,3 +113,44 @@ def test_history_follows_both_times(cli, tmp_path, metric, steps):
 def test_device_time_is_refused_on_a_cpu_before_measuring(cli):
     sides = ("backend:torch", "backend:torch")
     assert cli("ab", *sides, *TINY, "--device=cpu", "--metric=device").is_refusal("needs a GPU")
+
+
+def on_a_gpu(call_us, host_us, control_us, *, waits=False):
+    processes = range(5)
+    timed = case(
+        [call_us * (1 + process / 1000) for process in processes],
+        gpu_activity=[GpuActivity([host_us], [], [], []) for _ in processes],
+        probes_us={"copy": [50.0] * 5, "python": [control_us] * 5, CONTROL: [control_us] * 5},
+    )
+    device_us = [[10.0] * len(samples) for samples in timed.samples_us]
+    return replace(timed, device_samples_us=[] if waits else device_us)
+
+
+@pytest.mark.parametrize(
+    ("base_host_us", "head_host_us", "waits", "verdict"),
+    [
+        (50, 65, False, "slower"),
+        (990, 1490, False, "inconclusive"),
+        (990, 1090, False, "slower"),
+        (50, 1490, False, "slower"),
+        (990, 1490, True, "slower"),
+    ],
+    ids=["neither is launch-bound", "both are", "only base is", "only head is", "both wait"],
+)
+def test_a_slower_host_excuses_only_a_launch_bound_case(
+    cli, tmp_path, base_host_us, head_host_us, waits, verdict
+):
+    saved(tmp_path / "base.json", report(on_a_gpu(1000, base_host_us, 100.0, waits=waits)))
+    saved(tmp_path / "head.json", report(on_a_gpu(1500, head_host_us, 130.0, waits=waits)))
+    result = cli("compare", "base.json", "head.json", "--metric=call", "--format=json")
+    assert result.json["cases"][0]["verdict"] == verdict
+
+
+def test_the_trackers_get_an_entry_for_each_clock(cli, gpu):
+    cli("run", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=1", "-o", "r.json")
+    call, device = cli("show", "r.json", "--format=github-benchmark").json
+    assert (call["value"], device["value"]) == pytest.approx((310, 10))
+    assert device["name"] == f"{call['name']} (device)"
+    bencher = cli("show", "r.json", "--format=bencher").json
+    assert bencher[device["name"]]["latency"]["value"] == pytest.approx(10_000)
+    assert list(cli("show", "r.json", "--format=bencher-v1").json) == list(bencher)
