@@ -13,7 +13,7 @@ from embbench.worker.clocks.device_time import DeviceTimer
 from embbench.worker.distributed.rank import Rank
 from embbench.worker.kernel import Lookup
 from embbench.worker.messages import Job, Measurements, Membership, Profiled
-from embbench.worker.phases import PHASES, PhaseGroup, call_of
+from embbench.worker.phases import PHASES, Pass, PhaseGroup, call_of
 from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
 from embbench.worker.sampling import WARM_UP_SHARE, Sampler
@@ -37,6 +37,8 @@ class Bench:
         )
         self._verifier = Verifier(self._site.kernel, member.rank if member else 0)
         self._is_exchange_checked = False
+        self._has_device_time = device.type == "cuda" and not member
+        self._passes_that_wait: set[Pass] = set()
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
@@ -47,20 +49,34 @@ class Bench:
             self._site.check_exchange(process)
             self._is_exchange_checked = True
         self._lead.verify(self._verifier, process)
-        self._device_timer = DeviceTimer(self._clock)
+        if self._has_device_time:
+            self._device_timer = self._new_device_timer()
         site = self._site
         self._sampler = Sampler(
             self._time_batch, site.stopwatch.probes, site.batches, site.now, Controls().time_us
         )
         self._clock.reset_peak_memory()
 
+    def _new_device_timer(self) -> DeviceTimer:
+        """Before the warm-up, whose iterations must cost what the samples' will."""
+        timed = self._lead.timed
+        timer = DeviceTimer(self._clock, backend_waits=not self._passes_that_wait.isdisjoint(timed))
+        if not timer.backend_waits:
+            timer.find_whether_backend_waits(partial(self._prepared, 0))
+        if timer.backend_waits and len(timed) == 1:
+            self._passes_that_wait.update(timed)
+        return timer
+
     def _time_batch(self, number: int) -> dict[str, Sample]:
         samples = self._time_calls(number)
-        lead = samples[self._lead.name]
-        if lead.host_us is None:
+        if not self._has_device_time or self._device_timer.backend_waits:
             return samples
-        # On a GPU, where a group is one phase, a second iteration gives the device's own time.
-        device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us)
+        lead = samples[self._lead.name]  # on a GPU, a group is one phase
+        device_us: float | None
+        if lead.has_unheld_work:  # it would run during the hold, unseen; the call's time has it all
+            device_us = lead.elapsed_us
+        else:  # a second iteration gives the device's own time
+            device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us or 0)
         return {self._lead.name: replace(lead, device_us=device_us)}
 
     def _time_calls(self, number: int) -> dict[str, Sample]:

@@ -44,6 +44,19 @@ def test_the_clock_waits_for_the_device():
     assert finished.query() and sample.host_us is not None
 
 
+def test_both_clocks_count_a_side_stream_that_waits_for_nothing():
+    clock = devices.clock_for(DEVICE, "warm")
+
+    def on_a_side_stream():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            cuda.spin(5_000_000)
+
+    on_a_side_stream()
+    spin_us = clock.time(lambda: cuda.spin(5_000_000)).elapsed_us
+    assert clock.time(on_a_side_stream).elapsed_us > spin_us / 2
+    assert clock.time_device(on_a_side_stream, hold_us=50_000) > spin_us / 2
+
+
 def test_the_profile_finds_the_lookup():
     settings = Settings(str(DEVICE), cache="warm", time_s=0)
     bench = Bench(Job(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))

@@ -1,8 +1,9 @@
-"""A GPU in place of torch.cuda and NVML: one stream with a queue, on a clock that only it moves.
+"""A GPU in place of torch.cuda and NVML: streams with queues, on a clock that only it moves.
 
 Tensors stay on the CPU, so values are real and verified. Durations are whatever a test says.
 """
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -36,21 +37,59 @@ CARD = SimpleNamespace(
 @dataclass
 class Gpu:
     host_us: float = 0.0  # now
-    idle_at_us: float = 0.0  # when the queue will have run empty
+    streams: list = field(default_factory=list)
+    waiting_us: float = 0.0  # what a wait costs the host, even on an idle GPU
+    holds_us: list = field(default_factory=list)
     free_bytes: int = 4 * 10**9
     is_throttled: bool = False
     flushes: int = 0
     hiccups_us: list = field(default_factory=list)  # added to the host's time in the next calls
 
+    def __post_init__(self):
+        self.current = Stream(self)
+
     def launch(self, duration_us):
-        self.idle_at_us = max(self.host_us, self.idle_at_us) + duration_us
+        self.current.launch(duration_us)
+
+    def spin(self, cycles):
+        self.holds_us.append(cycles / CLOCK_MHZ)
+        self.launch(cycles / CLOCK_MHZ)
 
     def wait(self):
-        self.host_us = max(self.host_us, self.idle_at_us)
+        self.host_us = max(stream.free_at_us() for stream in self.streams) + self.waiting_us
+
+    @contextmanager
+    def on(self, stream):
+        """As torch.cuda.stream does it."""
+        before = self.current
+        torch.cuda.set_stream(stream)
+        yield
+        torch.cuda.set_stream(before)
 
     def seconds(self):
         self.host_us += 1  # so that a loop of calls that take no time still ends
         return self.host_us / 1e6
+
+
+class Stream:
+    """Like torch's, it waits for no other stream unless it is told to."""
+
+    def __init__(self, gpu):
+        self.gpu = gpu
+        self.idle_at_us = 0.0  # when its queue will have run empty
+        gpu.streams.append(self)
+
+    def free_at_us(self):
+        return max(self.gpu.host_us, self.idle_at_us)
+
+    def launch(self, duration_us):
+        self.idle_at_us = self.free_at_us() + duration_us
+
+    def wait_event(self, event):
+        self.idle_at_us = max(self.idle_at_us, event.fires_at_us)
+
+    def wait_stream(self, other):
+        self.idle_at_us = max(self.idle_at_us, other.idle_at_us)
 
 
 class Event:
@@ -58,7 +97,7 @@ class Event:
         self.gpu = gpu
 
     def record(self, stream=None):
-        self.fires_at_us = max(self.gpu.host_us, self.gpu.idle_at_us)
+        self.fires_at_us = (stream or self.gpu.current).free_at_us()
 
     def query(self):
         return self.gpu.host_us >= self.fires_at_us
@@ -116,10 +155,13 @@ def gpu(monkeypatch):
         "get_device_capability": lambda device=None: (CARD.major, CARD.minor),
         "get_arch_list": lambda: ["sm_90"],
         "mem_get_info": lambda device: (card.free_bytes, CARD.total_memory),
-        "current_stream": lambda device=None: "the stream",
+        "current_stream": lambda device=None: card.current,
+        "set_stream": lambda stream: setattr(card, "current", stream),
+        "stream": card.on,
+        "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: card.wait(),
         "Event": lambda enable_timing=False: Event(card),
-        "_sleep": lambda cycles: card.launch(cycles / CLOCK_MHZ),
+        "_sleep": card.spin,
         "memory_allocated": lambda device: 0,
         "max_memory_allocated": lambda device: 10**6,
         "reset_peak_memory_stats": lambda device: None,

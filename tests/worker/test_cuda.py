@@ -56,6 +56,7 @@ def log(monkeypatch):
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(cuda, "perf_counter_ns", lambda: 0)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     nvml = {
         "nvmlInit": lambda: None,
@@ -82,6 +83,8 @@ def test_the_flush_comes_before_the_events_and_the_wait_after(log):
         "kernel",
         "record end on stream of cuda:1",
         "wait for end",
+        "synchronize cuda:1",
+        "synchronize cuda:1",
         "read start",
     ]
     assert (sample.elapsed_us, sample.clock_mhz, sample.throttle_reasons) == (

@@ -16,6 +16,7 @@ class Sample:
     throttle_reasons: tuple[str, ...] = ()
     device_us: float | None = None
     stages_us: dict[str, float] | None = None  # on a rank: lookup, exchange and waiting
+    has_unheld_work: bool = False  # it ended on a stream that the clock cannot hold up
 
 
 def total(samples: Sequence[Sample]) -> Sample:

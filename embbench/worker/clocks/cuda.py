@@ -18,6 +18,7 @@ _MIN_FLUSH_BYTES = 64 * 2**20
 _MIN_ROCM_FLUSH_BYTES = 256 * 2**20  # AMD's last-level cache lies behind the L2 that torch reports
 _MOST_CYCLES_PER_US = 3000  # a slower clock only holds the stream for longer
 _PROBE_BYTES = 64 * 2**20
+_WAIT_JITTER_US = 25.0  # allowed between two waits for an idle GPU
 
 
 def why_no_gpu(index: int = 0) -> str | None:
@@ -90,28 +91,53 @@ class CudaClock:
 
     def time(self, call: Call) -> Sample:
         """From an idle GPU, so that no earlier work hides the time that launching takes."""
-        stream = self._idle_stream()
-        self._start.record(stream)
-        began = perf_counter_ns()
-        result = call()
-        host_us = (perf_counter_ns() - began) / 1000
-        self._end.record(stream)
-        # Read now, while the GPU is still at work.
+        with self._between_events(self._idle_stream()):
+            began = perf_counter_ns()
+            result = call()
+            host_us = (perf_counter_ns() - began) / 1000
+        events_us, overrun_us = self._finish()
         clock_mhz, reasons = self._monitor.read() if self._monitor else (None, ())
-        elapsed = self._between_events_us()
         del result  # freed off the clock
-        return Sample(elapsed, host_us, clock_mhz, reasons)
+        return Sample(
+            events_us + overrun_us, host_us, clock_mhz, reasons, has_unheld_work=overrun_us > 0
+        )
 
     def time_device(self, call: Call, hold_us: float) -> float | None:
         stream = self._idle_stream()
         spin(round(hold_us * _MOST_CYCLES_PER_US))  # finite, so a call that waits cannot hang
-        self._start.record(stream)
-        result = call()
-        self._end.record(stream)
+        with self._between_events(stream):
+            result = call()
         was_held = not self._start.query()
-        elapsed = self._between_events_us()
+        events_us, overrun_us = self._finish()
         del result
-        return elapsed if was_held else None
+        return events_us + overrun_us if was_held else None
+
+    @contextmanager
+    def _between_events(self, main: torch.cuda.Stream) -> Iterator[None]:
+        """Every stream that the call switches to starts after one event and ends before the other.
+
+        CUDA cannot list a process's streams, but `torch.cuda.stream` goes through `set_stream`.
+        """
+        set_stream = torch.cuda.set_stream
+        side_streams: list[torch.cuda.Stream] = []
+
+        def hold_and_set(stream: torch.cuda.Stream) -> None:
+            is_new = stream not in (main, *side_streams)
+            # A CUDA graph runs nothing while it is captured, and may wait for no outside event.
+            if is_new and not torch.cuda.is_current_stream_capturing():
+                side_streams.append(stream)
+                stream.wait_event(self._start)
+            set_stream(stream)
+
+        torch.cuda.set_stream = hold_and_set
+        try:
+            self._start.record(main)
+            yield
+            for stream in side_streams:
+                main.wait_stream(stream)
+            self._end.record(main)
+        finally:
+            torch.cuda.set_stream = set_stream
 
     def _idle_stream(self) -> torch.cuda.Stream:
         if self._flush is not None:
@@ -119,9 +145,21 @@ class CudaClock:
         torch.cuda.synchronize(self._device)
         return torch.cuda.current_stream(self._device)
 
-    def _between_events_us(self) -> float:
+    def _finish(self) -> tuple[float, float]:
+        """The time between the events, and how long the GPU went on working after them.
+
+        Such work is on a stream of native code's own, and only a wait for the whole device shows
+        it. A second wait finds the GPU idle, and so tells what waiting itself costs.
+        """
         self._end.synchronize()
-        return max(float(self._start.elapsed_time(self._end)) * 1000, 0.001)
+        overrun_us = self._wait_us() - self._wait_us()
+        events_us = max(float(self._start.elapsed_time(self._end)) * 1000, 0.001)
+        return events_us, overrun_us if overrun_us > _WAIT_JITTER_US else 0.0
+
+    def _wait_us(self) -> float:
+        began = perf_counter_ns()
+        torch.cuda.synchronize(self._device)
+        return (perf_counter_ns() - began) / 1000
 
     def probes(self) -> dict[str, float]:
         target, source = self._probe

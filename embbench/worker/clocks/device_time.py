@@ -1,31 +1,58 @@
-"""Time on the GPU alone, without the delay of launching the work."""
+"""Time on the GPU alone, without the delay of launching the work.
 
-from collections.abc import Callable
+The stream is held up by a spin while the host enqueues the call. A call that outlasts the hold
+gives no time: either the host had a hiccup, or the backend waits for the GPU and outlasts any hold.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from embbench.worker.clocks.clock import Call, Clock
 
-# How long the stream is held, as multiples of the host's time. Each is tried if the last ran out.
-_HOLDS = (1.5, 4, 12)
-_MARGIN_US = 50.0  # for recording the events
+# Gives a new call for each try, since a training step cannot be repeated.
+Prepared = Callable[[], AbstractContextManager[Call]]
+
+_HOLD_PER_HOST_TIME = 1.25
+_MARGIN_US = 100.0  # for recording the events
+# A hiccup takes as long in a short call as in a long one, so a retry adds to the hold.
+_SHORT_HICCUP_US, _LONG_HICCUP_US = 2_000.0, 50_000.0
+_MOST_TIMES_THE_USUAL = 4
 
 
 class DeviceTimer:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, *, backend_waits: bool = False) -> None:
         self._clock = clock
-        self.backend_waits = False
+        self._usual_host_us = math.inf
+        self.backend_waits = backend_waits
 
-    def time(
-        self, prepared: Callable[[], AbstractContextManager[Call]], host_us: float
-    ) -> float | None:
-        """`prepared()` gives a new call for each try, since a training step cannot be repeated.
-
-        A backend that waits for the device outlasts every hold, and is not tried again.
-        """
-        for hold in () if self.backend_waits else _HOLDS:
+    def find_whether_backend_waits(self, prepared: Prepared) -> None:
+        """Takes two plain calls, since a first one may compile, and at most two held ones."""
+        for _ in range(2):
             with prepared() as call:
-                device_us = self._clock.time_device(call, hold * (host_us + _MARGIN_US))
+                host_us = self._clock.time(call).host_us or 0.0
+            self._usual_host_us = min(self._usual_host_us, host_us)
+        hold_us = _hold_us(self._usual_host_us)
+        self._first_held(prepared, (hold_us, hold_us + _LONG_HICCUP_US))
+
+    def time(self, prepared: Prepared, host_us: float) -> float | None:
+        """`host_us` is how long the same call has just taken to return."""
+        if self.backend_waits:
+            return None
+        # That call may have compiled, which the next will not do again.
+        first_us = _hold_us(min(host_us, _MOST_TIMES_THE_USUAL * self._usual_host_us))
+        retries_us = (_hold_us(host_us) + more for more in (_SHORT_HICCUP_US, _LONG_HICCUP_US))
+        return self._first_held(prepared, (first_us, *retries_us))
+
+    def _first_held(self, prepared: Prepared, holds_us: Iterable[float]) -> float | None:
+        for hold_us in holds_us:
+            with prepared() as call:
+                device_us = self._clock.time_device(call, hold_us)
             if device_us is not None:
                 return device_us
         self.backend_waits = True
         return None
+
+
+def _hold_us(host_us: float) -> float:
+    return _HOLD_PER_HOST_TIME * host_us + _MARGIN_US
