@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from embbench.notes.note import Note
+from embbench.notes.results import ComparisonNote
 from embbench.report.records import Report, WorkloadRecord
 from embbench.workload.spec import FIELDS, Workload
 
@@ -56,7 +58,7 @@ def _software(report: Report) -> dict[str, str]:
         found["commit"] = f"{git.commit[:8]}+dirty" if git.dirty else git.commit[:8]
     if report.sharding:
         found["plan"] = report.sharding.plan
-    found |= {"method": str(report.method)} | environment.versions | environment.switches
+    found |= environment.versions | environment.switches
     if (gpu := environment.hardware.gpu) and gpu.driver:
         found["driver"] = gpu.driver
     return found
@@ -64,6 +66,8 @@ def _software(report: Report) -> dict[str, str]:
 
 def differences(base: Report, head: Report) -> Iterator[Difference]:
     yield from _differing(machine(base), machine(head), blocks=True)
+    if base.method != head.method:
+        yield Difference("method", str(base.method), str(head.method), blocks=True)
     for name in sorted(base.workloads.keys() & head.workloads.keys()):
         yield from _differing(
             work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} "
@@ -83,12 +87,8 @@ def _differing(
             yield Difference(prefix + name, base.get(name, "none"), head.get(name, "none"), blocks)
 
 
-def method_warnings(reports: Iterable[Report]) -> list[str]:
+def method_notes(reports: Iterable[Report]) -> list[Note]:
     methods = sorted({report.method for report in reports})
     if len(methods) < 2:
         return []
-    return [
-        f"The reports were measured by different versions of embbench's method "
-        f"({' and '.join(map(str, methods))}), which alone can move a time; "
-        "measure the older ones again."
-    ]
+    return [ComparisonNote.SEVERAL_METHODS.note(methods=" and ".join(map(str, methods)))]

@@ -1,23 +1,23 @@
 """Says once, with a count, what many cases have to say."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from embbench.notes.note import Note
+
 _NAMED = 3
-_FIGURE = re.compile(r"\d[\d,]*\.\d+x|[-+]\d+%|\d[\d,]* of \d[\d,]* samples")
 
 
-def folded(remarks: Iterable[tuple[str, str]]) -> list[str]:
-    """`remarks` are case ids and texts. Those that differ only in a measured figure fold too."""
-    alike: dict[str, dict[str, str]] = defaultdict(dict)
-    for case_id, text in remarks:
-        alike[_FIGURE.sub("", text)][case_id] = text
+def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
+    """A line for each kind of note, given with its case's id. The largest speaks for its kind."""
+    by_kind: dict[tuple[str, str], dict[str, Note]] = defaultdict(dict)
+    for case_id, note in sorted(notes, key=lambda pair: -pair[1].size):
+        by_kind[note.kind, "" if note.size else note.text].setdefault(case_id, note)
     lines = []
-    for texts in alike.values():
-        worst_first = sorted(texts, key=lambda case_id: -_figure(texts[case_id]))
-        at_worst = ", at worst" if len(set(texts.values())) > 1 else ""
-        lines.append(f"{named(worst_first)}{at_worst}: {texts[worst_first[0]]}")
+    for by_case in by_kind.values():
+        largest, *others = by_case.values()
+        worst = ", in the worst of them" if any(note != largest for note in others) else ""
+        lines.append(f"{named(list(by_case))}{worst}: {largest.text}")
     return lines
 
 
@@ -25,9 +25,3 @@ def named(case_ids: Sequence[str]) -> str:
     if len(case_ids) <= _NAMED:
         return ", ".join(case_ids)
     return f"{len(case_ids):,} cases ({case_ids[0]} and others)"
-
-
-def _figure(text: str) -> float:
-    figure = _FIGURE.search(text)
-    digits = re.search(r"[\d,.]+", figure[0]) if figure else None
-    return float(digits[0].replace(",", "")) if digits else 0.0

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from embbench.analysis.differences import machine, method_warnings, software_differences, work
+from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.differences import machine, method_notes, software_differences, work
 from embbench.analysis.estimates import Run
+from embbench.analysis.folding import folded
 from embbench.analysis.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.metrics import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
 from embbench.analysis.trends import TESTS_PER_BOUNDARY, Trend
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import ComparisonNote
 from embbench.report.records import Case, Report
+from embbench.system.privacy import HIDDEN
 from embbench.units import counted
 
 _Found = tuple[Report, Case]
@@ -67,6 +72,7 @@ class Series:
     # The smallest lasting slowdown that would probably show: midway, and at the last commit.
     visible_ratio: float | None = None
     visible_ratio_at_end: float | None = None
+    caveats: list[Note] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ class History:
     series: list[Series]
     warnings: list[str]
     conclusion: str = ""
+    caveats: list[Note] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,12 @@ def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: An
         _series(key, points, judging.tolerances.of(key.id), error_rate)
         for key, points in grouped.items()
     ]
-    warnings = method_warnings(reports) + _branch_warnings(line)
+    caveats = method_notes(reports) + _branch_notes(line)
     if incomplete := sum(not report.complete for report in reports):
-        warnings.append(f"{incomplete:,} of the reports are incomplete.")
-    return History(len(reports), series, warnings, _conclusion(series))
+        caveats.append(ComparisonNote.INCOMPLETE_REPORTS.note(count=incomplete))
+    of_series = folded((each.id, note) for each in series for note in each.caveats)
+    warnings = sentences(caveats) + of_series
+    return History(len(reports), series, warnings, _conclusion(series), caveats)
 
 
 def _in_order(reports: Sequence[Report], line: MainLine) -> list[Report]:
@@ -146,6 +155,8 @@ def _machine_label(report: Report) -> str:
     if pairing := report.pairing:
         is_other_environment = pairing.label.startswith(("python:", "env:"))
         parts.append(f"in turns {pairing.label}" if is_other_environment else "in turns")
+        if pairing.label.endswith(HIDDEN):  # the other side's label may be the same
+            parts.append(f"as {pairing.side}")
     if report.method > 1:
         parts.append(f"method {report.method}")
     return ", ".join(parts)
@@ -188,7 +199,20 @@ def _series(
         drift,
         levelled.smallest_visible(len(timed) // 2),
         levelled.smallest_visible(len(timed) - 1),
+        _caveats([measured for pooled in found for measured in pooled]),
     )
+
+
+def _caveats(measured: Sequence[_Found]) -> list[Note]:
+    """Each note that any point has; of those with a size, the largest."""
+    notes = [
+        note
+        for report, case in measured
+        for note in (*case.caveats, *report.workloads[case.workload].caveats)
+        if note.kind not in NOISE_KINDS
+    ]
+    by_size = sorted(notes, key=lambda note: note.size)
+    return list({note.kind if note.size else note.text: note for note in by_size}.values())
 
 
 def _also_changed(before: Report, after: Report) -> list[str]:
@@ -210,16 +234,14 @@ def _point(report: Report, runs: Sequence[Run]) -> Point:
     )
 
 
-def _branch_warnings(line: MainLine) -> list[str]:
+def _branch_notes(line: MainLine) -> list[Note]:
     if not line.on_branches:
         return []
     names = [commit[:8] for commit in line.on_branches[:_NAMED_COMMITS]]
     if len(line.on_branches) > _NAMED_COMMITS:
         names.append("...")
-    return [
-        f"Left out, as they lie on other branches: {counted(len(line.on_branches), 'commit')} "
-        f"({', '.join(names)}). To follow a branch, run this where it is checked out."
-    ]
+    commits = counted(len(line.on_branches), "commit")
+    return [ComparisonNote.OTHER_BRANCHES.note(commits=commits, names=", ".join(names))]
 
 
 def _conclusion(series: Sequence[Series]) -> str:

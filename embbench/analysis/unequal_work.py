@@ -1,69 +1,48 @@
-"""Where backends that ran one workload still did different work."""
+"""Where cases that are set against each other did different work."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import ComparisonNote, ExtraWork
 from embbench.report.records import Case, Report
-from embbench.workload.summary import Traffic
 
 _NO_BOUNDS_CHECK = "3"  # FBGEMM's BoundsCheckMode.NONE
 
 
-def unequal_work(
-    backends: Collection[str],
-    spec: Mapping[str, Any],
-    switches: Mapping[str, str],
-    device: str,
-    traffic: Traffic | None,
-) -> list[str]:
-    """A clause for each known difference that lies inside the time of a call with this traffic."""
-    names = set(backends)
-    if len(names) < 2 or traffic is None:
+def unequal_work(groups: Iterable[Sequence[Case]], compared: str) -> list[Note]:
+    """One note on the work that only some cases of a group do, or none."""
+    differences = []
+    for group in groups:
+        timed = [case for case in group if case.is_timed]
+        kinds = [{note.kind for note in case.extra_work} for case in timed]
+        shared = set.intersection(*kinds) if kinds else set()
+        differences += [
+            note for case in timed for note in case.extra_work if note.kind not in shared
+        ]
+    if not differences:
         return []
-    found = []
-    if traffic.output:
-        found += _bounds_check(names, switches) + _narrow_sums(names, spec)
-    if traffic.weights_written:
-        found += _stochastic_rounding(names, spec, device)
-    return found
+    clauses = "; ".join(sentences(differences))
+    return [ComparisonNote.UNEQUAL_WORK.note(compared=compared, differences=clauses)]
 
 
-def _bounds_check(names: set[str], switches: Mapping[str, str]) -> list[str]:
-    checking = names & {"fbgemm", "fbgemm-nbit"}
-    if switches.get("FBGEMM_TBE_BOUNDS_CHECK_MODE") == _NO_BOUNDS_CHECK:
-        checking.discard("fbgemm")  # the inference module does not read the switch
-    if checking == names:
+def extra_work(case: Case, report: Report) -> list[Note]:
+    if case.bytes is None:
         return []
-    return [f"{name} checks bounds in a separate pass" for name in sorted(checking)]
-
-
-def _narrow_sums(names: set[str], spec: Mapping[str, Any]) -> list[str]:
+    spec, backend = report.workloads[case.workload].spec, case.backend
     rows = spec.get("weights_dtype")
-    # With an output of the rows' type, every backend rounds its sums to it.
-    is_narrowed = rows in ("fp16", "bf16") and spec.get("output_dtype") != rows
-    if "torch" in names and is_narrowed and spec.get("pooling") != "none":
-        return [f"torch rounds its sums to {rows}"]
-    return []
-
-
-def _stochastic_rounding(names: set[str], spec: Mapping[str, Any], device: str) -> list[str]:
-    is_asked_for = spec.get("weights_dtype") == "fp16" and spec.get("stochastic_rounding", True)
+    notes = []
+    if case.bytes.output:
+        mode = report.environment.switches.get("FBGEMM_TBE_BOUNDS_CHECK_MODE")
+        # The inference module does not read the switch.
+        if backend == "fbgemm-nbit" or (backend == "fbgemm" and mode != _NO_BOUNDS_CHECK):
+            notes.append(ExtraWork.BOUNDS_CHECK.note(backend=backend))
+        # With an output of the rows' type, every backend rounds its sums to it.
+        is_narrowed = rows in ("fp16", "bf16") and spec.get("output_dtype") != rows
+        if backend == "torch" and is_narrowed and spec.get("pooling") != "none":
+            notes.append(ExtraWork.NARROW_SUMS.note(backend=backend, dtype=rows))
     # FBGEMM's CPU kernels take the setting, and round to nearest all the same.
-    if "fbgemm" in names and is_asked_for and device != "cpu":
-        return ["fbgemm rounds updated rows stochastically"]
-    return []
-
-
-def unequal_work_among(cases: Iterable[Case], report: Report) -> list[str]:
-    """For timed cases of the report's workloads, set against each other phase by phase."""
-    compared: dict[tuple[str, str], list[Case]] = defaultdict(list)
-    for case in cases:
-        if case.is_timed and case.workload in report.workloads:
-            compared[case.workload, case.phase].append(case)
-    switches, device = report.environment.switches, report.environment.device
-    found = []
-    for (workload, _), group in compared.items():
-        backends, spec = [case.backend for case in group], report.workloads[workload].spec
-        found += unequal_work(backends, spec, switches, device, group[0].bytes)
-    return list(dict.fromkeys(found))
+    is_stochastic = rows == "fp16" and spec.get("stochastic_rounding", True)
+    is_fbgemm_on_gpu = backend == "fbgemm" and report.environment.device != "cpu"
+    if case.bytes.weights_written and is_stochastic and is_fbgemm_on_gpu:
+        notes.append(ExtraWork.STOCHASTIC_ROUNDING.note(backend=backend))
+    return notes

@@ -1,5 +1,6 @@
 """A note is a fact that qualifies a figure. Code goes by its kind, and never by its words."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -26,3 +27,7 @@ class Wording(Enum):
 def untyped(text: str) -> Note:
     """A sentence from a stored file that does not say its kind."""
     return Note("other", text)
+
+
+def sentences(notes: Iterable[Note]) -> list[str]:
+    return list(dict.fromkeys(note.text for note in notes))

@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from embbench.analysis.history import History, Point, Series
+from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.comparison_view import VERDICT_TONES
 from embbench.render.spreadsheet import Row
@@ -130,15 +131,10 @@ def history_rows(history: History) -> list[Row]:
     for series in history.series:
         steps = {step.point: step.verdict for step in series.steps}
         names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
+        names |= {"metric": series.metric}
+        warnings = "; ".join(sentences(series.caveats))
         rows += [
-            names | _cells(point, {"step": steps.get(number), "metric": series.metric})
+            names | asdict(point) | {"step": steps.get(number), "warnings": warnings}
             for number, point in enumerate(series.points)
         ]
     return rows
-
-
-def _cells(point: Point, more: Row) -> Row:
-    """The range comes last, so that the other columns keep their places."""
-    cells = asdict(point)
-    ends = {name: cells.pop(name) for name in ("low_us", "high_us")}
-    return cells | more | ends

@@ -90,7 +90,12 @@ def slowest_ranks(models: list[ModelTimes]) -> Iterator[Text]:
         )
         rounds = f"{one.slowest_in} of {counted(one.rounds, 'round')}"
         is_steady = one.slowest_in == one.rounds > 1
-        text += f", in {rounds}." if is_steady else f", but only in {rounds}, so that may be noise."
+        text += f", in {rounds}."
+        if not is_steady:
+            text = (
+                f"{where}{one.backend} {one.phase}: no rank is clearly the slowest of the "
+                f"{len(timed)} measured. The longest total is {duration(slowest_us)}."
+            )
         if one.predicted_slowest_rank is not None:
             text += f" The planner expects rank {one.predicted_slowest_rank}."
         if one.rank_correlation is not None:

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from embbench.analysis.caveats import has_note
 from embbench.analysis.fastest import fastest_backends
 from embbench.analysis.folding import folded, named
-from embbench.analysis.summary import CPU_VBE_NOTE
+from embbench.notes.note import Note
+from embbench.notes.results import CaseNote
 from embbench.render import dist_view, explain_view, models_view
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.params_view import params_overview, params_view, suite_table
@@ -110,14 +112,15 @@ def commit_label(environment: Environment) -> str:
 
 
 def _notes(report: Report, details: bool) -> list[Text]:
-    def about(remarks: list[tuple[str, str]], tone: Tone) -> list[Text]:
-        lines = [f"{case_id}: {text}" for case_id, text in remarks] if details else folded(remarks)
-        return [Text(line, tone) for line in lines]
+    def about(notes: list[tuple[str, Note]], tone: Tone) -> list[Text]:
+        each = [f"{case_id}: {note.text}" for case_id, note in notes]
+        return [Text(line, tone) for line in (each if details else folded(notes))]
 
-    def with_status(status: str) -> list[tuple[str, str]]:
-        return [(one.id, f"{status}: {one.reason}") for one in report.cases if one.status == status]
+    def with_status(status: str) -> list[tuple[str, Note]]:
+        cases = [case for case in report.cases if case.status == status]
+        return [(case.id, Note(status, f"{status}: {case.reason}")) for case in cases]
 
-    counts = Counter(note for record in report.workloads.values() for note in record.notes)
+    counts = Counter(note.text for record in report.workloads.values() for note in record.caveats)
     of_workloads = [
         note if count == 1 else f"{count} workloads: {note}" for note, count in counts.items()
     ]
@@ -126,10 +129,16 @@ def _notes(report: Report, details: bool) -> list[Text]:
             f"--details shows {counted(len(of_workloads) - _MOST_NOTES, 'more note')} like these."
         )
         of_workloads[_MOST_NOTES:] = [more]
-    of_the_run = [warning for warning in report.warnings if warning != CPU_VBE_NOTE]
+    of_the_run = [note.text for note in report.caveats]
+    of_cases = [
+        (case.id, note)
+        for case in report.cases
+        for note in case.caveats
+        if note.kind != CaseNote.CPU_VBE.kind  # which the results table marks
+    ]
     return [
         *(Text(note, "warning") for note in (*of_workloads, *of_the_run)),
-        *about([(case.id, text) for case in report.cases for text in case.warnings], "warning"),
+        *about(of_cases, "warning"),
         *about(with_status("unsupported"), "warning"),
         *about(with_status("failed"), "bad"),
     ]
@@ -141,10 +150,8 @@ def _conclusion(report: Report, notes: int) -> Iterator[Text]:
     yield from dist_view.stragglers(report)
     if slowest := list(models_view.slowest_ranks(report.models)):
         yield from slowest
-        if CPU_VBE_NOTE in report.warnings:
-            yield Text(
-                "fbgemm's totals hold CPU VBE calls (*), which can reorder the ranks.", "warning"
-            )
+        if any(has_note(case, CaseNote.CPU_VBE) for case in report.cases):
+            yield Text(CaseNote.CPU_VBE.note().text, "warning")
     if failed := [case.id for case in report.cases if case.status == "failed"]:
         yield Text(f"Failed: {named(failed)}.", "bad")
     if not report.complete:

@@ -5,9 +5,12 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from embbench.analysis.summary import is_fbgemm_vbe_on_cpu
-from embbench.analysis.unequal_work import unequal_work_among
-from embbench.render.blocks import Column, Table, Text, Tone, label_column
+from embbench.analysis.caveats import has_note
+from embbench.analysis.fastest import fastest_backends, same_work
+from embbench.analysis.unequal_work import unequal_work
+from embbench.notes.note import sentences
+from embbench.notes.results import CaseNote
+from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.ordering import by_phase
 from embbench.render.sweeps import sweeps_of
 from embbench.report.records import Case, Interval, Report
@@ -57,16 +60,16 @@ def results_table(report: Report, path: str | None) -> Table:
     """`path` is where the report is stored, for a command that takes it as its WORKLOAD."""
     names = list(dict.fromkeys(case.workload for case in report.cases))
     firsts = _first_of_each_sweep(report)
-    same_work: dict[tuple[str, str], list[Case]] = {}
-    for case in report.cases:
-        if case.is_timed:
-            same_work.setdefault((case.workload, case.phase), []).append(case)
+    groups, fastest = same_work(report.cases), fastest_backends(report.cases)
     rows = []
     for case in _in_order(report):
-        cells = _cells(case, firsts.get(case.id), same_work.get((case.workload, case.phase), []))
+        work = case.workload, case.phase
+        cells = _cells(case, firsts.get(case.id))
+        if case.is_timed and work in fastest:
+            cells["vs best"] = _against_best(case, groups[work], fastest[work])
         if len(names) > 1:
             cells["workload"] = case.workload
-        if is_fbgemm_vbe_on_cpu(case, report):
+        if has_note(case, CaseNote.CPU_VBE):
             cells["backend"] = Text(f"{case.backend}*", "warning")
             cells["note"] = Text("* CPU VBE; --layout padded gives its fixed-batch time", "warning")
         rows.append(cells)
@@ -78,7 +81,7 @@ def results_table(report: Report, path: str | None) -> Table:
         title,
         columns,
         [[cells.get(column.title, "") for column in columns] for cells in rows],
-        _notes(report, path, bool(firsts)),
+        _notes(report, path, firsts),
     )
 
 
@@ -108,7 +111,7 @@ def _in_order(report: Report) -> list[Case]:
     ]
 
 
-def _cells(case: Case, first: Case | None, same_work: list[Case]) -> Cells:
+def _cells(case: Case, first: Case | None) -> Cells:
     cells: Cells = {"backend": case.backend, "phase": case.phase}
     if case.simulated or case.median_us is None:
         return cells | {"median": status_text(case)}
@@ -125,13 +128,14 @@ def _cells(case: Case, first: Case | None, same_work: list[Case]) -> Cells:
         cells["host"] = duration(case.host_median_us or 0)
     if first and first.median_us:
         cells["vs first"] = f"{case.median_us / first.median_us:.2f}x"
-    if len(same_work) > 1:
-        best_us = min(other.median_us for other in same_work if other.median_us)
-        tone: Tone = "good" if case.median_us == best_us else "plain"
-        cells["vs best"] = Text(f"{case.median_us / best_us:.2f}x", tone)
     if case.peak_memory_bytes is not None:
         cells["peak memory"] = size(case.peak_memory_bytes)
     return cells
+
+
+def _against_best(case: Case, group: list[Case], winner: Case | None) -> Text:
+    best_us = min(other.median_us for other in group if other.median_us)
+    return Text(f"{(case.median_us or 0) / best_us:.2f}x", "good" if case is winner else "plain")
 
 
 def interval_text(interval: Interval | None) -> str:
@@ -144,21 +148,33 @@ def status_text(case: Case) -> Text:
     return Text(case.status, "bad" if case.status == "failed" else "warning")
 
 
-def _notes(report: Report, path: str | None, is_sweep: bool) -> list[str]:
+def _notes(report: Report, path: str | None, firsts: dict[str, Case]) -> list[str]:
     notes = []
-    if any(is_fbgemm_vbe_on_cpu(case, report) for case in report.cases):
+    if any(has_note(case, CaseNote.CPU_VBE) for case in report.cases):
         stored = re.sub("^-", "./-", path or "REPORT")  # or it would be taken for a flag
         notes.append(
             "* Mostly CPU metadata work, which does not predict a GPU. For its fixed-batch time: "
             f"embbench run {shlex.quote(stored)} --backend fbgemm --layout padded"
         )
-    if differences := unequal_work_among(report.cases, report):
-        notes.append(f'"vs best" compares unequal work: {"; ".join(differences)}.')
-    if is_sweep:
+    notes += sentences(unequal_work(same_work(report.cases).values(), '"vs best"'))
+    if firsts:
         notes.append('"vs first" is the time over that of the first swept values.')
+        pairs = [(firsts[case.id], case) for case in report.cases if case.id in firsts]
+        notes += sentences(unequal_work(pairs, '"vs first"'))
+    if report.environment.hardware.gpu:
+        notes += _rate_clocks(report.cases)
     if timed := [case for case in report.cases if case.status == "ok"]:
         notes.append(_method(timed))
     return notes
+
+
+def _rate_clocks(cases: list[Case]) -> list[str]:
+    phases_of: dict[str, dict[str, None]] = {}
+    for case in cases:
+        if case.rate_clock:
+            phases_of.setdefault(case.rate_clock, {})[case.phase] = None
+    clauses = [f"{clock} time in {listed(list(phases))}" for clock, phases in phases_of.items()]
+    return [f"Rates go by {', and by '.join(clauses)}."] if clauses else []
 
 
 def _method(cases: list[Case]) -> str:

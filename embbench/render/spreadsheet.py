@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from embbench.notes.note import sentences
 from embbench.render.blocks import printable
 from embbench.report.records import Case, Report
 from embbench.workload.summary import Params
@@ -11,11 +12,14 @@ from embbench.workload.summary import Params
 Row = dict[str, Any]
 _CASE_COLUMNS = ("id", "workload", "backend", "phase", "status", "reason", "median_us")
 _RATE_COLUMNS = (
+    "device_median_us",
     "host_median_us",
+    "unseen_us",
     "lookups",
     "lookups_per_s",
     "gb_per_s",
     "unique_gb_per_s",
+    "rate_clock",
     "peak_memory_bytes",
 )
 
@@ -32,7 +36,7 @@ def _inert(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     value = printable(value)
-    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@", "::")) else value
 
 
 def report_rows(report: Report) -> list[Row]:
@@ -42,15 +46,7 @@ def report_rows(report: Report) -> list[Row]:
         name: {f"swept_{key}": one.swept[key] for key in one.swept}
         for name, one in report.workloads.items()
     }
-    return [
-        _case_row(case) | where | swept[case.workload] | _later_columns(case)
-        for case in report.cases
-    ]
-
-
-def _later_columns(case: Case) -> Row:
-    """Last, so that the other columns keep their places."""
-    return {"device_median_us": case.device_median_us, "unseen_us": case.unseen_us}
+    return [_case_row(case) | where | swept[case.workload] for case in report.cases]
 
 
 def _case_row(case: Case) -> Row:
@@ -62,7 +58,7 @@ def _case_row(case: Case) -> Row:
         "processes": len(case.samples_us),
         **{name: getattr(case, name) for name in _RATE_COLUMNS},
         **{f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")},
-        "warnings": "; ".join(case.warnings),
+        "warnings": "; ".join(sentences(case.caveats)),
     }
 
 

@@ -143,10 +143,12 @@ class Case:
     lookups_per_s: float | None = None
     gb_per_s: float | None = None
     unique_gb_per_s: float | None = None
+    rate_clock: Literal["call", "device"] | None = None  # the time that these three rates are over
     bytes: Traffic | None = None
     peak_memory_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
     caveats: list[Note] = field(default_factory=list)
+    extra_work: list[Note] = field(default_factory=list)  # that other backends may not do
     probes_us: dict[str, list[float]] = field(default_factory=dict)
     samples_us: list[list[float]] = field(default_factory=list)
     gpu_activity: list[GpuActivity] = field(default_factory=list)

@@ -1,0 +1,103 @@
+"""The notes that a case's own figures call for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from statistics import median
+
+from embbench.analysis.metrics import is_launch_bound
+from embbench.analysis.unequal_work import extra_work
+from embbench.notes.note import Note, untyped
+from embbench.notes.results import CaseNote
+from embbench.report.records import Case, GpuActivity, Report
+
+_NOISY_SPREAD = 1.25
+_DRIFT = 1.1
+FAR_SLOWER_UNSEEN = 1.5
+# An interval over pairs or over runs already holds the noise that these notes are about.
+NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
+
+
+def has_note(case: Case, wording: CaseNote) -> bool:
+    return any(note.kind == wording.kind for note in case.caveats)
+
+
+def with_caveats(case: Case, report: Report) -> Case:
+    """The case must be summarised already."""
+    if case.status != "ok":
+        return case
+    caveats = list(_caveats(case))
+    is_vbe = report.workloads[case.workload].spec.get("layout") == "vbe"
+    if case.backend == "fbgemm" and is_vbe and report.environment.device == "cpu":
+        caveats.append(CaseNote.CPU_VBE.note())
+    return replace(case, caveats=caveats, extra_work=extra_work(case, report))
+
+
+def with_typed_notes(stored: Report) -> Report:
+    """Reports from before 0.3 hold their notes only as sentences."""
+    cases = [
+        case if case.caveats or case.extra_work else with_caveats(case, stored)
+        for case in stored.cases
+    ]
+    typed = {note.text for note in chain(stored.caveats, *(case.caveats for case in cases))}
+    caveats = stored.caveats + [untyped(text) for text in stored.warnings if text not in typed]
+    workloads = {
+        name: replace(record, caveats=record.caveats or list(map(untyped, record.notes)))
+        for name, record in stored.workloads.items()
+    }
+    return replace(stored, cases=cases, workloads=workloads, caveats=caveats)
+
+
+def _caveats(case: Case) -> Iterator[Note]:
+    if case.simulated:
+        yield CaseNote.SIMULATED.note()
+        return
+    if case.interval is None:
+        yield CaseNote.ONE_PROCESS.note()
+    elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
+        yield CaseNote.NOISY.note(spread)
+    if is_faster_on_seen_batches(case):
+        yield CaseNote.SLOWER_UNSEEN.note(unseen_ratio(case))
+    if drift := _drift(case.samples_us):
+        yield CaseNote.DRIFT.note(abs(drift - 1), change=drift - 1)
+    if is_launch_bound(case):
+        yield CaseNote.LAUNCH_BOUND.note()
+    if case.gpu_activity and not case.device_samples_us:
+        yield CaseNote.NO_DEVICE_TIME.note()
+    yield from _throttling(case.gpu_activity)
+
+
+def unseen_ratio(case: Case) -> float:
+    return case.unseen_us / case.median_us if case.unseen_us and case.median_us else 1.0
+
+
+def is_faster_on_seen_batches(case: Case) -> bool:
+    """Against the slow end of the interval, so that a noisy machine alone is no reason."""
+    usual_us = case.interval.high_us if case.interval else case.median_us
+    return bool(case.unseen_us and usual_us and case.unseen_us > FAR_SLOWER_UNSEEN * usual_us)
+
+
+def _drift(processes: Sequence[Sequence[float]]) -> float | None:
+    """The last third of the samples over the first, where large and alike in every process."""
+    ratios = []
+    for samples in processes:
+        third = len(samples) // 3
+        if third >= 3:
+            ratios.append(median(samples[-third:]) / median(samples[:third]))
+    if not ratios:
+        return None
+    agree_on_direction = min(ratios) > 1 or max(ratios) < 1
+    drift = median(ratios)
+    is_small = 1 / _DRIFT < drift < _DRIFT
+    return drift if agree_on_direction and not is_small else None
+
+
+def _throttling(processes: Sequence[GpuActivity]) -> Iterator[Note]:
+    if processes and not any(process.clock_mhz for process in processes):
+        yield CaseNote.UNWATCHED.note()
+    if throttled := sum(len(process.throttled_samples) for process in processes):
+        reasons = {reason for process in processes for reason in process.throttle_reasons}
+        samples = sum(len(process.host_us) for process in processes)
+        yield CaseNote.THROTTLED.note(
+            throttled, reasons=", ".join(sorted(reasons)), samples=samples
+        )

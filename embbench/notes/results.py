@@ -1,0 +1,77 @@
+"""The wording of notes on what was measured and compared."""
+
+from embbench.notes.note import Wording
+
+
+class CaseNote(Wording):
+    """About one case's time."""
+
+    SIMULATED = "verified under an interpreter, so its times are meaningless"
+    ONE_PROCESS = "one process gives no interval; use --processes 5"
+    NOISY = (
+        "noisy: its slowest process took {size:.2f}x as long as its fastest; "
+        "use more --processes or a quieter machine"
+    )
+    SLOWER_UNSEEN = (
+        "an unseen batch took {size:.1f}x as long as the timed ones, which repeat; "
+        "if the kernel caches work, the median flatters it"
+    )
+    DRIFT = "samples still drifted by {change:+.0%} within a process; raise --time"
+    LAUNCH_BOUND = (
+        "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+    )
+    NO_DEVICE_TIME = (
+        "no device time: the backend waits for the GPU inside its call, "
+        "so GB/s and verdicts go by the call's time"
+    )
+    UNWATCHED = "NVML did not answer, so the GPU's clock and throttling were not watched"
+    THROTTLED = (
+        "the GPU was throttled ({reasons}) in {size:,.0f} of {samples:,} samples; they are kept"
+    )
+    CPU_VBE = (
+        "FBGEMM's VBE time on a CPU is mostly metadata work, "
+        "and does not predict its time on a GPU."
+    )
+
+
+class ExtraWork(Wording):
+    """What a backend does within its time that others do not. Each is a clause of a list."""
+
+    BOUNDS_CHECK = "{backend} checks bounds in a separate pass"
+    NARROW_SUMS = "{backend} rounds its sums to {dtype}"
+    STOCHASTIC_ROUNDING = "{backend} rounds updated rows stochastically"
+
+
+class RunNote(Wording):
+    """About a whole run."""
+
+    NOT_INSTALLED = "Going on without the {backend} backend: FBGEMM is not installed."
+    NO_COMMIT = "The report names no commit, since git declines this checkout: {reason}"
+    UNCOMMITTED_WORK = "It lacks your uncommitted changes; a python: side runs the working tree."
+    SOME_TABLES = "Of {tables:,} tables, the {timed} with most bytes or bags were timed alone."
+    TABLES_OF_FAILED = "The ranking may lack the tables of {workloads}, which failed."
+    TABLES_NOT_TIMED = "The tables were not timed alone on {backend}: {reason}"
+    REPEATS_NOT_TIMED = "{name} was not compared with repeated lookups: {reason}"
+    NOT_PROFILED = "{case} was not profiled: {reason}"
+    NO_BANDWIDTH = "The machine's bandwidth was not measured: {reason}"
+    SELFTEST_FAILED = "selftest failed, {check}: {detail}"
+
+
+class ComparisonNote(Wording):
+    """About times that are set against each other."""
+
+    UNEQUAL_WORK = "{compared} compares unequal work: {differences}."
+    RENAMED = "{old} was renamed to {new}: they have the same inputs, and are compared."
+    INCOMPLETE = "{side} is incomplete: its run stopped early, so it lacks cases or processes."
+    SEVERAL_COMMITS = "{side} pools reports from {commits} different commits."
+    NOT_CONFIRMED = "Not confirmed: {reason}."
+    OTHER_CONDITIONS = "The pairs were not measured as the head report was: {differences}."
+    SEVERAL_METHODS = (
+        "The reports were measured by different versions of embbench's method ({methods}), "
+        "which alone can move a time; measure the older ones again."
+    )
+    OTHER_BRANCHES = (
+        "Left out, as they lie on other branches: {commits} ({names}). "
+        "To follow a branch, run this where it is checked out."
+    )
+    INCOMPLETE_REPORTS = "{count:,} of the reports are incomplete."
