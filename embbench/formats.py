@@ -6,6 +6,9 @@ from embbench.errors import UserError, brief
 
 REPORT_FORMAT: Final = "embbench.report"
 CAPTURE_FORMAT: Final = "embbench.capture"
+COMPARISON_FORMAT: Final = "embbench.comparison"
+PARAMS_FORMAT: Final = "embbench.params"
+TRACE_FORMAT: Final = "embbench.trace"
 GZIP_MAGIC = b"\x1f\x8b"
 VERSIONS = {"report": 1, "spec": 1, "capture": 1}
 

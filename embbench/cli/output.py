@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from embbench.cli.options import OutputOptions
 from embbench.render import terminal
 from embbench.render.blocks import Block, Text, Tone
+from embbench.render.ci_logs import inert
 from embbench.render.exports import EXPORTS
 from embbench.render.markdown import to_markdown
 from embbench.render.report_view import report_view
@@ -38,7 +39,7 @@ def emit(result: Printable, output_format: str) -> None:
         text = to_csv(result.rows())
     else:
         text = to_json(result.data) + "\n"
-    sys.stdout.write(text)
+    sys.stdout.write(inert(text, output_format))
     sys.stdout.flush()
 
 
@@ -64,5 +65,5 @@ def say(message: str, tone: Tone = "plain") -> None:
     console = terminal.console_for(sys.stderr)
     with console.capture() as captured:
         terminal.print_text(console, Text(message, tone))
-    sys.stderr.write(captured.get())
+    sys.stderr.write(inert(captured.get()))
     sys.stderr.flush()

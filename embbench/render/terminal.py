@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from embbench.render.blocks import Block, Grid, Table, Text, as_text, grid_as_table, printable
+from embbench.render.ci_logs import inert
 
 _STYLES = {
     "plain": "",
@@ -83,7 +84,7 @@ def for_encoding(text: str, encoding: str) -> str:
 
 def _rich(cell: str | Text) -> rich.text.Text:
     text = as_text(cell)
-    return rich.text.Text(printable(text.text), style=_STYLES[text.tone])
+    return rich.text.Text(inert(printable(text.text)), style=_STYLES[text.tone])
 
 
 def _print_table(console: Console, block: Table | Grid) -> None:

@@ -7,6 +7,7 @@ import re
 import secrets
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
@@ -15,12 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from embbench.atomic import replacing
 from embbench.errors import UserError
+from embbench.formats import REPORT_FORMAT
 from embbench.report.records import Report
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 DEFAULT_FOLDER = Path("results")
+_FORMAT_KEY_BYTES = 256  # every file that embbench writes begins with its format
 
 
 def to_json(value: Any, indent: str | None = "  ") -> str:
@@ -38,14 +41,28 @@ def new_path(folder: Path, label: str, suffix: str = ".json") -> Path:
     return folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{slug}-{secrets.token_hex(3)}{suffix}"
 
 
-def check_writable(path: Path) -> None:
-    """Refuse a destination before any work is done, and without touching it."""
+def check_not_an_input(path: Path, inputs: Iterable[Path]) -> None:
+    if any(os.path.exists(path) and path.samefile(given) for given in inputs):
+        raise UserError(f"{path} is an input of this command, so it cannot be its output too")
+
+
+def check_writable(path: Path, kind: str) -> None:
+    """Refuse a destination before any work is done, and without touching it.
+
+    Only a file that embbench wrote is replaced, and only by one of the same `kind` of format.
+    """
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if os.path.exists(path) and not (path.is_file() and os.access(path, os.W_OK)):
         raise UserError(f"cannot write {path}: it is not a writable file")
     try:
         with tempfile.TemporaryFile(dir=folder), suppress(FileNotFoundError):
-            path.stat()  # a name that is too long fails here
+            with path.open("rb") as file:  # a name that is too long fails here
+                start = file.read(_FORMAT_KEY_BYTES)
+            if start and not re.match(rb'\s*{\s*"format":\s*"%b"' % kind.encode(), start):
+                raise UserError(
+                    f"{path} is there already, and is not an {kind.replace('.', ' ')} file. "
+                    "Choose another name, or remove it first"
+                )
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
@@ -57,7 +74,7 @@ class ReportFile:
     """
 
     def __init__(self, path: Path) -> None:
-        check_writable(path)
+        check_writable(path, REPORT_FORMAT)
         self.path = path
         self.error: str | None = None
         self.saved = False

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from embbench.analysis import comparison
 from embbench.atomic import replacing
 from embbench.errors import UserError
+from embbench.formats import PARAMS_FORMAT
 from embbench.render import notebook
 from embbench.render.blocks import Block, Text
 from embbench.render.comparison_view import comparison_rows, comparison_view
@@ -47,11 +48,12 @@ class _Result(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON that the command prints under `--format json`."""
         path = Path(path)
-        check_writable(path)
+        stored = {"format": PARAMS_FORMAT} | self._stored()
+        check_writable(path, str(stored["format"]))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
-                file.write(to_json(self._stored()).encode() + b"\n")
+                file.write(to_json(stored).encode() + b"\n")
         except OSError as error:
             raise UserError(f"cannot write {path}: {error.strerror}") from None
 
@@ -96,13 +98,7 @@ def _hashable(value: object) -> object:
 class Comparison(_Result, comparison.Comparison):
     """Verdicts. After `ab`, `reports` holds the base's report and the head's."""
 
-    strict: bool = field(default=False, metadata=_NOT_STORED)
     reports: tuple[Report, ...] = field(default=(), metadata=_NOT_STORED)
-
-    @property
-    def passed(self) -> bool:
-        """Whether the command would exit with 0."""
-        return not self.has_regression and not (self.strict and self.is_inconclusive)
 
     def _blocks(self) -> Sequence[Block]:
         return comparison_view(self).answer_last()

@@ -14,17 +14,17 @@ from embbench.runner.results import Results
 from embbench.runner.rounds import Team, run_rounds
 from embbench.runner.saving import Outcome, claimed, collect, report_path
 from embbench.runner.selection import Selection, select
-from embbench.sources.load import WorkloadOptions, check_spares_inputs, load
+from embbench.sources.load import WorkloadOptions, load
 
 
 def run(
     workloads: WorkloadOptions, measuring: MeasureOptions, output: str | None, progress: Progress
 ) -> Outcome:
-    check_spares_inputs("-o", output, workloads)
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
         progress.begin("Preparing the workloads")
         selection = select(load(workloads), measuring)
-        with claimed(report_path(output, selection.request.workloads[0].name)) as files:
+        paths = report_path(output, selection.request.workloads[0].name)
+        with claimed(paths, workloads.files()) as files:
             return measure(client, scheduled(client, selection, progress), files, progress)
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from embbench.errors import UserError, blaming
 from embbench.report.records import Report
-from embbench.report.writing import ReportFile, new_path
+from embbench.report.writing import ReportFile, check_not_an_input, new_path
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.rounds import Advance
+from embbench.system.privacy import scrubbed
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,12 @@ def report_path(output: str | None, label: str) -> list[Path]:
 
 
 @contextmanager
-def claimed(paths: Sequence[Path]) -> Iterator[list[ReportFile]]:
+def claimed(paths: Sequence[Path], inputs: Sequence[Path] = ()) -> Iterator[list[ReportFile]]:
+    """`inputs` are the files that the command was given to read."""
     with ExitStack() as stack:
         with blaming("-o"):
+            for path in paths:
+                check_not_an_input(path, inputs)
             files = [stack.enter_context(closing(ReportFile(path))) for path in paths]
         yield files
 
@@ -75,6 +79,7 @@ def collect(
 def save(
     reports: list[Report], files: Sequence[ReportFile], is_interrupted: bool = False
 ) -> Outcome:
+    reports = list(map(scrubbed, reports))
     for report, file in zip(reports, files, strict=False):
         # An earlier file is not replaced until there is something to put in its place.
         if report.complete or any(case.status != "unsupported" for case in report.cases):

@@ -13,6 +13,7 @@ from embbench.errors import UserError, blaming, suggestion
 from embbench.launch.client import Interpreter
 from embbench.sources.load import WorkloadOptions
 from embbench.system import privacy, worktree
+from embbench.system.build_caches import private_caches
 from embbench.system.changed_code import changed_names
 from embbench.system.git import checked_out
 from embbench.workload.build import field_name
@@ -68,7 +69,7 @@ def _assignment(kind: str, text: str) -> SideSpec:
     if not equals or not re.fullmatch(r"[A-Za-z_][\w-]*", name) or "\0" in value:
         raise UserError(f"write {_FORMS[kind]}")
     if kind == "env":
-        return SideSpec(f"env:{name}={privacy.unless_secret(name, value)}", kind, value, name)
+        return SideSpec(f"env:{name}={privacy.shown_value(name, value)}", kind, value, name)
     if (name := field_name(name)) == "name":
         raise UserError("the sides' cases are matched by name, so it cannot differ")
     return SideSpec(privacy.scrub(f"set:{text}"), kind, value, name)
@@ -97,17 +98,26 @@ def _find_python(side: str, path: str) -> str:
 
 @contextmanager
 def opened(side: SideSpec, sides: Sequence[SideSpec], build: str | None) -> Iterator[Interpreter]:
-    if side.kind == "python":
-        yield Interpreter(side.value)
-        return
-    if side.kind != "git":
-        yield Interpreter(variables=side.variables)
-        return
+    with private_caches() as caches:
+        variables = caches | side.variables
+        if side.kind == "git":
+            with _checked_out(side, sides, build, variables) as interpreter:
+                yield interpreter
+        elif side.kind == "python":
+            yield Interpreter(side.value, variables=variables)
+        else:
+            yield Interpreter(variables=variables)
+
+
+@contextmanager
+def _checked_out(
+    side: SideSpec, sides: Sequence[SideSpec], build: str | None, variables: dict[str, str]
+) -> Iterator[Interpreter]:
     with worktree.temporary(side.value) as root:
         here = root / worktree.current_prefix()
         here = here if here.is_dir() else root
         if build:
-            worktree.build(build, here, side.label)
+            worktree.build(build, here, side.label, variables)
         folders = [here, here / "src", root, root / "src"]
         commits = [one.value for one in sides if one.kind == "git"]
         working_tree = worktree.working_tree()
@@ -115,7 +125,7 @@ def opened(side: SideSpec, sides: Sequence[SideSpec], build: str | None) -> Iter
             checkout=root,
             import_path=tuple(dict.fromkeys(filter(Path.is_dir, folders))),
             variables={
-                **side.variables,
+                **variables,
                 "EMBBENCH_WORKING_TREE": str(working_tree),
                 "EMBBENCH_CHANGED_NAMES": ",".join(changed_names(working_tree, commits, root)),
                 "EMBBENCH_FOLDER": str(here),

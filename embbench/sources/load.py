@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources import trace_files
 from embbench.sources.files import file_workloads, finish
 from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.size_tables import with_size_table
@@ -18,8 +17,6 @@ from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
 from embbench.workload.spec import Workload, flag
 from embbench.workload.sweeps import combinations, swept_name
 
-_INPUT_SUFFIXES = (*trace_files.SUFFIXES, ".csv", ".tsv", ".toml", ".yaml", ".yml")
-
 
 @dataclass(frozen=True)
 class WorkloadOptions:
@@ -27,6 +24,12 @@ class WorkloadOptions:
     overrides: Mapping[str, object] = field(default_factory=dict)  # by workload field
     sweeps: tuple[str, ...] = ()
     plan: str | None = None  # splits each workload into what the ranks own
+
+    def files(self) -> list[Path]:
+        """Those that are named directly. No other can be a file that embbench wrote."""
+        named = [*self.sources, self.overrides.get("batch_sizes"), self.plan]
+        paths = [os.path.expanduser(name) for name in named if isinstance(name, str)]
+        return [Path(path) for path in paths if os.path.isfile(path)]
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
@@ -91,7 +94,7 @@ def _with_swept_values(
     return [
         replace(
             workload,
-            name=swept_name(workload.name, shown),
+            name=swept_name(scrub(workload.name), shown),
             swept=tuple(shown.items()) or workload.swept,
             notes=(*notes, *workload.notes),
         )
@@ -109,15 +112,3 @@ def _from_source(source: str, changes: Fields, is_swept: bool) -> list[Workload]
     with blaming("WORKLOAD"):
         fields = preset_fields(source)
     return [finish(fields, changes)]
-
-
-def check_spares_inputs(name: str, output: str | Path | None, options: WorkloadOptions) -> None:
-    """Refuse an output, given under the flag `name`, that would overwrite an input."""
-    if not output or not os.path.isfile(output):
-        return
-    given = [*options.sources, options.overrides.get("batch_sizes"), options.plan]
-    inputs = [path for path in given if isinstance(path, str) and os.path.isfile(path)]
-    # By its kind too, since a spec can name further files.
-    is_input_kind = Path(output).suffix.lower() in _INPUT_SUFFIXES
-    if is_input_kind or any(os.path.samefile(path, output) for path in inputs):
-        raise UserError(f"{name} {output} would overwrite a workload's file")

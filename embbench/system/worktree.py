@@ -109,10 +109,15 @@ def _remove_abandoned() -> None:
             _remove(holder)
 
 
-def build(command: str, folder: Path, label: str) -> None:
+def build(command: str, folder: Path, label: str, variables: dict[str, str]) -> None:
     watched = ["/bin/sh", "-c", _UNTIL_STDIN_CLOSES, "sh", command]
     with subprocess.Popen(
-        watched, cwd=folder, stdin=subprocess.PIPE, stdout=2, start_new_session=True
+        watched,
+        cwd=folder,
+        env=os.environ | variables,
+        stdin=subprocess.PIPE,
+        stdout=2,
+        start_new_session=True,
     ) as process:
         try:
             code = process.wait()
@@ -120,4 +125,4 @@ def build(command: str, folder: Path, label: str) -> None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     if code:
-        raise UserError(f"--build {command!r} exited with {code} for {label}")
+        raise UserError(f"--build exited with {code} for {label}")

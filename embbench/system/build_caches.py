@@ -1,0 +1,37 @@
+"""Folders where compilers keep what they have built, for one side of an `ab` alone.
+
+Many of these caches go by a kernel's name or path and not by its source, so two commits that shared
+one would load each other's binaries.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_VARIABLES = (
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "CUTE_DSL_CACHE_DIR",
+    "CYTHON_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "TILELANG_CACHE_DIR",
+    "TVM_FFI_CACHE_DIR",
+    # For any other tool, and for a kernel that builds itself.
+    "XDG_CACHE_HOME",
+    "TMPDIR",
+)
+
+
+@contextmanager
+def private_caches() -> Iterator[dict[str, str]]:
+    """The variables that name them. They start empty, and are removed afterwards."""
+    with tempfile.TemporaryDirectory(prefix="embbench-caches-", ignore_cleanup_errors=True) as root:
+        folders = {name: Path(root, name.lower()) for name in _VARIABLES}
+        for folder in folders.values():
+            folder.mkdir()
+        yield {name: str(folder) for name, folder in folders.items()}
