@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from embbench.worker.messages import Service
+from embbench.errors import UserError
+from embbench.worker.messages import Failure, Service
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,6 +29,16 @@ class WorkerDiedError(WorkerError):
 
 class WorkerTimeoutError(WorkerError):
     pass
+
+
+class WrongKernelError(WorkerError):
+    """The kernel ran, and failed verification."""
+
+
+def error_of(failure: Failure) -> Exception:
+    if failure.is_users_mistake:
+        return UserError(failure.reason)
+    return (WrongKernelError if failure.is_wrong_result else WorkerError)(failure.reason)
 
 
 @dataclass(frozen=True)

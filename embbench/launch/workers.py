@@ -11,15 +11,14 @@ from typing import Any, Concatenate, Protocol
 
 import psutil
 
-from embbench.errors import UserError
 from embbench.launch.client import (
     P,
     Reply,
     T,
     Worker,
     WorkerDiedError,
-    WorkerError,
     WorkerTimeoutError,
+    error_of,
 )
 from embbench.system import host
 from embbench.worker.messages import Failure, Service
@@ -72,9 +71,7 @@ class WorkerProcess(Worker):
 
     def _take(self, answer: object) -> None:
         if isinstance(answer, Failure):
-            raise (
-                UserError(answer.reason) if answer.is_users_mistake else WorkerError(answer.reason)
-            )
+            raise error_of(answer)
         self.answers.append(answer)
 
     def _check_alive_and_in_time(self) -> None:

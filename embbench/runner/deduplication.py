@@ -9,13 +9,13 @@ from embbench.analysis.estimates import paired
 from embbench.analysis.sequential import error_rate_of_each
 from embbench.errors import UserError
 from embbench.launch.client import Client
+from embbench.notes.results import RunNote
 from embbench.report.explanation import Deduplication
 from embbench.report.records import Report
-from embbench.runner import benches
 from embbench.runner.memory import check_fits
 from embbench.runner.progress import Progress
+from embbench.runner.setbacks import Setbacks
 from embbench.sources.replay import captured_inverse_indices
-from embbench.system.privacy import scrub
 from embbench.worker.messages import DeduplicationTimes, Job, Service
 from embbench.workload.footprint import Use
 
@@ -26,34 +26,35 @@ _ASSUMED = (
 
 
 def compare_deduplication(
-    client: Client, jobs: Sequence[Job], report: Report, progress: Progress
-) -> tuple[list[Deduplication], list[str]]:
-    """With warnings for the jobs that could not be compared."""
+    client: Client, jobs: Sequence[Job], report: Report, setbacks: Setbacks, progress: Progress
+) -> list[Deduplication]:
     timed = {case.id for case in report.cases if case.is_timed}
     found: list[Deduplication] = []
-    warnings = []
     for number, job in enumerate(jobs):
         phases = tuple(phase for phase in ("forward", "step") if job.case_id(phase) in timed)
         if not phases or not report.workloads[job.workload.name].params.indices:
             continue
+        own_cases = [case_id for case_id in map(job.case_id, job.phases) if case_id in timed]
         job = replace(job, phases=phases)
         name = f"{job.workload.name}/{job.backend}"
         progress.advance("VBE against repeated lookups", name, number / len(jobs))
-        try:
+        where = "against repeated lookups"
+        with setbacks.attempt(own_cases, where, RunNote.REPEATS_NOT_TIMED, name=name):
             _check_can_run(job, report)
             processes = [
                 client.call(job.settings.timeout_s, Service.time_deduplication, job)
                 for _ in range(job.settings.processes)
             ]
-        except benches.CASE_FAILURES as error:
-            warnings.append(scrub(f"{name} was not compared with repeated lookups: {error}"))
-        else:
             found += _comparisons(job, processes)
-    return found, warnings
+    return found
 
 
 def _check_can_run(job: Job, report: Report) -> None:
     workload = job.workload
+    # The pass uses both layouts, so it would blame this one for the other's fault.
+    for case in report.cases:
+        if case.backend == job.backend and case.status == "failed" and case.phase in job.phases:
+            raise UserError(f"{case.id} failed")
     if workload.pooling == "none":
         raise UserError("VBE needs pooling")
     matrix = report.workloads[workload.name].params.batch_size_per_feature_per_rank

@@ -6,22 +6,24 @@ from pathlib import Path
 
 from embbench.analysis.findings import findings, padding_costs
 from embbench.errors import UserError, blaming
+from embbench.formats import TRACE_FORMAT
 from embbench.launch import fork_server
 from embbench.launch.client import Client, WorkerError
+from embbench.notes.results import RunNote
 from embbench.report.explanation import Explanation, Limits, Loads
 from embbench.report.records import Report, Settings
-from embbench.report.writing import check_writable
+from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.deduplication import compare_deduplication
 from embbench.runner.options import MeasureOptions
-from embbench.runner.profiles import profile_cases, save_profiler_trace
+from embbench.runner.profiles import Profiles, profile_cases, save_profiler_trace
 from embbench.runner.progress import Progress
 from embbench.runner.run import measure, scheduled
 from embbench.runner.saving import Outcome, claimed, report_path, save
 from embbench.runner.selection import select
+from embbench.runner.setbacks import Setbacks
 from embbench.runner.table_times import time_tables
-from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_model
-from embbench.system.privacy import scrub
-from embbench.worker.messages import Job, Service
+from embbench.sources.load import WorkloadOptions, load_model
+from embbench.worker.messages import Job, Service, case_id
 from embbench.workload.footprint import footprint
 from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
@@ -37,17 +39,18 @@ def explain(
     profiler_trace: Path | None,
     progress: Progress,
 ) -> Outcome:
-    check_spares_inputs("-o", output, workloads)
-    check_spares_inputs("--trace", profiler_trace, workloads)
     if profiler_trace:
         with blaming("--trace"):
-            check_writable(profiler_trace)
+            check_not_an_input(profiler_trace, workloads.files())
+            check_writable(profiler_trace, TRACE_FORMAT)
+            if output and Path(output).resolve() == profiler_trace.resolve():
+                raise UserError(f"{profiler_trace} is where -o puts the report")
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
         progress.begin("Preparing the workload")
         calls = load_model(workloads)
         workload = max(calls, key=_looked_up_elements)
         selection = select([*calls, _in_the_other_layout(workload)], measuring)
-        with claimed(report_path(output, workload.name)) as files:
+        with claimed(report_path(output, workload.name), workloads.files()) as files:
             results = scheduled(client, selection, progress, _PASSES)
             outcome = measure(client, results, files, progress)
             if outcome.is_interrupted:
@@ -57,12 +60,21 @@ def explain(
             try:
                 save([unexplained], files)
                 jobs = [job for job in results.schedule.jobs if job.workload in calls]
-                report = _explained(client, report, workload, jobs, profiler_trace, progress)
+                report, profiles = _explained(
+                    client, report, workload, jobs, bool(profiler_trace), progress
+                )
             except KeyboardInterrupt:
                 return save([unexplained], files, is_interrupted=True)
             finally:
                 progress.end_stage()
-            return save([report], files)
+            outcome = save([report], files)
+    if profiler_trace:
+        try:
+            save_profiler_trace(profiler_trace, profiles.events)
+            return replace(outcome, saved=[*outcome.saved, profiler_trace])
+        except OSError as error:
+            return replace(outcome, save_error=f"cannot write {profiler_trace}: {error.strerror}")
+    return outcome
 
 
 def _looked_up_elements(workload: Workload) -> int:
@@ -81,30 +93,30 @@ def _explained(
     report: Report,
     workload: Workload,
     jobs: list[Job],
-    profiler_trace: Path | None,
+    keep_events: bool,
     progress: Progress,
-) -> Report:
+) -> tuple[Report, Profiles]:
     """`workload` is the heaviest of a model's, and `jobs` are of them all."""
-    tables, table_warnings = time_tables(client, jobs, report, progress)
-    deduplication, vbe_warnings = compare_deduplication(client, jobs, report, progress)
+    setbacks = Setbacks()
+    tables = time_tables(client, jobs, report, setbacks, progress)
+    report = setbacks.applied_to(report)  # after each pass, so that the next skips what is wrong
+    deduplication = compare_deduplication(client, jobs, report, setbacks, progress)
+    report = setbacks.applied_to(report)
     progress.advance("the profile and the machine's bandwidth", workload.name, 0)
     own_jobs = [job for job in jobs if job.workload is workload]
-    profiles = profile_cases(client, own_jobs, report, keep_events=profiler_trace is not None)
-    warnings = [*table_warnings, *vbe_warnings, *profiles.warnings]
+    profiles = profile_cases(client, own_jobs, report, setbacks, keep_events=keep_events)
     try:
         loads = client.call(report.settings.timeout_s, Service.count_load, workload)
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
-    try:
+    with setbacks.attempt([], "", RunNote.NO_BANDWIDTH):
         report = replace(report, limits=_measure_limits(client, workload, report.settings, loads))
-    except WorkerError as error:
-        warnings.append(scrub(f"The machine's bandwidth was not measured: {error}"))
-    if profiler_trace:
-        try:
-            save_profiler_trace(profiler_trace, profiles.events)
-            progress.say(f"Saved {profiler_trace}")
-        except OSError as error:
-            warnings.append(f"The trace was not saved: {error.strerror}")
+    report = setbacks.applied_to(report)
+    timed = {case.id for case in report.cases if case.is_timed}
+    tables = [time for time in tables if case_id(time.workload, time.backend, time.phase) in timed]
+    deduplication = [
+        each for each in deduplication if case_id(each.workload, each.backend, each.phase) in timed
+    ]
     twin = _in_the_other_layout(workload)
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
     padding = padding_costs(report, vbe.name, padded.name)
@@ -112,7 +124,7 @@ def _explained(
         workload.name, twin.name, loads, profiles.by_case, padding, [], tables, deduplication
     )
     found = replace(found, findings=findings(report, found))
-    return replace(report, explanation=found, warnings=report.warnings + warnings)
+    return replace(report, explanation=found), profiles
 
 
 def _measure_limits(client: Client, workload: Workload, settings: Settings, loads: Loads) -> Limits:

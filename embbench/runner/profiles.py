@@ -7,11 +7,13 @@ from typing import Any
 
 from embbench.atomic import replacing
 from embbench.errors import UserError
+from embbench.formats import TRACE_FORMAT
 from embbench.launch.client import Client
+from embbench.notes.results import RunNote
 from embbench.report.explanation import Profile
 from embbench.report.records import Report
 from embbench.runner import benches
-from embbench.system.privacy import scrub
+from embbench.runner.setbacks import Setbacks
 from embbench.worker.messages import Job, Profiled, Service
 
 # The profiler keeps every operator, and FBGEMM's CPU VBE calls several for each bag.
@@ -24,11 +26,10 @@ Event = dict[str, Any]
 class Profiles:
     by_case: dict[str, Profile] = field(default_factory=dict)
     events: dict[str, list[Event]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
 
 
 def profile_cases(
-    client: Client, jobs: list[Job], report: Report, *, keep_events: bool
+    client: Client, jobs: list[Job], report: Report, setbacks: Setbacks, *, keep_events: bool
 ) -> Profiles:
     profiles = Profiles()
     times_us = {case.id: case.median_us or 0 for case in report.cases if case.is_timed}
@@ -37,11 +38,10 @@ def profile_cases(
         longest_us = max((times_us[job.case_id(phase)] for phase in timed), default=0)
         for phase in timed:
             case_id = job.case_id(phase)
-            try:
+            with setbacks.attempt(
+                [case_id], "under the profiler", RunNote.NOT_PROFILED, case=case_id
+            ):
                 profiled = _profile(client, job, phase, longest_us, keep_events)
-            except benches.CASE_FAILURES as error:
-                profiles.warnings.append(scrub(f"{case_id} was not profiled: {error}"))
-            else:
                 profiles.by_case[case_id] = profiled.profile
                 profiles.events[case_id] = profiled.events
     return profiles
@@ -76,7 +76,7 @@ def save_profiler_trace(path: Path, events_by_case: dict[str, list[Event]]) -> N
             merged.append(moved)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(json.dumps({"traceEvents": merged}).encode())
+        file.write(json.dumps({"format": TRACE_FORMAT, "traceEvents": merged}).encode())
 
 
 def _process_name(pid: int, case_id: str, first_event: Event) -> Event:

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from embbench.analysis.medians import median_interval
+from embbench.errors import UserError
 from embbench.launch.client import Client
+from embbench.notes.results import RunNote
 from embbench.report.explanation import TableTime
 from embbench.report.records import Report
 from embbench.runner import benches
 from embbench.runner.progress import Progress
-from embbench.system.privacy import scrub
+from embbench.runner.readiness import SURVEY_TIMEOUT_S
+from embbench.runner.setbacks import Setbacks
 from embbench.units import listed
-from embbench.worker.messages import Job, Service
+from embbench.worker.messages import Job, Service, case_id
 from embbench.workload.sharding import part_of
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes
@@ -35,38 +38,38 @@ class _Table:
 
 
 def time_tables(
-    client: Client, jobs: Sequence[Job], report: Report, progress: Progress
-) -> tuple[list[TableTime], list[str]]:
-    """With warnings for what was left out."""
+    client: Client, jobs: Sequence[Job], report: Report, setbacks: Setbacks, progress: Progress
+) -> list[TableTime]:
     workloads = {job.workload.name: job.workload for job in jobs}
     tables = [table for workload in workloads.values() for table in _tables(workload, report)]
     chosen = _likeliest_costly(tables)
-    warnings = []
     if len(chosen) < len(tables):
-        warnings.append(
-            f"Of {len(tables):,} tables, the {len(chosen)} with most bytes or bags were timed "
-            "alone."
-        )
-    if failed := list(
-        dict.fromkeys(
-            one.workload
-            for one in report.cases
-            if one.status == "failed" and one.workload in workloads
-        )
-    ):
-        warnings.append(
-            f"The ranking may lack the tables of {listed(failed, 'workloads')}, which failed."
-        )
-    found: list[TableTime] = []
+        setbacks.notes.append(RunNote.SOME_TABLES.note(tables=len(tables), timed=len(chosen)))
+    failed = {case.workload for case in report.cases if case.status == "failed"}
+    if names := [name for name in workloads if name in failed]:
+        setbacks.notes.append(RunNote.TABLES_OF_FAILED.note(workloads=listed(names, "workloads")))
+    times: list[TableTime] = []
     for backend in dict.fromkeys(job.backend for job in jobs):
-        if table_jobs := _table_jobs(
-            [job for job in jobs if job.backend == backend], chosen, report
-        ):
-            try:
-                found += _ranked(table_jobs, _measure(client, table_jobs, progress))
-            except benches.CASE_FAILURES as error:
-                warnings.append(scrub(f"The tables were not timed alone on {backend}: {error}"))
-    return found, warnings
+        own_jobs = [job for job in jobs if job.backend == backend]
+        if table_jobs := _table_jobs(own_jobs, chosen, report):
+            at_work: list[str] = []  # the case whose table is being timed
+            where = "with a table alone"
+            with setbacks.attempt(at_work, where, RunNote.TABLES_NOT_TIMED, backend=backend):
+                _check_accepted(client, table_jobs)
+                times += _ranked(table_jobs, _measure(client, table_jobs, at_work, progress))
+    return times
+
+
+def _check_accepted(client: Client, jobs: dict[_Table, Job]) -> None:
+    """A kernel that is made for the whole workload may decline a part of it."""
+    first = next(iter(jobs.values()))
+    parts = [replace(job.workload, name=str(number)) for number, job in enumerate(jobs.values())]
+    survey = client.call(
+        SURVEY_TIMEOUT_S, Service.survey_backend, first.target, parts, first.settings.device
+    )
+    for part in parts:
+        if reason := survey.declined.get((part.name, first.phases[0])):
+            raise UserError(reason)
 
 
 def _tables(workload: Workload, report: Report) -> Iterator[_Table]:
@@ -114,7 +117,7 @@ def _alone(job: Job, table: _Table, phase: str) -> Job:
 
 
 def _measure(
-    client: Client, jobs: dict[_Table, Job], progress: Progress
+    client: Client, jobs: dict[_Table, Job], at_work: list[str], progress: Progress
 ) -> dict[_Table, list[float]]:
     """Each process's median. One process takes all the tables, each built afresh."""
     medians_us = defaultdict(list)
@@ -126,6 +129,7 @@ def _measure(
                 share_done = (process + number / len(jobs)) / processes
                 name = table.workload.table_name(table.number)
                 progress.advance(f"each table alone on {job.backend}", name, share_done)
+                at_work[:] = [case_id(table.workload.name, job.backend, job.phases[0])]
                 worker.send(Service.open, job, None)
                 benches.verify(worker, job.phases, process + 1)  # the run's first checked it all
                 worker.send(Service.sample)

@@ -19,7 +19,7 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, UserError):
         return Failure(str(error), is_users_mistake=True)
     if isinstance(error, WrongResultError):
-        return Failure(f"wrong result: {error}")
+        return Failure(f"wrong result: {error}", is_wrong_result=True)
     message = _one_line(error)
     if error.__cause__ and _one_line(error.__cause__) not in message:
         message += (

@@ -106,6 +106,7 @@ class DeduplicationTimes:
 class Failure:
     reason: str
     is_users_mistake: bool = False
+    is_wrong_result: bool = False
 
 
 class Service(ABC):

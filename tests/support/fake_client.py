@@ -4,9 +4,8 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-from embbench.errors import UserError
 from embbench.launch import fork_server
-from embbench.launch.client import Client, Interpreter, Worker, WorkerError
+from embbench.launch.client import Client, Interpreter, Worker, WorkerError, error_of
 from embbench.report.records import RankTimes
 from embbench.worker.failures import failure_of
 from embbench.worker.messages import BackendSurvey, DeviceFacts, Measurement
@@ -41,9 +40,7 @@ class InProcessWorker(Worker):
             except WorkerError as error:
                 self.error = error
             except Exception as error:
-                failure = failure_of(error)
-                kind = UserError if failure.is_users_mistake else WorkerError
-                self.error = kind(failure.reason)
+                self.error = error_of(failure_of(error))
         return Answer(error=self.error)
 
     def restart_timeout(self):

@@ -1,0 +1,40 @@
+"""What goes wrong in the passes that `explain` makes after its run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from embbench.analysis.summary import summarise
+from embbench.launch.client import WrongKernelError
+from embbench.notes.note import Note
+from embbench.notes.results import RunNote
+from embbench.report.records import Case, Report
+from embbench.runner.benches import CASE_FAILURES
+
+
+@dataclass
+class Setbacks:
+    notes: list[Note] = field(default_factory=list)
+    wrong: dict[str, str] = field(default_factory=dict)  # reasons, by case id
+
+    @contextmanager
+    def attempt(
+        self, case_ids: Iterable[str], where: str, otherwise: RunNote, **facts: str
+    ) -> Iterator[None]:
+        """A wrong result fails these cases. Any other trouble costs only the pass, with a note."""
+        try:
+            yield
+        except WrongKernelError as error:
+            self.wrong |= dict.fromkeys(case_ids, f"{error} ({where})")
+        except CASE_FAILURES as error:
+            self.notes.append(otherwise.note(0, reason=error, **facts))
+
+    def applied_to(self, report: Report) -> Report:
+        cases = [
+            Case(case.id, case.workload, case.backend, case.phase, "failed", self.wrong[case.id])
+            if case.id in self.wrong
+            else case
+            for case in report.cases
+        ]
+        caveats = list(dict.fromkeys(report.caveats + self.notes))
+        return summarise(replace(report, cases=cases, caveats=caveats))
