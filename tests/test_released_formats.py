@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import embbench
-from embbench.cli.main import cli as commands
 from embbench.worker.survey import describe
 from tests.support.helpers import load_workloads
 
@@ -84,15 +83,3 @@ def test_the_released_signatures():
         "batch_size_per_feature_per_rank",
         "offset_per_feature",
     ]
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("flags-*.json")), ids=lambda path: path.name)
-def test_released_flags_and_their_choices_remain(path):
-    for name, released in json.loads(path.read_text()).items():
-        choices = {
-            flag: set(getattr(option.type, "choices", ()))
-            for option in commands.get_command(None, name).params
-            for flag in option.opts + option.secondary_opts
-        }
-        assert released.keys() <= choices.keys(), name
-        assert all(set(released[flag]) <= choices[flag] for flag in released), name

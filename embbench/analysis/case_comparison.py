@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
+from embbench.analysis.caveats import FAR_SLOWER_UNSEEN, is_faster_on_seen_batches, unseen_ratio
 from embbench.analysis.estimates import Estimate, Run, paired, unpaired
 from embbench.analysis.medians import process_medians
 from embbench.analysis.metrics import Metric, by_metric, metrics_to_judge
@@ -14,8 +15,8 @@ from embbench.analysis.sequential import (
     PairDesign,
     error_rate_of_each,
 )
-from embbench.analysis.summary import is_faster_on_seen_batches
 from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
+from embbench.notes.note import Note
 from embbench.report.records import Case
 
 _MOST_PROCESSES_ADVISED = 200
@@ -38,6 +39,17 @@ class CaseComparison:
     # Where both times were judged, each one's result. The figures above are the graver one's.
     metrics: "list[CaseComparison]" = field(default_factory=list)
     confirmed: bool = False  # the figures are of pairs that `compare --confirm` measured
+    caveats: list[Note] = field(default_factory=list)  # of either side's time
+
+    @property
+    def upper_ends(self) -> list[float | None]:
+        """Of each time that was judged."""
+        return [self.high, *(by_metric.high for by_metric in self.metrics)]
+
+    @property
+    def rules_out_twice_the_tolerance(self) -> bool:
+        bound = 1 + 2 * (self.tolerance or 0)
+        return all(high is not None and high <= bound for high in self.upper_ends)
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class CaseJudge:
         """One case, from each report of either side that has it."""
         if untimed := _without_a_ratio(base, head):
             return untimed
+        base = [case for case in base if case.status == "ok"]  # a pooled run may have failed it
         metrics = metrics_to_judge([*base, *head], self.judging.metric)
         if not metrics:
             note = f"{_lacking_device_time(base, head)} has no device time; use --metric call"
@@ -64,9 +77,9 @@ class CaseJudge:
                 f"{_lacking_device_time(base, head)} has no device time, so only calls are judged"
             )
             found = replace(found, note="; ".join(filter(None, [found.note, note])))
-        if found.verdict in ("faster", "unchanged") and _caches(head) and not _caches(base):
+        if found.verdict != "slower" and _has_begun_to_cache(base, head):
             note = "head is far slower on an unseen batch, so its time may be that of a cache"
-            return replace(found, verdict="inconclusive", note=note)
+            return replace(found, verdict="inconclusive", low=None, high=None, note=note)
         return found
 
     def _estimate(self, base: Sequence[Case], head: Sequence[Case]) -> Estimate:
@@ -110,7 +123,6 @@ class StoppingRule:
     def __init__(
         self, case_ids: Sequence[str], design: PairDesign, judging: JudgeOptions, is_on_gpu: bool
     ) -> None:
-        judging.tolerances.check_all_match(case_ids)
         self.design = design
         self._is_large_suite = len(case_ids) >= _LARGE_SUITE_CASES
         intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
@@ -128,14 +140,17 @@ class StoppingRule:
     ) -> Verdict | None:
         """None while more pairs are wanted. A suspect is a case that leans slower."""
         if base is None or head is None or base.status != "ok" or head.status != "ok":
-            return "failed"
+            return "failed"  # or fixed, missing or new: more pairs would change none of them
         found = self._judge.compare([base], [head])
         if found.verdict != "inconclusive" or not found.ratio:
             return found.verdict
         leans_slower = any(
             (one.ratio or 1) > 1 + (one.tolerance or 0) / 2 for one in found.metrics or [found]
         )
-        return found.verdict if only_suspects and not leans_slower else None
+        # In a large suite some case is always unlucky, and would take long to get any tighter.
+        passes = found.rules_out_twice_the_tolerance and not self._judge.judging.strict
+        may_stop = only_suspects or (self._is_large_suite and passes)
+        return found.verdict if may_stop and not leans_slower else None
 
     def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
         """Beside a slower case, not even the close ones are followed to the end."""
@@ -145,14 +160,15 @@ class StoppingRule:
 def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparison | None:
     case_id = (head or base)[0].id
     found = CaseComparison(case_id, "failed", base_us=_pooled_us(base), head_us=_pooled_us(head))
-    for name, side in (("head", head), ("base", base)):
-        for case in side:
-            if case.status == "failed":
-                return replace(found, note=f"{name}: {case.reason}")
+    for case in head:
+        if case.status == "failed":
+            return replace(found, note=f"head: {case.reason}")
     if not head:
         return replace(found, verdict="missing", note="head did not measure it")
     if not base:
         return replace(found, verdict="new")
+    if all(case.status == "failed" for case in base):
+        return replace(found, verdict="fixed", note=f"head is verified; base: {base[0].reason}")
     if any(case.simulated for case in (*base, *head)):
         note = "an interpreter's times are meaningless; run it on a GPU"
         return CaseComparison(case_id, "inconclusive", note=note)
@@ -163,8 +179,9 @@ def _lacking_device_time(base: Sequence[Case], head: Sequence[Case]) -> str:
     return "base" if all(case.device_samples_us for case in head) else "head"
 
 
-def _caches(side: Sequence[Case]) -> bool:
-    return all(map(is_faster_on_seen_batches, side))
+def _has_begun_to_cache(base: Sequence[Case], head: Sequence[Case]) -> bool:
+    bound = FAR_SLOWER_UNSEEN * max(map(unseen_ratio, base))
+    return all(is_faster_on_seen_batches(case) and unseen_ratio(case) > bound for case in head)
 
 
 def _pooled_us(cases: Sequence[Case]) -> float | None:

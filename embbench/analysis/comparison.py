@@ -4,15 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from embbench import exits
 from embbench.analysis.case_comparison import CaseComparison, CaseJudge
-from embbench.analysis.differences import Difference, differences, method_warnings
+from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.differences import Difference, differences, method_notes
 from embbench.analysis.folding import folded
+from embbench.analysis.gate import Gate, decide
 from embbench.analysis.metrics import check_available, metrics_to_judge
 from embbench.analysis.suite_mean import GeometricMean, geometric_mean_of, paired_geometric_mean
-from embbench.analysis.summary import CPU_VBE_NOTE, NOISY, without_copies
-from embbench.analysis.unequal_work import unequal_work_among
+from embbench.analysis.summary import without_copies
+from embbench.analysis.unequal_work import unequal_work
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.errors import UserError
+from embbench.formats import COMPARISON_FORMAT
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import ComparisonNote
 from embbench.report.records import Case, Pairing, Report
 
 
@@ -26,6 +32,7 @@ class Unjudged:
 
 @dataclass(frozen=True)
 class Comparison:
+    format: str = field(default=COMPARISON_FORMAT, kw_only=True)
     base: str
     head: str
     paired: bool
@@ -33,18 +40,17 @@ class Comparison:
     differences: list[Difference]
     warnings: list[str]
     complete: bool
+    gate: Gate
     unjudged: list[Unjudged] = field(default_factory=list)
     geometric_mean: GeometricMean | None = None
     base_commit: str | None = None
     head_commit: str | None = None
+    caveats: list[Note] = field(default_factory=list)  # each case has its own as well
 
     @property
-    def has_regression(self) -> bool:
-        return any(case.verdict in ("slower", "failed", "missing") for case in self.cases)
-
-    @property
-    def is_inconclusive(self) -> bool:
-        return not self.complete or any(case.verdict == "inconclusive" for case in self.cases)
+    def passed(self) -> bool:
+        """Whether the command would exit with 0."""
+        return self.gate.exit_code == exits.OK
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     check_available([*base.cases, *head.cases], judging.metric)
     pairing = _shared_pairing(base, head)
     is_paired = pairing is not None
+    if is_paired:
+        check_commits_run([base.pairing, head.pairing])
     by_backend = is_paired and all(side.pairing and side.pairing.backend for side in (base, head))
     before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
     common = before.keys() & after.keys()
@@ -91,15 +99,20 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     cases = [judge.compare(before.get(key, []), after.get(key, [])) for key in ids]
     if pairing and any(case.verdict == "slower" for case in cases):
         cases = [_noting_early_stop(case, head.reports[0]) for case in cases]
-    cases = [_with_context(case, base, head) for case in cases]
+    cases = [
+        replace(
+            _with_reason(case, base, head),
+            caveats=_caveats([*before.get(key, []), *after.get(key, [])], is_paired),
+        )
+        for key, case in zip(ids, cases, strict=True)
+    ]
     sides = {ids[key]: (before[key][0], after[key][0]) for key in common}
     mean = paired_geometric_mean(cases, sides, pairing) if pairing else geometric_mean_of(cases)
 
     reports = [*base.reports, *head.reports]
-    warnings = [warning for side in (base, head) for warning in _warnings(side, is_paired)]
-    warnings += method_warnings(reports)
-    if by_backend and (unequal := unequal_work_among(base.cases + head.cases, reports[-1])):
-        warnings.append(f"The sides do unequal work: {'; '.join(unequal)}.")
+    caveats = [*_side_notes(base), *_side_notes(head), *method_notes(reports)]
+    caveats += unequal_work(sides.values(), "The ratio")
+    caveats = list(dict.fromkeys(caveats))
     complete = all(report.complete for report in reports)
     unjudged = {
         case.id: Unjudged(case.id, case.reason)
@@ -112,13 +125,34 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         is_paired,
         cases,
         found,
-        list(dict.fromkeys(warnings)),
+        warnings_of(caveats, cases),
         complete,
+        decide(cases, must_rule_out=is_paired, is_complete=complete, strict=judging.strict),
         list(unjudged.values()),
         mean,
         _commit_of(base),
         _commit_of(head),
+        caveats,
     )
+
+
+def warnings_of(caveats: Sequence[Note], cases: Sequence[CaseComparison]) -> list[str]:
+    return sentences(caveats) + folded((case.id, note) for case in cases for note in case.caveats)
+
+
+class CommitsNotRunError(UserError):
+    pass
+
+
+def check_commits_run(pairings: Sequence[Pairing | None]) -> None:
+    """Without code of their own, two commits would always come out the same."""
+    commits = [pairing for pairing in pairings if pairing and pairing.label.startswith("git:")]
+    if commits and all(pairing.checkout_unused for pairing in commits):
+        labels = " or ".join(pairing.label for pairing in commits)
+        raise CommitsNotRunError(
+            f"no code of {labels} would run, since the backends import nothing from there. Name "
+            "your kernel with --backend module:Class, or build your library with --build"
+        )
 
 
 def _commit_of(side: Side) -> str | None:
@@ -137,19 +171,11 @@ def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
     return replace(case, note=note)
 
 
-def _with_context(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
+def _with_reason(case: CaseComparison, base: Side, head: Side) -> CaseComparison:
     if case.verdict in ("missing", "new"):
         name, side = ("head", head) if case.verdict == "missing" else ("base", base)
         reason = side.declined().get(case.id)
         return replace(case, note=f"{name} could not run it: {reason}") if reason else case
-    for side in (base, head):
-        if side.pairing and side.pairing.checkout_unused and case.verdict != "failed":
-            note = (
-                f"nothing was imported from the worktree of {side.label}, so that commit was not "
-                "measured; name its kernel with --backend module:Class, or build its library with "
-                "--build"
-            )
-            return replace(case, verdict="inconclusive", note=note)
     return case
 
 
@@ -208,18 +234,20 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     return dict(cases)
 
 
-def _warnings(side: Side, is_paired: bool) -> Iterator[str]:
-    for old_name, new_name in side.renamed.items():
-        yield f"{old_name} was renamed to {new_name}: they have the same inputs, and are compared."
+def _caveats(cases: Sequence[Case], is_paired: bool) -> list[Note]:
+    """In pairs, the noise of one side alone cancels in the ratio."""
+    notes = dict.fromkeys(note for case in cases for note in case.caveats)
+    return [note for note in notes if not (is_paired and note.kind in NOISE_KINDS)]
+
+
+def _side_notes(side: Side) -> Iterator[Note]:
+    for old, new in side.renamed.items():
+        yield ComparisonNote.RENAMED.note(old=old, new=new)
     for report in side.reports:
-        yield from (f"{side.label}: {one}" for one in report.warnings if one != CPU_VBE_NOTE)
-        yield from (note for record in report.workloads.values() for note in record.notes)
-    remarks = [(case.id, warning) for case in side.cases for warning in case.warnings]
-    if is_paired:  # the noise of one side alone cancels in the ratio
-        remarks = [remark for remark in remarks if not remark[1].startswith(NOISY)]
-    yield from (f"{side.label}, {line}" for line in folded(remarks))
+        yield from (replace(note, text=f"{side.label}: {note.text}") for note in report.caveats)
+        yield from (note for record in report.workloads.values() for note in record.caveats)
     if not all(report.complete for report in side.reports):
-        yield f"{side.label} is incomplete: its run stopped early, so it lacks cases or processes."
+        yield ComparisonNote.INCOMPLETE.note(side=side.label)
     commits = {report.environment.git.commit for report in side.reports if report.environment.git}
     if len(commits) > 1:
-        yield f"{side.label} pools reports from {len(commits)} different commits."
+        yield ComparisonNote.SEVERAL_COMMITS.note(side=side.label, commits=len(commits))

@@ -4,9 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from embbench.analysis.case_comparison import CaseComparison
-from embbench.analysis.comparison import Comparison, Side
+from embbench.analysis.comparison import Comparison, Side, warnings_of
 from embbench.analysis.differences import differences
+from embbench.analysis.gate import decide
 from embbench.analysis.suite_mean import geometric_mean_of
+from embbench.notes.note import Note
+from embbench.notes.results import ComparisonNote
 from embbench.report.records import Report
 
 
@@ -36,7 +39,25 @@ def why_not_confirmable(base: Side, head: Side) -> str | None:
 
 
 def unconfirmed(stored: Comparison, why: str) -> Comparison:
-    return replace(stored, warnings=[*stored.warnings, f"Not confirmed: {why}."])
+    return _revised(stored, stored.cases, [ComparisonNote.NOT_CONFIRMED.note(reason=why)])
+
+
+def _revised(stored: Comparison, cases: list[CaseComparison], notes: list[Note]) -> Comparison:
+    caveats = list(dict.fromkeys([*stored.caveats, *notes]))
+    return replace(
+        stored,
+        cases=cases,
+        caveats=caveats,
+        warnings=warnings_of(caveats, cases),
+        geometric_mean=geometric_mean_of(cases),
+    )
+
+
+def gated_as_pairs(comparison: Comparison, *, strict: bool) -> Comparison:
+    """--confirm promises what `ab` does, also where it could measure nothing."""
+    cases, is_complete = comparison.cases, comparison.complete
+    gate = decide(cases, must_rule_out=True, is_complete=is_complete, strict=strict)
+    return replace(comparison, gate=gate)
 
 
 def at_the_same_commit(stored: Comparison, built_in: Collection[str]) -> Comparison:
@@ -69,31 +90,32 @@ def unlike_the_report(stored: Report, paired: Report) -> str:
     return "; ".join(str(one) for one in differences(stored, paired) if one.what not in harmless)
 
 
-def confirmed(
-    stored: Comparison, paired: Comparison, is_code_measured: bool, unlike: str
-) -> Comparison:
-    if not is_code_measured:
-        return unconfirmed(
-            stored,
-            "the kernels import nothing from either commit, so the commits' code is not what "
-            f"differs ({_other_differences(stored) or 'nothing else that the reports record is'})",
-        )
+def without_the_commits_code(stored: Comparison) -> Comparison | None:
+    """A slowdown stands if something else differs. Otherwise nothing here can be judged."""
+    others = _other_differences(stored)
+    if not others or all(case.verdict != "slower" for case in stored.cases):
+        return None
+    why = "the kernels import nothing from either commit, so the commits' code is not what differs"
+    return unconfirmed(stored, f"{why} ({others})")
+
+
+def confirmed(stored: Comparison, paired: Comparison, unlike: str) -> Comparison:
     again = {case.id: case for case in paired.cases}
     others = _other_differences(stored)
     cases = [
         _settled(case, again[case.id], others, unlike) if case.id in again else case
         for case in stored.cases
     ]
-    warnings = list(dict.fromkeys([*stored.warnings, *paired.warnings]))
-    if unlike:
-        warnings.append(f"The pairs were not measured as the head report was: {unlike}.")
-    return replace(stored, cases=cases, warnings=warnings, geometric_mean=geometric_mean_of(cases))
+    notes = [ComparisonNote.OTHER_CONDITIONS.note(differences=unlike)] if unlike else []
+    return _revised(stored, cases, [*paired.caveats, *notes])
 
 
 def _settled(
     stored: CaseComparison, paired: CaseComparison, others: str, unlike: str
 ) -> CaseComparison:
-    is_cleared = paired.verdict in ("unchanged", "faster")
+    is_cleared = paired.verdict != "slower" and paired.rules_out_twice_the_tolerance
+    if paired.verdict == "fixed":  # base worked when its report was made, so this clears nothing
+        return replace(stored, note=f"the pairs could not be measured: {paired.note}")
     if stored.verdict != "slower" or not is_cleared:
         return replace(paired, confirmed=True)
     if unlike:

@@ -9,7 +9,9 @@ from embbench.errors import UserError, blaming
 from embbench.patterns import CaseFilter, check_each_matches, matches
 from embbench.workload.values import choice, number
 
-Verdict = Literal["slower", "faster", "unchanged", "inconclusive", "missing", "new", "failed"]
+Verdict = Literal[
+    "slower", "faster", "unchanged", "inconclusive", "missing", "new", "fixed", "failed"
+]
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,10 @@ def command(
 
     A side is git:REV (a temporary worktree of that commit), python:PATH (another environment,
     which need not have embbench), backend:NAME, env:NAME=VALUE (a variable) or set:FIELD=VALUE (a
-    workload field). Exits with 1 if a case is slower, failed or went missing.
+    workload field). Exits with 0 once every case has ruled out a slowdown of twice its tolerance,
+    with 1 if a case is slower, failed or missing in head, and with 3 if that is undecided.
     """
-    from embbench.cli.delivery import conclude
+    from embbench.cli.delivery import announce_saved
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import bisect_code, deliver_comparison
     from embbench.report.writing import DEFAULT_FOLDER, new_path
@@ -62,7 +63,8 @@ def command(
     output = output or str(new_path(DEFAULT_FOLDER, "ab", suffix=""))
     result = ab(sides, workloads, measuring, judging, output, PrintedProgress())
     if result.comparison is None:
-        return conclude(result.outcome)
-    verdict = deliver_comparison(result.comparison, output_format, strict=judging.strict)
-    code = conclude(result.outcome) or verdict
+        announce_saved(result.outcome)
+        raise KeyboardInterrupt
+    code = deliver_comparison(result.comparison, output_format)
+    announce_saved(result.outcome)
     return bisect_code(result.comparison) if bisect else code

@@ -28,11 +28,12 @@ def command(
     """Judge two stored reports, or folders of reports, which are pooled.
 
     With --confirm, the cases that they cannot clear are measured again in pairs. Exits with 1 if a
-    case is slower, failed or went missing.
+    case is slower, failed or went missing, and with
+    3 if a report is incomplete or a case undecided.
     """
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import deliver_comparison
     from embbench.runner.compare import compare
 
     found = compare(base, head, judging, confirming, PrintedProgress())
-    return deliver_comparison(found, output_format, strict=judging.strict)
+    return deliver_comparison(found, output_format)

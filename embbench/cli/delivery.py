@@ -11,10 +11,14 @@ def deliver_report(outcome: Outcome, printing: OutputOptions) -> int:
     return conclude(outcome)
 
 
-def conclude(outcome: Outcome) -> int:
+def announce_saved(outcome: Outcome) -> None:
     outcome.check_saved()
     for path in outcome.saved:
         say(f"Saved {path}")
+
+
+def conclude(outcome: Outcome) -> int:
+    announce_saved(outcome)
     if outcome.is_interrupted:
         say("Interrupted.", "warning")
         return exits.INTERRUPTED

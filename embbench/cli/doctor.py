@@ -12,7 +12,7 @@ def command(output_format: str) -> int:
     """Check the installation, and give the command that fixes it. Exits with 1 if one is needed."""
     checkup = examine()
     emit(Printable(checkup, lambda: View(_view(checkup))), output_format)
-    return exits.FAILED if checkup.problem else exits.OK
+    return exits.FAILED if checkup.problems else exits.OK
 
 
 def _view(checkup: Checkup) -> list[Block]:
@@ -20,9 +20,9 @@ def _view(checkup: Checkup) -> list[Block]:
     blocks: list[Block] = [Text(f"Device: {checkup.device}"), Text(f"Installed: {installed}")]
     for name, error in checkup.backends.items():
         blocks.append(Text(f"Backend {name}: {error or 'loads'}", "warning" if error else "good"))
-    if not checkup.problem:
+    if not checkup.problems:
         return [*blocks, Text("Nothing to fix.", "good")]
-    for problem in (checkup.problem, *checkup.more_problems):
+    for problem in checkup.problems:
         blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
         blocks.append(Text(problem.remedy, "strong"))
     return blocks

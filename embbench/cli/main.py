@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from itertools import pairwise
 
 import click
 
@@ -70,16 +71,33 @@ def invoke(arguments: list[str]) -> int:
         return _refuse(message, arguments)
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
+        _tell_the_summary("it was interrupted", arguments)
         return INTERRUPTED
     return code or 0
 
 
 def _refuse(message: str, arguments: list[str]) -> int:
     from embbench.render.blocks import printable
+    from embbench.render.ci_logs import inert
 
-    click.echo(f"Error: {printable(message)}", err=True)
+    click.echo(inert(f"Error: {printable(message)}"), err=True)
+    _tell_the_summary(message, arguments)
     # To `git bisect run`, any other code would mean that the commit is slower.
     return BISECT_SKIP if "--bisect" in arguments else BAD_INPUT
+
+
+def _tell_the_summary(message: str, arguments: list[str]) -> None:
+    """A gate's Markdown is its job's summary, which must not be blank when the job fails."""
+    is_markdown = "--format=markdown" in arguments or ("--format", "markdown") in pairwise(
+        arguments
+    )
+    if is_markdown and arguments[0] in ("ab", "compare"):
+        from embbench.render.blocks import Text
+        from embbench.render.markdown import to_markdown
+        from embbench.system.privacy import scrub
+
+        heading = Text(f"embbench {arguments[0]} did not finish.", "bad")
+        click.echo(to_markdown([heading, Text(f"Error: {scrub(message)}")]), nl=False)
 
 
 def main() -> None:

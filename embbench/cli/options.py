@@ -206,13 +206,16 @@ def judging_options(*, gates: bool, picks_cases: bool = True) -> Decorator:
         flags["case"] = case_option("Judging")
     if gates:
         flags["strict"] = option(
-            "Judging", "--strict", is_flag=True, help="Exit with 3 if a verdict is inconclusive."
+            "Judging",
+            "--strict",
+            is_flag=True,
+            help="Exit with 3 unless every case has ruled out a slowdown of the tolerance itself.",
         )
         flags["allow_different"] = option(
             "Judging",
             "--allow-different",
             is_flag=True,
-            help="Judge even if hardware, threads, cache mode or inputs differ.",
+            help="Judge even if hardware, threads, cache mode, method or inputs differ.",
         )
     return group("judging", _parse_judging, flags)
 

@@ -6,16 +6,14 @@ from embbench.cli.output import Printable, emit
 from embbench.render.comparison_view import comparison_rows, comparison_view
 
 
-def deliver_comparison(comparison: Comparison, output_format: str, *, strict: bool) -> int:
+def deliver_comparison(comparison: Comparison, output_format: str) -> int:
     result = Printable(
         comparison,
         lambda: comparison_view(comparison),
         lambda: comparison_rows(comparison),
     )
     emit(result, output_format)
-    if comparison.has_regression:
-        return exits.FAILED
-    return exits.INCONCLUSIVE if strict and comparison.is_inconclusive else exits.OK
+    return comparison.gate.exit_code
 
 
 def bisect_code(comparison: Comparison) -> int:
@@ -23,4 +21,5 @@ def bisect_code(comparison: Comparison) -> int:
     verdicts = {case.verdict for case in comparison.cases} - {"new"}
     if "slower" in verdicts:
         return exits.FAILED
-    return exits.OK if verdicts and verdicts <= {"unchanged", "faster"} else exits.BISECT_SKIP
+    is_cleared = comparison.passed and verdicts and verdicts <= {"unchanged", "faster"}
+    return exits.OK if is_cleared else exits.BISECT_SKIP

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from embbench.analysis.case_comparison import CaseComparison
 from embbench.analysis.comparison import Comparison
 from embbench.analysis.folding import named
+from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, Tone, label_column
 from embbench.render.spreadsheet import Row
 from embbench.render.view import View
@@ -19,6 +20,7 @@ VERDICT_TONES: dict[str, Tone] = {
     "missing": "bad",
     "inconclusive": "warning",
     "faster": "good",
+    "fixed": "good",
     "unchanged": "plain",
     "new": "plain",
 }
@@ -89,6 +91,7 @@ def _conclusion(comparison: Comparison, lines: list[CaseComparison]) -> Iterator
         interval = f" ({mean.low:.3f} - {mean.high:.3f})" if mean.low else ""
         yield Text(f"Geometric mean of {mean.cases} cases: {mean.ratio:.3f}x{interval}")
     yield Text(_summary_line(comparison), "strong")
+    yield Text(comparison.gate.reason, "good" if comparison.passed else "bad")
 
 
 def _notes(comparison: Comparison, lines: list[CaseComparison]) -> list[str]:
@@ -130,7 +133,8 @@ def comparison_rows(comparison: Comparison) -> list[Row]:
         row = asdict(case)
         for one in row.pop("metrics"):
             row |= {f"{one['metric']}_{key}": one[key] for key in ("ratio", "low", "high")}
-        rows.append(row)
+        del row["caveats"]
+        rows.append(row | {"warnings": "; ".join(sentences(case.caveats))})
     return rows
 
 

@@ -9,24 +9,33 @@ from functools import partial
 from pathlib import Path
 
 from embbench.analysis.case_comparison import StoppingRule
-from embbench.analysis.comparison import Comparison, Side, check_comparable, compare
+from embbench.analysis.comparison import (
+    Comparison,
+    Side,
+    check_commits_run,
+    check_comparable,
+    compare,
+)
 from embbench.analysis.metrics import NO_DEVICE_TIME
 from embbench.analysis.sequential import PairDesign, design_pairs
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.client import Client
+from embbench.notes.results import RunNote
 from embbench.report.records import Pairing
+from embbench.report.writing import ReportFile
 from embbench.runner.forecast import forecast
 from embbench.runner.options import MeasureOptions
 from embbench.runner.pairs import OpenSide, run_pairs
-from embbench.runner.planning import Schedule, announce, find_device, make_schedule, preload
+from embbench.runner.planning import Schedule, announce, make_schedule, preload
 from embbench.runner.progress import Progress
+from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.saving import Outcome, claimed, collect
 from embbench.runner.selection import Selection, select
 from embbench.runner.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
-from embbench.sources.load import WorkloadOptions, check_spares_inputs, load
+from embbench.sources.load import WorkloadOptions, load
 from embbench.system import privacy
 
 
@@ -62,21 +71,28 @@ def ab(
 ) -> AbOutcome:
     sides = [parse_side(side_options.base), parse_side(side_options.head)]
     _check_usage(sides, side_options.build, measuring)
-    check_spares_inputs("-o", output, workloads)
     selections = [
         _selection(side, other, workloads, measuring)
         for side, other in zip(sides, reversed(sides), strict=True)
     ]
     request = AbRequest(sides, selections, side_options.build, measuring.verbose)
-    return measure_sides(request, judging, output, progress)
+    inputs = [file for side in sides for file in side.workloads(workloads).files()]
+    with (
+        claimed(_report_paths(output), inputs) as files,
+        privacy.hiding([variable for side in sides for variable in side.variables.items()]),
+    ):
+        try:
+            return measure_sides(request, judging, files, progress)
+        except UserError as error:
+            raise UserError(privacy.scrub(str(error))) from None
 
 
 def measure_sides(
-    request: AbRequest, judging: JudgeOptions, output: str | None, progress: Progress
+    request: AbRequest, judging: JudgeOptions, files: Sequence[ReportFile], progress: Progress
 ) -> AbOutcome:
     request = replace(request, selections=list(map(_with_absolute_traces, request.selections)))
     sides, settings = request.sides, request.selections[0].request.settings
-    with claimed(_report_paths(output)) as files, ExitStack() as stack:
+    with ExitStack() as stack:
         progress.begin("Building and starting the sides" if request.build else "Starting the sides")
         interpreters = [stack.enter_context(opened(one, sides, request.build)) for one in sides]
         start = partial(fork_server.start_client, settings.threads, verbose=request.verbose)
@@ -84,6 +100,7 @@ def measure_sides(
         schedules = _schedules(request, clients)
         design = design_pairs(settings.processes, len(schedules[1].jobs))
         base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
+        _check_something_can_be_judged(sides, base.results, head.results)
         check_comparable(
             Side(sides[0].label, [base.results.schedule.blank]),
             Side(sides[1].label, [head.results.schedule.blank]),
@@ -91,10 +108,8 @@ def measure_sides(
         )
         rule = _stopping_rule(head.results, design, judging)
         announce(head.results.schedule, request.selections[1].request, progress)
-        for side in filter(leaves_out_uncommitted_work, sides):
-            advice = "a python: side runs the working tree"
-            progress.say(f"{side.label} lacks your uncommitted changes; {advice}.", "warning")
-        forecast(head.results, 2 * design.analyses[0], progress, is_least=True)
+        if head.results.open_case_ids():
+            forecast(head.results, 2 * design.analyses[0], progress, is_least=True)
         work = partial(run_pairs, base, head, rule)
         outcome = collect([base.results, head.results], files, work, progress)
     if outcome.is_interrupted:
@@ -139,6 +154,8 @@ def _stopping_rule(head: Results, design: PairDesign, judging: JudgeOptions) -> 
     is_on_gpu = head.schedule.device.gpu is not None
     if judging.metric == "device" and not is_on_gpu:
         raise UserError(NO_DEVICE_TIME)
+    case_ids = [job.case_id(phase) for job in head.schedule.jobs for phase in job.phases]
+    judging.tolerances.check_all_match(case_ids)
     return StoppingRule(head.open_case_ids(), design, judging, is_on_gpu)
 
 
@@ -173,20 +190,45 @@ def _paired_results(
     session = secrets.token_hex(8)
     found: list[Results] = []
     for side, schedule in zip(sides, schedules, strict=True):
-        uses_checkout = any(survey.uses_checkout for survey in schedule.surveys.values())
         pairing = Pairing(
             session,
             "head" if found else "base",
             side.label,
             len(design.analyses),
             side.backend,
-            checkout_unused=side.kind == "git" and not uses_checkout,
+            checkout_unused=side.kind == "git" and not _runs_its_commit(schedule),
             pairs_per_server=design.pairs_per_server,
         )
         environment = schedule.blank.environment
         environment = replace(environment, switches=privacy.switches(side.variables))
-        blank = replace(schedule.blank, pairing=pairing, environment=environment)
+        caveats = list(schedule.blank.caveats)
+        if leaves_out_uncommitted_work(side):
+            caveats.append(RunNote.UNCOMMITTED_WORK.note())
+        blank = replace(schedule.blank, pairing=pairing, environment=environment, caveats=caveats)
         found.append(Results(replace(schedule, blank=blank)))
-        with blaming(side.label):
-            found[-1].check_something_can_run()
     return found
+
+
+def _runs_its_commit(schedule: Schedule) -> bool:
+    """A backend that fails to load counts, since the commit may be why."""
+    return bool(schedule.not_loaded) or any(
+        schedule.surveys[job.backend].uses_checkout
+        for job in schedule.jobs
+        if any(job.case_id(phase) not in schedule.declined for phase in job.phases)
+    )
+
+
+def _check_something_can_be_judged(sides: Sequence[SideSpec], base: Results, head: Results) -> None:
+    """A head that can run nothing fails, and one that mends a commit passes. Both are verdicts."""
+    base_is_commit = sides[0].kind == "git"
+    head_fails = base.open_case_ids() and not head.open_case_ids()
+    if not (head_fails and sides[1].kind == "git"):
+        with blaming(sides[1].label):
+            head.check_something_can_run()
+    with blaming(sides[0].label):
+        if base_is_commit and base.schedule.not_loaded:
+            return
+        base.check_something_can_run()
+        for case_id, reason in base.schedule.not_loaded.items():
+            raise UserError(f"{case_id}: {reason}")
+    check_commits_run([side.schedule.blank.pairing for side in (base, head)])

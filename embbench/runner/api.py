@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from embbench.analysis.caveats import with_typed_notes
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.errors import UserError, suggestion
 from embbench.report import records
@@ -76,7 +77,7 @@ def ab(
     )
     reports = tuple(_reports(result.outcome))
     assert result.comparison, "only an interrupted run has none"
-    return Comparison(**vars(result.comparison), strict=judge_options.strict, reports=reports)
+    return Comparison(**vars(result.comparison), reports=reports)
 
 
 def compare(
@@ -92,7 +93,7 @@ def compare(
     judge_options = _judge_options(judging)
     confirming = ConfirmOptions.parse(confirm=confirm, build=build, **measuring)
     found = compare_command.compare(base, head, judge_options, confirming, Progress())
-    return Comparison(**vars(found), strict=judge_options.strict)
+    return Comparison(**vars(found))
 
 
 def describe(
@@ -112,7 +113,7 @@ def describe(
 
 
 def load_report(path: FilePath) -> Report:
-    return Report(**vars(read_report(Path(path))))
+    return Report(**vars(with_typed_notes(read_report(Path(path)))))
 
 
 def _split(keywords: dict[str, Any], *groups: Sequence[str]) -> list[dict[str, Any]]:

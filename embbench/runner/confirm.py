@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from embbench.analysis import confirmation
-from embbench.analysis.comparison import Comparison, Side, compare
+from embbench.analysis.comparison import CommitsNotRunError, Comparison, Side, compare
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.backends.registry import BUILT_IN
 from embbench.errors import blaming
@@ -18,6 +18,13 @@ from embbench.system import privacy
 
 
 def confirm(
+    before: Side, after: Side, judging: JudgeOptions, options: ConfirmOptions, progress: Progress
+) -> Comparison:
+    comparison = _confirmed(before, after, judging, options, progress)
+    return confirmation.gated_as_pairs(comparison, strict=judging.strict)
+
+
+def _confirmed(
     before: Side, after: Side, judging: JudgeOptions, options: ConfirmOptions, progress: Progress
 ) -> Comparison:
     stored = compare(before, after, judging)
@@ -37,13 +44,16 @@ def confirm(
         selection = _selection(after, suspects, options.measuring)
         tolerances = judging.tolerances.among(suspects)
         request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
-        result = measure_sides(request, replace(judging, tolerances=tolerances), None, progress)
+        try:
+            result = measure_sides(request, replace(judging, tolerances=tolerances), [], progress)
+        except CommitsNotRunError:
+            if standing := confirmation.without_the_commits_code(stored):
+                return standing
+            raise
     if result.comparison is None:
         raise KeyboardInterrupt
-    reports = result.outcome.reports
-    is_code_measured = not any(one.pairing and one.pairing.checkout_unused for one in reports)
-    unlike = confirmation.unlike_the_report(after.reports[0], reports[1])
-    return confirmation.confirmed(stored, result.comparison, is_code_measured, unlike)
+    unlike = confirmation.unlike_the_report(after.reports[0], result.outcome.reports[1])
+    return confirmation.confirmed(stored, result.comparison, unlike)
 
 
 def _selection(head: Side, suspects: list[str], measuring: MeasureOptions) -> Selection:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from embbench import exits
 from embbench.errors import UserError, blaming
@@ -14,14 +15,15 @@ from embbench.report.writing import ReportFile
 from embbench.runner.forecast import forecast
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.options import MeasureOptions
-from embbench.runner.planning import Request, Schedule, announce, find_device, make_schedule
+from embbench.runner.planning import Request, Schedule, announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import Ranks
+from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.runner.saving import Outcome, claimed, collect, report_path
 from embbench.runner.selection import select
-from embbench.sources.load import WorkloadOptions, check_spares_inputs, load_for_ranks
+from embbench.sources.load import WorkloadOptions, load_for_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.worker.messages import Service
 from embbench.workload.sharding import features_by_owner, part_of, split_columns
@@ -45,6 +47,7 @@ class _DistJob:
     request: Request
     sharding: Sharding
     output: str | None
+    inputs: list[Path]
 
 
 def dist(
@@ -60,11 +63,10 @@ def dist(
     world_size = place.world_size if place else ranks.nproc
     if world_size is None:
         raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
-    check_spares_inputs("-o", output, replace(workloads, plan=ranks.plan))
     job = _prepared(workloads, measuring, ranks.plan, world_size, output)
     if place:
         return _run_rank(job, place, measuring.verbose, progress, deliver)
-    with claimed(report_path(output, job.request.workloads[0].name)):
+    with claimed(report_path(output, job.request.workloads[0].name), job.inputs):
         pass  # a bad -o is refused here once, not by every rank
     try:
         return torchrun.launch_ranks(world_size, ranks.arguments)
@@ -91,7 +93,8 @@ def _prepared(
             f"--ranks {world_size} makes a matrix that fits"
         )
     check_params_fit(workload)
-    return _DistJob(select([workload], measuring).request, plan_sharding(workload, plan), output)
+    request = select([workload], measuring).request
+    return _DistJob(request, plan_sharding(workload, plan), output, workloads.files())
 
 
 def _run_rank(
@@ -141,7 +144,7 @@ def _measure(
         try:
             if peers.rank == 0:
                 paths = report_path(job.output, job.request.workloads[0].name)
-                files = stack.enter_context(claimed(paths))
+                files = stack.enter_context(claimed(paths, job.inputs))
             with blaming(f"rank {peers.rank}"):
                 own = _own_schedule(client, peers.rank, place, job)
         except UserError as error:

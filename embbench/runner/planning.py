@@ -1,6 +1,5 @@
 """Decides the device, and which cases will run, before any table is allocated."""
 
-import sys
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,18 +7,24 @@ from pathlib import Path
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import RunNote
 from embbench.report.records import Environment, Report, Settings
 from embbench.runner.memory import check_fits, uses_of
 from embbench.runner.progress import Progress
+from embbench.runner.readiness import (
+    SURVEY_TIMEOUT_S,
+    check_threads,
+    fbgemm_error,
+    find_device,
+    is_fbgemm_absent,
+)
 from embbench.system import host, privacy
 from embbench.system.git import checked_out, why_git_declines
-from embbench.system.installation import Installation, diagnose, installed_wheels
-from embbench.system.variants import variant_of
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Job, Service
 from embbench.workload.spec import Workload
 
-SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
 _FBGEMM_MODULE = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 _FBGEMM_BACKENDS = ("fbgemm", "fbgemm-nbit")
 
@@ -48,11 +53,12 @@ class Schedule:
 
 
 def make_schedule(client: Client, request: Request) -> Schedule:
+    check_threads(request.settings.threads)
     device = find_device(client, request.settings.device)
     settings = _decided(request.settings, device)
     held = request if request.allocated is None else replace(request, workloads=request.allocated)
     preload(client, request, device)
-    surveys, warnings = _survey_backends(client, held, device)
+    surveys, caveats = _survey_backends(client, held, device)
     for workload in held.workloads:
         uses = uses_of(workload, request.phases, surveys)
         check_fits(workload, uses, gpu_free_bytes=device.free_bytes, copies=request.copies)
@@ -62,11 +68,11 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         for backend in surveys
     ]
     descriptions = {one.name: _describe(client, one, settings) for one in request.workloads}
-    warnings = _unusable_gpu(request, device) + warnings
-    warnings += _crowding(settings) + _all_hits(request.workloads, descriptions)
+    for workload in request.workloads if device.gpu else ():
+        _check_cache_misses(workload, descriptions[workload.name])
     folder = client.interpreter.checkout or Path.cwd()
     if reason := why_git_declines(folder):
-        warnings.append(f"The report names no commit, since git declines this checkout: {reason}")
+        caveats.append(RunNote.NO_COMMIT.note(reason=reason))
     blank = Report(
         REPORT_FORMAT,
         VERSIONS["report"],
@@ -76,7 +82,7 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         settings=settings,
         workloads={name: privacy.without_paths(one.record) for name, one in descriptions.items()},
         cases=[],
-        warnings=[privacy.scrub(warning) for warning in warnings],
+        caveats=caveats,
         method=METHOD,
     )
     declined, not_loaded = _declined(jobs, surveys), _not_loaded(jobs, surveys)
@@ -84,39 +90,11 @@ def make_schedule(client: Client, request: Request) -> Schedule:
 
 
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
-    # Said in every format, so that nobody waits for a run on the wrong device.
-    urgent = [privacy.scrub(warning) for warning in _unusable_gpu(request, schedule.device)]
-    for warning in urgent:
-        progress.say(warning, "bad")
-    notes = [note.text for workload in request.workloads for note in workload.notes]
-    for warning in dict.fromkeys([*notes, *schedule.blank.warnings]):
-        if warning not in urgent:
-            progress.warn_early(warning)
+    notes = [note for workload in request.workloads for note in workload.notes]
+    for warning in sentences([*notes, *schedule.blank.caveats]):
+        progress.warn_early(privacy.scrub(warning))
     if request.settings.device == "auto":
         progress.say(f"--device auto chose {schedule.device.device}: {schedule.device.why}.")
-
-
-def find_device(client: Client, wanted: str) -> DeviceFacts:
-    try:
-        return client.call(SURVEY_TIMEOUT_S, Service.find_device, wanted)
-    except WorkerError as error:
-        raise UserError(f"--device {wanted}: {error}") from None
-
-
-def _unusable_gpu(request: Request, device: DeviceFacts) -> list[str]:
-    if not device.unusable_gpu:
-        return []
-    if device.gpu is None:
-        return [
-            f"Measuring the CPU, NOT the GPU: {device.unusable_gpu}. "
-            "`embbench doctor` says how to fix it; --device cpu says that the CPU is meant."
-        ]
-    if not _may_use_fbgemm(request):
-        return []
-    return [
-        f"FBGEMM cannot run on the {device.gpu.name}: {device.unusable_gpu}. "
-        "`embbench doctor` says how to fix it."
-    ]
 
 
 def _may_use_fbgemm(request: Request) -> bool:
@@ -131,8 +109,7 @@ def _decided(settings: Settings, device: DeviceFacts) -> Settings:
 
 
 def preload(client: Client, request: Request, device: DeviceFacts) -> None:
-    # Preloading hides the cards from later workers, which would then miss an unusable one.
-    if device.gpu is None and not device.unusable_gpu and _may_use_fbgemm(request):
+    if device.gpu is None and _may_use_fbgemm(request):
         client.preload(_FBGEMM_MODULE)
     for trace in {workload.trace for workload in request.workloads if workload.trace}:
         client.hold_trace(trace)
@@ -140,37 +117,29 @@ def preload(client: Client, request: Request, device: DeviceFacts) -> None:
 
 def _survey_backends(
     client: Client, request: Request, device: DeviceFacts
-) -> tuple[dict[str, BackendSurvey], list[str]]:
-    surveys, warnings = {}, []
-    cases = [(one.name, phase) for one in request.workloads for phase in request.phases]
+) -> tuple[dict[str, BackendSurvey], list[Note]]:
+    surveys, notes = {}, []
+    cases = [(workload.name, phase) for workload in request.workloads for phase in request.phases]
     for name, target in request.backends.items():
-        if device.gpu and device.unusable_gpu and name in _FBGEMM_BACKENDS:
-            surveys[name] = BackendSurvey({}, dict.fromkeys(cases, device.unusable_gpu))
-            continue
+        is_fbgemm = name in _FBGEMM_BACKENDS
+        if is_fbgemm and device.unusable_gpu:
+            raise fbgemm_error(client, device, name, device.unusable_gpu)
         try:
             surveys[name] = client.call(
                 SURVEY_TIMEOUT_S, Service.survey_backend, target, request.workloads, device.device
             )
         except WorkerError as error:
-            trouble = _why_not_loaded(client, name, str(error), device)
-            if request.backends_were_named:
-                surveys[name] = BackendSurvey({}, {}, load_error=trouble)
-            elif request.keeps_unloaded:
-                surveys[name] = BackendSurvey({}, dict.fromkeys(cases, trouble))
+            is_absent = is_fbgemm and is_fbgemm_absent(str(error), client)
+            if is_absent and not request.backends_were_named:
+                notes.append(RunNote.NOT_INSTALLED.note(backend=name))
+                if request.keeps_unloaded:
+                    reason = "FBGEMM is not installed"
+                    surveys[name] = BackendSurvey({}, dict.fromkeys(cases, reason))
+            elif is_fbgemm and not client.interpreter.checkout:  # where a commit may have broken it
+                raise fbgemm_error(client, device, name, str(error)) from None
             else:
-                warnings.append(f"Going on without the {name} backend: {trouble}.")
-    return surveys, warnings
-
-
-def _why_not_loaded(client: Client, backend: str, error: str, device: DeviceFacts) -> str:
-    # The installed wheels are known only for this environment.
-    if backend not in _FBGEMM_BACKENDS or client.interpreter.python != sys.executable:
-        return f"it does not load: {error}"
-    torch, variant = device.versions["torch"], variant_of(device.versions)
-    found = Installation(torch, installed_wheels(), bool(device.gpu), error, variant)
-    diagnosis = diagnose(found)
-    problem = diagnosis.problem if diagnosis else error
-    return f"{problem}; `embbench doctor` gives the command that fixes it"
+                surveys[name] = BackendSurvey({}, {}, load_error=f"it does not load: {error}")
+    return surveys, notes
 
 
 def _declined(jobs: list[Job], surveys: dict[str, BackendSurvey]) -> dict[str, str]:
@@ -215,24 +184,14 @@ def _environment(
     )
 
 
-def _crowding(settings: Settings) -> list[str]:
-    if settings.threads <= (cores := host.cores()):
-        return []
-    return [
-        f"--threads {settings.threads} is more than the {cores:g} cores allowed here, "
-        "so times include waiting."
-    ]
-
-
-def _all_hits(workloads: list[Workload], descriptions: dict[str, Description]) -> list[str]:
-    warnings = []
-    for workload in workloads:
-        described = descriptions[workload.name]
-        row_bytes = min(traffic.unique_weights for traffic in described.traffic.values())
-        cache_bytes = workload.cache_ratio * described.record.params.table_bytes
-        if workload.placement == "uvm-cached" and workload.batches * row_bytes <= cache_bytes:
-            warnings.append(
-                f"The batches of {workload.name} fit the UVM cache, so only hits are timed; "
-                "raise --batches or lower --cache-ratio."
-            )
-    return warnings
+def _check_cache_misses(workload: Workload, described: Description) -> None:
+    """The batches repeat, so a UVM cache that holds them all would never miss."""
+    if workload.placement != "uvm-cached" or workload.cache_ratio == 1:
+        return
+    row_bytes = min(traffic.unique_weights for traffic in described.traffic.values())
+    if workload.batches * row_bytes <= workload.cache_ratio * described.record.params.table_bytes:
+        raise UserError(
+            f"the {workload.batches} batches of {workload.name} fit the UVM cache, so only its "
+            "hits would be timed. Raise --batches or lower --cache-ratio; or ask for hits alone "
+            "with --cache-ratio 1"
+        )

@@ -7,6 +7,7 @@ from statistics import median
 
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
+from embbench.notes.note import sentences
 from embbench.report.records import Case, Report
 from embbench.runner.planning import Schedule
 from embbench.system.privacy import scrub
@@ -29,8 +30,8 @@ class Results:
         for case_id, reason in (self.schedule.declined | self._failures).items():
             first_case_with.setdefault(reason, case_id)
         reasons = [f"{case_id}: {reason}" for reason, case_id in first_case_with.items()]
-        reasons = reasons or self.schedule.blank.warnings
-        raise UserError("nothing can run. " + "; ".join(reasons[:_MOST_REASONS]))
+        reasons = reasons or sentences(self.schedule.blank.caveats)
+        raise UserError(scrub("nothing can run. " + "; ".join(reasons[:_MOST_REASONS])))
 
     def open_phases(self, job: Job) -> tuple[str, ...]:
         """Those that were neither declined nor have failed."""
@@ -64,9 +65,9 @@ class Results:
         case = Case(case_id, job.workload.name, job.backend, phase, "ok")
         if case_id in self.schedule.declined:
             reason = self.schedule.declined[case_id]
-            return replace(case, status="unsupported", reason=scrub(reason))
+            return replace(case, status="unsupported", reason=reason)
         if case_id in self._failures:
-            return replace(case, status="failed", reason=scrub(self._failures[case_id]))
+            return replace(case, status="failed", reason=self._failures[case_id])
         if not (processes := self._measurements.get(case_id)):
             return None
         description = self.schedule.descriptions[job.workload.name]

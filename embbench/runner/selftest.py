@@ -5,16 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from embbench.analysis.summary import summarise
 from embbench.backends.registry import BUILT_IN
 from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.client import Client
+from embbench.notes.results import RunNote
 from embbench.report.records import Report, Settings
 from embbench.report.selftest import Check, SelfTest, TimerReading
 from embbench.report.writing import ReportFile
 from embbench.runner import benches
-from embbench.runner.planning import Request, find_device, preload
+from embbench.runner.planning import Request, preload
 from embbench.runner.progress import Progress
+from embbench.runner.readiness import find_device
 from embbench.runner.run import measure, scheduled
 from embbench.runner.saving import Outcome, claimed, report_path, save
 from embbench.runner.selection import Selection
@@ -83,7 +86,7 @@ def _request(device: DeviceFacts) -> Request:
 def _why_no_gpu(wanted_device: str, device: DeviceFacts) -> str:
     if wanted_device == "cpu":
         return "--device cpu was given"
-    return _without_paths(device.unusable_gpu or device.why)
+    return _without_paths(device.why)
 
 
 def _check_timers(client: Client, settings: Settings) -> tuple[list[TimerReading], list[Check]]:
@@ -149,6 +152,9 @@ def _without_paths(text: str) -> str:
 
 def _with_failures(report: Report, checks: list[Check]) -> Report:
     """The times must not be trusted later by someone who has only the report."""
-    failed = [check for check in checks if check.status == "failed"]
-    warnings = [f"selftest failed, {check.name}: {check.detail}" for check in failed]
-    return replace(report, warnings=report.warnings + warnings)
+    notes = [
+        RunNote.SELFTEST_FAILED.note(check=check.name, detail=check.detail)
+        for check in checks
+        if check.status == "failed"
+    ]
+    return summarise(replace(report, caveats=report.caveats + notes))

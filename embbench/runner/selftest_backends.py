@@ -7,9 +7,8 @@ from embbench.launch.client import Client
 from embbench.report.records import Settings
 from embbench.report.selftest import Check
 from embbench.runner import benches
-from embbench.runner.planning import SURVEY_TIMEOUT_S
+from embbench.runner.readiness import SURVEY_TIMEOUT_S, is_fbgemm_absent
 from embbench.runner.selftest_workloads import edge_cases
-from embbench.system.installation import installed_wheels
 from embbench.units import counted
 from embbench.worker.messages import BackendSurvey, Job, Service
 from embbench.worker.phases import PHASES
@@ -32,7 +31,7 @@ def check_backend(client: Client, name: str, target: str, settings: Settings) ->
             SURVEY_TIMEOUT_S, Service.survey_backend, target, workloads, settings.device
         )
     except benches.CASE_FAILURES as error:
-        return CheckedBackend(_not_loaded(name, str(error)))
+        return CheckedBackend(_not_loaded(client, name, str(error)))
     jobs = []
     for case in cases:
         for workload in case:
@@ -52,11 +51,10 @@ def check_backend(client: Client, name: str, target: str, settings: Settings) ->
     return CheckedBackend(check, survey.versions, can_run=True)
 
 
-def _not_loaded(name: str, error: str) -> Check:
+def _not_loaded(client: Client, name: str, error: str) -> Check:
     if "No module named 'triton'" in error:
         return Check(name, "skipped", "Triton is not installed")
-    # A wheel without its module is what removing one of FBGEMM's two wheels leaves behind.
-    if "No module named 'fbgemm_gpu'" in error and not installed_wheels():
+    if is_fbgemm_absent(error, client):
         return Check(name, "skipped", "FBGEMM is not installed")
     return Check(name, "failed", f"it does not load (see `embbench doctor`): {error}")
 

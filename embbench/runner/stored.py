@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from embbench.analysis import comparison
+from embbench.analysis.caveats import with_typed_notes
 from embbench.analysis.history import History, build_history
 from embbench.analysis.lineage import Ancestry
 from embbench.analysis.narrowing import narrowed, renamed, renames
@@ -15,6 +16,7 @@ from embbench.report.reading import read_report, read_reports
 from embbench.report.records import Git, Report
 from embbench.runner.options import repeated
 from embbench.system.git import first_parent_line
+from embbench.system.privacy import scrub
 
 
 def show(path: Path, cases: CaseFilter) -> Report:
@@ -53,7 +55,7 @@ def _for_both_backends(cases: CaseFilter, base: Report, head: Report) -> CaseFil
 
 def _narrowed(reports: Sequence[Report], cases: CaseFilter) -> list[Report]:
     cases.check_each_matches([case.id for report in reports for case in report.cases])
-    return [narrowed(report, cases) for report in reports]
+    return [with_typed_notes(narrowed(report, cases)) for report in reports]
 
 
 def _reports(given: object, name: str) -> list[Report]:
@@ -67,11 +69,11 @@ def _reports(given: object, name: str) -> list[Report]:
             raise UserError(f"{name}: {brief(item)} is neither a report nor a path")
     if not reports:
         raise UserError(f"{name} holds no report")
-    return reports
+    return list(map(with_typed_notes, reports))
 
 
 def _label(given: object, name: str) -> str:
-    return str(given) if isinstance(given, str | os.PathLike) else name
+    return scrub(str(given)) if isinstance(given, str | os.PathLike) else name
 
 
 def _ancestry(reports: Sequence[Report]) -> Ancestry:

@@ -1,0 +1,83 @@
+"""Refuses a machine on which a run would time something other than what was asked for."""
+
+import math
+import platform
+import sys
+
+from embbench.errors import UserError
+from embbench.launch.client import Client, WorkerError
+from embbench.system import host
+from embbench.system.cards import Card, find_card
+from embbench.system.installation import Installation, diagnose, installed_wheels
+from embbench.system.variants import variant_of
+from embbench.worker.messages import DeviceFacts, Service
+
+SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
+
+
+def look_for_device(client: Client, wanted: str) -> DeviceFacts:
+    try:
+        return client.call(SURVEY_TIMEOUT_S, Service.find_device, wanted)
+    except WorkerError as error:
+        raise UserError(f"--device {wanted}: {error}") from None
+
+
+def find_device(client: Client, wanted: str) -> DeviceFacts:
+    """On a machine with a GPU, --device auto means that GPU, whether or not torch can use it."""
+    device = look_for_device(client, wanted)
+    if device.unusable_gpu and device.gpu is None:
+        raise UserError(
+            f"{device.unusable_gpu}. Pass --device cpu to measure the CPU instead. "
+            f"{_remedy(client, device, None)}"
+        )
+    return device
+
+
+def fbgemm_error(client: Client, device: DeviceFacts, backend: str, error: str) -> UserError:
+    problem = f"the {backend} backend cannot run: {error}"
+    advice = "Leave it out with --backend, as in --backend torch"
+    return UserError(f"{problem}. {advice}. {_remedy(client, device, error)}")
+
+
+def is_fbgemm_absent(import_error: str, client: Client) -> bool:
+    """A wheel without its module is broken: removing one of FBGEMM's two wheels leaves that."""
+    has_wheel = client.interpreter.python == sys.executable and installed_wheels()
+    return "No module named 'fbgemm_gpu'" in import_error and not has_wheel
+
+
+def check_threads(threads: int) -> None:
+    # A container may be allowed part of a core, which still runs one thread.
+    if threads > (cores := math.ceil(host.cores())):
+        raise UserError(
+            f"--threads {threads} is more than the cores allowed here, so the threads would wait "
+            f"for each other. Use --threads {cores} or fewer"
+        )
+
+
+def installation(device: DeviceFacts, import_error: str | None) -> Installation:
+    return Installation(
+        device.versions["torch"],
+        installed_wheels(),
+        has_gpu=device.gpu is not None,
+        import_error=import_error,
+        variant=variant_of(device.versions),
+        card=_card(device),
+        unusable_gpu=device.unusable_gpu,
+        processor=platform.machine(),
+    )
+
+
+def _remedy(client: Client, device: DeviceFacts, import_error: str | None) -> str:
+    # The installed wheels are known only for this environment.
+    is_ours = client.interpreter.python == sys.executable
+    if is_ours and (diagnosis := diagnose(installation(device, import_error))):
+        return f"To fix it ({diagnosis.kind}): {diagnosis.remedy}"
+    return "`embbench doctor` in that environment says how to fix it."
+
+
+def _card(device: DeviceFacts) -> Card | None:
+    if device.gpu is None:
+        return find_card() if device.unusable_gpu else None
+    if "hip" in device.versions:
+        return Card("AMD", device.gpu.name)
+    return Card("NVIDIA", device.gpu.name, device.gpu.driver, device.gpu.compute_capability)
