@@ -18,6 +18,10 @@ from embbench.workload.footprint import (
 )
 from embbench.workload.spec import MAX_INDICES, Workload
 
+# A GPU's free memory is read beside one worker. Each further worker has a CUDA context of its own,
+# of up to 600 MB, and its clock's buffers, which are 650 MB on a card with 128 MB of L2.
+_FURTHER_GPU_WORKER_BYTES = 1_250_000_000
+
 
 def uses_of(
     workload: Workload, phases: Sequence[str], surveys: Mapping[str, BackendSurvey]
@@ -38,7 +42,9 @@ def check_fits(
     _check_indices(workload)
     kind, need_on_host = "memory", cpu_need
     if gpu_free_bytes is not None:
-        on_gpu = [gpu_need(workload, use).times(copies) for use in uses]
+        needs = [gpu_need(workload, use).times(copies) for use in uses]
+        further_bytes = (copies - 1) * _FURTHER_GPU_WORKER_BYTES
+        on_gpu = [Need(need.table_bytes, need.batch_bytes + further_bytes) for need in needs]
         _check(workload, on_gpu, gpu_free_bytes, "GPU memory")
         kind, need_on_host = "host memory", host_need
     on_host = [need_on_host(workload, use).times(copies) for use in uses]

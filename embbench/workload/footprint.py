@@ -11,7 +11,11 @@ from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
 from embbench.workload.zipf import Skew, bucket_masses
 
-_PIECES_BYTES = 60_000_000  # what verification works on at once
+# Verification works on pieces of this many elements: within a CPU's cache, or enough to keep a GPU
+# busy. For each element it holds several float64 values at once, and more of them in training.
+CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS = 2**17, 2**22
+_INFERENCE_BYTES_PER_ELEMENT, _TRAINING_BYTES_PER_ELEMENT = 96, 144
+_CPU_PIECES_BYTES = 60_000_000  # with the larger pieces of rows that many indices call for
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def cpu_need(workload: Workload, use: Use) -> Need:
     if workload.index_dtype != "int64":  # otherwise the kernel's tensors are the drawn arrays
         batches += workload.batches * _input_bytes(workload, sizes)
     calls = _call_bytes(workload, sizes, use, on_gpu=False)
-    return Need(tables, batches + calls + _gap_bytes(workload, sizes, use) + _PIECES_BYTES)
+    return Need(tables, batches + calls + _gap_bytes(workload, sizes, use) + _CPU_PIECES_BYTES)
 
 
 def _gap_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
@@ -120,7 +124,9 @@ def gpu_need(workload: Workload, use: Use) -> Need:
         tables += math.ceil(rows * workload.cache_ratio) * slot_bytes + 4 * rows
     tables += max(workload.rows) * use.trains
     batches = workload.batches * _input_bytes(workload, sizes)
-    return Need(tables, batches + _call_bytes(workload, sizes, use, on_gpu=True) + _PIECES_BYTES)
+    calls = _call_bytes(workload, sizes, use, on_gpu=True)
+    per_element = _TRAINING_BYTES_PER_ELEMENT if use.trains else _INFERENCE_BYTES_PER_ELEMENT
+    return Need(tables, batches + calls + GPU_PIECE_ELEMENTS * per_element)
 
 
 def host_need(workload: Workload, use: Use) -> Need:
@@ -168,6 +174,8 @@ def _call_bytes(workload: Workload, sizes: Footprint, use: Use, *, on_gpu: bool)
         scratch = (_fbgemm_cuda if on_gpu else _fbgemm_cpu)(workload, sizes, use.trains)
     else:  # a plug-in too, of which nothing is known
         scratch = _torch_forward(workload, sizes)
+        if on_gpu:  # two int64 for each lookup, while it searches for the lookup's feature
+            scratch += 16 * sum(sizes.lookups)
         if use.trains:
             scratch = max(scratch, _torch_backward(workload, sizes))
     if use.trains and workload.weight_gradients:

@@ -2,12 +2,16 @@ import re
 
 import pytest
 
+from embbench.backends import torch_repeats
 from embbench.errors import UserError
 from embbench.runner.memory import check_fits, uses_of
 from embbench.system import host
 from embbench.worker.messages import BackendSurvey
+from embbench.worker.verify import inputs, rows
+from embbench.workload import footprint
 from embbench.workload.footprint import Use, cpu_need, gpu_need, host_need
-from tests.support.helpers import tiny
+from tests.support.helpers import measured, tiny
+from tests.support.live_bytes import LiveBytes
 
 TORCH_FORWARD, TORCH_TRAINING = Use("torch", trains=False), Use("torch", trains=True)
 FBGEMM_FORWARD, FBGEMM_TRAINING = Use("fbgemm", trains=False), Use("fbgemm", trains=True)
@@ -50,8 +54,8 @@ def test_fbgemm_pads_uneven_features_only_on_a_cpu(a_gigabyte_free):
 def test_backward_sorts_the_lookups(backend):
     work = tiny(features=1, batch_size=10**5, bag_size=100)
     with pytest.raises(UserError, match="GPU memory"):
-        check_fits(work, [Use(backend, trains=True)], gpu_free_bytes=7 * 10**8)
-    check_fits(work, [Use(backend, trains=False)], gpu_free_bytes=7 * 10**8)
+        check_fits(work, [Use(backend, trains=True)], gpu_free_bytes=12 * 10**8)
+    check_fits(work, [Use(backend, trains=False)], gpu_free_bytes=12 * 10**8)
 
 
 def test_hot_rows_need_less_of_the_optimizer_step():
@@ -81,6 +85,36 @@ def test_both_sides_of_a_comparison_are_counted(a_gigabyte_free):
     check_fits(work, [TORCH_FORWARD])
     with pytest.raises(UserError, match="--max-rows 10000000"):
         check_fits(work, [TORCH_FORWARD], copies=2)
+
+
+def test_each_side_on_a_gpu_has_a_context_of_its_own():
+    work = tiny()
+    one_side = gpu_need(work, TORCH_FORWARD).total_bytes
+    check_fits(work, [TORCH_FORWARD], gpu_free_bytes=one_side)
+    with pytest.raises(UserError, match="GPU memory"):
+        check_fits(work, [TORCH_FORWARD], gpu_free_bytes=2 * one_side + 5 * 10**8, copies=2)
+
+
+@pytest.mark.parametrize("phase", ["forward", "step"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dim": 128, "rows": 8000, "batch_size": 2048, "optimizer": "adam"},
+        {"dim": 1, "rows": 500_000, "batch_size": 2**18, "bag_size": 1, "weighted": True},
+    ],
+    ids=["wide", "narrow"],
+)
+def test_the_gpu_estimate_holds_what_verification_keeps_alive(monkeypatch, fields, phase):
+    """With pieces a sixteenth of a GPU's, which workloads of this size can fill."""
+    monkeypatch.setattr(inputs, "CPU_PIECE_ELEMENTS", 2**18)
+    monkeypatch.setattr(footprint, "GPU_PIECE_ELEMENTS", 2**18)
+    monkeypatch.setattr(rows, "_MOST_MODEL_ELEMENTS", 2**16)
+    monkeypatch.setattr(torch_repeats, "searches", lambda device: True)
+    work = tiny(features=1, batches=1, **fields)
+    with LiveBytes() as live:
+        measured("torch", work, [phase])
+    estimate = gpu_need(work, Use("torch", trains=phase == "step")).total_bytes
+    assert 0.5 * estimate < live.peak <= estimate
 
 
 def test_the_advised_row_cap_fits_every_backend(a_gigabyte_free):

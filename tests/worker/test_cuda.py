@@ -49,7 +49,7 @@ def log(monkeypatch):
         "device_count": lambda: 2,
         "set_device": lambda device: calls.append(f"select {device}"),
         "get_device_properties": lambda device: CARD,
-        "mem_get_info": lambda device: (10**9, CARD.total_memory),
+        "mem_get_info": lambda device: (1544 * 10**6, CARD.total_memory),
         "synchronize": lambda device: calls.append(f"synchronize {device}"),
         "current_stream": lambda device: f"stream of {device}",
     }
@@ -126,7 +126,7 @@ def test_device_facts_and_the_free_memory_check(log):
     uses = [Use("torch", trains=True)]
     check_fits(tiny(rows=10**6), uses, gpu_free_bytes=facts.free_bytes)
     with pytest.raises(
-        UserError, match=r"790 MB of GPU memory.*656 MB is free.*--max-rows 5000000"
+        UserError, match=r"1.33 GB of GPU memory.*1.20 GB is free.*--max-rows 2000000"
     ):
         check_fits(tiny(rows=10**7), uses, gpu_free_bytes=facts.free_bytes)
     with pytest.raises(UserError, match="sees 2 GPUs"):

@@ -9,13 +9,14 @@ import torch
 from embbench.backends.protocol import Batch
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
+from embbench.workload.footprint import CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS
 from embbench.workload.layout import OutputLayout
 from embbench.workload.spec import Workload
 
 
 def piece_elements(device: torch.device) -> int:
-    """What the reference holds at once: within a CPU's cache, or enough to keep a GPU busy."""
-    return 2**17 if device.type == "cpu" else 2**22
+    """What the reference holds at once."""
+    return CPU_PIECE_ELEMENTS if device.type == "cpu" else GPU_PIECE_ELEMENTS
 
 
 def pieces(start: int, stop: int, size: int) -> Iterator[slice]:
