@@ -68,7 +68,7 @@ def test_ab_judges_both_times(cli, gpu, head, metric, verdict, decided_by, ratio
     (found,) = result.json["cases"]
     assert (found["verdict"], found["metric"]) == (verdict, decided_by)
     assert found["ratio"] == pytest.approx(ratio)
-    assert result.code == (1 if verdict == "slower" else 0)
+    assert result.code == {"unchanged": 0, "slower": 1, "inconclusive": 3}[verdict]
 
 
 def test_throttling_and_launch_bound_reach_a_comparison(cli, gpu):
