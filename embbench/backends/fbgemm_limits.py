@@ -4,7 +4,7 @@ beforehand.
 
 import numpy as np
 
-from embbench.workload.batches import draw_matrices
+from embbench.workload.batches import distinct_matrices
 from embbench.workload.footprint import footprint
 from embbench.workload.spec import DTYPE_BITS, Workload
 from embbench.workload.traffic import row_bytes
@@ -67,7 +67,7 @@ def _cuda_limit(workload: Workload) -> str | None:
         return f"FBGEMM's CUDA kernels take at most {CUDA_MAX_GRID:,} features and as many ranks"
     # A bag's feature and sample number share 32 bits.
     max_bags = 2 ** (32 - workload.features.bit_length()) - 1
-    for matrix in draw_matrices(workload):
+    for matrix in distinct_matrices(workload):
         bags = matrix.sum(axis=1)
         if bags.max() > max_bags:
             return (

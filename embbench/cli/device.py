@@ -167,5 +167,10 @@ def command(
     """
     if bounds_check_mode is None:
         bounds_check_mode = _WARNING if _is_newer_script() else _NO_CHECK
+    elif (exported := os.environ.get(_BOUNDS_CHECK)) not in (None, str(bounds_check_mode)):
+        raise UserError(
+            f"{_BOUNDS_CHECK}={exported} would overrule --bounds-check-mode {bounds_check_mode}; "
+            "unset it, or drop the flag"
+        )
     with _checking_bounds(bounds_check_mode):
         return fronts.run_front(workloads, measuring, (iterations, warmups), printing, output)

@@ -11,7 +11,7 @@ from embbench.cli import options
 from embbench.errors import UserError
 from embbench.report.records import Settings
 from embbench.runner.options import MeasureOptions
-from embbench.workload.spec import MAX_FEATURES
+from embbench.workload.values import check_features
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -118,7 +118,8 @@ def _mixed_dims(tables: int, dim: int, multiple: int) -> list[int]:
     """The very ones of FBGEMM's script, which seeds NumPy's frozen generator with 42."""
     import numpy as np  # which --help does not need
 
-    if dim < 2 or not 1 <= tables <= MAX_FEATURES:
+    check_features(tables)
+    if dim < 2 or tables < 1:
         raise UserError(f"--mixed cannot draw {tables} dims around {dim}")
     generator = np.random.RandomState(42)
     drawn = [generator.randint(int(0.5 * dim), int(1.5 * dim)) for _ in range(tables)]

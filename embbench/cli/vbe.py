@@ -61,6 +61,8 @@ def _workload_flags() -> dict[str, options.Decorator]:
 def _parse_workload(num_tables: int, **fields: Any) -> object:
     from embbench.sources.load import WorkloadOptions  # imports numpy, which --help does not need
 
+    with blaming("--num-tables"):
+        values.check_features(num_tables)
     for name, field in _LISTS.items():
         fields[field] = _one_per_table(name, fields[field], num_tables)
     fields["zipf"] = [alpha if alpha > 1 else 0 for alpha in fields["zipf"]]

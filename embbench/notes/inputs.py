@@ -72,9 +72,6 @@ class InputNote(Wording):
         "The planner sums a table's pooling factors; each of its features gets their mean."
     )
     EVEN_ROW_SHARDS = "A table's ids are taken to fall evenly over its row shards."
-    PROCESSED_FEATURES = (
-        "The planner calls feature-processed tables unweighted; --weighted gives them weights."
-    )
     MODULES_JOINED = "The modules are taken as one kernel call."
     SEQUENCES_LEFT_OUT = "Left out, as a plan exchanges pooled bags: {modules}."
 

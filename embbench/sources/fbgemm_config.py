@@ -14,7 +14,7 @@ from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Floats
-from embbench.workload.spec import FIELDS, MAX_FEATURES
+from embbench.workload.spec import FIELDS
 
 _KEYS = {
     "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu "
@@ -54,7 +54,7 @@ def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list
     """The workload, and notes on what the file lost and what is assumed in its place."""
     _section(config, "")
     with blaming("T"):
-        reading = _Reading(config, values.whole(1, MAX_FEATURES)(config.get("T")))
+        reading = _Reading(config, values.whole(1, values.MAX_FEATURES)(config.get("T")))
     _tables(reading)
     _batch_sizes(
         reading, _section(config.get("batch_params"), "batch_params"), changes.get("ranks")
@@ -224,7 +224,9 @@ def _skew(reading: _Reading) -> None:
     reading.fields["zipf"] = [law.get("zipf_s") or 0 for law in laws]
     with blaming("heavy_hitters"):
         hottest = [
-            values.listed(_amount, may_be_empty=True)(law.get("heavy_hitters") or [])
+            values.listed(_amount, may_be_empty=True, most=values.MAX_CELLS)(
+                law.get("heavy_hitters") or []
+            )
             for law in laws
         ]
     with blaming("zipf_q"):

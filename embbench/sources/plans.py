@@ -14,14 +14,22 @@ from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import distinct_names
 from embbench.sources.planner import statistics
 from embbench.sources.replay import first_batch
+from embbench.system import host
 from embbench.textfile import content_suffix, read_text
+from embbench.units import size
 from embbench.workload import sharding
+from embbench.workload.batches import distinct_matrices
 from embbench.workload.sharding import ShardOwners
-from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.spec import FIELDS, Workload, flag
 from embbench.workload.summary import ModelPart, Sharding
-from embbench.workload.values import listed, whole
+from embbench.workload.values import check_cells, listed, whole
 
 PLANS = ("balanced", "round-robin", "column-wise")
+_FLAG_FOR_ALL = {
+    "weighted": "--no-weighted",
+    "weight_gradients": "--no-weight-gradients",
+    "placement": "--placement device",
+}
 
 
 def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
@@ -35,6 +43,8 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
             "these tables have no table- or column-wise placement, which real ranks need; "
             "give a --plan, or replay the planner's log with `embbench run --owner N`"
         )
+    if not workload.is_whole_model:
+        _check_bags_fit(workload)
     matrices, features = first_batch(workload)
     if workload.is_whole_model:
         lookups = np.round(matrices[0].sum(axis=1) * workload.bag_size).astype(np.int64)
@@ -54,6 +64,17 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
         with blaming(plan):
             owners = _read_owners(Path(plan), workload)
     return sharding.count_sharding(workload, Path(plan).name, owners, matrices[0], lookups)
+
+
+def _check_bags_fit(workload: Workload) -> None:
+    """A plan counts each feature's lookups, for which it draws the length of every bag."""
+    bags = max(int(matrix.sum(axis=1).max()) for matrix in distinct_matrices(workload))
+    needed, available = 8 * bags, host.available_memory()
+    if needed > available:
+        raise UserError(
+            f"planning a feature of {bags:,} bags needs {size(needed)} of memory, "
+            f"but {size(available)} is free; use smaller batch sizes"
+        )
 
 
 def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Workload]:
@@ -81,6 +102,8 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
 def pooled_together(modules: list[Workload]) -> Workload:
     """A model's pooled modules as one workload."""
     pooled = [module for module in modules if module.pooling != "none"] or modules[:1]
+    check_cells(sum(module.features for module in pooled), pooled[0].ranks)
+    _check_settings_agree(pooled)
     first_tables = accumulate((module.tables for module in pooled), initial=0)
     feature_tables = [
         first + table
@@ -112,6 +135,17 @@ def pooled_together(modules: list[Workload]) -> Workload:
         if all(one.planned_owners for one in pooled)
         else (),
     )
+
+
+def _check_settings_agree(modules: list[Workload]) -> None:
+    """The optimizer is not among them: it differs only for dense tables, which have their note."""
+    for name, remedy in _FLAG_FOR_ALL.items():
+        for module in modules[1:]:
+            if getattr(module, name) != getattr(modules[0], name):
+                raise UserError(
+                    f"a plan makes one kernel call of all modules, but {modules[0].name} and "
+                    f"{module.name} differ in {flag(name)}; {remedy} makes them alike"
+                )
 
 
 def _read_owners(path: Path, workload: Workload) -> ShardOwners:

@@ -73,15 +73,15 @@ def shaped_batches(trace: Trace, options: Fields) -> list[HostBatch]:
     ranks = options.get("ranks")
     if not ranks and "batch_sizes" in options:
         ranks = len(options["batch_sizes"][0])
-    batches = []
-    for number, raw in enumerate(trace.batches[: options.get("batches")]):
+    batches, chosen = [], trace.batches[: options.get("batches")]
+    for number, raw in enumerate(chosen):
         with blaming(f"batch {number}"):
             indices = cast(Ints, raw.indices)  # int32 is widened last, to copy only what is kept
             batch = HostBatch(_matrix(raw, options), raw.offsets, indices, raw.per_sample_weights)
             if options.get("select_features"):
                 batch = _select(batch, options["select_features"])
             if ranks and ranks != batch.matrix.shape[1]:
-                check_cells(len(batch.matrix), ranks)
+                check_cells(len(batch.matrix), ranks, len(chosen))
                 batch = replace(batch, matrix=split_evenly(batch.matrix.sum(axis=1), ranks))
             batches.append(batch)
             same_shape = batch.matrix.shape == batches[0].matrix.shape

@@ -13,7 +13,7 @@ from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
 from embbench.workload.spec import FIELDS, Workload
 from embbench.workload.sweeps import sweep_texts
-from embbench.workload.values import label, listed, plain
+from embbench.workload.values import MAX_CELLS, MAX_FEATURES, check_cells, label, listed, plain
 
 _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
@@ -89,6 +89,8 @@ def _columns(
     entries: list[dict[str, Any]], per: str, fields: Fields, extra: tuple[str, ...] = ()
 ) -> Fields:
     """One list for each field. What an entry leaves out comes from the workload's own value."""
+    if len(entries) > MAX_FEATURES:
+        raise UserError(f"{len(entries):,} {per}s are above the limit of {MAX_FEATURES:,}")
     keys = [name for name, info in FIELDS.items() if info.per == per]
     names = [entry.get("name", f"{per[0]}{number}") for number, entry in enumerate(entries)]
     columns: Fields = {f"{per}_names": listed(label)(names)}
@@ -125,7 +127,10 @@ def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
         for name, entry in zip(names, entries, strict=True):
             if "batch_sizes" not in entry:
                 raise UserError(f"feature {name} has no batch_sizes, though other features have")
-        matrix = [listed(plain)(entry["batch_sizes"]) for entry in entries]
+        matrix = []
+        for entry in entries:
+            matrix.append(listed(plain, most=MAX_CELLS)(entry["batch_sizes"]))
+            check_cells(len(entries), len(matrix[-1]))
         columns |= parse_fields({"batch_sizes": matrix})
     tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
     is_named_after_a_table = any(name in tables for name in names)
@@ -136,7 +141,7 @@ def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
         ]
         if unread := set(tables.values()) - set(chosen):
             raise UserError(f"no feature reads table {list(tables)[min(unread)]}")
-        columns["feature_tables"] = tuple(chosen)
+        columns |= parse_fields({"feature_tables": chosen})
     return columns
 
 

@@ -21,9 +21,10 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
 from embbench.sources.capture_meta import CaptureMeta
-from embbench.sources.unpack import UnpackedBatch, unpack_batches
+from embbench.sources.unpack import UnpackedBatch, check_entries, listed_batches, unpack_batches
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.spec import MAX_BATCHES, MAX_INDICES
 
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
 MAX_TRACE_BYTES = 64 * 10**9
@@ -38,6 +39,7 @@ _JAGGED_FIELDS = (
     "inverse_indices",
 )
 _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
+_BATCH_KEY = re.compile(r"(\d+)/(\w+)")
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
 
 
@@ -47,6 +49,7 @@ class Trace:
     fields: Fields  # what the file says of its tables and kernel
     sha256: str
     capture: CaptureMeta | None = None
+    stored_batches: int = 1  # of which no more are unpacked than a workload can have
 
     @property
     def has_indices(self) -> bool:
@@ -74,11 +77,25 @@ def read_capture_meta(path: Path) -> CaptureMeta | None:
             return CaptureMeta.parse(archive.get("meta"))
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
     with _reading(path):
         status = path.stat()
         _check_size(status.st_size, status.st_size)
-        return _read(path, status.st_mtime_ns, status.st_size)
+        if needs_all_batches and path.suffix.lower() == ".npz":  # whose directory tells at once
+            with zipfile.ZipFile(path) as archive:
+                _check_batches(len(_keys_by_batch(archive.namelist())))
+        trace = _read(path, status.st_mtime_ns, status.st_size)
+        if needs_all_batches:
+            _check_batches(trace.stored_batches)
+        return trace
+
+
+def _check_batches(batches: int) -> None:
+    if batches > MAX_BATCHES:
+        raise UserError(
+            f"its {batches:,} batches are above the limit of {MAX_BATCHES:,}; "
+            "--batches N takes the first N"
+        )
 
 
 @contextmanager
@@ -115,12 +132,14 @@ def _read(path: Path, *_version: int) -> Trace:
     if meta and meta.statistics_only:
         for batch in extras["batches"]:  # stand-ins that take no memory
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
-    batches = [batch for batch in unpack_batches(content) if len(batch.offsets) > 1]
+    stored = listed_batches(content)
+    unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
+    batches = [batch for batch in unpacked if len(batch.offsets) > 1]
     if not batches:
         raise UserError("it holds no bags")
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Trace(batches, fields, sha256, meta)
+    return Trace(batches, fields, sha256, meta, len(stored or unpacked))
 
 
 def _check_size(packed: int, unpacked: int) -> None:
@@ -138,16 +157,34 @@ def _check_archive(path: Path) -> None:
 def _load_npz(path: Path) -> Any:
     _check_archive(path)
     with np.load(path, allow_pickle=False) as archive:
-        arrays = dict(archive)
+        for member in archive.zip.infolist():
+            if member.file_size > MAX_INDICES:
+                check_entries(member.filename, _stored_shape(archive.zip, member))
+        arrays = {key: archive[key] for key in archive.files if not _BATCH_KEY.fullmatch(key)}
+        batches = [
+            {name: archive[key] for name, key in keys.items()}
+            for keys in _keys_by_batch(archive.files)[:MAX_BATCHES]
+        ]
     if "arr_0" in arrays:  # numpy.savez without names
         return tuple(arrays.values())
-    batches: dict[int, dict[str, Any]] = defaultdict(dict)
-    for key in list(arrays):
-        if numbered := re.fullmatch(r"(\d+)/(\w+)", key):
-            batches[int(numbered[1])][numbered[2]] = arrays.pop(key)
-    if batches:
-        arrays["batches"] = [batches[number] for number in sorted(batches)]
-    return arrays
+    return arrays | {"batches": batches} if batches else arrays
+
+
+def _keys_by_batch(keys: list[str]) -> list[dict[str, str]]:
+    """For each batch in order, the key of each of its arrays."""
+    batches: dict[int, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        if numbered := _BATCH_KEY.fullmatch(key.removesuffix(".npy")):
+            batches[int(numbered[1])][numbered[2]] = key
+    return [batches[number] for number in sorted(batches)]
+
+
+def _stored_shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
+    with archive.open(member) as stream:
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        if is_first_version:
+            return np.lib.format.read_array_header_1_0(stream)[0]
+        return np.lib.format.read_array_header_2_0(stream)[0]
 
 
 def _load_pt(path: Path) -> Any:

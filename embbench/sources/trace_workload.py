@@ -26,7 +26,7 @@ _DRAWN_ONLY = ("batch_size", "batch_std", "batch_dist", "redraw")
 
 def trace_workload(given: Fields) -> Workload:
     """The workload of the trace that `given` names, with notes on what had to be assumed."""
-    trace = read_trace(Path(given["trace"]))
+    trace = read_trace(Path(given["trace"]), needs_all_batches="batches" not in given)
     check_unchanged(trace, given.get("trace_sha256"))
     given = dict(given)
     notes = []

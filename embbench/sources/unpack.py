@@ -1,6 +1,7 @@
 """Batches in all the shapes that people have them in."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from embbench.errors import UserError, blaming, brief
 from embbench.workload import values
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
-from embbench.workload.spec import MAX_INDICES
+from embbench.workload.spec import MAX_BATCHES, MAX_INDICES
 
 MATRIX_KEY = "batch_size_per_feature_per_rank"
 _KEYS = {
@@ -51,15 +52,27 @@ def unpack_batches(source: Any) -> list[UnpackedBatch]:
     `(indices, offsets, lengths)`; a dict; FBGEMM's TBERequest; or TorchRec's KeyedJaggedTensor.
     Anything else raises UserError.
     """
-    if isinstance(source, Mapping) and "batches" in source:
-        source = source["batches"]
-    if not isinstance(source, list | tuple) or not source or _is_array(source[0]):
-        return [_unpack(source)]
+    stored = listed_batches(source)
+    if stored is None:
+        return [_unpack(source["batches"] if _has_batches(source) else source)]
+    if len(stored) > MAX_BATCHES:
+        raise UserError(f"{len(stored):,} batches are above the limit of {MAX_BATCHES:,}")
     batches = []
-    for number, batch in enumerate(source):
+    for number, batch in enumerate(stored):
         with blaming(f"batch {number}"):
             batches.append(_unpack(batch))
     return batches
+
+
+def listed_batches(source: Any) -> Sequence[Any] | None:
+    """None where the source is one batch."""
+    stored = source["batches"] if _has_batches(source) else source
+    is_list = isinstance(stored, list | tuple) and stored and not _is_array(stored[0])
+    return stored if is_list else None
+
+
+def _has_batches(source: Any) -> bool:
+    return isinstance(source, Mapping) and "batches" in source
 
 
 def _is_array(value: Any) -> bool:
@@ -145,7 +158,14 @@ def _in_order_of(names: list[str], inverse: tuple[list[str], Any] | None) -> Any
     return inverse[1][[rows[name] for name in names]]
 
 
+def check_entries(name: str, shape: Sequence[int]) -> None:
+    if (entries := math.prod(shape)) > MAX_INDICES:
+        raise UserError(f"{name} has {entries:,} entries, above the limit of {MAX_INDICES:,}")
+
+
 def _array(value: Any, name: str) -> np.ndarray:
+    if not getattr(value, "is_nested", False):  # such a tensor has no shape, and is refused below
+        check_entries(name, getattr(value, "shape", ()))
     try:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
@@ -157,8 +177,6 @@ def _array(value: Any, name: str) -> np.ndarray:
         raise UserError(f"{name} is not a dense array of numbers") from None
     if array.dtype.kind not in "iuf":
         raise UserError(f"{name} is {brief(value)}, not an array of numbers")
-    if array.size > MAX_INDICES:
-        raise UserError(f"{name} has {array.size:,} entries, above the limit of {MAX_INDICES:,}")
     return array
 
 

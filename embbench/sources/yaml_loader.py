@@ -4,10 +4,10 @@ Every scalar stays text for its field's own parser, so that `no` is a name and `
 No tag constructs anything.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from yaml.composer import Composer
 
 from embbench.errors import UserError
 
@@ -19,7 +19,12 @@ _MERGE_KEY = "<<"
 def load_yaml(text: str) -> Any:
     """Raises ValueError for what is not YAML, and RecursionError for very deep nesting."""
     try:
-        documents = list(yaml.load_all(text, _Loader))
+        events = yaml.parse(text, _BaseLoader)
+        documents = [
+            _value(next(events), events, {})
+            for event in events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
     except yaml.YAMLError as error:
         if "nesting depth" in str(error):  # libyaml's own limit
             raise RecursionError from None
@@ -29,36 +34,37 @@ def load_yaml(text: str) -> Any:
     return documents[0]
 
 
-class _Loader(_BaseLoader, Composer):  # type: ignore[misc]
-    # On deep nesting the C composer overflows the stack, where Python's raises RecursionError.
-    check_node = Composer.check_node
-    get_node = Composer.get_node
+def _value(first: Any, events: Iterator[Any], anchors: dict[str, Any]) -> Any:
+    """Built from the parser's events, as PyYAML's own tree of nodes takes far more memory."""
+    if isinstance(first, yaml.AliasEvent):
+        if first.anchor not in anchors:
+            raise ValueError(f"the alias {first.anchor!r} has no anchor before it")
+        return anchors[first.anchor]
+    value: Any
+    if isinstance(first, yaml.ScalarEvent):
+        value = None if first.value in _NULLS else first.value
+    else:
+        value = []
+        while not isinstance(event := next(events), yaml.CollectionEndEvent):
+            value.append(_value(event, events, anchors))
+        if isinstance(first, yaml.MappingStartEvent):
+            value = _mapping(value[::2], value[1::2])
+    if first.anchor:
+        anchors[first.anchor] = value
+    return value
 
-    def __init__(self, text: str) -> None:
-        _BaseLoader.__init__(self, text)
-        Composer.__init__(self)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if not isinstance(event, yaml.AliasEvent):
-            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be reused; PyYAML does not
-        return super().compose_node(parent, index)
-
-    def construct_scalar(self, node: yaml.ScalarNode) -> Any:
-        return None if node.value in _NULLS else node.value
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        for key, value in self.construct_pairs(node):
-            if not isinstance(key, str):
-                raise ValueError("a key is not a plain word")
-            if key in mapping:
-                raise UserError(f"the key {key!r} is given twice")
-            mapping[key] = value
-        merged = mapping.pop(_MERGE_KEY, [])
-        parents = merged if isinstance(merged, list) else [merged]
-        for parent in parents:
-            if not isinstance(parent, dict):
-                raise ValueError(f"{_MERGE_KEY} can only merge a mapping")
-            mapping = parent | mapping
-        return mapping
+def _mapping(keys: list[Any], values: list[Any]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in zip(keys, values, strict=True):
+        if not isinstance(key, str):
+            raise ValueError("a key is not a plain word")
+        if key in mapping:
+            raise UserError(f"the key {key!r} is given twice")
+        mapping[key] = value
+    merged = mapping.pop(_MERGE_KEY, [])
+    for parent in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(parent, dict):
+            raise ValueError(f"{_MERGE_KEY} can only merge a mapping")
+        mapping = parent | mapping
+    return mapping

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -77,12 +77,19 @@ def draw_matrices(workload: Workload) -> list[Ints]:
     return [_draw_matrix(workload, 0)] * workload.batches
 
 
-def _draw_matrix(workload: Workload, batch: int) -> Ints:
+def distinct_matrices(workload: Workload) -> list[Ints]:
+    """Only one where all batches share it."""
+    return draw_matrices(workload if workload.redraw else replace(workload, batches=1))
+
+
+def draw_matrix_rows(workload: Workload, batch: int) -> Iterator[Ints]:
     bits = stream(workload.seed, Purpose.MATRIX, batch)
-    moments = zip(workload.batch_size, workload.batch_std, strict=True)
-    return np.stack(
-        [sizes(bits, workload.ranks, mean, std, workload.batch_dist) for mean, std in moments]
-    )
+    for mean, std in zip(workload.batch_size, workload.batch_std, strict=True):
+        yield sizes(bits, workload.ranks, mean, std, workload.batch_dist)
+
+
+def _draw_matrix(workload: Workload, batch: int) -> Ints:
+    return np.stack(list(draw_matrix_rows(workload, batch)))
 
 
 def draw_features(workload: Workload, batch: int, matrix: Ints) -> Iterator[FeatureInput]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.units import counted
-from embbench.workload.batches import draw_matrices
+from embbench.workload.batches import draw_matrix_rows
 from embbench.workload.spec import DRAW_FIELDS, FIELDS, Workload, flag
-from embbench.workload.values import check_cells
+from embbench.workload.values import check_bags, check_cells
 
 Fields = dict[str, Any]
 
@@ -74,6 +74,7 @@ def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:
 
 def build(given: Fields) -> Workload:
     workload = Workload(**(given | _matrix_shape(given)))
+    check_cells(workload.features, workload.ranks, _matrices(workload))
     workload = replace(workload, feature_tables=_feature_tables(workload))
     workload = _spread(workload)
     if workload.max_rows:
@@ -82,6 +83,10 @@ def build(given: Fields) -> Workload:
         )
     _check_together(workload)
     return workload
+
+
+def _matrices(workload: Workload) -> int:
+    return workload.batches if workload.redraw else 1
 
 
 def _matrix_shape(given: Fields) -> Fields:
@@ -133,7 +138,6 @@ def _spread(workload: Workload) -> Workload:
 
 
 def _check_together(workload: Workload) -> None:
-    check_cells(workload.features, workload.ranks)
     if workload.pooling == "none" and workload.weighted:
         raise UserError("--weighted weighs the rows of a sum, and --pooling none has no sum")
     if workload.weight_gradients and not workload.weighted:
@@ -154,10 +158,18 @@ def _check_together(workload: Workload) -> None:
     has_whole_means = all(mean % 1 == 0 for mean in workload.batch_size)
     if workload.redraw and has_whole_means and not any(workload.batch_std):
         raise UserError("--redraw would draw the same matrix every time, because --batch-std is 0")
-    if workload.batch_sizes is None and not all(matrix.any() for matrix in draw_matrices(workload)):
-        raise UserError(
-            f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero"
-        )
+    if workload.batch_sizes is None:
+        _check_draws(workload)
+
+
+def _check_draws(workload: Workload) -> None:
+    check_bags(sum(workload.batch_size) * workload.ranks)
+    for batch in range(_matrices(workload)):
+        # This stops at the first row with a bag, so it takes neither time nor memory.
+        if not any(row.any() for row in draw_matrix_rows(workload, batch)):
+            raise UserError(
+                f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero"
+            )
 
 
 def _wrong_length(name: str, items: tuple[Any, ...], count: int, per: str) -> UserError:

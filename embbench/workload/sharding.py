@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from embbench.errors import blaming
 from embbench.workload.batches import HostBatch, draw_matrices, starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
 from embbench.workload.spec import FIELDS, Workload
 from embbench.workload.summary import Shard, Sharding
 from embbench.workload.traffic import element_bytes, forward_bytes
+from embbench.workload.values import check_cells
 
 _NAMED_FEATURES = 3
 _DIM_MULTIPLE = 4  # that FBGEMM needs of a shard
@@ -39,12 +41,12 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
         for name, one in FIELDS.items()
         if one.per
     }
-    rows = draw_matrices(workload)[0][list(features)]
+    matrix = workload.batch_sizes or draw_matrices(replace(workload, batches=1))[0].tolist()
     part = replace(
         workload,
         **lists,  # type: ignore[arg-type]
         features=len(features),
-        batch_sizes=tuple(map(tuple, rows.tolist())),
+        batch_sizes=tuple(tuple(matrix[feature]) for feature in features),
         feature_tables=tuple(numbers[workload.feature_tables[feature]] for feature in features),
         feature_names=tuple(map(workload.feature_name, features)),
         table_names=tuple(map(workload.table_name, tables)),
@@ -66,6 +68,9 @@ class ColumnShards:
 
 
 def split_columns(workload: Workload, shard_owners: ShardOwners) -> ColumnShards:
+    with blaming("with a feature for each column shard"):
+        shard_features = sum(len(shard_owners[table]) for table in workload.feature_tables)
+        check_cells(shard_features, workload.ranks)
     tables = [table for table, ranks in enumerate(shard_owners) for _ in ranks]
     owners = [rank for ranks in shard_owners for rank in ranks]
     if len(tables) == workload.tables:

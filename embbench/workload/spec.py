@@ -9,7 +9,7 @@ from typing import Any, Literal
 from embbench.notes.note import Note
 from embbench.workload import values
 from embbench.workload.summary import ModelPart
-from embbench.workload.values import Matrix, listed, number, whole
+from embbench.workload.values import MAX_FEATURES, Matrix, listed, number, whole
 
 DTYPE_BITS = {
     "fp32": 32,
@@ -24,7 +24,6 @@ DTYPE_BITS = {
 }
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
-MAX_FEATURES = 2**17
 MAX_BATCHES = 10_000
 MAX_INDICES = 2**32  # in one batch
 
@@ -108,7 +107,7 @@ class Workload:
     )
     heavy_hitters: tuple[tuple[float, ...], ...] = _field(
         ((),),
-        listed(listed(number(0, 1), may_be_empty=True)),
+        listed(listed(number(0, 1), may_be_empty=True, most=values.MAX_CELLS)),
         "Probabilities of each feature's hottest rows.",
         per="feature",
         group="file",

@@ -16,6 +16,9 @@ MAX_SWEEP = 1000
 def sweep_texts(given: object) -> tuple[str, ...]:
     """As the flag takes them, from its text, a list of those, or each field's list of values."""
     if isinstance(given, Mapping):
+        for values in given.values():
+            if isinstance(values, list | tuple | range) or getattr(values, "shape", None):
+                _check_count(len(values))
         return tuple(f"{name}={_listed(values)}" for name, values in given.items())
     texts = [given] if isinstance(given, str) else given or []
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
@@ -44,9 +47,13 @@ def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
             if name in axes or len(set(items)) < len(items):
                 raise UserError("a field or a value is given twice")
             axes[name] = items
-    if (count := math.prod(map(len, axes.values()))) > MAX_SWEEP:
-        raise UserError(f"--sweep makes {count:,} workloads, above the limit of {MAX_SWEEP:,}")
+    _check_count(math.prod(map(len, axes.values())))
     return [dict(zip(axes, chosen, strict=True)) for chosen in product(*axes.values())]
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_SWEEP:
+        raise UserError(f"--sweep makes {count:,} workloads, above the limit of {MAX_SWEEP:,}")
 
 
 def _split(text: str) -> list[str]:

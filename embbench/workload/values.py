@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 from embbench.errors import UserError, blaming, brief, suggestion
@@ -14,13 +15,30 @@ from embbench.units import counted
 T = TypeVar("T")
 Matrix = tuple[tuple[int, ...], ...]
 
+MAX_FEATURES = 2**17
 MAX_CELLS = 2**24
+MAX_CELLS_OF_ALL_BATCHES = 4 * MAX_CELLS  # where each has a matrix of its own
 MAX_COUNT = 2**40
+MAX_BAGS = 2**56  # in one batch, so that no sum of them overflows
 
 
 def plain(value: Any) -> Any:
     """Tensors and arrays, 0-d ones too, as Python lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _length(value: Any) -> int:
+    """How many values there are, known without splitting a text or unpacking an array."""
+    if isinstance(value, str):
+        return value.count(",") + 1
+    if hasattr(value, "shape"):
+        return int(math.prod(value.shape))
+    return len(value) if isinstance(value, list | tuple) else 1
+
+
+def _check_length(length: int, most: int) -> None:
+    if length > most:
+        raise UserError(f"the list has {length:,} values, above the limit of {most:,}")
 
 
 def _as_number(value: Any) -> int | float:
@@ -95,12 +113,15 @@ def label(value: Any) -> str:
 
 
 def listed(
-    parse: Callable[[Any], T], *, may_be_empty: bool = False
+    parse: Callable[[Any], T], *, may_be_empty: bool = False, most: int = MAX_FEATURES
 ) -> Callable[[Any], tuple[T, ...]]:
     """One value, a list, or comma-separated text."""
 
     def parse_all(value: Any) -> tuple[T, ...]:
-        value = plain(value)
+        # A two-dimensional array is a list of lists, each with a limit of its own.
+        is_nested = getattr(value, "ndim", 1) > 1
+        _check_length(len(value) if is_nested else _length(value), most)
+        value = list(value) if is_nested else plain(value)
         if isinstance(value, str):
             value = [item.strip() for item in value.strip().strip("[]").split(",")]
         items = value if isinstance(value, list | tuple) else [value]
@@ -123,7 +144,9 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
         return found
 
     def parse_all(value: Any) -> tuple[int, ...]:
-        numbers = [number for one in listed(span)(value) for number in one]
+        spans = listed(span)(value)
+        _check_length(sum(map(len, spans)), MAX_FEATURES)
+        numbers = list(chain.from_iterable(spans))
         # A stored list repeats a feature whose table has two column shards on one rank.
         return tuple(dict.fromkeys(numbers) if isinstance(value, str) else numbers)
 
@@ -131,6 +154,10 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
 
 
 def _matrix_text(text: str) -> Any:
+    features = max(1, text.count(";"), text.count("[") - 1)
+    if _length(text) + text.count(";") > MAX_CELLS + 2 * features:  # rows may end with a comma
+        raise UserError(f"it has more values than the limit of {MAX_CELLS:,} matrix cells")
+    check_features(features)
     if text.lstrip().startswith("["):
         try:
             return json.loads(re.sub(r",\s*]", "]", text))
@@ -145,12 +172,13 @@ def _matrix_text(text: str) -> Any:
 
 def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
     """Batch sizes with a row per feature and a column per rank. A flat list is one rank."""
-    value = _matrix_text(value) if isinstance(value, str) else plain(value)
+    value = _matrix_text(value) if isinstance(value, str) else value
+    _check_shape(value)
+    value = plain(value)
     rows = [plain(row) for row in (value if isinstance(value, list | tuple) else [value])]
     rows = [row if isinstance(row, list | tuple) else [row] for row in rows]
     if not rows or not any(rows):
         raise UserError(f"{brief(value)} is empty")
-    check_cells(len(rows), len(rows[0]))
     for feature, row in enumerate(rows):
         if len(row) != len(rows[0]):
             raise UserError(
@@ -158,12 +186,23 @@ def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
                 f"{brief(list(row))}, but feature 0 has {len(rows[0])}"
             )
     cells = tuple(_matrix_row(feature, row) for feature, row in enumerate(rows))
-    if not may_be_zero and not any(map(any, cells)):
+    bags = sum(map(sum, cells))
+    check_bags(bags)
+    if not may_be_zero and not bags:
         raise UserError(
             f"every batch size in {brief([list(row) for row in cells])} is zero, "
             "so there is no work"
         )
     return cells
+
+
+def _check_shape(value: Any) -> None:
+    """Before an array becomes lists, which take several times its memory."""
+    if getattr(value, "shape", None):
+        check_cells(value.shape[0], int(math.prod(value.shape[1:])))
+    elif isinstance(value, list | tuple):
+        check_features(len(value))
+        check_cells(len(value), max(map(_length, value), default=0))
 
 
 def _matrix_row(feature: int, row: Any) -> tuple[int, ...]:
@@ -176,9 +215,25 @@ def _matrix_row(feature: int, row: Any) -> tuple[int, ...]:
     return tuple(cells)
 
 
-def check_cells(features: int, ranks: int) -> None:
+def check_features(features: int) -> None:
+    if features > MAX_FEATURES:
+        raise UserError(f"{features:,} features are above the limit of {MAX_FEATURES:,}")
+
+
+def check_bags(bags: float) -> None:
+    if bags > MAX_BAGS:
+        raise UserError(f"a batch of {int(bags):,} bags is above the limit of {MAX_BAGS:,}")
+
+
+def check_cells(features: int, ranks: int, matrices: int = 1) -> None:
+    check_features(features)
     if features * ranks > MAX_CELLS:
         raise UserError(
             f"{features:,} features x {ranks:,} ranks is above the limit of {MAX_CELLS:,} matrix "
             "cells"
+        )
+    if matrices * features * ranks > MAX_CELLS_OF_ALL_BATCHES:
+        raise UserError(
+            f"{matrices:,} batches, each with its own matrix of {features:,} features x {ranks:,} "
+            f"ranks, are above the limit of {MAX_CELLS_OF_ALL_BATCHES:,} cells; use fewer --batches"
         )

@@ -7,6 +7,7 @@ from fbgemm_gpu.tbe.bench.tbe_data_config_bench_helper import generate_requests
 from fbgemm_gpu.tbe.bench.tbe_data_config_loader import TBEDataConfigLoader
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
+from embbench.errors import UserError
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import load_workloads, tiny, verified
 

@@ -118,9 +118,11 @@ def test_files_replay_exactly(tmp_path, seed, suffix, weighted):
 def test_features_are_picked_and_the_report_replays(cli, tmp_path):
     torch.save((INDICES.int(), OFFSETS, LENGTHS), tmp_path / "t.pt")
     flags = (*QUICK, "--backend=fbgemm", "--format=json")
+    assert cli("run", "t.pt", *flags).is_refusal("int32", "--index-dtype int64")
     result = cli(
         "run",
         tmp_path / "t.pt",
+        "--index-dtype=int64",
         "--features=4",
         "--select-features=2-3,0",
         "--ranks=2",

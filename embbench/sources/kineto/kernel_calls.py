@@ -23,7 +23,7 @@ from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
-from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, MAX_FEATURES, Workload
+from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
 
@@ -134,7 +134,7 @@ def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
 
 def _dims(kernel: Kernel, assumed: dict[str, str]) -> list[int]:
     """The trace has their sum and the largest."""
-    features = values.whole(1, MAX_FEATURES)(kernel.features)
+    features = values.whole(1, values.MAX_FEATURES)(kernel.features)
     if not kernel.total_dim:
         assumed["dim"] = f"dim {Workload.dim[0]}"
         return [Workload.dim[0]] * features

@@ -59,6 +59,8 @@ def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
             for shard in _owned_shards(table, owner, plan.world_size):
                 calls[*shard.call, table.kind].append(shard)
 
+    for shards in calls.values():
+        check_cells(sum(shard.table.features for shard in shards), shards[0].source_ranks)
     vbe_modules = _vbe_modules(plan, scale)
     with_bags = [
         shards for shards in calls.values() if any(sum(scale.bags_of(one)) for one in shards)
@@ -150,7 +152,6 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
     # A shard of rows gets every bag, with only the ids that fall into it.
     bag_sizes = [one.table.bag_size * one.rows / one.table.rows for one in shards]
     bags = np.array([count for shard in shards for count in scale.bags_of(shard)])
-    check_cells(len(bags), shards[0].source_ranks)
     return parse_fields(
         {
             "name": name,
@@ -179,13 +180,14 @@ def _pooling(table: PlannedTable, changes: Fields) -> Fields:
 
 def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields:
     """--weighted is for the feature-processed tables, or where there are none, all pooled ones."""
-    is_weighted = changes.get("weighted", table.is_weighted)
+    # The planner calls these unweighted, but their processor makes weights and learns them.
+    is_weighted = changes.get("weighted", table.is_weighted or table.has_processor)
     if is_weighted and any(one.has_processor for one in plan.tables):
         is_weighted = table.is_weighted or table.has_processor
     is_weighted = is_weighted and table.is_pooled
     return {
         "weighted": is_weighted,
-        "weight_gradients": is_weighted and changes.get("weight_gradients", False),
+        "weight_gradients": is_weighted and changes.get("weight_gradients", table.has_processor),
     }
 
 
@@ -230,10 +232,6 @@ def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[
         yield InputNote.SUMMED_POOLING.note()
     if not all(table.has_whole_rows or table.kind == "DP" for table in tables):
         yield InputNote.EVEN_ROW_SHARDS.note()
-    if "weighted" not in changes and any(
-        one.has_processor and not one.is_weighted for one in tables
-    ):
-        yield InputNote.PROCESSED_FEATURES.note()
     for kernel in sorted({table.kernel for table in tables} - {"fused"}):
         planned = f"Tables are planned as {kernel}"
         if kernel == "dense":

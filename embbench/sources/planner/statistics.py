@@ -8,9 +8,8 @@ from typing import TypeVar
 from embbench.errors import UserError, blaming, brief
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.workload.spec import MAX_FEATURES
 from embbench.workload.summary import Prediction
-from embbench.workload.values import label, number, whole
+from embbench.workload.values import MAX_CELLS, MAX_FEATURES, check_features, label, number, whole
 
 T = TypeVar("T")
 
@@ -100,9 +99,7 @@ def parse(text: str) -> Statistics:
             "these planner statistics list no tables: they are cut off, their columns' spacing "
             "was lost, or the planner ran with debug=False"
         )
-    tables = list(map(_table, distinct.values()))
-    if sum(table.features for table in tables) > MAX_FEATURES:
-        raise UserError(f"it has more features than the limit of {MAX_FEATURES:,}")
+    tables = _tables(list(distinct.values()))
     world_size = 1 + max([*by_rank, *(max(table.ranks) for table in tables)])
     if not by_rank:
         notes.append(InputNote.NO_RANK_TABLE.note(world_size=world_size))
@@ -148,6 +145,17 @@ def _is_row(cells: list[str], first_title: str) -> bool:
     if first_title == "Rank":
         return cells[0].isdecimal()
     return len(cells) > 1 and bool(re.fullmatch("[A-Z]{2,4}", cells[1]))
+
+
+def _tables(rows: list[_Row]) -> list[PlannedTable]:
+    check_features(sum(row.read(whole(1), "Features") for row in rows))
+    tables, shards = [], 0
+    for row in rows:
+        tables.append(_table(row))
+        shards += len(tables[-1].ranks)  # a few characters, such as 0-4095, can be many
+        if shards > MAX_CELLS:
+            raise UserError(f"its tables have more shards than the limit of {MAX_CELLS:,}")
+    return tables
 
 
 def _table(row: _Row) -> PlannedTable:

@@ -9,8 +9,9 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
-from embbench.sources.size_tables.delimited import split_rows
+from embbench.sources.size_tables.delimited import split_rows, with_delimiter
 from embbench.sources.size_tables.find_matrix import read_rows
+from embbench.sources.size_tables.limits import check_size
 from embbench.sources.size_tables.table import SizeTable
 from embbench.textfile import content_suffix, read_text
 from embbench.workload import values
@@ -49,7 +50,9 @@ def check_not_a_workbook(path: Path) -> None:
 def parse_size_table(text: str, suffix: str) -> SizeTable:
     if suffix == ".json" or re.match(r'\s*(\[\s*[\[\d{"]|{)', text):
         return from_document(parse_document(text, ".json"))
-    return read_rows(*split_rows(text))
+    text, delimiter = with_delimiter(text)
+    check_size(text, delimiter)
+    return read_rows(list(split_rows(text, delimiter)), delimiter)
 
 
 def from_document(document: Any) -> SizeTable:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from embbench.errors import UserError
-from embbench.workload.values import MAX_CELLS
 
 _DELIMITERS = "\t;|,"  # a tie goes to the first, since commas also stand inside numbers
 _SNIFFED_ROWS = 200
@@ -17,7 +16,6 @@ _SNIFFED_CHARACTERS = 20_000
 _COMMENT = re.compile(r"#+ +[^\d\s]")  # unlike #DIV/0!
 # Spreadsheets group digits with no-break and thin spaces; pasted text brings zero-width ones.
 _PLAIN_SPACES = {0xA0: " ", 0x202F: " ", 0x2009: " ", 0x200B: None, 0xFEFF: None}
-_MAX_FIELDS = 4 * MAX_CELLS  # a long table spends three on each matrix cell
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,28 +30,37 @@ class Row:
         return f"line {self.line}, column {column + 1}"
 
 
-def split_rows(text: str) -> tuple[list[Row], str]:
-    """The rows that hold anything, and the delimiter."""
-    text = text.translate(_PLAIN_SPACES)
-    if sum(map(text.count, ",;\t|\n")) > _MAX_FIELDS:
-        raise UserError(f"it has more cells than fit the limit of {MAX_CELLS:,} matrix cells")
+def with_delimiter(text: str) -> tuple[str, str]:
+    """The table's text, and its delimiter."""
+    text = unicodedata.normalize("NFC", text.translate(_PLAIN_SPACES))
     if hint := re.match(r'"?sep=(.)"?[^\n]*', text):  # Excel's way to state the delimiter
-        return list(_rows(text[hint.end() :], hint[1])), hint[1]
-    delimiter = _delimiter(text)
-    return list(_rows(text, delimiter)), delimiter
+        return text[hint.end() :], hint[1]
+    return text, _delimiter(text)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def split_lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number, and its cells as they are written."""
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        for raw in reader:
-            cells = [unicodedata.normalize("NFC", cell).strip() for cell in raw]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and not _COMMENT.match(cells[0]):
-                yield Row(reader.line_num, cells)
+        for cells in reader:
+            yield reader.line_num, cells
     except csv.Error as error:
         raise UserError(f"line {reader.line_num}: {error}") from None
+
+
+def split_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that hold anything."""
+    for line, raw in split_lines(text, delimiter):
+        cells = list(map(str.strip, raw))
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not _COMMENT.match(cells[0]):
+            yield Row(line, cells)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """io.StringIO would take four bytes for each character."""
+    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="\n")
 
 
 def _delimiter(text: str) -> str:
@@ -61,7 +68,7 @@ def _delimiter(text: str) -> str:
     from clevercsv.dialect import SimpleDialect
 
     # Comments and most titles are left out: their punctuation says nothing about the table.
-    lines = io.StringIO(text)
+    lines = _lines(text)
     numbered = (line for line in lines if re.search(r"\d", line) and not _COMMENT.match(line))
     sample = "".join(islice(numbered, _SNIFFED_ROWS))[:_SNIFFED_CHARACTERS]
     dialects = [SimpleDialect(mark, '"', "") for mark in _DELIMITERS if mark in sample]
@@ -73,7 +80,7 @@ def _delimiter(text: str) -> str:
 
 def _is_space_separated(text: str) -> bool:
     """As numpy.savetxt writes, and unlike one column of numbers such as 1 024."""
-    last_lines = text.strip().splitlines()[-_SNIFFED_ROWS:]
+    last_lines = text.strip().rsplit("\n", _SNIFFED_ROWS)[-_SNIFFED_ROWS:]
     widths = [len(line.split()) for line in last_lines if line.strip()]
     if not widths or widths[-1] == 1:
         return False

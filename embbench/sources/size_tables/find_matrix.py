@@ -53,7 +53,8 @@ def _label_of(row: Row) -> str:
 
 
 def _first_column(kind: re.Pattern[str], row: Row) -> int | None:
-    return next((column for column, cell in enumerate(row.cells) if is_a(kind, cell)), None)
+    titles = ((column, cell) for column, cell in enumerate(row.cells) if not cell[:1].isdigit())
+    return next((column for column, title in titles if is_a(kind, title)), None)
 
 
 def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row], list[Row]]:

@@ -40,6 +40,7 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
         _check_unambiguous(body, labels, columns)
     elif not labels:
         _check_first_column_is_no_index(header, body, columns)
+    _check_limits(header, body, labels, columns)
     style = NumberStyle((row.cell(column) for row in body for column in columns), delimiter)
     matrix = [[number_at(style, row, column) for column in columns] for row in body]
     total_names = [body[-1].cell(column) for column in labels if is_a(TOTAL, body[-1].cell(column))]
@@ -73,6 +74,21 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
             "number the lines in a first column titled rank."
         )
     return SizeTable(values.matrix(matrix), tuple(names), notes)
+
+
+def _check_limits(
+    header: Row | None, body: list[Row], labels: list[int], columns: list[int]
+) -> None:
+    """Before the numbers are parsed, which is what takes the time."""
+    lines = len(body) - any(is_a(TOTAL, body[-1].cell(column)) for column in labels)
+    titles = [header.cell(column) for column in columns] if header else []
+    width = len(columns) - any(is_a(TOTAL, title) for title in titles[-1:])
+    has_names = not all(looks_numeric(body[0].cell(column)) for column in labels)
+    has_feature_columns = not has_names and any(is_a(A_FEATURE, title) for title in titles)
+    if has_feature_columns or _column_of_ranks(header, body, labels, columns) is not None:
+        values.check_cells(width, lines)
+    else:
+        values.check_cells(lines, width)
 
 
 def _last_line_notes(body: list[Row], matrix: list[list[int]]) -> list[str]:
