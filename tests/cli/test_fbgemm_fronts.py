@@ -77,3 +77,8 @@ def test_nbit_cpu_is_the_inference_modules_forward(cli):
 )
 def test_what_is_not_honoured_is_refused_by_name(cli, line):
     assert cli(*line.split()).is_refusal(line.split()[1], "not honoured")
+
+
+def test_the_environment_does_not_overrule_the_bounds_check_flag(cli, monkeypatch):
+    monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "3")
+    assert cli("device", *SMALL, "--bounds-check-mode=1").is_refusal("would overrule")

@@ -10,6 +10,7 @@ from embbench.backends.fbgemm_nbit import FbgemmNbit
 from embbench.backends.fbgemm_training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
+from embbench.notes.inputs import substitute_needed
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import load_workloads, tiny, verified
 
@@ -84,3 +85,13 @@ def test_files_that_are_not_read_are_named_for_what_they_are(cli):
 def test_a_git_lfs_pointer_is_named(cli, name):
     Path(name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n")
     assert cli("params", name).is_refusal(name, "git-lfs")
+
+
+def test_an_optimizer_that_embbench_lacks_is_not_timed_as_another(cli):
+    text = Path(profile("p.json", FIXED)).read_text()
+    Path("p.json").write_text(text.replace("lookup_adagrad", "lookup_lamb"))
+    (read,) = load_workloads(["p.json"], {})
+    assert not substitute_needed(read.notes, ["forward"])
+    assert "lamb" in substitute_needed(read.notes, ["backward"])
+    (asked,) = load_workloads(["p.json"], {"optimizer": "sgd"})
+    assert not substitute_needed(asked.notes, ["backward"])

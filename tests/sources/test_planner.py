@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from embbench.worker.phases import PHASES
+from embbench.worker.survey import load_backend, why_declined
+from embbench.workload.spec import flag
 from tests.support.fake_client import scripted
 from tests.support.helpers import load_workloads, verified
 
@@ -141,6 +144,66 @@ def test_a_rerun_report_keeps_swept_models_apart(cli, log, monkeypatch):
         for result in (first, cli("run", "r.json", *flags))
     ]
     assert totals[0] == totals[1] == [10 * len(first.json["cases"]) / 2] * 2
+
+
+def declined(workload):
+    backend, cpu = load_backend("embbench.backends.torch_bag:TorchBag"), torch.device("cpu")
+    return {name: why_declined(backend, workload, cpu, phase) for name, phase in PHASES.items()}
+
+
+def test_a_dense_table_has_no_backward_until_an_optimizer_is_asked_for(log):
+    def dense(**flags):
+        calls = load_workloads([log], {"owner": 0} | flags)
+        return declined(next(call for call in calls if call.name == "bags.dp"))
+
+    reasons = dense()
+    assert not reasons["forward"] and "--optimizer sgd" in reasons["backward"] == reasons["step"]
+    assert not any(dense(optimizer="sgd").values())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "field", "value"),
+    [
+        ("key_value", "placement", "device"),
+        ("fused_uvm_caching", "placement", "device"),
+        ("quant", "weights_dtype", "fp16"),
+    ],
+)
+def test_another_compute_kernel_is_timed_only_as_a_flag_says(log, kernel, field, value):
+    Path(log).write_text(planned()[1].replace("   fused  ", f"   {kernel}  "))
+    as_planned = load_workloads([log], {"owner": 0})[0]
+    assert all(flag(field) in reason for reason in declined(as_planned).values())
+    assert not any(declined(load_workloads([log], {"owner": 0, field: value})[0]).values())
+
+
+def test_tables_planned_in_uvm_are_placed_there(log):
+    Path(log).write_text(planned()[1].replace("   fused  ", "   fused_uvm  "))
+    placements = {call.name: call.placement for call in load_workloads([log], {"owner": 0})}
+    assert (placements["bags.rw"], placements["bags.dp"]) == ("uvm", "device")
+
+
+def test_a_plan_does_not_join_modules_that_differ(cli, log):
+    lines = planned()[1].splitlines()
+    weighted = [
+        line.replace("unweighted", "weighted") if "bags.plain" in line else line for line in lines
+    ]
+    Path(log).write_text("\n".join(weighted))
+    assert cli("params", log, "--plan=balanced").is_refusal("differ in --weighted", "--no-weighted")
+    assert cli("params", log, "--plan=balanced", "--no-weighted").code == 0
+
+
+def test_feature_processed_tables_have_weights_and_their_gradient(log):
+    sharder = "EmbeddingBagCollectionSharder"
+    Path(log).write_text(planned()[1].replace(sharder, f"FeatureProcessed{sharder}"))
+    for call in load_workloads([log], {"owner": 0}):
+        assert call.weighted == call.weight_gradients == (call.pooling == "sum")
+
+
+def test_a_report_remembers_what_cannot_be_timed(cli, log, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    cli("run", log, "--owner=0", "--backend=torch", "--phase=forward", "-o", "r.json")
+    dense = next(call for call in load_workloads(["r.json"], {}) if call.name == "bags.dp")
+    assert "--optimizer" in declined(dense)["backward"]
 
 
 def test_flags_apply_where_they_can_and_two_plans_go_together(log):

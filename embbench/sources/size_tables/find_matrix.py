@@ -10,6 +10,7 @@ from itertools import takewhile
 from embbench.errors import UserError, brief
 from embbench.sources.size_tables.cell_numbers import looks_numeric
 from embbench.sources.size_tables.delimited import Row
+from embbench.sources.size_tables.limits import LEFT_CELLS
 from embbench.sources.size_tables.long_form import read_long
 from embbench.sources.size_tables.table import SizeTable
 from embbench.sources.size_tables.titles import (
@@ -53,7 +54,7 @@ def _label_of(row: Row) -> str:
 
 
 def _first_column(kind: re.Pattern[str], row: Row) -> int | None:
-    titles = ((column, cell) for column, cell in enumerate(row.cells) if not cell[:1].isdigit())
+    titles = enumerate(row.cells[:LEFT_CELLS])
     return next((column for column, title in titles if is_a(kind, title)), None)
 
 

@@ -14,7 +14,7 @@ from embbench.sources.size_tables.titles import A_FEATURE, A_RANK, FEATURE, RANK
 from embbench.workload.values import MAX_CELLS, MAX_FEATURES
 
 # Titles and labels are looked for in the table's top left corner.
-_TOP_LINES, _LEFT_CELLS = 50, 64
+_TOP_LINES, LEFT_CELLS = 50, 200
 # What may hold numbers but no sizes: lines of statistics, and the columns of an index and a total.
 _OTHER_LINES, _OTHER_COLUMNS = 100, 2
 _TOO_MANY_FEATURES = f"it has more features than the limit of {MAX_FEATURES:,}"
@@ -25,7 +25,7 @@ def check_size(text: str, delimiter: str) -> None:
     written = split_lines(text, delimiter)
     lines = (cells for _, cells in written if any(cells) and not cells[0].startswith("#"))
     top = list(islice(lines, _TOP_LINES))
-    corner = [cells[:_LEFT_CELLS] for cells in top]
+    corner = [cells[:LEFT_CELLS] for cells in top]
     for number, titles in enumerate(corner):
         if all(any(is_a(kind, title) for title in titles) for kind in (FEATURE, RANK, SIZE)):
             # Counting both leaves out blank lines, and delimiters that only align the cells.
