@@ -151,7 +151,7 @@ def test_a_swept_report_has_ratios_and_is_a_workload_again(cli):
     first = cli("show", "first.json", "--format=json").json["workloads"]
     assert list(first)[-1] == "custom[zipf=1.2,dim=[8,16]]"
     header, line, *_ = cli("show", "first.json", "--format=csv").out.splitlines()
-    assert ",commit,swept_zipf,swept_dim," in header
+    assert header.endswith(",commit,swept_zipf,swept_dim")
     row = dict(zip(*csv.reader([header, line]), strict=True))
     assert (row["swept_zipf"], row["swept_dim"]) == ("0", "4")
     again = cli(
@@ -161,7 +161,7 @@ def test_a_swept_report_has_ratios_and_is_a_workload_again(cli):
         one["inputs_sha256"] for one in first.values()
     ]
     assert list(cli("params", "first.json", "--format=json").json["workloads"]) == list(first)
-    assert cli("run", "first.json", "-o", "first.json").is_refusal("overwrite")
+    assert cli("run", "first.json", "-o", "first.json").is_refusal("is an input")
 
 
 @pytest.mark.parametrize(
