@@ -146,7 +146,7 @@ def test_features_are_picked_and_the_report_replays(cli, tmp_path):
         ]
         == 3
     )
-    assert cli("explain", "--trace", "t.pt").is_refusal("--trace t.pt would overwrite")
+    assert cli("explain", "--trace", "t.pt").is_refusal("--trace: t.pt is there already")
     assert cli("params", "t.pt", "--zipf=2").is_refusal("--zipf", "replayed exactly")
     assert (
         cli("params", "t.pt", "--max-rows=4", "--format=json").json["per_feature"][0]["unique_rows"]
