@@ -1,10 +1,12 @@
 """Measures how often the gates raise a false alarm, and how often they catch a planted slowdown.
 
-    .venv/bin/python scripts/calibrate.py FOLDER [MINUTES]
+    .venv/bin/python scripts/calibrate.py FOLDER [MINUTES [PATTERN]]
 
 The real kernels run on the preset `small`, in a repository with a commit for each slowdown. Every
-third trial has a memory-hungry neighbour. All trials take about 100 minutes. They are kept in
-FOLDER, so a calibration that is interrupted or out of MINUTES goes on where it stopped.
+third trial has a memory-hungry neighbour, and some runs a crowded machine.
+All trials take about 100 minutes. They are kept in FOLDER, so a calibration that is interrupted or
+out of MINUTES goes on where it stopped.
+PATTERN keeps to the trials whose files it matches, such as "crowd-*".
 """
 
 import json
@@ -17,7 +19,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations, product
@@ -30,10 +32,14 @@ CASES = [f"small/{backend}/{phase}" for backend in BACKENDS for phase in ("forwa
 # A second commit without a slowdown gives --confirm two commits to tell apart.
 COMMITS = {"base": 1.0, "same": 1.0, "1.03": 1.03, "1.1": 1.1, "1.25": 1.25, "1.5": 1.5}
 RUNS = {"base": 10, "same": 10, "1.1": 4, "1.25": 5, "1.5": 6}
+THREE_PHASES = ["forward", "backward", "step"]
 SUITES = {
-    Path("suite-of-10-by-3.json"): ["forward", "backward", "step"],
-    Path("suite-of-30-by-1.json"): ["forward"],
+    Path("suite-of-10-by-3.json"): (THREE_PHASES, 1.3),
+    Path("suite-of-30-by-1.json"): (["forward"], 1.3),
+    Path("suite-unchanged-10-by-3.json"): (THREE_PHASES, 1.0),
+    Path("suite-unchanged-30-by-1.json"): (["forward"], 1.0),
 }
+CROWD_RUNS = 8  # each on the idle machine and on the crowded one
 NEIGHBOUR = "import numpy\nblock = numpy.ones(2**26)\nwhile True: block += 1"
 
 
@@ -85,6 +91,24 @@ def beside_a_neighbour(is_there: bool) -> Iterator[None]:
             neighbour.kill()
 
 
+@contextmanager
+def crowded(busy_processes: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(busy_processes):
+            # In one session, Linux would give them all a single share of the cores.
+            busy = subprocess.Popen(
+                [sys.executable, "-c", "while True: pass"], start_new_session=True
+            )
+            stack.enter_context(busy)
+            stack.callback(busy.kill)
+        yield
+
+
+def crowd_run(path: Path, busy_processes: int) -> None:
+    with crowded(busy_processes):
+        embbench.run("small", device="cpu").save(path)
+
+
 def run_path(commit: str, trial: int) -> Path:
     return Path(f"run-{commit}-{trial}.json")
 
@@ -106,12 +130,13 @@ def paired_trial(trials: Trials, trial: int) -> None:
             runs = [run_path(commit, trial % RUNS[commit]) for commit in ("base", trials.head)]
             found = embbench.compare(*runs, confirm=True, **keywords)
     outcome = {"verdict": found.cases[0].verdict, "seconds": time.monotonic() - start}
+    outcome["passed"] = found.passed
     trials.path(trial).write_text(json.dumps(outcome))
 
 
-def suite_trial(output: Path, phases: list[str]) -> None:
+def suite_trial(output: Path, phases: list[str], slowdown: float) -> None:
     """Thirty cases, with one workload's forward, and so its step, slowed."""
-    sides = ("env:PLANTED_SLOWDOWN=1", "env:PLANTED_SLOWDOWN=1.3")
+    sides = ("env:PLANTED_SLOWDOWN=1", f"env:PLANTED_SLOWDOWN={slowdown}")
     start = time.monotonic()
     os.environ["PLANTED_IN"] = "small[seed=0]"
     with chdir(Path(__file__).parent):
@@ -119,7 +144,11 @@ def suite_trial(output: Path, phases: list[str]) -> None:
         found = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", **suite)
     del os.environ["PLANTED_IN"]
     verdicts = Counter(case.verdict for case in found.cases)
-    output.write_text(json.dumps({"verdicts": verdicts, "seconds": time.monotonic() - start}))
+    output.write_text(
+        json.dumps(
+            {"passed": found.passed, "verdicts": verdicts, "seconds": time.monotonic() - start}
+        )
+    )
 
 
 def work() -> Iterator[tuple[Path, Callable[[], None]]]:
@@ -128,8 +157,12 @@ def work() -> Iterator[tuple[Path, Callable[[], None]]]:
         for commit, count in RUNS.items():
             if trial < count:
                 yield run_path(commit, trial), partial(stored_run, commit, trial)
-    for path, phases in SUITES.items():
-        yield path, partial(suite_trial, path, phases)
+    for trial in range(CROWD_RUNS):
+        for name, busy_processes in (("idle", 0), ("busy", 2 * len(os.sched_getaffinity(0)))):
+            path = Path(f"crowd-{name}-{trial}.json")
+            yield path, partial(crowd_run, path, busy_processes)
+    for path, (phases, slowdown) in SUITES.items():
+        yield path, partial(suite_trial, path, phases, slowdown)
     turns = [(trial / one.count, trial, one) for one in TRIALS for trial in range(one.count)]
     for _, trial, trials in sorted(turns, key=lambda turn: turn[0]):
         yield trials.path(trial), partial(paired_trial, trials, trial)
@@ -154,6 +187,22 @@ def report_compare() -> None:
         )
 
 
+def report_crowd() -> None:
+    idle, busy = (
+        [embbench.load_report(path) for path in Path().glob(f"crowd-{name}-*")]
+        for name in ("idle", "busy")
+    )
+    judged = [embbench.compare(base, head) for base, head in product(idle, busy)]
+    if not judged:
+        return
+    ratios = [case.ratio or 1 for comparison in judged for case in comparison.cases]
+    alarms = sum(not comparison.passed for comparison in judged)
+    print(
+        f"crowded over idle: median {statistics.median(ratios):.2f}x, at most {max(ratios):.2f}x; "
+        f"{alarms} false alarms in {len(judged)} pairs of {len(idle) + len(busy)} runs"
+    )
+
+
 def report_pairs() -> None:
     for trials in TRIALS:
         paths = filter(Path.exists, map(trials.path, range(trials.count)))
@@ -161,14 +210,14 @@ def report_pairs() -> None:
             verdicts = dict(Counter(outcome["verdict"] for outcome in outcomes))
             seconds = [outcome["seconds"] for outcome in outcomes]
             times = f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s"
-            print(
-                f"{trials.gate}, {trials.head}, tolerance {trials.tolerance}%: {verdicts}; {times}"
-            )
+            passes = sum(outcome["passed"] for outcome in outcomes)
+            name = f"{trials.gate}, {trials.head}, tolerance {trials.tolerance}%"
+            print(f"{name}: {passes} passed; {verdicts}; {times}")
     for path in filter(Path.exists, SUITES):
         print(f"ab, {path.stem}: {path.read_text()}")
 
 
-def main(folder: Path, minutes: float) -> None:
+def main(folder: Path, minutes: float, pattern: str) -> None:
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # the commits' files change within a second
     sys.path.remove(str(Path(__file__).resolve().parent))  # workers take planted.py from FOLDER
     folder.mkdir(parents=True, exist_ok=True)
@@ -177,11 +226,16 @@ def main(folder: Path, minutes: float) -> None:
         make_repository()
     end = time.monotonic() + 60 * minutes
     for path, make in work():
-        if not path.exists() and time.monotonic() < end:
+        if path.match(pattern) and not path.exists() and time.monotonic() < end:
             make()
     report_compare()
+    report_crowd()
     report_pairs()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else math.inf)
+    main(
+        Path(sys.argv[1]),
+        float(sys.argv[2]) if sys.argv[2:] else math.inf,
+        sys.argv[3] if sys.argv[3:] else "*",
+    )

@@ -33,7 +33,10 @@ def run_command(cli, folder, line):
             if ":" not in line:  # a side or a plug-in needs a worker process of its own
                 serve_in_process(patch, WorkerService)
             result = cli(*arguments)
-    assert result.code == 0 and result.out, f"{line}\n{result.err}"
+    # One process gives no interval, so a gate is undecided.
+    assert result.code == (3 if arguments[0] in ("ab", "compare") else 0) and result.out, (
+        f"{line}\n{result.err}"
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     cases = [
         replace(
             _with_reason(case, base, head),
-            caveats=_caveats([*before.get(key, []), *after.get(key, [])], is_paired),
+            caveats=_caveats(before.get(key, []), after.get(key, []), is_paired),
         )
         for key, case in zip(ids, cases, strict=True)
     ]
@@ -234,10 +234,17 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
     return dict(cases)
 
 
-def _caveats(cases: Sequence[Case], is_paired: bool) -> list[Note]:
-    """In pairs, the noise of one side alone cancels in the ratio."""
-    notes = dict.fromkeys(note for case in cases for note in case.caveats)
-    return [note for note in notes if not (is_paired and note.kind in NOISE_KINDS)]
+def _caveats(base: Sequence[Case], head: Sequence[Case], is_paired: bool) -> list[Note]:
+    notes = []
+    for side, own, other in (("base", base, head), ("head", head, base)):
+        shared = {note.kind for case in other for note in case.caveats}
+        notes += [
+            note if note.kind in shared else replace(note, side=side)
+            for case in own
+            for note in case.caveats
+        ]
+    # In pairs, the noise of one side alone cancels in the ratio.
+    return [note for note in dict.fromkeys(notes) if not (is_paired and note.kind in NOISE_KINDS)]
 
 
 def _side_notes(side: Side) -> Iterator[Note]:

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING
 
 from embbench.cli import options
 from embbench.errors import UserError
+from embbench.formats import PARAMS_FORMAT
 from embbench.render.view import View
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOption
     from embbench.runner.describe import describe_plan
 
     found = describe_plan(workloads, PrintedProgress())
-    result = Printable(found, lambda: View([sharding_table(found)]), lambda: sharding_rows(found))
+    result = Printable(
+        _stored(vars(found)), lambda: View([sharding_table(found)]), lambda: sharding_rows(found)
+    )
     emit(result, printing.format)
 
 
@@ -71,8 +74,12 @@ def _print_params(workloads: "WorkloadOptions", printing: options.OutputOptions)
         say(note, "warning")
     named = list(described.params.items())
     result = Printable(
-        named[0][1] if len(named) == 1 else {"workloads": described.params},
+        _stored(vars(named[0][1]) if len(named) == 1 else {"workloads": described.params}),
         lambda: View(suite_view(described.params, details=printing.details)),
         lambda: [{"workload": name} | row for name, params in named for row in params_rows(params)],
     )
     emit(result, printing.format)
+
+
+def _stored(keys: dict[str, object]) -> dict[str, object]:
+    return {"format": PARAMS_FORMAT} | keys

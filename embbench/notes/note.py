@@ -11,6 +11,7 @@ class Note:
     text: str
     # How large the effect is. Where many cases have a note of one kind, the largest is shown.
     size: float = 0.0
+    side: str | None = None  # in a comparison, if only "base" or only "head" has it
 
 
 class Wording(Enum):

@@ -9,7 +9,7 @@ class CaseNote(Wording):
     SIMULATED = "verified under an interpreter, so its times are meaningless"
     ONE_PROCESS = "one process gives no interval; use --processes 5"
     NOISY = (
-        "noisy: its slowest process took {size:.2f}x as long as its fastest; "
+        "noisy: its processes' times differ by {size:.2f}x; "
         "use more --processes or a quieter machine"
     )
     SLOWER_UNSEEN = (
@@ -47,7 +47,9 @@ class RunNote(Wording):
 
     NOT_INSTALLED = "Going on without the {backend} backend: FBGEMM is not installed."
     NO_COMMIT = "The report names no commit, since git declines this checkout: {reason}"
-    UNCOMMITTED_WORK = "It lacks your uncommitted changes; a python: side runs the working tree."
+    UNCOMMITTED_WORK = (
+        "This side lacks your uncommitted changes; a python: side runs the working tree."
+    )
     SOME_TABLES = "Of {tables:,} tables, the {timed} with most bytes or bags were timed alone."
     TABLES_OF_FAILED = "The ranking may lack the tables of {workloads}, which failed."
     TABLES_NOT_TIMED = "The tables were not timed alone on {backend}: {reason}"

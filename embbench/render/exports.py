@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from embbench.analysis.caveats import NOISE_KINDS
+from embbench.notes.note import sentences
 from embbench.report.records import Interval, Report
 
 
@@ -17,12 +19,18 @@ def _times(report: Report) -> Iterator[tuple[str, float, Interval | None]]:
 
 def _github_benchmark(report: Report) -> list[dict[str, Any]]:
     """github-action-benchmark's customSmallerIsBetter."""
+    caveats = {
+        case.id: sentences(note for note in case.caveats if note.kind not in NOISE_KINDS)
+        for case in report.cases
+    }
     entries = []
     for name, median_us, interval in _times(report):
         entry = {"name": name, "unit": "us", "value": median_us}
         if interval:
             reach = max(interval.high_us - median_us, median_us - interval.low_us)
             entry["range"] = f"± {reach:.3f}"
+        if notes := caveats[name.removesuffix(" (device)")]:
+            entry["extra"] = "\n".join(notes)
         entries.append(entry)
     return entries
 

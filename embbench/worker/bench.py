@@ -77,6 +77,10 @@ class Bench:
             device_us = lead.elapsed_us
         else:  # a second iteration gives the device's own time
             device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us or 0)
+        if device_us and lead.host_us and lead.core_wait_us:
+            # The GPU may have gone on working while the host waited, so its time is the least.
+            elapsed_us = max(lead.elapsed_us - lead.core_wait_us, min(device_us, lead.elapsed_us))
+            lead = replace(lead, elapsed_us=elapsed_us, host_us=lead.host_us - lead.core_wait_us)
         return {self._lead.name: replace(lead, device_us=device_us)}
 
     def _time_calls(self, number: int) -> dict[str, Sample]:

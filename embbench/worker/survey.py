@@ -42,8 +42,13 @@ def load_backend(target: str) -> type[Backend]:
 def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
     try:
         backend = load_backend(target)
-    finally:
-        own_code.check_imports()
+    except Exception as error:
+        # A commit from before the kernel was written does not load, which is no misuse.
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not f"{target.partition(':')[0]}.".startswith(f"{missing}."):
+            own_code.check_imports()
+        raise
+    own_code.check_imports()
     declined = {
         (workload.name, name): why_declined(backend, workload, torch.device(device), phase)
         for workload in workloads

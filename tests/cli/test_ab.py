@@ -63,7 +63,8 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
     )
     assert result.json["differences"][0]["what"] == "commit"
     assert not any("imported" in warning for warning in result.json["warnings"])
-    assert "git:HEAD lacks your uncommitted" in result.err and "git:HEAD~1 lacks" not in result.err
+    (uncommitted,) = result.json["caveats"]
+    assert uncommitted["text"].startswith("git:HEAD: This side lacks your uncommitted changes")
     assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (
         " M kernel.py\n?? out/\n",
         1,
@@ -80,9 +81,7 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
         "-o",
         "u.json",
     )
-    assert sorted(path.name for path in tmp_path.glob("u.*")) == ["u.base.json", "u.head.json"]
-    (case,) = unused.json["cases"]
-    assert case["verdict"] == "inconclusive" and "was not measured" in case["note"]
+    assert unused.is_refusal("no code of git:HEAD", "--backend")
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def compare(cli, tmp_path):
         ([case(STEADY * 1.5)], ["--tolerance", "*/torch/*=80"], ["unchanged"], 0),
         ([case(STEADY / 2)], ["--strict"], ["faster"], 0),
         ([case(STEADY * 1.05)], [], ["inconclusive"], 0),
-        ([case([500])], ["--strict"], ["inconclusive"], 3),
+        ([case([500])], [], ["inconclusive"], 3),
         ([case([], status="failed", reason="crash")], [], ["failed"], 1),
         ([case([], status="unsupported", reason="no")], [], ["missing"], 1),
         ([case(STEADY), case(STEADY, "other")], ["--tolerance=20"], ["unchanged", "new"], 0),
@@ -57,7 +57,7 @@ def test_a_case_that_went_missing_fails(compare):
     result = compare(
         report(case(STEADY), complete=False), base=report(case(STEADY), case(STEADY, "other"))
     )
-    assert (result.code, result.out.splitlines()[-1]) == (1, "2 cases: 1 missing, 1 inconclusive.")
+    assert (result.code, result.out.splitlines()[-2]) == (1, "2 cases: 1 missing, 1 inconclusive.")
     assert "head.json is incomplete" in result.out
 
 
@@ -66,7 +66,7 @@ def test_what_neither_side_could_run_is_counted_and_named(compare):
     both = report(case(STEADY), *declined)
     shown = compare(both, base=both).out
     assert "w/a/forward, w/b/forward: not judged, since neither side could run it: no VBE" in shown
-    assert shown.endswith("3 cases: 1 inconclusive, 2 not judged.\n")
+    assert "3 cases: 1 inconclusive, 2 not judged." in shown
 
 
 def test_what_may_be_faster_is_not_said_to_be_unchanged(compare):

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from embbench.analysis import findings
-from embbench.analysis.summary import summarise_case
 from embbench.report.explanation import (
     Deduplication,
     Limits,
@@ -14,9 +13,12 @@ from embbench.report.explanation import (
     Profile,
     Share,
 )
+from embbench.worker.profile import bandwidth
 from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute, part_of
-from tests.support.helpers import TINY
-from tests.support.reports import case
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import serve_in_process
+from tests.support.helpers import QUICK, TINY
+from tests.support.reports import case, summarise_case
 
 
 def test_explain_end_to_end(cli, tmp_path):
@@ -234,3 +236,26 @@ def test_a_models_vbe_verdict_is_of_the_call_where_it_matters_and_of_all():
     first, total = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], "cpu")
     assert "of user, VBE pays: it is 6.0x" in first
     assert "1.00 ms with VBE and 1.50 ms with repeated lookups; VBE pays in 1 of" in total
+
+
+@pytest.mark.parametrize(
+    ("kernel", "where"),
+    [
+        ("WrongOnOneTable", "with a table alone"),
+        ("WrongOnOtherSizes", "against repeated lookups"),
+        ("WrongWhenProfiled", "under the profiler"),
+        ("DeclinesOneTable", None),
+    ],
+)
+def test_a_wrong_result_in_any_pass_fails_its_case(cli, monkeypatch, kernel, where):
+    serve_in_process(monkeypatch, WorkerService)
+    monkeypatch.setattr(bandwidth, "_MOST_COPY_BYTES", 2**20)
+    backend = f"--backend=tests.support.faulty:{kernel}"
+    result = cli("explain", *TINY, *QUICK, backend, "--phase=forward", "--format=json")
+    own, explanation = result.json["cases"][0], result.json["explanation"]
+    if where is None:
+        assert (result.code, own["status"]) == (0, "ok")
+        return
+    assert (result.code, own["status"], own["median_us"]) == (1, "failed", None)
+    assert where in own["reason"]
+    assert not (explanation["tables"] or explanation["deduplication"] or explanation["profiles"])

@@ -40,8 +40,11 @@ def test_a_signal_keeps_the_samples_and_leaves_nothing_running(tmp_path, name, c
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_no_worktree_stays_in_the_way(cli, tmp_path, name):
     git("init", "-q")
-    git("commit", "-qm", "first", "--allow-empty")
-    process = start(tmp_path, *EMBBENCH, "ab", "git:HEAD", "git:HEAD", *ENDLESS, "-o", "out")
+    (tmp_path / "k.py").write_text("from embbench.backends.torch_bag import TorchBag as K")
+    git("add", "k.py")
+    git("commit", "-qm", "first")
+    sides = ("git:HEAD", "git:HEAD", "--backend=k:K")
+    process = start(tmp_path, *EMBBENCH, "ab", *sides, *ENDLESS, "-o", "out")
     assert eventually((tmp_path / "out" / "head.json").exists)
     process.send_signal(getattr(signal, name))
     finish(process)
@@ -55,12 +58,12 @@ def test_a_full_disk_still_prints_the_results(tmp_path):
     def allow_no_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
-    (tmp_path / "r.json").write_text("earlier")
+    (tmp_path / "r.json").write_text(earlier := '{"format": "embbench.report"}')
     result = finish(
         start(tmp_path, *EMBBENCH, "run", *TORCH, *QUICK, "-o", "r.json", preexec_fn=allow_no_files)
     )
     assert result.code == 2 and "torch    backward" in result.out and "not saved" in result.err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_two_runs_do_not_share_a_file(cli, tmp_path):

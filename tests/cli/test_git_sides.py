@@ -146,7 +146,7 @@ def test_an_installed_copy_is_refused_if_the_commits_can_change_it(
     (tmp_path / "site" / library).touch()
     on_the_path(monkeypatch, tmp_path / "site")
     result = cli("ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", "--phase=forward", *TINY, *QUICK)
-    assert result.is_refusal("code of mylib") if is_refused else result.code == 0
+    assert result.is_refusal("code of mylib") if is_refused else "no interval" in result.out
 
 
 def test_a_relative_path_is_the_commits_but_a_trace_is_the_users(cli, repository):
@@ -233,7 +233,7 @@ def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, mo
     Path("time_us").write_text("101")
     cli("run", *TINY, "--backend=torch", "-o", "dirty.json")
     for head, code, words in [
-        ("slow", 0, "the machine's doing"),
+        ("slow", 3, "the machine's doing"),
         ("switched", 1, "not what differs (FBGEMM_SWITCH: none -> 1)"),
         ("dirty", 1, "uncommitted changes"),
     ]:
@@ -327,3 +327,24 @@ def test_history_leaves_out_a_branch(cli, timed_by_commit, tmp_path, monkeypatch
     (series,) = found["series"]
     assert ([point["commit"] for point in series["points"]], series["steps"]) == (main, [])
     assert branch[:8] in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "code", "words"),
+    [
+        ("from faulty import SlightlyOff as K", None, 0, "1 fixed"),
+        (None, "from faulty import", 1, "SyntaxError"),
+        ("", None, 0, "1 fixed"),
+    ],
+    ids=["mends", "breaks", "adds"],
+)
+def test_a_pull_request_that_mends_breaks_or_adds_the_kernel(
+    cli, repository, monkeypatch, base, head, code, words
+):
+    right = "from embbench.backends.torch_bag import TorchBag as K"
+    commit("base", **({} if base == "" else {"k.py": base or right}))
+    commit("head", **{"k.py": head or right})
+    on_the_path(monkeypatch, repository)  # as an editable installation puts it
+    flags = ("--backend=k:K", "--phase=forward", "--format=markdown")
+    result = cli("ab", "git:HEAD~1", "git:HEAD", *flags, *TINY, *QUICK)
+    assert result.code == code and words in result.out

@@ -56,7 +56,7 @@ def test_a_suite_is_one_table_and_says_each_thing_once(cli):
     assert len(out.splitlines()) < 90 and out.count("Results for") == 1
     assert (
         out.count("noisy") == 1
-        and "30 cases (custom[seed=29]/torch/step and others), at worst" in out
+        and "30 cases (custom[seed=29]/torch/step and others), in the worst of them" in out
     )
     assert f"{30 * 178 / 120:.2f}x" in out  # the last seed over the first
     details = cli("show", "r.json", "--details").out

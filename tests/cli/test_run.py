@@ -87,9 +87,9 @@ def test_an_incomplete_backend_is_told_what_it_lacks(cli, name, cause):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_no_silent_fallback_to_the_cpu(cli, tmp_path):
-    (tmp_path / "kept.json").write_text("earlier")
+    (tmp_path / "kept.json").write_text(earlier := '{"format": "embbench.report"}')
     assert cli("run", "--device", "cuda", "-o", "kept.json").is_refusal("--device cuda")
-    assert (tmp_path / "kept.json").read_text() == "earlier"
+    assert (tmp_path / "kept.json").read_text() == earlier
     assert (
         "--device auto chose cpu"
         in cli("run", *TINY, "--backend=torch", "--processes=1", "--cache=cold").err

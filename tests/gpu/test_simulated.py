@@ -9,6 +9,7 @@ from embbench.report.records import CONTROL, Git, GpuActivity
 from tests.support import simulated_gpu
 from tests.support.helpers import TINY
 from tests.support.reports import case, report, saved
+from tests.support.simulated_gpu import Kernel
 
 KERNEL = f"{simulated_gpu.__name__}:"
 BRIEF = (*TINY, "--time=0.001", "--format=json")
@@ -77,7 +78,7 @@ def test_throttling_and_launch_bound_reach_a_comparison(cli, gpu):
         cli("run", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=2", "-o", f"{name}.json")
     shown = cli("compare", "base.json", "head.json").out
     (throttled,) = [line for line in shown.splitlines() if "throttled (power cap)" in line]
-    assert throttled.startswith("head.json") and "launch-bound" in shown
+    assert "forward in head: " in throttled and "launch-bound" in shown
     assert "forward (call)" in shown and "forward (device)" in shown
 
 
@@ -154,3 +155,15 @@ def test_the_trackers_get_an_entry_for_each_clock(cli, gpu):
     bencher = cli("show", "r.json", "--format=bencher").json
     assert bencher[device["name"]]["latency"]["value"] == pytest.approx(10_000)
     assert list(cli("show", "r.json", "--format=bencher-v1").json) == list(bencher)
+
+
+def test_the_hosts_wait_for_a_core_is_not_the_calls(cli, gpu):
+    (case,) = cli("run", *FORWARD, f"--backend={KERNEL}LosesItsCore", "--format=json").json["cases"]
+    assert (case["median_us"], case["device_median_us"]) == pytest.approx((310, 10), abs=1)
+
+
+def test_a_uvm_cache_that_would_never_miss_is_refused(cli, gpu, monkeypatch):
+    monkeypatch.setattr(Kernel, "placements", ("uvm-cached",))
+    cached = (*FORWARD, f"--backend={KERNEL}Kernel", "--placement=uvm-cached", "--rows=5000")
+    assert cli("run", *cached).is_refusal("only its hits", "--cache-ratio 1")
+    assert cli("run", *cached, "--cache-ratio=1").code == 0

@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from embbench.analysis.caveats import with_caveats
 from embbench.analysis.unequal_work import unequal_work
 from embbench.render.report_view import report_view
 from embbench.render.results_table import kernel_parts
@@ -26,9 +29,12 @@ UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
 )
 def test_only_the_differences_that_apply(backends, fields, switches, device, phase, words):
     spec = {"weights_dtype": "fp16", "output_dtype": "fp32", "pooling": "sum"} | fields
-    found = unequal_work(backends.split(), spec, switches, device, case([1], phase=phase).bytes)
-    assert len(found) == len(words)
-    assert all(word in clause for word, clause in zip(words, found, strict=True))
+    run = report(case([1]), device=device, switches=switches)
+    run = replace(run, workloads={"w": replace(run.workloads["w"], spec=spec)})
+    cases = [with_caveats(case([1], name, phase), run) for name in backends.split()]
+    text = "".join(note.text for note in unequal_work([cases], "It"))
+    assert text.count(";") + bool(text) == len(words)
+    assert all(word in text for word in words)
 
 
 def notes(*cases, **environment):

@@ -73,9 +73,11 @@ def test_results_display_as_tables_whose_names_stay_text(tmp_path):
         assert "<b>" in repr(result)
 
 
-def test_a_comparison_across_methods_says_so():
+def test_a_comparison_across_methods_must_be_asked_for():
     old = report(case([100, 101, 102]))
-    (warning,) = embbench.compare(old, replace(old, method=2)).warnings
+    with pytest.raises(embbench.UserError, match=r"method: 1 -> 2.*--allow-different"):
+        embbench.compare(old, replace(old, method=2))
+    (warning,) = embbench.compare(old, replace(old, method=2), allow_different=True).warnings
     assert "method (1 and 2)" in warning
     assert embbench.compare(old, old).warnings == []
 

@@ -91,7 +91,7 @@ def test_a_variable_reaches_a_real_worker_and_a_secret_no_report(cli, tmp_path):
     sides = ("env:MY_TOKEN=first", "env:MY_TOKEN=other")
     cli("ab", *sides, *TINY, "--backend=faulty:Raises", "--phase=forward", "-o", "o")
     head = json.loads((tmp_path / "o" / "head.json").read_text())
-    assert "with other" in head["cases"][0]["reason"]
+    assert "with (secret)" in head["cases"][0]["reason"]
     assert head["pairing"]["label"] == "env:MY_TOKEN=(set)"
 
 

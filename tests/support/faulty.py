@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+import torch
+
 from embbench import Backend
 from embbench.backends.torch_bag import TorchBag
 
@@ -76,3 +78,25 @@ class HangsOnRankOne(_OnRankOne):
 class WrongOnRankOne(_OnRankOne):
     def fault(self, output):
         return output + 1
+
+
+class WrongOnOneTable(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch) + (self.workload.tables == 1)
+
+
+class WrongWhenProfiled(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch) + torch.autograd._profiler_enabled()
+
+
+class WrongOnOtherSizes(TorchBag):
+    def forward(self, batch):
+        is_other = self.workload.layout == "vbe" and self.workload.batch_sizes == ((2, 3), (2, 3))
+        return super().forward(batch) + is_other
+
+
+class DeclinesOneTable(WrongOnOneTable):
+    @classmethod
+    def unsupported(cls, workload, device, phase):
+        return "needs two tables" if workload.tables == 1 else None

@@ -85,5 +85,5 @@ def verified(backend, workload, phases=PHASES, device="cpu"):
 
 def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda: 0):
     monkeypatch.setattr(core_waits, "perf_counter_ns", now_ns)
-    monkeypatch.setattr(core_waits, "_own_wait_ns", waited_ns)
+    monkeypatch.setattr(core_waits, "own_wait_ns", waited_ns)
     monkeypatch.setattr(core_waits, "process_time_ns", computed_ns)

@@ -58,3 +58,7 @@ def saved(path, one):
     path.parent.mkdir(exist_ok=True)
     path.write_text(to_json(one))
     return path
+
+
+def summarise_case(measured):
+    return report(measured).cases[0]

@@ -43,6 +43,7 @@ class Gpu:
     free_bytes: int = 4 * 10**9
     is_throttled: bool = False
     flushes: int = 0
+    core_waits_us: float = 0.0  # of the host, so far
     hiccups_us: list = field(default_factory=list)  # added to the host's time in the next calls
 
     def __post_init__(self):
@@ -183,6 +184,7 @@ def gpu(monkeypatch):
             monkeypatch.setattr(holder, name, fake)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(cuda, "perf_counter_ns", lambda: card.host_us * 1000)
+    monkeypatch.setattr(cuda, "own_wait_ns", lambda: card.core_waits_us * 1000)
     monkeypatch.setattr(cuda, "elapsed_us", lambda call: 100.0)
     monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=card.seconds))
     for module, name in ((cuda, "_MIN_FLUSH_BYTES"), (cuda, "_PROBE_BYTES")):
@@ -219,6 +221,12 @@ class TwiceTheDeviceTime(Kernel):
 
 class TwiceTheHostTime(Kernel):
     forward_us = (600, 10)
+
+
+class LosesItsCore(Kernel):
+    def spend(self, host_us, device_us):
+        self.gpu.core_waits_us += 4000
+        super().spend(host_us + 4000, device_us)
 
 
 class WaitsForTheDevice(Kernel):

@@ -1,5 +1,6 @@
 import pytest
 
+from embbench.runner import readiness
 from embbench.system.installation import Installation, diagnose
 from tests.support.helpers import QUICK, TINY
 
@@ -77,19 +78,28 @@ def test_doctor_finds_the_library_that_torch_could_not_load(cli, tmp_path, monke
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     result = cli("doctor", "--format=json")
-    assert (result.code, result.json["problem"]["kind"]) == (1, "CUDA wheel without a driver")
+    assert (result.code, result.json["problems"][0]["kind"]) == (1, "CUDA wheel without a driver")
 
 
 @pytest.mark.parametrize(
     "source",
     ["raise OSError('libtbb.so.12: cannot open shared object file')", "import os; os.abort()"],
 )
-def test_run_goes_on_without_fbgemm(cli, tmp_path, monkeypatch, source):
+def test_an_fbgemm_that_does_not_load_is_an_error_unless_left_out(
+    cli, tmp_path, monkeypatch, source
+):
     (tmp_path / "fbgemm_gpu.py").write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     result = cli("run", *TINY, *QUICK)
-    assert result.code == 0
-    assert "torch    backward" in result.out
-    (line,) = [line for line in (result.out + result.err).splitlines() if "fbgemm" in line.lower()]
-    assert "Going on without" in line and "embbench doctor" in line
-    assert ("libtbb.so.12" if "libtbb" in source else "SIGABRT") in line
+    cause = "libtbb.so.12" if "libtbb" in source else "SIGABRT"
+    assert result.is_refusal(cause, "--backend torch", "To fix it")
+    assert cli("run", *TINY, *QUICK, "--backend=torch").code == 0
+
+
+def test_run_goes_on_where_fbgemm_is_not_installed(cli, tmp_path, monkeypatch):
+    absent = "raise ModuleNotFoundError(\"No module named 'fbgemm_gpu'\")"
+    (tmp_path / "fbgemm_gpu.py").write_text(absent)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(readiness, "installed_wheels", dict)
+    result = cli("run", *TINY, *QUICK, "--format=json")
+    assert (result.code, result.json["caveats"][0]["kind"]) == (0, "not-installed")

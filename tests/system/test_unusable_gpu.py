@@ -20,7 +20,9 @@ from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.nvml import Monitor
+from embbench.worker.service import WorkerService
 from tests.support import simulated_gpu
+from tests.support.fake_client import serve_in_process
 from tests.support.helpers import TINY, tiny
 
 BRIEF = (*TINY, "--processes=1", "--time=0.001")
@@ -48,19 +50,12 @@ def old_driver(tmp_path, monkeypatch):
 
 
 @only_without_a_gpu
-@pytest.mark.parametrize("output_format", ["table", "json"])
-def test_run_warns_first_and_in_the_report(cli, old_driver, output_format):
-    result = cli("run", *BRIEF, "--backend=torch", "--format", output_format)
-    assert result.err.startswith("Measuring the CPU, NOT the GPU: the Old Card cannot be used")
-    assert (result.code, result.err.count("NOT the GPU")) == (0, 1)
-    assert "NOT the GPU" in result.out
-
-
-@only_without_a_gpu
-def test_ab_still_warns_though_it_looks_for_the_device_twice(cli, old_driver):
-    sides = ("backend:fbgemm", "backend:torch")
-    result = cli("ab", *sides, *BRIEF, "--processes=2", "--phase=forward")
-    assert "NOT the GPU" in result.err, result.err
+@pytest.mark.parametrize(
+    "command", [["run"], ["explain"], ["ab", "backend:fbgemm", "backend:torch"], ["selftest"]]
+)
+def test_the_cpu_is_not_measured_in_the_cards_place(cli, old_driver, monkeypatch, command):
+    serve_in_process(monkeypatch, WorkerService)
+    assert cli(*command).is_refusal("Old Card cannot be used", "--device cpu", "index for cu126")
 
 
 @only_without_a_gpu
@@ -75,7 +70,7 @@ def test_the_users_own_choice_is_no_warning(old_driver, monkeypatch):
 def test_doctor_fails_and_names_the_build_for_the_driver(cli, old_driver):
     result = cli("doctor", "--format=json")
     assert result.code == 1
-    assert "index for cu126" in result.json["problem"]["remedy"]
+    assert "index for cu126" in result.json["problems"][0]["remedy"]
 
 
 @only_without_a_gpu
@@ -115,7 +110,7 @@ def test_rocm_is_recorded_and_judged_by_its_own_names(gpu, monkeypatch):
         devices.find_device("cuda")
 
 
-def test_fbgemm_without_code_is_declined_and_the_rest_run(cli, gpu, tmp_path, monkeypatch):
+def test_fbgemm_without_code_is_refused_unless_left_out(cli, gpu, tmp_path, monkeypatch):
     entries = b"".join(
         struct.pack("<H2xIQ12xI8xQ16x8x", 2, 64, 8, number, flags)
         for number, flags in ((80, 0x11), (100, 0x100011))
@@ -127,9 +122,8 @@ def test_fbgemm_without_code_is_declined_and_the_rest_run(cli, gpu, tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     backends = ("--backend=fbgemm", "--backend=tests.support.simulated_gpu:Kernel")
     result = cli("run", *BRIEF, *backends, "--phase=forward", "--format=json")
-    assert result.err.startswith("FBGEMM cannot run on the Simulated GPU")
-    assert "no code for sm_90, only for sm_80, sm_100a" in result.json["warnings"][0]
-    assert [case["status"] for case in result.json["cases"]] == ["unsupported", "ok"]
+    assert result.is_refusal("no code for sm_90, only for sm_80, sm_100a", "from source")
+    assert cli("run", *BRIEF, backends[1], "--phase=forward").code == 0
 
 
 @pytest.mark.parametrize(

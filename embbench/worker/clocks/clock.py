@@ -17,6 +17,7 @@ class Sample:
     device_us: float | None = None
     stages_us: dict[str, float] | None = None  # on a rank: lookup, exchange and waiting
     has_unheld_work: bool = False  # it ended on a stream that the clock cannot hold up
+    core_wait_us: float = 0.0  # of `host_us`, spent waiting for a core
 
 
 def total(samples: Sequence[Sample]) -> Sample:

@@ -20,11 +20,11 @@ _MOST_WAITING_IN_A_POOL = 0.3
 def time_without_waits(call: Callable[[], object]) -> tuple[int, int]:
     """Nanoseconds that the call took without its waits for a core, and those waits."""
     outer_start = perf_counter_ns()
-    waited_before, computed_before = _own_wait_ns(), process_time_ns()
+    waited_before, computed_before = own_wait_ns(), process_time_ns()
     start = perf_counter_ns()
     result = call()
     end = perf_counter_ns()
-    computed_ns, waited_ns = process_time_ns() - computed_before, _own_wait_ns() - waited_before
+    computed_ns, waited_ns = process_time_ns() - computed_before, own_wait_ns() - waited_before
     # The counters are read outside the call, so they are taken off a span that holds the readings.
     not_waiting_ns = perf_counter_ns() - outer_start - waited_ns
     del result  # freed off the clock
@@ -60,7 +60,7 @@ def _other_threads_wait_ns() -> int:
     return max(waits_ns)
 
 
-def _own_wait_ns() -> int:
+def own_wait_ns() -> int:
     file = _own_schedstat(threading.get_native_id())
     return 0 if file is None else int(os.pread(file, 64, 0).split()[1])
 

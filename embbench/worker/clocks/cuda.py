@@ -11,6 +11,7 @@ from embbench.report.records import Gpu
 from embbench.system.gpu_code import why_no_code
 from embbench.units import counted
 from embbench.worker.clocks.clock import Call, Sample
+from embbench.worker.clocks.core_waits import own_wait_ns
 from embbench.worker.clocks.cpu import elapsed_us, python_loop
 from embbench.worker.clocks.nvml import Monitor
 
@@ -91,15 +92,23 @@ class CudaClock:
 
     def time(self, call: Call) -> Sample:
         """From an idle GPU, so that no earlier work hides the time that launching takes."""
-        with self._between_events(self._idle_stream()):
+        stream, waited_before = self._idle_stream(), own_wait_ns()
+        with self._between_events(stream):
             began = perf_counter_ns()
             result = call()
             host_us = (perf_counter_ns() - began) / 1000
+        waited_us = (own_wait_ns() - waited_before) / 1000
         events_us, overrun_us = self._finish()
         clock_mhz, reasons = self._monitor.read() if self._monitor else (None, ())
         del result  # freed off the clock
         return Sample(
-            events_us + overrun_us, host_us, clock_mhz, reasons, has_unheld_work=overrun_us > 0
+            events_us + overrun_us,
+            host_us,
+            clock_mhz,
+            reasons,
+            has_unheld_work=overrun_us > 0,
+            # A wait that is longer than the host's time did not fall within the call.
+            core_wait_us=waited_us if waited_us < host_us else 0.0,
         )
 
     def time_device(self, call: Call, hold_us: float) -> float | None:

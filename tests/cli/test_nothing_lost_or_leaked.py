@@ -1,0 +1,83 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import embbench
+from embbench.launch.client import WorkerError
+from embbench.system.privacy import scrub
+from tests.support.fake_client import scripted
+from tests.support.helpers import TINY
+
+TORCH = ("--backend=torch", "--phase=forward")
+SIDES = ("ab", "env:A=1", "env:A=2")
+
+
+@pytest.fixture(autouse=True)
+def quick_kernels(monkeypatch):
+    scripted(monkeypatch, lambda call: 100 + call.process)
+
+
+@pytest.mark.parametrize("name", ["sizes.json", "kernel.py", "notes", "pair/head.json"])
+def test_a_file_that_embbench_did_not_write_is_never_replaced(cli, name):
+    Path("pair").mkdir()
+    Path(name).write_text("[[3, 4]]")
+    assert cli("run", *TINY, "-o", name).is_refusal(name, "there already")
+    assert cli("explain", *TINY, "--trace", name).is_refusal(name, "there already")
+    for result in (embbench.describe("small"), embbench.run(batch_sizes=[1])):
+        with pytest.raises(embbench.UserError, match="there already"):
+            result.save(name)
+    if name.startswith("pair"):
+        assert cli(*SIDES, *TINY, "-o", "pair").is_refusal(name)
+    assert Path(name).read_text() == "[[3, 4]]"
+
+
+def test_a_report_is_replaced_unless_the_command_reads_it(cli):
+    for _ in range(2):
+        assert cli("run", *TINY, *TORCH, "-o", "pair/base.json").code == 0
+    Path("link.json").symlink_to("pair/base.json")
+    stored = Path("link.json").read_text()
+    assert cli("run", "link.json", "-o", "pair/base.json").is_refusal("input")
+    assert cli("dist", "link.json", "--nproc=2", "-o", "pair/base.json").is_refusal("input")
+    assert cli(*SIDES, "pair/base.json", "-o", "pair").is_refusal("input")
+    assert cli("explain", *TINY, "--trace=link.json").is_refusal("there already")
+    assert cli("explain", *TINY, "--trace=x.json", "-o", "x.json").is_refusal("-o")
+    assert Path("link.json").read_text() == stored
+
+
+@pytest.mark.parametrize("output_format", ["table", "markdown", "json", "csv"])
+def test_a_sides_value_reaches_no_report_and_no_summary(cli, monkeypatch, output_format):
+    def fail_with_the_value(call):
+        raise WorkerError(f"cannot reach {call.interpreter.variables['STORE']}, not with made-up-1")
+
+    scripted(monkeypatch, fail_with_the_value)
+    sides = ("env:STORE=db://me:made-up-1@store/x", "env:STORE=made up too")
+    result = cli("ab", *sides, *TINY, *TORCH, "-o", "pair", "--format", output_format)
+    written = [path.read_text() for path in Path("pair").iterdir()]
+    assert len(written) == 2 and "cannot reach" in result.out
+    assert not re.search("made.up", "".join([*written, result.out, result.err]))
+
+
+def test_names_go_through_the_same_rule(cli, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.setenv("MY_TOKEN", "made-up-token")
+    Path("sizes.csv").write_text("feature,rank0\n/home/someone/f,3\nmade-up-token,4\n")
+    cli("run", "sizes.csv", *TORCH, "--name=/home/someone/made-up-token", "-o", "r.json")
+    assert not re.search("someone|made-up", Path("r.json").read_text())
+    assert cli("show", "r.json").code == 0
+
+
+def test_a_user_is_hidden_in_a_path_and_not_in_a_cases_id(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "torch")
+    assert scrub("w/torch/step in /data/torch/x") == "w/torch/step in /data/USER/x"
+
+
+@pytest.mark.parametrize("output_format", ["table", "markdown", "csv", "json"])
+@pytest.mark.parametrize("name", ["::error::x", " ::stop-commands::x", "a ##[error]x"])
+def test_a_name_is_no_command_to_a_ci_log(cli, monkeypatch, name, output_format):
+    monkeypatch.setenv("COLUMNS", "40")
+    result = cli("run", *TINY, *TORCH, "--name", name, "--format", output_format)
+    assert result.code == 0
+    assert not re.search(r"^\s*::|##\[", result.out + result.err, re.MULTILINE)
+    if output_format == "json":
+        assert list(result.json["workloads"]) == [name]

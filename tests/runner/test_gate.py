@@ -1,0 +1,117 @@
+"""A gate passes only what it has judged, and a caveat follows its number."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embbench
+from embbench.launch.client import WorkerError
+from tests.support.fake_client import scripted
+from tests.support.helpers import TINY
+from tests.support.reports import case, report, saved
+
+AB = ("ab", "backend:k:Old", "backend:k:New", *TINY, "--phase=forward")
+STEADY = [100, 101, 99, 100, 100.5]
+
+
+@pytest.mark.parametrize(
+    ("new_us", "flags", "code"),
+    [
+        ([100, 101, 99, 100], [], 0),
+        ([101, 105, 102, 104], [], 0),  # may be 5% slower, but not 10%
+        ([101, 105, 102, 104], ["--strict"], 3),
+        ([80, 130, 90, 120], [], 3),
+        ([200], [], 3),
+        ([200, 201, 199, 200], [], 1),
+    ],
+)
+def test_ab_and_its_stored_pair(cli, monkeypatch, new_us, flags, code):
+    scripted(monkeypatch, lambda call: new_us[call.process] if call.backend == "k:New" else 100)
+    assert cli(*AB, f"--processes={len(new_us)}", *flags, "-o", "pair").code == code
+    assert cli("compare", "pair/base.json", "pair/head.json", *flags).code == code
+
+
+def test_identical_code_passes_39_times_in_40(cli, monkeypatch):
+    rng = np.random.default_rng(0)
+    scripted(monkeypatch, lambda call: 100 * rng.lognormal(0, 0.06))
+    tiny = {"batch_sizes": [1], "rows": 5, "phase": "forward"}
+    passes = [embbench.ab("backend:k:Old", "backend:k:New", **tiny).passed for _ in range(40)]
+    assert sum(passes) >= 39
+
+
+@pytest.mark.parametrize(
+    ("wrong", "verdict", "code"), [("k:Old", "fixed", 0), ("k:New", "failed", 1)]
+)
+def test_only_a_failure_in_head_fails(cli, monkeypatch, wrong, verdict, code):
+    def time_us(call):
+        if call.backend == wrong:
+            raise WorkerError("wrong result")
+        return 100
+
+    scripted(monkeypatch, time_us)
+    result = cli(*AB, "--format=json")
+    assert (result.code, result.json["cases"][0]["verdict"]) == (code, verdict)
+
+
+def test_a_mistyped_base_is_not_fixed(cli):
+    result = cli("ab", "backend:absent:K", "backend:torch", *TINY, "--format=markdown")
+    assert result.code == 2 and "No module named 'absent'" in result.out
+
+
+def test_separate_runs_say_what_they_cannot_see(cli, tmp_path):
+    base = saved(tmp_path / "base.json", report(case(STEADY)))
+    stopped = saved(tmp_path / "stopped.json", report(case(STEADY), complete=False))
+    result = cli("compare", base, base)
+    assert result.code == 0 and result.out.endswith("up to 14.9% could have gone unseen.\n")
+    assert cli("compare", base, stopped).code == cli("compare", stopped, base).code == 3
+
+
+@pytest.mark.parametrize("output_format", ["table", "markdown", "csv", "json"])
+def test_the_note_on_fbgemms_cpu_vbe_follows_its_time(cli, monkeypatch, output_format):
+    scripted(monkeypatch, lambda call: 100 + call.process)
+    fbgemm = (*TINY, "--backend=fbgemm", "--phase=forward")
+    for command in (
+        ("run", *fbgemm, "-o", "runs/a.json"),
+        ("ab", "env:A=1", "env:A=2", *fbgemm),
+        ("compare", "runs/a.json", "runs/a.json"),
+        ("history", "runs"),
+    ):
+        assert "metadata work" in cli(*command, "--format", output_format).out, command
+
+
+def test_a_report_without_typed_notes_gets_them():
+    stored = Path(__file__).parents[1] / "fixtures" / "report-v1.json"
+    assert "caveats" not in json.loads(stored.read_text())
+    (warning,) = [text for text in embbench.compare(stored, stored).warnings if "metadata" in text]
+    assert "/fbgemm/forward" in warning and "/torch/" not in warning
+
+
+def test_unequal_work_is_said_in_a_sweep_and_between_sides(cli, monkeypatch):
+    scripted(monkeypatch, lambda call: 100 + call.process)
+    torch = (*TINY, "--backend=torch", "--phase=forward")
+    swept = cli("run", *torch, "--sweep=weights_dtype=fp32,fp16").out
+    sides = cli("ab", "set:weights_dtype=fp32", "set:weights_dtype=fp16", *torch).out
+    assert all("unequal work: torch rounds its sums to fp16" in out for out in (swept, sides))
+    assert "unequal" not in cli("run", *torch, "--sweep=dim=8,16", "--weights-dtype=fp16").out
+
+
+def test_more_threads_than_cores_are_refused(cli, monkeypatch):
+    scripted(monkeypatch, lambda call: 100)
+    assert cli("run", *TINY, "--threads=4096").is_refusal("--threads 4096", "cores")
+
+
+def test_each_side_has_its_own_build_caches(cli, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "shared")
+    variables = {}
+
+    def time_us(call):
+        variables[call.backend] = call.interpreter.variables
+        return 100
+
+    scripted(monkeypatch, time_us)
+    cli(*AB, "--processes=1")
+    for name in ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
+        folders = {side[name] for side in variables.values()}
+        assert len(folders) == 2 and not any(Path(folder).exists() for folder in folders)
