@@ -97,7 +97,7 @@ class TorchBag(Backend):
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         if workload.index_dtype == "int32" and sum(workload.rows) > 2**31:
-            return "int32 indices cannot address tables of more than 2^31 rows in all"
+            return "int32 cannot address more than 2^31 rows in all; use --index-dtype int64"
         return None
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from embbench.workload.batches import draw_matrices
+from embbench.workload.batches import distinct_matrices
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
 from embbench.workload.zipf import Skew, bucket_masses
@@ -58,7 +58,7 @@ def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
 
 
 def footprint(workload: Workload) -> Footprint:
-    largest_matrix = max(draw_matrices(workload), key=lambda matrix: matrix.sum())
+    largest_matrix = max(distinct_matrices(workload), key=lambda matrix: matrix.sum())
     bags = [int(total) for total in largest_matrix.sum(axis=1)]
     lookups = [round(count * mean) for count, mean in zip(bags, workload.bag_size, strict=True)]
     lookup_bytes = 12 if workload.weighted else 8  # an int64 index, and a float32 weight
