@@ -7,11 +7,11 @@ from embbench.errors import UserError
 from embbench.version import VERSION
 
 if TYPE_CHECKING:
+    from embbench.api.functions import ab, compare, describe, load_report, run
+    from embbench.api.results import Comparison, Report
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
     from embbench.backends.tables import Tables
     from embbench.params.stats import batch_size_stats
-    from embbench.runner.api import ab, compare, describe, load_report, run
-    from embbench.runner.api_results import Comparison, Report
     from embbench.sources.capturing.capture import capture
     from embbench.sources.unpack import unpack_batches
     from embbench.workload.spec import Workload
@@ -44,8 +44,8 @@ _NAMES_BY_MODULE = {
     "backends.protocol": ("ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"),
     "backends.tables": ("Tables",),
     "params.stats": ("batch_size_stats",),
-    "runner.api": ("ab", "compare", "describe", "load_report", "run"),
-    "runner.api_results": ("Comparison", "Report"),
+    "api.functions": ("ab", "compare", "describe", "load_report", "run"),
+    "api.results": ("Comparison", "Report"),
     "sources.capturing.capture": ("capture",),
     "sources.unpack": ("unpack_batches",),
     "workload.spec": ("Workload",),

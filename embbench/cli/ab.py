@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
-from embbench.runner.options import AB_DEFAULTS, MeasureOptions
+from embbench.commands.options import AB_DEFAULTS, MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.analysis.verdicts import JudgeOptions
@@ -56,8 +56,8 @@ def command(
     from embbench.cli.delivery import announce_saved
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import bisect_code, deliver_comparison
+    from embbench.commands.ab import SideOptions, ab
     from embbench.report.writing import DEFAULT_FOLDER, new_path
-    from embbench.runner.ab import SideOptions, ab
 
     sides = SideOptions(base, head, build)
     output = output or str(new_path(DEFAULT_FOLDER, "ab", suffix=""))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
-from embbench.runner.options import ConfirmOptions
+from embbench.commands.options import ConfirmOptions
 
 if TYPE_CHECKING:
     from embbench.analysis.verdicts import JudgeOptions
@@ -33,7 +33,7 @@ def command(
     """
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import deliver_comparison
-    from embbench.runner.compare import compare
+    from embbench.commands.compare import compare
 
     found = compare(base, head, judging, confirming, PrintedProgress())
     return deliver_comparison(found, output_format)

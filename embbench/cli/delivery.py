@@ -3,7 +3,7 @@
 from embbench import exits
 from embbench.cli.options import OutputOptions
 from embbench.cli.output import emit_report, say
-from embbench.runner.saving import Outcome
+from embbench.commands.saving import Outcome
 
 
 def deliver_report(outcome: Outcome, printing: OutputOptions) -> int:

@@ -7,8 +7,8 @@ import click
 
 from embbench.cli import fbgemm_fronts as fronts
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
-from embbench.runner.options import MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions

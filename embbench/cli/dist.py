@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.report.records import Settings
-from embbench.runner.options import MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -43,7 +43,7 @@ def command(
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
-    from embbench.runner.dist import RankOptions, dist
+    from embbench.commands.dist import RankOptions, dist
 
     ranks = RankOptions(nproc, workloads.plan, click.get_current_context().meta["arguments"])
     deliver = partial(deliver_report, printing=printing)

@@ -1,9 +1,9 @@
 from embbench import exits
 from embbench.cli import options
 from embbench.cli.output import Printable, emit
+from embbench.commands.doctor import Checkup, examine
 from embbench.render.blocks import Block, Text
 from embbench.render.view import View
-from embbench.runner.doctor import Checkup, examine
 
 
 @options.command("doctor", "")

@@ -2,8 +2,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.report.records import Settings
-from embbench.runner.options import MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -36,7 +36,7 @@ def command(
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
-    from embbench.runner.explain import explain
+    from embbench.commands.explain.command import explain
 
     outcome = explain(
         workloads, measuring, output, profiler_trace, PrintedProgress(printing.format)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
 from embbench.report.records import Settings
-from embbench.runner.options import MeasureOptions
 from embbench.workload.values import check_features
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def run_front(
     """`iterations` are the timed ones in all, and the warm-up calls of each process."""
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
-    from embbench.runner.run import run
+    from embbench.commands.run import run
 
     timed, warmups = iterations
     samples = math.ceil(timed / measuring.settings.processes)

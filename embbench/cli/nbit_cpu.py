@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 from embbench.cli import fbgemm_fronts as fronts
 from embbench.cli import options
-from embbench.runner.options import MeasureOptions
+from embbench.commands.options import MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions

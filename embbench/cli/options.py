@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from embbench.backends.registry import DEFAULT_BACKENDS
-from embbench.report.records import Settings
-from embbench.runner.options import (
+from embbench.commands.options import (
     AB_DEFAULTS,
     CONFIRM_FLAGS,
     SETTING_FLAGS,
@@ -18,6 +17,7 @@ from embbench.runner.options import (
     MeasureOptions,
     repeated,
 )
+from embbench.report.records import Settings
 from embbench.worker.phases import PHASES
 from embbench.workload.spec import FIELDS, Workload, flag
 

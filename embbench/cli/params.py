@@ -20,7 +20,7 @@ def command(workloads: "WorkloadOptions", printing: options.OutputOptions) -> No
     With --plan and no --owner it prints each owning rank's counted load and traffic instead, for as
     many ranks as the matrix has. --format fbgemm writes a TBEDataConfig.
     """
-    from embbench.runner.describe import asks_for_sharding
+    from embbench.commands.params import asks_for_sharding
 
     if printing.format == "fbgemm":
         _print_config(workloads)
@@ -33,8 +33,8 @@ def command(workloads: "WorkloadOptions", printing: options.OutputOptions) -> No
 def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOptions) -> None:
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
+    from embbench.commands.params import describe_plan
     from embbench.render.dist_view import sharding_rows, sharding_table
-    from embbench.runner.describe import describe_plan
 
     found = describe_plan(workloads, PrintedProgress())
     result = Printable(
@@ -46,8 +46,8 @@ def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOption
 def _print_config(workloads: "WorkloadOptions") -> None:
     from embbench.cli.output import Printable, emit, say
     from embbench.cli.progress import PrintedProgress
+    from embbench.commands.params import describe
     from embbench.render.fbgemm_config import to_config, what_is_lost
-    from embbench.runner.describe import describe
 
     described = describe(workloads, PrintedProgress())
     workload, *others = described.workloads
@@ -65,9 +65,9 @@ def _print_config(workloads: "WorkloadOptions") -> None:
 def _print_params(workloads: "WorkloadOptions", printing: options.OutputOptions) -> None:
     from embbench.cli.output import Printable, emit, say
     from embbench.cli.progress import PrintedProgress
+    from embbench.commands.params import describe
     from embbench.render.params_view import suite_view
     from embbench.render.spreadsheet import params_rows
-    from embbench.runner.describe import describe
 
     described = describe(workloads, PrintedProgress())
     for note in described.notes:

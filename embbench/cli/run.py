@@ -1,8 +1,8 @@
 from typing import TYPE_CHECKING
 
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.report.records import Settings
-from embbench.runner.options import MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -33,7 +33,7 @@ def command(
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
-    from embbench.runner.run import run
+    from embbench.commands.run import run
 
     outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
     return deliver_report(outcome, printing)

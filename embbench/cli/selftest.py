@@ -1,8 +1,8 @@
 from embbench import exits
 from embbench.cli import options
+from embbench.commands.options import parse_device
 from embbench.errors import blaming
 from embbench.render.view import View
-from embbench.runner.options import parse_device
 
 
 @options.command("selftest", "--device cuda -o selftest.json")
@@ -24,8 +24,8 @@ def command(device: str, output_format: str, output: str) -> int:
     from embbench.cli.delivery import conclude
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
+    from embbench.commands.selftest.command import selftest
     from embbench.render.selftest_view import selftest_view
-    from embbench.runner.selftest import selftest
 
     with blaming("--device"):
         device = parse_device(device)

@@ -12,7 +12,7 @@ from embbench.cli import options
 def command(report: Path, case: tuple[str, ...], printing: options.OutputOptions) -> None:
     """Print a stored report again, in any format."""
     from embbench.cli.output import emit_report
+    from embbench.commands.stored import show
     from embbench.patterns import CaseFilter
-    from embbench.runner.stored import show
 
     emit_report(show(report, CaseFilter(case)), printing, str(report))

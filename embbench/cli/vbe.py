@@ -4,8 +4,8 @@ import click
 
 from embbench.cli import fbgemm_fronts as fronts
 from embbench.cli import options
+from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError, blaming
-from embbench.runner.options import MeasureOptions
 from embbench.workload import values
 from embbench.workload.spec import FIELDS
 

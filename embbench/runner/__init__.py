@@ -1,1 +1,1 @@
-"""The application: plans cases, drives workers and collects results. Also the Python API."""
+"""The engine: schedules cases, drives workers and collects their results."""

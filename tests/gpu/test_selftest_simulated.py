@@ -11,8 +11,9 @@ from embbench.backends.fbgemm_training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.registry import Entry
 from embbench.backends.tables import Tables
-from embbench.runner import selftest, selftest_backends
-from embbench.runner.selftest_workloads import edge_cases
+from embbench.commands.selftest import backends as selftest_backends
+from embbench.commands.selftest import command as selftest
+from embbench.commands.selftest.workloads import edge_cases
 from embbench.worker.clocks import timer_check
 from embbench.worker.clocks.cuda import CudaClock
 from embbench.worker.service import WorkerService

@@ -8,12 +8,12 @@ import pytest
 from torch.distributed import HashStore
 
 from embbench.cli.delivery import conclude
+from embbench.commands.dist import RankOptions, dist
+from embbench.commands.options import MeasureOptions
 from embbench.launch import torchrun
 from embbench.launch.client import WorkerDiedError, WorkerError
 from embbench.launch.peers import Peers
 from embbench.report.records import Settings
-from embbench.runner.dist import RankOptions, dist
-from embbench.runner.options import MeasureOptions
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
 from tests.support.fake_client import scripted

@@ -3,8 +3,8 @@ import subprocess
 from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
+from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.report.records import Settings
-from embbench.runner.selftest_workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits

@@ -9,12 +9,12 @@ import pynvml
 import pytest
 import torch
 
+from embbench.commands import dist
+from embbench.commands.options import MeasureOptions
+from embbench.commands.selection import select
 from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.torchrun import Place
-from embbench.runner import dist
-from embbench.runner.options import MeasureOptions
-from embbench.runner.selection import select
 from embbench.system import cards, gpu_code, toolchain
 from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from embbench.atomic import replacing
+from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.formats import TRACE_FORMAT
 from embbench.launch.client import Client
@@ -13,7 +14,6 @@ from embbench.notes.results import RunNote
 from embbench.report.explanation import Profile
 from embbench.report.records import Report
 from embbench.runner import benches
-from embbench.runner.setbacks import Setbacks
 from embbench.worker.messages import Job, Profiled, Service
 
 # The profiler keeps every operator, and FBGEMM's CPU VBE calls several for each bag.

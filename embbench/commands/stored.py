@@ -10,11 +10,11 @@ from embbench.analysis.history import History, build_history
 from embbench.analysis.lineage import Ancestry
 from embbench.analysis.narrowing import narrowed, renamed, renames
 from embbench.analysis.verdicts import JudgeOptions
+from embbench.commands.options import repeated
 from embbench.errors import UserError, brief
 from embbench.patterns import CaseFilter
 from embbench.report.reading import read_report, read_reports
 from embbench.report.records import Git, Report
-from embbench.runner.options import repeated
 from embbench.system.git import first_parent_line
 from embbench.system.privacy import scrub
 

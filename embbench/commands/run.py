@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
+from embbench.commands.options import MeasureOptions
+from embbench.commands.saving import Outcome, claimed, collect, report_path
+from embbench.commands.selection import Selection, select
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.writing import ReportFile
 from embbench.runner.forecast import forecast
-from embbench.runner.options import MeasureOptions
 from embbench.runner.planning import announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.rounds import Team, run_rounds
-from embbench.runner.saving import Outcome, claimed, collect, report_path
-from embbench.runner.selection import Selection, select
 from embbench.sources.load import WorkloadOptions, load
 
 

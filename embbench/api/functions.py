@@ -10,15 +10,12 @@ from typing import Any
 
 from embbench.analysis.caveats import with_typed_notes
 from embbench.analysis.verdicts import JudgeOptions
-from embbench.errors import UserError, suggestion
-from embbench.report import records
-from embbench.report.reading import read_report
-from embbench.runner import ab as ab_command
-from embbench.runner import compare as compare_command
-from embbench.runner import describe as params_command
-from embbench.runner import run as run_command
-from embbench.runner.api_results import Comparison, Params, Report, Sharding, Suite
-from embbench.runner.options import (
+from embbench.api.results import Comparison, Params, Report, Sharding, Suite
+from embbench.commands import ab as ab_command
+from embbench.commands import compare as compare_command
+from embbench.commands import params as params_command
+from embbench.commands import run as run_command
+from embbench.commands.options import (
     AB_DEFAULTS,
     CONFIRM_FLAGS,
     SETTING_FLAGS,
@@ -26,8 +23,11 @@ from embbench.runner.options import (
     MeasureOptions,
     repeated,
 )
+from embbench.commands.saving import Outcome
+from embbench.errors import UserError, suggestion
+from embbench.report import records
+from embbench.report.reading import read_report
 from embbench.runner.progress import Progress
-from embbench.runner.saving import Outcome
 from embbench.sources.load import WorkloadOptions
 from embbench.workload.spec import FIELDS
 from embbench.workload.sweeps import sweep_texts

@@ -6,13 +6,13 @@ from embbench.analysis import confirmation
 from embbench.analysis.comparison import CommitsNotRunError, Comparison, Side, compare
 from embbench.analysis.verdicts import JudgeOptions
 from embbench.backends.registry import BUILT_IN
+from embbench.commands.ab import AbRequest, measure_sides
+from embbench.commands.options import ConfirmOptions, MeasureOptions
+from embbench.commands.selection import Selection, select
+from embbench.commands.sides import parse_side
 from embbench.errors import blaming
 from embbench.patterns import CaseFilter
-from embbench.runner.ab import AbRequest, measure_sides
-from embbench.runner.options import ConfirmOptions, MeasureOptions
 from embbench.runner.progress import Progress
-from embbench.runner.selection import Selection, select
-from embbench.runner.sides import parse_side
 from embbench.sources.files import stored_workload
 from embbench.system import privacy
 

@@ -19,6 +19,10 @@ from embbench.analysis.comparison import (
 from embbench.analysis.metrics import NO_DEVICE_TIME
 from embbench.analysis.sequential import PairDesign, design_pairs
 from embbench.analysis.verdicts import JudgeOptions
+from embbench.commands.options import MeasureOptions
+from embbench.commands.saving import Outcome, claimed, collect
+from embbench.commands.selection import Selection, select
+from embbench.commands.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.client import Client
@@ -26,15 +30,11 @@ from embbench.notes.results import RunNote
 from embbench.report.records import Pairing
 from embbench.report.writing import ReportFile
 from embbench.runner.forecast import forecast
-from embbench.runner.options import MeasureOptions
 from embbench.runner.pairs import OpenSide, run_pairs
 from embbench.runner.planning import Schedule, announce, make_schedule, preload
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
-from embbench.runner.saving import Outcome, claimed, collect
-from embbench.runner.selection import Selection, select
-from embbench.runner.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
 from embbench.sources.load import WorkloadOptions, load
 from embbench.system import privacy
 

@@ -7,6 +7,11 @@ from dataclasses import replace
 
 from embbench.analysis.summary import summarise
 from embbench.backends.registry import BUILT_IN
+from embbench.commands.run import measure, scheduled
+from embbench.commands.saving import Outcome, claimed, report_path, save
+from embbench.commands.selection import Selection
+from embbench.commands.selftest.backends import check_backend
+from embbench.commands.selftest.workloads import timed_workloads
 from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.client import Client
@@ -18,11 +23,6 @@ from embbench.runner import benches
 from embbench.runner.planning import Request, preload
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import find_device
-from embbench.runner.run import measure, scheduled
-from embbench.runner.saving import Outcome, claimed, report_path, save
-from embbench.runner.selection import Selection
-from embbench.runner.selftest_backends import check_backend
-from embbench.runner.selftest_workloads import timed_workloads
 from embbench.system.privacy import scrub
 from embbench.units import counted, duration, significant
 from embbench.version import VERSION

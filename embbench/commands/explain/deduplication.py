@@ -7,6 +7,7 @@ from statistics import median
 from embbench.analysis.break_even import break_even
 from embbench.analysis.estimates import paired
 from embbench.analysis.sequential import error_rate_of_each
+from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.launch.client import Client
 from embbench.notes.results import RunNote
@@ -14,7 +15,6 @@ from embbench.report.explanation import Deduplication
 from embbench.report.records import Report
 from embbench.runner.memory import check_fits
 from embbench.runner.progress import Progress
-from embbench.runner.setbacks import Setbacks
 from embbench.sources.replay import captured_inverse_indices
 from embbench.worker.messages import DeduplicationTimes, Job, Service
 from embbench.workload.footprint import Use

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from embbench.backends.registry import DEFAULT_BACKENDS, target_of
-from embbench.runner.options import MeasureOptions
+from embbench.commands.options import MeasureOptions
 from embbench.runner.planning import Request, Schedule
 from embbench.worker.messages import case_id
 from embbench.worker.phases import PHASES, parse_phases

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from embbench.analysis.medians import median_interval
+from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.launch.client import Client
 from embbench.notes.results import RunNote
@@ -14,7 +15,6 @@ from embbench.report.records import Report
 from embbench.runner import benches
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import SURVEY_TIMEOUT_S
-from embbench.runner.setbacks import Setbacks
 from embbench.units import listed
 from embbench.worker.messages import Job, Service, case_id
 from embbench.workload.sharding import part_of

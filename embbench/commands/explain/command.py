@@ -5,6 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from embbench.analysis.findings import findings, padding_costs
+from embbench.commands.explain.deduplication import compare_deduplication
+from embbench.commands.explain.profiles import Profiles, profile_cases, save_profiler_trace
+from embbench.commands.explain.setbacks import Setbacks
+from embbench.commands.explain.table_times import time_tables
+from embbench.commands.options import MeasureOptions
+from embbench.commands.run import measure, scheduled
+from embbench.commands.saving import Outcome, claimed, report_path, save
+from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.formats import TRACE_FORMAT
 from embbench.launch import fork_server
@@ -13,15 +21,7 @@ from embbench.notes.results import RunNote
 from embbench.report.explanation import Explanation, Limits, Loads
 from embbench.report.records import Report, Settings
 from embbench.report.writing import check_not_an_input, check_writable
-from embbench.runner.deduplication import compare_deduplication
-from embbench.runner.options import MeasureOptions
-from embbench.runner.profiles import Profiles, profile_cases, save_profiler_trace
 from embbench.runner.progress import Progress
-from embbench.runner.run import measure, scheduled
-from embbench.runner.saving import Outcome, claimed, report_path, save
-from embbench.runner.selection import select
-from embbench.runner.setbacks import Setbacks
-from embbench.runner.table_times import time_tables
 from embbench.sources.load import WorkloadOptions, load_model
 from embbench.worker.messages import Job, Service, case_id
 from embbench.workload.footprint import footprint

@@ -3,12 +3,12 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
+from embbench.commands.selftest.workloads import edge_cases
 from embbench.launch.client import Client
 from embbench.report.records import Settings
 from embbench.report.selftest import Check
 from embbench.runner import benches
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, is_fbgemm_absent
-from embbench.runner.selftest_workloads import edge_cases
 from embbench.units import counted
 from embbench.worker.messages import BackendSurvey, Job, Service
 from embbench.worker.phases import PHASES

@@ -2,9 +2,9 @@
 
 from embbench.analysis import comparison
 from embbench.analysis.verdicts import JudgeOptions
-from embbench.runner.options import ConfirmOptions
+from embbench.commands.options import ConfirmOptions
+from embbench.commands.stored import read_sides
 from embbench.runner.progress import Progress
-from embbench.runner.stored import read_sides
 
 
 def compare(
@@ -18,6 +18,6 @@ def compare(
     if confirming is None:
         return comparison.compare(before, after, judging)
 
-    from embbench.runner.confirm import confirm  # judging alone needs none of its slow imports
+    from embbench.commands.confirm import confirm  # judging alone needs none of its slow imports
 
     return confirm(before, after, judging, confirming, progress)

@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from embbench import exits
+from embbench.commands.options import MeasureOptions
+from embbench.commands.saving import Outcome, claimed, collect, report_path
+from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server, torchrun
 from embbench.launch.client import Client
@@ -14,15 +17,12 @@ from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
 from embbench.runner.forecast import forecast
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
-from embbench.runner.options import MeasureOptions
 from embbench.runner.planning import Request, Schedule, announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import Ranks
 from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
-from embbench.runner.saving import Outcome, claimed, collect, report_path
-from embbench.runner.selection import select
 from embbench.sources.load import WorkloadOptions, load_for_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.worker.messages import Service

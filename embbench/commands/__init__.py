@@ -1,0 +1,1 @@
+"""What each command does: load, measure, save. Nothing here prints."""

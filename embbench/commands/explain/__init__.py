@@ -1,0 +1,1 @@
+"""`explain`: a run, and the passes that take it apart."""

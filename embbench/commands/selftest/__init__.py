@@ -1,0 +1,1 @@
+"""`selftest`: checks of the timers and the built-in backends."""
