@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from statistics import median
 
-from embbench.analysis.metrics import is_launch_bound
+from embbench.analysis.stats.metrics import is_launch_bound
 from embbench.analysis.unequal_work import extra_work
 from embbench.notes.note import Note, untyped
 from embbench.notes.results import CaseNote

@@ -6,8 +6,8 @@ Each rule says nothing unless its evidence is there.
 import math
 from collections.abc import Iterator, Sequence
 
-from embbench.analysis.estimates import Run, unpaired
-from embbench.analysis.sequential import error_rate_of_each
+from embbench.analysis.stats.estimates import Run, unpaired
+from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.report.explanation import (
     Deduplication,
     Explanation,

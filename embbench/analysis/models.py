@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.medians import median_interval, process_medians
+from embbench.analysis.stats.medians import median_interval, process_medians
 from embbench.report.records import Case, ModelTimes, OwnerTotal, Report
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.sweeps import swept_model

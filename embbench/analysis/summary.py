@@ -8,8 +8,8 @@ from dataclasses import replace
 from statistics import median
 
 from embbench.analysis.caveats import with_caveats
-from embbench.analysis.medians import median_interval, process_medians
 from embbench.analysis.models import model_times
+from embbench.analysis.stats.medians import median_interval, process_medians
 from embbench.analysis.stragglers import find_straggler
 from embbench.notes.note import sentences
 from embbench.notes.results import CaseNote

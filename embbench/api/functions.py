@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from embbench.analysis.caveats import with_typed_notes
-from embbench.analysis.verdicts import JudgeOptions
+from embbench.analysis.compare.verdicts import JudgeOptions
 from embbench.api.results import Comparison, Params, Report, Sharding, Suite
 from embbench.commands import ab as ab_command
 from embbench.commands import compare as compare_command

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from embbench.analysis import comparison
+from embbench.analysis.compare import comparison
 from embbench.atomic import replacing
 from embbench.errors import UserError
 from embbench.formats import PARAMS_FORMAT

@@ -6,7 +6,7 @@ from embbench.cli import options
 from embbench.commands.options import AB_DEFAULTS, MeasureOptions
 
 if TYPE_CHECKING:
-    from embbench.analysis.verdicts import JudgeOptions
+    from embbench.analysis.compare.verdicts import JudgeOptions
     from embbench.sources.load import WorkloadOptions
 
 

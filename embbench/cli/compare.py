@@ -7,7 +7,7 @@ from embbench.cli import options
 from embbench.commands.options import ConfirmOptions
 
 if TYPE_CHECKING:
-    from embbench.analysis.verdicts import JudgeOptions
+    from embbench.analysis.compare.verdicts import JudgeOptions
 
 
 @options.command(

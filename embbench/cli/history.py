@@ -6,7 +6,7 @@ import click
 from embbench.cli import options
 
 if TYPE_CHECKING:
-    from embbench.analysis.verdicts import JudgeOptions
+    from embbench.analysis.compare.verdicts import JudgeOptions
 
 
 @options.command("history", "reports/ --format html > history.html")

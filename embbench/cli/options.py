@@ -249,7 +249,7 @@ def confirming_options() -> Decorator:
 
 
 def _parse_judging(**flags: Any) -> object:
-    from embbench.analysis.verdicts import JudgeOptions  # imports numpy
+    from embbench.analysis.compare.verdicts import JudgeOptions  # imports numpy
 
     return JudgeOptions.parse(**flags)
 

@@ -1,7 +1,7 @@
 """Prints a comparison, and gives its exit code. Apart from reports, since it imports SciPy."""
 
 from embbench import exits
-from embbench.analysis.comparison import Comparison
+from embbench.analysis.compare.comparison import Comparison
 from embbench.cli.output import Printable, emit
 from embbench.render.comparison_view import comparison_rows, comparison_view
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from embbench.analysis.case_comparison import StoppingRule
-from embbench.analysis.comparison import (
+from embbench.analysis.compare.case_comparison import StoppingRule
+from embbench.analysis.compare.comparison import (
     Comparison,
     Side,
     check_commits_run,
     check_comparable,
     compare,
 )
-from embbench.analysis.metrics import NO_DEVICE_TIME
-from embbench.analysis.sequential import PairDesign, design_pairs
-from embbench.analysis.verdicts import JudgeOptions
+from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.analysis.stats.metrics import NO_DEVICE_TIME
+from embbench.analysis.stats.sequential import PairDesign, design_pairs
 from embbench.commands.options import MeasureOptions
 from embbench.commands.saving import Outcome, claimed, collect
 from embbench.commands.selection import Selection, select

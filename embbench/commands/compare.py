@@ -1,7 +1,7 @@
 """`compare`: judge stored reports, and if asked, confirm the suspects."""
 
-from embbench.analysis import comparison
-from embbench.analysis.verdicts import JudgeOptions
+from embbench.analysis.compare import comparison
+from embbench.analysis.compare.verdicts import JudgeOptions
 from embbench.commands.options import ConfirmOptions
 from embbench.commands.stored import read_sides
 from embbench.runner.progress import Progress

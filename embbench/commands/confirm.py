@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from embbench.analysis import confirmation
-from embbench.analysis.comparison import CommitsNotRunError, Comparison, Side, compare
-from embbench.analysis.verdicts import JudgeOptions
+from embbench.analysis.compare import confirmation
+from embbench.analysis.compare.comparison import CommitsNotRunError, Comparison, Side, compare
+from embbench.analysis.compare.verdicts import JudgeOptions
 from embbench.backends.registry import BUILT_IN
 from embbench.commands.ab import AbRequest, measure_sides
 from embbench.commands.options import ConfirmOptions, MeasureOptions

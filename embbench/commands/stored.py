@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from embbench.analysis import comparison
 from embbench.analysis.caveats import with_typed_notes
-from embbench.analysis.history import History, build_history
-from embbench.analysis.lineage import Ancestry
-from embbench.analysis.narrowing import narrowed, renamed, renames
-from embbench.analysis.verdicts import JudgeOptions
+from embbench.analysis.compare import comparison
+from embbench.analysis.compare.narrowing import narrowed, renamed, renames
+from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.analysis.history.lineage import Ancestry
+from embbench.analysis.history.series import History, build_history
 from embbench.commands.options import repeated
 from embbench.errors import UserError, brief
 from embbench.patterns import CaseFilter

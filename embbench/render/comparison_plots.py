@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embbench.analysis.comparison import Comparison
-from embbench.analysis.history import History, Series
+from embbench.analysis.compare.comparison import Comparison
+from embbench.analysis.history.series import History, Series
 from embbench.render import plotting
 from embbench.render.comparison_view import lines_of, said_as
 from embbench.render.history_view import named_series, point_label

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from embbench.analysis.case_comparison import CaseComparison
-from embbench.analysis.comparison import Comparison
+from embbench.analysis.compare.case_comparison import CaseComparison
+from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.folding import named
 from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, Tone, label_column

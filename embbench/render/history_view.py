@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import pairwise
 from statistics import median
 
-from embbench.analysis.history import History, Point, Series
+from embbench.analysis.history.series import History, Point, Series
 from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.comparison_view import VERDICT_TONES

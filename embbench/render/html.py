@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import jinja2
 
-from embbench.analysis.comparison import Comparison
-from embbench.analysis.history import History
+from embbench.analysis.compare.comparison import Comparison
+from embbench.analysis.history.series import History
 from embbench.render import comparison_plots, report_plots
 from embbench.render.blocks import Grid, Table, as_text, printable
 from embbench.render.plotting import Plot, style

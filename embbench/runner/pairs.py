@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import TypeVar
 
-from embbench.analysis.case_comparison import StoppingRule
-from embbench.analysis.verdicts import Verdict
+from embbench.analysis.compare.case_comparison import StoppingRule
+from embbench.analysis.compare.verdicts import Verdict
 from embbench.launch.client import Client, Worker
 from embbench.runner import benches
 from embbench.runner.results import Results

@@ -2,7 +2,7 @@ import pytest
 from scipy import stats
 
 from embbench.analysis.fastest import fastest_backends
-from embbench.analysis.medians import median_interval
+from embbench.analysis.stats.medians import median_interval
 from embbench.report.records import GpuActivity, Interval
 from tests.support.reports import case, report, summarise_case
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from embbench.analysis.sequential import design_pairs
+from embbench.analysis.stats.sequential import design_pairs
 from tests.support.helpers import TINY, git
 
 BRIEF = (

@@ -5,8 +5,8 @@ from dataclasses import replace
 from statistics import median
 
 from embbench.analysis.break_even import break_even
-from embbench.analysis.estimates import paired
-from embbench.analysis.sequential import error_rate_of_each
+from embbench.analysis.stats.estimates import paired
+from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.launch.client import Client

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from embbench.analysis.medians import median_interval
+from embbench.analysis.stats.medians import median_interval
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.launch.client import Client

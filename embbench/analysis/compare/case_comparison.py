@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.caveats import FAR_SLOWER_UNSEEN, is_faster_on_seen_batches, unseen_ratio
-from embbench.analysis.estimates import Estimate, Run, paired, unpaired
-from embbench.analysis.medians import process_medians
-from embbench.analysis.metrics import Metric, by_metric, metrics_to_judge
-from embbench.analysis.sequential import (
+from embbench.analysis.compare.verdicts import JudgeOptions, Verdict, judge
+from embbench.analysis.stats.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.stats.medians import process_medians
+from embbench.analysis.stats.metrics import Metric, by_metric, metrics_to_judge
+from embbench.analysis.stats.sequential import (
     ENOUGH_PAIRS,
     ENOUGH_PROCESSES,
     PairDesign,
     error_rate_of_each,
 )
-from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.notes.note import Note
 from embbench.report.records import Case
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from embbench.analysis.estimates import Estimate
+from embbench.analysis.stats.estimates import Estimate
 from embbench.errors import UserError, blaming
 from embbench.patterns import CaseFilter, check_each_matches, matches
 from embbench.workload.values import choice, number

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from embbench.analysis.case_comparison import CaseComparison
-from embbench.analysis.comparison import Comparison, Side, warnings_of
-from embbench.analysis.differences import differences
-from embbench.analysis.gate import decide
-from embbench.analysis.suite_mean import geometric_mean_of
+from embbench.analysis.compare.case_comparison import CaseComparison
+from embbench.analysis.compare.comparison import Comparison, Side, warnings_of
+from embbench.analysis.compare.differences import differences
+from embbench.analysis.compare.gate import decide
+from embbench.analysis.compare.suite_mean import geometric_mean_of
 from embbench.notes.note import Note
 from embbench.notes.results import ComparisonNote
 from embbench.report.records import Report

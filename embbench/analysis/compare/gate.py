@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from embbench import exits
-from embbench.analysis.case_comparison import CaseComparison
+from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.folding import named
 
 _FAILING = ("slower", "failed", "missing")

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.analysis.differences import machine, method_notes, software_differences, work
-from embbench.analysis.estimates import Run
+from embbench.analysis.compare.differences import machine, method_notes, software_differences, work
+from embbench.analysis.compare.verdicts import JudgeOptions, Verdict, judge
 from embbench.analysis.folding import folded
-from embbench.analysis.lineage import Ancestry, MainLine, main_line
-from embbench.analysis.metrics import Metric, by_metric, check_available, metrics_to_judge
-from embbench.analysis.sequential import error_rate_of_each
+from embbench.analysis.history.lineage import Ancestry, MainLine, main_line
+from embbench.analysis.history.trends import TESTS_PER_BOUNDARY, Trend
+from embbench.analysis.stats.estimates import Run
+from embbench.analysis.stats.metrics import Metric, by_metric, check_available, metrics_to_judge
+from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
-from embbench.analysis.trends import TESTS_PER_BOUNDARY, Trend
-from embbench.analysis.verdicts import JudgeOptions, Verdict, judge
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import ComparisonNote
 from embbench.report.records import Case, Report

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Literal
 
-from embbench.analysis.medians import process_medians
+from embbench.analysis.stats.medians import process_medians
 from embbench.errors import UserError
 from embbench.report.records import Case
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
-from embbench.analysis.medians import process_medians
+from embbench.analysis.stats.medians import process_medians
 from embbench.report.records import CONTROL, Case
 from embbench.workload.draws import Floats
 

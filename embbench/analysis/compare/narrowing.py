@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from embbench.analysis.differences import work
+from embbench.analysis.compare.differences import work
 from embbench.analysis.models import model_times
 from embbench.patterns import CaseFilter
 from embbench.report.records import Report

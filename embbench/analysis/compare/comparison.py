@@ -5,16 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from embbench import exits
-from embbench.analysis.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.analysis.differences import Difference, differences, method_notes
+from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
+from embbench.analysis.compare.differences import Difference, differences, method_notes
+from embbench.analysis.compare.gate import Gate, decide
+from embbench.analysis.compare.suite_mean import (
+    GeometricMean,
+    geometric_mean_of,
+    paired_geometric_mean,
+)
+from embbench.analysis.compare.verdicts import JudgeOptions
 from embbench.analysis.folding import folded
-from embbench.analysis.gate import Gate, decide
-from embbench.analysis.metrics import check_available, metrics_to_judge
-from embbench.analysis.suite_mean import GeometricMean, geometric_mean_of, paired_geometric_mean
+from embbench.analysis.stats.metrics import check_available, metrics_to_judge
 from embbench.analysis.summary import without_copies
 from embbench.analysis.unequal_work import unequal_work
-from embbench.analysis.verdicts import JudgeOptions
 from embbench.errors import UserError
 from embbench.formats import COMPARISON_FORMAT
 from embbench.notes.note import Note, sentences

@@ -1,0 +1,1 @@
+"""From two sets of reports to verdicts and an exit code."""

@@ -1,0 +1,1 @@
+"""Each case across many commits."""
