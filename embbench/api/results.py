@@ -11,13 +11,14 @@ from embbench.analysis.compare import comparison
 from embbench.atomic import replacing
 from embbench.errors import UserError
 from embbench.formats import PARAMS_FORMAT
-from embbench.render import notebook
 from embbench.render.blocks import Block, Text
-from embbench.render.comparison_view import comparison_rows, comparison_view
-from embbench.render.dist_view import sharding_rows, sharding_table
-from embbench.render.params_view import params_view, suite_view
-from embbench.render.report_view import report_view
-from embbench.render.spreadsheet import Row, params_rows, report_rows
+from embbench.render.formats import notebook
+from embbench.render.view import Row
+from embbench.render.views.comparison import comparison_rows, comparison_view
+from embbench.render.views.dist import sharding_rows, sharding_table
+from embbench.render.views.params import params_view, suite_view
+from embbench.render.views.report import report_view
+from embbench.render.views.rows import params_rows, report_rows
 from embbench.report import records
 from embbench.report.writing import check_writable, to_json
 from embbench.workload import summary

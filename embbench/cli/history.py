@@ -17,7 +17,7 @@ def command(folder: Path, judging: "JudgeOptions", output_format: str) -> None:
     """Follow each case through the reports in FOLDER and below it, and mark steps and drift."""
     from embbench.cli.output import Printable, emit
     from embbench.commands.stored import history
-    from embbench.render.history_view import history_rows, history_view
+    from embbench.render.views.history import history_rows, history_view
 
     found = history(folder, judging)
     emit(Printable(found, lambda: history_view(found), lambda: history_rows(found)), output_format)

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from embbench.cli.options import OutputOptions
-from embbench.render import terminal
 from embbench.render.blocks import Block, Text, Tone
-from embbench.render.ci_logs import inert
-from embbench.render.exports import EXPORTS
-from embbench.render.markdown import to_markdown
-from embbench.render.report_view import report_view
-from embbench.render.spreadsheet import Row, report_rows, to_csv
-from embbench.render.view import View
+from embbench.render.formats import terminal
+from embbench.render.formats.ci_logs import inert
+from embbench.render.formats.exports import EXPORTS
+from embbench.render.formats.markdown import to_markdown
+from embbench.render.formats.spreadsheet import to_csv
+from embbench.render.view import Row, View
+from embbench.render.views.report import report_view
+from embbench.render.views.rows import report_rows
 from embbench.report.records import Report
 from embbench.report.writing import to_json
 
@@ -32,7 +33,7 @@ def emit(result: Printable, output_format: str) -> None:
     elif output_format == "markdown":
         text = to_markdown(result.view().answer_first())
     elif output_format == "html":
-        from embbench.render.html import to_html  # matplotlib is slow to import
+        from embbench.render.formats.html import to_html  # matplotlib is slow to import
 
         text = to_html(result.data, result.view())
     elif output_format == "csv":

@@ -34,7 +34,7 @@ def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOption
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe_plan
-    from embbench.render.dist_view import sharding_rows, sharding_table
+    from embbench.render.views.dist import sharding_rows, sharding_table
 
     found = describe_plan(workloads, PrintedProgress())
     result = Printable(
@@ -47,7 +47,7 @@ def _print_config(workloads: "WorkloadOptions") -> None:
     from embbench.cli.output import Printable, emit, say
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe
-    from embbench.render.fbgemm_config import to_config, what_is_lost
+    from embbench.render.formats.fbgemm_config import to_config, what_is_lost
 
     described = describe(workloads, PrintedProgress())
     workload, *others = described.workloads
@@ -66,8 +66,8 @@ def _print_params(workloads: "WorkloadOptions", printing: options.OutputOptions)
     from embbench.cli.output import Printable, emit, say
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe
-    from embbench.render.params_view import suite_view
-    from embbench.render.spreadsheet import params_rows
+    from embbench.render.views.params import suite_view
+    from embbench.render.views.rows import params_rows
 
     described = describe(workloads, PrintedProgress())
     for note in described.notes:

@@ -9,7 +9,7 @@ import rich.progress
 
 from embbench.cli.output import say
 from embbench.render.blocks import Tone, printable
-from embbench.render.terminal import console_for
+from embbench.render.formats.terminal import console_for
 from embbench.runner.progress import Progress
 from embbench.units import waiting_time
 

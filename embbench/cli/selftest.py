@@ -25,7 +25,7 @@ def command(device: str, output_format: str, output: str) -> int:
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.selftest.command import selftest
-    from embbench.render.selftest_view import selftest_view
+    from embbench.render.views.selftest import selftest_view
 
     with blaming("--device"):
         device = parse_device(device)

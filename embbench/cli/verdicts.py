@@ -3,7 +3,7 @@
 from embbench import exits
 from embbench.analysis.compare.comparison import Comparison
 from embbench.cli.output import Printable, emit
-from embbench.render.comparison_view import comparison_rows, comparison_view
+from embbench.render.views.comparison import comparison_rows, comparison_view
 
 
 def deliver_comparison(comparison: Comparison, output_format: str) -> int:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from embbench.render.blocks import Block, Text
+
+Row = dict[str, Any]  # of a result as CSV, or as a frame
 
 
 @dataclass(frozen=True)

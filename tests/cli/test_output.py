@@ -10,7 +10,7 @@ import pytest
 
 from embbench.cli import progress
 from embbench.cli.main import cli as group
-from embbench.render.plotting import labels
+from embbench.render.plots.plotting import labels
 from tests.support.fake_client import scripted
 from tests.support.helpers import TINY
 from tests.support.processes import EMBBENCH

@@ -4,8 +4,8 @@ import pytest
 
 from embbench.analysis.caveats import with_caveats
 from embbench.analysis.unequal_work import unequal_work
-from embbench.render.report_view import report_view
-from embbench.render.results_table import kernel_parts
+from embbench.render.views.report import report_view
+from embbench.render.views.results_table import kernel_parts
 from tests.support.reports import case, report
 
 UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from embbench.render.blocks import Table
-from embbench.render.explain_view import background
-from embbench.render.results_table import results_table
+from embbench.render.views.explain import background
+from embbench.render.views.results_table import results_table
 from embbench.report.explanation import Explanation, Load, Loads, Reuse
 from tests.support.reports import case, report
 

@@ -9,9 +9,8 @@ from statistics import median
 from embbench.analysis.history.series import History, Point, Series
 from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, label_column
-from embbench.render.comparison_view import VERDICT_TONES
-from embbench.render.spreadsheet import Row
-from embbench.render.view import View
+from embbench.render.view import Row, View
+from embbench.render.views.comparison import VERDICT_TONES
 from embbench.units import counted, duration, listed
 
 BARS = "▁▂▃▄▅▆▇█"

@@ -9,7 +9,7 @@ from embbench.analysis.stragglers import (
     typical_times,
 )
 from embbench.render.blocks import Column, Table, Text, label_column
-from embbench.render.params_view import cut_note, largest
+from embbench.render.views.params import cut_note, largest
 from embbench.report.records import Case, Report
 from embbench.units import counted, duration, size
 from embbench.workload.summary import Shard, Sharding

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from embbench.render.blocks import Block, Text, Tone
-from embbench.render.report_view import report_view
+from embbench.render.views.report import report_view
 from embbench.report.records import Gpu, Report
 from embbench.report.selftest import SelfTest
 from embbench.units import size

@@ -11,8 +11,8 @@ from embbench.analysis.unequal_work import unequal_work
 from embbench.notes.note import sentences
 from embbench.notes.results import CaseNote
 from embbench.render.blocks import Column, Table, Text, label_column
-from embbench.render.ordering import by_phase
-from embbench.render.sweeps import sweeps_of
+from embbench.render.views.ordering import by_phase
+from embbench.render.views.sweeps import sweeps_of
 from embbench.report.records import Case, Interval, Report
 from embbench.units import counted, duration, listed, rate, significant, size
 

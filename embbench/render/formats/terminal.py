@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from embbench.render.blocks import Block, Grid, Table, Text, as_text, grid_as_table, printable
-from embbench.render.ci_logs import inert
+from embbench.render.formats.ci_logs import inert
 
 _STYLES = {
     "plain": "",

@@ -9,9 +9,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from embbench.analysis.stragglers import typical_times
-from embbench.render import plotting
-from embbench.render.explain_view import timed_cases
-from embbench.render.plotting import (
+from embbench.render.plots import plotting
+from embbench.render.plots.plotting import (
     AMBER,
     BLUE,
     GREEN,
@@ -23,7 +22,8 @@ from embbench.render.plotting import (
     pages,
     row_chart,
 )
-from embbench.render.sweeps import pivot, sweeps_of
+from embbench.render.views.explain import timed_cases
+from embbench.render.views.sweeps import pivot, sweeps_of
 from embbench.report.explanation import PARTS, Limits, Profile
 from embbench.report.records import Case, Report
 from embbench.workload.summary import Params

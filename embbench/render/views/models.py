@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from embbench.render.blocks import Column, Table, Text, label_column
-from embbench.render.params_view import cut_note, largest
-from embbench.render.results_table import interval_text
+from embbench.render.views.params import cut_note, largest
+from embbench.render.views.results_table import interval_text
 from embbench.report.records import ModelTimes, OwnerTotal
 from embbench.units import counted, duration
 

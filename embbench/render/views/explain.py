@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from embbench.render.blocks import Block, Column, Table, Text, label_column
-from embbench.render.params_view import cut_note, largest
+from embbench.render.views.params import cut_note, largest
 from embbench.report.explanation import (
     PARTS,
     Deduplication,

@@ -6,10 +6,20 @@ import numpy as np
 
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.history.series import History, Series
-from embbench.render import plotting
-from embbench.render.comparison_view import lines_of, said_as
-from embbench.render.history_view import named_series, point_label
-from embbench.render.plotting import AMBER, BLUE, GREEN, GREY, RED, Plot, finished, pages, row_chart
+from embbench.render.plots import plotting
+from embbench.render.plots.plotting import (
+    AMBER,
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    Plot,
+    finished,
+    pages,
+    row_chart,
+)
+from embbench.render.views.comparison import lines_of, said_as
+from embbench.render.views.history import named_series, point_label
 from embbench.units import duration
 
 _COLOURS = {"slower": RED, "faster": GREEN, "unchanged": BLUE, "inconclusive": AMBER}

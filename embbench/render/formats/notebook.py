@@ -4,8 +4,8 @@ import html
 import io
 from collections.abc import Iterable
 
-from embbench.render import terminal
 from embbench.render.blocks import Block, Grid, Table, Text, as_text, grid_as_table, printable
+from embbench.render.formats import terminal
 
 
 def to_text(blocks: Iterable[Block]) -> str:

@@ -8,12 +8,14 @@ from embbench.analysis.fastest import fastest_backends
 from embbench.analysis.folding import folded, named
 from embbench.notes.note import Note
 from embbench.notes.results import CaseNote
-from embbench.render import dist_view, explain_view, models_view
 from embbench.render.blocks import Block, Text, Tone
-from embbench.render.params_view import params_overview, params_view, suite_table
-from embbench.render.results_table import kernel_parts, results_table, shared_kernel_parts
-from embbench.render.sweeps import sweeps_of
 from embbench.render.view import View
+from embbench.render.views import dist as dist_view
+from embbench.render.views import explain as explain_view
+from embbench.render.views import models as models_view
+from embbench.render.views.params import params_overview, params_view, suite_table
+from embbench.render.views.results_table import kernel_parts, results_table, shared_kernel_parts
+from embbench.render.views.sweeps import sweeps_of
 from embbench.report.records import Case, Environment, Report
 from embbench.units import counted, duration, listed
 

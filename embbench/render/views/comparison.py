@@ -10,8 +10,7 @@ from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.folding import named
 from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, Tone, label_column
-from embbench.render.spreadsheet import Row
-from embbench.render.view import View
+from embbench.render.view import Row, View
 from embbench.units import counted, duration
 
 VERDICT_TONES: dict[str, Tone] = {

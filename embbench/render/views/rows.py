@@ -1,15 +1,12 @@
-"""Rows as CSV that is safe to open in a spreadsheet."""
+"""Results as rows, for CSV and for pandas."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from embbench.notes.note import sentences
-from embbench.render.blocks import printable
+from embbench.render.view import Row
 from embbench.report.records import Case, Report
 from embbench.workload.summary import Params
 
-Row = dict[str, Any]
 _CASE_COLUMNS = ("id", "workload", "backend", "phase", "status", "reason", "median_us")
 _RATE_COLUMNS = (
     "device_median_us",
@@ -22,21 +19,6 @@ _RATE_COLUMNS = (
     "rate_clock",
     "peak_memory_bytes",
 )
-
-
-def to_csv(rows: Sequence[Row]) -> str:
-    import pandas  # slow to import, and needed by no other format
-
-    cells = [{name: _inert(value) for name, value in row.items()} for row in rows]
-    return pandas.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
-
-
-def _inert(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if not isinstance(value, str):
-        return value
-    value = printable(value)
-    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@", "::")) else value
 
 
 def report_rows(report: Report) -> list[Row]:

@@ -9,9 +9,10 @@ import jinja2
 
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.history.series import History
-from embbench.render import comparison_plots, report_plots
 from embbench.render.blocks import Grid, Table, as_text, printable
-from embbench.render.plotting import Plot, style
+from embbench.render.plots import comparison as comparison_plots
+from embbench.render.plots import report as report_plots
+from embbench.render.plots.plotting import Plot, style
 from embbench.render.view import View
 from embbench.report.records import Report
 
@@ -19,7 +20,7 @@ from embbench.report.records import Report
 def to_html(result: object, view: View) -> str:
     with style():
         plots = list(_plots(result))
-    loader = jinja2.PackageLoader("embbench.render", ".")
+    loader = jinja2.PackageLoader("embbench.render.formats", ".")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from embbench.render.ordering import by_phase
+from embbench.render.views.ordering import by_phase
 from embbench.report.records import Case, Report
 from embbench.workload.sweeps import swept_name
 

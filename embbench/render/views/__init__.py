@@ -1,0 +1,1 @@
+"""Each result as blocks and rows, whatever the format."""
