@@ -26,8 +26,8 @@ class PrintedProgress(Progress):
         self._stopped: threading.Event | None = None
         self._bar: rich.progress.Progress | None = None
         self._stage = self._doing = ""
-        self._share_done = 0.0
-        self._began = self._last_line = self._task_began = time.monotonic()
+        self._share_done = self._share_at_stage = 0.0
+        self._began = self._last_line = self._stage_began = time.monotonic()
         self._expected_end: float | None = None
 
     def say(self, message: str, tone: Tone = "plain") -> None:
@@ -40,9 +40,6 @@ class PrintedProgress(Progress):
         if self._warns_early:
             self.say(warning, "warning")
 
-    def expect(self, seconds: float) -> None:
-        self._expected_end = time.monotonic() + seconds
-
     def begin(self, doing: str) -> None:
         self._doing = doing
         if self._stopped is None:
@@ -54,17 +51,22 @@ class PrintedProgress(Progress):
     def advance(self, stage: str, detail: str, share_done: float) -> None:
         with self._lock:
             self.begin(f"Measuring, {stage}: {detail}")
-            now = time.monotonic()
-            if share_done:
-                self._expected_end = self._task_began + (now - self._task_began) / share_done
-            else:
-                self._task_began = now
+            if stage != self._stage:
+                self._expect_from_last_stage(share_done)
             self._share_done = share_done
             if sys.stderr.isatty():
                 self._draw_bar()
             elif stage != self._stage:
                 self.say(", ".join(filter(None, [f"Measuring, {stage}", self._time_left()])))
             self._stage = stage
+
+    def _expect_from_last_stage(self, share_done: float) -> None:
+        """A round holds every case, so it predicts the next ones, as no single case would."""
+        now, gained = time.monotonic(), share_done - self._share_at_stage
+        self._expected_end = None
+        if gained > 0:
+            self._expected_end = now + (now - self._stage_began) * (1 - share_done) / gained
+        self._stage_began, self._share_at_stage = now, share_done
 
     def end_stage(self) -> None:
         with self._lock:

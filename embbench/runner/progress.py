@@ -15,9 +15,6 @@ class Progress:
     def begin(self, doing: str) -> None:
         """Work of unknown length, which is mentioned only if it lasts."""
 
-    def expect(self, seconds: float) -> None:
-        """How long the measuring that starts now may take."""
-
     def advance(self, stage: str, detail: str, share_done: float) -> None:
         """What starts now, such as "round 2 of 5" and a case id."""
 

@@ -70,16 +70,6 @@ def test_a_workloads_notes_reach_its_replay_and_its_comparison(cli):
     assert "replaced by a draw" in cli("params", "r.json").err
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [(["--timeout=20"], "will probably pass --timeout 20 s"), ([], "This will take about")],
-)
-def test_a_long_run_says_so_first(cli, flags, words):
-    err = cli("run", "--batch-sizes=500000", "--bag-size=0.1", "--dim=4", *flags).err
-    assert err.index(words) < err.index("Measuring") and "--layout padded" in err
-    assert words not in cli("run", *TINY, *flags).err
-
-
 def test_a_log_is_never_silent_for_long(monkeypatch, capsys):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(progress, "time", clock)
@@ -90,10 +80,12 @@ def test_a_log_is_never_silent_for_long(monkeypatch, capsys):
     printed.tick()
     clock.now = 25
     printed.tick()
+    printed.advance("round 2 of 2", "a", 0.5)
     printed.end_stage()
     assert capsys.readouterr().err.splitlines() == [
         "Measuring, round 1 of 2",
-        "Measuring, round 1 of 2: b, 25 s so far, about 75 s left",
+        "Measuring, round 1 of 2: b, 25 s so far",
+        "Measuring, round 2 of 2, about 25 s left",
     ]
 
 
