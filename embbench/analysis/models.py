@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 
 from embbench.analysis.stats.medians import median_interval, process_medians
 from embbench.report.records import Case, ModelTimes, OwnerTotal, Report
@@ -80,3 +80,28 @@ def _with_prediction(found: ModelTimes, timed: Sequence[OwnerTotal]) -> ModelTim
     from scipy.stats import spearmanr  # slow to import
 
     return replace(found, rank_correlation=round(float(spearmanr(measured, predicted)[0]), 4))
+
+
+def clear_slowest(model: ModelTimes) -> OwnerTotal | None:
+    """The slowest rank, if it was so in every round of several."""
+    if not model.slowest_in == model.rounds > 1:
+        return None
+    return next(total for total in model.ranks if total.owner == model.slowest_rank)
+
+
+def over_the_mean(total: OwnerTotal, model: ModelTimes) -> float:
+    return (total.median_us or 0) / fmean(rank.median_us for rank in model.ranks if rank.median_us)
+
+
+def places(times_us: Sequence[float | None]) -> list[int | None]:
+    """Each time's place among them, from 1 for the longest. Equal times share a place."""
+    return [
+        None if own is None else 1 + sum((other or 0) > own for other in times_us)
+        for own in times_us
+    ]
+
+
+def headline_phases(models: Sequence[ModelTimes]) -> list[ModelTimes]:
+    """For each model and backend, the last phase in which ranks were compared: it has most work."""
+    compared = [times for times in models if times.slowest_rank is not None]
+    return list({(times.model, times.backend): times for times in compared}.values())

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from embbench.analysis.models import clear_slowest, headline_phases, over_the_mean, places
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.params import cut_note, largest
 from embbench.render.views.results_table import interval_text
 from embbench.report.records import ModelTimes, OwnerTotal
-from embbench.units import counted, duration
+from embbench.units import duration
 
 _LISTED_RANKS = 16
 
@@ -44,7 +45,9 @@ def _totals(name: str, models: list[ModelTimes]) -> Table:
 
 def _rows(model: ModelTimes) -> Iterator[list[str | Text]]:
     measured = [rank.median_us for rank in model.ranks]
-    predicted = [rank.predicted_us for rank in model.ranks]
+    measured_places = places(measured)
+    predicted_places = places([rank.predicted_us for rank in model.ranks])
+    slowest = clear_slowest(model)
     shown = largest([time or 0 for time in measured], _LISTED_RANKS)
     for number in shown:
         rank = model.ranks[number]
@@ -53,11 +56,11 @@ def _rows(model: ModelTimes) -> Iterator[list[str | Text]]:
             *names,
             str(rank.owner),
             str(rank.calls),
-            _total(rank, is_slowest=rank.owner == model.slowest_rank),
+            _total(rank, is_slowest=rank is slowest),
             interval_text(rank.interval) if rank.median_us else "",
-            _order(rank.median_us, measured),
+            str(measured_places[number] or ""),
             "" if rank.predicted_us is None else duration(rank.predicted_us),
-            _order(rank.predicted_us, predicted),
+            str(predicted_places[number] or ""),
             f"{rank.median_us / rank.predicted_us:.2f}x"
             if rank.median_us and rank.predicted_us
             else "",
@@ -70,34 +73,25 @@ def _total(rank: OwnerTotal, *, is_slowest: bool) -> Text:
     return Text(duration(rank.median_us), "strong" if is_slowest else "plain")
 
 
-def _order(time_us: float | None, all_us: list[float | None]) -> str:
-    """1 is the slowest."""
-    return "" if time_us is None else str(1 + sum((other or 0) > time_us for other in all_us))
-
-
 def slowest_ranks(models: list[ModelTimes]) -> Iterator[Text]:
-    """For each model and backend, in the last phase, which holds most of the work."""
-    last = {(one.model, one.backend): one for one in models if one.slowest_rank is not None}
-    is_one_model = len({model for model, _ in last}) == 1
-    for one in last.values():
-        timed = {rank.owner: rank.median_us for rank in one.ranks if rank.median_us}
-        slowest_us = max(timed.values())
-        where = "" if is_one_model else f"{one.model}, "
-        text = (
-            f"{where}{one.backend} {one.phase}: rank {one.slowest_rank} is the slowest of the "
-            f"{len(timed)} measured, at {duration(slowest_us)}, "
-            f"{slowest_us * len(timed) / sum(timed.values()):.2f}x their mean"
-        )
-        rounds = f"{one.slowest_in} of {counted(one.rounds, 'round')}"
-        is_steady = one.slowest_in == one.rounds > 1
-        text += f", in {rounds}."
-        if not is_steady:
-            text = (
-                f"{where}{one.backend} {one.phase}: no rank is clearly the slowest of the "
-                f"{len(timed)} measured. The longest total is {duration(slowest_us)}."
-            )
-        if one.predicted_slowest_rank is not None:
-            text += f" The planner expects rank {one.predicted_slowest_rank}."
-        if one.rank_correlation is not None:
-            text += f" The two orders correlate at {one.rank_correlation:.2f}."
+    headlines = headline_phases(models)
+    is_one_model = len({times.model for times in headlines}) == 1
+    for times in headlines:
+        where = "" if is_one_model else f"{times.model}, "
+        text = f"{where}{times.backend} {times.phase}: {_slowest(times)}"
+        if times.predicted_slowest_rank is not None:
+            text += f" The planner expects rank {times.predicted_slowest_rank}."
+        if times.rank_correlation is not None:
+            text += f" The two orders correlate at {times.rank_correlation:.2f}."
         yield Text(text)
+
+
+def _slowest(model: ModelTimes) -> str:
+    measured = sum(rank.median_us is not None for rank in model.ranks)
+    if (slowest := clear_slowest(model)) is None:
+        return f"no rank is clearly the slowest of the {measured} measured."
+    return (
+        f"rank {slowest.owner} is the slowest of the {measured} measured, at "
+        f"{duration(slowest.median_us or 0)}, {over_the_mean(slowest, model):.2f}x their mean, "
+        f"in {model.rounds} of {model.rounds} rounds."
+    )
