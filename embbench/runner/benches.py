@@ -28,3 +28,12 @@ def measure(worker: Worker, phases: PhaseGroup, process: int) -> Reply[Measureme
     worker.send(Service.sample)
     worker.send(Service.sample_unseen)
     return worker.send(Service.finish)
+
+
+def open_and_measure(worker: Worker, job: Job, process: int) -> Measurements:
+    """A whole job, in a worker that may have had others. On a GPU a worker is slow to start."""
+    worker.send(Service.open, job, None)
+    measurements: Measurements = {}
+    for phases in job.phase_groups():
+        measurements |= measure(worker, phases, process).result()
+    return measurements

@@ -9,7 +9,8 @@ from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import RunNote
-from embbench.report.records import Environment, Report, Settings
+from embbench.report.records import Environment, Report
+from embbench.report.settings import Settings
 from embbench.runner.memory import check_fits, uses_of
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import (

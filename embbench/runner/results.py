@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from statistics import median
 
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
@@ -11,7 +10,7 @@ from embbench.notes.note import sentences
 from embbench.report.records import Case, Report
 from embbench.runner.planning import Schedule
 from embbench.system.privacy import scrub
-from embbench.worker.messages import Job, Measurement, Measurements
+from embbench.worker.messages import Job, Measurement, Measurements, combined
 
 _MOST_REASONS = 5
 
@@ -71,20 +70,10 @@ class Results:
         if not (processes := self._measurements.get(case_id)):
             return None
         description = self.schedule.descriptions[job.workload.name]
-        peaks = [one.peak_memory_bytes for one in processes if one.peak_memory_bytes is not None]
-        device_us = [one.device_samples_us for one in processes]
-        probes = processes[0].probes_us
-        unseen_us = [one.unseen_us for one in processes if one.unseen_us]
         return replace(
             case,
             simulated=self.schedule.surveys[job.backend].simulated,
             lookups=description.lookups,
             bytes=description.traffic[phase],
-            peak_memory_bytes=max(peaks, default=None),
-            probes_us={name: [one.probes_us[name] for one in processes] for name in probes},
-            samples_us=[one.samples_us for one in processes],
-            unseen_us=median(unseen_us) if unseen_us else None,
-            device_samples_us=device_us if all(device_us) else [],
-            ranks=[one.ranks for one in processes if one.ranks],
-            gpu_activity=[one.gpu_activity for one in processes if one.gpu_activity],
+            **combined(processes),
         )

@@ -1,12 +1,15 @@
 """What the runner may ask of a worker, and what they send each other."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from statistics import median
 from typing import Any
 
 from embbench.report.explanation import Limits, Loads, Profile
-from embbench.report.records import Gpu, GpuActivity, RankTimes, Settings, WorkloadRecord
+from embbench.report.records import Gpu, GpuActivity, RankTimes, WorkloadRecord
 from embbench.report.selftest import TimerReading
+from embbench.report.settings import Settings
 from embbench.worker.phases import PhaseGroup, grouped
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
@@ -59,17 +62,40 @@ class Description:
     traffic: dict[str, Traffic]  # by phase
 
 
+def _by_probe(processes: list[dict[str, float]]) -> dict[str, list[float]]:
+    return {name: [probes[name] for probes in processes] for name in processes[0]}
+
+
+def _measured(over_processes: Callable[[list[Any]], Any], **default: Any) -> Any:
+    return field(metadata={"over_processes": over_processes}, **default)
+
+
 @dataclass(frozen=True)
 class Measurement:
-    """One process's samples of one case."""
+    """One process's figures for one case.
 
-    samples_us: list[float]
-    probes_us: dict[str, float]
-    peak_memory_bytes: int | None
-    gpu_activity: GpuActivity | None = None
-    ranks: list[RankTimes] | None = None
-    unseen_us: float | None = None
-    device_samples_us: list[float] = field(default_factory=list)
+    Each goes into the field of `Case` with its name, combined over the processes as it declares.
+    """
+
+    samples_us: list[float] = _measured(list)
+    probes_us: dict[str, float] = _measured(_by_probe)
+    peak_memory_bytes: int | None = _measured(max)
+    gpu_activity: GpuActivity | None = _measured(list, default=None)
+    ranks: list[RankTimes] | None = _measured(list, default=None)
+    unseen_us: float | None = _measured(median, default=None)
+    device_samples_us: list[float] = _measured(list, default_factory=list)
+
+
+def combined(processes: list[Measurement]) -> dict[str, Any]:
+    """Fields for a `Case`, from the processes that have a figure for each."""
+    figures = {}
+    for item in fields(Measurement):
+        values = [getattr(process, item.name) for process in processes]
+        if values := [value for value in values if value not in (None, [])]:
+            figures[item.name] = item.metadata["over_processes"](values)
+    if not all(process.device_samples_us for process in processes):  # pairs must stay in step
+        figures.pop("device_samples_us", None)
+    return figures
 
 
 Measurements = dict[str, Measurement]  # by phase

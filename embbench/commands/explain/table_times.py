@@ -130,10 +130,8 @@ def _measure(
                 name = table.workload.table_name(table.number)
                 progress.advance(f"each table alone on {job.backend}", name, share_done)
                 at_work[:] = [case_id(table.workload.name, job.backend, job.phases[0])]
-                worker.send(Service.open, job, None)
-                benches.verify(worker, job.phases, process + 1)  # the run's first checked it all
-                worker.send(Service.sample)
-                (measurement,) = worker.call(Service.finish).values()
+                # As a later process, since the run's first one has checked every batch.
+                (measurement,) = benches.open_and_measure(worker, job, process + 1).values()
                 samples_us = measurement.device_samples_us or measurement.samples_us
                 medians_us[table].append(median(samples_us))
     return medians_us

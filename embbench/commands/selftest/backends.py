@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from embbench.commands.selftest.workloads import edge_cases
 from embbench.launch.client import Client
-from embbench.report.records import Settings
 from embbench.report.selftest import Check
+from embbench.report.settings import Settings
 from embbench.runner import benches
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, is_fbgemm_absent
 from embbench.units import counted
@@ -71,7 +71,7 @@ def _obstacle(name: str, survey: BackendSurvey, jobs: list[Job], device: str) ->
 
 
 def _failures(client: Client, jobs: list[Job]) -> dict[str, str]:
-    """Reasons, by workload. One worker serves until it fails, since on a GPU it starts slowly."""
+    """Reasons, by workload. One worker serves until it fails."""
     failures: dict[str, str] = {}
     waiting = deque(jobs)
     while waiting and len(failures) < _MOST_FAILURES:
@@ -79,9 +79,7 @@ def _failures(client: Client, jobs: list[Job]) -> dict[str, str]:
             while waiting:
                 job = waiting.popleft()
                 try:
-                    worker.send(Service.open, job, None)
-                    for phases in job.phase_groups():
-                        benches.measure(worker, phases, process=0).result()
+                    benches.open_and_measure(worker, job, process=0)
                 except benches.CASE_FAILURES as error:
                     failures[job.workload.name] = str(error)
                     break

@@ -16,8 +16,9 @@ from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.notes.results import RunNote
-from embbench.report.records import Report, Settings
+from embbench.report.records import Report
 from embbench.report.selftest import Check, SelfTest, TimerReading
+from embbench.report.settings import Settings
 from embbench.report.writing import ReportFile
 from embbench.runner import benches
 from embbench.runner.planning import Request, preload

@@ -37,6 +37,8 @@ _WRAPPED_WIDTH = 20
 def console_for(stream: TextIO) -> Console:
     """A log has no width unless COLUMNS gives it one, and no escape codes unless FORCE_COLOR asks
     for them.
+
+    rich's own detection takes FORCE_COLOR=0 for yes, and keeps bold text under NO_COLOR.
     """
     is_terminal = stream.isatty()
     is_forced = os.environ.get("FORCE_COLOR", "") not in ("", "0", "false")

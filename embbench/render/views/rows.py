@@ -7,19 +7,6 @@ from embbench.render.view import Row
 from embbench.report.records import Case, Report
 from embbench.workload.summary import Params
 
-_CASE_COLUMNS = ("id", "workload", "backend", "phase", "status", "reason", "median_us")
-_RATE_COLUMNS = (
-    "device_median_us",
-    "host_median_us",
-    "unseen_us",
-    "lookups",
-    "lookups_per_s",
-    "gb_per_s",
-    "unique_gb_per_s",
-    "rate_clock",
-    "peak_memory_bytes",
-)
-
 
 def report_rows(report: Report) -> list[Row]:
     commit = report.environment.git.commit if report.environment.git else None
@@ -32,16 +19,18 @@ def report_rows(report: Report) -> list[Row]:
 
 
 def _case_row(case: Case) -> Row:
-    return {
-        **{name: getattr(case, name) for name in _CASE_COLUMNS},
-        **{
-            name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")
-        },
-        "processes": len(case.samples_us),
-        **{name: getattr(case, name) for name in _RATE_COLUMNS},
-        **{f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")},
-        "warnings": "; ".join(sentences(case.caveats)),
+    """Every field that is one number or word, and the chief figures of the others."""
+    nested = ("interval", "device_interval", "bytes", "straggler")
+    row = {
+        name: value
+        for name, value in vars(case).items()
+        if name not in nested and not isinstance(value, list | dict)
     }
+    row |= {
+        name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")
+    }
+    row |= {f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")}
+    return row | {"processes": len(case.samples_us), "warnings": "; ".join(sentences(case.caveats))}
 
 
 def params_rows(params: Params) -> list[Row]:
