@@ -7,7 +7,16 @@ from embbench.errors import UserError
 from embbench.version import VERSION
 
 if TYPE_CHECKING:
-    from embbench.api.functions import ab, compare, describe, load_report, run
+    from embbench.api.functions import (
+        ab,
+        compare,
+        describe,
+        dist,
+        explain,
+        history,
+        load_report,
+        run,
+    )
     from embbench.api.results import Comparison, Report
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
     from embbench.backends.tables import Tables
@@ -34,17 +43,30 @@ __all__ = [
     "capture",
     "compare",
     "describe",
+    "dist",
+    "explain",
+    "history",
     "load_report",
     "run",
     "unpack_batches",
 ]
 
-# Loaded on first use, so that importing embbench does not import torch.
+# Loaded on first use, so that importing embbench does not import torch. The lazy_loader
+# package cannot do this for us, since a worker imports this file where only torch and numpy exist.
 _NAMES_BY_MODULE = {
     "backends.protocol": ("ADAM_BETAS", "EPSILON", "LEARNING_RATE", "Backend", "Batch"),
     "backends.tables": ("Tables",),
     "params.stats": ("batch_size_stats",),
-    "api.functions": ("ab", "compare", "describe", "load_report", "run"),
+    "api.functions": (
+        "ab",
+        "compare",
+        "describe",
+        "dist",
+        "explain",
+        "history",
+        "load_report",
+        "run",
+    ),
     "api.results": ("Comparison", "Report"),
     "sources.capturing.capture": ("capture",),
     "sources.unpack": ("unpack_batches",),

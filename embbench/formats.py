@@ -7,6 +7,7 @@ from embbench.errors import UserError, brief
 REPORT_FORMAT: Final = "embbench.report"
 CAPTURE_FORMAT: Final = "embbench.capture"
 COMPARISON_FORMAT: Final = "embbench.comparison"
+HISTORY_FORMAT: Final = "embbench.history"
 PARAMS_FORMAT: Final = "embbench.params"
 TRACE_FORMAT: Final = "embbench.trace"
 GZIP_MAGIC = b"\x1f\x8b"

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from embbench.errors import UserError
+from embbench.options import option
 
 
 def matches(pattern: str, case_id: str) -> bool:
@@ -31,3 +33,14 @@ class CaseFilter:
 
     def check_each_matches(self, case_ids: Sequence[str]) -> None:
         check_each_matches("--case", self.patterns, case_ids)
+
+
+def case_option() -> Any:
+    return option(
+        CaseFilter(),
+        lambda patterns: CaseFilter(tuple(map(str, patterns))),
+        "Only the cases whose id, workload/backend/phase, matches; * and ? are wildcards.",
+        "PATTERN",
+        keyword="case",
+        repeatable=True,
+    )

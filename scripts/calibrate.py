@@ -195,10 +195,11 @@ def report_crowd() -> None:
     judged = [embbench.compare(base, head) for base, head in product(idle, busy)]
     if not judged:
         return
-    ratios = [case.ratio or 1 for comparison in judged for case in comparison.cases]
+    by_case = zip(*(comparison.cases for comparison in judged), strict=True)
+    ratios = [statistics.median(case.ratio or 1 for case in cases) for cases in by_case]
     alarms = sum(not comparison.passed for comparison in judged)
     print(
-        f"crowded over idle: median {statistics.median(ratios):.2f}x, at most {max(ratios):.2f}x; "
+        f"crowded over idle: {min(ratios):.2f}x to {max(ratios):.2f}x, by each case's median; "
         f"{alarms} false alarms in {len(judged)} pairs of {len(idle) + len(busy)} runs"
     )
 

@@ -30,7 +30,7 @@ from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch_bag import TorchBag
 from embbench.launch.fork_server import worker_environment
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks.cpu import CpuClock
 from embbench.worker.messages import Job

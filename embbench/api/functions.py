@@ -6,25 +6,21 @@ These functions print nothing, save nothing without `output`, and raise UserErro
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embbench.analysis.caveats import with_typed_notes
-from embbench.analysis.compare.verdicts import JudgeOptions
-from embbench.api.results import Comparison, Params, Report, Sharding, Suite
+from embbench.api.ranks import run_on_ranks
+from embbench.api.results import Comparison, History, Params, Report, Sharding, Suite
 from embbench.commands import ab as ab_command
 from embbench.commands import compare as compare_command
 from embbench.commands import params as params_command
 from embbench.commands import run as run_command
-from embbench.commands.options import (
-    AB_DEFAULTS,
-    CONFIRM_FLAGS,
-    SETTING_FLAGS,
-    ConfirmOptions,
-    MeasureOptions,
-    repeated,
-)
+from embbench.commands import stored
+from embbench.commands.explain import command as explain_command
+from embbench.commands.options import AB, AB_JUDGING, COMPARE, CONFIRM, DIST, EXPLAIN, HISTORY, RUN
 from embbench.commands.saving import Outcome
 from embbench.errors import UserError, suggestion
+from embbench.options import OptionGroup, repeated
 from embbench.report import records
 from embbench.report.reading import read_report
 from embbench.runner.progress import Progress
@@ -32,13 +28,12 @@ from embbench.sources.load import WorkloadOptions
 from embbench.workload.spec import FIELDS
 from embbench.workload.sweeps import sweep_texts
 
+T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 Workloads = FilePath | Sequence[FilePath]
 Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
 
 _WORKLOAD = (*FIELDS, "sweep", "plan")
-_MEASURING = (*SETTING_FLAGS, "backend", "phase", "case", "verbose")
-_JUDGING = ("tolerance", "strict", "allow_different", "metric")
 
 
 def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) -> Report:
@@ -46,32 +41,42 @@ def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) 
 
     A kernel that fails is a case with the status "failed", not an exception.
     """
-    fields, measuring = _split(keywords, _WORKLOAD, _MEASURING)
-    outcome = run_command.run(
-        _workload_options(workloads, fields),
-        MeasureOptions.parse(records.Settings(), **measuring),
-        _text(output),
-        Progress(),
-    )
-    return _reports(outcome)[0]
+    _check_known(keywords, RUN, also=_WORKLOAD)
+    sources = _workload_options(workloads, keywords)
+    return _reports(run_command.run(sources, _parsed(RUN, keywords), _text(output), Progress()))[0]
+
+
+def explain(
+    workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
+) -> Report:
+    """Run a workload or a model and take it apart, as `embbench explain` does."""
+    _check_known(keywords, EXPLAIN, also=_WORKLOAD)
+    options = _parsed(EXPLAIN, keywords)
+    keywords.pop("trace", None)  # here it is the flag, and not the field of a spec
+    sources = _workload_options(repeated(workload), keywords)
+    return _reports(explain_command.explain(sources, options, _text(output), Progress()))[0]
+
+
+def dist(
+    workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
+) -> Report:
+    """Measure on `nproc` local ranks, as `embbench dist` does."""
+    _check_known(keywords, DIST, also=_WORKLOAD)
+    sources = _workload_options(repeated(workload), keywords)
+    return Report(**vars(run_on_ranks(sources, _parsed(DIST, keywords), _text(output))))
 
 
 def ab(
-    base: str,
-    head: str,
-    *workloads: Workloads,
-    build: str | None = None,
-    output: FilePath | None = None,
-    **keywords: Any,
+    base: str, head: str, *workloads: Workloads, output: FilePath | None = None, **keywords: Any
 ) -> Comparison:
     """Measure two sides in turn and judge them, as `embbench ab` does."""
-    fields, measuring, judging = _split(keywords, _WORKLOAD, _MEASURING, _JUDGING)
-    judge_options = _judge_options(judging)
+    _check_known(keywords, AB, AB_JUDGING, also=_WORKLOAD)
     result = ab_command.ab(
-        ab_command.SideOptions(str(base), str(head), build),
-        _workload_options(workloads, fields),
-        MeasureOptions.parse(AB_DEFAULTS, **measuring),
-        judge_options,
+        str(base),
+        str(head),
+        _workload_options(workloads, keywords),
+        _parsed(AB, keywords),
+        _parsed(AB_JUDGING, keywords),
         _text(output),
         Progress(),
     )
@@ -80,28 +85,23 @@ def ab(
     return Comparison(**vars(result.comparison), reports=reports)
 
 
-def compare(
-    base: Reports,
-    head: Reports,
-    *,
-    confirm: bool = False,
-    build: str | None = None,
-    **keywords: Any,
-) -> Comparison:
+def compare(base: Reports, head: Reports, **keywords: Any) -> Comparison:
     """Judge reports, files or folders, as `embbench compare` does. A list of them is pooled."""
-    judging, measuring = _split(keywords, (*_JUDGING, "case"), CONFIRM_FLAGS)
-    judge_options = _judge_options(judging)
-    confirming = ConfirmOptions.parse(confirm=confirm, build=build, **measuring)
-    found = compare_command.compare(base, head, judge_options, confirming, Progress())
-    return Comparison(**vars(found))
+    _check_known(keywords, COMPARE, CONFIRM)
+    judging, confirming = _parsed(COMPARE, keywords), _parsed(CONFIRM, keywords)
+    return Comparison(**vars(compare_command.compare(base, head, judging, confirming, Progress())))
 
 
-def describe(
-    *workloads: Workloads, plan: FilePath | None = None, **keywords: Any
-) -> Params | Suite | Sharding:
+def history(folder: FilePath, **keywords: Any) -> History:
+    """Follow each case through the reports in a folder, as `embbench history` does."""
+    _check_known(keywords, HISTORY)
+    return History(**vars(stored.history(Path(folder), _parsed(HISTORY, keywords))))
+
+
+def describe(*workloads: Workloads, **keywords: Any) -> Params | Suite | Sharding:
     """What `embbench params` prints: of one workload, of several, or of one under a `plan`."""
-    (fields,) = _split(keywords | {"plan": plan}, _WORKLOAD)
-    options = _workload_options(workloads, fields)
+    _check_known(keywords, also=_WORKLOAD)
+    options = _workload_options(workloads, keywords)
     if params_command.asks_for_sharding(options):
         return Sharding(**vars(params_command.describe_plan(options, Progress())))
     described = params_command.describe(options, Progress())
@@ -116,28 +116,27 @@ def load_report(path: FilePath) -> Report:
     return Report(**vars(with_typed_notes(read_report(Path(path)))))
 
 
-def _split(keywords: dict[str, Any], *groups: Sequence[str]) -> list[dict[str, Any]]:
-    known = [name for group in groups for name in group]
+def _check_known(
+    keywords: dict[str, Any], *groups: OptionGroup[Any], also: Sequence[str] = ()
+) -> None:
+    known = [*also, *(keyword for group in groups for keyword in group.declared())]
     for name in keywords:
         if name not in known:
             raise UserError(f"{name!r} is not a keyword here. {suggestion(name, known)}")
-    given = {name: value for name, value in keywords.items() if value is not None}
-    return [{name: given[name] for name in group if name in given} for group in groups]
 
 
-def _workload_options(workloads: Sequence[Workloads], fields: dict[str, Any]) -> WorkloadOptions:
+def _parsed(group: OptionGroup[T], keywords: dict[str, Any]) -> T:
+    return group.parse(**{keyword: keywords.get(keyword) for keyword in group.declared()})
+
+
+def _workload_options(workloads: Sequence[Workloads], keywords: dict[str, Any]) -> WorkloadOptions:
+    fields = {name: keywords[name] for name in _WORKLOAD if keywords.get(name) is not None}
     sources = tuple(str(source) for given in workloads for source in repeated(given))
     sweeps = sweep_texts(fields.pop("sweep", ()))
     plan = _text(fields.pop("plan", None))
     if isinstance(fields.get("batch_sizes"), os.PathLike):
         fields["batch_sizes"] = os.fspath(fields["batch_sizes"])
     return WorkloadOptions(sources, fields, sweeps, plan)
-
-
-def _judge_options(keywords: dict[str, Any]) -> JudgeOptions:
-    tolerance = [str(value) for value in repeated(keywords.pop("tolerance", ()))]
-    case = [str(value) for value in repeated(keywords.pop("case", ()))]
-    return JudgeOptions.parse(tolerance=tolerance, case=case, **keywords)
 
 
 def _text(path: FilePath | None) -> str | None:

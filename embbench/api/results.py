@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embbench.analysis.compare import comparison
+from embbench.analysis.history import series
 from embbench.atomic import replacing
 from embbench.errors import UserError
 from embbench.formats import PARAMS_FORMAT
@@ -16,6 +17,7 @@ from embbench.render.formats import notebook
 from embbench.render.view import Row
 from embbench.render.views.comparison import comparison_rows, comparison_view
 from embbench.render.views.dist import sharding_rows, sharding_table
+from embbench.render.views.history import history_rows, history_view
 from embbench.render.views.params import params_view, suite_view
 from embbench.render.views.report import report_view
 from embbench.render.views.rows import params_rows, report_rows
@@ -106,6 +108,17 @@ class Comparison(_Result, comparison.Comparison):
 
     def _rows(self) -> Sequence[Row]:
         return comparison_rows(self)
+
+
+@dataclass(frozen=True, repr=False)
+class History(_Result, series.History):
+    """Each case across commits. `to_frame()` has a row for each case and commit."""
+
+    def _blocks(self) -> Sequence[Block]:
+        return history_view(self).answer_last()
+
+    def _rows(self) -> Sequence[Row]:
+        return history_rows(self)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

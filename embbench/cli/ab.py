@@ -2,11 +2,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.cli import options
-from embbench.commands.options import AB_DEFAULTS, MeasureOptions
+from embbench.commands.options import AB, AB_JUDGING, PairOptions
 
 if TYPE_CHECKING:
-    from embbench.analysis.compare.verdicts import JudgeOptions
     from embbench.sources.load import WorkloadOptions
 
 
@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 @click.argument("base")
 @click.argument("head")
 @options.workload_options(several=True)
-@options.measuring_options(AB_DEFAULTS, options.PAIRS_HELP, picks_cases=True)
-@options.build_option("Measuring")
-@options.judging_options(gates=True, picks_cases=False)
+@options.declared("pairs", AB)
+@options.declared("judging", AB_JUDGING)
 @options.option(
     "Judging",
     "--bisect",
@@ -39,9 +38,8 @@ def command(
     base: str,
     head: str,
     workloads: "WorkloadOptions",
-    measuring: MeasureOptions,
-    build: str | None,
-    judging: "JudgeOptions",
+    pairs: PairOptions,
+    judging: JudgeOptions,
     bisect: bool,
     output_format: str,
     output: str | None,
@@ -56,12 +54,11 @@ def command(
     from embbench.cli.delivery import announce_saved
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import bisect_code, deliver_comparison
-    from embbench.commands.ab import SideOptions, ab
+    from embbench.commands.ab import ab
     from embbench.report.writing import DEFAULT_FOLDER, new_path
 
-    sides = SideOptions(base, head, build)
     output = output or str(new_path(DEFAULT_FOLDER, "ab", suffix=""))
-    result = ab(sides, workloads, measuring, judging, output, PrintedProgress())
+    result = ab(base, head, workloads, pairs, judging, output, PrintedProgress())
     if result.comparison is None:
         announce_saved(result.outcome)
         raise KeyboardInterrupt

@@ -1,13 +1,10 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.cli import options
-from embbench.commands.options import ConfirmOptions
-
-if TYPE_CHECKING:
-    from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.commands.options import COMPARE, CONFIRM, ConfirmOptions
 
 
 @options.command(
@@ -15,14 +12,14 @@ if TYPE_CHECKING:
 )
 @click.argument("base", type=options.PATH)
 @click.argument("head", type=options.PATH)
-@options.judging_options(gates=True)
-@options.confirming_options()
+@options.declared("judging", COMPARE)
+@options.declared("confirming", CONFIRM)
 @options.format_option(options.PAGE_FORMATS)
 def command(
     base: Path,
     head: Path,
-    judging: "JudgeOptions",
-    confirming: ConfirmOptions | None,
+    judging: JudgeOptions,
+    confirming: ConfirmOptions,
     output_format: str,
 ) -> int:
     """Judge two stored reports, or folders of reports, which are pooled.

@@ -148,7 +148,7 @@ def _checking_bounds(mode: int) -> Iterator[None]:
     help="FBGEMM's BoundsCheckMode.  [default: 3, none; with the newer script's flags 1]",
 )
 @fronts.iteration_flags(("--iters",), ("--warmup-runs",))
-@options.measuring_options(fronts.SETTINGS, backends="fbgemm")
+@fronts.measuring_options(MeasureOptions(("fbgemm",), settings=fronts.SETTINGS))
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
-from embbench.commands.options import MeasureOptions
-from embbench.report.records import Settings
+from embbench.commands.options import DIST, DistOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -18,20 +17,13 @@ class _RemembersArguments(options.SectionedCommand):
 
 
 @options.command("dist", "small --nproc 4 --plan column-wise", cls=_RemembersArguments)
-@options.option(
-    "Ranks",
-    "--nproc",
-    type=click.IntRange(min=1),
-    help="Local ranks to launch; not needed under torchrun.",
-)
 @options.workload_options(several=False, sweeps=False)
-@options.measuring_options(Settings())
+@options.declared("ranks", DIST)
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(
-    nproc: int | None,
     workloads: "WorkloadOptions",
-    measuring: MeasureOptions,
+    ranks: DistOptions,
     printing: options.OutputOptions,
     output: str,
 ) -> int:
@@ -43,8 +35,8 @@ def command(
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
-    from embbench.commands.dist import RankOptions, dist
+    from embbench.commands.dist import dist
 
-    ranks = RankOptions(nproc, workloads.plan, click.get_current_context().meta["arguments"])
+    arguments = click.get_current_context().meta["arguments"]
     deliver = partial(deliver_report, printing=printing)
-    return dist(workloads, measuring, ranks, output, PrintedProgress(), deliver)
+    return dist(workloads, ranks, arguments, output, PrintedProgress(), deliver)

@@ -1,9 +1,7 @@
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embbench.cli import options
-from embbench.commands.options import MeasureOptions
-from embbench.report.records import Settings
+from embbench.commands.options import EXPLAIN, ExplainOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -11,23 +9,14 @@ if TYPE_CHECKING:
 
 @options.command("explain", "small --backend torch", "captures/ --owner 0")
 @options.workload_options(several=False)
-@options.measuring_options(Settings())
+@options.declared("explaining", EXPLAIN)
 @options.printing_options(options.PAGE_FORMATS)
 @options.output_option
-@options.option(
-    "Output",
-    "--trace",
-    "profiler_trace",
-    type=options.PATH,
-    metavar="FILE",
-    help="Save the profiler's trace, for Perfetto.",
-)
 def command(
     workloads: "WorkloadOptions",
-    measuring: MeasureOptions,
+    explaining: ExplainOptions,
     printing: options.OutputOptions,
     output: str,
-    profiler_trace: Path | None,
 ) -> int:
     """Rank a workload's tables by time, say whether VBE pays, and profile where the time goes.
 
@@ -38,7 +27,5 @@ def command(
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.explain.command import explain
 
-    outcome = explain(
-        workloads, measuring, output, profiler_trace, PrintedProgress(printing.format)
-    )
+    outcome = explain(workloads, explaining, output, PrintedProgress(printing.format))
     return deliver_report(outcome, printing)

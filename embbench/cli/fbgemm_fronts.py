@@ -10,7 +10,8 @@ import click
 from embbench.cli import options
 from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
-from embbench.report.records import Settings
+from embbench.options import OptionGroup
+from embbench.report.settings import Settings
 from embbench.workload.values import check_features
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 SECTION = "FBGEMM's flags"
 SETTINGS = Settings(time_s=0, cache="warm")
+
+
+def measuring_options(defaults: MeasureOptions) -> options.Decorator:
+    return options.declared("measuring", OptionGroup(defaults, "Measuring", without=("case",)))
 
 
 def front(
@@ -141,6 +146,6 @@ def run_front(
     timed, warmups = iterations
     samples = math.ceil(timed / measuring.settings.processes)
     settings = replace(measuring.settings, min_samples=samples, warmup_calls=warmups)
-    measuring = replace(measuring, settings=settings, backends=measuring.backends or ("fbgemm",))
+    measuring = replace(measuring, settings=settings)
     outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
     return deliver_report(outcome, printing)

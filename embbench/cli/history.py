@@ -1,19 +1,17 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.cli import options
-
-if TYPE_CHECKING:
-    from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.commands.options import HISTORY
 
 
 @options.command("history", "reports/ --format html > history.html")
 @click.argument("folder", type=options.PATH)
-@options.judging_options(gates=False)
+@options.declared("judging", HISTORY)
 @options.format_option(options.PAGE_FORMATS)
-def command(folder: Path, judging: "JudgeOptions", output_format: str) -> None:
+def command(folder: Path, judging: JudgeOptions, output_format: str) -> None:
     """Follow each case through the reports in FOLDER and below it, and mark steps and drift."""
     from embbench.cli.output import Printable, emit
     from embbench.commands.stored import history

@@ -28,7 +28,9 @@ def _parse_workload(row_wise: bool, **flags: Any) -> object:
 )
 @options.group("workloads", _parse_workload, _FLAGS)
 @fronts.iteration_flags(("--iters",), ("--warmup-runs",))
-@options.measuring_options(replace(fronts.SETTINGS, device="cpu"), backends="fbgemm-nbit")
+@fronts.measuring_options(
+    MeasureOptions(("fbgemm-nbit",), ("forward",), replace(fronts.SETTINGS, device="cpu"))
+)
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(
@@ -44,6 +46,4 @@ def command(
     As there, this is the inference module's forward on the CPU, on one fixed batch with int32
     indices.
     """
-    backends, phases = measuring.backends or ("fbgemm-nbit",), measuring.phases or ("forward",)
-    measuring = replace(measuring, backends=backends, phases=phases)
     return fronts.run_front(workloads, measuring, (iterations, warmups), printing, output)

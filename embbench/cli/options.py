@@ -8,17 +8,7 @@ from typing import Any
 
 import click
 
-from embbench.backends.registry import DEFAULT_BACKENDS
-from embbench.commands.options import (
-    AB_DEFAULTS,
-    CONFIRM_FLAGS,
-    SETTING_FLAGS,
-    ConfirmOptions,
-    MeasureOptions,
-    repeated,
-)
-from embbench.report.records import Settings
-from embbench.worker.phases import PHASES
+from embbench.options import Option, OptionGroup, flag_of, repeated
 from embbench.workload.spec import FIELDS, Workload, flag
 
 Command = Callable[..., Any]
@@ -28,18 +18,6 @@ FORMATS = ("table", "json", "markdown", "csv")
 PAGE_FORMATS = (*FORMATS, "html")
 REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher", "bencher-v1")
 PATH = click.Path(path_type=Path)
-PAIRS_HELP = "Most pairs of fresh processes for each case."
-_SETTINGS_HELP = {
-    "device": ("auto|cpu|cuda[:N]", "Where to run."),
-    "threads": ("N", "CPU threads in a worker."),
-    "processes": ("N", "Fresh processes for each case."),
-    "time": ("SECONDS", "Sampling time for each case and process."),
-    "cache": (
-        "auto|cold|warm",
-        "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU.",
-    ),
-    "timeout": ("SECONDS", "Limit for each case and process."),
-}
 
 
 class _SectionedOption(click.Option):
@@ -136,122 +114,31 @@ def _parse_workloads(
     return WorkloadOptions(tuple(repeated(sources)), overrides, sweep, plan)
 
 
-def measuring_options(
-    defaults: Settings,
-    processes_help: str | None = None,
-    *,
-    picks_cases: bool = False,
-    backends: str = ", ".join(DEFAULT_BACKENDS),
-) -> Decorator:
-    """As `measuring`. `backends` are the default ones, for --help."""
-
+def declared(argument: str, options: OptionGroup[Any]) -> Decorator:
+    """The flags of a group of options, which its command gets as `argument`."""
     flags = {
-        "backend": option(
-            "Measuring",
-            "--backend",
-            multiple=True,
-            metavar="NAME",
-            help=f"A backend's name, or module:Class. Repeatable.  [default: {backends}]",
-        ),
-        "phase": option(
-            "Measuring",
-            "--phase",
-            multiple=True,
-            type=click.Choice(list(PHASES)),
-            help="What is timed. Repeatable.  [default: all]",
-        ),
-        **{name: _setting("Measuring", name, defaults, processes_help) for name in _SETTINGS_HELP},
-        "verbose": option(
-            "Output",
-            "--verbose",
-            is_flag=True,
-            help="Pass on what workers and their libraries print.",
-        ),
+        keyword: _declared_flag(options.title, keyword, declaration, default)
+        for keyword, (declaration, default) in options.declared().items()
     }
-    if picks_cases:
-        flags["case"] = case_option("Measuring")
-    return group("measuring", functools.partial(MeasureOptions.parse, defaults), flags)
+    return group(argument, options.parse, flags)
 
 
-def _setting(section: str, name: str, defaults: Settings, processes_help: str | None) -> Decorator:
-    metavar, text = _SETTINGS_HELP[name]
-    if name == "processes" and processes_help:
-        text = processes_help
-    default = getattr(defaults, SETTING_FLAGS[name][0])
-    shown = f"{default:g}" if isinstance(default, float) else default
-    return option(section, f"--{name}", metavar=metavar, help=f"{text}  [default: {shown}]")
-
-
-def judging_options(*, gates: bool, picks_cases: bool = True) -> Decorator:
-    """As `judging`. A command that `gates` has an exit code for its verdicts."""
-    flags = {
-        "tolerance": option(
-            "Judging",
-            "--tolerance",
-            multiple=True,
-            metavar="[PATTERN=]PERCENT",
-            help="The change that counts, in percent. PATTERN=PERCENT sets it for matching case "
-            "ids. Repeatable.  [default: 5]",
-        ),
-        "metric": option(
-            "Judging",
-            "--metric",
-            type=click.Choice(("call", "device", "both")),
-            default="both",
-            help="Which time to judge on a GPU: the whole call's, or the device's without launch "
-            "delays.  [default: both, where there are both]",
-        ),
-    }
-    if picks_cases:
-        flags["case"] = case_option("Judging")
-    if gates:
-        flags["strict"] = option(
-            "Judging",
-            "--strict",
-            is_flag=True,
-            help="Exit with 3 unless every case has ruled out a slowdown of the tolerance itself.",
-        )
-        flags["allow_different"] = option(
-            "Judging",
-            "--allow-different",
-            is_flag=True,
-            help="Judge even if hardware, threads, cache mode, method or inputs differ.",
-        )
-    return group("judging", _parse_judging, flags)
-
-
-def case_option(section: str) -> Decorator:
+def _declared_flag(section: str, keyword: str, declaration: Option, default: Any) -> Decorator:
+    if isinstance(default, bool):
+        return option(section, flag_of(keyword), is_flag=True, default=None, help=declaration.help)
+    text = declaration.help + (" Repeatable." if declaration.repeatable else "")
+    shown = declaration.shown_default
+    if isinstance(default, float | int):
+        shown = f"{default:g}"
+    elif default and isinstance(default, str | tuple):
+        shown = ", ".join(repeated(default))
     return option(
         section,
-        "--case",
-        multiple=True,
-        metavar="PATTERN",
-        help="Only the cases whose id, workload/backend/phase, matches; * and ? are wildcards. "
-        "Repeatable.",
+        flag_of(keyword),
+        metavar=declaration.metavar,
+        multiple=declaration.repeatable,
+        help=f"{text}  [default: {shown}]" if shown else text,
     )
-
-
-def build_option(section: str) -> Decorator:
-    text = "A shell command to run in each commit's worktree before it is measured."
-    return option(section, "--build", metavar="COMMAND", help=text)
-
-
-def confirming_options() -> Decorator:
-    """As `confirming`."""
-    text = "Measure the suspect cases again, in pairs, at the two reports' commits."
-    flags = {
-        "confirm": option("Confirming", "--confirm", is_flag=True, help=text),
-        "build": build_option("Confirming"),
-    }
-    for name in CONFIRM_FLAGS:
-        flags[name] = _setting("Confirming", name, AB_DEFAULTS, PAIRS_HELP)
-    return group("confirming", ConfirmOptions.parse, flags)
-
-
-def _parse_judging(**flags: Any) -> object:
-    from embbench.analysis.compare.verdicts import JudgeOptions  # imports numpy
-
-    return JudgeOptions.parse(**flags)
 
 
 def format_option(formats: Sequence[str] = FORMATS) -> Decorator:

@@ -1,8 +1,7 @@
 from typing import TYPE_CHECKING
 
 from embbench.cli import options
-from embbench.commands.options import MeasureOptions
-from embbench.report.records import Settings
+from embbench.commands.options import RUN, MeasureOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     "planner.log --sweep owner=0-7 --batch-size 8 --max-rows 10000",
 )
 @options.workload_options(several=True)
-@options.measuring_options(Settings(), picks_cases=True)
+@options.declared("measuring", RUN)
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(

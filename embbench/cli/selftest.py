@@ -1,21 +1,15 @@
 from embbench import exits
 from embbench.cli import options
-from embbench.commands.options import parse_device
-from embbench.errors import blaming
+from embbench.commands.options import SELFTEST
 from embbench.render.view import View
+from embbench.report.settings import Settings
 
 
 @options.command("selftest", "--device cuda -o selftest.json")
-@options.option(
-    "Options",
-    "--device",
-    metavar="auto|cpu|cuda[:N]",
-    default="auto",
-    help="Where to run.  [default: auto]",
-)
+@options.declared("settings", SELFTEST)
 @options.format_option(("table", "json", "markdown"))
 @options.output_option
-def command(device: str, output_format: str, output: str) -> int:
+def command(settings: Settings, output_format: str, output: str) -> int:
     """Check the timers, verify and benchmark every built-in backend, and sum up for a bug report.
 
     Exits with 1 if a check fails, and with 2 if the device is not there.
@@ -27,11 +21,9 @@ def command(device: str, output_format: str, output: str) -> int:
     from embbench.commands.selftest.command import selftest
     from embbench.render.views.selftest import selftest_view
 
-    with blaming("--device"):
-        device = parse_device(device)
     progress = PrintedProgress(output_format)
     progress.begin("Checking the timers and the backends")
-    result, outcome = selftest(device, output, progress)
+    result, outcome = selftest(settings.device, output, progress)
     progress.end_stage()
     emit(Printable(result, lambda: View(selftest_view(result))), output_format)
     return conclude(outcome) or (exits.OK if result.passed else exits.FAILED)

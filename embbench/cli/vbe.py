@@ -86,7 +86,7 @@ def _one_per_table(name: str, text: str | None, tables: int) -> list[float]:
 )
 @options.group("workloads", _parse_workload, _workload_flags())
 @fronts.iteration_flags(("--bench-iterations",), ("--bench-warmup-iterations",))
-@options.measuring_options(fronts.SETTINGS, backends="fbgemm")
+@fronts.measuring_options(MeasureOptions(("fbgemm",), settings=fronts.SETTINGS))
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option
 def command(

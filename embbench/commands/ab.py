@@ -16,10 +16,10 @@ from embbench.analysis.compare.comparison import (
     check_comparable,
     compare,
 )
-from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.stats.metrics import NO_DEVICE_TIME
 from embbench.analysis.stats.sequential import PairDesign, design_pairs
-from embbench.commands.options import MeasureOptions
+from embbench.commands.options import MeasureOptions, PairOptions
 from embbench.commands.saving import Outcome, claimed, collect
 from embbench.commands.selection import Selection, select
 from embbench.commands.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
@@ -29,7 +29,6 @@ from embbench.launch.client import Client
 from embbench.notes.results import RunNote
 from embbench.report.records import Pairing
 from embbench.report.writing import ReportFile
-from embbench.runner.forecast import forecast
 from embbench.runner.pairs import OpenSide, run_pairs
 from embbench.runner.planning import Schedule, announce, make_schedule, preload
 from embbench.runner.progress import Progress
@@ -37,13 +36,6 @@ from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.sources.load import WorkloadOptions, load
 from embbench.system import privacy
-
-
-@dataclass(frozen=True)
-class SideOptions:
-    base: str
-    head: str
-    build: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,20 +54,21 @@ class AbOutcome:
 
 
 def ab(
-    side_options: SideOptions,
+    base: str,
+    head: str,
     workloads: WorkloadOptions,
-    measuring: MeasureOptions,
+    pairs: PairOptions,
     judging: JudgeOptions,
     output: str | None,
     progress: Progress,
 ) -> AbOutcome:
-    sides = [parse_side(side_options.base), parse_side(side_options.head)]
-    _check_usage(sides, side_options.build, measuring)
+    sides, measuring = [parse_side(base), parse_side(head)], pairs.measuring
+    _check_usage(sides, pairs.build, measuring)
     selections = [
         _selection(side, other, workloads, measuring)
         for side, other in zip(sides, reversed(sides), strict=True)
     ]
-    request = AbRequest(sides, selections, side_options.build, measuring.verbose)
+    request = AbRequest(sides, selections, pairs.build, measuring.verbose)
     inputs = [file for side in sides for file in side.workloads(workloads).files()]
     with (
         claimed(_report_paths(output), inputs) as files,
@@ -108,8 +101,6 @@ def measure_sides(
         )
         rule = _stopping_rule(head.results, design, judging)
         announce(head.results.schedule, request.selections[1].request, progress)
-        if head.results.open_case_ids():
-            forecast(head.results, 2 * design.analyses[0], progress, is_least=True)
         work = partial(run_pairs, base, head, rule)
         outcome = collect([base.results, head.results], files, work, progress)
     if outcome.is_interrupted:

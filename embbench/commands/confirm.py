@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from embbench.analysis.compare import confirmation
 from embbench.analysis.compare.comparison import CommitsNotRunError, Comparison, Side, compare
-from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.backends.registry import BUILT_IN
 from embbench.commands.ab import AbRequest, measure_sides
-from embbench.commands.options import ConfirmOptions, MeasureOptions
+from embbench.commands.options import MeasureOptions, PairOptions
 from embbench.commands.selection import Selection, select
 from embbench.commands.sides import parse_side
 from embbench.errors import blaming
@@ -18,14 +18,14 @@ from embbench.system import privacy
 
 
 def confirm(
-    before: Side, after: Side, judging: JudgeOptions, options: ConfirmOptions, progress: Progress
+    before: Side, after: Side, judging: JudgeOptions, options: PairOptions, progress: Progress
 ) -> Comparison:
     comparison = _confirmed(before, after, judging, options, progress)
     return confirmation.gated_as_pairs(comparison, strict=judging.strict)
 
 
 def _confirmed(
-    before: Side, after: Side, judging: JudgeOptions, options: ConfirmOptions, progress: Progress
+    before: Side, after: Side, judging: JudgeOptions, options: PairOptions, progress: Progress
 ) -> Comparison:
     stored = compare(before, after, judging)
     if not (suspects := confirmation.suspects(stored)):

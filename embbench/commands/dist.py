@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from embbench import exits
-from embbench.commands.options import MeasureOptions
+from embbench.commands.options import DistOptions, MeasureOptions
 from embbench.commands.saving import Outcome, claimed, collect, report_path
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
@@ -15,7 +15,6 @@ from embbench.launch import fork_server, torchrun
 from embbench.launch.client import Client
 from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
-from embbench.runner.forecast import forecast
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.planning import Request, Schedule, announce, make_schedule
 from embbench.runner.progress import Progress
@@ -36,13 +35,6 @@ Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code 
 
 
 @dataclass(frozen=True)
-class RankOptions:
-    nproc: int | None
-    plan: str | None
-    arguments: tuple[str, ...]  # the command line, for the ranks that are launched
-
-
-@dataclass(frozen=True)
 class _DistJob:
     request: Request
     sharding: Sharding
@@ -52,35 +44,35 @@ class _DistJob:
 
 def dist(
     workloads: WorkloadOptions,
-    measuring: MeasureOptions,
-    ranks: RankOptions,
+    options: DistOptions,
+    arguments: tuple[str, ...],
     output: str | None,
     progress: Progress,
     deliver: Deliver,
 ) -> int:
-    """Returns the exit code, since the ranks must agree on it before any of them leaves."""
+    """Returns the exit code, since the ranks must agree on it before any of them leaves.
+
+    `arguments` are this command line, for the ranks that it launches.
+    """
+    measuring = options.measuring
     place = torchrun.own_place()
-    world_size = place.world_size if place else ranks.nproc
+    world_size = place.world_size if place else options.nproc
     if world_size is None:
         raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
-    job = _prepared(workloads, measuring, ranks.plan, world_size, output)
+    job = _prepared(workloads, measuring, world_size, output)
     if place:
         return _run_rank(job, place, measuring.verbose, progress, deliver)
     with claimed(report_path(output, job.request.workloads[0].name), job.inputs):
         pass  # a bad -o is refused here once, not by every rank
     try:
-        return torchrun.launch_ranks(world_size, ranks.arguments)
+        return torchrun.launch_ranks(world_size, arguments)
     except PeersLostError as error:
         progress.say(f"Error: {error}", "bad")
         return exits.FAILED
 
 
 def _prepared(
-    workloads: WorkloadOptions,
-    measuring: MeasureOptions,
-    plan: str | None,
-    world_size: int,
-    output: str | None,
+    workloads: WorkloadOptions, measuring: MeasureOptions, world_size: int, output: str | None
 ) -> _DistJob:
     if ":" in (device := measuring.settings.device):
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
@@ -94,7 +86,7 @@ def _prepared(
         )
     check_params_fit(workload)
     request = select([workload], measuring).request
-    return _DistJob(request, plan_sharding(workload, plan), output, workloads.files())
+    return _DistJob(request, plan_sharding(workload, workloads.plan), output, workloads.files())
 
 
 def _run_rank(
@@ -153,7 +145,6 @@ def _measure(
         results = Results(_agreed_schedule(peers, own, job.sharding))
         results.check_something_can_run()
         announce(results.schedule, job.request, progress)
-        forecast(results, job.request.settings.processes, progress)
         work = partial(run_rounds, client, results, Ranks(peers, job.sharding.shard_owners))
         return collect([results], files, work, progress)
 

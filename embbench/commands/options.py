@@ -1,89 +1,23 @@
-"""Typed options, parsed once from the CLI's flags or the Python API's keywords."""
+"""The commands' options, and which each takes. The CLI and the Python API both read these."""
 
-import os
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from embbench.errors import UserError, blaming
-from embbench.patterns import CaseFilter
-from embbench.report.records import Settings
-from embbench.worker.phases import parse_phases
-from embbench.workload import values
+from embbench.analysis.compare.options import JudgeOptions
+from embbench.backends.registry import DEFAULT_BACKENDS
+from embbench.errors import UserError
+from embbench.options import OptionGroup, option
+from embbench.patterns import CaseFilter, case_option
+from embbench.report.settings import Settings
+from embbench.worker.phases import PHASES, parse_phases
+from embbench.workload.values import boolean, whole
 
-AB_DEFAULTS = Settings(processes=40, time_s=0.15)
-
-
-def parse_device(value: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
-        raise UserError(f"{str(value)!r} is none of auto, cpu, cuda and cuda:N")
-    return str(value)
+_PAIR_SETTINGS = Settings(processes=40, time_s=0.15)
 
 
-# For each flag, its field in Settings and its parser.
-SETTING_FLAGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "device": ("device", parse_device),
-    "threads": ("threads", values.whole(1, 4096)),
-    "processes": ("processes", values.whole(1, 10_000)),
-    "time": ("time_s", values.number(0, 86_400)),
-    "cache": ("cache", values.choice("auto", "cold", "warm")),
-    "timeout": ("timeout_s", values.number(0.001, 10**6)),
-}
-
-
-@dataclass(frozen=True)
-class MeasureOptions:
-    settings: Settings = field(default_factory=Settings)
-    backends: tuple[str, ...] = ()  # none means the default ones
-    phases: tuple[str, ...] = ()  # none means all
-    verbose: bool = False
-    cases: CaseFilter = field(default_factory=CaseFilter)
-
-    @classmethod
-    def parse(
-        cls,
-        defaults: Settings,
-        *,
-        backend: object = (),
-        phase: object = (),
-        case: object = (),
-        verbose: bool = False,
-        **settings: object,
-    ) -> Self:
-        """`settings` are any of SETTING_FLAGS."""
-        phases = parse_phases(repeated(phase))
-        cases = CaseFilter(tuple(map(str, repeated(case))))
-        backends = tuple(map(_backend_name, repeated(backend)))
-        return cls(_parse_settings(defaults, settings), backends, phases, bool(verbose), cases)
-
-
-CONFIRM_FLAGS = ("processes", "time", "timeout")
-
-
-@dataclass(frozen=True)
-class ConfirmOptions:
-    measuring: MeasureOptions  # of which the device, the threads and the cache are the reports'
-    build: str | None = None
-
-    @classmethod
-    def parse(cls, *, confirm: bool, build: str | None, **settings: Any) -> Self | None:
-        """None without --confirm. `settings` are any of CONFIRM_FLAGS."""
-        if confirm:
-            return cls(MeasureOptions.parse(AB_DEFAULTS, **settings), build)
-        for name, value in {"build": build, **settings}.items():
-            if value is not None:
-                raise UserError(f"--{name} is for the pairs of --confirm, which was not given")
-        return None
-
-
-def repeated(value: object) -> list[Any]:
-    """The values of a repeatable flag. One value needs no list around it."""
-    if value is None:
-        return []
-    if isinstance(value, Iterable) and not isinstance(value, str | os.PathLike):
-        return list(value)
-    return [value]
+def _backend_names(backends: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(_backend_name, backends))
 
 
 def _backend_name(backend: object) -> str:
@@ -97,16 +31,92 @@ def _backend_name(backend: object) -> str:
     return f"{backend.__module__}:{backend.__name__}"
 
 
-def _parse_settings(defaults: Settings, given: dict[str, object]) -> Settings:
-    changes = {}
-    for name, value in given.items():
-        if value is not None:
-            field_name, parse = SETTING_FLAGS[name]
-            with blaming(f"--{name}"):
-                changes[field_name] = parse(value)
-    settings = replace(defaults, **changes)
-    if settings.time_s >= settings.timeout_s:
-        raise UserError(
-            f"--time {settings.time_s:g} does not fit within --timeout {settings.timeout_s:g}"
-        )
-    return settings
+@dataclass(frozen=True)
+class MeasureOptions:
+    """Without backends or phases, a workload's own are run, or else the default ones."""
+
+    backends: tuple[str, ...] = option(
+        (),
+        _backend_names,
+        "A backend's name, or module:Class.",
+        "NAME",
+        keyword="backend",
+        repeatable=True,
+        shown_default=", ".join(DEFAULT_BACKENDS),
+    )
+    phases: tuple[str, ...] = option(
+        (),
+        parse_phases,
+        "What is timed.",
+        "|".join(PHASES),
+        keyword="phase",
+        repeatable=True,
+        shown_default="all",
+    )
+    settings: Settings = field(default_factory=Settings)
+    cases: CaseFilter = case_option()
+    verbose: bool = option(False, boolean, "Pass on what workers and their libraries print.")
+
+    def __post_init__(self) -> None:
+        time_s, timeout_s = self.settings.time_s, self.settings.timeout_s
+        if time_s >= timeout_s:
+            raise UserError(f"--time {time_s:g} does not fit within --timeout {timeout_s:g}")
+
+
+@dataclass(frozen=True)
+class PairOptions:
+    """For two sides that take turns."""
+
+    measuring: MeasureOptions = field(
+        default_factory=lambda: MeasureOptions(settings=_PAIR_SETTINGS)
+    )
+    build: str | None = option(
+        None,
+        str,
+        "A shell command to run in each commit's worktree before it is measured.",
+        "COMMAND",
+    )
+
+
+@dataclass(frozen=True)
+class ConfirmOptions:
+    confirm: bool = option(
+        False, boolean, "Measure the suspect cases again, in pairs, at the two reports' commits."
+    )
+    pairs: PairOptions = field(default_factory=PairOptions)
+
+    def __post_init__(self) -> None:
+        if not self.confirm and self.pairs != PairOptions():
+            raise UserError(
+                "--build, --processes, --time and --timeout are for the pairs of --confirm, "
+                "which was not given"
+            )
+
+
+@dataclass(frozen=True)
+class ExplainOptions:
+    measuring: MeasureOptions = field(default_factory=MeasureOptions)
+    profiler_trace: Path | None = option(
+        None, Path, "Save the profiler's trace, for Perfetto.", "FILE", keyword="trace"
+    )
+
+
+@dataclass(frozen=True)
+class DistOptions:
+    nproc: int | None = option(None, whole(1), "Local ranks to launch; not needed under torchrun.")
+    measuring: MeasureOptions = field(default_factory=MeasureOptions)
+
+
+RUN = OptionGroup(MeasureOptions(), "Measuring")
+EXPLAIN = OptionGroup(ExplainOptions(), "Measuring", without=("case",))
+DIST = OptionGroup(DistOptions(), "Measuring", without=("case",))
+SELFTEST = OptionGroup(Settings(), "Options", only=("device",))
+AB = OptionGroup(PairOptions(), "Measuring")
+AB_JUDGING = OptionGroup(JudgeOptions(), "Judging", without=("case",))
+COMPARE = OptionGroup(JudgeOptions(), "Judging")
+# The device, the threads, the cache mode and the cases are those of the reports.
+CONFIRM = OptionGroup(
+    ConfirmOptions(), "Confirming", only=("confirm", "build", "processes", "time", "timeout")
+)
+HISTORY = OptionGroup(JudgeOptions(), "Judging", without=("strict", "allow_different"))
+SHOW = OptionGroup(JudgeOptions(), "Options", only=("case",))

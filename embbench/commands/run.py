@@ -9,7 +9,6 @@ from embbench.commands.selection import Selection, select
 from embbench.launch import fork_server
 from embbench.launch.client import Client
 from embbench.report.writing import ReportFile
-from embbench.runner.forecast import forecast
 from embbench.runner.planning import announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
@@ -28,12 +27,10 @@ def run(
             return measure(client, scheduled(client, selection, progress), files, progress)
 
 
-def scheduled(client: Client, selection: Selection, progress: Progress, passes: int = 1) -> Results:
-    """`passes` is about how many times the run's own work the command does."""
+def scheduled(client: Client, selection: Selection, progress: Progress) -> Results:
     results = Results(selection.applied_to(make_schedule(client, selection.request)))
     results.check_something_can_run()
     announce(results.schedule, selection.request, progress)
-    forecast(results, passes * selection.request.settings.processes, progress)
     return results
 
 

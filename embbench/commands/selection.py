@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from embbench.backends.registry import DEFAULT_BACKENDS, target_of
 from embbench.commands.options import MeasureOptions
+from embbench.errors import blaming
 from embbench.runner.planning import Request, Schedule
 from embbench.worker.messages import case_id
 from embbench.worker.phases import PHASES, parse_phases
@@ -38,7 +39,7 @@ def select(
         (workload, backend, phase)
         for workload in workloads
         for backend in options.backends or workload.backends or DEFAULT_BACKENDS
-        for phase in options.phases or parse_phases(workload.phases) or PHASES
+        for phase in options.phases or _own_phases(workload) or PHASES
     ]
     ids = [
         [case_id(workload.name, name, phase) for name in (backend, other_backend or backend)]
@@ -56,3 +57,8 @@ def select(
         backends_were_named=bool(options.backends) or any(one.backends for one in workloads),
     )
     return Selection(request, frozenset(case_id(w.name, b, p) for w, b, p in kept))
+
+
+def _own_phases(workload: Workload) -> tuple[str, ...]:
+    with blaming(f"workload {workload.name}: phase"):
+        return parse_phases(workload.phases)

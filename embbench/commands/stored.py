@@ -7,11 +7,11 @@ from pathlib import Path
 from embbench.analysis.caveats import with_typed_notes
 from embbench.analysis.compare import comparison
 from embbench.analysis.compare.narrowing import narrowed, renamed, renames
-from embbench.analysis.compare.verdicts import JudgeOptions
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.history.lineage import Ancestry
 from embbench.analysis.history.series import History, build_history
-from embbench.commands.options import repeated
 from embbench.errors import UserError, brief
+from embbench.options import repeated
 from embbench.patterns import CaseFilter
 from embbench.report.reading import read_report, read_reports
 from embbench.report.records import Git, Report

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from embbench.notes.note import Note
 from embbench.report.explanation import Explanation, Limits
+from embbench.report.settings import Settings
 from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
 
 CONTROL = "control"  # the probe that is taken between the samples
@@ -58,20 +59,6 @@ class Environment:
     versions: dict[str, str]
     git: Git | None
     switches: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How a run measures. A report holds them with `device` and `cache` decided."""
-
-    device: str = "auto"
-    threads: int = 1
-    processes: int = 5
-    time_s: float = 0.2
-    cache: str = "auto"
-    timeout_s: float = 600.0
-    min_samples: int = 1
-    warmup_calls: int = 1
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Literal, Protocol
 
-from embbench.errors import blaming
 from embbench.workload.summary import Traffic
 from embbench.workload.values import choice
 
@@ -86,8 +85,7 @@ PhaseGroup = tuple[str, ...]  # phases that are sampled from the same iterations
 
 
 def parse_phases(names: Iterable[object]) -> tuple[str, ...]:
-    with blaming("--phase"):
-        return tuple(map(choice(*PHASES), names))
+    return tuple(map(choice(*PHASES), names))
 
 
 def trains(phases: Iterable[str]) -> bool:

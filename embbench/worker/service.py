@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from embbench.report.explanation import Limits, Loads
-from embbench.report.records import Settings
 from embbench.report.selftest import TimerReading
+from embbench.report.settings import Settings
 from embbench.worker import own_code, survey
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits, cuda, devices, timer_check

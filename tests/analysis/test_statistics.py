@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from embbench.analysis.compare.verdicts import Tolerances, judge
+from embbench.analysis.compare.options import Tolerances
+from embbench.analysis.compare.verdicts import judge
 from embbench.analysis.stats.estimates import Estimate, Run, paired, unpaired
 from tests.support.reports import case
 

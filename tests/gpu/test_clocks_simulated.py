@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import devices
 from embbench.worker.messages import Job

@@ -6,7 +6,7 @@ import torch
 from embbench.backends.protocol import to_device
 from embbench.backends.registry import BUILT_IN
 from embbench.backends.tables import Tables
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.messages import Job

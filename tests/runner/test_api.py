@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 import embbench
-from tests.support.fake_client import scripted
+from embbench.worker.profile import bandwidth
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import scripted, serve_in_process
 from tests.support.faulty import SlightlyOff
 from tests.support.reports import case, report, saved
 
@@ -104,3 +106,26 @@ def test_mistakes_raise(call, words):
 
 def test_the_package_is_marked_as_typed():
     assert (files("embbench") / "py.typed").is_file()
+
+
+def test_explain_and_history_take_the_flags_as_keywords(cli, monkeypatch, tmp_path):
+    serve_in_process(monkeypatch, WorkerService)
+    monkeypatch.setattr(bandwidth, "_MOST_COPY_BYTES", 2**20)
+    quick = {"backend": "torch", "phase": "forward", "processes": 1, "time": 0}
+    explained = embbench.explain(batch_sizes=[2, 3], rows=9, trace="t.json", output="r/", **quick)
+    assert len(explained.explanation.tables) == 2
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    history = embbench.history("r", case="custom/*")
+    assert list(history.to_frame().id) == ["custom/torch/forward"]
+    with pytest.raises(embbench.UserError, match="'strict' is not a keyword"):
+        embbench.history("r", strict=True)
+
+
+def test_dist_takes_the_flags_as_keywords():
+    shape = {"batch_sizes": [[2, 1], [1, 3]], "rows": [9, 11], "weighted": True}
+    quick = {"backend": "torch", "phase": "forward", "processes": 1, "time": 0}
+    result = embbench.dist(nproc=2, plan="round-robin", **shape, **quick)
+    assert (result.sharding.owners, result.cases[0].status) == ([0, 1], "ok")
+    assert result.workloads["custom"].spec.items() >= shape.items()
+    with pytest.raises(embbench.UserError, match=r"^the matrix has 2 ranks"):
+        embbench.dist(nproc=3, **shape)

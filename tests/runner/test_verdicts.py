@@ -8,12 +8,11 @@ import pytest
 from torch.distributed import HashStore
 
 from embbench.cli.delivery import conclude
-from embbench.commands.dist import RankOptions, dist
-from embbench.commands.options import MeasureOptions
+from embbench.commands.dist import dist
+from embbench.commands.options import DistOptions, MeasureOptions
 from embbench.launch import torchrun
 from embbench.launch.client import WorkerDiedError, WorkerError
 from embbench.launch.peers import Peers
-from embbench.report.records import Settings
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
 from tests.support.fake_client import scripted
@@ -156,10 +155,11 @@ def two_ranks(monkeypatch):
 
     def rank(number):
         own.rank = number
-        workloads = WorkloadOptions(overrides={"batch_sizes": "2,1;1,3", "rows": 50})
-        measuring = MeasureOptions(Settings(), backends=("torch",))
-        ranks = RankOptions(None, "round-robin", ())
-        return dist(workloads, measuring, ranks, None, Progress(), deliver)
+        workloads = WorkloadOptions(
+            overrides={"batch_sizes": "2,1;1,3", "rows": 50}, plan="round-robin"
+        )
+        options = DistOptions(measuring=MeasureOptions(backends=("torch",)))
+        return dist(workloads, options, (), None, Progress(), deliver)
 
     def run(time_us):
         scripted(monkeypatch, time_us)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
 from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits

@@ -5,7 +5,8 @@ from functools import cache
 
 from embbench.analysis.summary import summarise
 from embbench.formats import REPORT_FORMAT, VERSIONS
-from embbench.report.records import Case, Environment, Git, Hardware, Report, Settings
+from embbench.report.records import Case, Environment, Git, Hardware, Report
+from embbench.report.settings import Settings
 from embbench.report.writing import to_json
 from embbench.worker.survey import describe
 from tests.support.helpers import tiny

@@ -5,7 +5,7 @@ import torch
 from embbench.analysis.break_even import break_even
 from embbench.backends.registry import target_of
 from embbench.backends.torch_bag import TorchBag
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.messages import Job
 from embbench.worker.profile.deduplication import time_deduplication
 from embbench.worker.verify.tolerance import WrongResultError

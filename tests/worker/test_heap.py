@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from embbench.backends.registry import target_of
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.messages import Job
 from tests.support.helpers import tiny

@@ -2,11 +2,10 @@
 
 import pytest
 
-from embbench.analysis.summary import summarise_case
 from embbench.worker.verify.tolerance import WrongResultError
 from tests.support import wrong_kernels
 from tests.support.helpers import QUICK, TINY, fake_cpu_clock, measured, tiny
-from tests.support.reports import case, report, saved
+from tests.support.reports import case, report, saved, summarise_case
 
 FEW_DUPLICATES = {"rows": 10**6, "bag_size": 1}
 SIXTEEN_BITS = [

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.caveats import FAR_SLOWER_UNSEEN, is_faster_on_seen_batches, unseen_ratio
-from embbench.analysis.compare.verdicts import JudgeOptions, Verdict, judge
+from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.verdicts import Verdict, judge
 from embbench.analysis.stats.estimates import Estimate, Run, paired, unpaired
 from embbench.analysis.stats.medians import process_medians
 from embbench.analysis.stats.metrics import Metric, by_metric, metrics_to_judge

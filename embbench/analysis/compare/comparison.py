@@ -9,12 +9,12 @@ from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.compare.differences import Difference, differences, method_notes
 from embbench.analysis.compare.gate import Gate, decide
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.suite_mean import (
     GeometricMean,
     geometric_mean_of,
     paired_geometric_mean,
 )
-from embbench.analysis.compare.verdicts import JudgeOptions
 from embbench.analysis.folding import folded
 from embbench.analysis.stats.metrics import check_available, metrics_to_judge
 from embbench.analysis.summary import without_copies

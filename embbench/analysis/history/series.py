@@ -7,7 +7,8 @@ from statistics import median
 
 from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.differences import machine, method_notes, software_differences, work
-from embbench.analysis.compare.verdicts import JudgeOptions, Verdict, judge
+from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.verdicts import Verdict, judge
 from embbench.analysis.folding import folded
 from embbench.analysis.history.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.history.trends import TESTS_PER_BOUNDARY, Trend
@@ -15,6 +16,7 @@ from embbench.analysis.stats.estimates import Run
 from embbench.analysis.stats.metrics import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
+from embbench.formats import HISTORY_FORMAT
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import ComparisonNote
 from embbench.report.records import Case, Report
@@ -77,6 +79,7 @@ class Series:
 
 @dataclass(frozen=True)
 class History:
+    format: str = field(default=HISTORY_FORMAT, kw_only=True)
     reports: int
     series: list[Series]
     warnings: list[str]

@@ -9,7 +9,7 @@ from embbench.commands.explain.deduplication import compare_deduplication
 from embbench.commands.explain.profiles import Profiles, profile_cases, save_profiler_trace
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.commands.explain.table_times import time_tables
-from embbench.commands.options import MeasureOptions
+from embbench.commands.options import ExplainOptions
 from embbench.commands.run import measure, scheduled
 from embbench.commands.saving import Outcome, claimed, report_path, save
 from embbench.commands.selection import select
@@ -19,7 +19,8 @@ from embbench.launch import fork_server
 from embbench.launch.client import Client, WorkerError
 from embbench.notes.results import RunNote
 from embbench.report.explanation import Explanation, Limits, Loads
-from embbench.report.records import Report, Settings
+from embbench.report.records import Report
+from embbench.report.settings import Settings
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions, load_model
@@ -29,16 +30,11 @@ from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
 
-_PASSES = 3  # the run, its tables alone, and VBE against the repeated lookups
-
 
 def explain(
-    workloads: WorkloadOptions,
-    measuring: MeasureOptions,
-    output: str | None,
-    profiler_trace: Path | None,
-    progress: Progress,
+    workloads: WorkloadOptions, options: ExplainOptions, output: str | None, progress: Progress
 ) -> Outcome:
+    measuring, profiler_trace = options.measuring, options.profiler_trace
     if profiler_trace:
         with blaming("--trace"):
             check_not_an_input(profiler_trace, workloads.files())
@@ -51,7 +47,7 @@ def explain(
         workload = max(calls, key=_looked_up_elements)
         selection = select([*calls, _in_the_other_layout(workload)], measuring)
         with claimed(report_path(output, workload.name), workloads.files()) as files:
-            results = scheduled(client, selection, progress, _PASSES)
+            results = scheduled(client, selection, progress)
             outcome = measure(client, results, files, progress)
             if outcome.is_interrupted:
                 return outcome

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from embbench.errors import UserError
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.system import variants
 from embbench.system.cards import Card, find_card
 from embbench.system.gpu_code import why_fbgemm_has_no_code

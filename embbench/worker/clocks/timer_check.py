@@ -5,8 +5,8 @@ from functools import partial
 from statistics import median
 from time import perf_counter_ns
 
-from embbench.report.records import Settings
 from embbench.report.selftest import TimerReading
+from embbench.report.settings import Settings
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.clocks.device_time import DeviceTimer

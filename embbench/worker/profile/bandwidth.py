@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embbench.report.explanation import Limits
-from embbench.report.records import Settings
+from embbench.report.settings import Settings
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.clocks.cpu import last_level_cache_bytes

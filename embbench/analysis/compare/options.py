@@ -1,0 +1,74 @@
+"""How cases are judged. It imports no NumPy, since --help reads these declarations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from embbench.errors import UserError, blaming
+from embbench.options import option
+from embbench.patterns import CaseFilter, case_option, check_each_matches, matches
+from embbench.workload.values import boolean, choice, number
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    default: float = 0.05
+    by_pattern: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def parse(cls, values: Sequence[object]) -> Self:
+        default, by_pattern = cls.default, []
+        for text in map(str, values):
+            pattern, _, percent = text.rpartition("=")
+            with blaming(text):
+                value = number(0, 10_000)(percent.strip().removesuffix("%"))
+                if 0 < value < 1 and "%" not in percent:
+                    raise UserError(f"write {value * 100:g}% or {value:g}%, whichever is meant")
+            if pattern:
+                by_pattern.append((pattern, value / 100))
+            else:
+                default = value / 100
+        return cls(default, tuple(by_pattern))
+
+    def of(self, case_id: str) -> float:
+        """The last matching pattern wins."""
+        return next(
+            (value for pattern, value in self.by_pattern[::-1] if matches(pattern, case_id)),
+            self.default,
+        )
+
+    def check_all_match(self, case_ids: Sequence[str]) -> None:
+        check_each_matches("--tolerance", [pattern for pattern, _ in self.by_pattern], case_ids)
+
+    def among(self, case_ids: Sequence[str]) -> "Tolerances":
+        """Without the patterns that match none of these."""
+        kept = [one for one in self.by_pattern if any(matches(one[0], name) for name in case_ids)]
+        return Tolerances(self.default, tuple(kept))
+
+
+@dataclass(frozen=True)
+class JudgeOptions:
+    tolerances: Tolerances = option(
+        Tolerances(),
+        Tolerances.parse,
+        "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids.",
+        "[PATTERN=]PERCENT",
+        keyword="tolerance",
+        repeatable=True,
+        shown_default="5",
+    )
+    metric: str = option(
+        "both",
+        choice("call", "device", "both"),
+        "Which time to judge on a GPU: the whole call's, or the device's without launch delays.",
+        "call|device|both",
+    )
+    cases: CaseFilter = case_option()  # of stored reports
+    strict: bool = option(
+        False,
+        boolean,
+        "Exit with 3 unless every case has ruled out a slowdown of the tolerance itself.",
+    )
+    allow_different: bool = option(
+        False, boolean, "Judge even if hardware, threads, cache mode, method or inputs differ."
+    )

@@ -1,0 +1,50 @@
+"""How a run measures. Each setting is declared here alone, and reaches the workers in their job."""
+
+import re
+from dataclasses import dataclass
+
+from embbench.errors import UserError
+from embbench.options import option
+from embbench.workload.values import choice, number, whole
+
+
+def _device(value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise UserError(f"{str(value)!r} is none of auto, cpu, cuda and cuda:N")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a run measures. A report holds them with `device` and `cache` decided."""
+
+    device: str = option("auto", _device, "Where to run.", "auto|cpu|cuda[:N]")
+    threads: int = option(1, whole(1, 4096), "CPU threads in a worker.")
+    processes: int = option(
+        5,
+        whole(1, 10_000),
+        "Fresh processes for each case; where sides take turns, the most pairs.",
+    )
+    time_s: float = option(
+        0.2,
+        number(0, 86_400),
+        "Sampling time for each case and process.",
+        "SECONDS",
+        keyword="time",
+    )
+    cache: str = option(
+        "auto",
+        choice("auto", "cold", "warm"),
+        "cold flushes the cache before each sample; auto is cold on a GPU and warm on a CPU.",
+        "auto|cold|warm",
+    )
+    timeout_s: float = option(
+        600.0,
+        number(0.001, 10**6),
+        "Limit for each case and process.",
+        "SECONDS",
+        keyword="timeout",
+    )
+    # Only FBGEMM's command lines set these two.
+    min_samples: int = 1
+    warmup_calls: int = 1
