@@ -17,7 +17,8 @@ if TYPE_CHECKING:
         load_report,
         run,
     )
-    from embbench.api.results import Comparison, Report
+    from embbench.api.results import ComparisonResult as Comparison
+    from embbench.api.results import ReportResult as Report
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
     from embbench.backends.tables import Tables
     from embbench.params.stats import batch_size_stats
@@ -77,7 +78,8 @@ _NAMES_BY_MODULE = {
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"embbench.{module}"), name)
+            own_name = f"{name}Result" if module == "api.results" else name
+            return getattr(import_module(f"embbench.{module}"), own_name)
     raise AttributeError(f"module 'embbench' has no attribute {name!r}")
 
 

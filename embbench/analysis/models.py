@@ -16,14 +16,14 @@ _Calls = list[tuple[ModelPart, Case]]
 
 
 def model_times(report: Report) -> list[ModelTimes]:
-    found: dict[tuple[str, str, str], dict[int, _Calls]] = defaultdict(lambda: defaultdict(list))
+    calls_of: dict[tuple[str, str, str], dict[int, _Calls]] = defaultdict(lambda: defaultdict(list))
     for case in report.cases:
         record = report.workloads[case.workload]
         if (part := record.part) and part.owner is not None:
             model = swept_model(part, record.swept)
-            found[model, case.backend, case.phase][part.owner].append((part, case))
+            calls_of[model, case.backend, case.phase][part.owner].append((part, case))
     is_on_gpu = report.environment.hardware.gpu is not None
-    return [_model(*key, by_owner, is_on_gpu) for key, by_owner in found.items()]
+    return [_model(*key, by_owner, is_on_gpu) for key, by_owner in calls_of.items()]
 
 
 def _model(
@@ -39,18 +39,18 @@ def _model(
             OwnerTotal(owner, part.calls, median_us, median_interval(times_us), predicted_us)
         )
     is_scaled = any(part.is_scaled for calls in by_owner.values() for part, _ in calls)
-    found = ModelTimes(model, backend, phase, totals, by_order_only=is_scaled or not is_on_gpu)
+    times = ModelTimes(model, backend, phase, totals, by_order_only=is_scaled or not is_on_gpu)
     timed = [total for total in totals if total.median_us]
     if len(timed) < 2:
-        return found
+        return times
 
     slowest = max(timed, key=lambda total: total.median_us or 0).owner
     rounds = list(zip(*(rounds_us[total.owner] for total in timed), strict=False))
     slowest_in = sum(
         own >= max(all_us) for own, all_us in zip(rounds_us[slowest], rounds, strict=False)
     )
-    found = replace(found, slowest_rank=slowest, slowest_in=slowest_in, rounds=len(rounds))
-    return _with_prediction(found, timed)
+    times = replace(times, slowest_rank=slowest, slowest_in=slowest_in, rounds=len(rounds))
+    return _with_prediction(times, timed)
 
 
 def _total_of_each_round(calls: _Calls) -> list[float]:
@@ -68,18 +68,18 @@ def _predicted_us(prediction: Prediction | None, phase: str) -> float | None:
     return by_phase.get(phase, sum(by_phase.values()))
 
 
-def _with_prediction(found: ModelTimes, timed: Sequence[OwnerTotal]) -> ModelTimes:
+def _with_prediction(times: ModelTimes, timed: Sequence[OwnerTotal]) -> ModelTimes:
     predicted = [total.predicted_us for total in timed if total.predicted_us is not None]
     if len(predicted) < len(timed) or len(set(predicted)) < 2:
-        return found
+        return times
     if predicted.count(max(predicted)) == 1:  # the planner rounds, so ranks often tie
-        found = replace(found, predicted_slowest_rank=timed[predicted.index(max(predicted))].owner)
+        times = replace(times, predicted_slowest_rank=timed[predicted.index(max(predicted))].owner)
     measured = [total.median_us for total in timed]
     if len(timed) < _FEWEST_RANKS_TO_CORRELATE or len(set(measured)) < 2:
-        return found
+        return times
     from scipy.stats import spearmanr  # slow to import
 
-    return replace(found, rank_correlation=round(float(spearmanr(measured, predicted)[0]), 4))
+    return replace(times, rank_correlation=round(float(spearmanr(measured, predicted)[0]), 4))
 
 
 def clear_slowest(model: ModelTimes) -> OwnerTotal | None:

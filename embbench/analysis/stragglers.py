@@ -22,9 +22,9 @@ def typical_times(case: Case) -> list[RankTimes]:
     """Each rank's medians over the processes."""
     return [
         RankTimes(
-            median(one.lookup_us for one in processes),
-            median(one.exchange_us for one in processes),
-            median(one.waiting_us for one in processes),
+            median(process.lookup_us for process in processes),
+            median(process.exchange_us for process in processes),
+            median(process.waiting_us for process in processes),
         )
         for processes in zip(*case.ranks, strict=True)
     ]
@@ -71,13 +71,14 @@ def _stands_out(case: Case, rank: int) -> bool:
 
 def _slowest_in(case: Case, rank: int) -> int:
     return sum(
-        process[rank].lookup_us == max(one.lookup_us for one in process) for process in case.ranks
+        process[rank].lookup_us == max(times.lookup_us for times in process)
+        for process in case.ranks
     )
 
 
 def _leads_beyond_noise(case: Case, rank: int) -> bool:
     """A one-sided test of the rank's lead over the median of the others, in logs."""
-    lookups_us = [[one.lookup_us for one in process] for process in case.ranks]
+    lookups_us = [[rank_times.lookup_us for rank_times in process] for process in case.ranks]
     times = np.log(np.maximum(lookups_us, _SHORTEST_US))
     processes, ranks = times.shape
     # The median, so that one idle rank does not make all the others look slow.

@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 
 from embbench.analysis.caveats import with_typed_notes
 from embbench.api.ranks import run_on_ranks
-from embbench.api.results import Comparison, History, Params, Report, Sharding, Suite
+from embbench.api.results import (
+    ComparisonResult,
+    HistoryResult,
+    ParamsResult,
+    ReportResult,
+    ShardingResult,
+    SuiteResult,
+)
 from embbench.commands import ab as ab_command
 from embbench.commands import compare as compare_command
 from embbench.commands import params as params_command
@@ -36,7 +43,7 @@ Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
 _WORKLOAD = (*FIELDS, "sweep", "plan")
 
 
-def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) -> Report:
+def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) -> ReportResult:
     """Verify and time kernels on presets or files, as `embbench run` does.
 
     A kernel that fails is a case with the status "failed", not an exception.
@@ -48,7 +55,7 @@ def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) 
 
 def explain(
     workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
-) -> Report:
+) -> ReportResult:
     """Run a workload or a model and take it apart, as `embbench explain` does."""
     _check_known(keywords, EXPLAIN, also=_WORKLOAD)
     options = _parsed(EXPLAIN, keywords)
@@ -59,16 +66,16 @@ def explain(
 
 def dist(
     workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
-) -> Report:
+) -> ReportResult:
     """Measure on `nproc` local ranks, as `embbench dist` does."""
     _check_known(keywords, DIST, also=_WORKLOAD)
     sources = _workload_options(repeated(workload), keywords)
-    return Report(**vars(run_on_ranks(sources, _parsed(DIST, keywords), _text(output))))
+    return ReportResult(**vars(run_on_ranks(sources, _parsed(DIST, keywords), _text(output))))
 
 
 def ab(
     base: str, head: str, *workloads: Workloads, output: FilePath | None = None, **keywords: Any
-) -> Comparison:
+) -> ComparisonResult:
     """Measure two sides in turn and judge them, as `embbench ab` does."""
     _check_known(keywords, AB, AB_JUDGING, also=_WORKLOAD)
     result = ab_command.ab(
@@ -82,38 +89,40 @@ def ab(
     )
     reports = tuple(_reports(result.outcome))
     assert result.comparison, "only an interrupted run has none"
-    return Comparison(**vars(result.comparison), reports=reports)
+    return ComparisonResult(**vars(result.comparison), reports=reports)
 
 
-def compare(base: Reports, head: Reports, **keywords: Any) -> Comparison:
+def compare(base: Reports, head: Reports, **keywords: Any) -> ComparisonResult:
     """Judge reports, files or folders, as `embbench compare` does. A list of them is pooled."""
     _check_known(keywords, COMPARE, CONFIRM)
     judging, confirming = _parsed(COMPARE, keywords), _parsed(CONFIRM, keywords)
-    return Comparison(**vars(compare_command.compare(base, head, judging, confirming, Progress())))
+    return ComparisonResult(
+        **vars(compare_command.compare(base, head, judging, confirming, Progress()))
+    )
 
 
-def history(folder: FilePath, **keywords: Any) -> History:
+def history(folder: FilePath, **keywords: Any) -> HistoryResult:
     """Follow each case through the reports in a folder, as `embbench history` does."""
     _check_known(keywords, HISTORY)
-    return History(**vars(stored.history(Path(folder), _parsed(HISTORY, keywords))))
+    return HistoryResult(**vars(stored.history(Path(folder), _parsed(HISTORY, keywords))))
 
 
-def describe(*workloads: Workloads, **keywords: Any) -> Params | Suite | Sharding:
+def describe(*workloads: Workloads, **keywords: Any) -> ParamsResult | SuiteResult | ShardingResult:
     """What `embbench params` prints: of one workload, of several, or of one under a `plan`."""
     _check_known(keywords, also=_WORKLOAD)
     options = _workload_options(workloads, keywords)
     if params_command.asks_for_sharding(options):
-        return Sharding(**vars(params_command.describe_plan(options, Progress())))
+        return ShardingResult(**vars(params_command.describe_plan(options, Progress())))
     described = params_command.describe(options, Progress())
-    found = {
-        name: Params(**vars(params), name=name, notes=described.notes)
+    by_name = {
+        name: ParamsResult(**vars(params), name=name, notes=described.notes)
         for name, params in described.params.items()
     }
-    return Suite(found) if len(found) > 1 else found.popitem()[1]
+    return SuiteResult(by_name) if len(by_name) > 1 else by_name.popitem()[1]
 
 
-def load_report(path: FilePath) -> Report:
-    return Report(**vars(with_typed_notes(read_report(Path(path)))))
+def load_report(path: FilePath) -> ReportResult:
+    return ReportResult(**vars(with_typed_notes(read_report(Path(path)))))
 
 
 def _check_known(
@@ -143,8 +152,8 @@ def _text(path: FilePath | None) -> str | None:
     return None if path is None else os.fspath(path)
 
 
-def _reports(outcome: Outcome) -> list[Report]:
+def _reports(outcome: Outcome) -> list[ReportResult]:
     if outcome.is_interrupted:
         raise KeyboardInterrupt
     outcome.check_saved()
-    return [Report(**vars(report)) for report in outcome.reports]
+    return [ReportResult(**vars(report)) for report in outcome.reports]

@@ -41,7 +41,7 @@ class _Result(ABC):
 
     def _stored(self) -> dict[str, object]:
         own = fields(self)  # type: ignore[arg-type]  # every subclass is a dataclass
-        return {one.name: getattr(self, one.name) for one in own if one.metadata != _NOT_STORED}
+        return {item.name: getattr(self, item.name) for item in own if item.metadata != _NOT_STORED}
 
     def to_frame(self) -> "pandas.DataFrame":
         import pandas  # slow to import
@@ -68,14 +68,14 @@ class _Result(ABC):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(_Result, records.Report):
+class ReportResult(_Result, records.Report):
     """A report. Its attributes are the JSON keys; `to_frame()` has a row for each case."""
 
     def _blocks(self) -> Sequence[Block]:
         return report_view(self).answer_last()
 
     def _rows(self) -> Sequence[Row]:
-        by_workload = {name: _workload_columns(one) for name, one in self.workloads.items()}
+        by_workload = {name: _workload_columns(record) for name, record in self.workloads.items()}
         return [row | by_workload[row["workload"]] for row in report_rows(self)]
 
 
@@ -98,10 +98,10 @@ def _hashable(value: object) -> object:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Comparison(_Result, comparison.Comparison):
+class ComparisonResult(_Result, comparison.Comparison):
     """Verdicts. After `ab`, `reports` holds the base's report and the head's."""
 
-    reports: tuple[Report, ...] = field(default=(), metadata=_NOT_STORED)
+    reports: tuple[ReportResult, ...] = field(default=(), metadata=_NOT_STORED)
 
     def _blocks(self) -> Sequence[Block]:
         return comparison_view(self).answer_last()
@@ -111,7 +111,7 @@ class Comparison(_Result, comparison.Comparison):
 
 
 @dataclass(frozen=True, repr=False)
-class History(_Result, series.History):
+class HistoryResult(_Result, series.History):
     """Each case across commits. `to_frame()` has a row for each case and commit."""
 
     def _blocks(self) -> Sequence[Block]:
@@ -122,7 +122,7 @@ class History(_Result, series.History):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Params(_Result, summary.Params):
+class ParamsResult(_Result, summary.Params):
     """A workload's statistics. `to_frame()` has a row for each feature."""
 
     name: str = field(metadata=_NOT_STORED)
@@ -136,22 +136,22 @@ class Params(_Result, summary.Params):
 
 
 @dataclass(frozen=True, repr=False)
-class Suite(_Result):
-    workloads: dict[str, Params]
+class SuiteResult(_Result):
+    workloads: dict[str, ParamsResult]
 
     def _stored(self) -> dict[str, object]:
-        return {"workloads": {name: one._stored() for name, one in self.workloads.items()}}
+        return {"workloads": {name: params._stored() for name, params in self.workloads.items()}}
 
     def _blocks(self) -> Sequence[Block]:
-        notes = dict.fromkeys(note for one in self.workloads.values() for note in one.notes)
+        notes = dict.fromkeys(note for params in self.workloads.values() for note in params.notes)
         return [*suite_view(self.workloads), *(Text(note, "warning") for note in notes)]
 
     def _rows(self) -> Sequence[Row]:
-        return [row for one in self.workloads.values() for row in one._rows()]
+        return [row for params in self.workloads.values() for row in params._rows()]
 
 
 @dataclass(frozen=True, repr=False)
-class Sharding(_Result, summary.Sharding):
+class ShardingResult(_Result, summary.Sharding):
     def _blocks(self) -> Sequence[Block]:
         return [sharding_table(self)]
 

@@ -32,5 +32,5 @@ def command(
     from embbench.cli.verdicts import deliver_comparison
     from embbench.commands.compare import compare
 
-    found = compare(base, head, judging, confirming, PrintedProgress())
-    return deliver_comparison(found, output_format)
+    comparison = compare(base, head, judging, confirming, PrintedProgress())
+    return deliver_comparison(comparison, output_format)

@@ -17,5 +17,7 @@ def command(folder: Path, judging: JudgeOptions, output_format: str) -> None:
     from embbench.commands.stored import history
     from embbench.render.views.history import history_rows, history_view
 
-    found = history(folder, judging)
-    emit(Printable(found, lambda: history_view(found), lambda: history_rows(found)), output_format)
+    trends = history(folder, judging)
+    emit(
+        Printable(trends, lambda: history_view(trends), lambda: history_rows(trends)), output_format
+    )

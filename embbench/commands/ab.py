@@ -87,9 +87,11 @@ def measure_sides(
     sides, settings = request.sides, request.selections[0].request.settings
     with ExitStack() as stack:
         progress.begin("Building and starting the sides" if request.build else "Starting the sides")
-        interpreters = [stack.enter_context(opened(one, sides, request.build)) for one in sides]
+        interpreters = [stack.enter_context(opened(side, sides, request.build)) for side in sides]
         start = partial(fork_server.start_client, settings.threads, verbose=request.verbose)
-        clients = [stack.enter_context(start(interpreter=one)) for one in interpreters]
+        clients = [
+            stack.enter_context(start(interpreter=interpreter)) for interpreter in interpreters
+        ]
         schedules = _schedules(request, clients)
         design = design_pairs(settings.processes, len(schedules[1].jobs))
         base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
@@ -110,10 +112,10 @@ def measure_sides(
 
 
 def _with_absolute_traces(selection: Selection) -> Selection:
-    """A git: side's workers run in its worktree."""
+    """A git: side's workers run in its worktree, where a relative path would lead elsewhere."""
     workloads = [
-        replace(one, trace=os.path.abspath(one.trace)) if one.trace else one
-        for one in selection.request.workloads
+        replace(workload, trace=os.path.abspath(workload.trace)) if workload.trace else workload
+        for workload in selection.request.workloads
     ]
     return replace(selection, request=replace(selection.request, workloads=workloads))
 
@@ -179,11 +181,11 @@ def _paired_results(
     sides: Sequence[SideSpec], schedules: Sequence[Schedule], design: PairDesign
 ) -> list[Results]:
     session = secrets.token_hex(8)
-    found: list[Results] = []
+    by_side: list[Results] = []
     for side, schedule in zip(sides, schedules, strict=True):
         pairing = Pairing(
             session,
-            "head" if found else "base",
+            "head" if by_side else "base",
             side.label,
             len(design.analyses),
             side.backend,
@@ -196,8 +198,8 @@ def _paired_results(
         if leaves_out_uncommitted_work(side):
             caveats.append(RunNote.UNCOMMITTED_WORK.note())
         blank = replace(schedule.blank, pairing=pairing, environment=environment, caveats=caveats)
-        found.append(Results(replace(schedule, blank=blank)))
-    return found
+        by_side.append(Results(replace(schedule, blank=blank)))
+    return by_side
 
 
 def _runs_its_commit(schedule: Schedule) -> bool:

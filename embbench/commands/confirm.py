@@ -40,7 +40,9 @@ def _confirmed(
     with blaming("--confirm"):
         switches = after.reports[0].environment.switches.items()
         known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
-        sides = [replace(parse_side(f"git:{str(one)[:12]}"), switches=known) for one in commits]
+        sides = [
+            replace(parse_side(f"git:{str(commit)[:12]}"), switches=known) for commit in commits
+        ]
         selection = _selection(after, suspects, options.measuring)
         tolerances = judging.tolerances.among(suspects)
         request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
@@ -58,7 +60,7 @@ def _confirmed(
 
 def _selection(head: Side, suspects: list[str], measuring: MeasureOptions) -> Selection:
     cases = [case for case in head.cases if case.id in suspects]
-    records = {name: one for report in head.reports for name, one in report.workloads.items()}
+    records = {name: record for report in head.reports for name, record in report.workloads.items()}
     names = dict.fromkeys(case.workload for case in cases)
     workloads = [replace(stored_workload(records[name].spec), name=name) for name in names]
     stored = head.reports[0].settings

@@ -61,7 +61,7 @@ def collect(
 
     def advance(stage: str, detail: str, share_done: float) -> None:
         if files and all(file.is_due() for file in files):
-            save([one.report() for one in results], files)
+            save([result.report() for result in results], files)
         progress.advance(stage, detail, share_done)
 
     is_interrupted = False
@@ -72,7 +72,7 @@ def collect(
     finally:
         with _uninterrupted():
             progress.end_stage()
-            outcome = save([one.report() for one in results], files, is_interrupted)
+            outcome = save([result.report() for result in results], files, is_interrupted)
     return outcome
 
 

@@ -82,18 +82,18 @@ def leaves_out_uncommitted_work(side: SideSpec) -> bool:
 
 def _find_python(side: str, path: str) -> str:
     path = os.path.expanduser(path)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if found is None:
+    python = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if python is None:
         raise UserError(f"{side}: there is no Python or virtual environment at that path")
     try:
         check = subprocess.run(
-            [found, "-P", "-c", "print('ok')"], capture_output=True, stdin=subprocess.DEVNULL
+            [python, "-P", "-c", "print('ok')"], capture_output=True, stdin=subprocess.DEVNULL
         )
     except OSError as error:
         raise UserError(f"{side}: cannot run it: {error.strerror}") from None
     if check.stdout.strip() != b"ok":  # -P came with 3.11
         raise UserError(f"{side}: a worker needs Python 3.11 or newer")
-    return os.path.abspath(found)  # not resolved: a virtual environment's python is a link
+    return os.path.abspath(python)  # not resolved: a virtual environment's python is a link
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def _checked_out(
         if build:
             worktree.build(build, here, side.label, variables)
         folders = [here, here / "src", root, root / "src"]
-        commits = [one.value for one in sides if one.kind == "git"]
+        commits = [side.value for side in sides if side.kind == "git"]
         working_tree = worktree.working_tree()
         yield Interpreter(
             checkout=root,

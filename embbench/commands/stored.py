@@ -35,7 +35,7 @@ def read_sides(
     before, after = _reports(base, "base"), _reports(head, "head")
     new_names = renames(before, after)
     before = [renamed(report, new_names) for report in before]
-    cases.check_each_matches([case.id for one in (*after, *before) for case in one.cases])
+    cases.check_each_matches([case.id for report in (*after, *before) for case in report.cases])
     cases = _for_both_backends(cases, before[0], after[0])
     before, after = ([narrowed(report, cases) for report in side] for side in (before, after))
     return (
@@ -46,7 +46,9 @@ def read_sides(
 
 def _for_both_backends(cases: CaseFilter, base: Report, head: Report) -> CaseFilter:
     """Between the backend: sides of an `ab`, a case that is named brings its counterpart."""
-    if not cases.patterns or not all(one.pairing and one.pairing.backend for one in (base, head)):
+    if not cases.patterns or not all(
+        report.pairing and report.pairing.backend for report in (base, head)
+    ):
         return cases
     both = [*base.cases, *head.cases]
     named = {(case.workload, case.phase) for case in both if cases.keeps(case.id)}

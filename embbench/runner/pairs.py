@@ -1,4 +1,15 @@
-"""Measures two sides in pairs of fresh processes that take short turns, so both see one machine."""
+"""Measures two sides in pairs of fresh processes that take short turns.
+
+A shared machine changes speed by tens of percent, for seconds or minutes at a time, so two runs one
+after the other differ by more than most changes to a kernel do. Within a few milliseconds its speed
+is steady. So a base worker and a head worker are opened together, and take turns of that length on
+the same batches. Each sample of head then has a sample of base from the same moment, and their
+ratio is free of the machine's speed.
+
+What remains is luck that lasts as long as a process, such as where its tables lie in memory. More
+samples do not average that out, so the pair is ended and a fresh one started, until the pairs
+together decide the case. `analysis/stats/sequential.py` says when they are judged.
+"""
 
 import math
 import os
@@ -55,7 +66,10 @@ class _Match:
 
     def analyse(self, rule: StoppingRule, *, only_suspects: bool = False) -> None:
         for phase in self.undecided():
-            base, head = (one.side.results.case(one.job, phase) for one in (self.base, self.head))
+            base, head = (
+                side_job.side.results.case(side_job.job, phase)
+                for side_job in (self.base, self.head)
+            )
             if verdict := rule.decision(base, head, only_suspects=only_suspects):
                 self.decided[phase] = verdict
 
@@ -126,12 +140,12 @@ def _measure_groups(side_jobs: Sequence[_SideJob], groups: list[PhaseGroup], pai
         workers: dict[int, Worker] = {}
         while groups:
             players = []
-            for number, one in enumerate(side_jobs):
-                if phases := one.open_among(groups[0]):
+            for number, side_job in enumerate(side_jobs):
+                if phases := side_job.open_among(groups[0]):
                     if number not in workers:
-                        opened = benches.opened(one.side.client, one.job)
+                        opened = benches.opened(side_job.side.client, side_job.job)
                         workers[number] = stack.enter_context(opened)
-                    players.append(_Player(one, workers[number], phases))
+                    players.append(_Player(side_job, workers[number], phases))
             if players:
                 _measure(players, pair)
             groups.pop(0)
@@ -151,14 +165,17 @@ def _measure(players: Sequence[_Player], pair: int) -> None:
                 with player.failing():
                     player.worker.call(Service.sample_unseen)
     measured = _at_once(players, Service.finish)
-    # Both or neither, to keep them paired.
+    # Both sides' samples are kept, or neither's, so that process p of each is the same pair.
     for player, measurements in zip(players, measured, strict=True):
         player.side_job.side.results.add(player.side_job.job, measurements)
 
 
 @contextmanager
 def _on_one_core(players: Sequence[_Player]) -> Iterator[None]:
-    """Cores differ in how busy their neighbours are. GPU jobs are left free, lest two share one."""
+    """Puts both sides on one core, since cores differ in speed when their neighbours are busy.
+
+    GPU jobs are not pinned: two runs on different GPUs of one host would pick the same core.
+    """
     settings = players[0].side_job.job.settings
     with ExitStack() as stack:
         if settings.device == "cpu" and settings.threads == 1 and hasattr(os, "sched_getaffinity"):

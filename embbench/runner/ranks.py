@@ -84,16 +84,16 @@ class Ranks(Team):
 
 def blame(outcomes: Sequence[RankOutcome], timeout_s: float) -> str:
     """The first cause. When one rank fails the others do too, in the collective where they wait."""
-    failed = {rank: one for rank, one in enumerate(outcomes) if one.kind != "ok"}
-    died = [rank for rank, one in failed.items() if one.kind == "died"]
-    raised = [rank for rank, one in failed.items() if one.kind == "raised"]
+    failed = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome.kind != "ok"}
+    died = [rank for rank, outcome in failed.items() if outcome.kind == "died"]
+    raised = [rank for rank, outcome in failed.items() if outcome.kind == "raised"]
     culprits = died or [rank for rank in raised if failed[rank].progress % 2 == 0]
-    if not culprits and all(one.kind != "timed out" for one in outcomes):
+    if not culprits and all(outcome.kind != "timed out" for outcome in outcomes):
         culprits = raised
     if culprits:
         return f"rank {culprits[0]}: {failed[culprits[0]].reason}"
-    least = min(one.progress for one in failed.values())
-    hung = [rank for rank, one in failed.items() if one.progress == least]
+    least = min(outcome.progress for outcome in failed.values())
+    hung = [rank for rank, outcome in failed.items() if outcome.progress == least]
     return f"{named(hung)} hung: no result within --timeout {timeout_s:g} s"
 
 

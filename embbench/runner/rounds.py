@@ -9,7 +9,9 @@ from embbench.runner import benches
 from embbench.runner.results import Results
 from embbench.worker.messages import Job, Measurements, Membership
 
-Advance = Callable[[str, str, float], None]  # as Progress.advance
+Advance = Callable[
+    [str, str, float], None
+]  # takes the stage, the detail and the share that is done
 
 
 class JobEndedError(WorkerError):

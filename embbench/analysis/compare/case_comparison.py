@@ -70,18 +70,20 @@ class CaseJudge:
             note = f"{_lacking_device_time(base, head)} has no device time; use --metric call"
             return CaseComparison(head[0].id, "inconclusive", note=note, metric="device")
         each = [self._by(metric, base, head) for metric in metrics]
-        found = min(each, key=lambda one: _GRAVEST_FIRST.index(one.verdict))
+        gravest = min(each, key=lambda by_metric: _GRAVEST_FIRST.index(by_metric.verdict))
         if len(each) > 1:
-            found = replace(found, metrics=each)
-        elif self.judging.metric == "both" and any(one.device_samples_us for one in (*base, *head)):
+            gravest = replace(gravest, metrics=each)
+        elif self.judging.metric == "both" and any(
+            case.device_samples_us for case in (*base, *head)
+        ):
             note = (
                 f"{_lacking_device_time(base, head)} has no device time, so only calls are judged"
             )
-            found = replace(found, note="; ".join(filter(None, [found.note, note])))
-        if found.verdict != "slower" and _has_begun_to_cache(base, head):
+            gravest = replace(gravest, note="; ".join(filter(None, [gravest.note, note])))
+        if gravest.verdict != "slower" and _has_begun_to_cache(base, head):
             note = "head is far slower on an unseen batch, so its time may be that of a cache"
-            return replace(found, verdict="inconclusive", low=None, high=None, note=note)
-        return found
+            return replace(gravest, verdict="inconclusive", low=None, high=None, note=note)
+        return gravest
 
     def _estimate(self, base: Sequence[Case], head: Sequence[Case]) -> Estimate:
         shared_rate = error_rate_of_each(self.intervals, self.analyses)
@@ -142,16 +144,17 @@ class StoppingRule:
         """None while more pairs are wanted. A suspect is a case that leans slower."""
         if base is None or head is None or base.status != "ok" or head.status != "ok":
             return "failed"  # or fixed, missing or new: more pairs would change none of them
-        found = self._judge.compare([base], [head])
-        if found.verdict != "inconclusive" or not found.ratio:
-            return found.verdict
+        compared = self._judge.compare([base], [head])
+        if compared.verdict != "inconclusive" or not compared.ratio:
+            return compared.verdict
         leans_slower = any(
-            (one.ratio or 1) > 1 + (one.tolerance or 0) / 2 for one in found.metrics or [found]
+            (by_metric.ratio or 1) > 1 + (by_metric.tolerance or 0) / 2
+            for by_metric in compared.metrics or [compared]
         )
         # In a large suite some case is always unlucky, and would take long to get any tighter.
-        passes = found.rules_out_twice_the_tolerance and not self._judge.judging.strict
+        passes = compared.rules_out_twice_the_tolerance and not self._judge.judging.strict
         may_stop = only_suspects or (self._is_large_suite and passes)
-        return found.verdict if may_stop and not leans_slower else None
+        return compared.verdict if may_stop and not leans_slower else None
 
     def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
         """Beside a slower case, not even the close ones are followed to the end."""
@@ -160,16 +163,16 @@ class StoppingRule:
 
 def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparison | None:
     case_id = (head or base)[0].id
-    found = CaseComparison(case_id, "failed", base_us=_pooled_us(base), head_us=_pooled_us(head))
+    untimed = CaseComparison(case_id, "failed", base_us=_pooled_us(base), head_us=_pooled_us(head))
     for case in head:
         if case.status == "failed":
-            return replace(found, note=f"head: {case.reason}")
+            return replace(untimed, note=f"head: {case.reason}")
     if not head:
-        return replace(found, verdict="missing", note="head did not measure it")
+        return replace(untimed, verdict="missing", note="head did not measure it")
     if not base:
-        return replace(found, verdict="new")
+        return replace(untimed, verdict="new")
     if all(case.status == "failed" for case in base):
-        return replace(found, verdict="fixed", note=f"head is verified; base: {base[0].reason}")
+        return replace(untimed, verdict="fixed", note=f"head is verified; base: {base[0].reason}")
     if any(case.simulated for case in (*base, *head)):
         note = "an interpreter's times are meaningless; run it on a GPU"
         return CaseComparison(case_id, "inconclusive", note=note)
@@ -203,7 +206,7 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
             "cancels that"
         )
     or_in_turns = "" if is_paired else ", or --confirm"
-    # With room for the estimate to move.
+    # The noise falls with the root of the processes. Half as many again lets the estimate move.
     times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
     if times * processes > _MOST_PROCESSES_ADVISED:
         return (

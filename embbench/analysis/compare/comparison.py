@@ -77,7 +77,7 @@ class Side:
 
 def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     base, head = (replace(side, reports=without_copies(side.reports)) for side in (base, head))
-    found = check_comparable(base, head, allow_different=judging.allow_different)
+    between_sides = check_comparable(base, head, allow_different=judging.allow_different)
     check_available([*base.cases, *head.cases], judging.metric)
     pairing = _shared_pairing(base, head)
     is_paired = pairing is not None
@@ -128,7 +128,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         head.label,
         is_paired,
         cases,
-        found,
+        between_sides,
         warnings_of(caveats, cases),
         complete,
         decide(cases, must_rule_out=is_paired, is_complete=complete, strict=judging.strict),
@@ -167,7 +167,7 @@ def _commit_of(side: Side) -> str | None:
 def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
     if case.verdict != "inconclusive" or case.high is None or not head.complete:
         return case
-    pairs = next(len(one.samples_us) for one in head.cases if one.id == case.id)
+    pairs = next(len(measured.samples_us) for measured in head.cases if measured.id == case.id)
     is_undecided = case.high > 1 + (case.tolerance or 0)
     if not is_undecided or pairs >= head.settings.processes:
         return case
@@ -185,45 +185,47 @@ def _with_reason(case: CaseComparison, base: Side, head: Side) -> CaseComparison
 
 def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[Difference]:
     """Returns the differences between the sides. Each must agree within itself too."""
-    for one, other in ((base, base), (head, head), (base, head)):
-        found = _differences_between(one, other)
-        if _sets_a_field(one, other):
-            found = [replace(each, blocks=each.blocks and not each.is_of_work) for each in found]
-        blocking = [str(difference) for difference in found if difference.blocks]
+    for first, other in ((base, base), (head, head), (base, head)):
+        unlike = _differences_between(first, other)
+        if _sets_a_field(first, other):
+            unlike = [replace(each, blocks=each.blocks and not each.is_of_work) for each in unlike]
+        blocking = [str(difference) for difference in unlike if difference.blocks]
         if blocking and not allow_different:
             who = (
-                f"the reports in {one.label}" if one is other else f"{one.label} and {other.label}"
+                f"the reports in {first.label}"
+                if first is other
+                else f"{first.label} and {other.label}"
             )
             raise UserError(
                 f"{who} are not comparable ({'; '.join(blocking)}). "
                 "--allow-different judges them anyway"
             )
-    return found
+    return unlike
 
 
 def _sets_a_field(base: Side, head: Side) -> bool:
-    """Then the work differs on purpose."""
+    """Whether a side is set:FIELD=VALUE, so that the work differs on purpose."""
     labels = [side.pairing.label for side in (base, head) if side.pairing]
     return bool(_shared_pairing(base, head)) and any(label.startswith("set:") for label in labels)
 
 
-def _differences_between(one: Side, other: Side) -> list[Difference]:
+def _differences_between(first: Side, other: Side) -> list[Difference]:
     """Each report of `other` against the first of `one`, and the first with the same workload."""
-    first_with = {name: report for report in reversed(one.reports) for name in report.workloads}
-    found: list[Difference] = []
+    first_with = {name: report for report in reversed(first.reports) for name in report.workloads}
+    unlike: list[Difference] = []
     for report in other.reports:
         counterparts = [first_with[name] for name in report.workloads if name in first_with]
-        for known in {id(known): known for known in (one.reports[0], *counterparts)}.values():
-            found += differences(known, report)
-    return list(dict.fromkeys(found))
+        for known in {id(known): known for known in (first.reports[0], *counterparts)}.values():
+            unlike += differences(known, report)
+    return list(dict.fromkeys(unlike))
 
 
 def _shared_pairing(base: Side, head: Side) -> Pairing | None:
-    """If the two are the sides of one `ab`."""
-    one, other = base.pairing, head.pairing
-    if len(base.reports) > 1 or len(head.reports) > 1 or not one or not other:
+    """Their pairing, if the two are the sides of one `ab`."""
+    first, other = base.pairing, head.pairing
+    if len(base.reports) > 1 or len(head.reports) > 1 or not first or not other:
         return None
-    return one if one.session == other.session and one.side != other.side else None
+    return first if first.session == other.session and first.side != other.side else None
 
 
 def _key(case: Case, by_backend: bool) -> str:

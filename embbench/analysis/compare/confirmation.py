@@ -24,8 +24,10 @@ def suspects(stored: Comparison) -> list[str]:
 
 def commit_of(side: Side) -> str | None:
     """The commit, if that is all of the code that the side measured."""
-    found = {(git.commit, git.dirty) if (git := r.environment.git) else None for r in side.reports}
-    only = found.pop() if len(found) == 1 else None
+    commits = {
+        (git.commit, git.dirty) if (git := r.environment.git) else None for r in side.reports
+    }
+    only = commits.pop() if len(commits) == 1 else None
     return only[0] if only and not only[1] else None
 
 
@@ -87,7 +89,11 @@ def unlike_the_report(stored: Report, paired: Report) -> str:
     before, now = stored.environment.versions, paired.environment.versions
     # A report names only the libraries that its backends loaded.
     harmless = {"commit", "method", "embbench", *(before.keys() ^ now.keys())}
-    return "; ".join(str(one) for one in differences(stored, paired) if one.what not in harmless)
+    return "; ".join(
+        str(difference)
+        for difference in differences(stored, paired)
+        if difference.what not in harmless
+    )
 
 
 def without_the_commits_code(stored: Comparison) -> Comparison | None:
@@ -125,11 +131,14 @@ def _settled(
         f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "
         f"{paired.ratio:.2f}x, so the commits' code is not what differs"
     )
-    if others:  # which may well have made it slower, and the pairs did not vary
+    # Those other differences may be the cause, and both sides of the pairs were alike in them.
+    if others:
         return replace(stored, note=f"{note} ({others})")
     return replace(paired, note=note, confirmed=True)
 
 
 def _other_differences(stored: Comparison) -> str:
-    found: Sequence[object] = [one for one in stored.differences if one.what != "commit"]
-    return "; ".join(map(str, found))
+    others: Sequence[object] = [
+        difference for difference in stored.differences if difference.what != "commit"
+    ]
+    return "; ".join(map(str, others))

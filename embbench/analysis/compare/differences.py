@@ -53,15 +53,15 @@ def work(record: WorkloadRecord) -> dict[str, str]:
 
 def _software(report: Report) -> dict[str, str]:
     environment = report.environment
-    found = {}
+    software = {}
     if git := environment.git:
-        found["commit"] = f"{git.commit[:8]}+dirty" if git.dirty else git.commit[:8]
+        software["commit"] = f"{git.commit[:8]}+dirty" if git.dirty else git.commit[:8]
     if report.sharding:
-        found["plan"] = report.sharding.plan
-    found |= environment.versions | environment.switches
+        software["plan"] = report.sharding.plan
+    software |= environment.versions | environment.switches
     if (gpu := environment.hardware.gpu) and gpu.driver:
-        found["driver"] = gpu.driver
-    return found
+        software["driver"] = gpu.driver
+    return software
 
 
 def differences(base: Report, head: Report) -> Iterator[Difference]:

@@ -26,13 +26,13 @@ def renames(base: Sequence[Report], head: Sequence[Report]) -> dict[str, str]:
         for side in (base, head)
     )
     gone, new = before.keys() - after.keys(), after.keys() - before.keys()
-    found = {}
+    new_name_of = {}
     for old_name in sorted(gone):
         new_names = [name for name in new if after[name] == before[old_name]]
         is_only_one = sum(before[name] == before[old_name] for name in gone) == 1
         if is_only_one and len(new_names) == 1:
-            found[old_name] = new_names[0]
-    return found
+            new_name_of[old_name] = new_names[0]
+    return new_name_of
 
 
 def renamed(report: Report, new_names: dict[str, str]) -> Report:

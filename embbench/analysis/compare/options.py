@@ -42,7 +42,9 @@ class Tolerances:
 
     def among(self, case_ids: Sequence[str]) -> "Tolerances":
         """Without the patterns that match none of these."""
-        kept = [one for one in self.by_pattern if any(matches(one[0], name) for name in case_ids)]
+        kept = [
+            rule for rule in self.by_pattern if any(matches(rule[0], name) for name in case_ids)
+        ]
         return Tolerances(self.default, tuple(kept))
 
 

@@ -41,9 +41,9 @@ def paired_geometric_mean(
 
     `sides` has base and head by case id. Only the pairs that every case took part in count.
     """
-    found = geometric_mean_of(cases)
-    if found is None or found.low is None:
-        return found
+    mean = geometric_mean_of(cases)
+    if mean is None or mean.low is None:
+        return mean
     by_case = [
         log_ratios_of_pairs(*(by_metric(side, case.metric).samples_us for side in sides[case.id]))
         for case in _with_a_ratio(cases)
@@ -53,7 +53,7 @@ def paired_geometric_mean(
     error_rate = error_rate_of_each(1, pairing.looks)
     noise = over_servers(by_pair, error_rate, pairing.pairs_per_server).noise
     reach = finite_exp(noise)
-    return GeometricMean(found.cases, found.ratio, found.ratio / reach, found.ratio * reach)
+    return GeometricMean(mean.cases, mean.ratio, mean.ratio / reach, mean.ratio * reach)
 
 
 def _with_a_ratio(cases: Sequence[CaseComparison]) -> list[CaseComparison]:

@@ -23,7 +23,7 @@ from embbench.report.records import Case, Report
 from embbench.system.privacy import HIDDEN
 from embbench.units import counted
 
-_Found = tuple[Report, Case]
+_Measured = tuple[Report, Case]
 _NAMED_COMMITS = 5
 
 
@@ -39,7 +39,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepChange:
     point: int  # the first one at the new level
     commit: str | None
     verdict: Verdict
@@ -68,7 +68,7 @@ class Series:
     machine: str
     inputs: str
     points: list[Point]
-    steps: list[Step]
+    steps: list[StepChange]
     metric: Metric = "call"
     drift: list[Drift] = field(default_factory=list)
     # The smallest lasting slowdown that would probably show: midway, and at the last commit.
@@ -101,8 +101,8 @@ def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: An
     """Reports of one clean commit are pooled."""
     check_available([case for report in reports for case in report.cases], judging.metric)
     line = main_line(filter(None, (report.environment.git for report in reports)), ancestry)
-    found = _by_series(_in_order(without_copies(reports), line), judging.metric)
-    grouped = {key: _by_commit(cases) for key, cases in found.items()}
+    by_series = _by_series(_in_order(without_copies(reports), line), judging.metric)
+    grouped = {key: _by_commit(cases) for key, cases in by_series.items()}
     if grouped:
         judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
     boundaries = sum(len(points) - 1 for points in grouped.values())
@@ -135,8 +135,8 @@ def _in_order(reports: Sequence[Report], line: MainLine) -> list[Report]:
     return sorted(on_line, key=position)
 
 
-def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Found]]:
-    found: dict[_SeriesKey, list[_Found]] = defaultdict(list)
+def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Measured]]:
+    by_series: dict[_SeriesKey, list[_Measured]] = defaultdict(list)
     for report in reports:
         where = _machine_label(report)
         for case in report.cases:
@@ -145,12 +145,12 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
             same_work = tuple(work(report.workloads[case.workload]).values())
             for metric in metrics_to_judge([case], wanted_metric):
                 key = _SeriesKey(case.id, where, same_work, metric)
-                found[key].append((report, by_metric(case, metric)))
-    return found
+                by_series[key].append((report, by_metric(case, metric)))
+    return by_series
 
 
 def _machine_label(report: Report) -> str:
-    """With all else that makes two reports of one commit unlike."""
+    """Names the machine, and all else that keeps two reports of one commit from being pooled."""
     template = "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}"
     parts = [template.format_map(machine(report))]
     if report.sharding:
@@ -165,28 +165,30 @@ def _machine_label(report: Report) -> str:
     return ", ".join(parts)
 
 
-def _by_commit(found: Sequence[_Found]) -> list[list[_Found]]:
+def _by_commit(measurements: Sequence[_Measured]) -> list[list[_Measured]]:
     points = defaultdict(list)
-    for report, case in found:
+    for report, case in measurements:
         git = report.environment.git
         points[git.commit if git and not git.dirty else report.created].append((report, case))
     return list(points.values())
 
 
 def _series(
-    key: _SeriesKey, found: list[list[_Found]], tolerance: float, error_rate: float
+    key: _SeriesKey, by_commit: list[list[_Measured]], tolerance: float, error_rate: float
 ) -> Series:
-    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in found]
-    points = [_point(pooled[0][0], measured) for pooled, measured in zip(found, runs, strict=True)]
+    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in by_commit]
+    points = [
+        _point(pooled[0][0], measured) for pooled, measured in zip(by_commit, runs, strict=True)
+    ]
     timed = [number for number, measured in enumerate(runs) if measured]
     trend = Trend([runs[number] for number in timed], tolerance, error_rate)
     splits = trend.steps()
-    reports = [found[number][0][0] for number in timed]
+    reports = [by_commit[number][0][0] for number in timed]
     steps = []
     for at, by in splits.items():
         verdict, others = judge(by, tolerance), _also_changed(reports[at - 1], reports[at])
         commit = points[timed[at]].commit
-        steps.append(Step(timed[at], commit, verdict, by.ratio, by.low, by.high, others))
+        steps.append(StepChange(timed[at], commit, verdict, by.ratio, by.low, by.high, others))
     drift = []
     for first, last, by in trend.drift(list(splits)):
         verdict, others = judge(by, tolerance), _also_changed(reports[first], reports[last])
@@ -202,11 +204,11 @@ def _series(
         drift,
         levelled.smallest_visible(len(timed) // 2),
         levelled.smallest_visible(len(timed) - 1),
-        _caveats([measured for pooled in found for measured in pooled]),
+        _caveats([measured for pooled in by_commit for measured in pooled]),
     )
 
 
-def _caveats(measured: Sequence[_Found]) -> list[Note]:
+def _caveats(measured: Sequence[_Measured]) -> list[Note]:
     """Each note that any point has; of those with a size, the largest."""
     notes = [
         note
@@ -219,8 +221,12 @@ def _caveats(measured: Sequence[_Found]) -> list[Note]:
 
 
 def _also_changed(before: Report, after: Report) -> list[str]:
-    """Beside the commit, which may then not be the cause."""
-    return [str(one) for one in software_differences(before, after) if one.what != "commit"]
+    """The libraries and switches that changed with the commit, and so may be the real cause."""
+    return [
+        str(difference)
+        for difference in software_differences(before, after)
+        if difference.what != "commit"
+    ]
 
 
 def _point(report: Report, runs: Sequence[Run]) -> Point:
@@ -248,11 +254,11 @@ def _branch_notes(line: MainLine) -> list[Note]:
 
 
 def _conclusion(series: Sequence[Series]) -> str:
-    steps = sum(len(one.steps) for one in series)
-    drifts = sum(len(one.drift) for one in series)
+    steps = sum(len(each.steps) for each in series)
+    drifts = sum(len(each.drift) for each in series)
     said = f"{len(series):,} series: {counted(steps, 'step')}, {counted(drifts, 'drift')}."
-    midway = [one.visible_ratio for one in series if one.visible_ratio]
-    at_end = [one.visible_ratio_at_end for one in series if one.visible_ratio_at_end]
+    midway = [each.visible_ratio for each in series if each.visible_ratio]
+    at_end = [each.visible_ratio_at_end for each in series if each.visible_ratio_at_end]
     if midway and at_end:
         said += (
             f" A lasting slowdown of up to {max(midway) - 1:.0%} could have gone unseen, "

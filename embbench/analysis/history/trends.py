@@ -27,7 +27,7 @@ class Trend:
     def steps(self) -> dict[int, Estimate]:
         """By the first point at the new level. Each step splits the series for the next search."""
         levels = self._levels()
-        found, segments = {}, [(0, len(self.points))]
+        by_split, segments = {}, [(0, len(self.points))]
         while segments:
             start, stop = segments.pop()
             for offset, window in _candidates(levels[start:stop]):
@@ -35,10 +35,10 @@ class Trend:
                 first, end = max(start, split - window), min(stop, split + window)
                 estimate = self._change(slice(first, split), slice(split, end))
                 if self._counts(estimate) and _is_sudden(levels[first:end], split - first):
-                    found[split] = estimate
+                    by_split[split] = estimate
                     segments += [(start, split), (split, stop)]
                     break
-        return dict(sorted(found.items()))
+        return dict(sorted(by_split.items()))
 
     def drift(self, steps: Sequence[int]) -> Iterator[tuple[int, int, Estimate]]:
         """For each stretch between steps whose ends differ: its first point, and its last."""
@@ -51,7 +51,7 @@ class Trend:
                 yield start, stop - 1, estimate
 
     def without(self, steps: Mapping[int, Estimate]) -> "Trend":
-        """With these steps taken out, lest they pass for noise."""
+        """The series with these steps levelled out, so that they do not count as noise."""
         shifts = accumulate(
             math.log(steps[point].ratio) if point in steps else 0.0
             for point in range(len(self.points))

@@ -12,7 +12,8 @@ from embbench.analysis.stats.medians import process_medians
 from embbench.report.records import CONTROL, Case
 from embbench.workload.draws import Floats
 
-# A kernel slows with the machine as the probes do, give or take this share.
+# When the whole machine is slow, the probes slow down too, so times are divided by them. Kernels do
+# not follow them exactly, so the interval widens by this share of the correction.
 _SENSITIVITY_SD = 0.35
 # All processes of one run share an offset, which their spread does not show, however small it is.
 # This is its sd on a shared machine, in logs, once the machine's speed is taken out: by the
@@ -48,7 +49,9 @@ class Run:
     def of(cls, case: Case) -> Self:
         medians = process_medians(case)
         probes = {
-            name: np.log(one) for name, one in case.probes_us.items() if len(one) == len(medians)
+            name: np.log(times_us)
+            for name, times_us in case.probes_us.items()
+            if len(times_us) == len(medians)
         }
         return cls(medians, np.log(medians), probes)
 
@@ -85,7 +88,9 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     variance, degrees = _variance_of_a_run(sides, assumed_sd)
     variance *= 1 / len(base) + 1 / len(head)
     total = variance + (shift * _SENSITIVITY_SD) ** 2
-    if variance:  # Satterthwaite's rule: what is assumed adds no doubt about the variance
+    # Only the measured part of the variance is uncertain, so by Satterthwaite's rule the assumed
+    # part raises the degrees of freedom.
+    if variance:
         degrees *= (total / variance) ** 2
     noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(total)
     low, high = min(change - shift - noise, change), max(change - shift + noise, change)

@@ -25,7 +25,7 @@ def median_interval(medians: Sequence[float]) -> Interval | None:
     # How many processes fall below the true median is binomial. SciPy is too slow to import here.
     chances = (math.comb(count, below) / 2**count for below in range(count // 2))
     confidences = [1 - 2 * at_most for at_most in accumulate(chances)]
-    trimmed = max(0, sum(one > _CONFIDENCE for one in confidences) - 1)
+    trimmed = max(0, sum(confidence > _CONFIDENCE for confidence in confidences) - 1)
     confidence = confidences[trimmed]
     ordered = sorted(medians)
     return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), confidence)

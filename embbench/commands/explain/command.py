@@ -116,11 +116,11 @@ def _explained(
     twin = _in_the_other_layout(workload)
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
     padding = padding_costs(report, vbe.name, padded.name)
-    found = Explanation(
+    explanation = Explanation(
         workload.name, twin.name, loads, profiles.by_case, padding, [], tables, deduplication
     )
-    found = replace(found, findings=findings(report, found))
-    return replace(report, explanation=found), profiles
+    explanation = replace(explanation, findings=findings(report, explanation))
+    return replace(report, explanation=explanation), profiles
 
 
 def _measure_limits(client: Client, workload: Workload, settings: Settings, loads: Loads) -> Limits:

@@ -29,7 +29,7 @@ def compare_deduplication(
     client: Client, jobs: Sequence[Job], report: Report, setbacks: Setbacks, progress: Progress
 ) -> list[Deduplication]:
     timed = {case.id for case in report.cases if case.is_timed}
-    found: list[Deduplication] = []
+    comparisons: list[Deduplication] = []
     for number, job in enumerate(jobs):
         phases = tuple(phase for phase in ("forward", "step") if job.case_id(phase) in timed)
         if not phases or not report.workloads[job.workload.name].params.indices:
@@ -45,8 +45,8 @@ def compare_deduplication(
                 client.call(job.settings.timeout_s, Service.time_deduplication, job)
                 for _ in range(job.settings.processes)
             ]
-            found += _comparisons(job, processes)
-    return found
+            comparisons += _comparisons(job, processes)
+    return comparisons
 
 
 def _check_can_run(job: Job, report: Report) -> None:
@@ -69,7 +69,9 @@ def _check_can_run(job: Job, report: Report) -> None:
 def _comparisons(job: Job, processes: list[DeduplicationTimes]) -> Iterator[Deduplication]:
     lookups, captured_rank = processes[0].lookups, processes[0].captured_rank
     for phase in job.phases:
-        samples = {way: [one.samples_us[phase][way] for one in processes] for way in lookups}
+        samples = {
+            way: [process.samples_us[phase][way] for process in processes] for way in lookups
+        }
         repeated = samples.pop("repeated")
         error_rate = error_rate_of_each(len(job.phases))
         estimates = {way: paired(samples[way], repeated, error_rate) for way in samples}

@@ -88,15 +88,18 @@ def _tables(workload: Workload, report: Report) -> Iterator[_Table]:
 
 def _likeliest_costly(tables: list[_Table]) -> list[_Table]:
     """A kernel's time may follow its bytes or, as in FBGEMM's VBE on a CPU, its bags."""
-    all_bytes, all_bags = sum(one.forward_bytes for one in tables), sum(one.bags for one in tables)
+    all_bytes, all_bags = (
+        sum(table.forward_bytes for table in tables),
+        sum(table.bags for table in tables),
+    )
     ranked = sorted(
-        tables, key=lambda one: -max(one.forward_bytes / all_bytes, one.bags / all_bags)
+        tables, key=lambda table: -max(table.forward_bytes / all_bytes, table.bags / all_bags)
     )
     return ranked[:_MOST_TABLES]
 
 
 def _table_jobs(jobs: list[Job], tables: list[_Table], report: Report) -> dict[_Table, Job]:
-    """In the phase that holds most of the work, of those that were timed for every workload."""
+    """A job for each table, in the fullest phase that was timed for every workload."""
     timed = {case.id for case in report.cases if case.is_timed}
     ran = {job.workload.name: job for job in jobs if timed & set(map(job.case_id, job.phases))}
     for phase in ("step", "forward", "backward"):
@@ -139,10 +142,10 @@ def _measure(
 
 def _ranked(jobs: dict[_Table, Job], medians_us: dict[_Table, list[float]]) -> list[TableTime]:
     all_us, all_bytes = sum(map(median, medians_us.values())), sum(t.forward_bytes for t in jobs)
-    found = []
+    times = []
     for table, job in jobs.items():
         median_us, interval = median(medians_us[table]), median_interval(medians_us[table])
-        found.append(
+        times.append(
             TableTime(
                 table.workload.name,
                 table.workload.table_name(table.number),
@@ -156,4 +159,4 @@ def _ranked(jobs: dict[_Table, Job], medians_us: dict[_Table, list[float]]) -> l
                 round(table.forward_bytes / all_bytes, 4),
             )
         )
-    return sorted(found, key=lambda one: -one.median_us)
+    return sorted(times, key=lambda time: -time.median_us)

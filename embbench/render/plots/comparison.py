@@ -65,9 +65,9 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
 
 def trend_plots(history: History) -> Iterator[Plot]:
     timed = [
-        (name, one)
-        for name, one in named_series(history)
-        if any(point.median_us for point in one.points)
+        (name, series)
+        for name, series in named_series(history)
+        if any(point.median_us for point in series.points)
     ]
     cut = ""
     if len(timed) > _MOST_TRENDS:

@@ -101,7 +101,7 @@ def _ranks(case: Case) -> Plot:
     axes, times = plotting.chart(2.6), typical_times(case)
     below = np.zeros(len(times))
     for stage, colour in (("lookup", BLUE), ("exchange", AMBER), ("waiting", "#c9ced6")):
-        heights = np.array([getattr(one, f"{stage}_us") for one in times]) / 1000
+        heights = np.array([getattr(time, f"{stage}_us") for time in times]) / 1000
         axes.bar(range(len(times)), heights, bottom=below, color=colour, label=stage)
         below += heights
     axes.set(xlabel="rank", ylabel="ms")
@@ -152,11 +152,11 @@ def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:
     fields, lines = pivot(report, cases)
     values = list(dict.fromkeys(value for line in lines.values() for value in line))
     curves = {}
-    for (*others, backend, phase), found in lines.items():
+    for (*others, backend, phase), by_value in lines.items():
         settings = [f"{field}={value}" for field, value in zip(fields, others, strict=False)]
         timed = {
             values.index(value): case
-            for value, case in found.items()
+            for value, case in by_value.items()
             if case.median_us and not case.simulated
         }
         if timed:

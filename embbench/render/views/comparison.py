@@ -61,8 +61,8 @@ def _side(label: str, commit: str | None, other_commit: str | None) -> str:
 
 
 def _remarks(comparison: Comparison) -> Iterator[Text]:
-    for found in comparison.differences:
-        yield Text(f"Differs, {found}", "warning" if found.blocks else "plain")
+    for difference in comparison.differences:
+        yield Text(f"Differs, {difference}", "warning" if difference.blocks else "plain")
     yield from (Text(warning, "warning") for warning in comparison.warnings)
     noted: dict[tuple[str, str], list[str]] = defaultdict(list)
     for case in comparison.cases:
@@ -118,11 +118,11 @@ def lines_of(comparison: Comparison) -> list[CaseComparison]:
     """One for each time that was judged, named by it where that is not plain."""
     lines = []
     for case in comparison.cases:
-        for one in case.metrics or [case]:
-            if one.metric == case.metric:  # which carries the case's verdict
-                one = case
-            is_plain = not case.metrics and one.metric == "call"
-            lines.append(one if is_plain else replace(one, id=f"{one.id} ({one.metric})"))
+        for line in case.metrics or [case]:
+            if line.metric == case.metric:  # which carries the case's verdict
+                line = case
+            is_plain = not case.metrics and line.metric == "call"
+            lines.append(line if is_plain else replace(line, id=f"{line.id} ({line.metric})"))
     return lines
 
 
@@ -130,8 +130,10 @@ def comparison_rows(comparison: Comparison) -> list[Row]:
     rows = []
     for case in comparison.cases:
         row = asdict(case)
-        for one in row.pop("metrics"):
-            row |= {f"{one['metric']}_{key}": one[key] for key in ("ratio", "low", "high")}
+        for by_metric in row.pop("metrics"):
+            row |= {
+                f"{by_metric['metric']}_{key}": by_metric[key] for key in ("ratio", "low", "high")
+            }
         del row["caveats"]
         rows.append(row | {"warnings": "; ".join(sentences(case.caveats))})
     return rows
@@ -152,7 +154,9 @@ def _row(case: CaseComparison) -> list[str | Text]:
 
 def _summary_line(comparison: Comparison) -> str:
     counts = Counter[str](case.verdict for case in comparison.cases)
-    parts = [f"{counts[one]} {said_as(one)}" for one in VERDICT_TONES if counts[one]]
+    parts = [
+        f"{counts[verdict]} {said_as(verdict)}" for verdict in VERDICT_TONES if counts[verdict]
+    ]
     if comparison.unjudged:
         parts.append(f"{len(comparison.unjudged)} not judged")
     total = len(comparison.cases) + len(comparison.unjudged)

@@ -56,9 +56,9 @@ def _shard_row(shard: Shard) -> list[str | Text]:
 
 def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
     return [
-        asdict(one)
-        | {"tables": len(one.tables), "heaviest_features": ", ".join(one.heaviest_features)}
-        for one in sharding.ranks
+        asdict(rank)
+        | {"tables": len(rank.tables), "heaviest_features": ", ".join(rank.heaviest_features)}
+        for rank in sharding.ranks
     ]
 
 
@@ -98,13 +98,19 @@ def times_by_rank(report: Report) -> Iterator[Table]:
 def _rows(case: Case) -> Iterator[list[str | Text]]:
     times = typical_times(case)
     straggler = confirmed_straggler(case)
-    shown = largest([one.lookup_us for one in times], _LISTED_RANKS)
+    shown = largest([time.lookup_us for time in times], _LISTED_RANKS)
     for rank in shown:
-        one = times[rank]
+        rank_times = times[rank]
         is_straggler = straggler is not None and straggler.rank == rank
         names = [case.backend, case.phase] if rank == shown[0] else ["", ""]
-        lookup = Text(duration(one.lookup_us), "strong" if is_straggler else "plain")
-        yield [*names, str(rank), lookup, duration(one.exchange_us), duration(one.waiting_us)]
+        lookup = Text(duration(rank_times.lookup_us), "strong" if is_straggler else "plain")
+        yield [
+            *names,
+            str(rank),
+            lookup,
+            duration(rank_times.exchange_us),
+            duration(rank_times.waiting_us),
+        ]
 
 
 def _sentence(case: Case) -> str:

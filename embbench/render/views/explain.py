@@ -55,7 +55,7 @@ def answers(report: Report) -> Iterator[Table]:
 
 
 def _table_times(tables: list[TableTime]) -> Table:
-    is_model = len({one.workload for one in tables}) > 1
+    is_model = len({table.workload for table in tables}) > 1
     columns = [label_column("backend"), label_column("phase", expendable=2), label_column("table")]
     columns += [
         Column("time"),
@@ -69,20 +69,20 @@ def _table_times(tables: list[TableTime]) -> Table:
         "Each table, or column shard, ran in a call of its own, so each time holds a call's "
         "fixed cost."
     ]
-    for backend in dict.fromkeys(one.backend for one in tables):
-        own = [one for one in tables if one.backend == backend]
-        for one in own[:_LISTED_LOADS]:
+    for backend in dict.fromkeys(table.backend for table in tables):
+        own = [table for table in tables if table.backend == backend]
+        for time in own[:_LISTED_LOADS]:
             rows.append(
                 [
-                    *([backend, one.phase] if one is own[0] else ["", ""]),
-                    f"{one.workload}: {one.table}" if is_model else one.table,
-                    duration(one.median_us),
-                    f"{duration(one.low_us)} - {duration(one.high_us)}"
-                    if one.low_us and one.high_us
+                    *([backend, time.phase] if time is own[0] else ["", ""]),
+                    f"{time.workload}: {time.table}" if is_model else time.table,
+                    duration(time.median_us),
+                    f"{duration(time.low_us)} - {duration(time.high_us)}"
+                    if time.low_us and time.high_us
                     else "none",
-                    f"{one.share:.0%}",
-                    f"{one.bytes_share:.0%}",
-                    f"{one.lookups:,}",
+                    f"{time.share:.0%}",
+                    f"{time.bytes_share:.0%}",
+                    f"{time.lookups:,}",
                 ]
             )
         notes += cut_note(_LISTED_LOADS, len(own), "slowest tables")
@@ -100,23 +100,25 @@ def _deduplication(comparisons: list[Deduplication]) -> Table:
     columns += [Column("duplication"), Column("break-even")]
     rows: list[list[str | Text]] = [
         [
-            one.workload,
-            one.backend,
-            one.phase,
-            duration(one.vbe_us),
-            duration(one.repeated_us),
-            f"{significant(one.ratio)}x",
-            _interval(one.low, one.high),
-            f"{one.duplication:.2f}x",
-            f"{one.break_even_duplication:.2f}x" if one.break_even_duplication else "never",
+            comparison.workload,
+            comparison.backend,
+            comparison.phase,
+            duration(comparison.vbe_us),
+            duration(comparison.repeated_us),
+            f"{significant(comparison.ratio)}x",
+            _interval(comparison.low, comparison.high),
+            f"{comparison.duplication:.2f}x",
+            f"{comparison.break_even_duplication:.2f}x"
+            if comparison.break_even_duplication
+            else "never",
         ]
-        for one in comparisons
+        for comparison in comparisons
     ]
-    first = 0 if len({one.workload for one in comparisons}) > 1 else 1
+    first = 0 if len({comparison.workload for comparison in comparisons}) > 1 else 1
     notes = [
         "The two were verified equal. Ratio is repeated over VBE; duplication is that of "
         "their lookups.",
-        *dict.fromkeys(f"The repeats are {one.basis}." for one in comparisons),
+        *dict.fromkeys(f"The repeats are {comparison.basis}." for comparison in comparisons),
     ]
     title = "Does VBE pay? VBE with its expansion to the full batch, against repeated lookups"
     return Table(title, columns[first:], [row[first:] for row in rows], notes)
@@ -158,9 +160,9 @@ def _operators(profiled: list[tuple[Case, Profile]]) -> Table:
         else:
             groups = {name: profile.operators}
         for heading, shares in groups.items():
-            for number, one in enumerate(shares[:_LISTED_OPERATORS]):
+            for number, operator in enumerate(shares[:_LISTED_OPERATORS]):
                 label = heading if number == 0 else ""
-                rows.append([label, f"{one.share:.1%}", one.part, one.name])
+                rows.append([label, f"{operator.share:.1%}", operator.part, operator.name])
     columns = [
         label_column("case"),
         Column("share"),
@@ -261,7 +263,7 @@ def reuse_label(reuse: Reuse) -> str:
 
 
 def _reuse(bins: list[Reuse]) -> Table:
-    total = sum(one.lookups for one in bins)
+    total = sum(reuse.lookups for reuse in bins)
     columns = [
         Column("times looked up"),
         Column("rows"),

@@ -116,12 +116,12 @@ def sparkline(times: list[float | None]) -> str:
     width = min(len(times), _SPARKLINE_WIDTH)
     edges = pairwise(len(times) * number // width for number in range(width + 1))
     bins = [[time for time in times[start:stop] if time] for start, stop in edges]
-    levels = [math.log(median(found)) if found else None for found in bins]
+    levels = [math.log(median(times_in_bin)) if times_in_bin else None for times_in_bin in bins]
     known = [level for level in levels if level is not None] or [0]
     span = max(max(known) - min(known), _LEAST_RANGE)
     return "".join(
-        "x" if one is None else BARS[round((one - min(known)) / span * (len(BARS) - 1))]
-        for one in levels
+        "x" if level is None else BARS[round((level - min(known)) / span * (len(BARS) - 1))]
+        for level in levels
     )
 
 

@@ -13,8 +13,8 @@ _LISTED_RANKS = 16
 
 
 def totals_tables(models: list[ModelTimes]) -> Iterator[Table]:
-    for name in dict.fromkeys(one.model for one in models):
-        yield _totals(name, [one for one in models if one.model == name])
+    for name in dict.fromkeys(model.model for model in models):
+        yield _totals(name, [model for model in models if model.model == name])
 
 
 def _totals(name: str, models: list[ModelTimes]) -> Table:
@@ -26,20 +26,20 @@ def _totals(name: str, models: list[ModelTimes]) -> Table:
     ]
     columns += [Column("total"), Column("interval", expendable=1), Column("order")]
     notes = ["A total is one call of each of the rank's kernels, without communication."]
-    is_predicted = any(rank.predicted_us is not None for one in models for rank in one.ranks)
+    is_predicted = any(rank.predicted_us is not None for model in models for rank in model.ranks)
     if is_predicted:
         columns += [Column("predicted"), Column("its order")]
         notes[0] += (
             " The prediction is the planner's compute time, or its total if it gives no parts."
         )
-        if any(one.by_order_only for one in models):
+        if any(model.by_order_only for model in models):
             notes.append(
                 "These times are scaled or from a CPU, so compare the two by rank order only."
             )
         else:
             columns.append(Column("total/predicted"))
     rows = [row[: len(columns)] for model in models for row in _rows(model)]
-    notes += cut_note(_LISTED_RANKS, max(len(one.ranks) for one in models), "slowest ranks")
+    notes += cut_note(_LISTED_RANKS, max(len(model.ranks) for model in models), "slowest ranks")
     return Table(f"Total for each rank of {name}", columns, rows, notes)
 
 

@@ -56,13 +56,13 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
     rows: list[list[str | Text]] = [
         [
             name,
-            f"{one.features:,} x {one.ranks:,}",
-            *_stats(one.batch_size, 2),
-            f"{one.indices:,}",
-            f"{one.tables:,}",
-            size(one.table_bytes),
+            f"{own.features:,} x {own.ranks:,}",
+            *_stats(own.batch_size, 2),
+            f"{own.indices:,}",
+            f"{own.tables:,}",
+            size(own.table_bytes),
         ]
-        for name, one in params.items()
+        for name, own in params.items()
     ]
     if kernels and any(kernels.values()):
         columns.append(label_column("kernel", expendable=1))
@@ -73,7 +73,7 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
 def suite_view(params: Mapping[str, Params], *, details: bool = False) -> list[Block]:
     if len(params) > 1 and not details:
         return [suite_table(params)]
-    return [block for name, one in params.items() for block in params_view(name, one)]
+    return [block for name, own in params.items() for block in params_view(name, own)]
 
 
 def _stats(stats: Stats, decimals: int = 4) -> list[str]:
@@ -96,10 +96,13 @@ def _grid(params: Params) -> Grid:
     return Grid(
         "Batch size by feature and rank",
         [
-            params.per_feature[one.start].name if len(one) == 1 else f"f{one.start}-{one[-1]}"
-            for one in rows
+            params.per_feature[row.start].name if len(row) == 1 else f"f{row.start}-{row[-1]}"
+            for row in rows
         ],
-        [f"r{one.start}" if len(one) == 1 else f"r{one.start}-{one[-1]}" for one in columns],
+        [
+            f"r{column.start}" if len(column) == 1 else f"r{column.start}-{column[-1]}"
+            for column in columns
+        ],
         means,
         notes,
     )

@@ -12,8 +12,8 @@ def report_rows(report: Report) -> list[Row]:
     commit = report.environment.git.commit if report.environment.git else None
     where = {"device": report.environment.device, "commit": commit}
     swept = {
-        name: {f"swept_{key}": one.swept[key] for key in one.swept}
-        for name, one in report.workloads.items()
+        name: {f"swept_{key}": record.swept[key] for key in record.swept}
+        for name, record in report.workloads.items()
     }
     return [_case_row(case) | where | swept[case.workload] for case in report.cases]
 
