@@ -23,7 +23,7 @@ class PairDesign:
 
 
 def design_pairs(most_pairs: int, jobs: int) -> PairDesign:
-    """Restarting a server costs seconds. With few jobs that would dominate, so it takes two pairs."""
+    """A restart costs seconds, which few jobs do not outweigh. A server then takes two pairs."""
     is_restart_dear = jobs < _JOBS_WORTH_A_RESTART and most_pairs >= 2 * _FEWEST_SERVERS - 2
     pairs_per_server = 2 if is_restart_dear else 1
     analyses, pairs = [], _FEWEST_SERVERS * pairs_per_server

@@ -272,8 +272,8 @@ def _reuse(bins: list[Reuse]) -> Table:
         label_column("", expendable=1),
     ]
     rows: list[list[str | Text]] = []
-    for one in bins:
-        share = one.lookups / total
+    for counts in bins:
+        share = counts.lookups / total
         bar = "█" * round(_BAR_WIDTH * share)
-        rows.append([reuse_label(one), f"{one.rows:,}", f"{one.lookups:,}", f"{share:.1%}", bar])
+        rows.append([reuse_label(counts), f"{counts.rows:,}", f"{counts.lookups:,}", f"{share:.1%}", bar])
     return Table("Index reuse within a batch (counted)", columns, rows)
