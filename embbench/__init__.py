@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
     from embbench.backends.tables import Tables
     from embbench.params.stats import batch_size_stats
-    from embbench.sources.capturing.capture import capture
-    from embbench.sources.unpack import unpack_batches
+    from embbench.sources.captures.capture import capture
+    from embbench.sources.traces.unpack import unpack_batches
     from embbench.workload.spec import Workload
 
 __version__ = VERSION
@@ -69,8 +69,8 @@ _NAMES_BY_MODULE = {
         "run",
     ),
     "api.results": ("Comparison", "Report"),
-    "sources.capturing.capture": ("capture",),
-    "sources.unpack": ("unpack_batches",),
+    "sources.captures.capture": ("capture",),
+    "sources.traces.unpack": ("unpack_batches",),
     "workload.spec": ("Workload",),
 }
 

@@ -6,7 +6,7 @@ from embbench.runner.memory import check_params_fit
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions, load, load_for_ranks
 from embbench.sources.plans import plan_sharding
-from embbench.sources.replay import first_batch
+from embbench.sources.traces.replay import first_batch
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Params, Sharding
 

@@ -12,7 +12,8 @@ from embbench.errors import UserError, blaming, brief
 from embbench.formats import REPORT_FORMAT, check_version
 from embbench.notes.inputs import InputNote, is_settled
 from embbench.notes.note import Note, untyped
-from embbench.sources import capture_folder, fbgemm_config, size_tables, trace_files
+from embbench.sources import fbgemm_config, size_tables
+from embbench.sources.captures import folder as capture_folder
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import Entry
 from embbench.sources.kineto import events
@@ -21,7 +22,8 @@ from embbench.sources.planner import kernel_calls as planner
 from embbench.sources.planner import statistics
 from embbench.sources.size_tables.table import SizeTable
 from embbench.sources.specs import spec_workloads
-from embbench.sources.trace_workload import trace_workload
+from embbench.sources.traces import trace_files
+from embbench.sources.traces.trace_workload import trace_workload
 from embbench.system import privacy
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields, build, field_name, override, parse_fields

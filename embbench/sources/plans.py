@@ -13,7 +13,7 @@ from embbench.notes.inputs import InputNote
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import distinct_names
 from embbench.sources.planner import statistics
-from embbench.sources.replay import first_batch
+from embbench.sources.traces.replay import first_batch
 from embbench.system import host
 from embbench.textfile import content_suffix, read_text
 from embbench.units import size

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy.ma  # noqa: F401  # or np.unique would import it again in every worker
 
 from embbench.errors import UserError
-from embbench.sources.trace_files import read_trace
+from embbench.sources.traces.trace_files import read_trace
 from embbench.worker import service
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from embbench.backends.tables import Tables
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.kernel import Kernel, Lookup
 from embbench.worker.messages import Job

@@ -14,7 +14,7 @@ from embbench.errors import UserError
 from embbench.notes.inputs import substitute_needed
 from embbench.params.reporter import report_params
 from embbench.report.records import WorkloadRecord
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description

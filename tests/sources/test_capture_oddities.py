@@ -15,7 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from tests.support.helpers import load_workloads, verified
 
 HOST = EmbeddingLocation.HOST

@@ -9,8 +9,9 @@ import torch
 
 import embbench
 from embbench.errors import UserError
-from embbench.sources import documents, trace_files
+from embbench.sources import documents
 from embbench.sources.size_tables import limits, parse_size_table
+from embbench.sources.traces import trace_files
 from embbench.workload import values
 from embbench.workload.build import parse_fields
 from embbench.workload.sweeps import sweep_texts
@@ -118,7 +119,7 @@ def test_a_long_trace_needs_batches(cli, monkeypatch, name):
 
 def test_an_npz_array_is_measured_by_its_header(cli, monkeypatch):
     monkeypatch.setattr(trace_files, "MAX_INDICES", 1)
-    monkeypatch.setattr("embbench.sources.unpack.MAX_INDICES", 1)
+    monkeypatch.setattr("embbench.sources.traces.unpack.MAX_INDICES", 1)
     np.savez("t.npz", **BATCH)
     assert cli("params", "t.npz").is_refusal("indices.npy has 2 entries")
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench import UserError, unpack_batches
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from embbench.workload.batches import draw_batches, inputs_sha256
 from tests.support.helpers import QUICK, load_workloads, tiny
 

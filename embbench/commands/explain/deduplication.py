@@ -15,7 +15,7 @@ from embbench.report.explanation import Deduplication
 from embbench.report.records import Report
 from embbench.runner.memory import check_fits
 from embbench.runner.progress import Progress
-from embbench.sources.replay import captured_inverse_indices
+from embbench.sources.traces.replay import captured_inverse_indices
 from embbench.worker.messages import DeduplicationTimes, Job, Service
 from embbench.workload.footprint import Use
 

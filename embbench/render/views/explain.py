@@ -275,5 +275,7 @@ def _reuse(bins: list[Reuse]) -> Table:
     for counts in bins:
         share = counts.lookups / total
         bar = "█" * round(_BAR_WIDTH * share)
-        rows.append([reuse_label(counts), f"{counts.rows:,}", f"{counts.lookups:,}", f"{share:.1%}", bar])
+        rows.append(
+            [reuse_label(counts), f"{counts.rows:,}", f"{counts.lookups:,}", f"{share:.1%}", bar]
+        )
     return Table("Index reuse within a batch (counted)", columns, rows)

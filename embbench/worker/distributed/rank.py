@@ -7,7 +7,7 @@ import torch
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.distributed.blocks import from_blocks, to_blocks

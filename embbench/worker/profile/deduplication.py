@@ -11,7 +11,7 @@ import torch
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.errors import UserError
-from embbench.sources.replay import captured_inverse_indices, load_batches
+from embbench.sources.traces.replay import captured_inverse_indices, load_batches
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.messages import DeduplicationTimes, Job

@@ -3,7 +3,7 @@
 import numpy as np
 
 from embbench.report.explanation import Load, Loads, Reuse
-from embbench.sources.replay import load_batches
+from embbench.sources.traces.replay import load_batches
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import forward_bytes

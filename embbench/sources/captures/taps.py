@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from embbench.sources.capturing.finding import Found, class_names
+from embbench.sources.captures.finding import Found, class_names
 
 Arguments = dict[str, Any]  # of a call, by name
 

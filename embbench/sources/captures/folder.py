@@ -7,9 +7,9 @@ from pathlib import Path
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.capture_meta import CapturePlace
 from embbench.sources.entries import Entry
-from embbench.sources.trace_files import read_capture_meta
+from embbench.sources.traces.capture_meta import CapturePlace
+from embbench.sources.traces.trace_files import read_capture_meta
 from embbench.units import listed
 from embbench.workload.build import Fields
 from embbench.workload.summary import ModelPart

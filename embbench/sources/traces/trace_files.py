@@ -20,8 +20,13 @@ import numpy as np
 
 from embbench.errors import UserError
 from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
-from embbench.sources.capture_meta import CaptureMeta
-from embbench.sources.unpack import UnpackedBatch, check_entries, listed_batches, unpack_batches
+from embbench.sources.traces.capture_meta import CaptureMeta
+from embbench.sources.traces.unpack import (
+    UnpackedBatch,
+    check_entries,
+    listed_batches,
+    unpack_batches,
+)
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.spec import MAX_BATCHES, MAX_INDICES

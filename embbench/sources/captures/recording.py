@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from embbench.atomic import replacing
-from embbench.sources.capture_meta import CaptureMeta, CapturePlace
-from embbench.sources.capturing.finding import Found
-from embbench.sources.capturing.ids import is_remapping, looked_up
-from embbench.sources.capturing.module_facts import module_facts
-from embbench.sources.capturing.taps import Arguments, InverseIndices
-from embbench.sources.unpack import MATRIX_KEY, check_matrix, check_offsets
+from embbench.sources.captures.finding import Found
+from embbench.sources.captures.ids import is_remapping, looked_up
+from embbench.sources.captures.module_facts import module_facts
+from embbench.sources.captures.taps import Arguments, InverseIndices
+from embbench.sources.traces.capture_meta import CaptureMeta, CapturePlace
+from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, check_offsets
 from embbench.units import counted, size
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.build import build, parse_fields

@@ -11,9 +11,9 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.capture_meta import CaptureMeta
-from embbench.sources.replay import DIVISIONS, check_unchanged, shaped_batches
-from embbench.sources.trace_files import Trace, read_trace
+from embbench.sources.traces.capture_meta import CaptureMeta
+from embbench.sources.traces.replay import DIVISIONS, check_unchanged, shaped_batches
+from embbench.sources.traces.trace_files import Trace, read_trace
 from embbench.workload.batches import HostBatch
 from embbench.workload.build import Fields, build, parse_fields
 from embbench.workload.spec import FIELDS, Workload, flag

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from embbench.sources.capture_meta import CapturePlace
-from embbench.sources.capturing.finding import Found, embedding_modules
-from embbench.sources.capturing.recording import Budget, Recording
-from embbench.sources.capturing.taps import Arguments, InverseIndices, Tap
+from embbench.sources.captures.finding import Found, embedding_modules
+from embbench.sources.captures.recording import Budget, Recording
+from embbench.sources.captures.taps import Arguments, InverseIndices, Tap
 from embbench.sources.entries import distinct_names
+from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.workload.values import whole
 
 _log = logging.getLogger("embbench")

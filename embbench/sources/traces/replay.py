@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.sources.trace_files import Trace, read_trace
-from embbench.sources.unpack import UnpackedBatch, check_matrix
+from embbench.sources.traces.trace_files import Trace, read_trace
+from embbench.sources.traces.unpack import UnpackedBatch, check_matrix
 from embbench.workload.batches import (
     FeatureInput,
     HostBatch,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from embbench.sources.capturing.finding import Found, class_names
+from embbench.sources.captures.finding import Found, class_names
 from embbench.sources.entries import (
     DENSE_NOTE,
     OPTIMIZERS,

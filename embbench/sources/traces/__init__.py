@@ -1,0 +1,1 @@
+"""Files of real batches: reading them, describing them as workloads, and replaying them."""
