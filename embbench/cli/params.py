@@ -36,9 +36,11 @@ def _print_sharding(workloads: "WorkloadOptions", printing: options.OutputOption
     from embbench.commands.params import describe_plan
     from embbench.render.views.dist import sharding_rows, sharding_table
 
-    found = describe_plan(workloads, PrintedProgress())
+    sharding = describe_plan(workloads, PrintedProgress())
     result = Printable(
-        _stored(vars(found)), lambda: View([sharding_table(found)]), lambda: sharding_rows(found)
+        _stored(vars(sharding)),
+        lambda: View([sharding_table(sharding)]),
+        lambda: sharding_rows(sharding),
     )
     emit(result, printing.format)
 

@@ -66,12 +66,12 @@ def _parse(text: str, kind: str) -> Any:
 
 
 def _without_repeats(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
-    found = {}
+    mapping = {}
     for key, value in pairs:
-        if key in found:
+        if key in mapping:
             raise UserError(f"the key {key!r} is given twice")
-        found[key] = value
-    return found
+        mapping[key] = value
+    return mapping
 
 
 def _count_values(node: Any, depth: int, counted: dict[int, int]) -> int:

@@ -40,10 +40,10 @@ class _Reading:
         if key is None:
             raise UserError(f"it has neither {' nor '.join(keys)}")
         with blaming(key):
-            found = list(values.listed(_amount)(holder[key]))
-            if len(found) not in (1, self.features):
-                raise UserError(f"it has {len(found)} values, but T is {self.features}")
-        return found * (self.features // len(found))
+            amounts = list(values.listed(_amount)(holder[key]))
+            if len(amounts) not in (1, self.features):
+                raise UserError(f"it has {len(amounts)} values, but T is {self.features}")
+        return amounts * (self.features // len(amounts))
 
 
 def is_config(document: dict[str, Any]) -> bool:
@@ -162,7 +162,9 @@ def _moments(
     reading: _Reading, section: dict[str, Any], key: str, shape: str
 ) -> tuple[Floats, Floats]:
     """Under "uniform", FBGEMM takes the two numbers for the lower and the upper bound."""
-    first, second = (np.array(reading.per_feature(section, one)) for one in (key, f"sigma_{key}"))
+    first, second = (
+        np.array(reading.per_feature(section, moment)) for moment in (key, f"sigma_{key}")
+    )
     if shape != "uniform":
         if (second > first / 2).any():
             reading.notes.append(InputNote.MEAN_KEPT.note(key=key))

@@ -132,13 +132,13 @@ def pooled_together(modules: list[Workload]) -> Workload:
         layout="vbe" if any(module.layout == "vbe" for module in pooled) else "padded",
         notes=tuple(notes),
         planned_owners=joined("planned_owners")
-        if all(one.planned_owners for one in pooled)
+        if all(module.planned_owners for module in pooled)
         else (),
     )
 
 
 def _check_settings_agree(modules: list[Workload]) -> None:
-    """The optimizer is not among them: it differs only for dense tables, which have their note."""
+    """The optimizer is not compared: it differs only for dense tables, which carry a note."""
     for name, remedy in _FLAG_FOR_ALL.items():
         for module in modules[1:]:
             if getattr(module, name) != getattr(modules[0], name):
@@ -164,13 +164,13 @@ def _read_owners(path: Path, workload: Workload) -> ShardOwners:
 
 def _owners(document: Any, workload: Workload) -> ShardOwners:
     """A rank or a list of ranks for each table: in order, or by name; bare, or under `owners`."""
-    found = document.get("owners", document) if isinstance(document, dict) else document
+    placed = document.get("owners", document) if isinstance(document, dict) else document
     names = list(workload.table_names or map(str, range(workload.tables)))
-    if isinstance(found, list) and len(found) != len(names):
-        raise UserError(f"it places {len(found)} tables, but the workload has {len(names)}")
-    if not isinstance(found, list | dict):
-        raise UserError(f"{brief(found)} is not a list of ranks, nor a rank for each table's name")
-    by_name = dict(zip(names, found, strict=True)) if isinstance(found, list) else found
+    if isinstance(placed, list) and len(placed) != len(names):
+        raise UserError(f"it places {len(placed)} tables, but the workload has {len(names)}")
+    if not isinstance(placed, list | dict):
+        raise UserError(f"{brief(placed)} is not a list of ranks, nor a rank for each table's name")
+    by_name = dict(zip(names, placed, strict=True)) if isinstance(placed, list) else placed
     for name in by_name.keys() - set(names):
         raise UserError(f"there is no table {name!r}. {suggestion(name, names)}")
     owners = []

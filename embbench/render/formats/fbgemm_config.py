@@ -16,7 +16,7 @@ _FEWEST_HITS = 10  # fewer make a row the hottest by chance
 
 def to_config(workload: Workload, params: Params) -> dict[str, Any]:
     features = params.per_feature
-    rows, dims = [one.rows for one in features], [one.dim for one in features]
+    rows, dims = [feature.rows for feature in features], [feature.dim for feature in features]
     laws = [_indices_params(feature, workload.index_dtype) for feature in features]
     busiest = max(range(len(features)), key=lambda number: features[number].indices)
     return {
@@ -63,7 +63,7 @@ def what_is_lost(workload: Workload, params: Params) -> list[str]:
 
 def _bags(workload: Workload, params: Params, feature: FeatureParams) -> int:
     if workload.layout == "padded":
-        return max(one.batch_size.total for one in params.per_feature)
+        return max(other.batch_size.total for other in params.per_feature)
     return max(1, feature.batch_size.total)
 
 
@@ -89,7 +89,7 @@ def _indices_params(feature: FeatureParams, index_dtype: str) -> dict[str, Any]:
     hottest: list[float] = []
     exponent = feature.zipf or 0.0
     if exponent:
-        often = [one for one in feature.hottest_rows if one * feature.indices >= _FEWEST_HITS]
+        often = [share for share in feature.hottest_rows if share * feature.indices >= _FEWEST_HITS]
         hottest = often[: min(feature.rows, feature.unique_rows) // 2]
         exponent = fit_exponent(
             feature.rows - len(hottest),

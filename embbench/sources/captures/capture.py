@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from embbench.sources.captures.finding import Found, embedding_modules
+from embbench.sources.captures.finding import LocatedModule, embedding_modules
 from embbench.sources.captures.recording import Budget, Recording
 from embbench.sources.captures.taps import Arguments, InverseIndices, Tap
 from embbench.sources.entries import distinct_names
@@ -53,7 +53,7 @@ def capture(
             if not (modules := embedding_modules(model)):
                 raise LookupError("the model holds no FBGEMM embedding module")
             inverse = _watch_inverse_indices(modules, stack)
-            short_paths = distinct_names([found.short_path for found in modules])
+            short_paths = distinct_names([located.short_path for located in modules])
             for found, short_path in zip(modules, short_paths, strict=True):
                 place = _place(found.path if len(modules) > 1 else "", short_path)
                 place = replace(place, modules=len(modules))
@@ -63,9 +63,11 @@ def capture(
         yield result
 
 
-def _watch_inverse_indices(modules: list[Found], stack: ExitStack) -> InverseIndices:
+def _watch_inverse_indices(modules: list[LocatedModule], stack: ExitStack) -> InverseIndices:
     hook = InverseIndices()
-    for holder in {id(one): one for found in modules for one in found.holders}.values():
+    for holder in {
+        id(holder): holder for located in modules for holder in located.holders
+    }.values():
         if not isinstance(holder, torch.jit.ScriptModule):  # which takes no hooks
             stack.enter_context(holder.register_forward_pre_hook(hook, with_kwargs=True))
     return hook
@@ -75,14 +77,14 @@ def _watch_inverse_indices(modules: list[Found], stack: ExitStack) -> InverseInd
 def _tapped(
     recording: Recording, every: int, path: Path, place: CapturePlace, result: Captured
 ) -> Iterator[None]:
-    name = recording.found.path or "the module"
+    name = recording.located.path or "the module"
 
     def record(arguments: Arguments) -> None:
         if not recording.is_full:
             with _reporting(result, f"cannot record a call of {name}"):
                 recording.add(arguments)
 
-    tap = Tap(recording.found.module, every, record)
+    tap = Tap(recording.located.module, every, record)
     try:
         yield
     finally:

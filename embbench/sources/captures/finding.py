@@ -16,7 +16,7 @@ _LONGEST_LIST = 10_000
 
 
 @dataclass(frozen=True)
-class Found:
+class LocatedModule:
     path: str
     module: torch.nn.Module
     holders: tuple[torch.nn.Module, ...]  # from the model down
@@ -46,17 +46,17 @@ def class_names(module: object) -> set[str]:
     return {kind.__name__ for kind in type(module).__mro__}
 
 
-def embedding_modules(model: torch.nn.Module) -> list[Found]:
-    return list(_below(Found("", model, ()), set()))
+def embedding_modules(model: torch.nn.Module) -> list[LocatedModule]:
+    return list(_below(LocatedModule("", model, ()), set()))
 
 
-def _below(found: Found, seen: set[int]) -> Iterator[Found]:
-    holder = found.module
+def _below(located: LocatedModule, seen: set[int]) -> Iterator[LocatedModule]:
+    holder = located.module
     if id(holder) in seen:
         return
     seen.add(id(holder))
     if class_names(holder) & (_RECORDED | _NOT_RECORDED):
-        yield found
+        yield located
         return
     # TorchRec keeps its lookups in plain lists, where named_modules() does not look.
     lists = {key: items for key, items in vars(holder).items() if isinstance(items, list | tuple)}
@@ -67,5 +67,5 @@ def _below(found: Found, seen: set[int]) -> Iterator[Found]:
     ]
     for key, child in [*holder._modules.items(), *unlisted]:
         if isinstance(child, torch.nn.Module):
-            path = f"{found.path}.{key}".lstrip(".")
-            yield from _below(Found(path, child, (*found.holders, holder)), seen)
+            path = f"{located.path}.{key}".lstrip(".")
+            yield from _below(LocatedModule(path, child, (*located.holders, holder)), seen)

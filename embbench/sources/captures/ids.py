@@ -37,13 +37,15 @@ def looked_up(module: Any, batch: HostBatch, feature_rows: list[int]) -> LookedU
         ids = _remapped(module, ids, batch.offsets)
     rows = np.repeat(feature_rows, counts)
     ids, more_out_of_range = _in_range(ids, rows)
-    found = replace(batch, indices=ids)
+    effective = replace(batch, indices=ids)
     is_kept = (ids != _PRUNED) & (rows > 0)
     if not is_kept.all():
         weights = None if batch.weights is None else batch.weights[is_kept]
         offsets = starts_of(is_kept.astype(np.int64))[batch.offsets]
-        found = HostBatch(batch.matrix, offsets, ids[is_kept], weights)
-    return LookedUp(found, int(np.count_nonzero(ids == _PRUNED)), out_of_range + more_out_of_range)
+        effective = HostBatch(batch.matrix, offsets, ids[is_kept], weights)
+    return LookedUp(
+        effective, int(np.count_nonzero(ids == _PRUNED)), out_of_range + more_out_of_range
+    )
 
 
 def _in_range(ids: Ints, rows: Ints) -> tuple[Ints, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from embbench.sources.captures.finding import Found, class_names
+from embbench.sources.captures.finding import LocatedModule, class_names
 from embbench.sources.entries import (
     DENSE_NOTE,
     OPTIMIZERS,
@@ -28,8 +28,8 @@ class ModuleFacts:
     is_inference: bool
 
 
-def module_facts(found: Found) -> ModuleFacts:
-    module: Any = found.module
+def module_facts(located: LocatedModule) -> ModuleFacts:
+    module: Any = located.module
     specs = module.embedding_specs
     is_inference = isinstance(specs[0][0], str)  # its specs start with a name
     is_dense = "DenseTableBatchedEmbeddingBagsCodegen" in class_names(module)
@@ -47,8 +47,8 @@ def module_facts(found: Found) -> ModuleFacts:
         "output_dtype": OUTPUT_DTYPES.get(module.output_dtype),
         "optimizer": "sgd" if is_dense else OPTIMIZERS.get(optimizer.removeprefix("exact_")),
         "stochastic_rounding": getattr(module, "stochastic_rounding", None),
-        "table_names": _names(_table_names(found, is_inference), len(specs)),
-        "feature_names": _names(_feature_names(found), len(feature_tables)),
+        "table_names": _names(_table_names(located, is_inference), len(specs)),
+        "feature_names": _names(_feature_names(located), len(feature_tables)),
     }
     notes = dict(_substitutions(module, fields, dtypes))
     if is_dense:
@@ -72,19 +72,19 @@ def _feature_tables(module: Any) -> list[int]:
     return [starts.index(start) for start in module.weights_offsets.tolist()]
 
 
-def _table_names(found: Found, is_inference: bool) -> list[str] | None:
-    module: Any = found.module
-    if found.config:
-        return list(found.config.table_names())
+def _table_names(located: LocatedModule, is_inference: bool) -> list[str] | None:
+    module: Any = located.module
+    if located.config:
+        return list(located.config.table_names())
     if is_inference:
         return [spec[0] for spec in module.embedding_specs]
     return getattr(module, "table_names", None)
 
 
-def _feature_names(found: Found) -> list[str]:
-    if found.config:
-        return list(found.config.feature_names())
-    by_table = getattr(found.module, "feature_names_per_table", None) or []
+def _feature_names(located: LocatedModule) -> list[str]:
+    if located.config:
+        return list(located.config.feature_names())
+    by_table = getattr(located.module, "feature_names_per_table", None) or []
     return [name for names in by_table for name in names]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from embbench.atomic import replacing
-from embbench.sources.captures.finding import Found
+from embbench.sources.captures.finding import LocatedModule
 from embbench.sources.captures.ids import is_remapping, looked_up
 from embbench.sources.captures.module_facts import module_facts
 from embbench.sources.captures.taps import Arguments, InverseIndices
@@ -39,13 +39,13 @@ class Budget:
 
 
 class Recording:
-    def __init__(self, found: Found, budget: Budget, inverse: InverseIndices) -> None:
-        if not found.can_be_recorded:
-            raise TypeError(f"embbench does not replay {type(found.module).__name__}")
-        self.found = found
+    def __init__(self, located: LocatedModule, budget: Budget, inverse: InverseIndices) -> None:
+        if not located.can_be_recorded:
+            raise TypeError(f"embbench does not replay {type(located.module).__name__}")
+        self.located = located
         self.is_full = False
         self._why_empty = "it was not called, or only with empty batches"
-        self._facts = facts = module_facts(found)
+        self._facts = facts = module_facts(located)
         self._feature_rows = [facts.real_rows[table] for table in facts.fields["feature_tables"]]
         self._budget = budget
         self._inverse = inverse
@@ -70,9 +70,9 @@ class Recording:
         if is_empty or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         weights = arguments.get("per_sample_weights")
-        if self._facts.fields["pooling"] == "none":  # which ignores them
+        if self._facts.fields["pooling"] == "none":  # a sequence lookup ignores weights
             weights = None
-        inverse = self._inverse.of(self.found)
+        inverse = self._inverse.of(self.located)
         kept = (
             [bags, inverse] if self._budget.statistics_only else [bags, inverse, indices, weights]
         )
@@ -80,10 +80,10 @@ class Recording:
             return
         given = self._host_batch(arguments, weights)
         self._check_like_the_first(arguments, given)
-        found = looked_up(self.found.module, given, self._feature_rows)
-        self._pruned += found.pruned
-        self._out_of_range += found.out_of_range
-        self._keep(found.batch, inverse)
+        effective = looked_up(self.located.module, given, self._feature_rows)
+        self._pruned += effective.pruned
+        self._out_of_range += effective.out_of_range
+        self._keep(effective.batch, inverse)
 
     def _host_batch(self, arguments: Arguments, weights: torch.Tensor | None) -> HostBatch:
         if "offsets" in arguments:
@@ -145,7 +145,7 @@ class Recording:
                 self._reuse[feature] = len(ids), count_unique([ids], len(ids), rows=2**62)
 
     def note_calls(self, calls: int, every: int) -> None:
-        holders = self.found.holders
+        holders = self.located.holders
         steps = self._inverse.calls[id(holders[0])] if holders else 0
         if not steps or (each_step := calls // steps) < 2:
             return
@@ -157,7 +157,7 @@ class Recording:
             self._repeats += f" With every={every}, some of them are never recorded."
 
     def problems(self) -> Iterator[str]:
-        """What its user may want to put right while the job still runs."""
+        """Problems that the user can still fix while the job runs."""
         if self._out_of_range:
             ids = counted(self._out_of_range, "id")
             yield f"{ids} lay outside the tables; like FBGEMM's bounds check, replay reads row 0."
@@ -171,10 +171,10 @@ class Recording:
         if self._out_of_range:
             notes["out of range"] = f"At capture, {next(self.problems())}"
         if self._repeats:
-            notes["repeats"] = f"{self.found.short_path}: {self._repeats}"
+            notes["repeats"] = f"{self.located.short_path}: {self._repeats}"
         if self._pruned:
             notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
-        if is_remapping(self.found.module):
+        if is_remapping(self.located.module):
             notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
         return notes
 
@@ -183,7 +183,7 @@ class Recording:
             raise LookupError(f"nothing was recorded: {self._why_empty}")
         facts, statistics_only = self._facts, self._budget.statistics_only
         fields = facts.fields | self._call_fields
-        build(parse_fields(fields))  # so that what cannot be replayed is said now
+        build(parse_fields(fields))  # raises now if the capture could not be replayed
         if statistics_only:
             each_feature = zip(self._feature_rows, self._reuse, strict=True)
             fields["zipf"] = [fit_exponent(max(1, rows), *reuse) for rows, reuse in each_feature]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from embbench.sources.captures.finding import Found, class_names
+from embbench.sources.captures.finding import LocatedModule, class_names
 
 Arguments = dict[str, Any]  # of a call, by name
 
@@ -53,10 +53,12 @@ def _positional_names(module: torch.nn.Module) -> list[str]:
     for kind in type(module).__mro__:
         if "forward" in vars(kind):
             parameters = list(inspect.signature(vars(kind)["forward"]).parameters.values())[1:]
-            names += [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD][
-                len(names) :
-            ]
-            if all(one.kind != one.VAR_POSITIONAL for one in parameters):
+            names += [
+                parameter.name
+                for parameter in parameters
+                if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+            ][len(names) :]
+            if all(parameter.kind != parameter.VAR_POSITIONAL for parameter in parameters):
                 break
     return names
 
@@ -81,14 +83,14 @@ class InverseIndices:
             if "KeyedJaggedTensor" in class_names(argument):
                 self._by_holder[id(holder)] = getattr(argument, "_inverse_indices", None)
 
-    def of(self, found: Found) -> torch.Tensor | None:
+    def of(self, located: LocatedModule) -> torch.Tensor | None:
         """A row for each of the module's features, from the nearest holder that saw any."""
-        seen = (self._by_holder.get(id(holder)) for holder in reversed(found.holders))
+        seen = (self._by_holder.get(id(holder)) for holder in reversed(located.holders))
         inverse = next(filter(None, seen), None)
-        if inverse is None or not found.config:
+        if inverse is None or not located.config:
             return None
         rows = {key: row for row, key in enumerate(inverse[0])}
-        wanted = [name.partition("@")[0] for name in found.config.feature_names()]
+        wanted = [name.partition("@")[0] for name in located.config.feature_names()]
         return inverse[1][[rows[name] for name in wanted]] if rows.keys() >= set(wanted) else None
 
     def __reduce__(self) -> tuple[Any, ...]:

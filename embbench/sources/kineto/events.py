@@ -77,17 +77,17 @@ def read_events(text: str) -> Events:
     for event in sorted(events, key=_start):
         if event.name.startswith("fbgemm::") or "tbe_fwd[" in event.name:
             by_thread[event.pid, event.tid].append(event)
-    found: list[LookupEvent] = []
+    outermost: list[LookupEvent] = []
     nested: set[int] = set()  # an operator may dispatch to another of the same kind
     for event in sorted(lookups, key=_start):
         if id(event) not in nested:
             thread = by_thread[event.pid, event.tid]
             first = bisect_left(thread, event.ts, key=_start)
             last = bisect_right(thread, event.ts + event.dur, key=_start)
-            inside = [one for one in thread[first:last] if one is not event]
-            nested.update(id(one) for one in inside if one.ts < event.ts + event.dur)
-            found.append(LookupEvent(event, inside))
-    return Events(found, [event for event in events if BACKWARD.fullmatch(event.name)])
+            inside = [other for other in thread[first:last] if other is not event]
+            nested.update(id(other) for other in inside if other.ts < event.ts + event.dur)
+            outermost.append(LookupEvent(event, inside))
+    return Events(outermost, [event for event in events if BACKWARD.fullmatch(event.name)])
 
 
 def _decoded(text: str) -> list[Event]:

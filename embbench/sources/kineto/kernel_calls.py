@@ -18,7 +18,7 @@ from embbench.sources.entries import (
     lacking_note,
 )
 from embbench.sources.kineto.events import read_events
-from embbench.sources.kineto.lookups import Call, Kernel, read_call
+from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -35,8 +35,10 @@ _DIM_MULTIPLE = 4
 
 def kernel_calls(text: str, model: str, changes: Fields) -> list[Entry]:
     events = read_events(text)
-    # Every step repeats the same few, and each lookup is matched against them all.
-    backwards = list({(one.name, str(one.args)): one for one in events.backwards}.values())
+    # Each step repeats the same backward events. Dropping repeats keeps matching them quick.
+    backwards = list(
+        {(backward.name, str(backward.args)): backward for backward in events.backwards}.values()
+    )
     lookups = list(_distinct([read_call(lookup, backwards) for lookup in events.lookups]))
     if not lookups:
         raise UserError("its lookups hold no bags")
@@ -65,7 +67,7 @@ def _distinct(calls: list[Call]) -> Iterator[list[Call]]:
         yield same
 
 
-def _kind(kernel: Kernel) -> str:
+def _kind(kernel: KernelSettings) -> str:
     if kernel.is_inference:
         return "nbit"
     return (kernel.optimizer or kernel.module).replace("_", "-")
@@ -104,7 +106,7 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> En
     return Entry(parse_fields(fields), notes=tuple(notes), part=part)
 
 
-def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
+def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:
     optimizer = "sgd" if kernel.module == "dense" else OPTIMIZERS.get(kernel.optimizer or "")
     recorded = {
         "weights_dtype": next(iter(kernel.weights_dtypes), None),
@@ -132,8 +134,8 @@ def _kernel_fields(kernel: Kernel, assumed: dict[str, str]) -> Fields:
     }
 
 
-def _dims(kernel: Kernel, assumed: dict[str, str]) -> list[int]:
-    """The trace has their sum and the largest."""
+def _dims(kernel: KernelSettings, assumed: dict[str, str]) -> list[int]:
+    """A dim for each feature, from the sum and the largest, which is all that a trace has."""
     features = values.whole(1, values.MAX_FEATURES)(kernel.features)
     if not kernel.total_dim:
         assumed["dim"] = f"dim {Workload.dim[0]}"
@@ -149,7 +151,7 @@ def _dims(kernel: Kernel, assumed: dict[str, str]) -> list[int]:
     return [*widest, *others.tolist()]
 
 
-def _rows(kernel: Kernel, dim: float, dtype: str) -> int:
+def _rows(kernel: KernelSettings, dim: float, dtype: str) -> int:
     row_elements = dim
     if kernel.is_inference:  # whose weights are bytes, with a scale and a bias in integer rows
         row_elements = dim * DTYPE_BITS[dtype] / 8 + (4 if dtype in INTEGER_ROW_DTYPES else 0)
@@ -170,7 +172,7 @@ def _matrix(call: Call, assumed: dict[str, str]) -> Ints:
     return split_evenly(totals, ranks)
 
 
-def _substitutions(kernel: Kernel) -> Iterator[Note]:
+def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
     if kernel.module == "dense":
         yield InputNote.DENSE_MODULE.note()
     elif kernel.optimizer not in OPTIMIZERS and not kernel.is_inference:

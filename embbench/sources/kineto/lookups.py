@@ -10,11 +10,11 @@ from embbench.sources.kineto.events import BACKWARD, LOOKUP, Event, LookupEvent
 
 _FLOATS = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
 _QUANTISED = ("int2", "int4", "int8", "fp16", "fp32")  # in the order of their max_D arguments
-_FP8_MAX_DIM = 15  # the place of that argument, after D_offsets
+_FP8_MAX_DIM = 15  # the position of fp8's max_D, counted from D_offsets
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSettings:
     """What is the same in every call of a module. None is what the trace does not say."""
 
     module: str  # split, dense, int_nbit_split or ssd
@@ -39,7 +39,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Call:
-    kernel: Kernel
+    kernel: KernelSettings
     bags: int
     indices: int
     most_bags: int | None  # in one feature
@@ -82,7 +82,9 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
     assert name
     inputs = _inputs(lookup.event)
     # Releases differ in the tensors that come first. D_offsets is the last before a number.
-    first_number = next(n for n, one in enumerate(inputs) if not one.dims and one.type)
+    first_number = next(
+        n for n, argument in enumerate(inputs) if not argument.dims and argument.type
+    )
     before, after = inputs[: first_number - 1], inputs[first_number - 1 :]
     is_inference = name["module"] == "int_nbit_split"
     indices, offsets, pooling, weights, *rest = after[7 if is_inference else 5 :]
@@ -90,10 +92,14 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
     if features < 1 or bags < 0:
         raise ValueError
 
-    inner = [one for event in lookup.inside for one in _inputs(event)]
+    inner = [argument for event in lookup.inside for argument in _inputs(event)]
     annotation = _annotation(lookup)
     # Only VBE passes a matrix of offsets, with a column for each rank and one more.
-    matrices = [one.dims for one in (*rest, *inner) if one.type == "int" and len(one.dims) == 2]
+    matrices = [
+        argument.dims
+        for argument in (*rest, *inner)
+        if argument.type == "int" and len(argument.dims) == 2
+    ]
     ranks = next((int(dims[1]) - 1 for dims in matrices if int(dims[0]) == features), None)
     most_bags = _most_bags(lookup, rest, annotation)
     is_vbe = bool(ranks or bags % features or annotation.get("vbe") == "T")
@@ -102,12 +108,12 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
     max_dim, dtypes = after[2].number, _float_dtypes(before or inputs, inner)
     if is_inference:
         widest = dict(zip((*_QUANTISED, "fp8"), [*after[2:7], *after[_FP8_MAX_DIM:]], strict=False))
-        dims = {dtype: one.number for dtype, one in widest.items() if one.number}
+        dims = {dtype: width.number for dtype, width in widest.items() if width.number}
         max_dim, dtypes = max(dims.values(), default=None), tuple(dims)
     total_dim = after[1].number
     if total_dim is None and not is_vbe:
         total_dim = _gradient_width(backwards, name["optimizer"] or "Dense", bags // features)
-    kernel = Kernel(
+    kernel = KernelSettings(
         name["module"],
         name["optimizer"],
         features,
@@ -127,7 +133,7 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
 
 
 def _annotation(lookup: LookupEvent) -> dict[str, str]:
-    """What FBGEMM_TBE_ANNOTATE_KINETO_TRACE adds."""
+    """Reads the annotation that FBGEMM adds under FBGEMM_TBE_ANNOTATE_KINETO_TRACE."""
     names = (event.name for event in lookup.inside if "tbe_fwd[" in event.name)
     return dict(re.findall(r"(\w+)=([\w.]+)", next(names, "")))
 
@@ -135,16 +141,18 @@ def _annotation(lookup: LookupEvent) -> dict[str, str]:
 def _most_bags(lookup: LookupEvent, rest: list[_Input], annotation: dict[str, str]) -> int | None:
     if "max_B" in annotation:
         return int(annotation["max_B"])
-    numbers = [one.number for one in rest if one.type == "Scalar"]
+    numbers = [argument.number for argument in rest if argument.type == "Scalar"]
     # The output's type, then max_B and two more of VBE's, which are -1 for a fixed batch.
     return numbers[1] if lookup.event.name.endswith("_pt2") and len(numbers) == 4 else None
 
 
 def _weight_elements(before: list[_Input]) -> tuple[int, int]:
-    """Those on the device or the host, and those in UVM."""
-    for one in before:
-        if one.type == "TensorList":  # of three on a CPU, which has no UVM
-            return int(one.dims[0][0]), 0 if len(one.dims) == 3 else int(one.dims[1][0])
+    """How many weights are on the device or the host, and how many are in UVM."""
+    for argument in before:
+        if argument.type == "TensorList":  # a CPU passes three tensors, and has no UVM
+            return int(argument.dims[0][0]), 0 if len(argument.dims) == 3 else int(
+                argument.dims[1][0]
+            )
     if before[0].type == "unsigned char":
         return before[0].length, before[1].length
     # On a GPU a placeholder comes first, and UVM's rows last.
@@ -156,8 +164,10 @@ def _weight_elements(before: list[_Input]) -> tuple[int, int]:
 def _float_dtypes(before: list[_Input], inner: list[_Input]) -> tuple[str, ...]:
     """A list of tensors hides their type, but the operators inside take them one by one."""
     elements = _weight_elements(before)
-    tensors = [one for one in (*before, *inner) if one.type in _FLOATS and one.length]
-    largest = [one for one in tensors if one.length in elements or one in before]
+    tensors = [
+        argument for argument in (*before, *inner) if argument.type in _FLOATS and argument.length
+    ]
+    largest = [tensor for tensor in tensors if tensor.length in elements or tensor in before]
     return (_FLOATS[str(largest[0].type)],) if largest else ()
 
 

@@ -35,11 +35,11 @@ class _Shard:
     table: PlannedTable
     rows: int
     dim: int
-    source_ranks: int  # whose samples it serves
+    source_ranks: int  # how many ranks send it their samples
 
     @property
     def call(self) -> tuple[object, ...]:
-        """TorchRec looks up in one call the shards that agree in this."""
+        """A key that is equal for the shards that TorchRec looks up in one kernel call."""
         table = self.table
         sequence_dim = None if table.is_pooled else self.dim
         return table.module, table.kernel.partition("_uvm")[0], table.is_weighted, sequence_dim
@@ -63,7 +63,7 @@ def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
         check_cells(sum(shard.table.features for shard in shards), shards[0].source_ranks)
     vbe_modules = _vbe_modules(plan, scale)
     with_bags = [
-        shards for shards in calls.values() if any(sum(scale.bags_of(one)) for one in shards)
+        shards for shards in calls.values() if any(sum(scale.bags_of(shard)) for shard in shards)
     ]
     names = distinct_names([_name(shards[0].table, owner, changes) for shards in with_bags])
     part = ModelPart(
@@ -96,7 +96,7 @@ class _BatchScale:
     wanted: float
 
     def bags_of(self, shard: _Shard) -> list[int]:
-        """For each feature, over all the ranks that it serves."""
+        """Each feature's bags, summed over all the ranks that the shard serves."""
         table = shard.table
         factor = self.wanted / self.planned * table.bags_per_sample * shard.source_ranks
         sizes = table.batch_sizes or (self.planned,) * table.features
@@ -148,9 +148,11 @@ def _name(table: PlannedTable, owner: int | None, changes: Fields) -> str:
 def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -> Fields:
     first = shards[0].table
     table_names = distinct_names([shard.table.name for shard in shards])
-    of_feature = [number for number, one in enumerate(shards) for _ in range(one.table.features)]
+    of_feature = [
+        number for number, shard in enumerate(shards) for _ in range(shard.table.features)
+    ]
     # A shard of rows gets every bag, with only the ids that fall into it.
-    bag_sizes = [one.table.bag_size * one.rows / one.table.rows for one in shards]
+    bag_sizes = [shard.table.bag_size * shard.rows / shard.table.rows for shard in shards]
     bags = np.array([count for shard in shards for count in scale.bags_of(shard)])
     return parse_fields(
         {
@@ -182,7 +184,7 @@ def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields
     """--weighted is for the feature-processed tables, or where there are none, all pooled ones."""
     # The planner calls these unweighted, but their processor makes weights and learns them.
     is_weighted = changes.get("weighted", table.is_weighted or table.has_processor)
-    if is_weighted and any(one.has_processor for one in plan.tables):
+    if is_weighted and any(table.has_processor for table in plan.tables):
         is_weighted = table.is_weighted or table.has_processor
     is_weighted = is_weighted and table.is_pooled
     return {
@@ -198,13 +200,15 @@ def _planned_owners(shards: list[_Shard]) -> tuple[tuple[int, ...], ...]:
 
 
 def _prediction(plan: Statistics, owner: int) -> Prediction | None:
-    """The planner's own for the rank, or else the rank's share of each table's."""
+    """The planner's predicted time for the rank, or else the rank's share of each table's."""
     if owner in plan.predictions:
         return plan.predictions[owner]
     shares = [
-        np.array(astuple(one.prediction), dtype=float) * one.ranks.count(owner) / len(one.ranks)
-        for one in plan.tables
-        if one.prediction
+        np.array(astuple(table.prediction), dtype=float)
+        * table.ranks.count(owner)
+        / len(table.ranks)
+        for table in plan.tables
+        if table.prediction
     ]
     if not shares:
         return None

@@ -109,9 +109,9 @@ def parse(text: str) -> Statistics:
             raise UserError(f"it is cut off: {missing}")
         notes.append(InputNote.MISSING_SHARDS.note(missing=missing))
     predictions = {
-        rank: found
+        rank: predicted
         for rank, row in by_rank.items()
-        if (found := row.read(_time, "Perf", default=""))
+        if (predicted := row.read(_time, "Perf", default=""))
     }
     return Statistics(tables, world_size, batch_size, predictions, notes)
 
@@ -206,7 +206,7 @@ def _kind(text: str) -> str:
 
 
 def _ranks(text: str) -> tuple[int, ...]:
-    """As 0-95, or as 3,7,7, where rank 7 owns two shards."""
+    """Reads a cell such as 0-95, or 3,7,7, where rank 7 owns two shards."""
     if text == "None":
         raise UserError("the planner found no plan, so the table has no ranks")
     rank = whole(0, MAX_RANKS)
@@ -218,14 +218,14 @@ def _ranks(text: str) -> tuple[int, ...]:
 
 
 def _dims(text: str) -> tuple[int, int]:
-    """As 1280 (128): the table's, and a column shard's."""
+    """Reads a cell such as 1280 (128): the table's dim, and a column shard's."""
     dim, _, shard_dim = text.removesuffix(")").partition("(")
     whole_dim = whole(1, 2**20)(dim)
     return whole_dim, whole(1, whole_dim)(shard_dim or dim)
 
 
 def _batch_sizes(text: str) -> tuple[int, ...]:
-    """As 512 * 2, 64."""
+    """Reads a cell such as `512 * 2, 64`: two features of 512 samples, and one of 64."""
     sizes: list[int] = []
     for item in [] if text == "n/a" else text.split(","):
         size, _, times = item.partition("*")

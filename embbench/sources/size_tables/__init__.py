@@ -57,8 +57,8 @@ def parse_size_table(text: str, suffix: str) -> SizeTable:
 
 def from_document(document: Any) -> SizeTable:
     if isinstance(document, dict):
-        found = [document[key] for key in _KEYS if key in document]
-        if not found:
+        matrices = [document[key] for key in _KEYS if key in document]
+        if not matrices:
             raise UserError(f"it is neither a matrix nor an object with the key {_KEYS[0]!r}")
-        document = found[0]
+        document = matrices[0]
     return SizeTable(values.matrix(document))

@@ -11,11 +11,11 @@ from embbench.workload.values import label, listed, whole
 
 @dataclass(frozen=True)
 class CapturePlace:
-    module: str = ""  # as in the file's name
-    short_module: str = ""  # as in the workload's
+    module: str = ""  # the module's path in the model, as the file's name has it
+    short_module: str = ""  # a shorter path, for the workload's name
     rank: int | None = None
     world_size: int | None = None
-    modules: int | None = None  # that the rank's model holds, recorded or not
+    modules: int | None = None  # how many the rank's model holds, recorded or not
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class CaptureMeta:
 
     @classmethod
     def parse(cls, text: object) -> Self | None:
-        """None for a file that is no capture. The earliest have only the first two keys."""
+        """None for a file that is no capture. The earliest have only the first two keys.
+
+        The checks are by hand because workers read captures, and they may not import msgspec.
+        """
         try:
             meta = json.loads(str(text))
         except (ValueError, RecursionError):
@@ -44,7 +47,9 @@ class CaptureMeta:
             place = meta.get("place", {})
             names = [str(place.get(key, "")) for key in ("module", "short_module")]
             numbers = [place.get(key) for key in ("rank", "world_size", "modules")]
-            rank, world_size, modules = (None if one is None else whole()(one) for one in numbers)
+            rank, world_size, modules = (
+                None if number is None else whole()(number) for number in numbers
+            )
             return cls(
                 dict(meta.get("fields", {})),
                 bool(meta.get("statistics_only")),

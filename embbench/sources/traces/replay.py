@@ -51,7 +51,7 @@ def first_batch(workload: Workload) -> tuple[list[Ints], Iterable[FeatureInput]]
 
 
 def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
-    """The first batch's, if its file has them, and the rank whose samples they are of."""
+    """The rank that was captured and the first batch's inverse indices, if the file has them."""
     if workload.trace is None:
         return None
     trace = read_trace(Path(workload.trace))

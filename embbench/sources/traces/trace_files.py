@@ -54,7 +54,7 @@ class Trace:
     fields: Fields  # what the file says of its tables and kernel
     sha256: str
     capture: CaptureMeta | None = None
-    stored_batches: int = 1  # of which no more are unpacked than a workload can have
+    stored_batches: int = 1  # in the file; `batches` holds at most MAX_BATCHES of them
 
     @property
     def has_indices(self) -> bool:
@@ -73,7 +73,7 @@ def holds_batches(path: Path) -> bool:
 
 
 def read_capture_meta(path: Path) -> CaptureMeta | None:
-    """Without reading the batches."""
+    """What a capture says of itself, without reading its batches. None for any other file."""
     if path.suffix.lower() != ".npz":
         return None
     with _reading(path):
@@ -86,7 +86,9 @@ def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
     with _reading(path):
         status = path.stat()
         _check_size(status.st_size, status.st_size)
-        if needs_all_batches and path.suffix.lower() == ".npz":  # whose directory tells at once
+        if (
+            needs_all_batches and path.suffix.lower() == ".npz"
+        ):  # a zip lists them without unpacking
             with zipfile.ZipFile(path) as archive:
                 _check_batches(len(_keys_by_batch(archive.namelist())))
         trace = _read(path, status.st_mtime_ns, status.st_size)

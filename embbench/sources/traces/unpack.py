@@ -41,7 +41,7 @@ class UnpackedBatch:
     per_sample_weights: NDArray[np.float32] | None = None
     batch_size_per_feature_per_rank: Ints | None = None
     feature_names: tuple[str, ...] = ()
-    # For each feature and each sample of one rank's full batch, its bag among that rank's.
+    # Where a rank dropped repeated bags: by feature and sample, the kept bag that stands for it.
     inverse_indices: Ints | None = None
 
 
