@@ -17,6 +17,8 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise UserError("a workbook cannot be read; save the sheet as CSV")
     matches = charset_normalizer.from_bytes(
         _read_bytes(path, limit_bytes),
         cp_isolation=_ENCODINGS,

@@ -49,7 +49,7 @@ def _print_config(workloads: "WorkloadOptions") -> None:
     from embbench.cli.output import Printable, emit, say
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe
-    from embbench.render.formats.fbgemm_config import to_config, what_is_lost
+    from embbench.sources.fbgemm_config.writer import to_config, what_is_lost
 
     described = describe(workloads, PrintedProgress())
     workload, *others = described.workloads
@@ -59,7 +59,8 @@ def _print_config(workloads: "WorkloadOptions") -> None:
             "give one module's file"
         )
     params = described.params[workload.name]
-    for note in (*described.notes, *what_is_lost(workload, params)):
+    lost = [note.text for note in what_is_lost(workload, params)]
+    for note in (*described.notes, *lost):
         say(note, "warning")
     emit(Printable(to_config(workload, params), lambda: View([])), "json")
 

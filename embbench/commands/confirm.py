@@ -13,7 +13,7 @@ from embbench.commands.sides import parse_side
 from embbench.errors import blaming
 from embbench.patterns import CaseFilter
 from embbench.runner.progress import Progress
-from embbench.sources.files import stored_workload
+from embbench.sources.overlay import stored_workload
 from embbench.system import privacy
 
 

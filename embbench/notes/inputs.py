@@ -62,6 +62,13 @@ class InputNote(Wording):
         "close together, which embbench does not."
     )
 
+    # What is lost when a workload is written as a TBEDataConfig.
+    CONFIG_REDRAWS_SIZES = "FBGEMM's generator draws every batch size anew, from B and sigma_B."
+    CONFIG_ADDS_BAGS = "FBGEMM takes no feature without samples; each of those gets one empty bag."
+    CONFIG_ROUNDS_BAGS = "FBGEMM's generator rounds each feature's mean bag size down."
+    CONFIG_EVENS_BAGS = "FBGEMM's generator gives all of a feature's bags one size."
+    CONFIG_LACKS_FLAGS = "A TBEDataConfig has no place for {flags}."
+
     # Planner statistics and plans.
     LAST_PLAN = "The file holds {count} plans; the last one is read."
     NO_RANK_TABLE = "The file lacks its table of ranks; {world_size} ranks are assumed."

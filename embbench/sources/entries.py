@@ -1,13 +1,19 @@
-"""What a file's reader gives for each workload, before the flags are laid over it."""
+"""What every reader shares: it is given a `Source`, and returns an `Entry` for each workload."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
+from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields
 from embbench.workload.spec import flag
 from embbench.workload.summary import ModelPart
+from embbench.workload.values import label
 
 OPTIMIZERS = {  # by FBGEMM's name, without its prefix "exact_"
     "sgd": "sgd",
@@ -24,6 +30,40 @@ DENSE_NOTE = (
 
 
 @dataclass(frozen=True)
+class Source:
+    """The files or folders that are read together. The properties are those of the first.
+
+    Text is read and parsed once, however many readers look at it.
+    """
+
+    paths: tuple[Path, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    @property
+    def model_name(self) -> str:
+        return label(self.path.name.lstrip(".").partition(".")[0] or "model")
+
+    @property
+    def is_document(self) -> bool:
+        return content_suffix(self.path) in (".toml", ".yaml", ".yml", ".json")
+
+    @cached_property
+    def text(self) -> str:
+        return read_text(self.path, MAX_TEXT_BYTES)
+
+    @cached_property
+    def document(self) -> Any:
+        return parse_document(self.text, content_suffix(self.path))
+
+    def top_level(self) -> dict[str, Any]:
+        """A document's keys and their values. Any other text has none."""
+        return self.document if self.is_document and isinstance(self.document, dict) else {}
+
+
+@dataclass(frozen=True)
 class Entry:
     """A workload's fields, and what its file says in place of --backend, --phase and --sweep."""
 
@@ -34,6 +74,13 @@ class Entry:
     notes: tuple[Note, ...] = ()
     part: ModelPart | None = None
     planned_owners: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Reader:
+    takes: Callable[[Source], bool]
+    read: Callable[[Source, Fields], list[Entry]]  # also sees the fields that flags have set
+    applies: tuple[str, ...] = ()  # flags that `read` applies, so they are not laid over again
 
 
 def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tuple[Note, ...]:

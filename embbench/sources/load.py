@@ -1,15 +1,22 @@
-"""The WORKLOAD arguments and their flags, as checked workloads."""
+"""The WORKLOAD arguments and their flags, as checked workloads.
+
+Loading flows one way. `readers` picks the reader of an argument, the reader gives entries, and
+`overlay` lays the flags over each entry and checks it. A --plan then splits the result.
+"""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources.files import file_workloads, finish
+from embbench.sources.entries import Entry, Source
+from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import owned_parts, pooled_together
+from embbench.sources.readers import reader_for
 from embbench.sources.size_tables import with_size_table
 from embbench.system.privacy import scrub
 from embbench.workload.build import Fields, parse_fields
@@ -26,7 +33,7 @@ class WorkloadOptions:
     plan: str | None = None  # splits each workload into what the ranks own
 
     def files(self) -> list[Path]:
-        """Those that are named directly. No other can be a file that embbench wrote."""
+        """The input files that are named directly. No other input can be one that embbench wrote."""
         named = [*self.sources, self.overrides.get("batch_sizes"), self.plan]
         paths = [os.path.expanduser(name) for name in named if isinstance(name, str)]
         return [Path(path) for path in paths if os.path.isfile(path)]
@@ -34,15 +41,16 @@ class WorkloadOptions:
 
 def load(options: WorkloadOptions) -> list[Workload]:
     workloads = []
-    for source in options.sources or [""]:
+    for argument in options.sources or [""]:
         for swept in combinations(options.sweeps):
-            workloads += _with_swept_values(source, options, swept)
+            workloads += _with_swept_values(argument, options, swept)
     if not workloads:
         raise UserError("--owner: that rank owns no table, or none with any bags")
-    if len({workload.name for workload in workloads}) < len(workloads):  # as of two plans
+    if len({workload.name for workload in workloads}) < len(workloads):
+        # Two plans name their kernel calls alike, and the model's name tells them apart.
         workloads = [
-            replace(one, name=f"{one.part.model}.{one.name}") if one.part else one
-            for one in workloads
+            replace(call, name=f"{call.part.model}.{call.name}") if call.part else call
+            for call in workloads
         ]
     name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
     if count > 1:
@@ -64,7 +72,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 
 
 def _as_one(workloads: list[Workload]) -> Workload:
-    is_one_plan = all(one.is_whole_model and not one.swept for one in workloads)
+    is_one_plan = all(workload.is_whole_model and not workload.swept for workload in workloads)
     if is_one_plan and len(workloads) > 1:
         return pooled_together(workloads)
     _check_just_one(workloads)
@@ -79,7 +87,7 @@ def _check_just_one(workloads: list[Workload]) -> None:
 
 
 def _with_swept_values(
-    source: str, options: WorkloadOptions, swept: dict[str, str]
+    argument: str, options: WorkloadOptions, swept: dict[str, str]
 ) -> list[Workload]:
     overrides = options.overrides
     if both := sorted(overrides.keys() & swept.keys()):
@@ -88,7 +96,7 @@ def _with_swept_values(
     shown = {name: scrub(value) for name, value in swept.items()}  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
-    workloads = _from_source(source, changes, bool(swept))
+    workloads = _from_argument(argument, changes, bool(swept))
     if options.plan:
         workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
@@ -102,13 +110,26 @@ def _with_swept_values(
     ]
 
 
-def _from_source(source: str, changes: Fields, is_swept: bool) -> list[Workload]:
-    if not source:
-        is_ad_hoc = "batch_sizes" in changes or "features" in changes
-        return [finish({} if is_ad_hoc else preset_fields(DEFAULT_PRESET), changes)]
-    looks_like_a_file = os.path.exists(source) or re.search(r"/|\.\w+$", source)
-    if looks_like_a_file and source not in PRESETS:
-        return file_workloads(Path(source), changes, is_swept=is_swept)
+def _from_argument(argument: str, changes: Fields, is_swept: bool) -> list[Workload]:
+    looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
+    if looks_like_a_file and argument not in PRESETS:
+        return _from_source(Source((Path(argument),)), changes, is_swept)
+    is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
     with blaming("WORKLOAD"):
-        fields = preset_fields(source)
-    return [finish(fields, changes)]
+        fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
+    return list(workloads_of(Entry(fields), changes))
+
+
+def _from_source(source: Source, changes: Fields, is_swept: bool) -> list[Workload]:
+    with blaming(source.path):
+        reader = reader_for(source)
+        entries = reader.read(source, changes)
+    changes = {name: value for name, value in changes.items() if name not in reader.applies}
+    workloads: list[Workload] = []
+    for entry in entries:
+        if is_swept:  # --sweep replaces the file's own sweeps
+            entry = replace(entry, sweeps=())
+        errors_name_the_file = entry.fields.get("trace") == str(source.path)
+        with nullcontext() if errors_name_the_file else blaming(source.path):
+            workloads += workloads_of(entry, changes)
+    return workloads

@@ -1,13 +1,14 @@
 """Spec files: one workload or a suite, with named tables and features."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry
+from embbench.sources.entries import Entry, Reader, Source
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
@@ -19,7 +20,15 @@ _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-def spec_workloads(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    if not isinstance(source.document, dict):
+        raise UserError(f"it holds {brief(source.document)}, not a workload")
+    notes: list[Note] = []
+    entries = _suite(source.document, source.path, notes)
+    return [replace(entry, notes=tuple(notes)) for entry in entries]
+
+
+def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Entry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
@@ -27,7 +36,7 @@ def spec_workloads(document: dict[str, Any], path: Path, notes: list[Note]) -> l
         return [_entry(_workload(shared, path, {"name": label(path.stem)}, notes), shared)]
     defaults = _workload(shared | {"preset": None}, path, {}, notes)
     suite = []
-    for number, entry in enumerate(_entries(document["workloads"], "workloads")):
+    for number, entry in enumerate(_listed_keys(document["workloads"], "workloads")):
         with blaming(f"workload {entry.get('name', number)}"):
             if "workloads" in entry:
                 raise UserError("a suite cannot hold another suite")
@@ -62,10 +71,10 @@ def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[N
     preset = preset_fields(str(entry["preset"])) if entry.get("preset") else {}
     fields = override(override(preset, defaults), own)
     if entry.get("tables") is not None:
-        fields |= _columns(_entries(entry["tables"], "tables"), "table", fields)
+        fields |= _columns(_listed_keys(entry["tables"], "tables"), "table", fields)
     if features is None:
         return fields
-    listed_fields = _feature_fields(_entries(features, "features"), fields)
+    listed_fields = _feature_fields(_listed_keys(features, "features"), fields)
     if "batch_sizes" in own and "batch_sizes" not in listed_fields:
         # The matrix is this spec's own, so it must fit the features.
         matrix: Fields = {
@@ -75,8 +84,8 @@ def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[N
     return override(fields, listed_fields)
 
 
-def _entries(value: Any, key: str) -> list[dict[str, Any]]:
-    """A list of tables of keys, or a table of them by name."""
+def _listed_keys(value: Any, key: str) -> list[dict[str, Any]]:
+    """The items of a section, which is a list of mappings, or a mapping of them by name."""
     if isinstance(value, dict) and all(isinstance(item, dict | None) for item in value.values()):
         value = [{"name": name} | (item or {}) for name, item in value.items()]
     is_entries = isinstance(value, list) and all(isinstance(item, dict) for item in value)
@@ -153,3 +162,6 @@ def _table_number(feature: str, table: Any, tables: dict[str, int]) -> int:
     raise UserError(
         f"feature {feature}: there is no table {brief(table)}. {suggestion(str(table), tables)}"
     )
+
+
+READER = Reader(lambda source: source.is_document, _read)

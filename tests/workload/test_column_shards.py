@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import embbench
-from embbench.sources.files import stored_workload
 from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.overlay import stored_workload
 from embbench.sources.traces.replay import load_batches
 
 SHAPE = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "16,8", "--bag-size", "3")

@@ -7,20 +7,20 @@ from pathlib import Path
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry
+from embbench.sources.entries import Entry, Reader, Source
 from embbench.sources.traces.capture_meta import CapturePlace
+from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_capture_meta
 from embbench.units import listed
 from embbench.workload.build import Fields
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
-READ_HERE = ("owner", "name")  # flags that are not laid over the workloads
 _LISTED_RANKS = 8
 
 
-def kernel_calls(folder: Path, changes: Fields) -> list[Entry]:
-    files = sorted(file for file in folder.glob("*.npz") if not file.name.startswith("."))
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    files = sorted(file for file in source.path.glob("*.npz") if not file.name.startswith("."))
     if not files:
         raise UserError("the folder holds no .npz file of a capture")
     places = {file: _place(file) for file in files}
@@ -43,25 +43,12 @@ def kernel_calls(folder: Path, changes: Fields) -> list[Entry]:
     for file in sorted(files, key=lambda file: owners[file]):
         model, rank = owners[file]
         if owner in (None, rank):
-            fields = {"name": prefix + _short_name(file, places[file]), "trace": str(file)}
+            fields = {"name": prefix + short_name(file, places[file]), "trace": str(file)}
             part = ModelPart(prefix + model, rank, calls[model, rank])
             entries.append(
                 Entry(fields, notes=notes + _missing_modules(part, places[file]), part=part)
             )
     return entries
-
-
-def trace_name(path: Path) -> str:
-    with blaming(path):
-        meta = read_capture_meta(path)
-    return _short_name(path, meta.place if meta else CapturePlace())
-
-
-def _short_name(path: Path, place: CapturePlace) -> str:
-    stem = Path(path.name.removesuffix(".gz")).stem
-    return label(
-        stem.replace(f".{place.module}", f".{place.short_module}") if place.module else stem
-    )
 
 
 def _place(file: Path) -> CapturePlace:
@@ -100,3 +87,6 @@ def _missing_ranks(ranks: set[int], world_size: int) -> tuple[Note, ...]:
     ]
     named = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
     return (InputNote.MISSING_RANKS.note(count=count, world_size=world_size, ranks=named),)
+
+
+READER = Reader(lambda source: source.path.is_dir(), _read, applies=("owner", "name"))

@@ -55,15 +55,16 @@ def is_trace(text: str) -> bool:
     return bool(re.match(r"\s*{", text)) and '"traceEvents"' in text
 
 
-def check_not_an_execution_trace(text: str) -> None:
-    if re.match(r"\s*{", text) and '"schema"' in text[:4096] and '"nodes"' in text[:4096]:
+def is_execution_trace(text: str) -> bool:
+    return bool(re.match(r"\s*{", text)) and '"schema"' in text[:4096] and '"nodes"' in text[:4096]
+
+
+def read_events(text: str) -> Events:
+    if is_execution_trace(text):
         raise UserError(
             "it is a PyTorch execution trace, which embbench does not read; "
             "give the Kineto trace that the profiler's export_chrome_trace writes"
         )
-
-
-def read_events(text: str) -> Events:
     events = _decoded(text)
     lookups = [event for event in events if LOOKUP.fullmatch(event.name)]
     if not lookups:

@@ -14,10 +14,12 @@ from embbench.sources.entries import (
     OUTPUT_DTYPES,
     POOLINGS,
     Entry,
+    Reader,
+    Source,
     distinct_names,
     lacking_note,
 )
-from embbench.sources.kineto.events import read_events
+from embbench.sources.kineto.events import is_execution_trace, is_trace, read_events
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
@@ -27,14 +29,17 @@ from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
 
-READ_HERE = ("name",)  # flags that are not laid over the workloads
 # One module's calls differ a little in their real inputs. Sizes further apart are another lookup.
 _SAME_LOOKUP = 1.25
 _DIM_MULTIPLE = 4
 
 
-def kernel_calls(text: str, model: str, changes: Fields) -> list[Entry]:
-    events = read_events(text)
+def _takes(source: Source) -> bool:
+    return is_trace(source.text) or is_execution_trace(source.text)
+
+
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    events = read_events(source.text)
     # Each step repeats the same backward events. Dropping repeats keeps matching them quick.
     backwards = list(
         {(backward.name, str(backward.args)): backward for backward in events.backwards}.values()
@@ -46,7 +51,7 @@ def kernel_calls(text: str, model: str, changes: Fields) -> list[Entry]:
         raise UserError(
             f"it has {len(lookups):,} distinct lookups, above the limit of {MAX_SWEEP:,}"
         )
-    model = changes.get("name", model)
+    model = changes.get("name", source.model_name)
     names = distinct_names([f"{model}.{_kind(calls[0].kernel)}" for calls in lookups])
     part = ModelPart(model, calls=len(lookups))
     return [_entry(name, calls, part, changes) for name, calls in zip(names, lookups, strict=True)]
@@ -184,3 +189,6 @@ def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
     if len(kernel.weights_dtypes) > 1:
         dtypes = " and ".join(kernel.weights_dtypes)
         yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")
+
+
+READER = Reader(_takes, _read, applies=("name",))

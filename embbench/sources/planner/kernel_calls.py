@@ -10,16 +10,15 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry, distinct_names, lacking_note
-from embbench.sources.planner.statistics import PlannedTable, Statistics
+from embbench.sources.entries import Entry, Reader, Source, distinct_names, lacking_note
+from embbench.sources.planner.statistics import PlannedTable, Statistics, is_statistics, parse
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.spec import DRAW_FIELDS, flag
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.values import check_cells
 
-# Flags that are not laid over the workloads.
-READ_HERE = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
+_APPLIED_FLAGS = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
 _SCALING = ("dim", "rows", "bag_size", "layout")
 _ASSUMED = {
     "zipf": "uniform indices",
@@ -45,7 +44,12 @@ class _Shard:
         return table.module, table.kernel.partition("_uvm")[0], table.is_weighted, sequence_dim
 
 
-def kernel_calls(plan: Statistics, model: str, changes: Fields) -> list[Entry]:
+def _takes(source: Source) -> bool:
+    return not source.is_document and is_statistics(source.text)
+
+
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    plan, model = parse(source.text), source.model_name
     scale = _batch_scale(plan, changes)
     owner = changes.get("owner")
     if owner is not None and owner >= plan.world_size:
@@ -244,3 +248,6 @@ def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[
             yield InputNote.OTHER_DTYPE.note(tables=f"{planned}, for --backend fbgemm-nbit")
         if kernel not in ("dense", "quant") and not _is_all_in_uvm(shards):
             yield InputNote.OTHER_PLACEMENT.note(tables=planned)
+
+
+READER = Reader(_takes, _read, _APPLIED_FLAGS)

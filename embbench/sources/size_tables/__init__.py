@@ -1,4 +1,4 @@
-"""Files for --batch-sizes: JSON, or delimited text in wide or long form."""
+"""Size tables, for --batch-sizes or as a WORKLOAD: JSON, or delimited text in wide or long form."""
 
 import os
 import re
@@ -9,12 +9,14 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.entries import Entry, Reader, Source
 from embbench.sources.size_tables.delimited import split_rows, with_delimiter
 from embbench.sources.size_tables.find_matrix import read_rows
 from embbench.sources.size_tables.limits import check_size
 from embbench.sources.size_tables.table import SizeTable
 from embbench.textfile import content_suffix, read_text
 from embbench.workload import values
+from embbench.workload.build import Fields, parse_fields
 
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
 
@@ -38,13 +40,7 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
 
 def read_size_table(path: Path) -> SizeTable:
     with blaming(path):
-        check_not_a_workbook(path)
         return parse_size_table(read_text(path, MAX_TEXT_BYTES), content_suffix(path))
-
-
-def check_not_a_workbook(path: Path) -> None:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise UserError("a workbook cannot be read; save the sheet as CSV")
 
 
 def parse_size_table(text: str, suffix: str) -> SizeTable:
@@ -62,3 +58,26 @@ def from_document(document: Any) -> SizeTable:
             raise UserError(f"it is neither a matrix nor an object with the key {_KEYS[0]!r}")
         document = matrices[0]
     return SizeTable(values.matrix(document))
+
+
+def _takes(source: Source) -> bool:
+    if not source.is_document:
+        return True
+    return isinstance(source.document, list) or "per_feature" in source.top_level()
+
+
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    if source.is_document:
+        table = from_document(source.document)
+    else:
+        table = parse_size_table(source.text, content_suffix(source.path))
+    fields = {
+        "name": source.path.stem,
+        "batch_sizes": table.matrix,
+        "feature_names": table.names or None,
+    }
+    notes = tuple(InputNote.SIZE_TABLE.note(sentence=sentence) for sentence in table.notes)
+    return [Entry(parse_fields(fields), notes=notes)]
+
+
+READER = Reader(_takes, _read)

@@ -4,6 +4,8 @@ import math
 from statistics import fmean
 from typing import Any
 
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.workload.spec import Workload, flag
 from embbench.workload.summary import FeatureParams, Params
 from embbench.workload.zipf import fit_exponent
@@ -11,7 +13,7 @@ from embbench.workload.zipf import fit_exponent
 _NOT_HELD = ("pooling", "weights_dtype", "output_dtype", "optimizer", "placement")
 _ZIPF_Q = 1.0
 _NEARLY_UNIFORM = 0.001  # FBGEMM takes only a positive exponent
-_FEWEST_HITS = 10  # fewer make a row the hottest by chance
+_FEWEST_HITS = 10  # a row with fewer hits may be among the hottest only by chance
 
 
 def to_config(workload: Workload, params: Params) -> dict[str, Any]:
@@ -44,20 +46,20 @@ def to_config(workload: Workload, params: Params) -> dict[str, Any]:
     }
 
 
-def what_is_lost(workload: Workload, params: Params) -> list[str]:
+def what_is_lost(workload: Workload, params: Params) -> list[Note]:
     lost = []
     if workload.layout == "vbe":
-        lost.append("FBGEMM's generator draws every batch size anew, from B and sigma_B.")
+        lost.append(InputNote.CONFIG_REDRAWS_SIZES.note())
     if not all(feature.batch_size.total for feature in params.per_feature):
-        lost.append("FBGEMM takes no feature without samples; each of those gets one empty bag.")
+        lost.append(InputNote.CONFIG_ADDS_BAGS.note())
     if any(_mean_bag(workload, params, feature) % 1 for feature in params.per_feature):
-        lost.append("FBGEMM's generator rounds each feature's mean bag size down.")
+        lost.append(InputNote.CONFIG_ROUNDS_BAGS.note())
     if any(feature.bag_size.std for feature in params.per_feature):
-        lost.append("FBGEMM's generator gives all of a feature's bags one size.")
+        lost.append(InputNote.CONFIG_EVENS_BAGS.note())
     settings = [name for name in _NOT_HELD if getattr(workload, name) != getattr(Workload, name)]
     if settings:
         flags = " ".join(f"{flag(name)} {getattr(workload, name)}" for name in settings)
-        lost.append(f"A TBEDataConfig has no place for {flags}.")
+        lost.append(InputNote.CONFIG_LACKS_FLAGS.note(flags=flags))
     return lost
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import lacking_note
+from embbench.sources.entries import Entry, Reader, Source, lacking_note
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -46,12 +46,13 @@ class _Reading:
         return amounts * (self.features // len(amounts))
 
 
-def is_config(document: dict[str, Any]) -> bool:
-    return "batch_params" in document or "pooling_params" in document
+def _takes(source: Source) -> bool:
+    return "batch_params" in source.top_level() or "pooling_params" in source.top_level()
 
 
-def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list[Note]]:
-    """The workload, and notes on what the file lost and what is assumed in its place."""
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    """The workload, with notes on what the file lost and what is assumed in its place."""
+    config = source.document
     _section(config, "")
     with blaming("T"):
         reading = _Reading(config, values.whole(1, values.MAX_FEATURES)(config.get("T")))
@@ -65,7 +66,8 @@ def config_fields(config: dict[str, Any], changes: Fields) -> tuple[Fields, list
     if config.get("weighted"):
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
     reading.notes += lacking_note("a TBEDataConfig", assumed, changes)
-    return parse_fields(reading.fields | {"weighted": config.get("weighted")}), reading.notes
+    fields = parse_fields(reading.fields | {"weighted": config.get("weighted")})
+    return [Entry({"name": values.label(source.path.stem)} | fields, notes=tuple(reading.notes))]
 
 
 def _section(section: Any, name: str) -> dict[str, Any]:
@@ -176,7 +178,7 @@ def _moments(
 
 
 def _is_b_a_features_total(reading: _Reading, batch: dict[str, Any], ranks: int) -> bool:
-    """As the reporter writes it. FBGEMM's generator takes it for one rank's share."""
+    """FBGEMM's reporter writes a feature's total in B, but its generator reads one rank's share."""
     if batch.get("B") is None:
         return True
     stated, total = (np.mean(reading.per_feature(batch, key)) for key in ("B", "Bs"))
@@ -243,3 +245,6 @@ def _skew(reading: _Reading) -> None:
     reading.notes.append(InputNote.NO_INDEX_ORDER.note())
     if any("int32" in str(law.get("index_dtype")) for law in laws):
         reading.fields["index_dtype"] = "int32"
+
+
+READER = Reader(_takes, _read)

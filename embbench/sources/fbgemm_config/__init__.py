@@ -1,0 +1,1 @@
+"""FBGEMM's TBEDataConfig, as a WORKLOAD and as what `params --format fbgemm` writes."""

@@ -1,0 +1,62 @@
+"""The last step of loading: flags are laid over a reader's entry, and the result is checked."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from embbench.errors import UserError, blaming
+from embbench.notes.inputs import InputNote, is_settled
+from embbench.sources.entries import Entry
+from embbench.sources.traces.trace_workload import trace_workload
+from embbench.workload.build import Fields, build, field_name, override, parse_fields
+from embbench.workload.spec import Workload
+from embbench.workload.sweeps import combinations, swept_name
+
+
+def workloads_of(entry: Entry, changes: Fields) -> Iterator[Workload]:
+    """A workload for each combination of the entry's sweeps. A flag overrules its field's sweep."""
+    sweeps = [text for text in entry.sweeps if field_name(text.partition("=")[0]) not in changes]
+    for swept in combinations(sweeps):
+        given = parse_fields(swept) | changes
+        workload = _checked(entry.fields, given)
+        notes = [note for note in entry.notes if not is_settled(note, given)]
+        # An older report repeats its trace's notes without their kinds, so they match by text.
+        by_text = {note.text: note for note in (*notes, *workload.notes)}
+        yield replace(
+            workload,
+            name=swept_name(workload.name, swept),
+            swept=tuple(swept.items()),
+            notes=tuple(by_text.values()),
+            backends=entry.backends or workload.backends,
+            phases=entry.phases or workload.phases,
+            part=entry.part,
+            planned_owners=entry.planned_owners,
+        )
+
+
+def stored_workload(spec: dict[str, Any]) -> Workload:
+    """The workload of a spec that a report holds."""
+    fields = parse_fields(spec)
+    if "trace" in fields:
+        fields["trace"] = os.path.expanduser(fields["trace"])
+    return _checked(fields, {})
+
+
+def _checked(base: Fields, changes: Fields) -> Workload:
+    if "owner" in base | changes:
+        raise UserError("--owner needs planner statistics, a capture's folder, or a --plan")
+    if "trace" in changes and "trace" not in base:
+        raise UserError(
+            "give traces as WORKLOAD arguments; another workload cannot be swept over them"
+        )
+    if "trace" in base:
+        with blaming(base["trace"]):
+            return trace_workload(base | changes)
+    if "select_features" in base | changes:
+        raise UserError(
+            "--select-features picks features out of a trace, and this workload is not one"
+        )
+    workload = build(override(base, changes))
+    is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
+    return replace(workload, notes=(InputNote.SIZES_REDRAWN.note(),)) if is_redrawn else workload

@@ -1,0 +1,25 @@
+"""The table of readers, which says which one takes which file."""
+
+from embbench.sources import reports, size_tables, specs
+from embbench.sources.captures import folder as capture_folder
+from embbench.sources.entries import Reader, Source
+from embbench.sources.fbgemm_config import reader as fbgemm_config
+from embbench.sources.kineto import kernel_calls as kineto
+from embbench.sources.planner import kernel_calls as planner
+from embbench.sources.traces import reader as traces
+
+# The first that takes a source reads it, so a narrow reader goes above a broad one.
+_READERS = (
+    traces.READER,  # .pt, .pt.gz and .npz
+    capture_folder.READER,  # any folder; the readers below it see only text files
+    kineto.READER,
+    planner.READER,
+    size_tables.READER,  # a matrix in a document, and any text that is no document
+    reports.READER,
+    fbgemm_config.READER,
+    specs.READER,  # any other document
+)
+
+
+def reader_for(source: Source) -> Reader:
+    return next(reader for reader in _READERS if reader.takes(source))

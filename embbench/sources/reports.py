@@ -1,0 +1,70 @@
+"""A stored report as a WORKLOAD, to run its workloads again."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from embbench.errors import UserError
+from embbench.formats import REPORT_FORMAT, check_version
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note, untyped
+from embbench.sources.entries import Entry, Reader, Source
+from embbench.system import privacy
+from embbench.workload.build import Fields, parse_fields
+from embbench.workload.summary import ModelPart
+from embbench.workload.sweeps import swept_model
+
+
+def _read(source: Source, changes: Fields) -> list[Entry]:
+    """What was assumed when the report was made is still assumed, so its notes come along."""
+    report, path = source.document, source.path
+    check_version("report", report.get("version"))
+    try:
+        unset = _unset_switches(report)
+        entries = [
+            Entry(
+                parse_fields(record["spec"]),
+                notes=_stored_notes(record) + unset,
+                part=_stored_part(record),
+            )
+            for record in report["workloads"].values()
+        ]
+    except (KeyError, TypeError, AttributeError, msgspec.ValidationError):
+        entries = []
+    if not entries:
+        raise UserError("the report is damaged: it holds no workload spec")
+    for spec in (entry.fields for entry in entries if "trace" in entry.fields):
+        # A report and its trace may have been moved together.
+        places = [Path(spec["trace"]).expanduser(), path.parent / Path(spec["trace"]).name]
+        spec["trace"] = str(next(filter(os.path.exists, places), places[0]))
+    if not changes:
+        return entries
+    return [
+        replace(entry, part=entry.part and replace(entry.part, is_scaled=True)) for entry in entries
+    ]
+
+
+def _stored_notes(record: dict[str, Any]) -> tuple[Note, ...]:
+    if record.get("caveats"):
+        return msgspec.convert(record["caveats"], tuple[Note, ...])
+    return tuple(map(untyped, msgspec.convert(record.get("notes", ()), tuple[str, ...])))
+
+
+def _unset_switches(report: dict[str, Any]) -> tuple[Note, ...]:
+    stored, now = report.get("environment", {}).get("switches", {}), privacy.switches()
+    return tuple(
+        InputNote.SWITCH_NOT_SET.note(name=name, value=value)
+        for name, value in stored.items()
+        if now.get(name) != value
+    )
+
+
+def _stored_part(record: dict[str, Any]) -> ModelPart | None:
+    part = msgspec.convert(record.get("part"), ModelPart | None)
+    return replace(part, model=swept_model(part, record.get("swept", {}))) if part else None
+
+
+READER = Reader(lambda source: source.top_level().get("format") == REPORT_FORMAT, _read)
