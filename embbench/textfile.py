@@ -2,46 +2,48 @@
 
 import gzip
 import io
-import math
+import json
+import re
 import zlib
 from pathlib import Path
-
-import charset_normalizer
 
 from embbench.errors import UserError
 from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
 from embbench.units import size
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UserError("a workbook cannot be read; save the sheet as CSV")
-    matches = charset_normalizer.from_bytes(
-        _read_bytes(path, limit_bytes),
-        cp_isolation=_ENCODINGS,
-        threshold=math.inf,  # the default suits prose, and rejects tables full of punctuation
-        preemptive_behaviour=False,  # a comment that names an encoding declares nothing
-    )
-    if not matches:
-        raise UserError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    text = str(min(matches, key=_unlikeliness))
+    content = _read_bytes(path, limit_bytes)
+    try:
+        # A byte order mark or the zeros in the first bytes tell UTF-16 and UTF-32 from UTF-8.
+        # Nothing tells Windows-1252 from another code page or from damage, so it is refused.
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise UserError(_why_undecodable(error)) from None
     if "\0" in text:
         raise UserError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(_DOS_END_OF_FILE)
 
 
 def content_suffix(path: Path) -> str:
-    """That of what the file holds, packed or not."""
+    """The suffix of what the file holds, which is .csv for sizes.csv.gz too."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _unlikeliness(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
-    """The library ranks by language, which a table of numbers lacks, so the common come first."""
-    fits = match.could_be_from_charset
-    return "\0" in str(match), not match.bom, "utf_8" not in fits, "cp1252" not in fits
+def _why_undecodable(error: UnicodeDecodeError) -> str:
+    if error.encoding == "utf-8" and b"\0" in error.object:
+        return "it is not a text file"
+    before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
+    lines = re.split(r"\r\n?|\n", before)
+    return (
+        f"line {len(lines)}, character {len(lines[-1]) + 1}: the byte "
+        f"0x{error.object[error.start]:02X} is not {error.encoding.upper()}. The file is damaged, "
+        "or in a code page such as Windows-1252; save it as UTF-8 (in Excel, as CSV UTF-8)"
+    )
 
 
 def _read_bytes(path: Path, limit_bytes: int) -> bytes:

@@ -19,13 +19,27 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, newline):
     table = read(CLEAN.replace("\n", newline), encoding)
     assert (table.matrix, table.names) == (MATRIX, ("user", "item", "café"))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CLEAN.encode("cp1252"), "line 4, character 4: the byte 0xE9 is not UTF-8.*CSV UTF-8"),
+        (CLEAN.encode() + b"b\xff,1,2", "line 5, character 2: the byte 0xFF"),
+        (b"\xef\xbb\xbfab\xff,1,2", "line 1, character 3"),
+        (CLEAN.encode("utf-16")[:-1], "line 4, character 10.*UTF-16"),
+        (b"\x89PNG\0\0", "not a text file"),
+    ],
+)
+def test_a_byte_that_does_not_decode_is_refused_with_its_place(tmp_path, content, words):
+    (tmp_path / "sizes.csv").write_bytes(content)
+    with pytest.raises(UserError, match=words):
+        read_size_table(tmp_path / "sizes.csv")
 
 
 @pytest.mark.parametrize(
