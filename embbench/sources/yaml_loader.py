@@ -1,7 +1,8 @@
 """YAML as plain data.
 
 Every scalar stays text for its field's own parser, so that `no` is a name and `010` is ten.
-No tag constructs anything.
+No tag constructs anything. The loaders of PyYAML and ruamel.yaml are not used, as they first build
+a node for every scalar, and a matrix at the limit of cells would then take gigabytes.
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def load_yaml(text: str) -> Any:
 
 
 def _value(first: Any, events: Iterator[Any], anchors: dict[str, Any]) -> Any:
-    """Built from the parser's events, as PyYAML's own tree of nodes takes far more memory."""
+    """The value that starts with the event `first`, and ends somewhere in `events`."""
     if isinstance(first, yaml.AliasEvent):
         if first.anchor not in anchors:
             raise ValueError(f"the alias {first.anchor!r} has no anchor before it")

@@ -54,11 +54,11 @@ def capture(
                 raise LookupError("the model holds no FBGEMM embedding module")
             inverse = _watch_inverse_indices(modules, stack)
             short_paths = distinct_names([located.short_path for located in modules])
-            for found, short_path in zip(modules, short_paths, strict=True):
-                place = _place(found.path if len(modules) > 1 else "", short_path)
+            for watched, short_path in zip(modules, short_paths, strict=True):
+                place = _place(watched.path if len(modules) > 1 else "", short_path)
                 place = replace(place, modules=len(modules))
-                with _reporting(result, f"cannot watch {found.path or 'the module'}"):
-                    recording = Recording(found, budget, inverse)
+                with _reporting(result, f"cannot watch {watched.path or 'the module'}"):
+                    recording = Recording(watched, budget, inverse)
                     stack.enter_context(_tapped(recording, interval, Path(path), place, result))
         yield result
 

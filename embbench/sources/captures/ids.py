@@ -58,12 +58,12 @@ def _remapped(module: Any, ids: Ints, offsets: Ints) -> Ints:
     indices = torch.from_numpy(np.maximum(ids, 0)).to(module.current_device)
     bounds = torch.from_numpy(offsets).to(indices)
     if module.index_remapping_hash_table_cpu is not None:
-        found = module.index_remapping_hash_table_cpu.lookup(indices, bounds)
+        new_ids = module.index_remapping_hash_table_cpu.lookup(indices, bounds)
     elif module.index_remapping_hash_table.numel():
         table = module.index_remapping_hash_table, module.index_remapping_hash_table_offsets
-        found = torch.ops.fbgemm.pruned_hashmap_lookup(indices, bounds, *table)
+        new_ids = torch.ops.fbgemm.pruned_hashmap_lookup(indices, bounds, *table)
     else:
         array = module.index_remappings_array, module.index_remappings_array_offsets
-        found = torch.ops.fbgemm.pruned_array_lookup(indices, bounds, *array)
-    remapped: Ints = np.where(ids == _PRUNED, _PRUNED, found.cpu().numpy())
+        new_ids = torch.ops.fbgemm.pruned_array_lookup(indices, bounds, *array)
+    remapped: Ints = np.where(ids == _PRUNED, _PRUNED, new_ids.cpu().numpy())
     return remapped

@@ -156,7 +156,9 @@ def _weight_elements(before: list[_Input]) -> tuple[int, int]:
     if before[0].type == "unsigned char":
         return before[0].length, before[1].length
     # On a GPU a placeholder comes first, and UVM's rows last.
-    lengths = [one.length for one in before if one.type in _FLOATS and len(one.dims) == 1]
+    lengths = [
+        tensor.length for tensor in before if tensor.type in _FLOATS and len(tensor.dims) == 1
+    ]
     managed = lengths.pop() if len(lengths) > 2 else 0
     return sum(lengths), managed
 
