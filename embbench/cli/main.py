@@ -37,9 +37,14 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name.replace("_", "-") not in _COMMANDS:
+        name = cmd_name.replace("_", "-")
+        if name not in _COMMANDS:
             raise UserError(f"{cmd_name!r} is not a command. {suggestion(cmd_name, _COMMANDS)}")
-        command: click.Command = import_module(f"embbench.cli.{cmd_name.replace('-', '_')}").command
+        if name in ("vbe", "device", "nbit-cpu"):
+            from embbench.cli.fbgemm import command_lines, translator
+
+            return translator.command_of(command_lines.COMMAND_LINES[name])
+        command: click.Command = import_module(f"embbench.cli.{name}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

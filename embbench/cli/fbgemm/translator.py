@@ -1,9 +1,12 @@
-"""What the commands that take FBGEMM's command lines share."""
+"""Turns a `CommandLine`, the table of one FBGEMM script's flags, into a command."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
 
 import click
 
@@ -11,141 +14,130 @@ from embbench.cli import options
 from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
 from embbench.options import OptionGroup
-from embbench.report.settings import Settings
-from embbench.workload.values import check_features
-
-if TYPE_CHECKING:
-    from embbench.sources.load import WorkloadOptions
-
-SECTION = "FBGEMM's flags"
-SETTINGS = Settings(time_s=0, cache="warm")
 
 
-def measuring_options(defaults: MeasureOptions) -> options.Decorator:
-    return options.declared("measuring", OptionGroup(defaults, "Measuring", without=("case",)))
+@dataclass(frozen=True)
+class Translation:
+    fields: dict[str, Any]  # of the workload
+    files: tuple[str, ...] = ()  # the fields are laid over these
+    environment: Mapping[str, str] = field(default_factory=dict)  # for the workers
 
 
-def front(
-    name: str,
-    only_at_default: Mapping[str, str],
-    example: str,
-    kind: type[click.Command] = options.SectionedCommand,
-) -> options.Decorator:
-    """Refuses FBGEMM's other flags by name, unless they ask for what embbench does anyway."""
-
-    def refuse_unknown(_: click.Context, __: click.Parameter, unknown: tuple[str, ...]) -> None:
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            raise UserError(
-                f"{flag} is not honoured by `embbench {name}`; see `embbench {name} --help`"
-            )
-
-    def refuse_unless_default(_: click.Context, parameter: click.Parameter, value: str) -> None:
-        default = only_at_default[parameter.opts[0]]
-        if value.lower().removesuffix(".0") != default:
-            raise UserError(
-                f"{parameter.opts[0]} {value} is not honoured by `embbench {name}`; "
-                "see `embbench run --help`"
-            )
-
-    def decorate(command: options.Command) -> options.Command:
-        hidden: dict[str, Any] = {"expose_value": False, "callback": refuse_unless_default}
-        for flag, default in only_at_default.items():
-            command = click.option(flag, default=default, hidden=True, **hidden)(command)
-        take_unknown = click.argument(
-            "unknown",
-            nargs=-1,
-            metavar="",
-            type=click.UNPROCESSED,
-            expose_value=False,
-            callback=refuse_unknown,
-        )
-        make = options.command(
-            name, example, cls=kind, context_settings={"ignore_unknown_options": True}
-        )
-        return make(take_unknown(command))
-
-    return decorate
+@dataclass(frozen=True)
+class CommandLine:
+    name: str
+    help: str
+    example: str
+    flags: tuple[options.Decorator, ...]  # those of `iteration_flags` among them
+    translate: Callable[..., Translation]  # takes the other flags' values
+    measuring: MeasureOptions
+    # Flags that embbench cannot honour, each with the value that asks for what it does anyway.
+    only_at_default: Mapping[str, str]
+    other_names: Mapping[str, str] = field(default_factory=dict)  # each with the flag it stands for
 
 
 def flag(*names: str, **keywords: Any) -> options.Decorator:
-    return options.option(SECTION, *names, **({"show_default": True} | keywords))
+    return options.option("FBGEMM's flags", *names, **({"show_default": True} | keywords))
 
 
-def iteration_flags(iterations: tuple[str, ...], warmups: tuple[str, ...]) -> options.Decorator:
-    """As `iterations` and `warmups`."""
-    text = "Samples of each case, shared among the processes."
-    add_iterations = flag(
-        *iterations, "iterations", type=click.IntRange(min=1), default=100, help=text
+def iteration_flags(iterations: str, warmups: str) -> tuple[options.Decorator, ...]:
+    timed = "Samples of each case, shared among the processes."
+    untimed = "Unrecorded calls in each process."
+    return (
+        flag(iterations, "iterations", type=click.IntRange(min=1), default=100, help=timed),
+        flag(warmups, "warmups", type=click.IntRange(min=0), default=0, help=untimed),
     )
-    text = "Unrecorded calls in each process."
-    add_warmups = flag(*warmups, "warmups", type=click.IntRange(min=0), default=0, help=text)
-    return lambda command: add_iterations(add_warmups(command))
 
 
-def table_flags(weights_dtype: str, output_dtype: str) -> dict[str, options.Decorator]:
-    """Those that `device` and `nbit-cpu` have in common, by workload field."""
-    return {
-        "features": flag(
-            "--num-tables", "features", default=32, help="Tables, each with one feature."
-        ),
-        "rows": flag("--num-embeddings", "rows", default=100_000, help="Rows of a table."),
-        "dim": flag("--embedding-dim", "dim", default=128, help="Columns of a table."),
-        "mixed": flag("--mixed", is_flag=True, help="Draw each dim, as FBGEMM does, around that."),
-        "batch_size": flag("--batch-size", default=512, help="Bags of each feature."),
-        "bag_size": flag("--bag-size", default=20, help="Indices in a bag."),
-        "zipf": flag("--alpha", "zipf", default=1.0, help="Zipf exponent; 1 or less is uniform."),
-        "weighted": flag("--weighted", is_flag=True, help="Give every index a weight."),
-        "pooling": flag(
-            "--pooling", default="sum", metavar="sum|mean|none", help="How a bag is combined."
-        ),
-        "weights_dtype": flag(
-            "--weights-precision", "weights_dtype", default=weights_dtype, help="Type of the rows."
-        ),
-        "output_dtype": flag("--output-dtype", default=output_dtype, help="Type of the output."),
-        "stochastic_rounding": flag(
-            "--stoc",
-            "stochastic_rounding",
-            is_flag=True,
-            help="Round updated fp16 rows stochastically.",
-        ),
-    }
+def typed_arguments() -> list[str]:
+    """The running command's arguments, before other names were replaced."""
+    return list(click.get_current_context().meta["typed_arguments"])
 
 
-def table_fields(*, mixed: bool, dim_multiple: int, **fields: Any) -> dict[str, Any]:
-    """Of one fixed batch."""
-    if mixed:
-        fields["dim"] = _mixed_dims(fields["features"], fields["dim"], dim_multiple)
-    return fields | {"zipf": fields["zipf"] if fields["zipf"] > 1 else 0, "layout": "padded"}
+def command_of(line: CommandLine) -> click.Command:
+    class Renaming(options.SectionedCommand):
+        def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+            ctx.meta["typed_arguments"] = args
+            parts = [argument.partition("=") for argument in args]
+            renamed = [line.other_names.get(name, name) + sign + rest for name, sign, rest in parts]
+            return super().parse_args(ctx, renamed)
+
+    decorators = [
+        *_refusals(line),
+        *line.flags,
+        options.declared("measuring", OptionGroup(line.measuring, "Measuring", without=("case",))),
+        options.printing_options(options.REPORT_FORMATS),
+        options.output_option,
+    ]
+    function: options.Command = partial(_run, line)
+    for decorate in reversed(decorators):
+        function = decorate(function)
+    settings = {"ignore_unknown_options": True}
+    make = options.command(
+        line.name, line.example, help=line.help, cls=Renaming, context_settings=settings
+    )
+    return cast(click.Command, make(function))
 
 
-def _mixed_dims(tables: int, dim: int, multiple: int) -> list[int]:
-    """The very ones of FBGEMM's script, which seeds NumPy's frozen generator with 42."""
-    import numpy as np  # which --help does not need
+def _refusals(line: CommandLine) -> Iterator[options.Decorator]:
+    """Hidden parameters that refuse FBGEMM's other flags by name."""
+    not_honoured = f"is not honoured by `embbench {line.name}`"
 
-    check_features(tables)
-    if dim < 2 or tables < 1:
-        raise UserError(f"--mixed cannot draw {tables} dims around {dim}")
-    generator = np.random.RandomState(42)
-    drawn = [generator.randint(int(0.5 * dim), int(1.5 * dim)) for _ in range(tables)]
-    return [math.ceil(one / multiple) * multiple for one in drawn]
+    def refuse_unknown(_: click.Context, __: click.Parameter, unknown: tuple[str, ...]) -> None:
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            raise UserError(f"{name} {not_honoured}; see `embbench {line.name} --help`")
+
+    def refuse_unless_default(_: click.Context, parameter: click.Parameter, value: str) -> None:
+        name = parameter.opts[0]
+        if value.lower().removesuffix(".0") != line.only_at_default[name]:
+            raise UserError(f"{name} {value} {not_honoured}; see `embbench run --help`")
+
+    yield click.argument(
+        "unknown",
+        nargs=-1,
+        metavar="",
+        type=click.UNPROCESSED,
+        expose_value=False,
+        callback=refuse_unknown,
+    )
+    for name, default in line.only_at_default.items():
+        yield click.option(
+            name, default=default, hidden=True, expose_value=False, callback=refuse_unless_default
+        )
 
 
-def run_front(
-    workloads: "WorkloadOptions",
+def _run(
+    line: CommandLine,
+    iterations: int,
+    warmups: int,
     measuring: MeasureOptions,
-    iterations: tuple[int, int],
     printing: options.OutputOptions,
     output: str,
+    **flags: Any,
 ) -> int:
-    """`iterations` are the timed ones in all, and the warm-up calls of each process."""
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.run import run
+    from embbench.sources.load import WorkloadOptions
 
-    timed, warmups = iterations
-    samples = math.ceil(timed / measuring.settings.processes)
+    translation = line.translate(**flags)
+    workloads = WorkloadOptions(translation.files, translation.fields)
+    samples = math.ceil(iterations / measuring.settings.processes)
     settings = replace(measuring.settings, min_samples=samples, warmup_calls=warmups)
     measuring = replace(measuring, settings=settings)
-    outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
-    return deliver_report(outcome, printing)
+    with _exported(translation.environment):
+        outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
+        return deliver_report(outcome, printing)
+
+
+@contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Workers inherit the variables, and the report records them. Those already set are kept."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
