@@ -13,8 +13,8 @@ from time import perf_counter
 import torch
 
 from embbench import Backend, Batch
-from embbench.backends.fbgemm_training import FbgemmTraining
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.fbgemm.training import FbgemmTraining
+from embbench.backends.torch.bag import TorchBag
 
 if find_spec("slowdown"):
     _FACTOR = import_module("slowdown").FACTOR

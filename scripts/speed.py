@@ -25,10 +25,10 @@ from fbgemm_gpu.tbe.utils import generate_requests
 from fbgemm_vbe import BAG, BATCH_SIZES, DIM, ROWS, ZIPF
 
 import embbench
-from embbench.backends.fbgemm_training import FbgemmTraining, build_module
+from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.launch.fork_server import worker_environment
 from embbench.report.settings import Settings
 from embbench.worker.bench import Bench

@@ -1,1 +1,1 @@
-"""The backend protocol, the registry, the float64 reference and one file per kernel."""
+"""The interface of a backend, the registry of their names, and a folder for each library."""

@@ -1,8 +1,11 @@
 """Backends by name. Nothing here imports a kernel."""
 
 import re
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 
+from embbench import backends
 from embbench.errors import UserError, suggestion
 
 
@@ -14,19 +17,19 @@ class Entry:
 
 BUILT_IN = {
     "fbgemm": Entry(
-        "embbench.backends.fbgemm_training:FbgemmTraining",
+        "embbench.backends.fbgemm.training:FbgemmTraining",
         "FBGEMM's stock training module, with its fused optimizer.",
     ),
     "fbgemm-nbit": Entry(
-        "embbench.backends.fbgemm_nbit:FbgemmNbit",
+        "embbench.backends.fbgemm.nbit:FbgemmNbit",
         "FBGEMM's inference module, with fp32 to int2 rows. Forward only, "
         "and needs --layout padded.",
     ),
     "triton": Entry(
-        "embbench.backends.triton_vbe:TritonVbe", "embbench's own fused VBE kernels, for a GPU."
+        "embbench.backends.triton.vbe:TritonVbe", "embbench's own fused VBE kernels, for a GPU."
     ),
     "torch": Entry(
-        "embbench.backends.torch_bag:TorchBag",
+        "embbench.backends.torch.bag:TorchBag",
         "One embedding_bag call per dim, and an exact sparse optimizer step.",
     ),
 }
@@ -41,6 +44,18 @@ def known_backends() -> dict[str, Entry]:
         one.name: Entry(f"{one.module}:{one.attr}", f"Installed: {one.value}.") for one in plugins
     }
     return BUILT_IN | {name: entry for name, entry in found.items() if name not in BUILT_IN}
+
+
+def target_in_commit(target: str) -> str:
+    """A git: side of embbench's own repository may keep a built-in backend in another module."""
+    registry = Path(backends.__path__[0], "registry.py")
+    name = next((name for name, entry in BUILT_IN.items() if entry.target == target), None)
+    if name is None or registry == Path(__file__) or not registry.exists():
+        return target
+    built_in = runpy.run_path(str(registry))["BUILT_IN"]
+    if name not in built_in:
+        raise LookupError(f"this commit has no {name} backend")
+    return str(built_in[name].target)
 
 
 def target_of(name: str) -> str:

@@ -28,9 +28,11 @@ def main() -> None:
     from embbench.worker import server
 
     if checkout:
-        # In embbench's own repository a git: side brings its kernels, and the harness stays the
-        # same for both.
-        backends.__path__.insert(0, str(Path(checkout, "embbench", "backends")))
+        # In embbench's own repository a git: side brings its kernels. The harness is the same for
+        # both sides, and has been imported by now. Its folder leaves the path, so that a kernel
+        # that the commit lacks fails to load.
+        if (kernels := Path(checkout, "embbench", "backends")).is_dir():
+            backends.__path__[:] = [str(kernels)]
     else:
         # For --backend module:Class. They come last, so that they hide no installed package.
         callers_path = filter(None, os.environ.get("EMBBENCH_CALLER_PATH", "").split(os.pathsep))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
+from embbench.backends.registry import target_in_commit
 from embbench.errors import UserError
 from embbench.notes.inputs import substitute_needed
 from embbench.params.reporter import report_params
@@ -28,7 +29,7 @@ from embbench.workload.traffic import Counts, backward_traffic, forward_traffic,
 
 
 def load_backend(target: str) -> type[Backend]:
-    module, _, name = target.partition(":")
+    module, _, name = target_in_commit(target).partition(":")
     found = getattr(import_module(module), name, None)
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise UserError(

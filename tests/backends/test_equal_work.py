@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from embbench.backends import torch_weight_gradients
-from embbench.backends.fbgemm_training import FbgemmTraining
+from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import Backend, Batch, decline
 from embbench.backends.tables import Tables
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch import weight_gradients as torch_weight_gradients
+from embbench.backends.torch.bag import TorchBag
 from embbench.errors import UserError
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 

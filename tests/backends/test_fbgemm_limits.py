@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from embbench.backends import fbgemm_nbit
-from embbench.backends.fbgemm_limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
-from embbench.backends.fbgemm_training import FbgemmTraining, build_module
+from embbench.backends.fbgemm import nbit as fbgemm_nbit
+from embbench.backends.fbgemm.limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
+from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.tables import Tables
 from tests.support.helpers import tiny, verified
 

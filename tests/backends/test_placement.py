@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import expected_bags
 from embbench.workload.batches import draw_batches

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from embbench.backends.prefault import PrefaultedZeros
+from embbench.backends.fbgemm.prefault import PrefaultedZeros
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.backends import torch_repeats
+from embbench.backends.torch import repeats as torch_repeats
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 SHAPES = EDGE_SHAPES | {

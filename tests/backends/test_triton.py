@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.backends.torch_bag import TorchBag
-from embbench.backends.triton_bag_kernels import pool
-from embbench.backends.triton_tiles import FeatureClasses, Tiling
-from embbench.backends.triton_upload import Uploader
-from embbench.backends.triton_vbe import TritonVbe
+from embbench.backends.torch.bag import TorchBag
+from embbench.backends.triton.bag_kernels import pool
+from embbench.backends.triton.tiles import FeatureClasses, Tiling
+from embbench.backends.triton.upload import Uploader
+from embbench.backends.triton.vbe import TritonVbe
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import laid_out
 from tests.support.helpers import EDGE_SHAPES, QUICK, TINY, tiny, verified

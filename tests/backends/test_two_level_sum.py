@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from embbench.backends import torch_bag
+from embbench.backends.torch import bag as torch_bag
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 SHAPES = EDGE_SHAPES | {

@@ -20,7 +20,7 @@ BRIEF = (
 )
 KERNEL = """
 import built
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 
 class Mine(TorchBag):
     def forward(self, batch):

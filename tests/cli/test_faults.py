@@ -40,7 +40,7 @@ def test_a_signal_keeps_the_samples_and_leaves_nothing_running(tmp_path, name, c
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_no_worktree_stays_in_the_way(cli, tmp_path, name):
     git("init", "-q")
-    (tmp_path / "k.py").write_text("from embbench.backends.torch_bag import TorchBag as K")
+    (tmp_path / "k.py").write_text("from embbench.backends.torch.bag import TorchBag as K")
     git("add", "k.py")
     git("commit", "-qm", "first")
     sides = ("git:HEAD", "git:HEAD", "--backend=k:K")

@@ -20,7 +20,7 @@ from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 
 KERNEL = """
 import mylib, vendored
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 
 class K(TorchBag):
     def forward(self, batch):
@@ -94,7 +94,7 @@ def test_code_that_cannot_be_the_commits_is_refused(cli, repository, tmp_path, m
 
 
 LAZY_KERNEL = """
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 
 class K(TorchBag):
     def forward(self, batch):
@@ -341,7 +341,7 @@ def test_history_leaves_out_a_branch(cli, timed_by_commit, tmp_path, monkeypatch
 def test_a_pull_request_that_mends_breaks_or_adds_the_kernel(
     cli, repository, monkeypatch, base, head, code, words
 ):
-    right = "from embbench.backends.torch_bag import TorchBag as K"
+    right = "from embbench.backends.torch.bag import TorchBag as K"
     commit("base", **({} if base == "" else {"k.py": base or right}))
     commit("head", **{"k.py": head or right})
     on_the_path(monkeypatch, repository)  # as an editable installation puts it

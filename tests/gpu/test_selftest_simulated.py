@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from embbench.backends.fbgemm_training import FbgemmTraining
+from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.registry import Entry
 from embbench.backends.tables import Tables

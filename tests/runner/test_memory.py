@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from embbench.backends import torch_repeats
+from embbench.backends.torch import repeats as torch_repeats
 from embbench.errors import UserError
 from embbench.runner.memory import check_fits, uses_of
 from embbench.system import host

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import embbench
-from embbench.backends.fbgemm_nbit import FbgemmNbit
-from embbench.backends.fbgemm_training import FbgemmTraining
+from embbench.backends.fbgemm.nbit import FbgemmNbit
+from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.worker.survey import describe

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from embbench.backends.fbgemm_nbit import FbgemmNbit
-from embbench.backends.fbgemm_training import FbgemmTraining
+from embbench.backends.fbgemm.nbit import FbgemmNbit
+from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.notes.inputs import substitute_needed

@@ -147,7 +147,7 @@ def test_a_rerun_report_keeps_swept_models_apart(cli, log, monkeypatch):
 
 
 def declined(workload):
-    backend, cpu = load_backend("embbench.backends.torch_bag:TorchBag"), torch.device("cpu")
+    backend, cpu = load_backend("embbench.backends.torch.bag:TorchBag"), torch.device("cpu")
     return {name: why_declined(backend, workload, cpu, phase) for name, phase in PHASES.items()}
 
 

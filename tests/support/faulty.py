@@ -7,7 +7,7 @@ import time
 import torch
 
 from embbench import Backend
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 
 
 class Aborts(TorchBag):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.worker import sites
 from embbench.worker.clocks import cuda
 from embbench.worker.profile import bandwidth

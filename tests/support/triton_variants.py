@@ -4,9 +4,9 @@ import json
 import sys
 from dataclasses import asdict
 
-from embbench.backends.triton_figures import compiled_figures
-from embbench.backends.triton_tiles import Tiling
-from embbench.backends.triton_vbe import TritonVbe
+from embbench.backends.triton.tiles import Tiling
+from embbench.backends.triton.vbe import TritonVbe
+from scripts.triton_figures import compiled_figures
 from tests.support.helpers import tiny
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from tests.support.faulty import SkipsUpdate, SlightlyOff
 
 __all__ = ["SkipsUpdate", "SlightlyOff"]

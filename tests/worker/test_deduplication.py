@@ -4,7 +4,7 @@ import torch
 
 from embbench.analysis.break_even import break_even
 from embbench.backends.registry import target_of
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.report.settings import Settings
 from embbench.worker.messages import Job
 from embbench.worker.profile.deduplication import time_deduplication

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.worker import sites
 from embbench.worker.clocks import cpu
 from embbench.worker.phases import PHASES, grouped

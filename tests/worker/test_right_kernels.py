@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from embbench import LEARNING_RATE, Backend
 from embbench.backends.registry import target_of
-from embbench.backends.torch_bag import TorchBag
+from embbench.backends.torch.bag import TorchBag
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import load_backend, why_declined
 from embbench.worker.verify import checks, rows

@@ -9,8 +9,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 
-from embbench.backends.fbgemm_limits import inference_limit
-from embbench.backends.fbgemm_training import build_limit, location
+from embbench.backends.fbgemm.limits import inference_limit
+from embbench.backends.fbgemm.training import build_limit, location
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload

@@ -15,11 +15,11 @@ from triton import cdiv, next_power_of_2
 
 from embbench.backends.protocol import EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.backends.triton_bag_kernels import pool, transpose
-from embbench.backends.triton_sum_kernels import find_runs, sum_blocks, sum_chunks
-from embbench.backends.triton_tiles import FeatureClasses, Launch, Tiling, warps_for
-from embbench.backends.triton_update_kernels import update_long, update_short
-from embbench.backends.triton_upload import Uploader
+from embbench.backends.triton.bag_kernels import pool, transpose
+from embbench.backends.triton.sum_kernels import find_runs, sum_blocks, sum_chunks
+from embbench.backends.triton.tiles import FeatureClasses, Launch, Tiling, warps_for
+from embbench.backends.triton.update_kernels import update_long, update_short
+from embbench.backends.triton.upload import Uploader
 from embbench.workload.batches import starts_of
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
@@ -42,7 +42,7 @@ class _WidthClass:
 
 @dataclass(frozen=True)
 class _Runs:
-    """The lookups, sorted by row. `triton_sum_kernels` says what each of these holds."""
+    """The lookups, sorted by row. `sum_kernels.py` says what each of these holds."""
 
     keys: torch.Tensor
     sources: torch.Tensor

@@ -11,8 +11,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
-from embbench.backends.fbgemm_limits import training_limit
-from embbench.backends.prefault import PrefaultedZeros
+from embbench.backends.fbgemm.limits import training_limit
+from embbench.backends.fbgemm.prefault import PrefaultedZeros
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload

@@ -16,9 +16,9 @@ from torch.nn.functional import embedding_bag
 
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.backends.torch_optimizer import SparseOptimizer
-from embbench.backends.torch_repeats import bag_of_each_lookup, repeat
-from embbench.backends.torch_weight_gradients import weight_gradients
+from embbench.backends.torch.optimizer import SparseOptimizer
+from embbench.backends.torch.repeats import bag_of_each_lookup, repeat
+from embbench.backends.torch.weight_gradients import weight_gradients
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.layout import block_starts

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.backends.triton_tiles import Tiling, warps_for
-from embbench.backends.triton_vbe import TritonVbe
+from embbench.backends.triton.tiles import Tiling, warps_for
+from embbench.backends.triton.vbe import TritonVbe
 from embbench.workload.batches import draw_batches
 from embbench.workload.spec import Workload
 

@@ -8,7 +8,7 @@ arguments are those of `triton_sum_kernels`. Adagrad's state is in `row_squares`
 import triton
 import triton.language as tl
 
-from embbench.backends.triton_sum_kernels import SIZES, total, width_of
+from embbench.backends.triton.sum_kernels import SIZES, total, width_of
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import torch
 
-from embbench.backends.torch_repeats import bag_of_each_lookup
+from embbench.backends.torch.repeats import bag_of_each_lookup
 
 # Rows are gathered in pieces, which stay in a CPU's cache and are few launches on a GPU.
 CPU_PIECE_ELEMENTS = 2**17

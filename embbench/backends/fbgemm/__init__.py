@@ -1,0 +1,1 @@
+"""FBGEMM's training and inference modules, unpatched."""

@@ -1,0 +1,1 @@
+"""The lookup in plain PyTorch."""

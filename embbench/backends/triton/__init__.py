@@ -1,0 +1,1 @@
+"""embbench's own fused VBE kernels, in Triton."""
