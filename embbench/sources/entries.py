@@ -1,4 +1,4 @@
-"""What every reader shares: it is given a `Source`, and returns an `Entry` for each workload."""
+"""What every reader shares: it is given a `Source`, and returns an entry for each workload."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Entry:
+class WorkloadEntry:
     """A workload's fields, and what its file says in place of --backend, --phase and --sweep."""
 
     fields: Fields
@@ -79,7 +79,9 @@ class Entry:
 @dataclass(frozen=True)
 class Reader:
     takes: Callable[[Source], bool]
-    read: Callable[[Source, Fields], list[Entry]]  # also sees the fields that flags have set
+    read: Callable[
+        [Source, Fields], list[WorkloadEntry]
+    ]  # also sees the fields that flags have set
     applies: tuple[str, ...] = ()  # flags that `read` applies, so they are not laid over again
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources.entries import Entry, Source
+from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.readers import reader_for
@@ -117,7 +117,7 @@ def _from_argument(argument: str, changes: Fields, is_swept: bool) -> list[Workl
     is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
     with blaming("WORKLOAD"):
         fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
-    return list(workloads_of(Entry(fields), changes))
+    return list(workloads_of(WorkloadEntry(fields), changes))
 
 
 def _from_source(source: Source, changes: Fields, is_swept: bool) -> list[Workload]:

@@ -7,14 +7,14 @@ from typing import Any
 
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote, is_settled
-from embbench.sources.entries import Entry
+from embbench.sources.entries import WorkloadEntry
 from embbench.sources.traces.trace_workload import trace_workload
 from embbench.workload.build import Fields, build, field_name, override, parse_fields
 from embbench.workload.spec import Workload
 from embbench.workload.sweeps import combinations, swept_name
 
 
-def workloads_of(entry: Entry, changes: Fields) -> Iterator[Workload]:
+def workloads_of(entry: WorkloadEntry, changes: Fields) -> Iterator[Workload]:
     """A workload for each combination of the entry's sweeps. A flag overrules its field's sweep."""
     sweeps = [text for text in entry.sweeps if field_name(text.partition("=")[0]) not in changes]
     for swept in combinations(sweeps):

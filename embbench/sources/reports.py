@@ -11,21 +11,21 @@ from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, check_version
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note, untyped
-from embbench.sources.entries import Entry, Reader, Source
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.system import privacy
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import swept_model
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     """What was assumed when the report was made is still assumed, so its notes come along."""
     report, path = source.document, source.path
     check_version("report", report.get("version"))
     try:
         unset = _unset_switches(report)
         entries = [
-            Entry(
+            WorkloadEntry(
                 parse_fields(record["spec"]),
                 notes=_stored_notes(record) + unset,
                 part=_stored_part(record),

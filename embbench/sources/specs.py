@@ -8,7 +8,7 @@ from typing import Any
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry, Reader, Source
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.size_tables import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
@@ -20,7 +20,7 @@ _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     if not isinstance(source.document, dict):
         raise UserError(f"it holds {brief(source.document)}, not a workload")
     notes: list[Note] = []
@@ -28,7 +28,7 @@ def _read(source: Source, changes: Fields) -> list[Entry]:
     return [replace(entry, notes=tuple(notes)) for entry in entries]
 
 
-def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Entry]:
+def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[WorkloadEntry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
@@ -48,14 +48,14 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Entr
     return suite
 
 
-def _entry(fields: Fields, keys: dict[str, Any]) -> Entry:
+def _entry(fields: Fields, keys: dict[str, Any]) -> WorkloadEntry:
     def names(key: str) -> tuple[str, ...]:
         with blaming(key):
             return () if keys.get(key) is None else listed(label)(keys[key])
 
     with blaming("sweep"):
         sweeps = sweep_texts(keys.get("sweep"))
-    return Entry(fields, names("backend"), names("phase"), sweeps)
+    return WorkloadEntry(fields, names("backend"), names("phase"), sweeps)
 
 
 def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[Note]) -> Fields:

@@ -7,7 +7,7 @@ from pathlib import Path
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry, Reader, Source
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_capture_meta
@@ -19,7 +19,7 @@ from embbench.workload.values import label
 _LISTED_RANKS = 8
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     files = sorted(file for file in source.path.glob("*.npz") if not file.name.startswith("."))
     if not files:
         raise UserError("the folder holds no .npz file of a capture")
@@ -46,7 +46,7 @@ def _read(source: Source, changes: Fields) -> list[Entry]:
             fields = {"name": prefix + short_name(file, places[file]), "trace": str(file)}
             part = ModelPart(prefix + model, rank, calls[model, rank])
             entries.append(
-                Entry(fields, notes=notes + _missing_modules(part, places[file]), part=part)
+                WorkloadEntry(fields, notes=notes + _missing_modules(part, places[file]), part=part)
             )
     return entries
 

@@ -9,7 +9,7 @@ import numpy as np
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry, Reader, Source, lacking_note
+from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -50,7 +50,7 @@ def _takes(source: Source) -> bool:
     return "batch_params" in source.top_level() or "pooling_params" in source.top_level()
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     """The workload, with notes on what the file lost and what is assumed in its place."""
     config = source.document
     _section(config, "")
@@ -67,7 +67,9 @@ def _read(source: Source, changes: Fields) -> list[Entry]:
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
     reading.notes += lacking_note("a TBEDataConfig", assumed, changes)
     fields = parse_fields(reading.fields | {"weighted": config.get("weighted")})
-    return [Entry({"name": values.label(source.path.stem)} | fields, notes=tuple(reading.notes))]
+    return [
+        WorkloadEntry({"name": values.label(source.path.stem)} | fields, notes=tuple(reading.notes))
+    ]
 
 
 def _section(section: Any, name: str) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from embbench.sources.entries import (
     OPTIMIZERS,
     OUTPUT_DTYPES,
     POOLINGS,
-    Entry,
     Reader,
     Source,
+    WorkloadEntry,
     distinct_names,
     lacking_note,
 )
@@ -38,7 +38,7 @@ def _takes(source: Source) -> bool:
     return is_trace(source.text) or is_execution_trace(source.text)
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     events = read_events(source.text)
     # Each step repeats the same backward events. Dropping repeats keeps matching them quick.
     backwards = list(
@@ -78,7 +78,7 @@ def _kind(kernel: KernelSettings) -> str:
     return (kernel.optimizer or kernel.module).replace("_", "-")
 
 
-def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> Entry:
+def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> WorkloadEntry:
     call = calls[len(calls) // 2]
     kernel = call.kernel
     assumed = {"zipf": "uniform indices"}
@@ -107,8 +107,10 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> En
     elif len(calls) > 1:
         notes.append(InputNote.CALLS_ALIKE.note(name=name, calls=len(calls)))
     if kernel.is_inference:
-        return Entry(parse_fields(fields), ("fbgemm-nbit",), ("forward",), (), tuple(notes), part)
-    return Entry(parse_fields(fields), notes=tuple(notes), part=part)
+        return WorkloadEntry(
+            parse_fields(fields), ("fbgemm-nbit",), ("forward",), (), tuple(notes), part
+        )
+    return WorkloadEntry(parse_fields(fields), notes=tuple(notes), part=part)
 
 
 def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:

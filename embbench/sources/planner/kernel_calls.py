@@ -10,7 +10,7 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Entry, Reader, Source, distinct_names, lacking_note
+from embbench.sources.entries import Reader, Source, WorkloadEntry, distinct_names, lacking_note
 from embbench.sources.planner.statistics import PlannedTable, Statistics, is_statistics, parse
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -48,7 +48,7 @@ def _takes(source: Source) -> bool:
     return not source.is_document and is_statistics(source.text)
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     plan, model = parse(source.text), source.model_name
     scale = _batch_scale(plan, changes)
     owner = changes.get("owner")
@@ -80,7 +80,7 @@ def _read(source: Source, changes: Fields) -> list[Entry]:
         batch_size=round(scale.wanted) if _has_smaller_batches(plan, scale) else None,
     )
     return [
-        Entry(
+        WorkloadEntry(
             _fields(name, shards, scale, shards[0].table.module in vbe_modules)
             | _pooling(shards[0].table, changes)
             | _weighting(shards[0].table, plan, changes),

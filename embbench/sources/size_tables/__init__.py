@@ -9,7 +9,7 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
-from embbench.sources.entries import Entry, Reader, Source
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.size_tables.delimited import split_rows, with_delimiter
 from embbench.sources.size_tables.find_matrix import read_rows
 from embbench.sources.size_tables.limits import check_size
@@ -66,7 +66,7 @@ def _takes(source: Source) -> bool:
     return isinstance(source.document, list) or "per_feature" in source.top_level()
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     if source.is_document:
         table = from_document(source.document)
     else:
@@ -77,7 +77,7 @@ def _read(source: Source, changes: Fields) -> list[Entry]:
         "feature_names": table.names or None,
     }
     notes = tuple(InputNote.SIZE_TABLE.note(sentence=sentence) for sentence in table.notes)
-    return [Entry(parse_fields(fields), notes=notes)]
+    return [WorkloadEntry(parse_fields(fields), notes=notes)]
 
 
 READER = Reader(_takes, _read)

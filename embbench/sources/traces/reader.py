@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from embbench.sources.entries import Entry, Reader, Source
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.sources.traces.trace_files import holds_batches, read_capture_meta
 from embbench.workload.build import Fields
 from embbench.workload.values import label
 
 
-def _read(source: Source, changes: Fields) -> list[Entry]:
+def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     meta = read_capture_meta(source.path)
     name = short_name(source.path, meta.place if meta else CapturePlace())
-    return [Entry({"name": name, "trace": str(source.path)})]
+    return [WorkloadEntry({"name": name, "trace": str(source.path)})]
 
 
 def short_name(path: Path, place: CapturePlace) -> str:
