@@ -56,7 +56,9 @@ def start_client(
 
 
 class ForkServer(Client):
-    """What it and its workers print goes to a log, or with `verbose` to stderr."""
+    """The process that workers are forked from. What it and they print goes to a log, or with
+    `verbose` to stderr.
+    """
 
     def __init__(self, threads: int, verbose: bool, interpreter: Interpreter) -> None:
         self.interpreter = interpreter

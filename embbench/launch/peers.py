@@ -30,7 +30,7 @@ class Peers:
         self._store, self._prefix, self._round = store, prefix, 0
 
     def key(self, name: object) -> str:
-        """New after every gather."""
+        """A key in the store. The same name gives a new key after every gather."""
         return f"{self._prefix}/{self._round}/{name}"
 
     def gather(self, value: Any, timeout_s: float) -> list[Any]:

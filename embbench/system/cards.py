@@ -21,7 +21,7 @@ class Card:
 
 
 def find_card() -> Card | None:
-    """The first one, unless the user has hidden them all."""
+    """The machine's first GPU, unless the user has hidden them all."""
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING_VARIABLES):
         return None
     return _from_nvml() or _from_nvidia_smi() or _from_device_files()

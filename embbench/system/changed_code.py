@@ -11,7 +11,9 @@ _BUILD_FILES = ("CMakeLists.txt", "setup.py")
 
 
 def changed_names(working_tree: Path, commits: Sequence[str], checkout: Path) -> list[str]:
-    """Top-level packages, and single modules as NAME.py. One commit is held against the tree."""
+    """Top-level packages, and single modules as NAME.py. A single commit is compared with the
+    working tree.
+    """
     names: set[str] = set()
     changed = _files(working_tree, "diff", "--name-only", "-z", *commits, "--")
     for file in changed:
@@ -20,7 +22,8 @@ def changed_names(working_tree: Path, commits: Sequence[str], checkout: Path) ->
     for submodule in submodules:
         names.update(_names_in(submodule))
     if submodules or any(file.suffix in _COMPILED or file.name in _BUILD_FILES for file in changed):
-        names.update(_packages_in(checkout))  # any of which it may be built into
+        # The changed file may be built into any of the packages.
+        names.update(_packages_in(checkout))
     return sorted(name for name in names if _is_importable(name.removesuffix(".py")))
 
 
@@ -29,7 +32,7 @@ def _files(folder: Path, *arguments: str) -> list[Path]:
 
 
 def _name_of(root: Path, file: Path) -> Iterator[str]:
-    packages = [one for one in file.parents[:-1] if (root / one / "__init__.py").exists()]
+    packages = [folder for folder in file.parents[:-1] if (root / folder / "__init__.py").exists()]
     if packages:
         yield packages[-1].name
     elif file.suffix == ".py":

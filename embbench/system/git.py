@@ -65,7 +65,7 @@ def checked_out(folder: Path) -> Git | None:
 def first_parent_line(folder: Path, revision: str, most: int = -1) -> list[str]:
     """The commit and its first parents, newest first and shortened. Empty if git lacks it."""
     arguments = ("--first-parent", f"--max-count={most}", "--end-of-options", revision)
-    return [Git.shortened(one) for one in (git(folder, "rev-list", *arguments) or "").split()]
+    return [Git.shortened(sha) for sha in (git(folder, "rev-list", *arguments) or "").split()]
 
 
 def _named_parent(folder: Path) -> list[str]:

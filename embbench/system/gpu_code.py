@@ -52,7 +52,7 @@ def why_fbgemm_has_no_code(architecture: str) -> str | None:
 def _fbgemm_built_for(architecture: str) -> Collection[str]:
     if architecture.startswith("gfx"):
         wheels = metadata.distributions(name="fbgemm-gpu")
-        return _FBGEMM_ROCM_WHEEL if any("+rocm" in one.version for one in wheels) else ()
+        return _FBGEMM_ROCM_WHEEL if any("+rocm" in wheel.version for wheel in wheels) else ()
     package = PathFinder.find_spec("fbgemm_gpu")  # not imported, since that may crash
     if package is None or package.origin is None:
         return ()
@@ -60,7 +60,9 @@ def _fbgemm_built_for(architecture: str) -> Collection[str]:
 
 
 def cuda_code_in(library: Path) -> list[str]:
-    """What its first fat binary holds, so that a build from source is judged as it is."""
+    """The architectures in the library's first fat binary. Reading the file also gives the right
+    answer for a build from source.
+    """
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             start = data.find(_FATBIN_START)

@@ -68,8 +68,8 @@ def _file_cache_bytes(group: Path) -> int:
 
 
 def oom_kills() -> int:
-    found = re.search(r"^oom_kill (\d+)", _read(Path("/proc/vmstat")), re.MULTILINE)
-    return int(found[1]) if found else 0
+    counter = re.search(r"^oom_kill (\d+)", _read(Path("/proc/vmstat")), re.MULTILINE)
+    return int(counter[1]) if counter else 0
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

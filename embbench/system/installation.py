@@ -29,7 +29,8 @@ class Installation:
     import_error: str | None
     variant: str = variants.CUDA_13  # torch's
     card: Card | None = None
-    unusable_gpu: str | None = None  # why torch cannot use the card, or with has_gpu why FBGEMM
+    # Why torch cannot use the card, or why FBGEMM cannot if `has_gpu` is true.
+    unusable_gpu: str | None = None
     processor: str = "x86_64"
 
 
@@ -41,32 +42,34 @@ class Diagnosis:
 
 
 def installed_wheels() -> dict[str, str]:
-    found = {name: list(metadata.distributions(name=name)) for name in _WHEELS}
-    return {name: wheels[0].version for name, wheels in found.items() if wheels}
+    by_name = {name: list(metadata.distributions(name=name)) for name in _WHEELS}
+    return {name: wheels[0].version for name, wheels in by_name.items() if wheels}
 
 
-def diagnose(found: Installation) -> Diagnosis | None:
-    if found.card and found.unusable_gpu and not found.has_gpu:
-        return _why_torch_cannot_use(found, found.card, found.unusable_gpu)
-    if len(found.wheels) > 1:
+def diagnose(install: Installation) -> Diagnosis | None:
+    if install.card and install.unusable_gpu and not install.has_gpu:
+        return _why_torch_cannot_use(install, install.card, install.unusable_gpu)
+    if len(install.wheels) > 1:
         problem = (
-            f"{' and '.join(found.wheels)} are both installed, and overwrite each other's files"
+            f"{' and '.join(install.wheels)} are both installed, and overwrite each other's files"
         )
-        return Diagnosis("both wheels at once", problem, _reinstall(found))
-    if found.has_gpu and found.unusable_gpu:
-        return Diagnosis("no FBGEMM code for the GPU", found.unusable_gpu, _build_fbgemm(found))
-    if found.import_error is None:
-        if found.has_gpu and any(_is_cpu_build(*wheel) for wheel in found.wheels.items()):
+        return Diagnosis("both wheels at once", problem, _reinstall(install))
+    if install.has_gpu and install.unusable_gpu:
+        return Diagnosis("no FBGEMM code for the GPU", install.unusable_gpu, _build_fbgemm(install))
+    if install.import_error is None:
+        if install.has_gpu and any(_is_cpu_build(*wheel) for wheel in install.wheels.items()):
             return Diagnosis(
-                "CPU wheel on a GPU machine", "this FBGEMM has no GPU kernels", _reinstall(found)
+                "CPU wheel on a GPU machine",
+                "this FBGEMM has no GPU kernels",
+                _reinstall(install),
             )
         return None
-    if not found.wheels and "No module named 'fbgemm_gpu'" in found.import_error:
-        return Diagnosis("not installed", "FBGEMM is not installed", _reinstall(found))
-    return _why_import_fails(found, found.import_error)
+    if not install.wheels and "No module named 'fbgemm_gpu'" in install.import_error:
+        return Diagnosis("not installed", "FBGEMM is not installed", _reinstall(install))
+    return _why_import_fails(install, install.import_error)
 
 
-def _why_torch_cannot_use(found: Installation, card: Card, problem: str) -> Diagnosis:
+def _why_torch_cannot_use(install: Installation, card: Card, problem: str) -> Diagnosis:
     if card.vendor == "NVIDIA" and card.driver is None:
         remedy = "Reboot, or reinstall NVIDIA's driver, until nvidia-smi lists the card."
         return Diagnosis("driver does not answer", problem, remedy)
@@ -75,21 +78,21 @@ def _why_torch_cannot_use(found: Installation, card: Card, problem: str) -> Diag
         return Diagnosis("GPU too old", problem, "No torch supports this card. Use --device cpu.")
     if least := variants.missing_driver(card, wanted):
         return Diagnosis("driver too old", problem, f"Install NVIDIA's driver {least} or newer.")
-    has_wanted = found.variant.startswith(wanted)
+    has_wanted = install.variant.startswith(wanted)
     if NO_CODE in problem and has_wanted:
         remedy = "Build torch from source for this card, or use --device cpu."
         return Diagnosis("no torch code for the GPU", problem, remedy)
     if NO_CODE in problem:
         kind = "no torch code for the GPU"
-    elif found.variant == variants.CPU:
+    elif install.variant == variants.CPU:
         kind = "CPU torch on a GPU machine"
-    elif found.variant.startswith(variants.ROCM) != (card.vendor == "AMD"):
+    elif install.variant.startswith(variants.ROCM) != (card.vendor == "AMD"):
         kind = "torch for another maker's GPU"
-    elif variants.missing_driver(card, found.variant):
+    elif variants.missing_driver(card, install.variant):
         kind = "driver too old"
     else:  # the build is right, so another would not help
         return Diagnosis("GPU out of reach", problem, _access_remedy(card))
-    return Diagnosis(kind, problem, _replace_torch(found, wanted))
+    return Diagnosis(kind, problem, _replace_torch(install, wanted))
 
 
 def _access_remedy(card: Card) -> str:
@@ -104,40 +107,40 @@ def _access_remedy(card: Card) -> str:
     )
 
 
-def _why_import_fails(found: Installation, error: str) -> Diagnosis:
-    name, version = next(iter(found.wheels.items()), ("fbgemm_gpu", ""))
+def _why_import_fails(install: Installation, error: str) -> Diagnosis:
+    name, version = next(iter(install.wheels.items()), ("fbgemm_gpu", ""))
     missing = re.search(r"([\w+.-]+\.so[\d.]*): cannot open shared object", error)
     library = missing[1] if missing else ""
     is_driver_library = library.startswith(("libnvidia", "libcuda."))
     is_cuda_library = re.search("cuda|libcu|libnv|nccl", library)
-    if found.has_gpu and _is_of_another_variant(library, found.variant):
-        problem = f"{name} {version} needs {library}, and torch is the {found.variant} build"
-        return Diagnosis("FBGEMM for another variant", problem, _reinstall(found))
-    if found.has_gpu and is_driver_library:  # the wheel is the right one
+    if install.has_gpu and _is_of_another_variant(library, install.variant):
+        problem = f"{name} {version} needs {library}, and torch is the {install.variant} build"
+        return Diagnosis("FBGEMM for another variant", problem, _reinstall(install))
+    if install.has_gpu and is_driver_library:  # the wheel is the right one
         problem = f"FBGEMM needs the driver's {library}, which the loader cannot find"
-        return Diagnosis("missing shared library", problem, _library_remedy(found, library))
-    if is_driver_library or (is_cuda_library and not found.has_gpu):
+        return Diagnosis("missing shared library", problem, _library_remedy(install, library))
+    if is_driver_library or (is_cuda_library and not install.has_gpu):
         problem = (
             f"{name} {version} is the CUDA build, and cannot load {library} "
             "without NVIDIA's driver and CUDA torch"
         )
-        return Diagnosis("CUDA wheel without a driver", problem, _reinstall(found))
+        return Diagnosis("CUDA wheel without a driver", problem, _reinstall(install))
     needed = TORCH_FOR_FBGEMM.get(_release(version))
-    if needed and needed != _release(found.torch):
+    if needed and needed != _release(install.torch):
         problem = (
-            f"{name} {version} loads only under torch {needed}, and this is torch {found.torch}"
+            f"{name} {version} loads only under torch {needed}, and this is torch {install.torch}"
         )
-        return Diagnosis("wrong torch pairing", problem, _reinstall(found))
+        return Diagnosis("wrong torch pairing", problem, _reinstall(install))
     if library:
         package = _SYSTEM_PACKAGES.get(library.partition(".so")[0])
-        remedy = f"sudo apt-get install {package}" if package else _library_remedy(found, library)
+        remedy = f"sudo apt-get install {package}" if package else _library_remedy(install, library)
         return Diagnosis(
             "missing shared library",
             f"FBGEMM needs {library}, which the loader cannot find",
             remedy,
         )
     return Diagnosis(
-        "broken installation", f"importing FBGEMM fails with {error}", _reinstall(found)
+        "broken installation", f"importing FBGEMM fails with {error}", _reinstall(install)
     )
 
 
@@ -149,43 +152,47 @@ def _is_of_another_variant(library: str, variant: str) -> bool:
     return "hip" in library
 
 
-def _library_remedy(found: Installation, library: str) -> str:
+def _library_remedy(install: Installation, library: str) -> str:
     if library.startswith(("fbgemm", "asmjit")):  # the wheel's own
-        return _reinstall(found)
+        return _reinstall(install)
     search = f"find / -name {library} -print -quit 2>/dev/null"
     return f'export LD_LIBRARY_PATH="$(dirname "$({search})"):$LD_LIBRARY_PATH"'
 
 
-def _reinstall(found: Installation) -> str:
+def _reinstall(install: Installation) -> str:
     """Install the release that goes with the user's torch, and change torch only if none does."""
-    if found.has_gpu and not variants.has_fbgemm_wheel(found.card, found.processor):
-        return _build_fbgemm(found)
-    fbgemm, torch = _pair(found)
-    wanted = [f"{CUDA_WHEEL if found.has_gpu else CPU_WHEEL}=={fbgemm}.*"]
-    if torch != _release(found.torch):
+    if install.has_gpu and not variants.has_fbgemm_wheel(install.card, install.processor):
+        return _build_fbgemm(install)
+    fbgemm, torch = _pair(install)
+    wanted = [f"{CUDA_WHEEL if install.has_gpu else CPU_WHEEL}=={fbgemm}.*"]
+    if torch != _release(install.torch):
         wanted.append(f"torch=={torch}.*")
-    needs_index = found.has_gpu and not variants.is_default(found.variant)
-    return _pip(list(found.wheels), wanted, found.variant if needs_index else None)
+    needs_index = install.has_gpu and not variants.is_default(install.variant)
+    return _pip(list(install.wheels), wanted, install.variant if needs_index else None)
 
 
-def _replace_torch(found: Installation, variant: str) -> str:
-    """It is removed first, or pip would take the build that is there for the one asked for."""
-    fbgemm, torch = _pair(found)
+def _replace_torch(install: Installation, variant: str) -> str:
+    """The command that replaces torch. It removes torch first, or pip would take the build that is
+    there for the one asked for.
+    """
+    fbgemm, torch = _pair(install)
     wanted = [f"torch=={torch}.*"]
-    if variants.has_fbgemm_wheel(found.card, found.processor):
+    if variants.has_fbgemm_wheel(install.card, install.processor):
         wanted.append(f"{CUDA_WHEEL}=={fbgemm}.*")
-    return _pip(["torch", *found.wheels], wanted, None if variants.is_default(variant) else variant)
+    return _pip(
+        ["torch", *install.wheels], wanted, None if variants.is_default(variant) else variant
+    )
 
 
-def _build_fbgemm(found: Installation) -> str:
-    capability = found.card.capability if found.card else None
+def _build_fbgemm(install: Installation) -> str:
+    capability = install.card.capability if install.card else None
     target = f"with TORCH_CUDA_ARCH_LIST={capability}" if capability else "for this card"
     return f"Build FBGEMM from source {target}. The torch and triton backends do not need it."
 
 
-def _pair(found: Installation) -> tuple[str, str]:
+def _pair(install: Installation) -> tuple[str, str]:
     """The releases of FBGEMM and torch: for the user's torch if there is one, else the newest."""
-    matching = (pair for pair in TORCH_FOR_FBGEMM.items() if pair[1] == _release(found.torch))
+    matching = (pair for pair in TORCH_FOR_FBGEMM.items() if pair[1] == _release(install.torch))
     return next(matching, max(TORCH_FOR_FBGEMM.items()))
 
 

@@ -33,14 +33,16 @@ def switches(changed: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 def shown_value(name: str, value: str) -> str:
-    """More than a number or a short word may be a path or a secret."""
+    """The value as a report shows it. Anything but a number or a short word is hidden, since it may
+    be a path or a secret.
+    """
     is_plain = _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
     return value if is_plain and scrub(value) == value else HIDDEN
 
 
 @contextmanager
 def hiding(variables: list[tuple[str, str]]) -> Iterator[None]:
-    """While workers run with these variables, their errors may quote the values."""
+    """Hide these values while workers run with them, since their errors may quote them."""
     values = tuple(value for name, value in variables if shown_value(name, value) == HIDDEN)
     token = _hidden_values.set(values)
     try:
@@ -55,7 +57,7 @@ def scrub(text: str) -> str:
 
 
 def scrubbed(report: Report) -> Report:
-    """With every text in it scrubbed, wherever it came from."""
+    """The report with every text in it scrubbed, wherever that came from."""
     # A hidden value may well be a name of the run, so it is looked for only in workers' messages.
     cases = [replace(case, reason=case.reason and scrub(case.reason)) for case in report.cases]
     clean: Report = _each_text(replace(report, cases=cases), _scrubber(()))

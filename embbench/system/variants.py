@@ -12,7 +12,7 @@ _FBGEMM_WHEEL_CODE = ("sm_80", "sm_90a", "sm_100")  # as read from the 1.9 wheel
 
 
 def variant_of(versions: dict[str, str]) -> str:
-    """Such as cpu, cu126 or rocm7.1."""
+    """The name of torch's build, such as cpu, cu126 or rocm7.1."""
     if "hip" in versions:
         return ROCM + ".".join(versions["hip"].split(".")[:2])
     return "cu" + versions["cuda"].replace(".", "") if "cuda" in versions else CPU

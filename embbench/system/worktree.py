@@ -66,7 +66,9 @@ def _check_out(commit: str, tree: Path) -> None:
 
 
 def _check_out_submodules(source: Path, tree: Path) -> None:
-    """From the user's own copies, with no network. One that they have not fetched stays empty."""
+    """Fill the submodules from the user's own copies, with no network. One that they have not
+    fetched stays empty.
+    """
     for entry in filter(None, run_git(tree, "ls-files", "--stage", "-z").split("\0")):
         description, _, name = entry.partition("\t")
         mode, commit, _ = description.split()
@@ -93,7 +95,7 @@ def _remove(holder: Path) -> None:
 
 
 def _remove_abandoned() -> None:
-    """Those left by a run that was killed outright: nothing holds their lock."""
+    """Remove the worktrees of runs that were killed outright, whose locks nothing holds."""
     listing = git(Path.cwd(), "worktree", "list", "--porcelain") or ""
     for line in listing.splitlines():
         if not line.startswith("worktree "):

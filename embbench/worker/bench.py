@@ -22,14 +22,16 @@ from embbench.worker.verify.verifier import Verifier
 
 _PROFILED_S = 0.06
 _MOST_PROFILED_CALLS = 21
-_SLOW_ITERATION_S = 0.1  # a time this long is steady, so one process tells of an unseen batch
+# An iteration this long varies so little that one process is enough to time an unseen batch.
+_SLOW_ITERATION_S = 0.1
 
 
 class Bench:
     def __init__(self, job: Job, member: Membership | None = None) -> None:
         self._job = job
         self._device = device = devices.enter(job.settings)
-        # A rank is not watched, since its NVML query would count as the others' waiting.
+        # A rank does not read its GPU's clock rate, because the other ranks would count that query
+        # as time spent waiting.
         self._clock = clock = devices.clock_for(device, job.settings.cache, watched=not member)
         self._memory_before = clock.memory_in_use()
         self._site: Site = (
@@ -58,7 +60,9 @@ class Bench:
         self._clock.reset_peak_memory()
 
     def _new_device_timer(self) -> DeviceTimer:
-        """Before the warm-up, whose iterations must cost what the samples' will."""
+        """Find out whether the backend waits for the GPU. This comes before the warm-up, whose
+        iterations must cost what the samples' will.
+        """
         timed = self._lead.timed
         timer = DeviceTimer(self._clock, backend_waits=not self._passes_that_wait.isdisjoint(timed))
         if not timer.backend_waits:
@@ -73,12 +77,15 @@ class Bench:
             return samples
         lead = samples[self._lead.name]  # on a GPU, a group is one phase
         device_us: float | None
-        if lead.has_unheld_work:  # it would run during the hold, unseen; the call's time has it all
+        # Work on a stream that we cannot hold would run during the hold and go uncounted, so the
+        # whole call's time stands for the device time.
+        if lead.has_unheld_work:
             device_us = lead.elapsed_us
         else:  # a second iteration gives the device's own time
             device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us or 0)
         if device_us and lead.host_us and lead.core_wait_us:
-            # The GPU may have gone on working while the host waited, so its time is the least.
+            # Take off the time that the host waited for a core. The GPU may have worked meanwhile,
+            # so the result is never less than the device time.
             elapsed_us = max(lead.elapsed_us - lead.core_wait_us, min(device_us, lead.elapsed_us))
             lead = replace(lead, elapsed_us=elapsed_us, host_us=lead.host_us - lead.core_wait_us)
         return {self._lead.name: replace(lead, device_us=device_us)}
@@ -128,7 +135,9 @@ class Bench:
             self._sampler.take_unseen(self._time_unseen)
 
     def finish(self) -> Measurements:
-        """No time leaves the worker before the timed calls, and the kernel as it is now, pass."""
+        """Return the times, but only once the timed calls and the kernel's present state have
+        passed their checks.
+        """
         self._verifier.after_timing()
         peak = self._peak_memory
         return self._sampler.measurements(peak and max(0, peak - self._memory_before))
@@ -139,7 +148,8 @@ class Bench:
         events = record_calls(self._clock, self._calls(count), regions, self._device)
         self._verifier.after_timing()
         profile = attribute(events)
-        if self._device.type == "cuda" and not profile.kernels:  # its shares would be the host's
+        # Without GPU kernels, the shares would describe only the host's time.
+        if self._device.type == "cuda" and not profile.kernels:
             raise UserError(
                 "the profiler recorded no GPU kernels; CUPTI may be missing, not permitted, "
                 "or in use by another profiler"

@@ -13,7 +13,7 @@ from embbench.workload.spec import Workload
 _NOT_YET = torch.empty(0)  # shared, so that replacing it frees nothing on the clock
 
 
-class Kernel:
+class LoadedBackend:
     def __init__(
         self,
         backend: type[Backend],

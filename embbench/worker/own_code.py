@@ -31,7 +31,9 @@ def keep_to(checkout: Path, working_tree: Path) -> None:
 
 
 def check_imports() -> None:
-    """A library may have swallowed a refusal, and gone on with a slower fallback."""
+    """Raise if any import was refused, since a library may have caught that error and gone on with
+    a slower fallback.
+    """
     if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
         _check_installed_copies(checkout)
         _check_shared_libraries(Path(checkout))
@@ -54,7 +56,9 @@ def _check_installed_copies(checkout: str) -> None:
 
 
 def _check_shared_libraries(checkout: Path) -> None:
-    """Those loaded by an absolute path pass no finder."""
+    """Check the shared libraries too, since one that is loaded by its absolute path passes no
+    import finder.
+    """
     finder = _Redirect(checkout, Path(os.environ["EMBBENCH_WORKING_TREE"]))
     with suppress(OSError):
         mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())

@@ -76,7 +76,7 @@ PHASES = {
     for phase in (
         Phase("forward", timed=("forward",)),
         Phase("backward", untimed=("forward",), timed=("backward",)),
-        # Only this one shows work that a kernel moves into its training forward, or defers.
+        # Only this phase shows work that a kernel moves into its training forward pass, or defers.
         Phase("step", timed=("forward", "backward")),
     )
 }

@@ -12,10 +12,14 @@ from embbench.worker.clocks.clock import Sample
 from embbench.worker.messages import Measurement, Measurements
 
 _BLOCKS = 4
-_CONTROLLED_BLOCK_S = 0.003  # the machine changes speed faster than a process lasts
+# The machine's speed changes within a process's life, so the controls are timed again after each
+# block of samples this long.
+_CONTROLLED_BLOCK_S = 0.003
 WARM_UP_SHARE = 0.25
 _QUICK_ITERATION_S = 0.004
-_UNSEEN_SAMPLES = 3  # of quick iterations; a slow one is steady enough alone
+# How many samples to take on unseen batches if iterations are quick. A slow iteration is steady
+# enough for one to do.
+_UNSEEN_SAMPLES = 3
 
 
 class Sampler:
@@ -94,11 +98,11 @@ class Sampler:
 
     def measurements(self, peak_memory_bytes: int | None) -> Measurements:
         probes_us = {name: round(median(times), 3) for name, times in self._probes.items()}
-        found = {}
+        by_phase = {}
         for phase in self._iterations[0]:
             samples = [iteration[phase] for iteration in self._iterations]
             unseen_us = [iteration[phase].elapsed_us for iteration in self._unseen]
-            found[phase] = Measurement(
+            by_phase[phase] = Measurement(
                 [round(sample.elapsed_us, 3) for sample in samples],
                 probes_us | self._control_of(samples),
                 peak_memory_bytes,
@@ -107,10 +111,12 @@ class Sampler:
                 round(median(unseen_us), 3) if unseen_us else None,
                 _device_samples(samples),
             )
-        return found
+        return by_phase
 
     def _control_of(self, samples: list[Sample]) -> dict[str, float]:
-        """The time that the median must be divided by to give the median ratio, block by block."""
+        """The controls' time for the whole process. Each sample is divided by its own block's
+        control, and this is the divisor that takes the median sample to the median of those ratios.
+        """
         if not self._controls_us:
             return {}
         times_us = [sample.elapsed_us for sample in samples]
@@ -128,7 +134,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _device_samples(samples: list[Sample]) -> list[float]:
-    """One for each sample, or none."""
+    """The device time of every sample, or none at all if some sample lacks it."""
     times_us = [round(sample.device_us, 3) for sample in samples if sample.device_us]
     return times_us if len(times_us) == len(samples) else []
 

@@ -8,14 +8,14 @@ import torch
 from embbench.backends.tables import Tables
 from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.messages import Job
 from embbench.worker.phases import Iteration
 from embbench.worker.survey import load_backend
 
 
 class Site(Protocol):
-    kernel: Kernel | None  # None on a rank that owns no table
+    kernel: LoadedBackend | None  # None on a rank that owns no table
     batches: int
     stopwatch: Stopwatch
 
@@ -33,7 +33,7 @@ class SingleProcess:
         workload = job.workload
         batches = load_batches(workload)
         tables = Tables(workload, device)
-        self.kernel: Kernel | None = Kernel(
+        self.kernel: LoadedBackend | None = LoadedBackend(
             load_backend(job.target), workload, tables, batches, device
         )
         self.batches = len(batches)

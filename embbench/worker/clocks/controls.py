@@ -23,7 +23,7 @@ class Controls:
         self._keys = np.random.default_rng(0).integers(2**40, size=_KEYS)
 
     def time_us(self) -> float:
-        """Of a gather, a sort and a Python loop, which kernels are made of."""
+        """The time of a gather, a sort and a Python loop, which are what kernels are made of."""
         calls: list[Call] = [self._gather, self._keys.argsort, self._loop]
         return geometric_mean(map(elapsed_us, calls))
 

@@ -63,13 +63,11 @@ def python_loop(turns: int = 20_000) -> int:
 def last_level_cache_bytes() -> int:
     files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     sizes = [re.match(r"(\d+)K", file.read_text()) for file in files]
-    return (
-        max((int(found[1]) * 1024 for found in sizes if found), default=0) or _ASSUMED_CACHE_BYTES
-    )
+    return max((int(size[1]) * 1024 for size in sizes if size), default=0) or _ASSUMED_CACHE_BYTES
 
 
 def _status_bytes(key: str) -> int | None:
     with suppress(OSError):
-        if found := re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
+        if field := re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(field[1]) * 1024
     return None

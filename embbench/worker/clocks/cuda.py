@@ -91,7 +91,9 @@ class CudaClock:
         self._monitor = Monitor(uuid) if watched else None
 
     def time(self, call: Call) -> Sample:
-        """From an idle GPU, so that no earlier work hides the time that launching takes."""
+        """Time a call from an idle GPU, so that no earlier work hides the time that launching
+        takes.
+        """
         stream, waited_before = self._idle_stream(), own_wait_ns()
         with self._between_events(stream):
             began = perf_counter_ns()

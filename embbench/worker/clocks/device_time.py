@@ -1,7 +1,15 @@
-"""Time on the GPU alone, without the delay of launching the work.
+"""Device time: how long the GPU works on a call, without the delay of launching that work.
 
-The stream is held up by a spin while the host enqueues the call. A call that outlasts the hold
-gives no time: either the host had a hiccup, or the backend waits for the GPU and outlasts any hold.
+Two CUDA events around a call also count the gaps in which the GPU waits for the host to launch the
+next kernel. To close those gaps, we first give the stream a kernel that only spins, for somewhat
+longer than the host needs to make the call. We call this the hold. During the hold the host queues
+the start event, the call's kernels and the end event. When it ends, the GPU runs them back to back,
+and the time between the events is the GPU's alone.
+
+That is true only if the start event has not fired by the time the call returns. If it has, the
+reading is thrown away. The host may have been delayed by chance (a hiccup), so we try again with
+longer holds. A backend that waits for the GPU inside its call, say to read a tensor, outlasts every
+hold, and gets no device time.
 """
 
 import math

@@ -42,7 +42,9 @@ def _read_on_gpu(clock: Clock) -> list[TimerReading]:
 
 
 def _spin_us(clock: Clock) -> float:
-    """A long spin, timed by the host's clock and not by events, says how long a short one takes."""
+    """How long a short spin takes, worked out from a long spin that the host's clock times. The
+    answer then does not depend on the events that it is to check.
+    """
     long_spin = partial(cuda.spin, _LONG_SPIN_CYCLES)
     clock.time(long_spin)  # brings the card up to its clock
     start = perf_counter_ns()

@@ -13,7 +13,7 @@ from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.distributed.blocks import from_blocks, to_blocks
 from embbench.worker.distributed.collectives import Group
 from embbench.worker.distributed.stages import Stages
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.messages import Job, Membership
 from embbench.worker.phases import Iteration
 from embbench.worker.survey import load_backend
@@ -51,13 +51,13 @@ class Rank:
         self.stages = Stages(clock, unflushed, self.group)
         self.stopwatch: Stopwatch = self.stages
 
-    def _own_kernel(self, target: str) -> Kernel | None:
+    def _own_kernel(self, target: str) -> LoadedBackend | None:
         if not (features := self._owned[self._member.rank]):
             return None
         part = part_of(self._workload, features)
         tables = Tables(self._workload, self._device, part.tables)
         batches = [select(batch, features) for batch in self._whole_batches]
-        return Kernel(load_backend(target), part.workload, tables, batches, self._device)
+        return LoadedBackend(load_backend(target), part.workload, tables, batches, self._device)
 
     def now(self) -> float:
         return self.group.wait_for_all()
@@ -132,7 +132,9 @@ class _RankIteration:
         self._nothing = nothing
 
     def hand_out_gradient(self) -> None:
-        """The owner chooses the gradient, so it knows what the timed exchange must bring back."""
+        """A table's owner chooses its gradient, and so knows what the timed exchange must bring
+        back.
+        """
         blocks = self._own.gradient_blocks() if self._own else self._nothing
         self._gradient = self._to_readers(blocks)
 

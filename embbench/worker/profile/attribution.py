@@ -119,7 +119,7 @@ def _key(frame: _Frame) -> tuple[str, str]:
 
 
 def _short(name: str) -> str:
-    """Without a kernel's template arguments and signature."""
+    """The name without a kernel's template arguments and signature."""
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     wrapped = re.search(r"CppNode<(?:\w+::)*(\w+)", name)
     return (

@@ -27,8 +27,8 @@ def count_load(workload: Workload) -> Loads:
 def _reuse(workload: Workload, batch: HostBatch) -> list[Reuse]:
     """Rows in bins of 1, 2-3, 4-7, ... lookups."""
     by_table = (
-        np.concatenate([batch.indices[batch.span_of(f)] for f in one])
-        for one in workload.features_by_table()
+        np.concatenate([batch.indices[batch.span_of(f)] for f in features])
+        for features in workload.features_by_table()
     )
     times = np.concatenate([np.unique(indices, return_counts=True)[1] for indices in by_table])
     bins = np.frexp(times)[1] - 1

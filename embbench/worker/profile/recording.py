@@ -24,7 +24,9 @@ def record_calls(
     try:
         with profile(activities=_activities(device)) as profiler:
             for call in calls:
-                clock.time(record_function(CALL)(call))  # for the clock's flush and its wait
+                # The time is not used. The clock flushes the cache and waits for the GPU, as in a
+                # timed call.
+                clock.time(record_function(CALL)(call))
     finally:
         for holder, method, _ in marked:
             del vars(holder)[method]

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify.inputs import Inputs, checksum
 from embbench.worker.verify.tolerance import WrongResultError
 
@@ -25,12 +25,16 @@ def elements_of(inputs: Inputs) -> int:
 
 
 def share_of(inputs: Inputs, elements: int) -> float:
-    """The share of bags that reads about that many. An empty bag counts as one lookup."""
+    """The share of bags to check so as to read about `elements` values. An empty bag counts as one
+    lookup.
+    """
     return elements / max(1, elements_of(inputs), int(np.prod(inputs.layout.shape)))
 
 
 def numbers_to_check(lookups: dict[int, int], process: int) -> list[int]:
-    """The first process takes every batch, unless they are huge; the others take one each."""
+    """The batches to check in full. The first process checks them all, unless they are huge, and
+    each later process checks one.
+    """
     numbers = list(lookups)
     if process:
         return [numbers[process % len(numbers)]]
@@ -41,7 +45,7 @@ def numbers_to_check(lookups: dict[int, int], process: int) -> list[int]:
 class PhaseChecks(ABC):
     """Hands out the lookups to time, and sees each of them again once it has been timed."""
 
-    def __init__(self, kernel: Kernel, process: int) -> None:
+    def __init__(self, kernel: LoadedBackend, process: int) -> None:
         self._kernel = kernel
         self._process = process
         self._batches = {
@@ -49,9 +53,11 @@ class PhaseChecks(ABC):
             for number, host in enumerate(kernel.host_batches)
             if kernel.has_bags(number)
         }
-        self._checksums = {number: checksum(one.batch) for number, one in self._batches.items()}
+        self._checksums = {
+            number: checksum(inputs.batch) for number, inputs in self._batches.items()
+        }
         self._elements = elements_to_check(process)
-        lookups = {number: len(one.batch.indices) for number, one in self._batches.items()}
+        lookups = {number: len(inputs.batch.indices) for number, inputs in self._batches.items()}
         self._chosen = numbers_to_check(lookups, process)
         self._first = next(iter(self._batches.values()))
 
@@ -76,7 +82,9 @@ class PhaseChecks(ABC):
 
 @contextmanager
 def leaving_unchanged(inputs: Inputs) -> Iterator[None]:
-    """The reference reads the same tensors, so this comes before any other check of a call."""
+    """Fails if the call changes its inputs. The reference reads the same tensors, so this comes
+    before any other check of the call.
+    """
     before = checksum(inputs.batch)
     yield
     if checksum(inputs.batch) != before:
@@ -85,7 +93,7 @@ def leaving_unchanged(inputs: Inputs) -> Iterator[None]:
 
 @contextmanager
 def during(when: str, hint: str = "") -> Iterator[None]:
-    """Says of a wrong result which check found it."""
+    """Adds to the message of a wrong result which check it failed."""
     try:
         yield
     except WrongResultError as error:

@@ -1,4 +1,12 @@
-"""Batches made to expose a kernel. They keep the real batch's shape, so the same code runs."""
+"""Batches made to expose faults that random batches hide.
+
+They keep a real batch's shape, so that the kernel runs the same code, and change what it holds.
+`crafted` repeats rows both side by side and far apart, which shows a kernel that loses the updates
+of duplicates. `in_the_memory_of` puts such a batch at the real one's address, which shows a kernel
+that remembers results by address. `find_probes` picks a few bags to get a tiny gradient while all
+others get none. Adagrad and Adam divide a gradient by its own size plus epsilon, so only a gradient
+as small as epsilon shows that a kernel has scaled it wrongly.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,7 +68,9 @@ def crafted(inputs: Inputs, probes: dict[int, Probe]) -> Inputs:
 
 
 def unseen(inputs: Inputs, number: int) -> Inputs:
-    """The same rows in another order, in new memory: new to a kernel's cache, not to the CPU's."""
+    """The same rows in another order and in new memory. A kernel cannot have remembered this batch,
+    while the hardware caches hold its rows as they do in the timed calls.
+    """
     batch = inputs.batch
     indices = torch.empty_like(batch.indices)
     for feature in filter(inputs.lookups, range(inputs.workload.features)):
@@ -88,10 +98,10 @@ def in_the_memory_of(real: Inputs, other: Inputs) -> Iterator[None]:
     _swap(real, other)
 
 
-def _swap(one: Inputs, other: Inputs) -> None:
-    pairs = [(one.batch.indices, other.batch.indices)]
-    if one.batch.per_sample_weights is not None and other.batch.per_sample_weights is not None:
-        pairs.append((one.batch.per_sample_weights, other.batch.per_sample_weights))
+def _swap(real: Inputs, other: Inputs) -> None:
+    pairs = [(real.batch.indices, other.batch.indices)]
+    if real.batch.per_sample_weights is not None and other.batch.per_sample_weights is not None:
+        pairs.append((real.batch.per_sample_weights, other.batch.per_sample_weights))
     for first, second in pairs:
         # Through .data, which leaves the tensors' version counters as they are.
         for here, there in zip(first.data.split(2**20), second.data.split(2**20), strict=True):

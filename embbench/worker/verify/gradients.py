@@ -27,7 +27,9 @@ class Pattern:
     @classmethod
     def drawn(cls, workload: Workload, device: torch.device, seed: int) -> Self:
         largest = 1.0
-        if workload.pooling == "mean":  # which would divide the step out of a 16-bit row's sight
+        # A mean divides the gradient by the bag's size. Without a larger gradient, the step would
+        # be too small to change a 16-bit row.
+        if workload.pooling == "mean":
             largest = min(1024.0, max(1.0, *workload.bag_size))
         generator = torch.Generator().manual_seed(seed)
         period = torch.empty(_PERIOD).uniform_(-largest, largest, generator=generator)
@@ -151,7 +153,9 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
 def _lookups_of(
     step: Step, feature: int, rows: RowSet, dim: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]]:
-    """In pieces: their positions, their slots in `rows`, and their gradients' multipliers."""
+    """The lookups of the rows, a piece at a time: their positions, their slots in `rows`, and their
+    gradients' multipliers.
+    """
     indices, size = step.inputs.batch.indices, piece_elements(step.inputs.device)
     if step.probes is not None:
         if probe := step.probes.get(feature):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify import crafted
 from embbench.worker.verify.checks import (
     SAMPLE_ELEMENTS,
@@ -23,10 +23,10 @@ from embbench.worker.verify.tolerance import check_close
 
 
 class InferenceChecks(PhaseChecks):
-    def __init__(self, kernel: Kernel, process: int) -> None:
+    def __init__(self, kernel: LoadedBackend, process: int) -> None:
         super().__init__(kernel, process)
         rng, features = np.random.default_rng(process), range(kernel.workload.features)
-        self._spots = {n: choose_spot(one, features, rng) for n, one in self._batches.items()}
+        self._spots = {n: choose_spot(inputs, features, rng) for n, inputs in self._batches.items()}
         self._kept: Counter[int] = Counter()  # by batch, the outputs that wait to be checked
 
     def before_timing(self) -> None:
@@ -78,9 +78,9 @@ class InferenceChecks(PhaseChecks):
         check_output(inputs, output, self._kernel.tables.exact_rows, share, self._process)
 
     def _check_kept(self, spot: Spot, count: int) -> None:
-        found, rows_of = spot.kept[:count].double(), self._kernel.tables.exact_rows
+        actual, rows_of = spot.kept[:count].double(), self._kernel.tables.exact_rows
         expected, tolerance = expected_bags(
             spot.inputs, spot.feature, np.array([spot.bag]), rows_of
         )
         workload = self._kernel.workload
-        check_close(workload, found, expected.expand_as(found), tolerance, lambda _: spot.name())
+        check_close(workload, actual, expected.expand_as(actual), tolerance, lambda _: spot.name())

@@ -15,7 +15,7 @@ from embbench.workload.spec import Workload
 
 
 def piece_elements(device: torch.device) -> int:
-    """What the reference holds at once."""
+    """How many elements the reference works on at once, which bounds its memory."""
     return CPU_PIECE_ELEMENTS if device.type == "cpu" else GPU_PIECE_ELEMENTS
 
 
@@ -103,7 +103,7 @@ def rows_at(tensor: torch.Tensor, starts: torch.Tensor, dim: int) -> torch.Tenso
 
 
 def checksum(batch: Batch) -> list[int]:
-    """Of the tensors that the backend sees, wherever they are. It also notices another order."""
+    """A checksum of the tensors that the backend sees. It changes with their order too."""
     size = piece_elements(batch.indices.device)
     multipliers = 2 * torch.arange(min(size, len(batch.offsets) + len(batch.indices))) + 1
     multipliers = multipliers.to(batch.indices.device)

@@ -27,7 +27,7 @@ class RowModel:
         self._first = self._second = self._noise = weights.new_zeros(len(weights), 1)
 
     def restart_from(self, weights: torch.Tensor) -> None:
-        """The state does not depend on the rows, so the backend's own can be taken over."""
+        """Go on from the backend's rows. The optimizer's state does not depend on them."""
         self.weights = weights
         self.tolerance = torch.zeros_like(weights)
 
@@ -80,7 +80,7 @@ class RowModel:
         return self._first / (1 - beta1**self.steps), root
 
     def _state_error(self) -> float:
-        """Relative, of a state that has been accumulated in fp32."""
+        """The relative error of an optimizer state that has been accumulated in fp32."""
         if self._optimizer == "sgd":
             return 0.0
         return self.steps * ULP["fp32"] + (_ADAM_BIAS_ERROR if self._optimizer == "adam" else 0)

@@ -29,7 +29,7 @@ def check_form(inputs: Inputs, output: object) -> None:
 def check_output(
     inputs: Inputs, output: torch.Tensor, rows_of: RowSource, share: float, seed: int
 ) -> None:
-    """Value by value, for that share of each feature's bags."""
+    """Compare every value of that share of each feature's bags with the reference."""
     check_form(inputs, output)
     flat, rng = output.detach().reshape(-1), np.random.default_rng(seed)
     for feature, dim in enumerate(inputs.workload.feature_dims):
@@ -38,14 +38,14 @@ def check_output(
         size = max(1, piece_elements(inputs.device) // dim)
         for piece in pieces(0, count if chosen is None else len(chosen), size):
             bags = np.arange(piece.start, piece.stop) if chosen is None else chosen[piece]
-            found = rows_at(flat, inputs.output_starts(feature, inputs.tensor(bags)), dim)
+            actual = rows_at(flat, inputs.output_starts(feature, inputs.tensor(bags)), dim)
             expected, tolerance = expected_bags(inputs, feature, bags, rows_of)
             name_row = partial(_bag_name, inputs, feature, bags)
-            check_close(inputs.workload, found, expected, tolerance, name_row)
+            check_close(inputs.workload, actual, expected, tolerance, name_row)
 
 
 def sample_of(count: int, share: float, rng: np.random.Generator) -> Ints:
-    """With the first and the last, where kernels most often go wrong."""
+    """The sample always holds the first and the last, where kernels most often go wrong."""
     if not count:
         return np.empty(0, np.int64)
     return np.unique([0, count - 1, *rng.integers(count, size=int(share * count))])
@@ -63,11 +63,12 @@ def _bag_name(inputs: Inputs, feature: int, bags: Ints, row: int) -> str:
 def expected_bags(
     inputs: Inputs, feature: int, bags: Ints, rows_of: RowSource
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Their values and tolerances."""
+    """The bags' right values, and the tolerance of each."""
     workload, batch = inputs.workload, inputs.batch
     table = workload.feature_tables[feature]
     starts, lengths = inputs.bag_bounds(feature, bags)
-    ends = np.cumsum(lengths)  # were these bags' lookups put one after another
+    # Where each bag would end if these bags' lookups were put one after another.
+    ends = np.cumsum(lengths)
     ends_there, shifts = inputs.tensor(ends), inputs.tensor(starts - (ends - lengths))
     sums = torch.zeros(len(bags), workload.dim[table], dtype=torch.float64, device=inputs.device)
     largest_term = sums.new_ones(len(bags))

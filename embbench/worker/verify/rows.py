@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from embbench.worker.kernel import Kernel
+from embbench.worker.kernel import LoadedBackend
 from embbench.worker.verify.gradients import RowSet, Step, row_gradients
 from embbench.worker.verify.inputs import Inputs, piece_elements, pieces
 from embbench.worker.verify.optimizer import RowModel
@@ -18,7 +18,7 @@ _MOST_MODEL_ELEMENTS = 2**20
 
 
 def check_rows(
-    kernel: Kernel, steps: Mapping[int, Step], other_batches: Sequence[Inputs] = ()
+    kernel: LoadedBackend, steps: Mapping[int, Step], other_batches: Sequence[Inputs] = ()
 ) -> None:
     """`steps` are by their number, from 0.
 
@@ -32,17 +32,17 @@ def check_rows(
             for number, step in steps.items():
                 model.steps = number
                 model.step(row_gradients(step, features, row_set), epsilon=step.epsilon)
-            found = present_rows(kernel, table, rows)
+            actual = present_rows(kernel, table, rows)
             name_row = partial(_row_name, workload, table, rows)
-            check_close(workload, found, model.weights, model.tolerance, name_row)
+            check_close(workload, actual, model.weights, model.tolerance, name_row)
 
 
-def present_rows(kernel: Kernel, table: int, rows: torch.Tensor) -> torch.Tensor:
-    found = kernel.backend.read_rows(table, rows.clone())
+def present_rows(kernel: LoadedBackend, table: int, rows: torch.Tensor) -> torch.Tensor:
+    actual = kernel.backend.read_rows(table, rows.clone())
     shape = (len(rows), kernel.workload.dim[table])
-    if not isinstance(found, torch.Tensor) or found.shape != shape:
+    if not isinstance(actual, torch.Tensor) or actual.shape != shape:
         raise WrongResultError(f"read_rows did not return a {list(shape)} tensor")
-    return found.detach().to(rows.device, torch.float64)
+    return actual.detach().to(rows.device, torch.float64)
 
 
 def row_name(workload: Workload, table: int, row: int) -> str:
@@ -54,13 +54,15 @@ def _row_name(workload: Workload, table: int, rows: torch.Tensor, slot: int) -> 
 
 
 def _rows_to_check(
-    kernel: Kernel,
+    kernel: LoadedBackend,
     table: int,
     features: list[int],
     steps: Collection[Step],
     other_batches: Sequence[Inputs],
 ) -> Iterator[torch.Tensor]:
-    """Those with a gradient, and a few that must be left alone. A byte a row spares a sort."""
+    """The rows that get a gradient, and a few that must be left alone. They are marked in an array
+    of one byte for each row, which is cheaper than sorting the indices.
+    """
     count, size = kernel.workload.rows[table], piece_elements(kernel.device)
     is_checked = torch.zeros(count, dtype=torch.bool, device=kernel.device)
     is_checked[:: max(1, count // _UNTOUCHED_ROWS)] = True

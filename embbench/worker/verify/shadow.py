@@ -1,4 +1,16 @@
-"""A seeded sample of rows that the reference follows through every training step, timed or not."""
+"""The sampled reference: a float64 copy of a few rows, which takes every step that the kernel does.
+
+Training changes the tables with every call, so a row's right value depends on all the calls before
+it. A reference for whole tables would cost far more than the timing. But a row's update depends
+only on its own gradients and its own optimizer state, so a sample of rows can be followed exactly
+without the rest. The sample is seeded, and holds the rows where kernels tend to go wrong: the
+first, the last, the hottest, and some that are unlikely to be looked up.
+
+The copy is used in two ways. `check_rows` compares it with the backend's rows, which shows a
+skipped or wrong update. `check_spot` recomputes one bag of a timed call's output (a spot), which
+shows a forward pass that read stale rows. Each step widens the tolerance by what rounding may add.
+After a comparison passes, the copy takes the backend's values, so the tolerance starts small again.
+"""
 
 from collections.abc import Sequence
 from copy import copy
@@ -8,7 +20,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from embbench.worker.kernel import Kernel
+from embbench.worker.kernel import LoadedBackend
 from embbench.worker.verify.gradients import RowGradients, RowSet, Step, row_gradients
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.optimizer import RowModel
@@ -26,16 +38,17 @@ class _WatchedBag:
     spot: Spot
     slots: torch.Tensor  # of its lookups' rows, in the model
     factors: torch.Tensor  # [lookups, 1]
-    # At its last visit. A difference between visits stays sharp while rounding adds up.
+    # The error at the last check of this bag, and how much of it rounding can explain. Checking the
+    # change in error keeps the tolerance tight while rounding adds up in the rows.
     residual: torch.Tensor | float = 0.0
     allowance: torch.Tensor | float = 0.0
 
 
 class Shadow:
-    """The model lives on the host, where its many small steps are cheaper than on a GPU."""
+    """The sampled rows. They stay on the host, where many small steps cost less than on a GPU."""
 
     def __init__(
-        self, kernel: Kernel, batches: dict[int, Inputs], elements: int, seed: int
+        self, kernel: LoadedBackend, batches: dict[int, Inputs], elements: int, seed: int
     ) -> None:
         self._kernel = kernel
         self._workload = workload = kernel.workload
@@ -44,7 +57,7 @@ class Shadow:
         tables = sorted(rng.permutation(workload.tables)[:_MOST_TABLES].tolist())
         features = [feature for table in tables for feature in self._features[table]]
         sampled = dict(list(batches.items())[:_MOST_BATCHES])
-        chosen = {number: choose_spot(one, features, rng) for number, one in sampled.items()}
+        chosen = {number: choose_spot(inputs, features, rng) for number, inputs in sampled.items()}
         self.spots = {number: spot for number, spot in chosen.items() if spot}
         self._width = max(workload.dim[table] for table in tables)
         draws = elements // (self._width * len(features) * (len(sampled) + 1))
@@ -88,21 +101,23 @@ class Shadow:
     def gradients(self, step: Step) -> RowGradients:
         each = [row_gradients(step, self._features[t], rows) for t, rows in self._rows.items()]
         return RowGradients(
-            self._stacked([one.sums for one in each]),
-            torch.cat([one.noise for one in each]).cpu(),
-            torch.cat([one.touched for one in each]).cpu(),
+            self._stacked([part.sums for part in each]),
+            torch.cat([part.noise for part in each]).cpu(),
+            torch.cat([part.touched for part in each]).cpu(),
         )
 
     def step(self, gradients: RowGradients, sign: int = 1) -> None:
         self._model.step(gradients, sign)
 
     def first_step(self, step: Step) -> Step:
-        """Takes it with the epsilon that comes nearest to the backend's rows, and says which."""
-        gradients, found = self.gradients(step), self._present_rows()
+        """Take the first step with each allowed epsilon, keep the one nearest to the backend's
+        rows, and return the step with that epsilon.
+        """
+        gradients, actual = self.gradients(step), self._present_rows()
         models = {epsilon: copy(self._model) for epsilon in self._model.epsilons()}
         for epsilon, model in models.items():
             model.step(gradients, epsilon=epsilon)
-        epsilon = min(models, key=lambda one: float((models[one].weights - found).abs().sum()))
+        epsilon = min(models, key=lambda value: float((models[value].weights - actual).abs().sum()))
         self._model = models[epsilon]
         return replace(step, epsilon=epsilon)
 
@@ -121,24 +136,24 @@ class Shadow:
         largest_term = ((rows.abs() + drift + 1) * sizes).max()
         length = rows.new_tensor(len(rows))
         rounding = sum_tolerance(self._workload, expected.abs() + drifted, length, largest_term)
-        found = kept.to("cpu", torch.float64).unsqueeze(0)
+        actual = kept.to("cpu", torch.float64).unsqueeze(0)
         tolerance = rounding + drifted + bag.allowance
         check_close(
-            self._workload, found, expected + bag.residual, tolerance, lambda _: bag.spot.name()
+            self._workload, actual, expected + bag.residual, tolerance, lambda _: bag.spot.name()
         )
-        bag.residual, bag.allowance = found - expected, rounding - drifted
+        bag.residual, bag.allowance = actual - expected, rounding - drifted
 
     def check_rows(self) -> None:
-        """Hold the backend's rows against the model's, and go on from the backend's."""
-        found, model = self._present_rows(), self._model
+        """Compare the backend's rows with the model's, and go on from the backend's."""
+        actual, model = self._present_rows(), self._model
         check_close(
             self._workload,
-            found,
+            actual,
             model.weights,
             model.tolerance,
             lambda slot: row_name(self._workload, *self._names[slot]),
         )
-        model.restart_from(found)
+        model.restart_from(actual)
         for bag in self._bags.values():
             bag.residual = bag.allowance = 0.0
 

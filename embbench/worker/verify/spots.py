@@ -33,7 +33,7 @@ class Spot:
         return f"in a timed call, {bag_name(self.inputs, self.feature, self.bag)}"
 
     def keep(self, output: torch.Tensor, place: int) -> None:
-        """Cheap, and without a wait for the device, since it runs between samples."""
+        """Copy the bag's output. This runs between samples, so it never waits for the device."""
         check_form(self.inputs, output)
         self.kept[place].copy_(output.detach().reshape(-1)[self.elements])
 
@@ -43,7 +43,7 @@ def choose_spot(inputs: Inputs, features: Sequence[int], rng: np.random.Generato
     for feature in rng.permutation(candidates)[:_TRIES].tolist():
         span = inputs.span(feature)
         bags = np.array([inputs.bag_at(feature, int(rng.integers(span.start, span.stop)))])
-        start, length = (int(one[0]) for one in inputs.bag_bounds(feature, bags))
+        start, length = (int(bound[0]) for bound in inputs.bag_bounds(feature, bags))
         if length <= _LONGEST_BAG:
             first = int(inputs.output_starts(feature, inputs.tensor(bags)))
             dim = inputs.workload.dim[inputs.workload.feature_tables[feature]]

@@ -26,7 +26,7 @@ def coarsest_ulp(workload: Workload) -> float:
 def sum_tolerance(
     workload: Workload, sums: torch.Tensor, lengths: torch.Tensor, largest_term: torch.Tensor
 ) -> torch.Tensor:
-    """For sums of `lengths` terms, accumulated in fp32."""
+    """The tolerance of sums of `lengths` terms, accumulated in fp32."""
     coarse, root = coarsest_ulp(workload), lengths.sqrt()
     of_the_sum = sums.abs() * (coarse + 2 * ULP["fp32"] * root)
     return of_the_sum + largest_term * root * (coarse + ULP["fp32"] * lengths)
@@ -34,19 +34,20 @@ def sum_tolerance(
 
 def check_close(
     workload: Workload,
-    found: torch.Tensor,
+    actual: torch.Tensor,
     expected: torch.Tensor,
     tolerance: torch.Tensor,
     name_row: Callable[[int], str],
 ) -> None:
-    """All three are [rows, columns]."""
-    is_close = (found - expected).abs() <= tolerance  # false for NaN too
+    """Raise if any value is beyond its tolerance. The tensors are [rows, columns]."""
+    is_close = (actual - expected).abs() <= tolerance  # false for NaN too
     if is_close.all():
         return
-    if uses_fp16(workload):  # in which a right kernel overflows on very hot rows
+    # In fp16 even a right kernel overflows on very hot rows, so such values are not judged.
+    if uses_fp16(workload):
         is_close |= ~(expected.abs() + tolerance < _LARGEST_FP16)
     for row, column in (~is_close).nonzero()[:1].tolist():
         raise WrongResultError(
-            f"{name_row(row)}, column {column} is {found[row, column]:.6g}, "
+            f"{name_row(row)}, column {column} is {actual[row, column]:.6g}, "
             f"but the float64 reference gives {expected[row, column]:.6g}"
         )

@@ -1,4 +1,15 @@
-"""The checks of a kernel that trains."""
+"""Checks a kernel that trains: before, during and after its timing.
+
+Before the timing, the kernel takes a step on a crafted batch (crafted.py). In a case's first
+process it then takes steps on real batches, and every row that they touch is checked.
+
+During the timing, a check would disturb the caches and the clock. So we only note each step's batch
+and the sign of its gradient, and keep one bag of its output. Later the sampled reference
+(shadow.py) replays the noted steps, and is compared with the kept bags and the backend's rows.
+
+After the timing, the kernel takes one more step, with other indices written into the memory of a
+batch that it has seen. A kernel that was fast because it reused earlier work fails there.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +17,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify import crafted
 from embbench.worker.verify.checks import (
     MANY_LOOKUPS,
@@ -39,7 +50,7 @@ class _TimedStep:
 class TrainingChecks(PhaseChecks):
     """Timed steps are only noted, and the reference catches up later, so they are not disturbed."""
 
-    def __init__(self, kernel: Kernel, process: int, rank: int) -> None:
+    def __init__(self, kernel: LoadedBackend, process: int, rank: int) -> None:
         super().__init__(kernel, process)
         self._pattern = Pattern.drawn(kernel.workload, kernel.device, seed=rank)
         self._patterns = {1: self._pattern, -1: self._pattern.times(-1)}
@@ -47,7 +58,8 @@ class TrainingChecks(PhaseChecks):
         elements = _SHADOW_ELEMENTS if process else 4 * _SHADOW_ELEMENTS
         self._shadow = Shadow(kernel, self._batches, elements, seed=process)
         self._timed_steps: list[_TimedStep] = []
-        # Kept, by their numbers, where the rows that only they touch are all checked at the end.
+        # The steps on crafted batches, by step number. The rows that only these steps touch are all
+        # checked at the end. It stays empty if there are too many lookups for that.
         self._crafted_steps: dict[int, Step] = {}
         self._unseen_batches: list[Inputs] = []
         self._gradients_of = lru_cache(maxsize=64)(self._timed_gradients)
@@ -63,14 +75,18 @@ class TrainingChecks(PhaseChecks):
             self._check_gradient_scale()
 
     def _check_gradient_scale(self) -> Step:
-        """First, while the optimizer's state is zero. Returns the step, for later models."""
+        """Take a step with a tiny gradient, which must come while the optimizer's state is zero.
+        Returns the step, so that later checks can replay it.
+        """
         real, probes = self._first, crafted.find_probes(self._first)
         other = crafted.crafted(real, probes)
         with crafted.in_the_memory_of(real, other):
             step = Step(real, self._pattern.signs(), probes)
             self._take(step, self._kernel.tables.exact_rows)
             step = self._shadow.first_step(step)
-            with during("after a step with a gradient near epsilon, where its size matters"):
+            with during(
+                "after a step with a tiny gradient, which shows whether it is scaled wrongly"
+            ):
                 self._shadow.check_rows()
                 if self._process == 0:
                     check_rows(self._kernel, {0: step})
@@ -86,7 +102,7 @@ class TrainingChecks(PhaseChecks):
         with during(f"after {len(steps)} steps"):
             check_rows(self._kernel, steps)
             self._shadow.check_rows()
-        if sum(len(one.batch.indices) for one in self._batches.values()) <= MANY_LOOKUPS:
+        if sum(len(inputs.batch.indices) for inputs in self._batches.values()) <= MANY_LOOKUPS:
             self._crafted_steps[0] = probe
 
     def _take(self, step: Step, rows_of: RowSource) -> None:
@@ -117,10 +133,13 @@ class TrainingChecks(PhaseChecks):
     @contextmanager
     def timed(self, number: int) -> Iterator[Lookup]:
         inputs = self._batches[number]
-        sign = self._signs[number] = -self._signs[number]  # there and back keeps the rows finite
+        # A batch's gradient changes sign on every visit, so that its steps roughly cancel and the
+        # rows never overflow.
+        sign = self._signs[number] = -self._signs[number]
         gradient = Step(inputs, self._patterns[sign]).gradient()
         lookup = Lookup(self._kernel.backend, inputs.batch, gradient)
-        del gradient  # a rank replaces it by what arrives
+        # On real ranks the all-to-all replaces the gradient, and this name must not keep it alive.
+        del gradient
         yield lookup
         if spot := self._shadow.spots.get(number):
             spot.keep(lookup.output, len(self._timed_steps))

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from embbench.worker.kernel import Kernel, Lookup
+from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify.checks import PhaseChecks
 from embbench.worker.verify.inference import InferenceChecks
 from embbench.worker.verify.training import TrainingChecks
@@ -11,7 +11,7 @@ from embbench.worker.verify.training import TrainingChecks
 class Verifier:
     """A rank may have no kernel, or no bags in some batch. It then has nothing to look up."""
 
-    def __init__(self, kernel: Kernel | None, rank: int) -> None:
+    def __init__(self, kernel: LoadedBackend | None, rank: int) -> None:
         has_bags = kernel is not None and any(map(kernel.has_bags, range(len(kernel.batches))))
         self._kernel = kernel if has_bags else None
         self._rank = rank

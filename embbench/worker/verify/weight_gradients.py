@@ -20,13 +20,13 @@ class WeightGradients:
     values: torch.Tensor  # [lookups, 1]
     tolerance: torch.Tensor
 
-    def check(self, found: object) -> None:
+    def check(self, actual: object) -> None:
         lookups = len(self.step.inputs.batch.indices)
-        if not isinstance(found, torch.Tensor) or found.shape != (lookups,):
+        if not isinstance(actual, torch.Tensor) or actual.shape != (lookups,):
             raise WrongResultError(f"read_weight_gradients did not return a [{lookups}] tensor")
         check_close(
             self.step.inputs.workload,
-            found.detach().to(self.values.device)[self.positions].double().unsqueeze(1),
+            actual.detach().to(self.values.device)[self.positions].double().unsqueeze(1),
             self.values,
             self.tolerance,
             lambda row: f"the gradient of weight {int(self.positions[row])}",
