@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from embbench.cli.main import invoke
+from embbench.launch import fork_server
 from tests.support.helpers import Outcome
 from tests.support.simulated_gpu import gpu  # noqa: F401  # a fixture
+from tests.support.warm_start import WarmStarter
 
 settings.register_profile(
     "seeded",
@@ -19,7 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
 
 
@@ -34,6 +38,19 @@ def plain_environment(monkeypatch):
         os.environ.get("PYTHONPATH"),
     ]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+
+
+@pytest.fixture(scope="session")
+def warm_starter():
+    with closing(WarmStarter(fork_server.worker_environment(threads=1))) as starter:
+        yield starter
+
+
+@pytest.fixture(autouse=True)
+def warm_fork_servers(request, monkeypatch, warm_starter):
+    # On a GPU, importing FBGEMM starts the driver, which a forked process cannot use.
+    if not (request.node.get_closest_marker("cold_start") or HAS_GPU):
+        monkeypatch.setattr(fork_server, "subprocess", warm_starter)
 
 
 @pytest.fixture

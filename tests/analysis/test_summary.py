@@ -22,7 +22,7 @@ def test_the_interval_has_the_confidence_it_claims(count):
     assert interval.confidence == pytest.approx(
         1 - 2 * stats.binom.cdf(interval.low_us, count, 0.5)
     )
-    assert interval.confidence >= 0.95 or interval.low_us == 0
+    assert (interval.confidence >= 0.95) == (count >= 6)  # fewer values cannot reach 95%
     assert 1 - 2 * stats.binom.cdf(interval.low_us + 1, count, 0.5) < 0.95
 
 

@@ -119,6 +119,8 @@ def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
     (case,) = json.loads((tmp_path / "r.json").read_text())["cases"]
     assert (result.code, result.json["complete"]) == (1, False), result.err
     assert case["reason"].startswith(reason)
+    assert (case["status"], case["median_us"]) == ("failed", None)
+    assert (tmp_path / "hung").exists() == (backend == "HangsOnRankOne")
     assert eventually(lambda: not marked(tmp_path), 10)
 
 

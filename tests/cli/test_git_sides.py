@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -269,23 +268,19 @@ def test_one_commit_does_not_clear_a_plug_in_that_it_may_not_hold(cli, timed_by_
     assert result.code == 1 and "not committed here" in result.out
 
 
-BISECT = """
-import sys
-import pytest
-from embbench.cli.main import invoke
-from tests.support.fake_client import scripted
-read = lambda call: float((call.interpreter.checkout / "time_us").read_text()) + call.process / 100
-scripted(pytest.MonkeyPatch(), read)
-sys.exit(invoke(sys.argv[1:]))
-"""
-
-
-def test_git_bisect_finds_the_commit_past_a_broken_one(repository):
+def test_git_bisect_finds_the_commit_past_a_broken_one(cli, timed_by_commit, tmp_path):
     commits = [commit("next", time_us=time) for time in ("100", "broken", "101", "130", "131")]
     git("bisect", "start", commits[-1], commits[0])
-    git("checkout", "-q", commits[1])
     sides = (f"git:{commits[0]}", "git:HEAD", "--bisect", "--case=*/torch/forward", *TINY)
-    command = ["git", "bisect", "run", sys.executable, "-c", BISECT, "ab", *sides, "-o", "../out"]
+    codes = {}
+    for sha in commits[1:4]:
+        git("checkout", "-q", sha)
+        codes[sha] = cli("ab", *sides, "-o", "../out").code
+        (tmp_path / sha).write_text(str(codes[sha]))
+    assert list(codes.values()) == [125, 0, 1]
+    git("checkout", "-q", commits[1])
+    # git is given the same exit codes, without a new Python for each of its steps.
+    command = ["git", "bisect", "run", "sh", "-c", "exit $(cat ../$(git rev-parse HEAD))"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert f"{commits[3]} is the first bad commit" in done.stdout, done.stderr
     assert f"git bisect skip {commits[1]}" in git("bisect", "log")

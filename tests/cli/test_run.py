@@ -3,14 +3,17 @@ import statistics
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 import torch
 
 from tests.support.helpers import QUICK, TINY
+from tests.support.processes import eventually
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 
 
+@pytest.mark.cold_start
 def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
     result = cli("run", *TINY, "--time", "0.001", "--device", "cpu", "--format", "json")
     (saved,) = (tmp_path / "results").iterdir()
@@ -29,10 +32,9 @@ def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
         assert case["median_us"] == pytest.approx(statistics.median(medians))
         assert case["gb_per_s"] == pytest.approx(case["bytes"]["total"] / case["median_us"] / 1000)
     jsonschema.validate(result.json, json.loads(SCHEMA.read_text()))
-    assert (
-        result.json["workloads"]["custom"]["params"]
-        == cli("params", *TINY, "--format", "json").json
-    )
+    described = cli("params", *TINY, "--format", "json").json
+    assert described.pop("format") == "embbench.params"
+    assert result.json["workloads"]["custom"]["params"] == described
     assert cli("show", saved, "--format", "json").out == result.out
 
 
@@ -60,10 +62,14 @@ def test_a_fault_costs_its_own_case(cli, monkeypatch):
 
 
 def test_a_kernel_that_never_returns_times_out(cli):
-    flags = ("--backend=faulty:Hangs", "--phase=step", "--timeout=0.5", "--format=json")
-    result = cli("run", *TINY, *QUICK, *flags)
+    flags = ("--backend=faulty:Hangs", "--backend=torch", "--phase=step", "--timeout=2")
+    result = cli("run", *TINY, *QUICK, *flags, "--format=json")
     assert result.code == 1
-    assert "--timeout 0.5 s" in result.cases["faulty:Hangs/step"]["reason"]
+    assert "--timeout 2 s" in result.cases["faulty:Hangs/step"]["reason"]
+    # It was the kernel that hung: a sound one fits in the same time, and still runs afterwards.
+    assert result.cases["torch/step"]["status"] == "ok"
+    pid = int(Path("hung").read_text())
+    assert eventually(lambda: not psutil.pid_exists(pid), 10)
 
 
 def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):

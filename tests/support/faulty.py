@@ -3,11 +3,18 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 
 from embbench import Backend
 from embbench.backends.torch.bag import TorchBag
+
+
+def hang():
+    """Leaves a file, so that a test can tell a hang here from a worker that was slow to start."""
+    Path("hung").write_text(str(os.getpid()))
+    time.sleep(600)
 
 
 class Aborts(TorchBag):
@@ -25,7 +32,7 @@ class AbortsBesideItsChild(TorchBag):
 
 class Hangs(TorchBag):
     def backward(self, batch, output, gradient):
-        time.sleep(600)
+        hang()
 
 
 class IsKilled(TorchBag):
@@ -72,7 +79,7 @@ class DiesOnRankOne(_OnRankOne):
 
 class HangsOnRankOne(_OnRankOne):
     def fault(self, output):
-        time.sleep(600)
+        hang()
 
 
 class WrongOnRankOne(_OnRankOne):
