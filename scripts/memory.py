@@ -15,9 +15,12 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+import torch
 
-from embbench.sources.load import WorkloadOptions, load_one
-from embbench.workload.footprint import Use, cpu_need, drawing_need
+from embbench.backends.registry import target_of
+from embbench.sources.load import WorkloadOptions, load
+from embbench.worker.survey import load_backend, memory_use
+from embbench.workload.footprint import cpu_need, drawing_need
 
 FORWARD, TRAINING = "forward", "backward"
 LONG_BAGS = "features=1 batch_size=100000 bag_size=100 dim=8"
@@ -66,8 +69,9 @@ def parsed(case: Case) -> WorkloadOptions:
 
 
 def estimate_bytes(case: Case) -> int:
-    workload = load_one(parsed(case))
-    use = Use(case.backend, trains=case.phase == TRAINING)
+    workload = load(parsed(case))[0]
+    backend = load_backend(target_of(case.backend))
+    use = memory_use(backend, workload, torch.device("cpu"), trains=case.phase == TRAINING)
     return max(cpu_need(workload, use).total_bytes, drawing_need(workload).total_bytes)
 
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from statistics import median
 
 from embbench.analysis.stats.metrics import is_launch_bound
-from embbench.analysis.unequal_work import extra_work
-from embbench.notes.note import Note, untyped
-from embbench.notes.results import CaseNote
-from embbench.report.records import Case, GpuActivity, Report
+from embbench.notes.note import Note
+from embbench.notes.results import CPU_VBE, MEASURED_KINDS, CaseNote
+from embbench.report.records import Case, GpuActivity
 
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
@@ -18,34 +16,17 @@ FAR_SLOWER_UNSEEN = 1.5
 NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
 
 
-def has_note(case: Case, wording: CaseNote) -> bool:
-    return any(note.kind == wording.kind for note in case.caveats)
+def backend_notes(case: Case) -> list[Note]:
+    return [note for note in case.caveats if note.kind not in MEASURED_KINDS]
 
 
-def with_caveats(case: Case, report: Report) -> Case:
-    """The case must be summarised already."""
-    if case.status != "ok":
-        return case
-    caveats = list(_caveats(case))
-    is_vbe = report.workloads[case.workload].spec.get("layout") == "vbe"
-    if case.backend == "fbgemm" and is_vbe and report.environment.device == "cpu":
-        caveats.append(CaseNote.CPU_VBE.note())
-    return replace(case, caveats=caveats, extra_work=extra_work(case, report))
+def is_cpu_vbe(case: Case) -> bool:
+    return any(note.kind == CPU_VBE for note in case.caveats)
 
 
-def with_typed_notes(stored: Report) -> Report:
-    """Reports from before 0.3 hold their notes only as sentences."""
-    cases = [
-        case if case.caveats or case.extra_work else with_caveats(case, stored)
-        for case in stored.cases
-    ]
-    typed = {note.text for note in chain(stored.caveats, *(case.caveats for case in cases))}
-    caveats = stored.caveats + [untyped(text) for text in stored.warnings if text not in typed]
-    workloads = {
-        name: replace(record, caveats=record.caveats or list(map(untyped, record.notes)))
-        for name, record in stored.workloads.items()
-    }
-    return replace(stored, cases=cases, workloads=workloads, caveats=caveats)
+def with_caveats(case: Case) -> Case:
+    """The case must be summarised already. It keeps the notes that its backend declared."""
+    return replace(case, caveats=[*_caveats(case), *backend_notes(case)])
 
 
 def _caveats(case: Case) -> Iterator[Note]:

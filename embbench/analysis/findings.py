@@ -4,8 +4,9 @@ Each rule says nothing unless its evidence is there.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.stats.estimates import Run, unpaired
 from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.report.explanation import (
@@ -97,7 +98,8 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
             found += what_padding_costs(cost)
     found += uneven_load(explanation.loads, is_timed=bool(explanation.tables))
     found += costliest_tables(explanation.tables)
-    found += does_vbe_pay(explanation.deduplication, report.environment.device)
+    unlike_on_gpu = {case.backend for case in report.cases if is_cpu_vbe(case)}
+    found += does_vbe_pay(explanation.deduplication, unlike_on_gpu)
     return found
 
 
@@ -120,7 +122,9 @@ def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
         )
 
 
-def does_vbe_pay(comparisons: Sequence[Deduplication], device: str) -> Iterator[str]:
+def does_vbe_pay(
+    comparisons: Sequence[Deduplication], unlike_on_gpu: Collection[str]
+) -> Iterator[str]:
     """For each backend: in the fullest phase, and the workload where most time is at stake."""
     is_model = len({one.workload for one in comparisons}) > 1
     for backend in dict.fromkeys(one.backend for one in comparisons):
@@ -136,9 +140,7 @@ def does_vbe_pay(comparisons: Sequence[Deduplication], device: str) -> Iterator[
         if found.break_even_duplication:
             break_even = f"they break even at {found.break_even_duplication:.1f}x"
         where = f" of {found.workload}" if is_model else ""
-        caveat = (
-            " Its VBE on a GPU is unlike this." if (backend, device) == ("fbgemm", "cpu") else ""
-        )
+        caveat = " Its VBE on a GPU is unlike this." if backend in unlike_on_gpu else ""
         source = "the captured" if found.is_captured else "an assumed"
         yield (
             f"For {backend} {found.phase}{where}, {verdict}, at {source} duplication of "

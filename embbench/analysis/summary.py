@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.caveats import with_caveats
+from embbench.analysis.caveats import backend_notes, with_caveats
 from embbench.analysis.models import model_times
 from embbench.analysis.stats.medians import median_interval, process_medians
 from embbench.analysis.stragglers import find_straggler
 from embbench.notes.note import sentences
-from embbench.notes.results import CaseNote
 from embbench.report.records import Case, Report
 
 
@@ -25,14 +24,12 @@ def summarise(report: Report) -> Report:
     for case in report.cases:
         if case.status == "ok":
             case = _with_rates(_with_medians(case), by_call=case.phase in phases_by_call)
-            case = with_caveats(case, report)
+            case = with_caveats(case)
             case = replace(case, warnings=sentences(case.caveats))
         if report.sharding and case.ranks:
             case = replace(case, straggler=find_straggler(case, report.sharding))
         cases.append(case)
-    of_backends = [
-        note for case in cases for note in case.caveats if note.kind == CaseNote.CPU_VBE.kind
-    ]
+    of_backends = [note for case in cases for note in backend_notes(case)]
     report = replace(report, cases=cases, warnings=sentences([*report.caveats, *of_backends]))
     return replace(report, models=model_times(report))
 

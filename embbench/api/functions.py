@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from embbench.analysis.caveats import with_typed_notes
+from embbench.analysis.earlier_releases import with_typed_notes
 from embbench.api.ranks import run_on_ranks
 from embbench.api.results import (
     ComparisonResult,

@@ -6,7 +6,9 @@ from typing import ClassVar
 
 import torch
 
+from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.backends.unfused_memory import unfused_scratch_bytes
 from embbench.workload.batches import HostBatch
 from embbench.workload.spec import FLOAT_DTYPES, Workload
 
@@ -51,11 +53,34 @@ class Backend(ABC):
     weights_dtypes: ClassVar[tuple[str, ...]] = FLOAT_DTYPES
     placements: ClassVar[tuple[str, ...]] = ("device",)
     simulated: ClassVar[bool] = False  # true under an interpreter, whose times mean nothing
+    needs_gpu: ClassVar[bool] = False
+    always_holds_state: ClassVar[bool] = False  # true if __init__ allocates the optimizer's state
+    # How many tensors of the output's size its calls leave as unusable gaps in a CPU's heap.
+    # scripts/memory.py shows whether the number fits.
+    heap_gaps: ClassVar[int] = 3
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         """Why this case cannot run, or None. Asked before anything is allocated."""
         return None
+
+    @classmethod
+    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        """The most memory that a call allocates, beside its output and the output's gradient."""
+        return unfused_scratch_bytes(workload, on_gpu=device.type != "cpu", trains=trains)
+
+    @classmethod
+    def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
+        """Timed work that other backends may not do, as clauses that follow the backend's name.
+
+        Each key names a kind of work. Backends that give the same key are taken to do the same.
+        """
+        return {}
+
+    @classmethod
+    def caveats(cls, workload: Workload, device: torch.device) -> dict[str, str]:
+        """What a reader of its times should know, as sentences. Each key names a kind of note."""
+        return {}
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         """Allocate, and load the rows from `tables`. Not timed."""
@@ -90,6 +115,18 @@ class Backend(ABC):
         """
         return []
 
+    def expand(self, block: torch.Tensor, bags: list[int], inverse: torch.Tensor) -> torch.Tensor:
+        """For `explain`: one rank's block of the VBE output, as `[samples, sum of dims]`.
+
+        Feature f has `bags[f]` bags in the block, and sample s reads its bag `inverse[f, s]`.
+        """
+        dims = self.workload.feature_dims
+        parts = block.split([count * dim for count, dim in zip(bags, dims, strict=True)])
+        each_feature = zip(parts, dims, inverse, strict=True)
+        return torch.cat(
+            [part.view(-1, dim).index_select(0, rows) for part, dim, rows in each_feature], dim=1
+        )
+
 
 def decline(
     backend: type[Backend], workload: Workload, device: torch.device, phase: str
@@ -103,7 +140,7 @@ def decline(
         return "this backend does not compute --weight-gradients: it has no read_weight_gradients"
     if workload.weights_dtype not in backend.weights_dtypes:
         is_quantised = workload.weights_dtype not in FLOAT_DTYPES
-        hint = "; quantised rows need --backend fbgemm-nbit" if is_quantised else ""
+        hint = f"; quantised rows need --backend {INFERENCE_BACKEND}" if is_quantised else ""
         return (
             f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
             f"{workload.weights_dtype}{hint}"
@@ -112,4 +149,8 @@ def decline(
         return f"this backend has no --placement {workload.placement}"
     if workload.placement != "device" and device.type != "cuda":
         return f"--placement {workload.placement} needs a CUDA device"
-    return backend.unsupported(workload, device, phase)
+    if reason := backend.unsupported(workload, device, phase):
+        return reason
+    if backend.needs_gpu and device.type == "cpu" and not backend.simulated:
+        return "this backend needs a GPU"
+    return None

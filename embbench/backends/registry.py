@@ -2,48 +2,91 @@
 
 import re
 import runpy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from embbench import backends
 from embbench.errors import UserError, suggestion
 
+_ENTRY_POINTS = "embbench.backends"
+
 
 @dataclass(frozen=True)
-class Entry:
+class Library:
+    """An optional package that a backend imports. These facts are needed before it is loaded."""
+
+    name: str
+    module: str
+    preload: str | None = None  # a slow import, which a CPU run does once for all its workers
+
+    def is_missing(self, import_error: str) -> bool:
+        return f"No module named '{self.module}'" in import_error
+
+
+@dataclass(frozen=True)
+class BackendEntry:
     target: str  # module:Class
     description: str
+    library: Library | None = None
 
+
+FBGEMM = Library("FBGEMM", "fbgemm_gpu", "fbgemm_gpu.split_table_batched_embeddings_ops_training")
+TRITON = Library("Triton", "triton")
 
 BUILT_IN = {
-    "fbgemm": Entry(
+    "fbgemm": BackendEntry(
         "embbench.backends.fbgemm.training:FbgemmTraining",
         "FBGEMM's stock training module, with its fused optimizer.",
+        FBGEMM,
     ),
-    "fbgemm-nbit": Entry(
+    "fbgemm-nbit": BackendEntry(
         "embbench.backends.fbgemm.nbit:FbgemmNbit",
         "FBGEMM's inference module, with fp32 to int2 rows. Forward only, "
         "and needs --layout padded.",
+        FBGEMM,
     ),
-    "triton": Entry(
-        "embbench.backends.triton.vbe:TritonVbe", "embbench's own fused VBE kernels, for a GPU."
+    "triton": BackendEntry(
+        "embbench.backends.triton.vbe:TritonVbe",
+        "embbench's own fused VBE kernels, for a GPU.",
+        TRITON,
     ),
-    "torch": Entry(
+    "torch": BackendEntry(
         "embbench.backends.torch.bag:TorchBag",
         "One embedding_bag call per dim, and an exact sparse optimizer step.",
     ),
 }
 DEFAULT_BACKENDS = ("fbgemm", "torch")
+INFERENCE_BACKEND = "fbgemm-nbit"  # the one that takes quantised rows
 
 
-def known_backends() -> dict[str, Entry]:
-    from importlib.metadata import entry_points  # slow to import, and --help does not need it
+def known_backends() -> dict[str, BackendEntry]:
+    """A plug-in is listed as it is declared. Only the worker that loads it finds it broken."""
+    from importlib.metadata import distributions  # slow to import, and --help does not need it
 
-    plugins = entry_points(group="embbench.backends")
-    found = {
-        one.name: Entry(f"{one.module}:{one.attr}", f"Installed: {one.value}.") for one in plugins
-    }
-    return BUILT_IN | {name: entry for name, entry in found.items() if name not in BUILT_IN}
+    known = dict(BUILT_IN)
+    for package in distributions():
+        try:
+            plugins = package.entry_points.select(group=_ENTRY_POINTS)
+        except (TypeError, ValueError):  # its entry_points.txt is malformed
+            if _ENTRY_POINTS in (package.read_text("entry_points.txt") or ""):
+                broken = BackendEntry("", "Installed, but its entry_points.txt is malformed.")
+                known.setdefault(package.name, broken)
+            continue
+        for plugin in plugins:
+            target = plugin.value.partition("[")[0].replace(" ", "")  # without any extras
+            known.setdefault(plugin.name, BackendEntry(target, f"Installed: {plugin.value}."))
+    return known
+
+
+def library_of(name: str) -> Library | None:
+    return BUILT_IN[name].library if name in BUILT_IN else None
+
+
+def modules_to_preload(names: Iterable[str]) -> set[str]:
+    # Many plug-ins wrap FBGEMM, and a plug-in cannot be asked before it is imported.
+    libraries = [BUILT_IN[name].library if name in BUILT_IN else FBGEMM for name in names]
+    return {library.preload for library in libraries if library and library.preload}
 
 
 def target_in_commit(target: str) -> str:

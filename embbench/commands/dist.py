@@ -16,7 +16,7 @@ from embbench.launch.client import Client
 from embbench.launch.peers import Peers, PeersLostError
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
-from embbench.runner.planning import Request, Schedule, announce, make_schedule
+from embbench.runner.planning import Request, Schedule, announce, make_schedule, survey_backends
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import Ranks
 from embbench.runner.readiness import find_device
@@ -167,8 +167,11 @@ def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJo
     features_here = [feature for features in ranks_here for feature in features]
     if features_here and not is_on_gpu:
         with blaming("with the other ranks on its machine"):
-            uses = uses_of(workload, request.phases, schedule.surveys)
-            check_fits(part_of(workload, features_here).workload, uses)
+            here = part_of(workload, features_here).workload
+            surveys, _ = survey_backends(
+                client, replace(request, workloads=[here]), schedule.device
+            )
+            check_fits(here, uses_of(here, request.phases, surveys))
     return schedule
 
 

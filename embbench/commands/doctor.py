@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from embbench.backends.registry import known_backends
+from embbench.backends.registry import BUILT_IN, FBGEMM, TRITON, Library, known_backends
+from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.client import WorkerError
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, installation, look_for_device
@@ -29,19 +30,23 @@ def examine() -> Checkup:
                 survey = client.call(
                     SURVEY_TIMEOUT_S, Service.survey_backend, entry.target, [], device.device
                 )
-            except WorkerError as error:
-                errors[name] = _reworded(str(error))
+            except (WorkerError, UserError) as error:
+                errors[name] = _reworded(str(error), entry.library)
             else:
                 errors[name] = None
                 versions |= survey.versions
-    found = installation(device, errors["fbgemm"])
-    runs_triton = device.gpu is not None and errors["triton"] is None
-    diagnoses = [diagnose(found), diagnose_toolchain() if runs_triton else None]
+    library_errors = {
+        entry.library: errors[name] for name, entry in reversed(BUILT_IN.items()) if entry.library
+    }  # of the first backend that uses each library
+    installed = installation(device, library_errors[FBGEMM])
+    needs_compiler = device.gpu is not None and library_errors[TRITON] is None
+    diagnoses = [diagnose(installed), diagnose_toolchain() if needs_compiler else None]
     problems = [diagnosis for diagnosis in diagnoses if diagnosis]
-    return Checkup(f"{device.device} ({device.why})", versions | found.wheels, errors, problems)
+    return Checkup(f"{device.device} ({device.why})", versions | installed.wheels, errors, problems)
 
 
-def _reworded(error: str) -> str:
-    if "No module named 'triton'" in error:
-        return "Triton is not installed; only this backend needs it"
+def _reworded(error: str, library: Library | None) -> str:
+    # FBGEMM's error stays as it is, for the diagnosis of its installation.
+    if library and library is not FBGEMM and library.is_missing(error):
+        return f"{library.name} is not installed; only this backend needs it"
     return error

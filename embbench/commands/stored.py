@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from embbench.analysis.caveats import with_typed_notes
 from embbench.analysis.compare import comparison
 from embbench.analysis.compare.narrowing import narrowed, renamed, renames
 from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.earlier_releases import with_typed_notes
 from embbench.analysis.history.lineage import Ancestry
 from embbench.analysis.history.series import History, build_history
 from embbench.errors import UserError, brief

@@ -28,24 +28,18 @@ class CaseNote(Wording):
     THROTTLED = (
         "the GPU was throttled ({reasons}) in {size:,.0f} of {samples:,} samples; they are kept"
     )
-    CPU_VBE = (
-        "FBGEMM's VBE time on a CPU is mostly metadata work, "
-        "and does not predict its time on a GPU."
-    )
 
 
-class ExtraWork(Wording):
-    """What a backend does within its time that others do not. Each is a clause of a list."""
-
-    BOUNDS_CHECK = "{backend} checks bounds in a separate pass"
-    NARROW_SUMS = "{backend} rounds its sums to {dtype}"
-    STOCHASTIC_ROUNDING = "{backend} rounds updated rows stochastically"
+# Any other kind of note on a case is declared by its backend.
+MEASURED_KINDS = {wording.kind for wording in CaseNote}
+# The kind by which a backend says that its VBE on a CPU is mostly metadata work. Views mark it.
+CPU_VBE = "cpu-vbe"
 
 
 class RunNote(Wording):
     """About a whole run."""
 
-    NOT_INSTALLED = "Going on without the {backend} backend: FBGEMM is not installed."
+    NOT_INSTALLED = "Going on without the {backend} backend: {library} is not installed."
     NO_COMMIT = "The report names no commit, since git declines this checkout: {reason}"
     UNCOMMITTED_WORK = (
         "This side lacks your uncommitted changes; a python: side runs the working tree."

@@ -28,10 +28,10 @@ def uses_of(
 ) -> list[Use]:
     """A case that its backend declines takes no memory."""
     uses = []
-    for backend, survey in surveys.items():
+    for survey in surveys.values():
         accepted = [phase for phase in phases if not survey.declined.get((workload.name, phase))]
         if accepted:
-            uses.append(Use(backend, trains(accepted)))
+            uses.append(survey.use(workload, trains(accepted)))
     return uses
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from embbench.backends.registry import FBGEMM, library_of, modules_to_preload
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
@@ -18,16 +19,13 @@ from embbench.runner.readiness import (
     check_threads,
     fbgemm_error,
     find_device,
-    is_fbgemm_absent,
+    is_absent,
 )
 from embbench.system import host, privacy
 from embbench.system.git import checked_out, why_git_declines
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Job, Service
 from embbench.workload.spec import Workload
-
-_FBGEMM_MODULE = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
-_FBGEMM_BACKENDS = ("fbgemm", "fbgemm-nbit")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,10 @@ def make_schedule(client: Client, request: Request) -> Schedule:
     settings = _decided(request.settings, device)
     held = request if request.allocated is None else replace(request, workloads=request.allocated)
     preload(client, request, device)
-    surveys, caveats = _survey_backends(client, held, device)
+    surveys, caveats = survey_backends(client, held, device)
+    if not held.workloads:  # a rank without tables may still write the report, with its notes
+        whole, _ = survey_backends(client, request, device)
+        surveys = {name: replace(survey, declined={}) for name, survey in whole.items()}
     for workload in held.workloads:
         uses = uses_of(workload, request.phases, surveys)
         check_fits(workload, uses, gpu_free_bytes=device.free_bytes, copies=request.copies)
@@ -68,7 +69,9 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         for workload in request.workloads
         for backend in surveys
     ]
-    descriptions = {one.name: _describe(client, one, settings) for one in request.workloads}
+    descriptions = {
+        workload.name: _describe(client, workload, settings) for workload in request.workloads
+    }
     for workload in request.workloads if device.gpu else ():
         _check_cache_misses(workload, descriptions[workload.name])
     folder = client.interpreter.checkout or Path.cwd()
@@ -81,7 +84,10 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         environment=_environment(settings, device, list(surveys.values()), folder),
         settings=settings,
-        workloads={name: privacy.without_paths(one.record) for name, one in descriptions.items()},
+        workloads={
+            name: privacy.without_paths(description.record)
+            for name, description in descriptions.items()
+        },
         cases=[],
         caveats=caveats,
         method=METHOD,
@@ -98,10 +104,6 @@ def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
         progress.say(f"--device auto chose {schedule.device.device}: {schedule.device.why}.")
 
 
-def _may_use_fbgemm(request: Request) -> bool:
-    return bool(set(request.backends) - {"torch", "triton"})
-
-
 def _decided(settings: Settings, device: DeviceFacts) -> Settings:
     cache = settings.cache
     if cache == "auto":
@@ -110,33 +112,44 @@ def _decided(settings: Settings, device: DeviceFacts) -> Settings:
 
 
 def preload(client: Client, request: Request, device: DeviceFacts) -> None:
-    if device.gpu is None and _may_use_fbgemm(request):
-        client.preload(_FBGEMM_MODULE)
+    if device.gpu is None:
+        for module in modules_to_preload(request.backends):
+            client.preload(module)
     for trace in {workload.trace for workload in request.workloads if workload.trace}:
         client.hold_trace(trace)
 
 
-def _survey_backends(
+def survey_backends(
     client: Client, request: Request, device: DeviceFacts
 ) -> tuple[dict[str, BackendSurvey], list[Note]]:
     surveys, notes = {}, []
     cases = [(workload.name, phase) for workload in request.workloads for phase in request.phases]
     for name, target in request.backends.items():
-        is_fbgemm = name in _FBGEMM_BACKENDS
-        if is_fbgemm and device.unusable_gpu:
+        library = library_of(name)
+        if library is FBGEMM and device.unusable_gpu:
             raise fbgemm_error(client, device, name, device.unusable_gpu)
         try:
             surveys[name] = client.call(
                 SURVEY_TIMEOUT_S, Service.survey_backend, target, request.workloads, device.device
             )
+        except UserError as error:
+            # A wrong target is the user's mistake only if the user typed it. On a git: side, the
+            # error may be that the commit's own code would not run, which must stop the command.
+            if name == target or client.interpreter.checkout:
+                raise
+            surveys[name] = BackendSurvey({}, {}, load_error=f"it does not load: {error}")
         except WorkerError as error:
-            is_absent = is_fbgemm and is_fbgemm_absent(str(error), client)
-            if is_absent and not request.backends_were_named:
-                notes.append(RunNote.NOT_INSTALLED.note(backend=name))
+            if (
+                library
+                and not request.backends_were_named
+                and is_absent(library, str(error), client)
+            ):
+                notes.append(RunNote.NOT_INSTALLED.note(backend=name, library=library.name))
                 if request.keeps_unloaded:
-                    reason = "FBGEMM is not installed"
+                    reason = f"{library.name} is not installed"
                     surveys[name] = BackendSurvey({}, dict.fromkeys(cases, reason))
-            elif is_fbgemm and not client.interpreter.checkout:  # where a commit may have broken it
+            # On a git: side it may be the commit that is broken, and not the installation.
+            elif library is FBGEMM and not client.interpreter.checkout:
                 raise fbgemm_error(client, device, name, str(error)) from None
             else:
                 surveys[name] = BackendSurvey({}, {}, load_error=f"it does not load: {error}")

@@ -4,6 +4,7 @@ import math
 import platform
 import sys
 
+from embbench.backends.registry import FBGEMM, Library
 from embbench.errors import UserError
 from embbench.launch.client import Client, WorkerError
 from embbench.system import host
@@ -39,10 +40,12 @@ def fbgemm_error(client: Client, device: DeviceFacts, backend: str, error: str) 
     return UserError(f"{problem}. {advice}. {_remedy(client, device, error)}")
 
 
-def is_fbgemm_absent(import_error: str, client: Client) -> bool:
-    """A wheel without its module is broken: removing one of FBGEMM's two wheels leaves that."""
-    has_wheel = client.interpreter.python == sys.executable and installed_wheels()
-    return "No module named 'fbgemm_gpu'" in import_error and not has_wheel
+def is_absent(library: Library, import_error: str, client: Client) -> bool:
+    """Whether a library is not installed, as opposed to broken."""
+    # Removing one of FBGEMM's two wheels deletes the module, and leaves the other wheel broken.
+    if library is FBGEMM and client.interpreter.python == sys.executable and installed_wheels():
+        return False
+    return library.is_missing(import_error)
 
 
 def check_threads(threads: int) -> None:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
-from embbench.notes.note import sentences
+from embbench.notes.note import Note, sentences
 from embbench.report.records import Case, Report
 from embbench.runner.planning import Schedule
 from embbench.system.privacy import scrub
@@ -56,8 +57,8 @@ class Results:
     def report(self) -> Report:
         """Every case that has a result so far."""
         cases = [self.case(job, phase) for job in self.schedule.jobs for phase in job.phases]
-        found = [case for case in cases if case]
-        return summarise(replace(self.schedule.blank, complete=self.complete, cases=found))
+        finished = [case for case in cases if case]
+        return summarise(replace(self.schedule.blank, complete=self.complete, cases=finished))
 
     def case(self, job: Job, phase: str) -> Case | None:
         case_id = job.case_id(phase)
@@ -70,10 +71,18 @@ class Results:
         if not (processes := self._measurements.get(case_id)):
             return None
         description = self.schedule.descriptions[job.workload.name]
-        return replace(
+        survey = self.schedule.surveys[job.backend]
+        caveats = survey.caveats.get(job.workload.name, {})
+        extra_work = survey.extra_work.get((job.workload.name, phase), {})
+        case = replace(
             case,
-            simulated=self.schedule.surveys[job.backend].simulated,
+            simulated=survey.simulated,
             lookups=description.lookups,
             bytes=description.traffic[phase],
+            caveats=[Note(kind, text) for kind, text in caveats.items()],
+            extra_work=[Note(kind, f"{job.backend} {text}") for kind, text in extra_work.items()],
             **combined(processes),
         )
+        if survey.is_earlier_release and not (caveats or extra_work):
+            return with_backend_notes(case, self.schedule.blank)
+        return case

@@ -11,6 +11,7 @@ from embbench.report.records import Gpu, GpuActivity, RankTimes, WorkloadRecord
 from embbench.report.selftest import TimerReading
 from embbench.report.settings import Settings
 from embbench.worker.phases import PhaseGroup, grouped
+from embbench.workload.footprint import Use
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
 
@@ -53,6 +54,15 @@ class BackendSurvey:
     simulated: bool = False
     uses_checkout: bool = False  # whether any of its code came from the worktree of a git: side
     load_error: str | None = None
+    needs_gpu: bool = False
+    # What it declares about the cases that it accepts. The notes are as `Backend` gives them.
+    uses: dict[tuple[str, bool], Use] = field(default_factory=dict)  # by workload name and `trains`
+    extra_work: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)  # as `declined`
+    caveats: dict[str, dict[str, str]] = field(default_factory=dict)  # by workload name
+    is_earlier_release: bool = False  # a built-in from a commit where backends declared nothing
+
+    def use(self, workload: Workload, trains: bool) -> Use:
+        return self.uses.get((workload.name, trains), Use(trains))
 
 
 @dataclass(frozen=True)
@@ -147,7 +157,7 @@ class Service(ABC):
 
     @abstractmethod
     def survey_backend(self, target: str, workloads: list[Workload], device: str) -> BackendSurvey:
-        """Load a backend, and ask it which cases it declines."""
+        """Load a backend, and ask it which cases it declines and what it declares of the rest."""
 
     @abstractmethod
     def describe(self, workload: Workload) -> Description: ...

@@ -13,14 +13,16 @@ from embbench.backends.protocol import Backend, decline
 from embbench.backends.registry import target_in_commit
 from embbench.errors import UserError
 from embbench.notes.inputs import substitute_needed
+from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
 from embbench.report.records import WorkloadRecord
 from embbench.sources.traces.replay import load_batches
 from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
-from embbench.worker.phases import PHASES, Pass, Phase
+from embbench.worker.phases import PHASES, Pass, Phase, trains
 from embbench.workload.batches import HostBatch, inputs_sha256
+from embbench.workload.footprint import Use
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
@@ -30,14 +32,20 @@ from embbench.workload.traffic import Counts, backward_traffic, forward_traffic,
 
 def load_backend(target: str) -> type[Backend]:
     module, _, name = target_in_commit(target).partition(":")
-    found = getattr(import_module(module), name, None)
-    if not (isinstance(found, type) and issubclass(found, Backend)):
+    if not (module and name):
+        raise UserError(f"its entry point must be module:Class, and is {target!r}")
+    try:
+        backend = getattr(import_module(module), name, None)
+    except SystemExit as exiting:
+        raise ImportError(f"{module} calls sys.exit({exiting.code!r}) as it is imported") from None
+    if not (isinstance(backend, type) and issubclass(backend, Backend)):
         raise UserError(
             f"--backend {target}: {module} has no subclass of embbench.Backend named {name!r}"
         )
-    if not isinstance(inspect.getattr_static(found, "unsupported"), classmethod | staticmethod):
-        raise UserError(f"--backend {target}: {name}.unsupported must be a @classmethod")
-    return found
+    for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
+        if not isinstance(inspect.getattr_static(backend, method), classmethod | staticmethod):
+            raise UserError(f"--backend {target}: {name}.{method} must be a @classmethod")
+    return backend
 
 
 def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
@@ -55,7 +63,48 @@ def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> B
         for workload in workloads
         for name, phase in PHASES.items()
     }
-    return BackendSurvey(loaded_versions(), declined, backend.simulated, _uses_checkout())
+    survey = BackendSurvey(
+        loaded_versions(),
+        declined,
+        backend.simulated,
+        _uses_checkout(),
+        needs_gpu=backend.needs_gpu,
+        is_earlier_release=target_in_commit(target) != target,
+    )
+    for workload in workloads:
+        add_declarations(survey, backend, workload, torch.device(device))
+    return survey
+
+
+def add_declarations(
+    survey: BackendSurvey, backend: type[Backend], workload: Workload, device: torch.device
+) -> None:
+    accepted = [phase for phase in PHASES if not survey.declined[workload.name, phase]]
+    if accepted:
+        survey.caveats[workload.name] = _checked(backend.caveats(workload, device), "caveats")
+    for training in {trains([phase]) for phase in accepted}:
+        survey.uses[workload.name, training] = memory_use(backend, workload, device, training)
+    for phase in accepted:
+        work = survey.extra_work[workload.name, phase] = {}
+        for timed_pass in PHASES[phase].timed:
+            work |= _checked(backend.extra_work(workload, device, timed_pass), "extra_work")
+
+
+def _checked(notes: object, method: str) -> dict[str, str]:
+    if not (
+        isinstance(notes, dict) and all(isinstance(text, str) for text in (*notes, *notes.values()))
+    ):
+        raise TypeError(f"{method} must return a dict from a kind to its text, not {notes!r}")
+    if taken := sorted(notes.keys() & MEASURED_KINDS):
+        raise ValueError(f"{method} gives the kind {taken[0]!r}, which is embbench's; rename it")
+    return dict(notes)
+
+
+def memory_use(
+    backend: type[Backend], workload: Workload, device: torch.device, trains: bool
+) -> Use:
+    scratch_bytes = int(backend.scratch_bytes(workload, device, trains))
+    return Use(trains, scratch_bytes, backend.always_holds_state, backend.heap_gaps)
 
 
 def why_declined(
@@ -81,8 +130,8 @@ def describe(workload: Workload) -> Description:
     params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
     counts = [count_batch(workload, laid_out(workload, batch)) for batch in batches]
     traffic: dict[Pass, Traffic] = {
-        "forward": mean_traffic([forward_traffic(workload, one) for one in counts]),
-        "backward": mean_traffic([backward_traffic(workload, one) for one in counts]),
+        "forward": mean_traffic([forward_traffic(workload, count) for count in counts]),
+        "backward": mean_traffic([backward_traffic(workload, count) for count in counts]),
     }
     record = WorkloadRecord(
         workload.to_spec(),

@@ -233,7 +233,7 @@ def test_a_models_vbe_verdict_is_of_the_call_where_it_matters_and_of_all():
         times = (vbe_us, repeated_us, ratio, ratio * 0.9, ratio * 1.1)
         return Deduplication(name, "torch", "step", *times, 1, 8, 8.0, 2.0, True, "")
 
-    first, total = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], "cpu")
+    first, total = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], ())
     assert "of user, VBE pays: it is 6.0x" in first
     assert "1.00 ms with VBE and 1.50 ms with repeated lookups; VBE pays in 1 of" in total
 

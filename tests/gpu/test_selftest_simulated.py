@@ -9,7 +9,7 @@ import torch
 
 from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
-from embbench.backends.registry import Entry
+from embbench.backends.registry import BackendEntry
 from embbench.backends.tables import Tables
 from embbench.commands.selftest import backends as selftest_backends
 from embbench.commands.selftest import command as selftest
@@ -52,7 +52,7 @@ def run(cli, gpu, monkeypatch):
     monkeypatch.setattr(Kernel, "backward_us", (10_000, 40))
 
     def run_with(*flags, **targets):
-        built_in = {name: Entry(target, "") for name, target in targets.items()}
+        built_in = {name: BackendEntry(target, "") for name, target in targets.items()}
         monkeypatch.setattr(selftest, "BUILT_IN", built_in)
         return cli("selftest", "-o", "r.json", *flags)
 

@@ -1,11 +1,16 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from embbench.analysis.caveats import with_caveats
+from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.unequal_work import unequal_work
+from embbench.backends.registry import target_of
 from embbench.render.views.report import report_view
 from embbench.render.views.results_table import kernel_parts
+from embbench.worker.phases import PHASES
+from embbench.worker.survey import load_backend
+from tests.support.helpers import tiny
 from tests.support.reports import case, report
 
 UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
@@ -27,14 +32,27 @@ UNCHECKED = {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
         ("torch torch", {}, {}, "cpu", "step", []),
     ],
 )
-def test_only_the_differences_that_apply(backends, fields, switches, device, phase, words):
+def test_only_the_differences_that_apply(
+    monkeypatch, backends, fields, switches, device, phase, words
+):
     spec = {"weights_dtype": "fp16", "output_dtype": "fp32", "pooling": "sum"} | fields
     run = report(case([1]), device=device, switches=switches)
     run = replace(run, workloads={"w": replace(run.workloads["w"], spec=spec)})
-    cases = [with_caveats(case([1], name, phase), run) for name in backends.split()]
+    cases = [with_backend_notes(case([1], name, phase), run) for name in backends.split()]
     text = "".join(note.text for note in unequal_work([cases], "It"))
     assert text.count(";") + bool(text) == len(words)
     assert all(word in text for word in words)
+    # Today's backends declare what is filled in for the reports of earlier releases.
+    for name, value in switches.items():
+        monkeypatch.setenv(name, value)
+    for stored in cases:
+        backend, declared = load_backend(target_of(stored.backend)), {}
+        workload = replace(tiny(), **spec)
+        for timed_pass in PHASES[phase].timed:
+            declared |= backend.extra_work(workload, torch.device(device), timed_pass)
+        assert {kind: f"{stored.backend} {text}" for kind, text in declared.items()} == {
+            note.kind: note.text for note in stored.extra_work
+        }
 
 
 def notes(*cases, **environment):

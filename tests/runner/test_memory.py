@@ -1,20 +1,24 @@
 import re
 
 import pytest
+import torch
 
+from embbench.backends.registry import target_of
 from embbench.backends.torch import repeats as torch_repeats
 from embbench.errors import UserError
 from embbench.runner.memory import check_fits, uses_of
 from embbench.system import host
 from embbench.worker.messages import BackendSurvey
+from embbench.worker.survey import load_backend, memory_use
 from embbench.worker.verify import inputs, rows
 from embbench.workload import footprint
 from embbench.workload.footprint import Use, cpu_need, gpu_need, host_need
 from tests.support.helpers import measured, tiny
 from tests.support.live_bytes import LiveBytes
 
-TORCH_FORWARD, TORCH_TRAINING = Use("torch", trains=False), Use("torch", trains=True)
-FBGEMM_FORWARD, FBGEMM_TRAINING = Use("fbgemm", trains=False), Use("fbgemm", trains=True)
+
+def use(backend, work, *, trains=False, device="cpu"):
+    return memory_use(load_backend(target_of(backend)), work, torch.device(device), trains)
 
 
 @pytest.fixture
@@ -24,13 +28,13 @@ def a_gigabyte_free(monkeypatch):
 
 def test_only_fbgemm_holds_optimizer_state_without_training():
     work = tiny(features=1, rows=1000, dim=8, optimizer="adam")
-    assert cpu_need(work, TORCH_FORWARD).table_bytes == 32_000
-    assert cpu_need(work, FBGEMM_FORWARD).table_bytes == 96_000
+    assert cpu_need(work, use("torch", work)).table_bytes == 32_000
+    assert cpu_need(work, use("fbgemm", work)).table_bytes == 96_000
 
 
 def test_the_uvm_cache_is_as_wide_as_the_widest_table():
     work = tiny(rows=[10**6, 10], dim=[4, 256], placement="uvm-cached", cache_ratio=0.5)
-    assert gpu_need(work, FBGEMM_FORWARD).table_bytes > 500_000 * 256 * 4
+    assert gpu_need(work, use("fbgemm", work)).table_bytes > 500_000 * 256 * 4
 
 
 @pytest.mark.parametrize(
@@ -38,29 +42,31 @@ def test_the_uvm_cache_is_as_wide_as_the_widest_table():
 )
 def test_under_uvm_only_rowwise_state_stays_on_the_gpu(optimizer, on_gpu, on_host):
     work = tiny(features=1, rows=1000, placement="uvm", optimizer=optimizer)
-    assert gpu_need(work, FBGEMM_FORWARD).table_bytes == on_gpu
-    assert host_need(work, FBGEMM_FORWARD).table_bytes == on_host
+    assert gpu_need(work, use("fbgemm", work)).table_bytes == on_gpu
+    assert host_need(work, use("fbgemm", work)).table_bytes == on_host
 
 
 def test_fbgemm_pads_uneven_features_only_on_a_cpu(a_gigabyte_free):
     work = tiny(batch_sizes=[[100_000]] + [[1]] * 99, dim=64)
-    check_fits(work, [TORCH_FORWARD])
-    check_fits(work, [FBGEMM_FORWARD], gpu_free_bytes=10**9)
+    check_fits(work, [use("torch", work)])
+    check_fits(work, [use("fbgemm", work, device="cuda")], gpu_free_bytes=10**9)
     with pytest.raises(UserError, match=r"needs [\d.]+ GB of memory.*smaller batch"):
-        check_fits(work, [TORCH_FORWARD, FBGEMM_FORWARD])
+        check_fits(work, [use("torch", work), use("fbgemm", work)])
 
 
-@pytest.mark.parametrize("backend", ["torch", "fbgemm", "triton", "mine:Kernel"])
+@pytest.mark.parametrize("backend", ["torch", "fbgemm", "triton", "embbench:Backend"])
 def test_backward_sorts_the_lookups(backend):
     work = tiny(features=1, batch_size=10**5, bag_size=100)
+    training = use(backend, work, trains=True, device="cuda")
     with pytest.raises(UserError, match="GPU memory"):
-        check_fits(work, [Use(backend, trains=True)], gpu_free_bytes=12 * 10**8)
-    check_fits(work, [Use(backend, trains=False)], gpu_free_bytes=12 * 10**8)
+        check_fits(work, [training], gpu_free_bytes=12 * 10**8)
+    check_fits(work, [use(backend, work, device="cuda")], gpu_free_bytes=12 * 10**8)
 
 
 def test_hot_rows_need_less_of_the_optimizer_step():
     shape = {"features": 1, "batch_size": 10**5, "rows": 10**6, "dim": 128}
-    uniform, skewed = (cpu_need(tiny(**shape, zipf=zipf), TORCH_TRAINING) for zipf in (0, 1.5))
+    works = [tiny(**shape, zipf=zipf) for zipf in (0, 1.5)]
+    uniform, skewed = (cpu_need(work, use("torch", work, trains=True)) for work in works)
     assert uniform.batch_bytes - skewed.batch_bytes > 200_000 * 128 * 4
 
 
@@ -71,7 +77,7 @@ def test_a_declined_case_takes_no_memory():
         "fbgemm-nbit": BackendSurvey({}, {(work.name, "step"): "no"}),
         "torch": BackendSurvey({}, {(work.name, "step"): None}),
     }
-    expected = [Use("fbgemm-nbit", trains=False), TORCH_TRAINING]
+    expected = [Use(trains=False), Use(trains=True)]
     assert uses_of(work, ("forward", "step"), surveys) == expected
 
 
@@ -82,17 +88,17 @@ def test_the_batches_must_fit_even_if_every_case_is_declined(a_gigabyte_free):
 
 def test_both_sides_of_a_comparison_are_counted(a_gigabyte_free):
     work = tiny(features=1, rows=2 * 10**7)
-    check_fits(work, [TORCH_FORWARD])
+    check_fits(work, [use("torch", work)])
     with pytest.raises(UserError, match="--max-rows 10000000"):
-        check_fits(work, [TORCH_FORWARD], copies=2)
+        check_fits(work, [use("torch", work)], copies=2)
 
 
 def test_each_side_on_a_gpu_has_a_context_of_its_own():
     work = tiny()
-    one_side = gpu_need(work, TORCH_FORWARD).total_bytes
-    check_fits(work, [TORCH_FORWARD], gpu_free_bytes=one_side)
+    one_side = gpu_need(work, use("torch", work)).total_bytes
+    check_fits(work, [use("torch", work)], gpu_free_bytes=one_side)
     with pytest.raises(UserError, match="GPU memory"):
-        check_fits(work, [TORCH_FORWARD], gpu_free_bytes=2 * one_side + 5 * 10**8, copies=2)
+        check_fits(work, [use("torch", work)], gpu_free_bytes=2 * one_side + 5 * 10**8, copies=2)
 
 
 @pytest.mark.parametrize("phase", ["forward", "step"])
@@ -113,12 +119,13 @@ def test_the_gpu_estimate_holds_what_verification_keeps_alive(monkeypatch, field
     work = tiny(features=1, batches=1, **fields)
     with LiveBytes() as live:
         measured("torch", work, [phase])
-    estimate = gpu_need(work, Use("torch", trains=phase == "step")).total_bytes
+    estimate = gpu_need(work, use("torch", work, trains=phase == "step", device="cuda")).total_bytes
     assert 0.5 * estimate < live.peak <= estimate
 
 
 def test_the_advised_row_cap_fits_every_backend(a_gigabyte_free):
-    uses, fields = [TORCH_FORWARD, FBGEMM_TRAINING], {"rows": 10**9, "optimizer": "adam"}
+    fields = {"rows": 10**9, "optimizer": "adam"}
+    uses = [use("torch", tiny(**fields)), use("fbgemm", tiny(**fields), trains=True)]
     with pytest.raises(UserError) as refusal:
         check_fits(tiny(**fields), uses)
     cap = int(re.search(r"Try --max-rows (\d+)", str(refusal.value))[1])

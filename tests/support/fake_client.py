@@ -1,8 +1,10 @@
 """A worker client that starts no process. Its kernels take whatever time a test chooses."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from embbench.launch import fork_server
 from embbench.launch.client import Client, Interpreter, Worker, WorkerError, error_of
@@ -11,6 +13,7 @@ from embbench.worker.failures import failure_of
 from embbench.worker.messages import BackendSurvey, DeviceFacts, Measurement
 from embbench.worker.phases import PHASES
 from embbench.worker.service import WorkerService
+from embbench.worker.survey import add_declarations, load_backend
 
 
 @dataclass
@@ -117,7 +120,11 @@ class ScriptedService(WorkerService):
             for phase in PHASES
             if (target, phase) in self.script.declined
         }
-        return BackendSurvey({}, declined, uses_checkout=True)
+        survey = BackendSurvey({}, defaultdict(lambda: None, declined), uses_checkout=True)
+        if target.startswith("embbench."):
+            for workload in workloads:
+                add_declarations(survey, load_backend(target), workload, torch.device(device))
+        return replace(survey, declined=declined)
 
     def open(self, job, member):
         self.job, self.member = job, member

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.summary import summarise
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.report.records import Case, Environment, Git, Hardware, Report
@@ -41,18 +42,18 @@ def case(medians, backend="torch", phase="forward", workload="w", **fields):
 def report(*cases, created="2026-01-01T00:00:00+00:00", complete=True, **environment):
     workloads = {one.workload: description(one.workload).record for one in cases}
     where = replace(ENVIRONMENT, **environment)
-    return summarise(
-        Report(
-            REPORT_FORMAT,
-            VERSIONS["report"],
-            complete,
-            created,
-            where,
-            Settings("cpu"),
-            workloads,
-            list(cases),
-        )
+    stored = Report(
+        REPORT_FORMAT,
+        VERSIONS["report"],
+        complete,
+        created,
+        where,
+        Settings("cpu"),
+        workloads,
+        list(cases),
     )
+    noted = [with_backend_notes(case, stored) if case.status == "ok" else case for case in cases]
+    return summarise(replace(stored, cases=noted))
 
 
 def saved(path, one):

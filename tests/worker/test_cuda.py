@@ -123,7 +123,7 @@ def test_device_facts_and_the_free_memory_check(log):
         "580.1",
         700,
     )
-    uses = [Use("torch", trains=True)]
+    uses = [Use(trains=True)]
     check_fits(tiny(rows=10**6), uses, gpu_free_bytes=facts.free_bytes)
     with pytest.raises(
         UserError, match=r"1.33 GB of GPU memory.*1.20 GB is free.*--max-rows 2000000"

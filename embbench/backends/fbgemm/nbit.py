@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 )
 
 from embbench.backends.fbgemm.limits import inference_limit
-from embbench.backends.fbgemm.training import build_limit, location
+from embbench.backends.fbgemm.training import BOUNDS_CHECK, build_limit, location
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
@@ -36,10 +36,19 @@ def build_module(workload: Workload, device: torch.device) -> Any:
 class FbgemmNbit(Backend):
     weights_dtypes = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
     placements = ("device", "uvm", "uvm-cached")
+    heap_gaps = 2
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         return build_limit(device) or inference_limit(workload, device.type)
+
+    @classmethod
+    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        return 0
+
+    @classmethod
+    def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
+        return BOUNDS_CHECK  # this module does not read the variable that turns the check off
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)

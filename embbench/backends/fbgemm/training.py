@@ -1,5 +1,6 @@
 """FBGEMM's stock training module, unpatched and with its own defaults."""
 
+import os
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,11 +13,17 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 from embbench.backends.fbgemm.limits import training_limit
+from embbench.backends.fbgemm.memory import cpu_scratch_bytes, cuda_scratch_bytes
 from embbench.backends.fbgemm.prefault import PrefaultedZeros
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.notes.results import CPU_VBE
+from embbench.workload.footprint import footprint
 from embbench.workload.spec import Workload
 
+BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
+_NO_BOUNDS_CHECK = "3"  # BoundsCheckMode.NONE
+_ALIGNMENT_BYTES = 16  # that batch_index_select_dim0 needs of its input
 _OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
     "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -58,10 +65,37 @@ def build_module(workload: Workload, device: torch.device) -> Any:
 class FbgemmTraining(Backend):
     weights_dtypes = ("fp32", "fp16")
     placements = ("device", "uvm", "uvm-cached")
+    always_holds_state = True
+    heap_gaps = 2
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         return build_limit(device) or training_limit(workload, device.type, phase)
+
+    @classmethod
+    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        estimate = cpu_scratch_bytes if device.type == "cpu" else cuda_scratch_bytes
+        return estimate(workload, footprint(workload), trains)
+
+    @classmethod
+    def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
+        if phase == "forward":
+            is_checked = os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE") != _NO_BOUNDS_CHECK
+            return BOUNDS_CHECK if is_checked else {}
+        # The CPU kernels take the setting, and round to nearest all the same.
+        is_stochastic = workload.stochastic_rounding and device.type != "cpu"
+        if is_stochastic and workload.weights_dtype == "fp16":
+            return {"stochastic-rounding": "rounds updated rows stochastically"}
+        return {}
+
+    @classmethod
+    def caveats(cls, workload: Workload, device: torch.device) -> dict[str, str]:
+        if workload.layout != "vbe" or device.type != "cpu":
+            return {}
+        return {
+            CPU_VBE: "FBGEMM's VBE time on a CPU is mostly metadata work, "
+            "and does not predict its time on a GPU."
+        }
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
@@ -70,6 +104,7 @@ class FbgemmTraining(Backend):
         self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
         for table, weights in enumerate(self._weights):
             tables.fill(table, weights)
+        self._feature_dims = workload.feature_dims
         self._needs_flush = False
         self._feature_requires_grad = None
         if workload.weighted and not workload.weight_gradients:
@@ -117,6 +152,18 @@ class FbgemmTraining(Backend):
 
     def regions(self) -> list[Region]:
         return [(self._module, "_generate_vbe_metadata", "metadata")]
+
+    def expand(self, block: torch.Tensor, bags: list[int], inverse: torch.Tensor) -> torch.Tensor:
+        """With the operator that TorchRec uses."""
+        if self.workload.output_dtype == "bf16":  # which the operator lacks on a GPU
+            return super().expand(block, bags, inverse)
+        features, samples = inverse.shape
+        if block.data_ptr() % _ALIGNMENT_BYTES:  # a real rank receives it in a new buffer
+            block = block.clone()
+        full: torch.Tensor = torch.ops.fbgemm.batch_index_select_dim0(
+            block, inverse.view(-1), [samples] * features, bags, self._feature_dims, True
+        )
+        return full.view(samples, -1)
 
 
 def build_limit(device: torch.device) -> str | None:

@@ -100,6 +100,15 @@ class TorchBag(Backend):
             return "int32 cannot address more than 2^31 rows in all; use --index-dtype int64"
         return None
 
+    @classmethod
+    def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
+        rows = workload.weights_dtype
+        # With an output of the rows' type, every backend rounds its sums to it.
+        is_narrowed = rows in ("fp16", "bf16") and workload.output_dtype != rows
+        if phase == "forward" and is_narrowed and workload.pooling != "none":
+            return {"narrow-sums": f"rounds its sums to {rows}"}
+        return {}
+
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
         self._groups = {

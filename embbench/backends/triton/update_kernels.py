@@ -1,7 +1,7 @@
 """The Triton kernels that step each looked-up row once, for one class of width.
 
 Only the device knows how many runs there are, so both stride over a grid of fixed size. The
-arguments are those of `triton_sum_kernels`. Adagrad's state is in `row_squares` or
+arguments are those of `sum_kernels.py`. Adagrad's state is in `row_squares` or
 `element_squares`, which lies as `weights` does. What the optimizer lacks is None.
 """
 

@@ -16,11 +16,13 @@ from triton import cdiv, next_power_of_2
 from embbench.backends.protocol import EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.triton.bag_kernels import pool, transpose
+from embbench.backends.triton.memory import backward_scratch_bytes
 from embbench.backends.triton.sum_kernels import find_runs, sum_blocks, sum_chunks
 from embbench.backends.triton.tiles import FeatureClasses, Launch, Tiling, warps_for
 from embbench.backends.triton.update_kernels import update_long, update_short
 from embbench.backends.triton.upload import Uploader
 from embbench.workload.batches import starts_of
+from embbench.workload.footprint import footprint
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
 
@@ -57,6 +59,7 @@ def _integer_for(count: int) -> torch.dtype:
 
 
 class TritonVbe(Backend):
+    needs_gpu = True
     simulated = os.environ.get("TRITON_INTERPRET") == "1"
     tiling = _INTERPRETER_TILING if simulated else Tiling()
 
@@ -74,6 +77,10 @@ class TritonVbe(Backend):
                 f"not {max(workload.dim):,}"
             )
         return None
+
+    @classmethod
+    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        return backward_scratch_bytes(workload, footprint(workload)) if trains else 0
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)

@@ -15,9 +15,9 @@ from embbench.report.explanation import Deduplication
 from embbench.report.records import Report
 from embbench.runner.memory import check_fits
 from embbench.runner.progress import Progress
+from embbench.runner.readiness import SURVEY_TIMEOUT_S
 from embbench.sources.traces.replay import captured_inverse_indices
 from embbench.worker.messages import DeduplicationTimes, Job, Service
-from embbench.workload.footprint import Use
 
 _ASSUMED = (
     "assumed: a rank's full batch is as large as its largest feature, "
@@ -40,7 +40,7 @@ def compare_deduplication(
         progress.advance("VBE against repeated lookups", name, number / len(jobs))
         where = "against repeated lookups"
         with setbacks.attempt(own_cases, where, RunNote.REPEATS_NOT_TIMED, name=name):
-            _check_can_run(job, report)
+            _check_can_run(client, job, report)
             processes = [
                 client.call(job.settings.timeout_s, Service.time_deduplication, job)
                 for _ in range(job.settings.processes)
@@ -49,7 +49,7 @@ def compare_deduplication(
     return comparisons
 
 
-def _check_can_run(job: Job, report: Report) -> None:
+def _check_can_run(client: Client, job: Job, report: Report) -> None:
     workload = job.workload
     # The pass uses both layouts, so it would blame this one for the other's fault.
     for case in report.cases:
@@ -63,7 +63,8 @@ def _check_can_run(job: Job, report: Report) -> None:
     full_sizes = tuple(max(least, *of_a_rank) for of_a_rank in zip(*matrix, strict=True))
     full = replace(workload, batch_sizes=(full_sizes,) * workload.features, batches=2)
     if job.settings.device == "cpu":  # a GPU refuses an allocation, and harms nothing else
-        check_fits(full, [Use(job.backend, "step" in job.phases)], copies=2)
+        survey = client.call(SURVEY_TIMEOUT_S, Service.survey_backend, job.target, [full], "cpu")
+        check_fits(full, [survey.use(full, "step" in job.phases)], copies=2)
 
 
 def _comparisons(job: Job, processes: list[DeduplicationTimes]) -> Iterator[Deduplication]:

@@ -3,12 +3,13 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
+from embbench.backends.registry import library_of
 from embbench.commands.selftest.workloads import edge_cases
 from embbench.launch.client import Client
 from embbench.report.selftest import Check
 from embbench.report.settings import Settings
 from embbench.runner import benches
-from embbench.runner.readiness import SURVEY_TIMEOUT_S, is_fbgemm_absent
+from embbench.runner.readiness import SURVEY_TIMEOUT_S, is_absent
 from embbench.units import counted
 from embbench.worker.messages import BackendSurvey, Job, Service
 from embbench.worker.phases import PHASES
@@ -52,16 +53,15 @@ def check_backend(client: Client, name: str, target: str, settings: Settings) ->
 
 
 def _not_loaded(client: Client, name: str, error: str) -> Check:
-    if "No module named 'triton'" in error:
-        return Check(name, "skipped", "Triton is not installed")
-    if is_fbgemm_absent(error, client):
-        return Check(name, "skipped", "FBGEMM is not installed")
+    if (library := library_of(name)) and is_absent(library, error, client):
+        return Check(name, "skipped", f"{library.name} is not installed")
     return Check(name, "failed", f"it does not load (see `embbench doctor`): {error}")
 
 
 def _obstacle(name: str, survey: BackendSurvey, jobs: list[Job], device: str) -> Check | None:
-    if name == "triton" and device == "cpu":
-        return Check(name, "skipped", "Triton needs a GPU")
+    if survey.needs_gpu and device == "cpu":
+        library = library_of(name)
+        return Check(name, "skipped", f"{library.name if library else name} needs a GPU")
     if survey.simulated:
         return Check(name, "failed", "it ran no kernel: unset TRITON_INTERPRET")
     if not jobs:

@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from embbench.analysis.caveats import has_note
 from embbench.analysis.fastest import fastest_backends
 from embbench.analysis.folding import folded, named
-from embbench.notes.note import Note
-from embbench.notes.results import CaseNote
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.view import View
 from embbench.render.views import dist as dist_view
@@ -136,7 +135,7 @@ def _notes(report: Report, details: bool) -> list[Text]:
         (case.id, note)
         for case in report.cases
         for note in case.caveats
-        if note.kind != CaseNote.CPU_VBE.kind  # which the results table marks
+        if note.kind != CPU_VBE  # which the results table marks
     ]
     return [
         *(Text(note, "warning") for note in (*of_workloads, *of_the_run)),
@@ -152,8 +151,8 @@ def _conclusion(report: Report, notes: int) -> Iterator[Text]:
     yield from dist_view.stragglers(report)
     if slowest := list(models_view.slowest_ranks(report.models)):
         yield from slowest
-        if any(has_note(case, CaseNote.CPU_VBE) for case in report.cases):
-            yield Text(CaseNote.CPU_VBE.note().text, "warning")
+        marked = (note for case in report.cases for note in case.caveats if note.kind == CPU_VBE)
+        yield from (Text(text, "warning") for text in sentences(marked))
     if failed := [case.id for case in report.cases if case.status == "failed"]:
         yield Text(f"Failed: {named(failed)}.", "bad")
     if not report.complete:

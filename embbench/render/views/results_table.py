@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
-from embbench.analysis.caveats import has_note
+from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.fastest import fastest_backends, same_work
 from embbench.analysis.unequal_work import unequal_work
 from embbench.notes.note import sentences
-from embbench.notes.results import CaseNote
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.ordering import by_phase
 from embbench.render.views.sweeps import sweeps_of
@@ -69,7 +68,7 @@ def results_table(report: Report, path: str | None) -> Table:
             cells["vs best"] = _against_best(case, groups[work], fastest[work])
         if len(names) > 1:
             cells["workload"] = case.workload
-        if has_note(case, CaseNote.CPU_VBE):
+        if is_cpu_vbe(case):
             cells["backend"] = Text(f"{case.backend}*", "warning")
             cells["note"] = Text("* CPU VBE; --layout padded gives its fixed-batch time", "warning")
         rows.append(cells)
@@ -150,11 +149,12 @@ def status_text(case: Case) -> Text:
 
 def _notes(report: Report, path: str | None, firsts: dict[str, Case]) -> list[str]:
     notes = []
-    if any(has_note(case, CaseNote.CPU_VBE) for case in report.cases):
+    if marked := next(filter(is_cpu_vbe, report.cases), None):
         stored = re.sub("^-", "./-", path or "REPORT")  # or it would be taken for a flag
         notes.append(
             "* Mostly CPU metadata work, which does not predict a GPU. For its fixed-batch time: "
-            f"embbench run {shlex.quote(stored)} --backend fbgemm --layout padded"
+            f"embbench run {shlex.quote(stored)} --backend {shlex.quote(marked.backend)} "
+            "--layout padded"
         )
     notes += sentences(unequal_work(same_work(report.cases).values(), '"vs best"'))
     if firsts:

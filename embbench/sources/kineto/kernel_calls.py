@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
@@ -108,7 +109,7 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> Wo
         notes.append(InputNote.CALLS_ALIKE.note(name=name, calls=len(calls)))
     if kernel.is_inference:
         return WorkloadEntry(
-            parse_fields(fields), ("fbgemm-nbit",), ("forward",), (), tuple(notes), part
+            parse_fields(fields), (INFERENCE_BACKEND,), ("forward",), (), tuple(notes), part
         )
     return WorkloadEntry(parse_fields(fields), notes=tuple(notes), part=part)
 

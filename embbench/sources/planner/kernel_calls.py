@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
@@ -245,7 +246,7 @@ def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[
         if kernel == "dense":
             yield InputNote.DENSE_MODULE.note()
         elif kernel.startswith("quant"):
-            yield InputNote.OTHER_DTYPE.note(tables=f"{planned}, for --backend fbgemm-nbit")
+            yield InputNote.OTHER_DTYPE.note(tables=f"{planned}, for --backend {INFERENCE_BACKEND}")
         if kernel not in ("dense", "quant") and not _is_all_in_uvm(shards):
             yield InputNote.OTHER_PLACEMENT.note(tables=planned)
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
@@ -68,7 +69,7 @@ def trace_workload(given: Fields) -> Workload:
     workload = build(fields)
     workload = replace(workload, notes=(*notes, *_check_rows(workload, batches)))
     if trace.capture and trace.capture.is_inference:
-        return replace(workload, backends=("fbgemm-nbit",), phases=("forward",))
+        return replace(workload, backends=(INFERENCE_BACKEND,), phases=("forward",))
     return workload
 
 

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from embbench.backends.registry import BUILT_IN
 from embbench.errors import UserError
 from embbench.report.settings import Settings
 from embbench.system import variants
@@ -62,7 +63,8 @@ def clock_for(device: torch.device, cache: str, *, watched: bool = True) -> Cloc
 
 def loaded_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in ("torch", "numpy", "fbgemm_gpu", "triton"):
+    libraries = [entry.library.module for entry in BUILT_IN.values() if entry.library]
+    for name in ("torch", "numpy", *dict.fromkeys(libraries)):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
     toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}

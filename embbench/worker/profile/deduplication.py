@@ -39,7 +39,7 @@ def time_deduplication(job: Job) -> DeduplicationTimes:
     fixed_backend, vbe_backend = (
         _backend(job, layout, full, device) for layout in ("padded", "vbe")
     )
-    expanded = partial(Expanded, vbe_backend, as_torchrec=job.backend == "fbgemm")
+    expanded = partial(Expanded, vbe_backend)
     ways: dict[str, Way] = {
         "repeated": Repeated(fixed_backend, full),
         "vbe": expanded(distinct),
@@ -50,13 +50,13 @@ def time_deduplication(job: Job) -> DeduplicationTimes:
     clock = devices.clock_for(device, job.settings.cache, watched=False)
     in_turns = partial(_in_turns, clock, 2 * job.settings.time_s)
 
-    found, expected = (torch.cat(ways[name].forward()).detach() for name in ("vbe", "repeated"))
-    _check_equal("output", found, expected, coarsest_ulp(job.workload))
+    actual, expected = (torch.cat(ways[name].forward()).detach() for name in ("vbe", "repeated"))
+    _check_equal("output", actual, expected, coarsest_ulp(job.workload))
     samples_us = {"forward": in_turns({name: partial(_forward, way) for name, way in ways.items()})}
     if "step" in job.phases:
         gradient = _gradient(expected.shape, job, device)
         _check_a_step(ways, vbe_backend, fixed_backend, gradient, batch)
-        gradients = (-gradient, gradient)  # there and back keeps the rows finite
+        gradients = (-gradient, gradient)  # alternating signs keep the rows from overflowing
         samples_us["step"] = in_turns(
             {name: partial(_step, way, gradients) for name, way in ways.items()}
         )
@@ -92,10 +92,10 @@ def _check_a_step(
     for feature, table in enumerate(vbe.workload.feature_tables):
         ids = np.unique(batch.indices[batch.span_of(feature)][:_CHECKED_ROWS])
         rows = torch.from_numpy(ids).to(vbe.device)
-        found, expected = (backend.read_rows(table, rows).detach() for backend in (vbe, fixed))
+        actual, expected = (backend.read_rows(table, rows).detach() for backend in (vbe, fixed))
         # A hot row's gradient is a long sum, which the two add up differently.
         ulp = coarsest_ulp(vbe.workload) + len(batch.indices) ** 0.5 * 2.0**-23
-        _check_equal(f"table {table} after a step", found, expected, ulp)
+        _check_equal(f"table {table} after a step", actual, expected, ulp)
 
 
 def _check_equal(what: str, vbe: torch.Tensor, repeated: torch.Tensor, ulp: float) -> None:

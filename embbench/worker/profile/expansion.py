@@ -7,8 +7,6 @@ from embbench.workload.batches import HostBatch
 from embbench.workload.duplicates import Deduplicated
 from embbench.workload.layout import laid_out
 
-_FBGEMM_ALIGNMENT_BYTES = 16
-
 
 class Repeated:
     """One fixed batch, of all the ranks' samples in turn."""
@@ -28,18 +26,14 @@ class Repeated:
 class Expanded:
     """VBE, and then what each rank does with the block that it receives."""
 
-    def __init__(self, backend: Backend, distinct: Deduplicated, *, as_torchrec: bool) -> None:
+    def __init__(self, backend: Backend, distinct: Deduplicated) -> None:
         self.lookups = len(distinct.batch.indices)
         self._backend = backend
         self._batch = to_device(backend.workload, distinct.batch, backend.device)
-        self._dims = backend.workload.feature_dims
-        # FBGEMM's operator has no bf16 on a GPU.
-        by_fbgemm = as_torchrec and backend.workload.output_dtype != "bf16"
-        self._expand = self._by_fbgemm if by_fbgemm else self._by_torch
         ranks = [rank for rank, rows in enumerate(distinct.inverse_indices) if rows.size]
         bags = distinct.batch.matrix.T[ranks]
         self._bags: list[list[int]] = bags.tolist()
-        self._block_sizes: list[int] = (bags @ self._dims).tolist()
+        self._block_sizes: list[int] = (bags @ backend.workload.feature_dims).tolist()
         self._inverse = [
             torch.tensor(distinct.inverse_indices[rank], device=backend.device) for rank in ranks
         ]
@@ -57,24 +51,4 @@ class Expanded:
 
     def _expanded(self, output: torch.Tensor) -> list[torch.Tensor]:
         blocks = output.split(self._block_sizes)
-        return list(map(self._expand, blocks, self._bags, self._inverse))
-
-    def _by_fbgemm(
-        self, block: torch.Tensor, bags: list[int], inverse: torch.Tensor
-    ) -> torch.Tensor:
-        features, samples = inverse.shape
-        if block.data_ptr() % _FBGEMM_ALIGNMENT_BYTES:  # a real rank receives it in a new buffer
-            block = block.clone()
-        full: torch.Tensor = torch.ops.fbgemm.batch_index_select_dim0(
-            block, inverse.view(-1), [samples] * features, bags, self._dims, True
-        )
-        return full.view(samples, -1)
-
-    def _by_torch(
-        self, block: torch.Tensor, bags: list[int], inverse: torch.Tensor
-    ) -> torch.Tensor:
-        parts = block.split([count * dim for count, dim in zip(bags, self._dims, strict=True)])
-        each_feature = zip(parts, self._dims, inverse, strict=True)
-        return torch.cat(
-            [part.view(-1, dim).index_select(0, rows) for part, dim, rows in each_feature], dim=1
-        )
+        return list(map(self._backend.expand, blocks, self._bags, self._inverse))
