@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import permutations, product
 from pathlib import Path
+from typing import Any
 
 import embbench
 
@@ -120,17 +121,20 @@ def stored_run(commit: str, trial: int) -> None:
 
 
 def paired_trial(trials: Trials, trial: int) -> None:
-    keywords = {"case": [CASES[trial % len(CASES)]], "tolerance": [trials.tolerance]}
+    keywords: dict[str, Any] = {
+        "case": [CASES[trial % len(CASES)]],
+        "tolerance": [trials.tolerance],
+    }
     start = time.monotonic()
     with beside_a_neighbour(trial % 3 == 2):
         if trials.gate == "ab":
             sides = ("git:base", f"git:{trials.head}")
-            found = embbench.ab(*sides, "small", backend=BACKENDS, device="cpu", **keywords)
+            comparison = embbench.ab(*sides, "small", backend=BACKENDS, device="cpu", **keywords)
         else:
             runs = [run_path(commit, trial % RUNS[commit]) for commit in ("base", trials.head)]
-            found = embbench.compare(*runs, confirm=True, **keywords)
-    outcome = {"verdict": found.cases[0].verdict, "seconds": time.monotonic() - start}
-    outcome["passed"] = found.passed
+            comparison = embbench.compare(*runs, confirm=True, **keywords)
+    outcome = {"verdict": comparison.cases[0].verdict, "seconds": time.monotonic() - start}
+    outcome["passed"] = comparison.passed
     trials.path(trial).write_text(json.dumps(outcome))
 
 
@@ -140,13 +144,13 @@ def suite_trial(output: Path, phases: list[str], slowdown: float) -> None:
     start = time.monotonic()
     os.environ["PLANTED_IN"] = "small[seed=0]"
     with chdir(Path(__file__).parent):
-        suite = {"sweep": {"seed": list(range(30 // len(phases)))}, "phase": phases}
-        found = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", **suite)
+        suite: dict[str, Any] = {"sweep": {"seed": list(range(30 // len(phases)))}, "phase": phases}
+        comparison = embbench.ab(*sides, "small", backend="planted:Torch", device="cpu", **suite)
     del os.environ["PLANTED_IN"]
-    verdicts = Counter(case.verdict for case in found.cases)
+    verdicts = Counter(case.verdict for case in comparison.cases)
     output.write_text(
         json.dumps(
-            {"passed": found.passed, "verdicts": verdicts, "seconds": time.monotonic() - start}
+            {"passed": comparison.passed, "verdicts": verdicts, "seconds": time.monotonic() - start}
         )
     )
 
@@ -163,7 +167,11 @@ def work() -> Iterator[tuple[Path, Callable[[], None]]]:
             yield path, partial(crowd_run, path, busy_processes)
     for path, (phases, slowdown) in SUITES.items():
         yield path, partial(suite_trial, path, phases, slowdown)
-    turns = [(trial / one.count, trial, one) for one in TRIALS for trial in range(one.count)]
+    turns = [
+        (trial / planned.count, trial, planned)
+        for planned in TRIALS
+        for trial in range(planned.count)
+    ]
     for _, trial, trials in sorted(turns, key=lambda turn: turn[0]):
         yield trials.path(trial), partial(paired_trial, trials, trial)
 
@@ -181,7 +189,7 @@ def report_compare() -> None:
         if not judged:
             continue
         pairs = statistics.mean(not comparison.passed for comparison in judged)
-        cases = statistics.mean(one.verdict == "slower" for each in judged for one in each.cases)
+        cases = statistics.mean(case.verdict == "slower" for each in judged for case in each.cases)
         print(
             f"compare, {name}x: caught in {pairs:.0%} of {len(judged)} pairs, {cases:.0%} of cases"
         )

@@ -25,8 +25,8 @@ def main() -> None:
     ]
     offsets = torch.arange(sum(BATCH_SIZES) + 1) * BAG
     requests = [
-        (torch.cat([r.indices for r in one]).long(), offsets, None)
-        for one in zip(*per_table, strict=True)
+        (torch.cat([r.indices for r in of_a_batch]).long(), offsets, None)
+        for of_a_batch in zip(*per_table, strict=True)
     ]
     matrix = [[size] for size in BATCH_SIZES]
     print(

@@ -98,8 +98,8 @@ def peak_bytes(case: Case) -> int:
 
 
 def high_water_bytes(process: psutil.Process) -> int:
-    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+    match = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(match[1]) * 1024 if match else 0
 
 
 def print_row(case: Case) -> None:

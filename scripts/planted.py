@@ -35,7 +35,7 @@ def _stretched(factor: float) -> Iterator[None]:
 class _Slowed(Backend):
     def forward(self, batch: Batch) -> torch.Tensor:
         with _stretched(_FACTOR if _ONLY_IN in (None, self.workload.name) else 1):
-            return super().forward(batch)
+            return super().forward(batch)  # type: ignore[safe-super]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         with _stretched(1 if _ONLY_IN else _FACTOR):

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -196,7 +196,8 @@ def as_a_worker(fields: str, seconds: str) -> None:
         time.perf_counter(),
     )
     settings = Settings("cpu", cache="warm", time_s=float(seconds))
-    CpuClock.reset_peak_memory = lambda _: None  # so that this peak includes verification
+    # Never reset, so that this peak includes verification.
+    CpuClock.reset_peak_memory = lambda self: None  # type: ignore[method-assign]
     bench = Bench(
         Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", tuple(PHASES), settings)
     )
@@ -207,13 +208,12 @@ def as_a_worker(fields: str, seconds: str) -> None:
     print(json.dumps([took, resident_mb("VmHWM") - imports, resident_mb("VmRSS") - before]))
 
 
-def worker_costs(fields: dict[str, object], seconds: float = 0) -> list[float]:
-    return json.loads(
-        execute(sys.executable, __file__, "--as-a-worker", json.dumps(fields), seconds)
-    )
+def worker_costs(fields: Mapping[str, object], seconds: float = 0) -> list[float]:
+    printed = execute(sys.executable, __file__, "--as-a-worker", json.dumps(fields), seconds)
+    return list(json.loads(printed))
 
 
-def memory(_: Path) -> None:
+def memory(folder: Path) -> None:
     need, (_, peak, growth) = footprint(WORK), worker_costs(FIELDS, seconds=20)
     held = (need.table_bytes + need.state_bytes + need.batch_bytes) / 1e6
     print(
@@ -269,8 +269,8 @@ def timed_with_peak(*arguments: object) -> str:
 
 
 SECTIONS = {
-    one.__name__: one
-    for one in (turnaround, big_run, zipf, torch_forward, timer, capture, memory, scaling)
+    measure.__name__: measure
+    for measure in (turnaround, big_run, zipf, torch_forward, timer, capture, memory, scaling)
 }
 
 

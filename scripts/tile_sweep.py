@@ -90,7 +90,9 @@ def timed(clock: Clock, call: Callable[[], object]) -> Timing:
     host_us = statistics.median(sample.host_us or call_us for sample in samples)
     timer = DeviceTimer(clock)
     device_us = [timer.time(lambda: nullcontext(call), host_us) for _ in range(SAMPLES)]
-    return Timing(call_us, None if timer.backend_waits else statistics.median(device_us))
+    if timer.backend_waits:
+        return Timing(call_us, None)
+    return Timing(call_us, statistics.median(time for time in device_us if time is not None))
 
 
 def time_step(clock: Clock, kind: type[Backend], workload: Workload, batch: Batch) -> Step:
@@ -119,23 +121,23 @@ def sweep_shapes(clock: Clock, device: torch.device, began: float) -> tuple[floa
     for name, tiling in SHAPES.items():
         kinds[name] = type("Tiled", (TritonVbe,), {"tiling": tiling})
 
-    found = {}
+    by_shape = {}
     for name, kind in kinds.items():
-        if "default" in found and time.monotonic() - began > SHAPES_UNTIL_S:
+        if "default" in by_shape and time.monotonic() - began > SHAPES_UNTIL_S:
             print(f"{name:<26} not timed: out of time")
             continue
         step = time_step(clock, kind, uniform, batch)
         hot_step = time_step(clock, kind, hot, hot_batch)
         share = moved / step.forward.best_known_us / copy
         ratio = hot_step.backward.over(step.backward)
-        found[name] = (share, ratio)
+        by_shape[name] = (share, ratio)
         print(
             f"{name:<26} uniform: forward {step.forward} ({share:4.0%} of copy), "
             f"backward {step.backward}; three rows: forward {hot_step.forward}, "
             f"backward {hot_step.backward} ({ratio:.2f}x)",
             flush=True,
         )
-    return found["default"]
+    return by_shape["default"]
 
 
 def is_ahead_on(preset: str, clock: Clock, device: torch.device, began: float) -> bool | None:

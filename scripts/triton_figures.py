@@ -54,13 +54,13 @@ class Figures:
 
 def compiled_figures(workload: Workload, capability: int, tiling: Tiling) -> list[Figures]:
     """One for each launch of a training step, none of which is run."""
-    found = []
+    figures = []
 
     class Compiling(TritonVbe):
         def launch(
             self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         ) -> None:
-            found.append(_figures(_compile(kernel, capability, arguments, constants)))
+            figures.append(_figures(_compile(kernel, capability, arguments, constants)))
 
     Compiling.tiling = tiling
     cpu = torch.device("cpu")
@@ -69,7 +69,7 @@ def compiled_figures(workload: Workload, capability: int, tiling: Tiling) -> lis
     output = backend.forward(batch)
     backend.start_training()
     backend.backward(batch, output, output)
-    return found
+    return figures
 
 
 def _compile(

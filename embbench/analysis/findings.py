@@ -79,39 +79,39 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
     cases = [
         case for case in report.cases if case.workload == explanation.workload and case.is_timed
     ]
-    found: list[str] = []
+    sentences: list[str] = []
     if len({case.workload for case in report.cases} - {explanation.twin}) > 1:
-        found.append(
+        sentences.append(
             f"The profile, bandwidth, padding and load are of the heaviest call, "
             f"{explanation.workload}."
         )
     has_passes = any(case.phase != "step" for case in cases)  # which say the same as their sum
     for case in cases:
         if case.id in explanation.profiles and not (has_passes and case.phase == "step"):
-            found += dominant_part(case, explanation.profiles[case.id])
+            sentences += dominant_part(case, explanation.profiles[case.id])
     forward = [case for case in cases if case.phase == _FORWARD]
     if report.limits and forward:
         fastest = max(forward, key=lambda case: case.gb_per_s or 0)
-        found += distance_from_limit(fastest, report.limits)
+        sentences += distance_from_limit(fastest, report.limits)
     for cost in explanation.padding:
         if cost.phase == _FORWARD:
-            found += what_padding_costs(cost)
-    found += uneven_load(explanation.loads, is_timed=bool(explanation.tables))
-    found += costliest_tables(explanation.tables)
+            sentences += what_padding_costs(cost)
+    sentences += uneven_load(explanation.loads, is_timed=bool(explanation.tables))
+    sentences += costliest_tables(explanation.tables)
     unlike_on_gpu = {case.backend for case in report.cases if is_cpu_vbe(case)}
-    found += does_vbe_pay(explanation.deduplication, unlike_on_gpu)
-    return found
+    sentences += does_vbe_pay(explanation.deduplication, unlike_on_gpu)
+    return sentences
 
 
 def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
-    is_model = len({one.workload for one in tables}) > 1
-    for backend in dict.fromkeys(one.backend for one in tables):
-        first, *others = [one for one in tables if one.backend == backend]
+    is_model = len({table.workload for table in tables}) > 1
+    for backend in dict.fromkeys(table.backend for table in tables):
+        first, *others = [table for table in tables if table.backend == backend]
         if not others:
             continue
         name, runner_up = (
-            f"{one.table} of {one.workload}" if is_model else one.table
-            for one in (first, others[0])
+            f"{timed.table} of {timed.workload}" if is_model else timed.table
+            for timed in (first, others[0])
         )
         is_clear = first.low_us and first.low_us > (others[0].high_us or math.inf)
         doubt = "" if is_clear else f", though {runner_up} is within the noise"
@@ -126,33 +126,38 @@ def does_vbe_pay(
     comparisons: Sequence[Deduplication], unlike_on_gpu: Collection[str]
 ) -> Iterator[str]:
     """For each backend: in the fullest phase, and the workload where most time is at stake."""
-    is_model = len({one.workload for one in comparisons}) > 1
-    for backend in dict.fromkeys(one.backend for one in comparisons):
-        own = [one for one in comparisons if one.backend == backend]
-        found = max(own, key=lambda one: (one.phase == "step", abs(one.repeated_us - one.vbe_us)))
-        if found.low is not None and found.low > 1:
-            verdict = f"VBE pays: it is {found.ratio:.1f}x as fast as repeating the lookups"
-        elif found.high is not None and found.high < 1:
-            verdict = f"VBE does not pay: repeating the lookups is {1 / found.ratio:.1f}x as fast"
+    is_model = len({comparison.workload for comparison in comparisons}) > 1
+    for backend in dict.fromkeys(comparison.backend for comparison in comparisons):
+        own = [comparison for comparison in comparisons if comparison.backend == backend]
+        largest = max(
+            own, key=lambda call: (call.phase == "step", abs(call.repeated_us - call.vbe_us))
+        )
+        if largest.low is not None and largest.low > 1:
+            verdict = f"VBE pays: it is {largest.ratio:.1f}x as fast as repeating the lookups"
+        elif largest.high is not None and largest.high < 1:
+            verdict = f"VBE does not pay: repeating the lookups is {1 / largest.ratio:.1f}x as fast"
         else:
             verdict = "VBE and repeating the lookups cannot be told apart"
         break_even = "no duplication would make it pay"
-        if found.break_even_duplication:
-            break_even = f"they break even at {found.break_even_duplication:.1f}x"
-        where = f" of {found.workload}" if is_model else ""
+        if largest.break_even_duplication:
+            break_even = f"they break even at {largest.break_even_duplication:.1f}x"
+        where = f" of {largest.workload}" if is_model else ""
         caveat = " Its VBE on a GPU is unlike this." if backend in unlike_on_gpu else ""
-        source = "the captured" if found.is_captured else "an assumed"
+        source = "the captured" if largest.is_captured else "an assumed"
         yield (
-            f"For {backend} {found.phase}{where}, {verdict}, at {source} duplication of "
-            f"{found.duplication:.1f}x; {break_even}.{caveat}"
+            f"For {backend} {largest.phase}{where}, {verdict}, at {source} duplication of "
+            f"{largest.duplication:.1f}x; {break_even}.{caveat}"
         )
-        if len(calls := [one for one in own if one.phase == found.phase]) > 1:
+        if len(calls := [call for call in own if call.phase == largest.phase]) > 1:
             yield _all_calls_together(calls)
 
 
 def _all_calls_together(calls: Sequence[Deduplication]) -> str:
-    vbe_us, repeated_us = sum(one.vbe_us for one in calls), sum(one.repeated_us for one in calls)
-    paying = sum(one.low is not None and one.low > 1 for one in calls)
+    vbe_us, repeated_us = (
+        sum(call.vbe_us for call in calls),
+        sum(call.repeated_us for call in calls),
+    )
+    paying = sum(call.low is not None and call.low > 1 for call in calls)
     return (
         f"For {calls[0].backend} {calls[0].phase}, the {len(calls)} calls together take "
         f"{duration(vbe_us)} with VBE and {duration(repeated_us)} with repeated lookups; "
@@ -164,7 +169,7 @@ def dominant_part(case: Case, profile: Profile) -> Iterator[str]:
     part, share = max(profile.parts.items(), key=lambda item: item[1])
     if part in _ADVICE and share >= _DOMINANT_SHARE:
         operators = profile.kernels or profile.operators
-        largest = next((one.name for one in operators if one.part == part), None)
+        largest = next((operator.name for operator in operators if operator.part == part), None)
         chiefly = f", chiefly {largest}" if largest and part != "host overhead" else ""
         yield f"{case.backend} {case.phase} is {share:.0%} {part}{chiefly}; {_ADVICE[part]}."
 

@@ -22,7 +22,9 @@ class Selection:
             return schedule
         jobs = []
         for job in schedule.jobs:
-            if phases := tuple(one for one in job.phases if job.case_id(one) in self.case_ids):
+            if phases := tuple(
+                phase for phase in job.phases if job.case_id(phase) in self.case_ids
+            ):
                 jobs.append(replace(job, phases=phases))
         declined, not_loaded = (
             {case: reason for case, reason in reasons.items() if case in self.case_ids}
@@ -54,7 +56,8 @@ def select(
         # In the order of PHASES, so that inference is measured before the tables are trained.
         tuple(phase for phase in PHASES if phase in phases),
         options.settings,
-        backends_were_named=bool(options.backends) or any(one.backends for one in workloads),
+        backends_were_named=bool(options.backends)
+        or any(workload.backends for workload in workloads),
     )
     return Selection(request, frozenset(case_id(w.name, b, p) for w, b, p in kept))
 

@@ -20,13 +20,13 @@ class RowUse:
 
 
 def row_use(chunks: Iterable[Ints], lookups: int, rows: int) -> RowUse:
-    """Drawn chunks are all alike, and a real batch comes as one, so the first gives the sample."""
+    """Samples only the first chunk: drawn chunks are alike, and a real batch is one chunk."""
     if lookups == 0:
         return RowUse(0, [])
     chunks = iter(chunks)
     first = next(chunks)
     sample = first
-    if len(first) > _SAMPLED:  # not by a stride, which could keep step with the bags
+    if len(first) > _SAMPLED:  # at random, since a stride could hit one place in every bag
         golden_steps = np.arange(_SAMPLED) * 0.6180339887498949 % 1
         sample = first[(golden_steps * len(first)).astype(np.int64)]
     counts = np.sort(np.unique(sample, return_counts=True)[1])[::-1][:HOTTEST_ROWS]

@@ -78,7 +78,7 @@ def draw_matrices(workload: Workload) -> list[Ints]:
 
 
 def distinct_matrices(workload: Workload) -> list[Ints]:
-    """Only one where all batches share it."""
+    """The matrix of each batch, or a single one if all batches share it."""
     return draw_matrices(workload if workload.redraw else replace(workload, batches=1))
 
 

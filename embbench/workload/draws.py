@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-CHUNK = 2**15  # draws whose temporaries stay in cache
+CHUNK = 2**15  # values drawn at once, few enough that the temporaries stay in cache
 _QUANTILE_BITS = 12
 _NORMAL = NormalDist()
 
@@ -50,7 +50,7 @@ def sizes(
     drawn = np.empty(count, dtype=np.int64)
     for start in range(0, count, CHUNK):
         raw = bits.random_raw(min(CHUNK, count - start))
-        # Rounding up as often as the fraction says keeps the mean.
+        # A size of 2.3 is rounded up three times in ten, which keeps the mean.
         dither = (raw & np.uint64(2**20 - 1)).view(np.int64) * 2.0**-20
         drawn[start : start + CHUNK] = (
             quantiles[(raw >> np.uint64(64 - _QUANTILE_BITS)).view(np.int64)] + dither
@@ -72,7 +72,7 @@ def _quantiles(shape: str, mean: float, std: float) -> Floats:
     else:
         curve = _clipped_normal_centre(spread) + _normal_scores()
     curve = np.maximum(curve, 0)
-    # The grid hides last-digit differences between maths libraries.
+    # Rounding to a grid gives the same draws where maths libraries differ in the last digit.
     quantiles: Floats = (
         np.round(curve * (mean * len(curve) / math.fsum(curve)) * 2.0**16) * 2.0**-16
     )

@@ -41,7 +41,7 @@ class Deduplicated:
 
 
 def fitted(batch: HostBatch, captured: Captured | None) -> tuple[HostBatch, Captured | None]:
-    """Without the inverse_indices where they are not this batch's, as after --ranks."""
+    """Drops captured inverse_indices that no longer fit the batch, as after --ranks."""
     if captured is None or not captured[1].size:
         return batch, None
     rank, inverse = captured
@@ -57,7 +57,7 @@ def fitted(batch: HostBatch, captured: Captured | None) -> tuple[HostBatch, Capt
 
 
 def deduplicated(batch: HostBatch, captured: Captured | None, least_size: int = 0) -> Deduplicated:
-    """Where nothing was captured, a bag's repeats are even and lie together, as a user's do."""
+    """Without a capture, each bag repeats equally often and in a row, like one user's samples."""
     full_sizes = np.maximum(batch.matrix.max(axis=0), least_size)
     if captured:
         full_sizes = np.maximum(full_sizes, captured[1].shape[1])

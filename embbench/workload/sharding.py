@@ -16,7 +16,7 @@ from embbench.workload.traffic import element_bytes, forward_bytes
 from embbench.workload.values import check_cells
 
 _NAMED_FEATURES = 3
-_DIM_MULTIPLE = 4  # that FBGEMM needs of a shard
+_DIM_MULTIPLE = 4  # FBGEMM needs a shard's dim to be a multiple of this
 
 ShardOwners = Sequence[Sequence[int]]  # for each table, the rank of each of its column shards
 
@@ -37,9 +37,9 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
     numbers = {table: number for number, table in enumerate(tables)}
     chosen = {"table": tables, "feature": features}
     lists = {
-        name: tuple(getattr(workload, name)[n] for n in chosen[one.per])
-        for name, one in FIELDS.items()
-        if one.per
+        name: tuple(getattr(workload, name)[n] for n in chosen[declaration.per])
+        for name, declaration in FIELDS.items()
+        if declaration.per
     }
     matrix = workload.batch_sizes or draw_matrices(replace(workload, batches=1))[0].tolist()
     part = replace(
@@ -62,8 +62,8 @@ class ColumnShards:
     """A workload with a table for each column shard. A feature is looked up in every shard."""
 
     workload: Workload
-    features: list[int]  # of the whole workload, that each feature here repeats
-    tables: list[int]  # of the whole workload, that each shard is cut from
+    features: list[int]  # for each feature here, its number in the whole workload
+    tables: list[int]  # for each shard, its table's number in the whole workload
     owners: list[int]
 
 
@@ -139,7 +139,7 @@ def round_robin(workload: Workload) -> list[int]:
 
 
 def balanced(workload: Workload, matrix: Ints, lookups: Ints) -> list[int]:
-    """The table that moves most bytes first, each to the rank with least so far."""
+    """Takes the tables by falling bytes moved, and gives each to the least loaded rank."""
     costs = np.bincount(workload.feature_tables, _feature_bytes(workload, matrix, lookups))
     loads = [(0.0, rank) for rank in range(workload.ranks)]
     owners = [0] * workload.tables
@@ -151,7 +151,7 @@ def balanced(workload: Workload, matrix: Ints, lookups: Ints) -> list[int]:
 
 
 def column_wise(workload: Workload, matrix: Ints, lookups: Ints) -> list[list[int]]:
-    """Each table in as many shards as there are ranks and its dim allows, and those balanced."""
+    """Cuts each table into a shard for each rank, as far as its dim allows, and balances them."""
     counts = [
         max(n for n in range(1, workload.ranks + 1) if n == 1 or dim % (n * _DIM_MULTIPLE) == 0)
         for dim in workload.dim

@@ -116,8 +116,8 @@ class ModelPart:
 
     model: str
     owner: int | None = None  # the rank that makes the call
-    calls: int = 1  # that the rank makes in all
+    calls: int = 1  # how many calls that rank makes
     prediction: Prediction | None = None  # for the whole rank
-    is_scaled: bool = False  # so its time is not the one that was predicted
+    is_scaled: bool = False  # if so, the prediction is for another size
     is_unsharded: bool = False  # a plan's tables whole, which no rank holds
     batch_size: int | None = None  # of a rank, where the planner gives features smaller ones

@@ -14,7 +14,7 @@ MAX_SWEEP = 1000
 
 
 def sweep_texts(given: object) -> tuple[str, ...]:
-    """As the flag takes them, from its text, a list of those, or each field's list of values."""
+    """Sweeps as --sweep spells them, from one text, several, or a list for each field."""
     if isinstance(given, Mapping):
         for values in given.values():
             if isinstance(values, list | tuple | range) or getattr(values, "shape", None):
@@ -30,11 +30,13 @@ def _listed(values: object) -> str:
     values = plain(values)
     if not isinstance(values, list | tuple | range):
         return str(values)
-    return ",".join(f"[{_listed(one)}]" if isinstance(one, list) else str(one) for one in values)
+    return ",".join(
+        f"[{_listed(value)}]" if isinstance(value, list) else str(value) for value in values
+    )
 
 
 def combinations(sweeps: Sequence[str]) -> list[dict[str, str]]:
-    """With no sweep, the one empty combination."""
+    """Without a sweep there is one combination, which is empty."""
     axes: dict[str, list[str]] = {}
     for text in sweeps:
         with blaming(f"--sweep {text[:60]}"):
@@ -57,7 +59,7 @@ def _check_count(count: int) -> None:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets."""
+    """Splits at the commas that are outside brackets."""
     items, depth = [""], 0
     for token in re.split(r"([\[\],])", text):
         if token == "[":

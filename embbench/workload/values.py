@@ -58,13 +58,13 @@ def _as_number(value: Any) -> int | float:
 
 def number(low: float = 0, high: float = MAX_COUNT) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
-        found = _as_number(value)
-        if found < low:
+        parsed = _as_number(value)
+        if parsed < low:
             fault = "negative" if low == 0 else f"below the minimum of {low:g}"
-            raise UserError(f"{brief(found)} is {fault}")
-        if found > high:
-            raise UserError(f"{brief(found)} is above the limit of {high:,}")
-        return float(found)
+            raise UserError(f"{brief(parsed)} is {fault}")
+        if parsed > high:
+            raise UserError(f"{brief(parsed)} is above the limit of {high:,}")
+        return float(parsed)
 
     return parse
 
@@ -75,10 +75,10 @@ def whole(low: int = 0, high: int = MAX_COUNT) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if type(value) is int and low <= value <= high:
             return value
-        found = _as_number(value)
-        if in_range(found) != math.floor(found):
-            raise UserError(f"{brief(found)} is not a whole number")
-        return int(found)
+        parsed = _as_number(value)
+        if in_range(parsed) != math.floor(parsed):
+            raise UserError(f"{brief(parsed)} is not a whole number")
+        return int(parsed)
 
     return parse
 
@@ -138,10 +138,10 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
     def span(item: Any) -> range:
         first, _, last = str(item).partition("-")
         parse = whole(0, high)
-        found = range(parse(first), parse(last or first) + 1)
-        if not found:
+        span = range(parse(first), parse(last or first) + 1)
+        if not span:
             raise UserError(f"{brief(item)} runs backwards")
-        return found
+        return span
 
     def parse_all(value: Any) -> tuple[int, ...]:
         spans = listed(span)(value)
@@ -197,7 +197,7 @@ def matrix(value: Any, *, may_be_zero: bool = False) -> Matrix:
 
 
 def _check_shape(value: Any) -> None:
-    """Before an array becomes lists, which take several times its memory."""
+    """Checked before an array becomes lists, which take several times its memory."""
     if getattr(value, "shape", None):
         check_cells(value.shape[0], int(math.prod(value.shape[1:])))
     elif isinstance(value, list | tuple):

@@ -25,7 +25,7 @@ _NBIT_CUDA_MAX_ROW_BYTES = {
 def training_limit(workload: Workload, device_type: str, phase: str) -> str | None:
     if workload.pooling == "none" and workload.layout == "vbe":
         return "FBGEMM's VBE needs pooling; use --layout padded"
-    if workload.optimizer == "adagrad" and workload.layout == "vbe":  # even its forward refuses
+    if workload.optimizer == "adagrad" and workload.layout == "vbe":  # FBGEMM refuses even forward
         return "FBGEMM's VBE has no element-wise Adagrad; use --layout padded"
     if odd := [dim for dim in workload.dim if dim % 4]:
         return f"FBGEMM needs every dim to be a multiple of 4, and {odd[0]} is not"
@@ -65,7 +65,7 @@ def _cuda_limit(workload: Workload) -> str | None:
         return f"FBGEMM's CUDA kernels take dims up to {CUDA_MAX_DIM:,}, not {max(workload.dim):,}"
     if max(workload.features, workload.ranks) > CUDA_MAX_GRID:
         return f"FBGEMM's CUDA kernels take at most {CUDA_MAX_GRID:,} features and as many ranks"
-    # A bag's feature and sample number share 32 bits.
+    # FBGEMM packs a bag's feature and its sample number into 32 bits.
     max_bags = 2 ** (32 - workload.features.bit_length()) - 1
     for matrix in distinct_matrices(workload):
         bags = matrix.sum(axis=1)

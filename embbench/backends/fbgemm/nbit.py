@@ -54,8 +54,8 @@ class FbgemmNbit(Backend):
         super().__init__(workload, tables, device)
         self._module = build_module(workload, device)
         self._module.initialize_weights()
-        # Into the views that assign_embedding_weights would fill, in pieces, so that no table
-        # exists twice.
+        # The rows are copied in pieces into the views that assign_embedding_weights would fill, so
+        # that no table is in memory twice.
         for table, views in enumerate(self._module.split_embedding_weights()):
             rows, piece = workload.rows[table], max(1, _PIECE_ELEMENTS // workload.dim[table])
             for start in range(0, rows, piece):

@@ -117,7 +117,7 @@ class FbgemmTraining(Backend):
         matrix = batch.batch_size_per_feature_per_rank if self.workload.layout == "vbe" else None
         sample_weights = batch.per_sample_weights
         if self.workload.weight_gradients and sample_weights is not None:
-            # A new leaf over the same memory: the batch stays as it is, and no gradients pile up.
+            # A new autograd leaf leaves the batch as it is, and starts without a gradient.
             sample_weights = self._leaf = sample_weights.detach().requires_grad_()
         output: torch.Tensor = self._module(
             batch.indices,

@@ -126,7 +126,7 @@ class TorchBag(Backend):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         matrix, lookups = self._split(batch)
-        if self.workload.pooling == "none":  # which has one dim, and so one group
+        if self.workload.pooling == "none":  # without pooling all tables have one dim
             weights = self._groups[self._unit].weights
             return weights.index_select(0, lookups[0].rows).to(self._output_dtype)
         pooled = [
@@ -212,9 +212,9 @@ class TorchBag(Backend):
             per_bag = per_bag.view(-1, group.dim)
             if self.workload.pooling == "mean":
                 per_bag = _over_lengths(per_bag, part.offsets)
-            found = weight_gradients(group.weights, part.rows, part.offsets, per_bag)
+            of_group = weight_gradients(group.weights, part.rows, part.offsets, per_bag)
             sizes = [starts[feature + 1] - starts[feature] for feature in group.features]
-            by_feature.update(zip(group.features, found.split_with_sizes(sizes), strict=True))
+            by_feature.update(zip(group.features, of_group.split_with_sizes(sizes), strict=True))
         return torch.cat([by_feature[feature] for feature in sorted(by_feature)])
 
     def read_weight_gradients(self) -> torch.Tensor:

@@ -18,11 +18,11 @@ def weight_gradients(
     type.
     """
     bags = bag_of_each_lookup(offsets, len(rows))
-    found = torch.empty(len(rows), device=table.device)
+    gradients = torch.empty(len(rows), device=table.device)
     elements = CPU_PIECE_ELEMENTS if table.is_cpu else GPU_PIECE_ELEMENTS
     step = max(1, elements // table.shape[1])
     for start in range(0, len(rows), step):
         piece = slice(start, start + step)
         products = per_bag.index_select(0, bags[piece]).mul_(table.index_select(0, rows[piece]))
-        torch.sum(products, dim=1, out=found[piece])
-    return found
+        torch.sum(products, dim=1, out=gradients[piece])
+    return gradients

@@ -12,7 +12,7 @@ A key is a row's number among all tables.
 import triton
 import triton.language as tl
 
-# No recompiling when one of these is 1 or a multiple of 16.
+# Triton would compile again whenever one of these arguments is 1 or a multiple of 16.
 _SIZES = ["first_cell", "end_cell", "tiles", "row_stride"]
 
 

@@ -11,7 +11,7 @@ Positions, dims and `sources` are in units of ALIGN elements. `factors` is None 
 import triton
 import triton.language as tl
 
-# No recompiling when one of these is 1 or a multiple of 16.
+# Triton would compile again whenever one of these arguments is 1 or a multiple of 16.
 SIZES = ["first", "lookups", "first_width", "end_width"]
 
 
@@ -58,12 +58,12 @@ def width_of(
     widths: tl.tensor, first_width: tl.tensor, end_width: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
     """The row of `widths` for each key. Most classes have one dim, and so nothing to search."""
-    found = first_width + (key * 0).to(tl.int32)
+    width_row = first_width + (key * 0).to(tl.int32)
     candidate = first_width + 1
     while candidate < end_width:
-        found += (key >= tl.load(widths + 3 * candidate + 2)).to(tl.int32)
+        width_row += (key >= tl.load(widths + 3 * candidate + 2)).to(tl.int32)
         candidate += 1
-    return widths + 3 * found
+    return widths + 3 * width_row
 
 
 @triton.jit

@@ -33,17 +33,17 @@ class TileShape:
 class Tiling:
     """Every size that can be tuned. All but `tiles` and `programs` are powers of two."""
 
-    elements: int = 512  # that a warp loads at once: 16 a thread
-    in_flight: int = 4  # the most rows of one bag among them
-    columns: int = 128  # the most of one row among them, in forward
-    tiles: int = 4  # the most that a program takes after one search for its cell
+    elements: int = 512  # how many a warp loads at once, which is 16 for each thread
+    in_flight: int = 4  # the most rows of one bag in such a load
+    columns: int = 128  # the most columns of one row in such a load, in forward
+    tiles: int = 4  # the most tiles that a program takes after one search for its cell
     programs: int = 8192  # enough to fill a GPU: about twice what 132 SMs hold, at 32 each
     long_run: int = 32  # a row with this many lookups gets a program to itself
     chunk: int = 64  # lookups in a partial sum, and partial sums in one of the second level
 
     @property
     def lookups(self) -> int:
-        """That a warp of a metadata kernel takes at once."""
+        """How many values a warp of a metadata kernel takes at once."""
         return self.elements // 4
 
     def pooling(self, dim: int, bag_size: float) -> TileShape:

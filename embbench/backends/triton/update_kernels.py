@@ -73,7 +73,7 @@ def update_short(
         in_row = columns < (tl.where(exists, dim_units, 0).to(tl.int32) * ALIGN)[:, None]
         elements = position[:, None] + columns
         row = weights + elements
-        before = tl.load(row, mask=in_row, other=0.0)  # on its way while the gradients are read
+        before = tl.load(row, mask=in_row, other=0.0)  # loads while the gradients are read
 
         step = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         longest = tl.max(lengths)

@@ -54,17 +54,17 @@ def selftest(
         runnable = {}
         for name, target in request.backends.items():
             progress.say(f"Checking the {name} backend")
-            found = check_backend(client, name, target, replace(request.settings, cache="warm"))
-            checks.append(found.check)
-            versions |= found.versions
-            if found.can_run:
+            checked = check_backend(client, name, target, replace(request.settings, cache="warm"))
+            checks.append(checked.check)
+            versions |= checked.versions
+            if checked.can_run:
                 runnable[name] = target
         measured, check = _benchmark(client, replace(request, backends=runnable), files, progress)
-        checks = [_shareable(one) for one in (*checks, check)]
+        checks = [_shareable(result) for result in (*checks, check)]
         reports = [_with_failures(report, checks) for report in measured.reports]
         outcome = save(reports, files, measured.is_interrupted)
     result = SelfTest(
-        passed=all(one.status != "failed" for one in checks),
+        passed=all(check.status != "failed" for check in checks),
         device=device.device,
         gpu=device.gpu,
         why_no_gpu=None if device.gpu else _why_no_gpu(wanted_device, device),
