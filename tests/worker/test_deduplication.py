@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from embbench.analysis.break_even import break_even
+from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.registry import target_of
+from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.report.settings import Settings
 from embbench.worker.messages import Job
@@ -100,7 +104,11 @@ def test_fbgemm_expands_only_what_its_gpu_operator_takes(monkeypatch, dtype):
 
     monkeypatch.setattr(torch.ops.fbgemm, "batch_index_select_dim0", recording)
     workload = tiny(batch_sizes=[[2, 1], [1, 3]], dim=4, output_dtype=dtype)
-    # FBGEMM's own lookup has no bf16 on a CPU, so torch's stands in for it.
-    job = Job(workload, "fbgemm", target_of("torch"), ("forward", "step"), SETTINGS)
-    assert time_deduplication(job).samples_us["step"]
+    # FBGEMM's own lookup has no bf16 on a CPU, so only the expansion is tried with it.
+    workload, cpu = replace(workload, output_dtype="fp16"), torch.device("cpu")
+    backend = FbgemmTraining(workload, Tables(workload, cpu), cpu)
+    backend.workload = replace(workload, output_dtype=dtype)
+    misaligned = torch.arange(13, dtype=TORCH_DTYPES[dtype])[1:]
+    full = backend.expand(misaligned, [2, 1], torch.tensor([[1, 0], [0, 0]]))
+    assert full.tolist() == [[5, 6, 7, 8, 9, 10, 11, 12], [1, 2, 3, 4, 9, 10, 11, 12]]
     assert set(blocks) == ({(0, torch.float16)} if dtype == "fp16" else set())
