@@ -46,7 +46,6 @@ def test_backends_are_paired_and_the_saved_sides_judge_alike(cli, tmp_path):
     assert again.json["cases"] == result.json["cases"]
 
 
-@pytest.mark.cold_start
 def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
     git("init", "-q")
     for factor in (1, 2):

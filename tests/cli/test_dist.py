@@ -125,9 +125,8 @@ def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
 
 
 def test_memory_is_checked_for_each_rank(tmp_path):
-    assert dist(
-        tmp_path, "--batch-sizes=1,1;1,1", "--plan=round-robin", "--rows=100000000000,5"
-    ).is_refusal("rank 0", "TB")
+    flags = ("--batch-sizes=1,1;1,1", "--plan=round-robin", "--rows=100000000000,5")
+    assert dist(tmp_path, *flags, "--backend=torch").is_refusal("rank 0", "TB")
 
 
 def test_the_rank_that_others_wait_for_is_blamed():

@@ -42,7 +42,8 @@ def test_a_slow_call_is_still_warmed_up_and_sampled_on_every_batch():
         [4, 5, 6],
         None,
     )
-    assert measurement.probes_us == {"probe": 0.025, "control": 2}
+    # The probes are taken after the warm-up, at 0.03 s, and after the samples, at 0.06 s.
+    assert measurement.probes_us == {"probe": 0.045, "control": 2}
 
 
 def test_controls_cancel_a_slow_spell_block_by_block():
