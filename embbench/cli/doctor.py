@@ -21,7 +21,15 @@ def _view(checkup: Checkup) -> list[Block]:
     for name, error in checkup.backends.items():
         blocks.append(Text(f"Backend {name}: {error or 'loads'}", "warning" if error else "good"))
     if not checkup.problems:
-        return [*blocks, Text("Nothing to fix.", "good")]
+        return [
+            *blocks,
+            Text(
+                "Nothing to fix in embbench's own installation."
+                if any(checkup.backends.values())
+                else "Nothing to fix.",
+                "good",
+            ),
+        ]
     for problem in checkup.problems:
         blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
         blocks.append(Text(problem.remedy, "strong"))
