@@ -6,7 +6,7 @@ from embbench.runner.memory import check_params_fit
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions, load, load_for_ranks
 from embbench.sources.plans import plan_sharding
-from embbench.sources.traces.replay import first_batch
+from embbench.sources.traces.replay import typical_inputs
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Params, Sharding
 
@@ -54,4 +54,4 @@ def _params_of(workload: Workload) -> Params:
 
     if workload.is_whole_model:
         return reporter.expected_params(workload)
-    return reporter.report_params(workload, *first_batch(workload))
+    return reporter.report_params(workload, *typical_inputs(workload))

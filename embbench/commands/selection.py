@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from embbench.backends.registry import DEFAULT_BACKENDS, target_of
 from embbench.commands.options import MeasureOptions
 from embbench.errors import blaming
+from embbench.notes.inputs import InputNote
 from embbench.runner.planning import Request, Schedule
+from embbench.units import listed
 from embbench.worker.messages import case_id
 from embbench.worker.phases import PHASES, parse_phases
 from embbench.workload.spec import Workload
+from embbench.workload.steps import StepWork
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def select(
     """A case is also kept if --case names it under `other_backend`, the other side's in an `ab`."""
     cases = [
         (workload, backend, phase)
-        for workload in workloads
+        for workload in map(_for_workers, workloads)
         for backend in options.backends or workload.backends or DEFAULT_BACKENDS
         for phase in options.phases or _own_phases(workload) or PHASES
     ]
@@ -65,3 +68,16 @@ def select(
 def _own_phases(workload: Workload) -> tuple[str, ...]:
     with blaming(f"workload {workload.name}: phase"):
         return parse_phases(workload.phases)
+
+
+def _for_workers(workload: Workload) -> Workload:
+    """Without the sizes of the whole job, and with a note on which of its steps are timed."""
+    notes, job = workload.notes, workload.job
+    if job and len(job) > len(workload.steps) > 0:
+        worst = job.numbers[StepWork(job, workload.bag_size).worst()]
+        timed = listed(list(map(str, workload.steps)))
+        facts = {"typical": workload.typical_step, "worst": worst}
+        notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
+    elif len(workload.steps) == 1:
+        notes += (InputNote.STEP_TIMED.note(step=workload.steps[0]),)
+    return replace(workload, job=None, notes=tuple(dict.fromkeys(notes)))

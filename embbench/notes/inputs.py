@@ -17,6 +17,18 @@ class InputNote(Wording):
         "The workload's report was measured with {name}={value}; a workload does not set that."
     )
 
+    # Jobs.
+    STEPS_TIMED = (
+        "Steps {timed} are timed, to stand for all {steps:,}. Step {typical} is the typical one, "
+        "and --step worst times step {worst}."
+    )
+    STEP_TIMED = "Step {step} of the job is timed."
+    STEPS_LEFT_OUT = "Left out, as some rank lacks them: {count:,} of {steps:,} steps ({named})."
+    STEPS_REPEATED = (
+        "{count:,} steps are given more than once, as after a restart ({named}); the last counts."
+    )
+    NOT_DRAWN = "A whole model's batch is not drawn: its bag sizes and rows are expected values."
+
     # Traces and captures.
     CAPTURE = "{sentence}"
     NO_MATRIX = "The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."

@@ -1,95 +1,118 @@
 """A workload's params, taken one feature at a time and without its tables."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from embbench.params import changes
 from embbench.params.skew import RowUse, row_use
-from embbench.params.stats import BatchSizeStats, matrix_stats, pooled, stats_of
-from embbench.workload.batches import FeatureInput, draw_matrices
+from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each_step
+from embbench.workload.batches import FeatureInput, distinct_matrices
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
 from embbench.workload.spec import Workload
-from embbench.workload.summary import FeatureParams, Params, Sizes, Stats
+from embbench.workload.steps import StepSizes, StepWork
+from embbench.workload.summary import FeatureParams, Params, RankParams, Sizes, Stats
 from embbench.workload.zipf import Skew, expected_rows, fit_exponent
 
+_MOST_LISTED_STEPS = 1000  # in `per_batch`, so that the JSON of a long job stays small
 
-def report_params(
-    workload: Workload, matrices: Sequence[Ints], first_batch: Iterable[FeatureInput]
-) -> Params:
-    sizes = matrix_stats(matrices[0])
-    features = []
-    for feature, inputs in enumerate(first_batch):
-        bag_size, rows = stats_of(inputs.lengths), workload.rows[workload.feature_tables[feature]]
-        use = row_use(inputs.index_chunks, bag_size.total, rows)
-        zipf = fit_exponent(rows, bag_size.total, use.unique_rows) if bag_size.total else None
-        features.append(_feature_params(workload, feature, sizes, bag_size, use, zipf))
-    return _params(workload, matrices, sizes, features)
+
+@dataclass(frozen=True)
+class _FeatureIds:
+    """What one feature's ids show, in the typical step."""
+
+    bag_size: Stats
+    use: RowUse
+    zipf: float | None
+
+
+def report_params(workload: Workload, typical: Ints, features: Iterable[FeatureInput]) -> Params:
+    """Of `workload.job`, or else of one matrix. The other two are the typical step's inputs."""
+    return _params(workload, typical, list(_counted_ids(workload, features)))
 
 
 def expected_params(workload: Workload) -> Params:
     """What a draw would give on average, for a whole model, whose batch is too large to draw."""
-    matrices = draw_matrices(workload)
-    sizes = matrix_stats(matrices[0])
-    features = []
+    matrix = distinct_matrices(workload)[0]
+    return _params(workload, matrix, list(_expected_ids(workload, matrix)))
+
+
+def _counted_ids(workload: Workload, features: Iterable[FeatureInput]) -> Iterator[_FeatureIds]:
+    for table, inputs in zip(workload.feature_tables, features, strict=True):
+        bag_size, rows = stats_of(inputs.lengths), workload.rows[table]
+        use = row_use(inputs.index_chunks, bag_size.total, rows)
+        zipf = fit_exponent(rows, bag_size.total, use.unique_rows) if bag_size.total else None
+        yield _FeatureIds(bag_size, use, zipf)
+
+
+def _expected_ids(workload: Workload, matrix: Ints) -> Iterator[_FeatureIds]:
     for feature, table in enumerate(workload.feature_tables):
         mean, zipf = workload.bag_size[feature], workload.zipf[feature]
         rounding_std = math.sqrt(mean % 1 * (1 - mean % 1))
-        lookups = round(mean * sizes.per_feature[feature].total)
+        lookups = round(mean * int(matrix[feature].sum()))
         std = max(workload.bag_std[feature], rounding_std)
         bag_size = Stats(mean, std, math.floor(mean), math.ceil(mean), lookups)
         unique = round(expected_rows(Skew(workload.rows[table], zipf), lookups))
-        use = RowUse(unique, [])
-        features.append(_feature_params(workload, feature, sizes, bag_size, use, zipf))
-    return _params(workload, matrices, sizes, features)
+        yield _FeatureIds(bag_size, RowUse(unique, []), zipf)
 
 
-def _params(
-    workload: Workload,
-    matrices: Sequence[Ints],
-    sizes: BatchSizeStats,
-    features: list[FeatureParams],
-) -> Params:
-    bag_size = pooled(
-        [feature.bag_size for feature in features],
-        [feature.batch_size.total for feature in features],
-    )
-    return Params(
+def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params:
+    job = workload.job or StepSizes(typical[None], np.array([workload.typical_step]))
+    sizes, work = size_stats(job.sizes, typical), StepWork(job, workload.bag_size)
+    each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), ids, strict=True)
+    features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]
+    bag_size = pooled([own.bag_size for own in ids], typical.sum(axis=1).tolist())
+    per_batch = stats_of_each_step(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
+    params = Params(
         features=workload.features,
         tables=workload.tables,
         ranks=workload.ranks,
-        batch_size_per_feature_per_rank=matrices[0].tolist(),
+        batch_size_per_feature_per_rank=typical.tolist(),
         batch_size=sizes.overall,
         per_feature=features,
-        per_rank=[Sizes(rank) for rank in sizes.per_rank],
-        per_batch=[Sizes(stats_of(matrix)) for matrix in matrices],
+        per_rank=[RankParams(stats) for stats in sizes.per_rank],
+        per_batch=list(map(Sizes, per_batch)) * (1 if workload.job else workload.batches),
         bag_size=bag_size,
         indices=bag_size.total,
         padding_waste=sizes.padding_waste,
         rank_imbalance=sizes.rank_imbalance,
         table_bytes=table_bytes(workload),
+        steps=len(job),
+        typical_step=workload.typical_step,
+        worst_step=int(job.numbers[work.worst()]),
+        work=work.unit,
+    )
+    if len(job) == 1:
+        return params
+    times = changes.times_busiest(work)
+    position = min(int(np.searchsorted(job.numbers, workload.typical_step)), len(job) - 1)
+    return replace(
+        params,
+        per_rank=list(map(RankParams, sizes.per_rank, times)),
+        worst=changes.worst_step(workload, work, position),
+        busiest_rank=changes.often_busiest(times, len(job)),
     )
 
 
 def _feature_params(
-    workload: Workload,
-    feature: int,
-    sizes: BatchSizeStats,
-    bag_size: Stats,
-    use: RowUse,
-    zipf: float | None,
+    workload: Workload, feature: int, batch_size: Stats, drift: float | None, ids: _FeatureIds
 ) -> FeatureParams:
-    table = workload.feature_tables[feature]
+    table, shares = workload.feature_tables[feature], ids.use.hottest_shares
     return FeatureParams(
         name=workload.feature_name(feature),
         table=table,
         rows=workload.rows[table],
         dim=workload.dim[table],
-        batch_size=sizes.per_feature[feature],
-        bag_size=bag_size,
-        indices=bag_size.total,
-        unique_rows=use.unique_rows,
+        batch_size=batch_size,
+        bag_size=ids.bag_size,
+        indices=ids.bag_size.total,
+        unique_rows=ids.use.unique_rows,
         table_name=workload.table_names[table] if workload.table_names else None,
-        zipf=zipf,
-        hottest_share=min(1.0, round(sum(use.hottest_shares), 4)) if use.hottest_shares else None,
-        hottest_rows=use.hottest_shares,
+        zipf=ids.zipf,
+        hottest_share=min(1.0, round(sum(shares), 4)) if shares else None,
+        drift=drift,
+        hottest_rows=shares,
     )

@@ -6,7 +6,7 @@ Sizes become a float64 tensor first. torch.std refuses integers, and float32 can
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,11 @@ import torch
 from embbench.errors import blaming
 from embbench.workload import values
 from embbench.workload.draws import Ints
+from embbench.workload.steps import StepSizes, StepWork, holds_steps
 from embbench.workload.summary import Stats
+
+_PERCENTILES = (50, 95, 99)
+_CELLS_AT_ONCE = 2**22  # so that the float64 copy of a long job is never made whole
 
 
 @dataclass(frozen=True)
@@ -25,43 +29,95 @@ class BatchSizeStats:
     per_rank: list[Stats]
     padding_waste: float
     rank_imbalance: float
+    steps: int = 1
+    typical_step: int = 0
+    worst_step: int = 0
 
 
 def batch_size_stats(batch_size_per_feature_per_rank: Any) -> BatchSizeStats:
-    """Statistics of a matrix with a row per feature and a column per rank: lists, an array or a
-    tensor.
+    """Statistics of a matrix with a row per feature and a column per rank, or of one for each step.
 
-    A flat list is one rank. A ragged, negative, fractional or all-zero matrix raises UserError.
+    It takes lists, arrays and tensors. A flat list is one rank. A ragged, negative, fractional or
+    all-zero matrix raises UserError.
     """
+    given = batch_size_per_feature_per_rank
     with blaming("batch_size_per_feature_per_rank"):
-        return matrix_stats(
-            np.array(values.matrix(batch_size_per_feature_per_rank), dtype=np.int64)
-        )
+        steps = StepSizes.checked(given if holds_steps(given) else np.array([values.matrix(given)]))
+    work = StepWork(steps)
+    typical = work.typical()
+    stats = size_stats(steps.sizes, steps.sizes[typical])
+    return replace(stats, steps=len(steps), typical_step=typical, worst_step=work.worst())
 
 
-def matrix_stats(matrix: Ints) -> BatchSizeStats:
-    overall = stats_of(matrix)
-    per_feature = _row_stats(matrix)
-    per_rank = _row_stats(matrix.T)
-    padded = len(per_feature) * max(feature.total for feature in per_feature)
+def size_stats(sizes: Ints, typical: Ints) -> BatchSizeStats:
+    """`sizes` are [step, feature, rank]. Totals, padding and imbalance are those of `typical`."""
+    if np.array_equal(sizes[0], sizes[-1]) and (sizes == sizes[0]).all():
+        sizes = sizes[:1]  # copies of one matrix would shrink its sample std
+    feature_totals, rank_totals, total = (
+        typical.sum(axis=1),
+        typical.sum(axis=0),
+        int(typical.sum()),
+    )
+    per_feature = _group_stats(sizes.transpose(1, 0, 2))
+    padded = len(typical) * int(feature_totals.max())
     return BatchSizeStats(
-        overall,
-        per_feature,
-        per_rank,
-        padding_waste=(padded - overall.total) / padded,
-        rank_imbalance=max(rank.total for rank in per_rank) * len(per_rank) / overall.total,
+        replace(_overall(sizes, per_feature), total=total),
+        _with_totals(per_feature, feature_totals),
+        _with_totals(_group_stats(sizes.transpose(2, 0, 1)), rank_totals),
+        padding_waste=(padded - total) / padded,
+        rank_imbalance=int(rank_totals.max()) * len(rank_totals) / total,
     )
 
 
 def stats_of(counts: Ints) -> Stats:
-    return _row_stats(counts.reshape(1, -1))[0] if counts.size else Stats(0.0, 0.0, 0, 0, 0)
+    """Without percentiles, which would cost a sort."""
+    return _moments(counts.reshape(1, -1))[0] if counts.size else Stats(0.0, 0.0, 0, 0, 0)
 
 
-def _row_stats(counts: Ints) -> list[Stats]:
-    floats = torch.tensor(counts, dtype=torch.float64)
+def stats_of_each_step(sizes: Ints) -> list[Stats]:
+    return _group_stats(sizes)
+
+
+def _with_totals(groups: list[Stats], totals: Ints) -> list[Stats]:
+    return [replace(stats, total=n) for stats, n in zip(groups, totals.tolist(), strict=True)]
+
+
+def _overall(sizes: Ints, per_feature: list[Stats]) -> Stats:
+    if sizes.size <= _CELLS_AT_ONCE:
+        return _group_stats(sizes[None])[0]
+    stats = pooled(per_feature, [sizes.size // len(per_feature)] * len(per_feature))
+    (percentiles,) = _percentiles(sizes.reshape(1, -1), stats.max)
+    return Stats(*astuple(stats)[:5], *percentiles)
+
+
+def _group_stats(groups: Ints) -> list[Stats]:
+    """Statistics of each entry along the first axis."""
+    stats = []
+    step = max(1, _CELLS_AT_ONCE // groups[0].size)
+    for start in range(0, len(groups), step):
+        counts = groups[start : start + step].reshape(-1, groups[0].size)
+        moments = _moments(counts)
+        percentiles = _percentiles(counts, max(group.max for group in moments))
+        for group, (p50, p95, p99) in zip(moments, percentiles, strict=True):
+            stats.append(replace(group, p50=p50, p95=p95, p99=p99))
+    return stats
+
+
+def _moments(counts: Ints) -> list[Stats]:
+    floats = torch.from_numpy(counts.astype(np.float64))
     stds = floats.std(dim=1, correction=1 if counts.shape[1] > 1 else 0)
     columns = (floats.mean(dim=1), stds, counts.min(axis=1), counts.max(axis=1), counts.sum(axis=1))
     return [Stats(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+def _percentiles(counts: Ints, largest: int) -> list[list[float]]:
+    """Of each row, interpolated linearly. Sorting narrow integers is faster than selecting."""
+    ordered: Ints = counts.astype(np.int32 if largest < 2**31 else np.int64)
+    ordered.sort(axis=1)
+    places = np.array(_PERCENTILES) / 100 * (counts.shape[1] - 1)
+    below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
+    percentiles: list[list[float]] = (below + (above - below) * (places % 1)).tolist()
+    return percentiles
 
 
 def pooled(parts: Sequence[Stats], counts: Sequence[int]) -> Stats:

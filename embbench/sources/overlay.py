@@ -9,8 +9,9 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote, is_settled
 from embbench.sources.entries import WorkloadEntry
 from embbench.sources.traces.trace_workload import trace_workload
-from embbench.workload.build import Fields, build, field_name, override, parse_fields
+from embbench.workload.build import Fields, field_name, override, parse_fields
 from embbench.workload.spec import Workload
+from embbench.workload.step_choice import build_with_steps
 from embbench.workload.sweeps import combinations, swept_name
 
 
@@ -57,6 +58,10 @@ def _checked(base: Fields, changes: Fields) -> Workload:
         raise UserError(
             "--select-features picks features out of a trace, and this workload is not one"
         )
-    workload = build(override(base, changes))
+    workload = build_with_steps(override(base, changes))
     is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
+    if is_redrawn and "step_sizes" in base and "step" in changes:
+        raise UserError(
+            "--step picks one of the job's matrices, and other flags ask for a drawn one"
+        )
     return replace(workload, notes=(InputNote.SIZES_REDRAWN.note(),)) if is_redrawn else workload

@@ -13,7 +13,7 @@ from embbench.notes.inputs import InputNote
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import distinct_names
 from embbench.sources.planner import statistics
-from embbench.sources.traces.replay import first_batch
+from embbench.sources.traces.replay import typical_inputs
 from embbench.system import host
 from embbench.textfile import content_suffix, read_text
 from embbench.units import size
@@ -45,25 +45,25 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
         )
     if not workload.is_whole_model:
         _check_bags_fit(workload)
-    matrices, features = first_batch(workload)
+    matrix, features = typical_inputs(workload)
     if workload.is_whole_model:
-        lookups = np.round(matrices[0].sum(axis=1) * workload.bag_size).astype(np.int64)
+        lookups = np.round(matrix.sum(axis=1) * workload.bag_size).astype(np.int64)
     else:
         lookups = np.array([feature.lengths.sum() for feature in features])
     owners: ShardOwners
     if not plan and workload.planned_owners:
         plan, owners = "planner", workload.planned_owners
     elif plan == "column-wise":
-        owners = sharding.column_wise(workload, matrices[0], lookups)
+        owners = sharding.column_wise(workload, matrix, lookups)
     elif plan == "round-robin":
         owners = [[rank] for rank in sharding.round_robin(workload)]
     elif not plan or plan == "balanced":
         plan = "balanced"
-        owners = [[rank] for rank in sharding.balanced(workload, matrices[0], lookups)]
+        owners = [[rank] for rank in sharding.balanced(workload, matrix, lookups)]
     else:
         with blaming(plan):
             owners = _read_owners(Path(plan), workload)
-    return sharding.count_sharding(workload, Path(plan).name, owners, matrices[0], lookups)
+    return sharding.count_sharding(workload, Path(plan).name, owners, matrix, lookups)
 
 
 def _check_bags_fit(workload: Workload) -> None:

@@ -17,6 +17,8 @@ from embbench.workload.build import Fields, parse_fields
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import swept_model
 
+_OF_THAT_RUN = (InputNote.STEPS_TIMED.kind, InputNote.STEP_TIMED.kind)
+
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     """What was assumed when the report was made is still assumed, so its notes come along."""
@@ -49,7 +51,8 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 
 def _stored_notes(record: dict[str, Any]) -> tuple[Note, ...]:
     if record.get("caveats"):
-        return msgspec.convert(record["caveats"], tuple[Note, ...])
+        notes = msgspec.convert(record["caveats"], tuple[Note, ...])
+        return tuple(note for note in notes if note.kind not in _OF_THAT_RUN)
     return tuple(map(untyped, msgspec.convert(record.get("notes", ()), tuple[str, ...])))
 
 

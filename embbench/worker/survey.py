@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -16,7 +17,7 @@ from embbench.notes.inputs import substitute_needed
 from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
 from embbench.report.records import WorkloadRecord
-from embbench.sources.traces.replay import load_batches
+from embbench.sources.traces.replay import numbered_batches, typical_number
 from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
@@ -26,6 +27,7 @@ from embbench.workload.footprint import Use
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
+from embbench.workload.steps import StepSizes
 from embbench.workload.summary import Traffic
 from embbench.workload.traffic import Counts, backward_traffic, forward_traffic, mean_traffic
 
@@ -126,8 +128,16 @@ def _uses_checkout() -> bool:
 
 
 def describe(workload: Workload) -> Description:
-    batches = load_batches(workload)
-    params = report_params(workload, [batch.matrix for batch in batches], batches[0].features())
+    numbered = numbered_batches(workload)
+    batches, typical = list(numbered.values()), numbered[typical_number(workload, numbered)]
+    timed = StepSizes.of_batches(numbered)
+    if workload.trace is None:  # drawn ids do not decide which step is the worst
+        timed = replace(timed, lookups=None)
+    params = report_params(
+        replace(workload, job=timed if workload.has_steps else None),
+        typical.matrix,
+        typical.features(),
+    )
     counts = [count_batch(workload, laid_out(workload, batch)) for batch in batches]
     traffic: dict[Pass, Traffic] = {
         "forward": mean_traffic([forward_traffic(workload, count) for count in counts]),

@@ -70,6 +70,8 @@ def split_evenly(totals: Ints, ranks: int) -> Ints:
 
 def draw_matrices(workload: Workload) -> list[Ints]:
     """The matrix of each batch."""
+    if workload.step_sizes:
+        return [np.array(matrix, dtype=np.int64) for matrix in workload.step_sizes]
     if workload.batch_sizes is not None:
         return [np.array(workload.batch_sizes, dtype=np.int64)] * workload.batches
     if workload.redraw:

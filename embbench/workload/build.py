@@ -9,9 +9,11 @@ from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.units import counted
 from embbench.workload.batches import draw_matrix_rows
 from embbench.workload.spec import DRAW_FIELDS, FIELDS, Workload, flag
+from embbench.workload.steps import StepSizes, holds_steps
 from embbench.workload.values import check_bags, check_cells
 
 Fields = dict[str, Any]
+_JOB_FIELDS = ("steps", "step_sizes")
 
 
 def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
@@ -26,27 +28,39 @@ def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
 def parse_fields(
     raw: Mapping[Any, Any], *, as_flags: bool = False, other_keys: Sequence[str] = ()
 ) -> Fields:
-    parsed = {}
+    parsed: Fields = {}
+    job = None
     for key, value in raw.items():
         name = field_name(key, other_keys)
         if name in parsed:
             raise UserError(f"the key {name!r} is given twice")
         if value is not None:
             with blaming(flag(name) if as_flags else key):
-                parsed[name] = FIELDS[name].parse(value)
-    return parsed
+                if name == "step_sizes" or (name == "batch_sizes" and holds_steps(value)):
+                    job = value if isinstance(value, StepSizes) else StepSizes.checked(value)
+                else:
+                    parsed[name] = FIELDS[name].parse(value)
+    if job is None:
+        return parsed
+    # Until its steps are chosen, a job's first matrix stands in for its shape.
+    return parsed | {"step_sizes": job, "batch_sizes": job.first_matrix()}
 
 
 def override(base: Fields, changes: Fields) -> Fields:
     """`changes` laid over `base`. A given matrix replaces a drawn one, and the other way round."""
     merged = dict(base)
     if "batch_sizes" in changes:
-        merged = {name: value for name, value in base.items() if name not in DRAW_FIELDS}
+        merged = {
+            name: value for name, value in base.items() if name not in DRAW_FIELDS + _JOB_FIELDS
+        }
         if "feature_names" in base and "feature_names" in changes:
             changes = changes | _in_order_of(base["feature_names"], changes)
     elif "batch_sizes" in base and _asks_for_a_draw(base, changes):
         matrix = merged.pop("batch_sizes")
         means = tuple(sum(row) / len(row) for row in matrix)
+        merged.pop("steps", None)
+        if job := merged.pop("step_sizes", None):
+            means = tuple(job.sizes.mean(axis=(0, 2)).tolist())
         if changes.get("features", len(matrix)) != len(matrix):
             means = (sum(means) / len(means),)
         merged |= {"features": len(matrix), "ranks": len(matrix[0]), "batch_size": means}
@@ -60,7 +74,11 @@ def _in_order_of(names: tuple[str, ...], table: Fields) -> Fields:
         raise UserError(
             f"feature {odd[0]!r} is in the batch sizes or in the workload, but not in both"
         )
-    return {"feature_names": names, "batch_sizes": tuple(rows[name] for name in names)}
+    ordered: Fields = {"feature_names": names, "batch_sizes": tuple(rows[name] for name in names)}
+    if "step_sizes" in table:
+        places = {name: place for place, name in enumerate(table["feature_names"])}
+        ordered["step_sizes"] = table["step_sizes"].of_features([places[name] for name in names])
+    return ordered
 
 
 def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:

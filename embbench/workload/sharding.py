@@ -51,10 +51,27 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
         feature_names=tuple(map(workload.feature_name, features)),
         table_names=tuple(map(workload.table_name, tables)),
     )
+    if workload.job:
+        part = replace(part, job=workload.job.of_features(features))
+    if workload.step_sizes:
+        part = _with_its_steps(part, features)
     if workload.trace:
         in_the_file = workload.select_features or range(workload.features)
         part = replace(part, select_features=tuple(in_the_file[feature] for feature in features))
     return Part(part, list(features), tables)
+
+
+def _with_its_steps(part: Workload, features: Sequence[int]) -> Workload:
+    """Keeps the steps in which these features have bags."""
+    own = {
+        number: tuple(matrix[feature] for feature in features)
+        for number, matrix in zip(part.steps, part.step_sizes, strict=True)
+    }
+    own = {number: matrix for number, matrix in own.items() if any(map(any, matrix))} or own
+    matrices = tuple(own.values())
+    return replace(
+        part, steps=tuple(own), step_sizes=matrices, batch_sizes=matrices[0], batches=len(own)
+    )
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ name.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from embbench.notes.note import Note
 from embbench.workload import values
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import MAX_FEATURES, Matrix, listed, number, whole
+
+if TYPE_CHECKING:  # it imports NumPy, which --help does not need
+    from embbench.workload.steps import StepSizes
 
 DTYPE_BITS = {
     "fp32": 32,
@@ -136,6 +139,18 @@ class Workload:
         whole(),
         "Only what this rank owns, in planner statistics, a capture's folder or a --plan.",
     )
+    step: int | str | None = _field(
+        None,
+        values.step,
+        "Only this step of a job: the one of median work, or the one whose busiest rank has most.",
+        "N|typical|worst",
+    )
+    steps: tuple[int, ...] = _field(
+        (), listed(whole()), "The numbers of the steps that the batches are.", group="file"
+    )
+    step_sizes: tuple[Matrix, ...] = _field(
+        (), lambda matrices: matrices, "A matrix for each step.", group="file"
+    )
     batches: int = _field(
         3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through."
     )
@@ -177,6 +192,9 @@ class Workload:
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     notes: tuple[Note, ...] = field(default=(), compare=False)
+    # Every step of the job, of which `steps` are timed. It is not sent to workers.
+    job: "StepSizes | None" = field(default=None, compare=False, repr=False)
+    typical_step: int = field(default=0, compare=False)  # its number
     backends: tuple[str, ...] = field(default=(), compare=False)  # that its suite names
     phases: tuple[str, ...] = field(default=(), compare=False)
     part: ModelPart | None = field(default=None, compare=False)
@@ -190,6 +208,11 @@ class Workload:
     @property
     def feature_dims(self) -> list[int]:
         return [self.dim[table] for table in self.feature_tables]
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether each batch is a step with a matrix of its own."""
+        return bool(self.trace or self.step_sizes or self.redraw)
 
     @property
     def is_whole_model(self) -> bool:

@@ -1,24 +1,50 @@
 """What is counted of a workload: its params and its bytes. Reports store these as they are."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 HOTTEST_ROWS = 20  # as many as FBGEMM's reporter keeps
 
 
 @dataclass(frozen=True)
 class Stats:
-    """`std` is the sample standard deviation, and 0 for a single value."""
+    """`std` is the sample standard deviation, and 0 for a single value.
+
+    Batch sizes have percentiles. Over several steps, `total` is that of the typical one.
+    """
 
     mean: float
     std: float
     min: int
     max: int
     total: int
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
 
 
 @dataclass(frozen=True)
 class Sizes:
     batch_size: Stats
+
+
+@dataclass(frozen=True)
+class RankParams:
+    batch_size: Stats
+    busiest_in: int | None = None  # steps in which it had more work than any other rank
+
+
+@dataclass(frozen=True)
+class WorstStep:
+    """What made the worst step so: its busiest rank, and the feature that rose most there."""
+
+    rank: int
+    work: float  # of that rank
+    typical_work: float  # of the busiest rank in the typical step
+    feature: str
+    feature_work: float
+    usual_feature_work: float  # on that rank, as the median over the steps
+    batch_size_per_feature_per_rank: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +60,13 @@ class FeatureParams:
     table_name: str | None = None
     zipf: float | None = None  # the exponent under which as many distinct rows are expected
     hottest_share: float | None = None  # of the lookups, that go to the hottest rows together
+    drift: float | None = None  # the mean size in the last tenth of the steps over the first's
     hottest_rows: list[float] = field(default_factory=list)  # each one's share
 
 
 @dataclass(frozen=True)
 class Params:
-    """Statistics of a workload's first batch. `per_batch` shows how the others differ in size."""
+    """Statistics of batch sizes are over all steps. The rest is of the typical step."""
 
     features: int
     tables: int
@@ -47,13 +74,19 @@ class Params:
     batch_size_per_feature_per_rank: list[list[int]]
     batch_size: Stats
     per_feature: list[FeatureParams]
-    per_rank: list[Sizes]
-    per_batch: list[Sizes]
+    per_rank: list[RankParams]
+    per_batch: list[Sizes]  # empty for a long job
     bag_size: Stats
     indices: int
     padding_waste: float  # the share of empty bags, were every feature padded to the largest
     rank_imbalance: float  # the largest rank's bags over the mean rank's
     table_bytes: int
+    steps: int | None = None  # None in a report from before 0.3, which describes its first batch
+    typical_step: int | None = None
+    worst_step: int | None = None
+    work: Literal["bags", "lookups"] | None = None  # what those two go by
+    worst: WorstStep | None = None
+    busiest_rank: int | None = None  # if one is the busiest far more often than chance allows
 
 
 @dataclass(frozen=True)

@@ -237,3 +237,12 @@ def check_cells(features: int, ranks: int, matrices: int = 1) -> None:
             f"{matrices:,} batches, each with its own matrix of {features:,} features x {ranks:,} "
             f"ranks, are above the limit of {MAX_CELLS_OF_ALL_BATCHES:,} cells; use fewer --batches"
         )
+
+
+def step(value: Any) -> int | str:
+    if str(value).strip().lower() in ("typical", "worst"):
+        return str(value).strip().lower()
+    try:
+        return whole()(value)
+    except UserError:
+        raise UserError(f"{brief(value)} is none of typical, worst and a step's number") from None

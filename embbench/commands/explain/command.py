@@ -45,7 +45,9 @@ def explain(
         progress.begin("Preparing the workload")
         calls = load_model(workloads)
         workload = max(calls, key=_looked_up_elements)
-        selection = select([*calls, _in_the_other_layout(workload)], measuring)
+        twin = _in_the_other_layout(workload)
+        selection = select([*calls, twin], measuring)
+        workload = replace(workload, job=None)  # it is sent to workers
         with claimed(report_path(output, workload.name), workloads.files()) as files:
             results = scheduled(client, selection, progress)
             outcome = measure(client, results, files, progress)
@@ -55,7 +57,7 @@ def explain(
             unexplained = replace(report, complete=False)
             try:
                 save([unexplained], files)
-                jobs = [job for job in results.schedule.jobs if job.workload in calls]
+                jobs = [job for job in results.schedule.jobs if job.workload.name != twin.name]
                 report, profiles = _explained(
                     client, report, workload, jobs, bool(profiler_trace), progress
                 )
@@ -99,7 +101,7 @@ def _explained(
     deduplication = compare_deduplication(client, jobs, report, setbacks, progress)
     report = setbacks.applied_to(report)
     progress.advance("the profile and the machine's bandwidth", workload.name, 0)
-    own_jobs = [job for job in jobs if job.workload is workload]
+    own_jobs = [job for job in jobs if job.workload.name == workload.name]
     profiles = profile_cases(client, own_jobs, report, setbacks, keep_events=keep_events)
     try:
         loads = client.call(report.settings.timeout_s, Service.count_load, workload)

@@ -1,6 +1,6 @@
 """Any workload's batches: drawn, or replayed from its trace."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -31,31 +31,55 @@ DIVISIONS = {"trace_features", "trace_batch_sizes"}
 
 
 def load_batches(workload: Workload) -> list[HostBatch]:
+    return list(numbered_batches(workload).values())
+
+
+def numbered_batches(workload: Workload) -> dict[int, HostBatch]:
+    """By the number of each one's step. Batches that share a matrix are numbered from 0."""
     if workload.trace is None:
-        return draw_batches(workload)
+        return dict(zip(_drawn_numbers(workload), draw_batches(workload), strict=True))
     with blaming(workload.trace):
         trace = read_trace(Path(workload.trace))
         check_unchanged(trace, workload.trace_sha256)
         options = {name: value for name in FIELDS if (value := getattr(workload, name))}
-        batches = shaped_batches(trace, options)
-        return [_finished(workload, trace, number, batch) for number, batch in enumerate(batches)]
+        return {
+            number: _finished(workload, trace, position, batch)
+            for position, (number, batch) in enumerate(shaped_batches(trace, options).items())
+        }
 
 
-def first_batch(workload: Workload) -> tuple[list[Ints], Iterable[FeatureInput]]:
-    """Every batch's matrix, and the first one's features, which are drawn one at a time."""
-    if workload.trace is None:
-        matrices = draw_matrices(workload)
-        return matrices, draw_features(workload, 0, matrices[0])
-    batches = load_batches(workload)
-    return [batch.matrix for batch in batches], batches[0].features()
+def _drawn_numbers(workload: Workload) -> Sequence[int]:
+    return workload.steps if workload.step_sizes else range(workload.batches)
+
+
+def typical_number(workload: Workload, numbers: Collection[int]) -> int:
+    """A part of a workload may have no bags in the typical step, and then takes its first."""
+    is_known = workload.has_steps and workload.typical_step in numbers
+    return workload.typical_step if is_known else min(numbers)
+
+
+def typical_batch(workload: Workload) -> HostBatch:
+    batches = numbered_batches(workload)
+    return batches[typical_number(workload, batches)]
+
+
+def typical_inputs(workload: Workload) -> tuple[Ints, Iterable[FeatureInput]]:
+    """The typical batch's matrix and features. Drawn features come one at a time."""
+    if workload.trace:
+        batch = typical_batch(workload)
+        return batch.matrix, batch.features()
+    numbers = _drawn_numbers(workload)
+    position = numbers.index(typical_number(workload, numbers))
+    matrix = draw_matrices(workload)[position]
+    return matrix, draw_features(workload, position, matrix)
 
 
 def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
-    """The rank that was captured and the first batch's inverse indices, if the file has them."""
+    """The rank that was captured and the typical batch's inverse indices, if the file has them."""
     if workload.trace is None:
         return None
     trace = read_trace(Path(workload.trace))
-    inverse = trace.batches[0].inverse_indices
+    inverse = trace.batches[typical_number(workload, numbered_batches(workload))].inverse_indices
     if inverse is None:
         return None
     rank = (trace.capture and trace.capture.place.rank) or 0
@@ -68,14 +92,17 @@ def check_unchanged(trace: Trace, sha256: str | None) -> None:
         raise UserError("the file has changed since the workload was made from it")
 
 
-def shaped_batches(trace: Trace, options: Fields) -> list[HostBatch]:
+def shaped_batches(trace: Trace, options: Fields) -> dict[int, HostBatch]:
     """The batches with a matrix each, the chosen features and the wanted ranks."""
     ranks = options.get("ranks")
     if not ranks and "batch_sizes" in options:
         ranks = len(options["batch_sizes"][0])
-    batches, chosen = [], trace.batches[: options.get("batches")]
-    for number, raw in enumerate(chosen):
+    batches: dict[int, HostBatch] = {}
+    chosen = options.get("steps") or list(trace.batches)[: options.get("batches")]
+    for number in chosen:
         with blaming(f"batch {number}"):
+            if (raw := trace.batches.get(number)) is None:
+                raise UserError("the file has no such step")
             indices = cast(Ints, raw.indices)  # int32 is widened last, to copy only what is kept
             batch = HostBatch(_matrix(raw, options), raw.offsets, indices, raw.per_sample_weights)
             if options.get("select_features"):
@@ -83,14 +110,15 @@ def shaped_batches(trace: Trace, options: Fields) -> list[HostBatch]:
             if ranks and ranks != batch.matrix.shape[1]:
                 check_cells(len(batch.matrix), ranks, len(chosen))
                 batch = replace(batch, matrix=split_evenly(batch.matrix.sum(axis=1), ranks))
-            batches.append(batch)
-            same_shape = batch.matrix.shape == batches[0].matrix.shape
-            same_weighting = (batch.weights is None) == (batches[0].weights is None)
+            batches[number] = batch
+            first = batches[chosen[0]]
+            same_shape = batch.matrix.shape == first.matrix.shape
+            same_weighting = (batch.weights is None) == (first.weights is None)
             if not (same_shape and same_weighting):
                 raise UserError(
                     "its features, its ranks or its having weights differ from batch 0's"
                 )
-    batches = [batch for batch in batches if batch.matrix.any()]
+    batches = {number: batch for number, batch in batches.items() if batch.matrix.any()}
     if not batches:
         raise UserError("it holds no bags")
     return batches

@@ -3,6 +3,7 @@
 import glob
 import gzip
 import hashlib
+import itertools
 import re
 import tempfile
 import warnings
@@ -45,16 +46,21 @@ _JAGGED_FIELDS = (
 )
 _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
 _BATCH_KEY = re.compile(r"(\d+)/(\w+)")
+_NUMBERS_KEY = object()  # under which a loaded .npz has its batches' numbers
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
 
 
 @dataclass(frozen=True)
 class Trace:
-    batches: list[UnpackedBatch]
+    batches: dict[int, UnpackedBatch]  # by the number of their step
     fields: Fields  # what the file says of its tables and kernel
     sha256: str
     capture: CaptureMeta | None = None
     stored_batches: int = 1  # in the file; `batches` holds at most MAX_BATCHES of them
+
+    @property
+    def first(self) -> UnpackedBatch:
+        return next(iter(self.batches.values()))
 
     @property
     def has_indices(self) -> bool:
@@ -141,7 +147,8 @@ def _read(path: Path, *_version: int) -> Trace:
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
     stored = listed_batches(content)
     unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
-    batches = [batch for batch in unpacked if len(batch.offsets) > 1]
+    numbered = zip(extras.get(_NUMBERS_KEY, itertools.count()), unpacked, strict=False)
+    batches = {number: batch for number, batch in numbered if len(batch.offsets) > 1}
     if not batches:
         raise UserError("it holds no bags")
     with path.open("rb") as file:
@@ -168,22 +175,23 @@ def _load_npz(path: Path) -> Any:
             if member.file_size > MAX_INDICES:
                 check_entries(member.filename, _stored_shape(archive.zip, member))
         arrays = {key: archive[key] for key in archive.files if not _BATCH_KEY.fullmatch(key)}
+        keys_by_batch = _keys_by_batch(archive.files)
         batches = [
             {name: archive[key] for name, key in keys.items()}
-            for keys in _keys_by_batch(archive.files)[:MAX_BATCHES]
+            for keys in itertools.islice(keys_by_batch.values(), MAX_BATCHES)
         ]
     if "arr_0" in arrays:  # numpy.savez without names
         return tuple(arrays.values())
-    return arrays | {"batches": batches} if batches else arrays
+    return {**arrays, "batches": batches, _NUMBERS_KEY: list(keys_by_batch)} if batches else arrays
 
 
-def _keys_by_batch(keys: list[str]) -> list[dict[str, str]]:
-    """For each batch in order, the key of each of its arrays."""
+def _keys_by_batch(keys: list[str]) -> dict[int, dict[str, str]]:
+    """For each batch in the order of their numbers, the key of each of its arrays."""
     batches: dict[int, dict[str, str]] = defaultdict(dict)
     for key in keys:
         if numbered := _BATCH_KEY.fullmatch(key.removesuffix(".npy")):
             batches[int(numbered[1])][numbered[2]] = key
-    return [batches[number] for number in sorted(batches)]
+    return dict(sorted(batches.items()))
 
 
 def _stored_shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from embbench.sources.traces.trace_files import Trace, read_trace
 from embbench.workload.batches import HostBatch
 from embbench.workload.build import Fields, build, parse_fields
 from embbench.workload.spec import FIELDS, Workload, flag
+from embbench.workload.steps import StepSizes, StepWork
 
 T = TypeVar("T")
 _DLRM_TABLES, _DLRM_BATCH = 856, 65_536
@@ -31,7 +32,7 @@ def trace_workload(given: Fields) -> Workload:
     check_unchanged(trace, given.get("trace_sha256"))
     given = dict(given)
     notes = []
-    first = trace.batches[0]
+    first = trace.first
     is_undivided = first.batch_size_per_feature_per_rank is None and not given.keys() & DIVISIONS
     if is_undivided and "batch_sizes" in given:
         given["trace_batch_sizes"] = given.pop("batch_sizes")
@@ -41,11 +42,18 @@ def trace_workload(given: Fields) -> Workload:
             assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
             notes.append(InputNote.NO_MATRIX.note(assumed=assumed))
         given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
-    batches = shaped_batches(trace, given)
+    if (step := given.pop("step", None)) is not None:
+        _forget_stored_steps(given)
+    numbered = shaped_batches(trace, given)
+    batches, job = list(numbered.values()), StepSizes.of_batches(numbered)
+    work = StepWork(job)
+    timed = work.to_time(step, takes_all="batches" in given or "steps" in given)
+    if len(timed) < len(batches) or "steps" in given:
+        given |= {"steps": tuple(job.numbers[timed].tolist()), "batches": len(timed)}
     fields = (
         _selected_fields(trace, given.get("select_features", ()))
         | given
-        | _measured_fields(trace, batches, given)
+        | _measured_fields(trace, batches[timed[0]], given)
     )
     if trace.capture:
         _use_captured_dtype(trace.capture, fields, given, notes)
@@ -67,10 +75,23 @@ def trace_workload(given: Fields) -> Workload:
     if not trace.has_indices:
         notes.append(InputNote.NO_IDS.note())
     workload = build(fields)
-    workload = replace(workload, notes=(*notes, *_check_rows(workload, batches)))
+    workload = replace(
+        workload,
+        notes=(*notes, *_check_rows(workload, batches)),
+        job=job if step is None else job.at(np.array(timed)),
+        typical_step=int(job.numbers[work.typical() if step is None else timed[0]]),
+    )
     if trace.capture and trace.capture.is_inference:
         return replace(workload, backends=(INFERENCE_BACKEND,), phases=("forward",))
     return workload
+
+
+def _forget_stored_steps(given: Fields) -> None:
+    """A report's spec describes the steps that it timed, but --step chooses among them all."""
+    if "trace_sha256" in given and "batch_sizes" in given:
+        given.setdefault("ranks", len(given["batch_sizes"][0]))
+        for name in ("batch_sizes", "bag_size", "steps", "batches"):
+            given.pop(name, None)
 
 
 def _use_captured_dtype(
@@ -96,7 +117,7 @@ def _use_captured_dtype(
 
 def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
     """What the file says of its tables and features, for the chosen ones."""
-    names = trace.batches[0].feature_names
+    names = trace.first.feature_names
     fields: Fields = ({"feature_names": names} if names else {}) | trace.fields
     if not features:
         return fields
@@ -120,9 +141,8 @@ def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, .
     return tuple(items[number] for number in numbers)
 
 
-def _measured_fields(trace: Trace, batches: list[HostBatch], given: Fields) -> Fields:
+def _measured_fields(trace: Trace, first: HostBatch, given: Fields) -> Fields:
     """The fields that the batches fix. A stored spec repeats them; nothing may change them."""
-    first = batches[0]
     means = np.diff(first.index_starts) / np.maximum(first.matrix.sum(axis=1), 1)
     fixed = {
         "batch_sizes": tuple(map(tuple, first.matrix.tolist())),

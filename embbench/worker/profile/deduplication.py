@@ -11,7 +11,7 @@ import torch
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.errors import UserError
-from embbench.sources.traces.replay import captured_inverse_indices, load_batches
+from embbench.sources.traces.replay import captured_inverse_indices, typical_batch
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.messages import DeduplicationTimes, Job
@@ -32,8 +32,8 @@ Way = Repeated | Expanded
 
 def time_deduplication(job: Job) -> DeduplicationTimes:
     device = devices.enter(job.settings)
-    first = load_batches(job.workload)[0]
-    batch, captured = duplicates.fitted(first, captured_inverse_indices(job.workload))
+    typical = typical_batch(job.workload)
+    batch, captured = duplicates.fitted(typical, captured_inverse_indices(job.workload))
     distinct = duplicates.deduplicated(batch, captured, job.workload.planned_batch_size)
     full = distinct.repeated()
     fixed_backend, vbe_backend = (

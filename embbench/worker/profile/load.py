@@ -3,16 +3,17 @@
 import numpy as np
 
 from embbench.report.explanation import Load, Loads, Reuse
-from embbench.sources.traces.replay import load_batches
-from embbench.workload.batches import HostBatch, starts_of
+from embbench.sources.traces.replay import typical_batch
+from embbench.workload.batches import HostBatch
 from embbench.workload.spec import Workload
+from embbench.workload.steps import lookups_by_cell
 from embbench.workload.traffic import forward_bytes
 
 
 def count_load(workload: Workload) -> Loads:
-    batch = load_batches(workload)[0]
+    batch = typical_batch(workload)
     bags = batch.matrix
-    lookups = np.diff(batch.offsets[starts_of(bags.ravel())]).reshape(bags.shape)
+    lookups = lookups_by_cell(batch)
     cells = np.stack([bags, lookups, forward_bytes(workload, bags, lookups)], axis=2)
     return Loads(
         [

@@ -1,0 +1,59 @@
+"""How a job's sizes change over its steps: drift, the worst step, and the busiest rank."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from embbench.workload.draws import Ints
+from embbench.workload.spec import Workload
+from embbench.workload.steps import StepWork
+from embbench.workload.summary import WorstStep
+
+_ERROR_RATE = 0.01  # of naming one of several ranks that are alike
+_TIMES_ITS_SHARE = 1.5  # in a long job, far less would be beyond chance and still not matter
+
+
+def drifts(sizes: Ints) -> list[float | None]:
+    """Each feature's mean in the last tenth of the steps, over its mean in the first tenth."""
+    if len(sizes) < 2:
+        return [None] * sizes.shape[1]
+    tenth = max(1, len(sizes) // 10)
+    first, last = (part.mean(axis=(0, 2)).tolist() for part in (sizes[:tenth], sizes[-tenth:]))
+    return [after / before if before else None for before, after in zip(first, last, strict=True)]
+
+
+def worst_step(workload: Workload, work: StepWork, typical: int) -> WorstStep:
+    """`typical` is the typical step's position."""
+    worst = work.worst()
+    rank = int(work.by_rank[worst].argmax())
+    by_feature = work.by_feature(rank)
+    usual = np.median(by_feature, axis=0)
+    feature = int((by_feature[worst] - usual).argmax())
+    return WorstStep(
+        rank,
+        float(work.by_rank[worst, rank]),
+        float(work.by_rank[typical].max()),
+        workload.feature_name(feature),
+        float(by_feature[worst, feature]),
+        float(usual[feature]),
+        work.steps.sizes[worst].tolist(),
+    )
+
+
+def times_busiest(work: StepWork) -> list[int]:
+    """For each rank, the steps in which it had more work than any other."""
+    is_most = work.by_rank == work.by_rank.max(axis=1, keepdims=True)
+    counts: list[int] = is_most[is_most.sum(axis=1) == 1].sum(axis=0).tolist()
+    return counts
+
+
+def often_busiest(times: list[int], steps: int) -> int | None:
+    """The rank that is the busiest again and again, by a one-sided binomial test."""
+    ranks, most = len(times), max(times)
+    if ranks < 2:
+        return None
+    expected = steps / ranks
+    spread = math.sqrt(expected * (1 - 1 / ranks))
+    beyond_chance = expected + 0.5 + spread * NormalDist().inv_cdf(1 - _ERROR_RATE / ranks)
+    return times.index(most) if most >= max(beyond_chance, _TIMES_ITS_SHARE * expected) else None

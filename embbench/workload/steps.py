@@ -1,0 +1,186 @@
+"""The batch sizes of every step of a job, and which steps stand for it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from embbench.errors import UserError, blaming
+from embbench.workload import values
+from embbench.workload.batches import HostBatch, starts_of
+from embbench.workload.draws import Floats, Ints
+
+MAX_STEPS = 2**24
+MAX_CELLS_OF_ALL_STEPS = 2**28
+_MOST_STEPS_TIMED_WHOLE = 8
+# A longer job is timed on the middle step of its lightest, its middle and its heaviest third.
+_TIMED_QUANTILES = (1 / 6, 1 / 2, 5 / 6)
+
+
+@dataclass(frozen=True, eq=False)
+class StepSizes:
+    """A step's number is the file's. Its position counts from 0 along the arrays' first axis."""
+
+    sizes: Ints  # [step, feature, rank]
+    numbers: Ints  # rising
+    lookups: Ints | None = None  # shaped like `sizes`, where the file has them
+
+    @classmethod
+    def checked(cls, matrices: Any, numbers: Any = None, lookups: Any = None) -> Self:
+        """From an array, a tensor or a list of matrices. Steps are put in their numbers' order."""
+        sizes = _checked_array(matrices)
+        numbers = np.arange(len(sizes)) if numbers is None else np.asarray(numbers, dtype=np.int64)
+        if len(numbers) != len(sizes) or len(np.unique(numbers)) < len(numbers):
+            raise UserError(f"each of the {len(sizes):,} matrices needs a step number of its own")
+        steps = cls(sizes, numbers, lookups)
+        return steps if (np.diff(numbers) > 0).all() else steps.at(np.argsort(numbers))
+
+    @classmethod
+    def of_batches(cls, batches: Mapping[int, HostBatch]) -> Self:
+        lookups = [lookups_by_cell(batch) for batch in batches.values()]
+        sizes = np.stack([batch.matrix for batch in batches.values()])
+        return cls(sizes, np.array(list(batches), dtype=np.int64), np.stack(lookups))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def at(self, positions: Ints | slice) -> Self:
+        lookups = None if self.lookups is None else self.lookups[positions]
+        return type(self)(self.sizes[positions], self.numbers[positions], lookups)
+
+    def of_features(self, features: Sequence[int]) -> Self:
+        lookups = None if self.lookups is None else self.lookups[:, features]
+        return type(self)(self.sizes[:, features], self.numbers, lookups)
+
+    def matrix(self, position: int) -> values.Matrix:
+        return tuple(map(tuple, self.sizes[position].tolist()))
+
+    def first_matrix(self) -> values.Matrix:
+        return self.matrix(next(place for place, sizes in enumerate(self.sizes) if sizes.any()))
+
+    def position_of(self, number: int) -> int:
+        position = int(np.searchsorted(self.numbers, number))
+        if position == len(self) or self.numbers[position] != number:
+            raise UserError(
+                f"there is no step {number}; the {len(self):,} steps have numbers from "
+                f"{self.numbers[0]} to {self.numbers[-1]}"
+            )
+        return position
+
+
+class StepWork:
+    """How much work each step is: its lookups, or its bags where only sizes are known.
+
+    Where features have different bag sizes, each feature's bags count that many times.
+    """
+
+    def __init__(self, steps: StepSizes, bag_sizes: Sequence[float] = (1.0,)) -> None:
+        self.steps = steps
+        self._counts = steps.sizes if steps.lookups is None else steps.lookups
+        is_weighed = steps.lookups is None and len(set(bag_sizes)) > 1
+        is_lookups = is_weighed or steps.lookups is not None
+        self.unit: Literal["bags", "lookups"] = "lookups" if is_lookups else "bags"
+        self._weights = np.array(bag_sizes) if is_weighed else np.ones(steps.sizes.shape[1])
+        self.by_rank: Floats = np.einsum("sfr,f->sr", self._counts, self._weights)
+        # A step without bags counts in the statistics, but cannot stand for the job.
+        self._with_bags = np.flatnonzero(steps.sizes.any(axis=(1, 2)))
+        totals = self.by_rank.sum(axis=1)[self._with_bags]
+        self._lightest_first = self._with_bags[np.argsort(totals, kind="stable")]
+        self._sorted_totals = np.sort(totals)
+
+    def by_feature(self, rank: int) -> Floats:
+        """[step, feature], for the samples of one rank."""
+        work: Floats = self._counts[:, :, rank] * self._weights
+        return work
+
+    def typical(self) -> int:
+        """The position of the step of median work. Of equal steps, this is the first."""
+        median = self._sorted_totals[(len(self._sorted_totals) - 1) // 2]
+        return int(self._lightest_first[np.searchsorted(self._sorted_totals, median)])
+
+    def worst(self) -> int:
+        """The position of the step whose busiest rank has most work."""
+        return int(self._with_bags[self.by_rank[self._with_bags].max(axis=1).argmax()])
+
+    def to_time(self, step: int | str | None, *, takes_all: bool) -> list[int]:
+        """The positions of the steps that a run times. `step` is the value of --step."""
+        if isinstance(step, str):
+            return [self.typical() if step == "typical" else self.worst()]
+        if step is not None:
+            with blaming("--step"):
+                position = self.steps.position_of(step)
+                if position not in self._with_bags:
+                    raise UserError(f"step {step} has no bags")
+            return [position]
+        count = len(self._with_bags)
+        if takes_all or count <= _MOST_STEPS_TIMED_WHOLE:
+            return list(map(int, self._with_bags))
+        light, _, heavy = (int(self._lightest_first[int(q * count)]) for q in _TIMED_QUANTILES)
+        return sorted({light, self.typical(), heavy})
+
+
+def lookups_by_cell(batch: HostBatch) -> Ints:
+    return np.diff(batch.offsets[starts_of(batch.matrix.ravel())]).reshape(batch.matrix.shape)
+
+
+def holds_steps(value: Any) -> bool:
+    """Whether this is a matrix for each step, and not one matrix."""
+    depth = 0
+    while isinstance(value, list | tuple) and value:
+        value, depth = value[0], depth + 1
+    return isinstance(value, StepSizes) or depth + getattr(value, "ndim", 0) == 3
+
+
+def check_steps(steps: int, features: int, ranks: int) -> None:
+    values.check_cells(features, ranks)
+    if steps > MAX_STEPS:
+        raise UserError(f"{steps:,} steps are above the limit of {MAX_STEPS:,}")
+    if steps * features * ranks > MAX_CELLS_OF_ALL_STEPS:
+        raise UserError(
+            f"{steps:,} steps of {features:,} features x {ranks:,} ranks are above the limit of "
+            f"{MAX_CELLS_OF_ALL_STEPS:,} cells"
+        )
+
+
+def _checked_array(matrices: Any) -> Ints:
+    if not hasattr(matrices, "shape"):
+        matrices = _stacked(matrices)
+    if len(matrices.shape) != 3 or not math.prod(matrices.shape):
+        raise UserError(f"its shape is {list(matrices.shape)}, not [steps, features, ranks]")
+    check_steps(*matrices.shape)
+    if hasattr(matrices, "detach"):
+        tensor = matrices.detach().cpu()
+        matrices = tensor.double() if tensor.is_floating_point() else tensor
+    array = np.asarray(matrices)
+    if array.dtype.kind not in "iuf":
+        raise UserError(f"it holds {array.dtype} values, not numbers")
+    is_in_range = array.min() >= 0 and array.max() <= values.MAX_COUNT  # false for NaN too
+    sizes = array.astype(np.int64, copy=False) if is_in_range else array
+    if not is_in_range or (array.dtype.kind == "f" and not np.array_equal(sizes, array)):
+        _stacked(array)  # which names the first cell that is no batch size
+    if not sizes.any():
+        raise UserError("every batch size of every step is zero, so there is no work")
+    values.check_bags(float(sizes.sum(axis=(1, 2), dtype=np.float64).max()))
+    return sizes
+
+
+def _stacked(matrices: Any) -> Ints:
+    if not isinstance(matrices, list | tuple | np.ndarray) or not len(matrices):
+        raise UserError("it is not a list of matrices")
+    sizes = np.empty((0, 0, 0), dtype=np.int64)
+    for step, given in enumerate(matrices):
+        with blaming(f"step {step}"):
+            matrix = values.matrix(given, may_be_zero=True)
+            shape = len(matrix), len(matrix[0])
+            if step == 0:
+                check_steps(len(matrices), *shape)
+                sizes = np.empty((len(matrices), *shape), dtype=np.int64)
+            if shape != sizes.shape[1:]:
+                raise UserError(
+                    f"its matrix is {shape[0]} x {shape[1]}, but step 0's is "
+                    f"{sizes.shape[1]} x {sizes.shape[2]}"
+                )
+            sizes[step] = matrix
+    return sizes
