@@ -17,7 +17,7 @@ from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.readers import reader_for
-from embbench.sources.size_tables import with_size_table
+from embbench.sources.size_files import with_size_table
 from embbench.system.privacy import scrub
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields

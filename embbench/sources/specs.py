@@ -9,7 +9,7 @@ from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.size_tables import with_size_table
+from embbench.sources.size_files import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
 from embbench.workload.spec import FIELDS, Workload

@@ -73,4 +73,4 @@ def test_or_refused_with_the_cause(read, text, words):
     ],
 )
 def test_what_may_be_meant_otherwise_is_pointed_out(read, text, words):
-    assert words in read(text).notes[0]
+    assert words in read(text).notes[0].text

@@ -1,13 +1,10 @@
 """Size tables, for --batch-sizes or as a WORKLOAD: JSON, or delimited text in wide or long form."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.size_tables.delimited import split_rows, with_delimiter
@@ -19,23 +16,6 @@ from embbench.workload import values
 from embbench.workload.build import Fields, parse_fields
 
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
-
-
-def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[Note]]:
-    """The fields with a file named in `batch_sizes` read in, and notes on how it was read."""
-    keys = [key for key in ("batch_sizes", "batch-sizes") if isinstance(raw.get(key), str)]
-    if not keys:
-        return raw, []
-    key = keys[0]
-    path = folder / os.path.expanduser(raw[key])
-    is_typed_matrix = re.fullmatch(r"\s*\[.*|[\d\s,;.+eE-]*", raw[key], re.DOTALL)
-    looks_like_a_path = os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])
-    if is_typed_matrix or not looks_like_a_path:
-        return raw, []
-    table = read_size_table(path)
-    names = {"feature_names": table.names} if table.names else {}
-    notes = [InputNote.SIZE_TABLE.note(sentence=f"{path.name}: {note}") for note in table.notes]
-    return names | raw | {key: table.matrix}, notes
 
 
 def read_size_table(path: Path) -> SizeTable:
@@ -76,8 +56,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         "batch_sizes": table.matrix,
         "feature_names": table.names or None,
     }
-    notes = tuple(InputNote.SIZE_TABLE.note(sentence=sentence) for sentence in table.notes)
-    return [WorkloadEntry(parse_fields(fields), notes=notes)]
+    return [WorkloadEntry(parse_fields(fields), notes=tuple(table.notes))]
 
 
 READER = Reader(_takes, _read)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from embbench.errors import UserError, brief
+from embbench.notes.inputs import InputNote
 from embbench.sources.size_tables.cell_numbers import looks_numeric
 from embbench.sources.size_tables.delimited import Row
 from embbench.sources.size_tables.limits import LEFT_CELLS
@@ -45,7 +46,9 @@ def read_rows(rows: list[Row], delimiter: str) -> SizeTable:
     if not (body := [row for row, label in labelled if label not in statistics]):
         raise UserError("it holds statistics, but no batch sizes")
     table = read_wide(header, body, delimiter)
-    return replace(table, notes=notes + table.notes)
+    return replace(
+        table, notes=[InputNote.SIZE_TABLE.note(sentence=note) for note in notes] + table.notes
+    )
 
 
 def _label_of(row: Row) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from embbench.errors import UserError
+from embbench.notes.note import Note
 from embbench.sources.size_tables.cell_numbers import NumberStyle
 from embbench.sources.size_tables.delimited import Row
 from embbench.workload import values
@@ -12,7 +13,7 @@ from embbench.workload import values
 class SizeTable:
     matrix: values.Matrix
     names: tuple[str, ...] = ()
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def number_at(style: NumberStyle, row: Row, column: int) -> int:

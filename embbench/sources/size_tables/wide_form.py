@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import takewhile
 
 from embbench.errors import UserError, brief
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.size_tables.cell_numbers import NumberStyle, looks_numeric
 from embbench.sources.size_tables.delimited import Row
 from embbench.sources.size_tables.table import SizeTable, number_at
@@ -58,7 +60,7 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
     rank_column = _column_of_ranks(header, body, labels, columns)
     has_feature_columns = any(is_a(A_FEATURE, title) for title in titles)
     if rank_column is not None or (has_feature_columns and not names):
-        return replace(_transposed(header, body, rank_column, columns, matrix), notes=notes)
+        return replace(_transposed(header, body, rank_column, columns, matrix), notes=_typed(notes))
     _check_distinct(names, body)
     if header:
         matrix = _by_rank(header, columns, matrix)
@@ -73,7 +75,7 @@ def read_wide(header: Row | None, body: list[Row], delimiter: str) -> SizeTable:
             f"the columns {brief(titles)} were read as ranks; if they are features, "
             "number the lines in a first column titled rank."
         )
-    return SizeTable(values.matrix(matrix), tuple(names), notes)
+    return SizeTable(values.matrix(matrix), tuple(names), _typed(notes))
 
 
 def _check_limits(
@@ -291,3 +293,7 @@ def _by_rank(header: Row, columns: list[int], matrix: list[list[int]]) -> list[l
     if len(set(rank_numbers)) == len(titles):
         order.sort(key=lambda position: rank_numbers[position])
     return [[row[position] for position in order] for row in matrix]
+
+
+def _typed(sentences: list[str]) -> list[Note]:
+    return [InputNote.SIZE_TABLE.note(sentence=sentence) for sentence in sentences]
