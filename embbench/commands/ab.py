@@ -124,7 +124,7 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
     settings = measuring.settings
     if build and all(side.kind != "git" for side in sides):
         raise UserError("--build runs in a git: side's worktree, and neither side is one")
-    if 2.5 * settings.time_s >= settings.timeout_s:
+    if 2 * (settings.time_s + settings.warm_up_s) >= settings.timeout_s:
         raise UserError(
             f"--timeout {settings.timeout_s:g} must hold both sides' --time, and their warm-up"
         )

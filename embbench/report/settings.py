@@ -45,6 +45,10 @@ class Settings:
         "SECONDS",
         keyword="timeout",
     )
-    # Only FBGEMM's command lines set these two.
-    min_samples: int = 1
-    warmup_calls: int = 1
+    min_samples: int = 1  # has no flag; FBGEMM's command lines set it
+    warmup_calls: int = 1  # the same
+
+    @property
+    def warm_up_s(self) -> float:
+        """Spent before the sampling, on top of its time."""
+        return self.time_s / 4

@@ -16,7 +16,7 @@ from embbench.worker.messages import Job, Measurements, Membership, Profiled
 from embbench.worker.phases import PHASES, Pass, PhaseGroup, call_of
 from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
-from embbench.worker.sampling import WARM_UP_SHARE, Sampler
+from embbench.worker.sampling import Sampler
 from embbench.worker.sites import SingleProcess, Site
 from embbench.worker.verify.verifier import Verifier
 
@@ -115,13 +115,12 @@ class Bench:
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
     def sample(self) -> None:
-        settings = self._job.settings
         with self._clock.labelled(self._label):
-            self._sampler.run(settings.time_s, settings.min_samples, settings.warmup_calls)
+            self._sampler.run(self._job.settings)
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
     def warm_up(self) -> float:
-        return self._sampler.warm_up(self._job.settings.time_s * WARM_UP_SHARE)
+        return self._sampler.warm_up(self._job.settings.warm_up_s)
 
     def take_turn(self, samples: int, is_last: bool) -> None:
         with self._clock.labelled(self._label):

@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from embbench.report.records import CONTROL, GpuActivity, RankTimes
+from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.messages import Measurement, Measurements
 
@@ -15,7 +16,6 @@ _BLOCKS = 4
 # The machine's speed changes within a process's life, so the controls are timed again after each
 # block of samples this long.
 _CONTROLLED_BLOCK_S = 0.003
-WARM_UP_SHARE = 0.25
 _QUICK_ITERATION_S = 0.004
 # How many samples to take on unseen batches if iterations are quick. A slow iteration is steady
 # enough for one to do.
@@ -43,8 +43,9 @@ class Sampler:
         self.iteration_s = 0.0  # known after the warm-up
         self._probes: dict[str, list[float]] = defaultdict(list)
 
-    def run(self, seconds: float, min_samples: int = 1, warmup_calls: int = 1) -> None:
-        self.warm_up(seconds * WARM_UP_SHARE, warmup_calls)
+    def run(self, settings: Settings) -> None:
+        self.warm_up(settings.warm_up_s, settings.warmup_calls)
+        seconds, min_samples = settings.time_s, settings.min_samples
         end = self._now() + seconds
         self.probe()
         while len(self._iterations) < min_samples or self._now() < end:

@@ -1,3 +1,4 @@
+from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.sampling import Sampler
 
@@ -19,7 +20,7 @@ class FakeClock:
 def sampled(seconds):
     clock = FakeClock()
     sampler = Sampler(clock.time_batch, clock.probes, 3, lambda: clock.seconds, lambda: 2.0)
-    sampler.run(seconds)
+    sampler.run(Settings(time_s=seconds))
     return clock.calls, sampler.measurements(None)["phase"]
 
 
@@ -58,7 +59,7 @@ def test_controls_cancel_a_slow_spell_block_by_block():
         return {"phase": Sample(100.0 * slowness())}
 
     sampler = Sampler(time_batch, dict, 3, lambda: clock.seconds, lambda: 10.0 * slowness())
-    sampler.run(1)
+    sampler.run(Settings(time_s=1))
     found = sampler.measurements(None)["phase"]
     assert set(found.samples_us) == {100, 200}
     assert found.probes_us == {"control": 20}

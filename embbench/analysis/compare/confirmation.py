@@ -88,7 +88,7 @@ def unlike_the_report(stored: Report, paired: Report) -> str:
     """The conditions in which the pairs differ, where a slowdown may not show."""
     before, now = stored.environment.versions, paired.environment.versions
     # A report names only the libraries that its backends loaded.
-    harmless = {"commit", "method", "embbench", *(before.keys() ^ now.keys())}
+    harmless = {"commit", "method", "embbench", "warmup_calls", *(before.keys() ^ now.keys())}
     return "; ".join(
         str(difference)
         for difference in differences(stored, paired)

@@ -73,6 +73,13 @@ def differences(base: Report, head: Report) -> Iterator[Difference]:
             work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} "
         )
     yield from software_differences(base, head)
+    yield from _differing(_other_settings(base), _other_settings(head), blocks=False)
+
+
+def _other_settings(report: Report) -> dict[str, str]:
+    """Any setting that `machine` does not hold, and that does more than gather more samples."""
+    known = ("device", "threads", "cache", "processes", "time_s", "timeout_s", "min_samples")
+    return {name: str(value) for name, value in vars(report.settings).items() if name not in known}
 
 
 def software_differences(base: Report, head: Report) -> Iterator[Difference]:

@@ -79,7 +79,7 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     slower alone.
     """
     probes = shared_probes([*base, *head])
-    sides = [_Runs(runs, probes) for runs in (base, head)]
+    sides = [_SideOfRuns(runs, probes) for runs in (base, head)]
     change = sides[1].time - sides[0].time
     shift = sides[1].machine - sides[0].machine
     if (fewest := min(side.processes for side in sides)) < 2:
@@ -100,7 +100,7 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     )
 
 
-class _Runs:
+class _SideOfRuns:
     """One side. Each run counts once, however many processes it has."""
 
     def __init__(self, runs: Sequence[Run], probes: Sequence[str]) -> None:
@@ -111,7 +111,7 @@ class _Runs:
         self.processes = sum(map(len, self.levels))
 
 
-def _variance_of_a_run(sides: Sequence[_Runs], assumed_sd: float) -> tuple[float, float]:
+def _variance_of_a_run(sides: Sequence[_SideOfRuns], assumed_sd: float) -> tuple[float, float]:
     """Of one run's mean, with its degrees of freedom: measured if there are runs enough."""
     runs = [levels for side in sides for levels in side.levels]
     within_degrees = sum(len(levels) - 1 for levels in runs)
