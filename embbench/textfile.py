@@ -5,6 +5,9 @@ import io
 import json
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from embbench.errors import UserError
@@ -14,7 +17,21 @@ from embbench.units import size
 _DOS_END_OF_FILE = "\x1a"
 
 
+_files_read: ContextVar[list[Path]] = ContextVar("files_read")
+
+
+@contextmanager
+def listing_reads() -> Iterator[list[Path]]:
+    """Every text file that is read in the block, also those that another file names."""
+    token = _files_read.set([])
+    try:
+        yield _files_read.get()
+    finally:
+        _files_read.reset(token)
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
+    _files_read.get([]).append(path)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UserError("a workbook cannot be read; save the sheet as CSV")
     content = _read_bytes(path, limit_bytes)

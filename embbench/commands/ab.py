@@ -36,6 +36,7 @@ from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.sources.load import WorkloadOptions, load
 from embbench.system import privacy
+from embbench.textfile import listing_reads
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,12 @@ def ab(
 ) -> AbOutcome:
     sides, measuring = [parse_side(base), parse_side(head)], pairs.measuring
     _check_usage(sides, pairs.build, measuring)
-    selections = [
-        _selection(side, other, workloads, measuring)
-        for side, other in zip(sides, reversed(sides), strict=True)
-    ]
+    with listing_reads() as inputs:
+        selections = [
+            _selection(side, other, workloads, measuring)
+            for side, other in zip(sides, reversed(sides), strict=True)
+        ]
     request = AbRequest(sides, selections, pairs.build, measuring.verbose)
-    inputs = [file for side in sides for file in side.workloads(workloads).files()]
     with (
         claimed(_report_paths(output), inputs) as files,
         privacy.hiding([variable for side in sides for variable in side.variables.items()]),

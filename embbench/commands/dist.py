@@ -24,6 +24,7 @@ from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.sources.load import WorkloadOptions, load_for_ranks
 from embbench.sources.plans import plan_sharding
+from embbench.textfile import listing_reads
 from embbench.worker.messages import Service
 from embbench.workload.sharding import features_by_owner, part_of, split_columns
 from embbench.workload.summary import Sharding
@@ -78,7 +79,8 @@ def _prepared(
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
     if "owner" in workloads.overrides:
         raise UserError("`dist` runs every rank; `embbench run --owner N` runs one")
-    workload = load_for_ranks(workloads)
+    with listing_reads() as inputs:
+        workload = load_for_ranks(workloads)
     if workload.ranks != world_size:
         raise UserError(
             f"the matrix has {workload.ranks} ranks, but the world size is {world_size}; "
@@ -86,7 +88,7 @@ def _prepared(
         )
     check_params_fit(workload)
     request = select([workload], measuring).request
-    return _DistJob(request, plan_sharding(workload, workloads.plan), output, workloads.files())
+    return _DistJob(request, plan_sharding(workload, workloads.plan), output, inputs)
 
 
 def _run_rank(

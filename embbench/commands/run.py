@@ -14,6 +14,7 @@ from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.rounds import Team, run_rounds
 from embbench.sources.load import WorkloadOptions, load
+from embbench.textfile import listing_reads
 
 
 def run(
@@ -21,9 +22,10 @@ def run(
 ) -> Outcome:
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
         progress.begin("Preparing the workloads")
-        selection = select(load(workloads), measuring)
+        with listing_reads() as inputs:
+            selection = select(load(workloads), measuring)
         paths = report_path(output, selection.request.workloads[0].name)
-        with claimed(paths, workloads.files()) as files:
+        with claimed(paths, inputs) as files:
             return measure(client, scheduled(client, selection, progress), files, progress)
 
 

@@ -42,7 +42,7 @@ def report_path(output: str | None, label: str) -> list[Path]:
 
 @contextmanager
 def claimed(paths: Sequence[Path], inputs: Sequence[Path] = ()) -> Iterator[list[ReportFile]]:
-    """`inputs` are the files that the command was given to read."""
+    """`inputs` are the files that the command has read."""
     with ExitStack() as stack:
         with blaming("-o"):
             for path in paths:

@@ -24,6 +24,7 @@ from embbench.report.settings import Settings
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions, load_model
+from embbench.textfile import listing_reads
 from embbench.worker.messages import Job, Service, case_id
 from embbench.workload.footprint import footprint
 from embbench.workload.spec import Workload
@@ -37,18 +38,20 @@ def explain(
     measuring, profiler_trace = options.measuring, options.profiler_trace
     if profiler_trace:
         with blaming("--trace"):
-            check_not_an_input(profiler_trace, workloads.files())
             check_writable(profiler_trace, TRACE_FORMAT)
             if output and Path(output).resolve() == profiler_trace.resolve():
                 raise UserError(f"{profiler_trace} is where -o puts the report")
     with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
         progress.begin("Preparing the workload")
-        calls = load_model(workloads)
+        with listing_reads() as inputs:
+            calls = load_model(workloads)
+        if profiler_trace:
+            check_not_an_input(profiler_trace, inputs)
         workload = max(calls, key=_looked_up_elements)
         twin = _in_the_other_layout(workload)
         selection = select([*calls, twin], measuring)
         workload = replace(workload, job=None)  # it is sent to workers
-        with claimed(report_path(output, workload.name), workloads.files()) as files:
+        with claimed(report_path(output, workload.name), inputs) as files:
             results = scheduled(client, selection, progress)
             outcome = measure(client, results, files, progress)
             if outcome.is_interrupted:
