@@ -27,10 +27,18 @@ def command(
     With --confirm, the cases that they cannot clear are measured again in pairs. Exits with 1 if a
     case is slower, failed or went missing, and with
     3 if a report is incomplete or a case undecided.
+
+    Given two files of `params -o`, it says which features grew or shrank, and exits with 1 if any.
     """
+    from embbench.analysis.compare.comparison import NotComparableError
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import deliver_comparison
     from embbench.commands.compare import compare
 
-    comparison = compare(base, head, judging, confirming, PrintedProgress())
+    try:
+        comparison = compare(base, head, judging, confirming, PrintedProgress())
+    except NotComparableError as error:
+        if error.sizes:
+            deliver_comparison(error.sizes, output_format)
+        raise
     return deliver_comparison(comparison, output_format)

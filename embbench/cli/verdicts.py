@@ -2,11 +2,17 @@
 
 from embbench import exits
 from embbench.analysis.compare.comparison import Comparison
+from embbench.analysis.compare.sizes import SizeComparison
 from embbench.cli.output import Printable, emit
 from embbench.render.views.comparison import comparison_rows, comparison_view
+from embbench.render.views.size_comparison import size_comparison_rows, size_comparison_view
 
 
-def deliver_comparison(comparison: Comparison, output_format: str) -> int:
+def deliver_comparison(comparison: Comparison | SizeComparison, output_format: str) -> int:
+    if isinstance(comparison, SizeComparison):
+        view, rows = size_comparison_view(comparison), size_comparison_rows(comparison)
+        emit(Printable(comparison, lambda: view, lambda: rows), output_format)
+        return comparison.exit_code
     result = Printable(
         comparison,
         lambda: comparison_view(comparison),

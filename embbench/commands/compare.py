@@ -1,9 +1,14 @@
 """`compare`: judge stored reports, and if asked, confirm the suspects."""
 
+from dataclasses import replace
+
 from embbench.analysis.compare import comparison
 from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.commands.options import ConfirmOptions
-from embbench.commands.stored import read_sides
+from embbench.commands.stored import Given, matched_sides, read_given
+from embbench.errors import UserError
+from embbench.report.stored_params import StoredParams
 from embbench.runner.progress import Progress
 
 
@@ -13,11 +18,35 @@ def compare(
     judging: JudgeOptions,
     confirming: ConfirmOptions,
     progress: Progress,
-) -> comparison.Comparison:
-    before, after = read_sides(base, head, judging.cases)
+) -> comparison.Comparison | SizeComparison:
+    given = read_given(base, "base"), read_given(head, "head")
+    if all(isinstance(side.stored[0], StoredParams) for side in given):
+        if confirming.confirm or judging.cases.patterns:
+            raise UserError("--confirm and --case are for reports of times, and these are params")
+        return _compare_sizes(*given, judging)
+    before, after = matched_sides(*given, judging.cases)
     if not confirming.confirm:
         return comparison.compare(before, after, judging)
 
     from embbench.commands.confirm import confirm  # judging alone needs none of its slow imports
 
     return confirm(before, after, judging, confirming.pairs, progress)
+
+
+def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeComparison:
+    before, after = map(_one_params, (base, head))
+    features = feature_changes(before.workloads, after.workloads, judging.tolerances)
+    judging.tolerances.check_all_match([feature.name for feature in features])
+    caveats = [
+        replace(note, text=f"{side.label}: {note.text}")
+        for side, stored in ((base, before), (head, after))
+        for note in stored.caveats
+    ]
+    return SizeComparison(base.label, head.label, features, list(dict.fromkeys(caveats)))
+
+
+def _one_params(side: Given) -> StoredParams:
+    first, *others = side.stored
+    if others or not isinstance(first, StoredParams):
+        raise UserError(f"{side.label} holds several params, which cannot be pooled; give one")
+    return first

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from embbench.analysis.compare import comparison
@@ -13,34 +14,62 @@ from embbench.analysis.history.series import History, build_history
 from embbench.errors import UserError, brief
 from embbench.options import repeated
 from embbench.patterns import CaseFilter
-from embbench.report.reading import read_report, read_reports
+from embbench.report.reading import read_all, read_stored
 from embbench.report.records import Git, Report
+from embbench.report.stored_params import StoredParams
 from embbench.system.git import first_parent_line
 from embbench.system.privacy import scrub
 
+Stored = Report | StoredParams
 
-def show(path: Path, cases: CaseFilter) -> Report:
-    return _narrowed([read_report(path)], cases)[0]
+
+def show(path: Path, cases: CaseFilter) -> Stored:
+    stored = read_stored(path)
+    return _narrowed([stored], cases)[0] if isinstance(stored, Report) else stored
 
 
 def history(folder: Path, judging: JudgeOptions) -> History:
-    reports = _narrowed(read_reports(folder, recursive=True), judging.cases)
+    reports = _narrowed(_only_reports(read_all(folder, recursive=True)), judging.cases)
     return build_history(reports, judging, _ancestry(reports))
 
 
-def read_sides(
-    base: object, head: object, cases: CaseFilter
+@dataclass(frozen=True)
+class Given:
+    """One side of `compare`, as it was read."""
+
+    label: str
+    stored: list[Stored]
+
+
+def read_given(given: object, name: str) -> Given:
+    """A side is a report, params, a file or a folder, or a list of reports to pool."""
+    stored: list[Stored] = []
+    for item in repeated(given):
+        if isinstance(item, Stored):
+            stored.append(item)
+        elif isinstance(item, str | os.PathLike):
+            stored += read_all(Path(item))
+        else:
+            raise UserError(f"{name}: {brief(item)} is neither a report nor a path")
+    if not stored:
+        raise UserError(f"{name} holds no report")
+    return Given(scrub(str(given)) if isinstance(given, str | os.PathLike) else name, stored)
+
+
+def matched_sides(
+    base: Given, head: Given, cases: CaseFilter
 ) -> tuple[comparison.Side, comparison.Side]:
-    """A side is a report, a file or a folder, or a list of them to pool."""
-    before, after = _reports(base, "base"), _reports(head, "head")
+    before, after = (
+        list(map(with_typed_notes, _only_reports(side.stored))) for side in (base, head)
+    )
     new_names = renames(before, after)
     before = [renamed(report, new_names) for report in before]
     cases.check_each_matches([case.id for report in (*after, *before) for case in report.cases])
     cases = _for_both_backends(cases, before[0], after[0])
     before, after = ([narrowed(report, cases) for report in side] for side in (before, after))
     return (
-        comparison.Side(_label(base, "base"), before, new_names),
-        comparison.Side(_label(head, "head"), after),
+        comparison.Side(base.label, before, new_names),
+        comparison.Side(head.label, after),
     )
 
 
@@ -60,22 +89,11 @@ def _narrowed(reports: Sequence[Report], cases: CaseFilter) -> list[Report]:
     return [with_typed_notes(narrowed(report, cases)) for report in reports]
 
 
-def _reports(given: object, name: str) -> list[Report]:
-    reports: list[Report] = []
-    for item in repeated(given):
-        if isinstance(item, Report):
-            reports.append(item)
-        elif isinstance(item, str | os.PathLike):
-            reports += read_reports(Path(item))
-        else:
-            raise UserError(f"{name}: {brief(item)} is neither a report nor a path")
-    if not reports:
-        raise UserError(f"{name} holds no report")
-    return list(map(with_typed_notes, reports))
-
-
-def _label(given: object, name: str) -> str:
-    return scrub(str(given)) if isinstance(given, str | os.PathLike) else name
+def _only_reports(stored: Sequence[Stored]) -> list[Report]:
+    reports = [item for item in stored if isinstance(item, Report)]
+    if len(reports) < len(stored):
+        raise UserError("params hold no times; they can be compared only with other params")
+    return reports
 
 
 def _ancestry(reports: Sequence[Report]) -> Ancestry:

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from embbench.errors import UserError, blaming
-from embbench.formats import REPORT_FORMAT, check_version
+from embbench.formats import PARAMS_FORMAT, REPORT_FORMAT, check_version
 from embbench.report.records import Case, Report
+from embbench.report.stored_params import StoredParams, decode_params
 from embbench.textfile import read_text
 
 _MAX_REPORT_BYTES = 2**31
@@ -23,19 +24,29 @@ def read_report(path: Path) -> Report:
         return decode_report(read_text(path, _MAX_REPORT_BYTES))
 
 
-def read_reports(path: Path, *, recursive: bool = False) -> list[Report]:
-    """One report, or all those in a folder."""
+def read_stored(path: Path) -> Report | StoredParams:
+    with blaming(path):
+        text = read_text(path, _MAX_REPORT_BYTES)
+        return decode_params(text) if _header(text).format == PARAMS_FORMAT else decode_report(text)
+
+
+def read_all(path: Path, *, recursive: bool = False) -> list[Report | StoredParams]:
+    """What a file holds, or the reports in a folder. Params beside those are passed over."""
     if not path.is_dir():
-        return [read_report(path)]
+        return [read_stored(path)]
     pattern = "**/*.json" if recursive else "*.json"
     files = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
     if not files:
         raise UserError(f"{path}: the folder holds no .json reports")
-    return [read_report(file) for file in files]
+    stored = list(map(read_stored, files))
+    return [item for item in stored if isinstance(item, Report)] or stored
 
 
 def decode_report(text: str) -> Report:
-    _check_header(text)
+    header = _header(text)
+    if header.format != REPORT_FORMAT:
+        raise UserError(f'not an embbench report (it lacks "format": "{REPORT_FORMAT}")')
+    check_version("report", header.version)
     try:
         report = msgspec.json.decode(text, type=Report)
     except msgspec.ValidationError as error:
@@ -49,16 +60,13 @@ def decode_report(text: str) -> Report:
     return report
 
 
-def _check_header(text: str) -> None:
+def _header(text: str) -> _Header:
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        return msgspec.json.decode(text, type=_Header)
     except msgspec.ValidationError:
-        header = _Header()
+        return _Header()
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(_why_not_json(text, error)) from None
-    if header.format != REPORT_FORMAT:
-        raise UserError(f'not an embbench report (it lacks "format": "{REPORT_FORMAT}")')
-    check_version("report", header.version)
 
 
 def _why_not_json(text: str, error: Exception) -> str:

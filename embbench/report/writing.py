@@ -67,6 +67,17 @@ def check_writable(path: Path, kind: str) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
+def save_json(path: Path, keys: dict[str, Any]) -> None:
+    """`keys` begin with their format."""
+    check_writable(path, keys["format"])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(to_json(keys).encode() + b"\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
 class ReportFile:
     """Where one run keeps its report.
 

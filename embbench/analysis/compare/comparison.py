@@ -9,7 +9,8 @@ from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.compare.differences import Difference, differences, method_notes
 from embbench.analysis.compare.gate import Gate, decide
-from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.options import JudgeOptions, Tolerances
+from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.analysis.compare.suite_mean import (
     GeometricMean,
     geometric_mean_of,
@@ -144,6 +145,12 @@ def warnings_of(caveats: Sequence[Note], cases: Sequence[CaseComparison]) -> lis
     return sentences(caveats) + folded((case.id, note) for case in cases for note in case.caveats)
 
 
+class NotComparableError(UserError):
+    def __init__(self, message: str, sizes: SizeComparison | None = None) -> None:
+        super().__init__(message)
+        self.sizes = sizes  # how the batch sizes changed, if the inputs are what differs
+
+
 class CommitsNotRunError(UserError):
     pass
 
@@ -196,11 +203,26 @@ def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[D
                 if first is other
                 else f"{first.label} and {other.label}"
             )
-            raise UserError(
+            raise NotComparableError(
                 f"{who} are not comparable ({'; '.join(blocking)}). "
-                "--allow-different judges them anyway"
+                "--allow-different judges them anyway",
+                None if first is other else _sizes_where_inputs_differ(base, head),
             )
     return unlike
+
+
+def _sizes_where_inputs_differ(base: Side, head: Side) -> SizeComparison | None:
+    before, after = (
+        {name: record for report in side.reports for name, record in report.workloads.items()}
+        for side in (base, head)
+    )
+    names = [n for n in before if n in after and before[n].inputs_sha256 != after[n].inputs_sha256]
+    if not names:
+        return None
+    params = [{name: side[name].params for name in names} for side in (before, after)]
+    return SizeComparison(
+        base.label, head.label, feature_changes(params[0], params[1], Tolerances())
+    )
 
 
 def _sets_a_field(base: Side, head: Side) -> bool:

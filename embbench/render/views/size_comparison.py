@@ -1,0 +1,65 @@
+"""A comparison of batch sizes as blocks."""
+
+import math
+from collections import Counter
+
+from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
+from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.view import Row, View
+from embbench.render.views.params import cut_note, largest
+from embbench.units import counted
+
+_LISTED_FEATURES = 30
+_FIGURES = ("mean", "p95", "max")
+
+
+def size_comparison_view(comparison: SizeComparison) -> View:
+    features = comparison.features
+    shown = [features[n] for n in largest(list(map(_distance, features)), _LISTED_FEATURES)]
+    columns = [label_column("feature")]
+    for figure in _FIGURES:
+        expendable = int(figure != "mean")
+        columns += [Column(f"{side} {figure}", expendable=expendable) for side in ("base", "head")]
+    columns += [Column("ratio"), label_column("verdict")]
+    notes = ["Ratio is head's mean batch size over base's."]
+    notes += cut_note(len(shown), len(features), "features that changed most")
+    title = f"Batch sizes: {comparison.base} -> {comparison.head}"
+    counts = Counter(feature.verdict for feature in sorted(features, key=_distance, reverse=True))
+    summary = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+    return View(
+        [Table(title, columns, list(map(_row, shown)), notes)],
+        [Text(f"{counted(len(features), 'feature')}: {summary}.", "strong")],
+        [Text(note.text, "warning") for note in comparison.caveats],
+        title=title,
+    )
+
+
+def size_comparison_rows(comparison: SizeComparison) -> list[Row]:
+    return [
+        {"name": feature.name, "verdict": feature.verdict, "ratio": feature.ratio}
+        | _figures(feature)
+        for feature in comparison.features
+    ]
+
+
+def _figures(feature: FeatureChange) -> Row:
+    return {
+        f"{side}_{figure}": getattr(getattr(feature, side), figure, None)
+        for figure in _FIGURES
+        for side in ("base", "head")
+    }
+
+
+def _distance(feature: FeatureChange) -> float:
+    if feature.verdict == "unchanged":
+        return 0.0
+    return abs(math.log(feature.ratio)) if feature.ratio else math.inf
+
+
+def _row(feature: FeatureChange) -> list[str | Text]:
+    return [
+        feature.name,
+        *("" if figure is None else f"{figure:,.1f}" for figure in _figures(feature).values()),
+        "" if feature.ratio is None else f"{feature.ratio:.2f}x",
+        Text(feature.verdict, "plain" if feature.verdict == "unchanged" else "bad"),
+    ]

@@ -1,0 +1,47 @@
+"""What `params` prints and stores."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from embbench.errors import UserError
+from embbench.formats import PARAMS_FORMAT, VERSIONS, check_version
+from embbench.notes.note import Note
+from embbench.workload.summary import Params
+
+
+@dataclass(frozen=True)
+class StoredParams:
+    workloads: dict[str, Params]
+    caveats: list[Note] = field(default_factory=list)
+
+    def json_keys(self) -> dict[str, Any]:
+        """A single workload's params stand at the top level, beside its `name`."""
+        keys: dict[str, Any] = {"format": PARAMS_FORMAT, "version": VERSIONS["params"]}
+        if len(self.workloads) > 1:
+            return keys | vars(self)
+        ((name, params),) = self.workloads.items()
+        return keys | {"name": name} | vars(params) | {"caveats": self.caveats}
+
+
+def decode_params(text: str) -> StoredParams:
+    keys = msgspec.json.decode(text)
+    if "shard_owners" in keys:
+        raise UserError("it holds the load under a plan, and not a workload's params")
+    check_version("params", keys.get("version"))
+    if "workloads" not in keys:
+        keys["workloads"] = {keys.get("name"): dict(keys)}
+    try:
+        stored = msgspec.convert(keys, StoredParams)
+    except msgspec.ValidationError as error:
+        raise UserError(f"the params are damaged: {error}") from None
+    if not stored.workloads or not all(map(_is_whole, stored.workloads.values())):
+        raise UserError("the params are damaged: they lack a workload, a feature or a rank")
+    return stored
+
+
+def _is_whole(params: Params) -> bool:
+    matrix = params.batch_size_per_feature_per_rank
+    has_features = len(params.per_feature) == len(matrix) == params.features > 0
+    return has_features and {*map(len, matrix), len(params.per_rank)} == {params.ranks}
