@@ -23,6 +23,7 @@ from pathlib import Path
 import torch
 from fbgemm_gpu.tbe.utils import generate_requests
 from fbgemm_vbe import BAG, BATCH_SIZES, DIM, ROWS, ZIPF
+from speed_params import params
 
 import embbench
 from embbench.backends.fbgemm.training import FbgemmTraining, build_module
@@ -270,7 +271,17 @@ def timed_with_peak(*arguments: object) -> str:
 
 SECTIONS = {
     measure.__name__: measure
-    for measure in (turnaround, big_run, zipf, torch_forward, timer, capture, memory, scaling)
+    for measure in (
+        turnaround,
+        big_run,
+        zipf,
+        torch_forward,
+        timer,
+        capture,
+        memory,
+        scaling,
+        params,
+    )
 }
 
 
@@ -278,10 +289,12 @@ def main(names: list[str]) -> None:
     # As pip does. Under PYTHONDONTWRITEBYTECODE, only embbench would be compiled on every start.
     compileall.compile_dir(Path(embbench.__file__).parent, quiet=1)
     for name in names or SECTIONS:
-        # These two start both programs as a user would. The rest stand in for workers, with their
+        # These start both programs as a user would. The rest stand in for workers, with their
         # allocator.
         environment = (
-            os.environ if name in ("turnaround", "big_run") else worker_environment(threads=1)
+            os.environ
+            if name in ("turnaround", "big_run", "params")
+            else worker_environment(threads=1)
         )
         subprocess.run([sys.executable, __file__, "--section", name], env=environment, check=True)
 

@@ -35,9 +35,10 @@ def run_command(cli, folder, line):
                 serve_in_process(patch, WorkerService)
             result = cli(*arguments)
     # One process gives no interval, so a gate is undecided.
-    assert result.code == (3 if arguments[0] in ("ab", "compare") else 0) and result.out, (
-        f"{line}\n{result.err}"
-    )
+    assert (
+        result.code == (3 if arguments[0] in ("ab", "compare") and "week" not in line else 0)
+        and result.out
+    ), f"{line}\n{result.err}"
 
 
 @pytest.mark.parametrize(

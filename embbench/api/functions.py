@@ -6,16 +6,19 @@ These functions print nothing, save nothing without `output`, and raise UserErro
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
+from embbench.analysis.compare.sizes import SizeComparison
 from embbench.analysis.earlier_releases import with_typed_notes
 from embbench.api.ranks import run_on_ranks
 from embbench.api.results import (
     ComparisonResult,
+    DescribedResult,
     HistoryResult,
     ParamsResult,
     ReportResult,
     ShardingResult,
+    SizeComparisonResult,
     SuiteResult,
 )
 from embbench.commands import ab as ab_command
@@ -30,6 +33,7 @@ from embbench.errors import UserError, suggestion
 from embbench.options import OptionGroup, repeated
 from embbench.report import records
 from embbench.report.reading import read_report
+from embbench.report.stored_params import StoredParams
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
 from embbench.workload.spec import FIELDS
@@ -38,7 +42,7 @@ from embbench.workload.sweeps import sweep_texts
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 Workloads = FilePath | Sequence[FilePath]
-Reports = records.Report | FilePath | Sequence[records.Report | FilePath]
+Reports = DescribedResult | records.Report | FilePath | Sequence[records.Report | FilePath]
 
 _WORKLOAD = (*FIELDS, "sweep", "plan")
 
@@ -92,13 +96,22 @@ def ab(
     return ComparisonResult(**vars(result.comparison), reports=reports)
 
 
-def compare(base: Reports, head: Reports, **keywords: Any) -> ComparisonResult:
-    """Judge reports, files or folders, as `embbench compare` does. A list of them is pooled."""
+@overload
+def compare(base: records.Report, head: records.Report, **keywords: Any) -> ComparisonResult: ...
+@overload
+def compare(base: Reports, head: Reports, **keywords: Any) -> Any: ...  # a path may hold params
+def compare(base: Reports, head: Reports, **keywords: Any) -> Any:
+    """Judge reports or params, as `embbench compare` does. A list of reports is pooled."""
     _check_known(keywords, COMPARE, CONFIRM)
     judging, confirming = _parsed(COMPARE, keywords), _parsed(CONFIRM, keywords)
-    return ComparisonResult(
-        **vars(compare_command.compare(base, head, judging, confirming, Progress()))
-    )
+    sides = [
+        side.described.stored if isinstance(side, DescribedResult) else side
+        for side in (base, head)
+    ]
+    result = compare_command.compare(sides[0], sides[1], judging, confirming, Progress())
+    if isinstance(result, SizeComparison):
+        return SizeComparisonResult(**vars(result))
+    return ComparisonResult(**vars(result))
 
 
 def history(folder: FilePath, **keywords: Any) -> HistoryResult:
@@ -107,18 +120,28 @@ def history(folder: FilePath, **keywords: Any) -> HistoryResult:
     return HistoryResult(**vars(stored.history(Path(folder), _parsed(HISTORY, keywords))))
 
 
-def describe(*workloads: Workloads, **keywords: Any) -> ParamsResult | SuiteResult | ShardingResult:
+def describe(
+    *workloads: Workloads, output: FilePath | None = None, **keywords: Any
+) -> ParamsResult | SuiteResult | ShardingResult:
     """What `embbench params` prints: of one workload, of several, or of one under a `plan`."""
     _check_known(keywords, also=_WORKLOAD)
     options = _workload_options(workloads, keywords)
     if params_command.asks_for_sharding(options):
-        return ShardingResult(**vars(params_command.describe_plan(options, Progress())))
-    described = params_command.describe(options, Progress())
-    by_name = {
-        name: ParamsResult(**vars(params), name=name, notes=described.notes)
-        for name, params in described.params.items()
-    }
-    return SuiteResult(by_name) if len(by_name) > 1 else by_name.popitem()[1]
+        return ShardingResult(
+            **vars(params_command.describe_plan(options, _text(output), Progress()))
+        )
+    described = params_command.describe(options, _text(output), Progress())
+    by_name = {}
+    for workload, (name, params) in zip(
+        described.workloads, described.stored.workloads.items(), strict=True
+    ):
+        alone = params_command.Described(
+            [workload], StoredParams({name: params}, described.stored.caveats)
+        )
+        by_name[name] = ParamsResult(**vars(params), name=name, described=alone)
+    if len(by_name) == 1:
+        return by_name.popitem()[1]
+    return SuiteResult(workloads=by_name, described=described)
 
 
 def load_report(path: FilePath) -> ReportResult:

@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from embbench.analysis.compare import comparison
+from embbench.analysis.compare.sizes import SizeComparison
 from embbench.analysis.history import series
-from embbench.atomic import replacing
-from embbench.errors import UserError
+from embbench.commands.params import Described
+from embbench.errors import blaming
 from embbench.formats import PARAMS_FORMAT
-from embbench.render.blocks import Block, Text
+from embbench.notes.note import sentences
+from embbench.render.blocks import Block
 from embbench.render.formats import notebook
 from embbench.render.view import Row
 from embbench.render.views.comparison import comparison_rows, comparison_view
 from embbench.render.views.dist import sharding_rows, sharding_table
 from embbench.render.views.history import history_rows, history_view
-from embbench.render.views.params import params_view, suite_view
+from embbench.render.views.job import params_page
 from embbench.render.views.report import report_view
-from embbench.render.views.rows import params_rows, report_rows
+from embbench.render.views.rows import params_rows, rank_rows, report_rows
+from embbench.render.views.size_comparison import size_comparison_rows, size_comparison_view
 from embbench.report import records
-from embbench.report.writing import check_writable, to_json
+from embbench.report.writing import save_json
 from embbench.workload import summary
-from embbench.workload.spec import FIELDS
+from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.values import choice
 
 if TYPE_CHECKING:
     import pandas
@@ -50,15 +54,7 @@ class _Result(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON that the command prints under `--format json`."""
-        path = Path(path)
-        stored = {"format": PARAMS_FORMAT} | self._stored()
-        check_writable(path, str(stored["format"]))
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(to_json(stored).encode() + b"\n")
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from None
+        save_json(Path(path), {"format": PARAMS_FORMAT} | self._stored())
 
     def __repr__(self) -> str:
         return notebook.to_text(self._blocks())
@@ -121,33 +117,60 @@ class HistoryResult(_Result, series.History):
         return history_rows(self)
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class ParamsResult(_Result, summary.Params):
-    """A workload's statistics. `to_frame()` has a row for each feature."""
-
-    name: str = field(metadata=_NOT_STORED)
-    notes: list[str] = field(metadata=_NOT_STORED)
-
+@dataclass(frozen=True, repr=False)
+class SizeComparisonResult(_Result, SizeComparison):
     def _blocks(self) -> Sequence[Block]:
-        return [*params_view(self.name, self), *(Text(note, "warning") for note in self.notes)]
+        return size_comparison_view(self).answer_last()
 
     def _rows(self) -> Sequence[Row]:
-        return [{"workload": self.name} | row for row in params_rows(self)]
+        return size_comparison_rows(self)
 
 
-@dataclass(frozen=True, repr=False)
-class SuiteResult(_Result):
-    workloads: dict[str, ParamsResult]
+@dataclass(frozen=True, repr=False, kw_only=True)
+class DescribedResult(_Result):
+    """What one workload's params and those of several have in common."""
+
+    described: Described = field(compare=False)
+
+    @property
+    def notes(self) -> list[str]:
+        return sentences(self.described.stored.caveats)
+
+    def to_frame(self, by: str = "feature") -> "pandas.DataFrame":
+        """A row for each "feature", "rank" or "step"."""
+        import pandas  # slow to import
+
+        with blaming("by"):
+            by = choice("feature", "rank", "step")(by)
+        if by == "step":
+            frames = [pandas.DataFrame(_step_columns(each)) for each in self.described.workloads]
+            return pandas.concat(frames, ignore_index=True)
+        return pandas.DataFrame(rank_rows(self.described.stored) if by == "rank" else self._rows())
 
     def _stored(self) -> dict[str, object]:
-        return {"workloads": {name: params._stored() for name, params in self.workloads.items()}}
+        return self.described.stored.json_keys()
 
     def _blocks(self) -> Sequence[Block]:
-        notes = dict.fromkeys(note for params in self.workloads.values() for note in params.notes)
-        return [*suite_view(self.workloads), *(Text(note, "warning") for note in notes)]
+        return params_page(self.described.stored).answer_first()
 
     def _rows(self) -> Sequence[Row]:
-        return [row for params in self.workloads.values() for row in params._rows()]
+        return params_rows(self.described.stored)
+
+
+def _step_columns(workload: Workload) -> dict[str, object]:
+    from embbench.params.changes import columns_by_step  # imports torch
+
+    return {"workload": workload.name, **columns_by_step(workload)}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ParamsResult(DescribedResult, summary.Params):
+    name: str
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class SuiteResult(DescribedResult):
+    workloads: dict[str, ParamsResult]
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,10 +1,12 @@
 """Results go to stdout in the chosen format; everything else goes to stderr."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from embbench.cli.options import OutputOptions
+from embbench.errors import UserError
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.formats import terminal
 from embbench.render.formats.ci_logs import inert
@@ -12,10 +14,15 @@ from embbench.render.formats.exports import EXPORTS
 from embbench.render.formats.markdown import to_markdown
 from embbench.render.formats.spreadsheet import to_csv
 from embbench.render.view import Row, View
+from embbench.render.views.job import params_page
 from embbench.render.views.report import report_view
-from embbench.render.views.rows import report_rows
+from embbench.render.views.rows import params_rows, report_rows
 from embbench.report.records import Report
+from embbench.report.stored_params import StoredParams
 from embbench.report.writing import to_json
+
+if TYPE_CHECKING:
+    from embbench.workload.steps import StepSizes
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Printable:
     data: object
     view: Callable[[], View]
     rows: Callable[[], Sequence[Row]] = list
+    drawn: object = None  # what a page plots, where that is not `data`
 
 
 def emit(result: Printable, output_format: str) -> None:
@@ -35,7 +43,7 @@ def emit(result: Printable, output_format: str) -> None:
     elif output_format == "html":
         from embbench.render.formats.html import to_html  # matplotlib is slow to import
 
-        text = to_html(result.data, result.view())
+        text = to_html(result.drawn or result.data, result.view())
     elif output_format == "csv":
         text = to_csv(result.rows())
     else:
@@ -60,6 +68,24 @@ def emit_report(report: Report, printing: OutputOptions, path: str | None) -> No
         lambda: report_rows(report),
     )
     emit(result, "json" if export else printing.format)
+
+
+def emit_params(
+    stored: StoredParams, printing: OutputOptions, jobs: Mapping[str, "StepSizes"]
+) -> None:
+    """`jobs` are the sizes of every step, which stored params do not hold."""
+    if printing.format in EXPORTS:
+        raise UserError(f"--format {printing.format} exports times, and params have none")
+    view = params_page(stored, details=printing.details)
+    if printing.format not in ("markdown", "html"):
+        for note in view.notes:
+            say(note.text, note.tone)
+        # In a terminal too, the findings come first.
+        view = View([*view.conclusion, *view.results])
+    result = Printable(
+        stored.json_keys(), lambda: view, lambda: params_rows(stored), (stored, jobs)
+    )
+    emit(result, printing.format)
 
 
 def say(message: str, tone: Tone = "plain") -> None:

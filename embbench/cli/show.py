@@ -5,6 +5,7 @@ import click
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.cli import options
 from embbench.commands.options import SHOW
+from embbench.report.records import Report
 
 
 @options.command("show", "report.json --case '*/step' --format markdown")
@@ -12,8 +13,12 @@ from embbench.commands.options import SHOW
 @options.declared("judging", SHOW)
 @options.printing_options(options.REPORT_FORMATS)
 def command(report: Path, judging: JudgeOptions, printing: options.OutputOptions) -> None:
-    """Print a stored report again, in any format."""
-    from embbench.cli.output import emit_report
+    """Print a stored report or stored params again, in any format."""
+    from embbench.cli.output import emit_params, emit_report
     from embbench.commands.stored import show
 
-    emit_report(show(report, judging.cases), printing, str(report))
+    stored = show(report, judging.cases)
+    if isinstance(stored, Report):
+        emit_report(stored, printing, str(report))
+    else:
+        emit_params(stored, printing, {})

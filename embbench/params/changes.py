@@ -5,9 +5,11 @@ from statistics import NormalDist
 
 import numpy as np
 
+from embbench.params.stats import moments_by_row
+from embbench.workload.batches import distinct_matrices
 from embbench.workload.draws import Ints
 from embbench.workload.spec import Workload
-from embbench.workload.steps import StepWork
+from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import WorstStep
 
 _ERROR_RATE = 0.01  # of naming one of several ranks that are alike
@@ -57,3 +59,23 @@ def often_busiest(times: list[int], steps: int) -> int | None:
     spread = math.sqrt(expected * (1 - 1 / ranks))
     beyond_chance = expected + 0.5 + spread * NormalDist().inv_cdf(1 - _ERROR_RATE / ranks)
     return times.index(most) if most >= max(beyond_chance, _TIMES_ITS_SHARE * expected) else None
+
+
+def columns_by_step(workload: Workload) -> dict[str, np.ndarray]:
+    """Figures of each step's matrix, and its work in all and on its busiest rank."""
+    job = steps_of(workload)
+    cells, work = job.sizes.reshape(len(job), -1), StepWork(job, workload.bag_size)
+    return {
+        "step": job.numbers,
+        **{f"batch_size_{name}": column for name, column in moments_by_row(cells).items()},
+        "work": work.by_rank.sum(axis=1),
+        "busiest_rank": work.by_rank.argmax(axis=1),
+        "busiest_rank_work": work.by_rank.max(axis=1),
+    }
+
+
+def steps_of(workload: Workload) -> StepSizes:
+    """A workload with one matrix is a job of one step."""
+    if workload.job:
+        return workload.job
+    return StepSizes(distinct_matrices(workload)[0][None], np.array([workload.typical_step]))

@@ -13,7 +13,7 @@ from embbench.workload.batches import FeatureInput, distinct_matrices
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
 from embbench.workload.spec import Workload
-from embbench.workload.steps import StepSizes, StepWork
+from embbench.workload.steps import StepWork
 from embbench.workload.summary import FeatureParams, Params, RankParams, Sizes, Stats
 from embbench.workload.zipf import Skew, expected_rows, fit_exponent
 
@@ -60,7 +60,7 @@ def _expected_ids(workload: Workload, matrix: Ints) -> Iterator[_FeatureIds]:
 
 
 def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params:
-    job = workload.job or StepSizes(typical[None], np.array([workload.typical_step]))
+    job = changes.steps_of(workload)
     sizes, work = size_stats(job.sizes, typical), StepWork(job, workload.bag_size)
     each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), ids, strict=True)
     features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]

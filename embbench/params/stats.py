@@ -103,11 +103,21 @@ def _group_stats(groups: Ints) -> list[Stats]:
     return stats
 
 
-def _moments(counts: Ints) -> list[Stats]:
+def moments_by_row(counts: Ints) -> dict[str, np.ndarray]:
+    """The first five fields of `Stats`, as columns."""
     floats = torch.from_numpy(counts.astype(np.float64))
-    stds = floats.std(dim=1, correction=1 if counts.shape[1] > 1 else 0)
-    columns = (floats.mean(dim=1), stds, counts.min(axis=1), counts.max(axis=1), counts.sum(axis=1))
-    return [Stats(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    return {
+        "mean": floats.mean(dim=1).numpy(),
+        "std": floats.std(dim=1, correction=1 if counts.shape[1] > 1 else 0).numpy(),
+        "min": counts.min(axis=1),
+        "max": counts.max(axis=1),
+        "total": counts.sum(axis=1),
+    }
+
+
+def _moments(counts: Ints) -> list[Stats]:
+    columns = [column.tolist() for column in moments_by_row(counts).values()]
+    return [Stats(*row) for row in zip(*columns, strict=True)]
 
 
 def _percentiles(counts: Ints, largest: int) -> list[list[float]]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from embbench.report.records import Report, WorkloadRecord
 
+T = TypeVar("T")
 HIDDEN = "(set)"  # in place of a variable's value
 _SECRET = "(secret)"
 _SECRET_NAME = re.compile(
@@ -60,8 +61,12 @@ def scrubbed(report: Report) -> Report:
     """The report with every text in it scrubbed, wherever that came from."""
     # A hidden value may well be a name of the run, so it is looked for only in workers' messages.
     cases = [replace(case, reason=case.reason and scrub(case.reason)) for case in report.cases]
-    clean: Report = _each_text(replace(report, cases=cases), _scrubber(()))
-    return replace(clean, format=report.format)
+    return replace(with_texts_scrubbed(replace(report, cases=cases)), format=report.format)
+
+
+def with_texts_scrubbed(record: T) -> T:
+    clean: T = _each_text(record, _scrubber(()))
+    return clean
 
 
 def _scrubber(hidden_values: tuple[str, ...]) -> Callable[[str], str]:

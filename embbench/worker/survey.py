@@ -22,12 +22,11 @@ from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
 from embbench.worker.phases import PHASES, Pass, Phase, trains
-from embbench.workload.batches import HostBatch, inputs_sha256
+from embbench.workload.batches import HostBatch, inputs_sha256, sizes_of
 from embbench.workload.footprint import Use
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
-from embbench.workload.steps import StepSizes
 from embbench.workload.summary import Traffic
 from embbench.workload.traffic import Counts, backward_traffic, forward_traffic, mean_traffic
 
@@ -130,7 +129,7 @@ def _uses_checkout() -> bool:
 def describe(workload: Workload) -> Description:
     numbered = numbered_batches(workload)
     batches, typical = list(numbered.values()), numbered[typical_number(workload, numbered)]
-    timed = StepSizes.of_batches(numbered)
+    timed = sizes_of(numbered)
     if workload.trace is None:  # drawn ids do not decide which step is the worst
         timed = replace(timed, lookups=None)
     params = report_params(

@@ -1,7 +1,7 @@
 """Batches on the host, and how a workload's seed draws them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from embbench.workload.draws import CHUNK, Ints, Purpose, sizes, stream, uniform
 from embbench.workload.spec import Workload
+from embbench.workload.steps import StepSizes
 from embbench.workload.zipf import RowSampler, Skew
 
 
@@ -48,11 +49,21 @@ class HostBatch:
         """Where a feature lies in `indices` and `weights`."""
         return slice(self.index_starts[feature], self.index_starts[feature + 1])
 
+    def lookups_by_cell(self) -> Ints:
+        return np.diff(self.offsets[starts_of(self.matrix.ravel())]).reshape(self.matrix.shape)
+
     def features(self) -> Iterator[FeatureInput]:
         for feature in range(len(self.matrix)):
             yield FeatureInput(
                 np.diff(self.offsets_of(feature)), [self.indices[self.span_of(feature)]]
             )
+
+
+def sizes_of(batches: Mapping[int, HostBatch]) -> StepSizes:
+    """`batches` are by the number of their step."""
+    lookups = [batch.lookups_by_cell() for batch in batches.values()]
+    matrices = [batch.matrix for batch in batches.values()]
+    return StepSizes(np.stack(matrices), np.array(list(batches), dtype=np.int64), np.stack(lookups))
 
 
 def starts_of(counts: Ints) -> Ints:

@@ -1,7 +1,7 @@
 """The batch sizes of every step of a job, and which steps stand for it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from embbench.errors import UserError, blaming
 from embbench.workload import values
-from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Floats, Ints
 
 MAX_STEPS = 2**24
@@ -36,12 +35,6 @@ class StepSizes:
             raise UserError(f"each of the {len(sizes):,} matrices needs a step number of its own")
         steps = cls(sizes, numbers, lookups)
         return steps if (np.diff(numbers) > 0).all() else steps.at(np.argsort(numbers))
-
-    @classmethod
-    def of_batches(cls, batches: Mapping[int, HostBatch]) -> Self:
-        lookups = [lookups_by_cell(batch) for batch in batches.values()]
-        sizes = np.stack([batch.matrix for batch in batches.values()])
-        return cls(sizes, np.array(list(batches), dtype=np.int64), np.stack(lookups))
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -119,10 +112,6 @@ class StepWork:
             return list(map(int, self._with_bags))
         light, _, heavy = (int(self._lightest_first[int(q * count)]) for q in _TIMED_QUANTILES)
         return sorted({light, self.typical(), heavy})
-
-
-def lookups_by_cell(batch: HostBatch) -> Ints:
-    return np.diff(batch.offsets[starts_of(batch.matrix.ravel())]).reshape(batch.matrix.shape)
 
 
 def holds_steps(value: Any) -> bool:

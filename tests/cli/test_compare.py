@@ -126,9 +126,10 @@ def test_other_conditions_are_refused_unless_allowed(compare, change, words):
 def test_other_work_is_refused(compare, cli, tmp_path, old, new):
     compare(report(case(STEADY)))
     (tmp_path / "head.json").write_text((tmp_path / "head.json").read_text().replace(old, new))
-    assert cli("compare", "base.json", "head.json").is_refusal(
-        "not comparable", "w pooling" if "sum" in old else "inputs"
-    )
+    result = cli("compare", "base.json", "head.json")
+    assert result.code == 2 and "not comparable" in result.err
+    assert ("w pooling" if "sum" in old else "inputs") in result.err
+    assert ("Batch sizes" in result.out) == ("inputs" in old)
 
 
 def test_what_differed_is_shown(compare):

@@ -17,6 +17,7 @@ from tests.support.reports import case, report, saved
 TINY = {"batch_sizes": [[2, 1], [1, 3]], "rows": 50, "dim": 8}
 
 
+@pytest.mark.cold_start
 def test_run_from_a_thread_leaves_nothing_behind(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     handlers = [signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)]

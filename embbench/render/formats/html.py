@@ -11,6 +11,7 @@ from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.history.series import History
 from embbench.render.blocks import Grid, Table, as_text, printable
 from embbench.render.plots import comparison as comparison_plots
+from embbench.render.plots import params as params_plots
 from embbench.render.plots import report as report_plots
 from embbench.render.plots.plotting import Plot, style
 from embbench.render.view import View
@@ -27,9 +28,12 @@ def to_html(result: object, view: View) -> str:
     environment.filters |= {"printable": printable, "as_text": as_text}
     environment.tests["table"] = lambda block: isinstance(block, Table)
     # The heat map shows the whole of what a grid summarises.
-    background = [block for block in view.background if not isinstance(block, Grid)]
+    results, background = (
+        [block for block in blocks if not isinstance(block, Grid)]
+        for blocks in (view.results, view.background)
+    )
     page = environment.get_template("page.html").render(
-        view=view, plots=plots, background=background
+        view=view, results=results, plots=plots, background=background
     )
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
 
@@ -39,5 +43,6 @@ def _plots(result: object) -> Iterator[Plot]:
         return report_plots.plots(result)
     if isinstance(result, Comparison):
         return comparison_plots.ratio_plots(result)
-    assert isinstance(result, History)
-    return comparison_plots.trend_plots(result)
+    if isinstance(result, History):
+        return comparison_plots.trend_plots(result)
+    return params_plots.plots(*result) if isinstance(result, tuple) else iter(())

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from embbench.analysis.stragglers import typical_times
 from embbench.render.plots import plotting
+from embbench.render.plots.params import heat_maps
 from embbench.render.plots.plotting import (
     AMBER,
     BLUE,
@@ -26,13 +26,11 @@ from embbench.render.views.explain import timed_cases
 from embbench.render.views.sweeps import pivot, sweeps_of
 from embbench.report.explanation import PARTS, Limits, Profile
 from embbench.report.records import Case, Report
-from embbench.workload.summary import Params
 
 _PART_COLOURS = dict(zip(PARTS, (BLUE, RED, "#8a5fb0", AMBER, GREEN, "#c9ced6", GREY), strict=True))
 _MOST_HEAT_MAPS = 6
 _MOST_DOTS = 40
 _MOST_CURVES = 8
-_MOST_NAMED = 40
 _MOST_TICKS = 16
 
 
@@ -54,7 +52,7 @@ def plots(report: Report) -> Iterator[Plot]:
         matrix = record.params.batch_size_per_feature_per_rank
         if len(drawn) < _MOST_HEAT_MAPS and matrix not in drawn:
             drawn.append(matrix)
-            yield _heat_map(name, record.params)
+            yield heat_maps(name, record.params)
 
 
 def _samples(title: str, cases: Sequence[Case]) -> Plot:
@@ -131,21 +129,6 @@ def _bandwidth(cases: Sequence[Case], limits: Limits) -> Plot:
         axes,
         "A bar beyond a limit is served by the cache.",
     )
-
-
-def _heat_map(name: str, params: Params) -> Plot:
-    matrix = np.ma.masked_equal(params.batch_size_per_feature_per_rank, 0)
-    axes = plotting.chart(min(8.0, 1.4 + 0.2 * params.features))
-    scale = LogNorm() if matrix.max() > 100 * matrix.min() else None
-    image = axes.imshow(matrix, aspect="auto", interpolation="none", cmap="viridis", norm=scale)
-    axes.figure.colorbar(image, ax=axes, label="batch size", format=StrMethodFormatter("{x:,.0f}"))
-    axes.set(xlabel="source rank", ylabel="feature")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if params.features <= _MOST_NAMED:
-        axes.set_yticks(
-            range(params.features), labels([feature.name for feature in params.per_feature])
-        )
-    return finished(f"Batch size by feature and rank: {name}", axes, "A white cell has no samples.")
 
 
 def _sweep(report: Report, name: str, cases: list[Case]) -> Iterator[Plot]:

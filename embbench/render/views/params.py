@@ -19,7 +19,12 @@ def params_overview(name: str, params: Params) -> list[Block]:
         "were every feature padded to the largest). "
         f"Rank imbalance {params.rank_imbalance:.2f} (largest rank over the mean)."
     ]
-    if len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
+    if params.worst:
+        notes.append(
+            f"Batch sizes are over {params.steps:,} steps. Totals, bag sizes, waste and imbalance "
+            f"are those of the typical one, step {params.typical_step}."
+        )
+    elif len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
         notes.append(
             f"This is the first batch; all {len(params.per_batch)} hold {min(totals):,} to "
             f"{max(totals):,} bags."
@@ -31,11 +36,11 @@ def params_overview(name: str, params: Params) -> list[Block]:
         [["batch size", *_stats(params.batch_size)], ["bag size", *_stats(params.bag_size)]],
         notes,
     )
-    return [overall, _grid(params)]
+    return [overall, size_grid(params)]
 
 
 def params_view(name: str, params: Params) -> list[Block]:
-    return [*params_overview(name, params), _features(params), _ranks(params)]
+    return [*params_overview(name, params), feature_table(params), _ranks(params)]
 
 
 def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None = None) -> Table:
@@ -70,20 +75,14 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
     return Table("Batch sizes of each workload (--details has the rest)", columns, rows)
 
 
-def suite_view(params: Mapping[str, Params], *, details: bool = False) -> list[Block]:
-    if len(params) > 1 and not details:
-        return [suite_table(params)]
-    return [block for name, own in params.items() for block in params_view(name, own)]
-
-
 def _stats(stats: Stats, decimals: int = 4) -> list[str]:
     moments = [f"{value:,.{decimals}f}" for value in (stats.mean, stats.std)]
     return [*moments, f"{stats.min:,}", f"{stats.max:,}", f"{stats.total:,}"]
 
 
-def _grid(params: Params) -> Grid:
+def size_grid(params: Params, most_rows: int = _GRID_ROWS) -> Grid:
     matrix = params.batch_size_per_feature_per_rank
-    rows, columns = _bins(params.features, _GRID_ROWS), _bins(params.ranks, _GRID_COLUMNS)
+    rows, columns = _bins(params.features, most_rows), _bins(params.ranks, _GRID_COLUMNS)
 
     def block_mean(features: range, ranks: range) -> float:
         total = sum(sum(matrix[feature][ranks.start : ranks.stop]) for feature in features)
@@ -94,7 +93,7 @@ def _grid(params: Params) -> Grid:
     if len(rows) < params.features or len(columns) < params.ranks:
         notes.append("Each cell is the mean of a block; --format json has the whole matrix.")
     return Grid(
-        "Batch size by feature and rank",
+        f"Batch size by feature and rank{_of_the_typical_step(params)}",
         [
             params.per_feature[row.start].name if len(row) == 1 else f"f{row.start}-{row[-1]}"
             for row in rows
@@ -121,7 +120,7 @@ def largest(weights: Sequence[float], most: int) -> list[int]:
     return sorted(sorted(range(len(weights)), key=lambda number: -weights[number])[:most])
 
 
-def _features(params: Params) -> Table:
+def feature_table(params: Params) -> Table:
     indices = [feature.indices for feature in params.per_feature]
     shown = [params.per_feature[number] for number in largest(indices, _LISTED_FEATURES)]
     columns = [
@@ -163,7 +162,13 @@ def _features(params: Params) -> Table:
             f"zipf is fitted to the unique rows; top {HOTTEST_ROWS} is the hottest rows' share "
             "of the lookups."
         )
+    if params.worst:
+        notes.append(f"Totals and all that needs ids are those of step {params.typical_step}.")
     return Table("Per feature", columns, rows, notes)
+
+
+def _of_the_typical_step(params: Params) -> str:
+    return f" in the typical step, {params.typical_step}" if params.worst else ""
 
 
 def _ranks(params: Params) -> Table:

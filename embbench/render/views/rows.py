@@ -1,11 +1,14 @@
 """Results as rows, for CSV and for pandas."""
 
-from dataclasses import asdict
+from typing import Any
 
 from embbench.notes.note import sentences
 from embbench.render.view import Row
 from embbench.report.records import Case, Report
-from embbench.workload.summary import Params
+from embbench.report.stored_params import StoredParams
+from embbench.workload.summary import Stats
+
+_OF_THE_JOB = ("steps", "typical_step", "worst_step", "busiest_rank")
 
 
 def report_rows(report: Report) -> list[Row]:
@@ -33,14 +36,29 @@ def _case_row(case: Case) -> Row:
     return row | {"processes": len(case.samples_us), "warnings": "; ".join(sentences(case.caveats))}
 
 
-def params_rows(params: Params) -> list[Row]:
+def params_rows(stored: StoredParams) -> list[Row]:
+    """A row for each feature, which repeats the figures of its whole job."""
     rows = []
-    for feature in params.per_feature:
-        row: Row = {}
-        for name, value in asdict(feature).items():
-            if isinstance(value, dict):
-                row |= {f"{name}_{key}": item for key, item in value.items()}
-            elif not isinstance(value, list):
-                row[name] = value
-        rows.append(row)
+    for name, params in stored.workloads.items():
+        job = {key: getattr(params, key) for key in _OF_THE_JOB}
+        job |= {f"all_{key}": value for key, value in _flat(params.batch_size).items()}
+        rows += [{"workload": name} | _flat(feature) | job for feature in params.per_feature]
     return rows
+
+
+def rank_rows(stored: StoredParams) -> list[Row]:
+    return [
+        {"workload": name, "rank": rank} | _flat(own)
+        for name, params in stored.workloads.items()
+        for rank, own in enumerate(params.per_rank)
+    ]
+
+
+def _flat(record: Any) -> Row:
+    row: Row = {}
+    for name, value in vars(record).items():
+        if isinstance(value, Stats):
+            row |= {f"{name}_{key}": figure for key, figure in vars(value).items()}
+        elif not isinstance(value, list):
+            row[name] = value
+    return row

@@ -15,10 +15,10 @@ from embbench.notes.note import Note
 from embbench.sources.traces.capture_meta import CaptureMeta
 from embbench.sources.traces.replay import DIVISIONS, check_unchanged, shaped_batches
 from embbench.sources.traces.trace_files import Trace, read_trace
-from embbench.workload.batches import HostBatch
+from embbench.workload.batches import HostBatch, sizes_of
 from embbench.workload.build import Fields, build, parse_fields
 from embbench.workload.spec import FIELDS, Workload, flag
-from embbench.workload.steps import StepSizes, StepWork
+from embbench.workload.steps import StepWork
 
 T = TypeVar("T")
 _DLRM_TABLES, _DLRM_BATCH = 856, 65_536
@@ -45,7 +45,7 @@ def trace_workload(given: Fields) -> Workload:
     if (step := given.pop("step", None)) is not None:
         _forget_stored_steps(given)
     numbered = shaped_batches(trace, given)
-    batches, job = list(numbered.values()), StepSizes.of_batches(numbered)
+    batches, job = list(numbered.values()), sizes_of(numbered)
     work = StepWork(job)
     timed = work.to_time(step, takes_all="batches" in given or "steps" in given)
     if len(timed) < len(batches) or "steps" in given:

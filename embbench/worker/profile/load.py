@@ -6,14 +6,13 @@ from embbench.report.explanation import Load, Loads, Reuse
 from embbench.sources.traces.replay import typical_batch
 from embbench.workload.batches import HostBatch
 from embbench.workload.spec import Workload
-from embbench.workload.steps import lookups_by_cell
 from embbench.workload.traffic import forward_bytes
 
 
 def count_load(workload: Workload) -> Loads:
     batch = typical_batch(workload)
     bags = batch.matrix
-    lookups = lookups_by_cell(batch)
+    lookups = batch.lookups_by_cell()
     cells = np.stack([bags, lookups, forward_bytes(workload, bags, lookups)], axis=2)
     return Loads(
         [

@@ -1,0 +1,85 @@
+"""The plots of a job's batch sizes."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from embbench.analysis.job_findings import notable_features
+from embbench.render.plots import plotting
+from embbench.render.plots.plotting import BLUE, GREY, RED, Plot, finished, labels
+from embbench.report.stored_params import StoredParams
+from embbench.workload.draws import Ints
+from embbench.workload.steps import StepSizes
+from embbench.workload.summary import Params
+
+_MOST_WORKLOADS, _MOST_FEATURES, _MOST_NAMED = 6, 6, 40
+_MOST_POINTS = 300
+
+
+def plots(stored: StoredParams, jobs: Mapping[str, StepSizes]) -> Iterator[Plot]:
+    for name, params in list(stored.workloads.items())[:_MOST_WORKLOADS]:
+        if params.worst and (job := jobs.get(name)):
+            yield _over_the_steps(f"{name}: all features", job.sizes, job.numbers, params)
+            for number in notable_features(params, _MOST_FEATURES) if params.features > 1 else ():
+                title = f"{name}: feature {params.per_feature[number].name}"
+                yield _over_the_steps(title, job.sizes[:, [number]], job.numbers, params)
+        yield heat_maps(name, params)
+
+
+def _over_the_steps(title: str, sizes: Ints, numbers: Ints, params: Params) -> Plot:
+    """A long job is drawn in stretches of steps. Their band keeps every spike."""
+    starts = np.unique(np.linspace(0, len(sizes), _MOST_POINTS, endpoint=False).astype(int))
+    stretches = np.split(sizes, starts[1:])
+    means, lows, highs = np.array([(part.mean(), part.min(), part.max()) for part in stretches]).T
+    quartiles = np.array([np.percentile(part, (25, 75)) for part in stretches]).T
+    steps = [(part[0] + part[-1]) / 2 for part in np.split(numbers, starts[1:])]
+    axes = plotting.chart(2.4)
+    axes.fill_between(
+        steps, lows, highs, color=BLUE, alpha=0.12, linewidth=0, label="least to most"
+    )
+    axes.fill_between(steps, *quartiles, color=BLUE, alpha=0.3, linewidth=0, label="middle half")
+    axes.plot(steps, means, color=BLUE, linewidth=1.2, label="mean")
+    for kind, step, colour in (
+        ("typical", params.typical_step, GREY),
+        ("worst", params.worst_step, RED),
+    ):
+        axes.axvline(
+            step or 0, color=colour, linestyle="--", linewidth=1, label=f"{kind} step, {step}"
+        )
+    axes.set(xlabel="step", ylabel="batch size", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(axis="y")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
+    return finished(title, axes)
+
+
+def heat_maps(name: str, params: Params) -> Plot:
+    """The matrix; or side by side and on one scale, those of the typical step and the worst."""
+    matrices = {"": params.batch_size_per_feature_per_rank}
+    if params.worst:
+        matrices = {
+            f"typical step, {params.typical_step}": params.batch_size_per_feature_per_rank,
+            f"worst step, {params.worst_step}": params.worst.batch_size_per_feature_per_rank,
+        }
+    cells = np.ma.masked_equal(list(matrices.values()), 0)
+    least, most = cells.min(), cells.max()
+    scale = LogNorm(least, most) if most > 100 * least else Normalize(0, most)
+    size = plotting.WIDTH, min(8.0, 1.6 + 0.2 * params.features)
+    figure = Figure(figsize=size, layout="constrained")
+    maps: list[Axes] = list(figure.subplots(1, len(matrices), sharey=True, squeeze=False)[0])
+    for axes, title, matrix in zip(maps, matrices, cells, strict=True):
+        image = axes.imshow(matrix, aspect="auto", interpolation="none", cmap="viridis", norm=scale)
+        axes.set(title=title, xlabel="source rank")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.colorbar(image, ax=maps, label="batch size", format=StrMethodFormatter("{x:,.0f}"))
+    maps[0].set_ylabel("feature")
+    if params.features <= _MOST_NAMED:
+        names = labels([feature.name for feature in params.per_feature])
+        maps[0].set_yticks(range(params.features), names)
+    return finished(
+        f"Batch size by feature and rank: {name}", maps[0], "A white cell has no samples."
+    )

@@ -1,0 +1,143 @@
+"""The output of `params`: the findings on a job of many steps, and the tables behind them."""
+
+from collections.abc import Iterator
+
+from embbench.analysis.job_findings import drifting_features, notable_features
+from embbench.render.blocks import Block, Column, Table, Text, label_column
+from embbench.render.view import View
+from embbench.render.views.params import (
+    cut_note,
+    feature_table,
+    largest,
+    params_view,
+    size_grid,
+    suite_table,
+)
+from embbench.report.stored_params import StoredParams
+from embbench.units import counted, listed
+from embbench.workload.summary import Params, Stats
+
+_LISTED_FEATURES, _LISTED_RANKS, _GRID_ROWS = 16, 8, 8
+_NAMED_DRIFTS = 2
+_MOST_WITH_FINDINGS = 8
+_SIZE_COLUMNS = [
+    Column("mean"),
+    Column("std"),
+    Column("min", expendable=2),
+    Column("p50", expendable=3),
+    Column("p95"),
+    Column("p99", expendable=1),
+    Column("max"),
+]
+
+
+def params_page(stored: StoredParams, *, details: bool = False) -> View:
+    workloads = stored.workloads
+    findings = [
+        Text(f"{name}: {sentence}" if len(workloads) > 1 else sentence, "strong")
+        for name, params in list(workloads.items())[:_MOST_WITH_FINDINGS]
+        for sentence in _findings(params)
+    ]
+    blocks: list[Block] = [suite_table(workloads)]
+    if len(workloads) == 1 or details:
+        blocks = [block for item in workloads.items() for block in _blocks(*item, details)]
+    notes = [Text(note.text, "warning") for note in stored.caveats]
+    return View(
+        blocks, findings, notes, title=f"Batch sizes of {listed(list(workloads), 'workloads')}"
+    )
+
+
+def _findings(params: Params) -> Iterator[str]:
+    if (worst := params.worst) is None:
+        return
+    unit = params.work
+    if worst.work <= worst.typical_work:
+        yield f"No step is worse than the typical one, step {params.typical_step}."
+    else:
+        yield (
+            f"Step {params.worst_step} is the worst of {params.steps:,}: rank {worst.rank} has "
+            f"{worst.work:,.0f} {unit}, where the busiest rank of the typical step, "
+            f"{params.typical_step}, has {worst.typical_work:,.0f}. Feature {worst.feature} rose "
+            f"most there, from its usual {worst.usual_feature_work:,.0f} "
+            f"to {worst.feature_work:,.0f}."
+        )
+    yield f"{_drift(params)}{_busiest_rank(params)}."
+
+
+def _drift(params: Params) -> str:
+    drifting = drifting_features(params)
+    if not drifting:
+        return "No feature's sizes clearly drift"
+    named = [f"{feature.name} to {feature.drift:.2f}x" for feature in drifting[:_NAMED_DRIFTS]]
+    if others := len(drifting) - len(named):
+        named.append(counted(others, "other feature"))
+    return f"Over the job, sizes drift: {listed(named)}"
+
+
+def _busiest_rank(params: Params) -> str:
+    if params.busiest_rank is None:
+        return "; no rank is the busiest again and again" if params.ranks > 1 else ""
+    steps = params.per_rank[params.busiest_rank].busiest_in
+    return f"; rank {params.busiest_rank} is the busiest in {steps:,} of {params.steps:,} steps"
+
+
+def _blocks(name: str, params: Params, details: bool) -> list[Block]:
+    if params.worst is None:
+        return params_view(name, params)
+    shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
+    overall = Table(
+        f"Workload {name}: {params.steps:,} steps of {shape}",
+        [label_column(""), *_SIZE_COLUMNS],
+        [["batch size", *_figures(params.batch_size)]],
+        [
+            f"The typical step, {params.typical_step}, has {params.batch_size.total:,} bags, "
+            f"padding waste {params.padding_waste:.1%} "
+            f"and rank imbalance {params.rank_imbalance:.2f}."
+        ],
+    )
+    blocks: list[Block] = [
+        overall,
+        _features(params),
+        _ranks(params),
+        size_grid(params, _GRID_ROWS),
+    ]
+    return [*blocks, feature_table(params)] if details else blocks
+
+
+def _figures(stats: Stats) -> list[str]:
+    moments = (f"{figure:,.1f}" for figure in (stats.mean, stats.std))
+    percentiles = (f"{figure or 0:,.1f}" for figure in (stats.p50, stats.p95, stats.p99))
+    return [*moments, f"{stats.min:,}", *percentiles, f"{stats.max:,}"]
+
+
+def _features(params: Params) -> Table:
+    shown = [params.per_feature[n] for n in notable_features(params, _LISTED_FEATURES)]
+    rows: list[list[str | Text]] = [
+        [
+            feature.name,
+            *_figures(feature.batch_size),
+            "" if feature.drift is None else f"{feature.drift:.2f}x",
+        ]
+        for feature in shown
+    ]
+    notes = [
+        "Drift is the mean in the last tenth of the steps over the mean in the first tenth.",
+        *cut_note(len(shown), params.features, "features that changed most or are largest"),
+    ]
+    columns = [label_column("feature"), *_SIZE_COLUMNS, Column("drift")]
+    return Table("Batch size per feature, over all steps", columns, rows, notes)
+
+
+def _ranks(params: Params) -> Table:
+    shown = largest([rank.busiest_in or 0 for rank in params.per_rank], _LISTED_RANKS)
+    rows: list[list[str | Text]] = [
+        [
+            f"r{rank}",
+            *_figures(params.per_rank[rank].batch_size),
+            counted(params.per_rank[rank].busiest_in or 0, "step"),
+        ]
+        for rank in shown
+    ]
+    columns = [label_column("rank"), *_SIZE_COLUMNS, Column("busiest in")]
+    notes = cut_note(len(shown), params.ranks, "ranks that are most often the busiest")
+    return Table("Batch size per rank, over all steps", columns, rows, notes)
