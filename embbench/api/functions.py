@@ -58,22 +58,28 @@ def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) 
 
 
 def explain(
-    workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
+    workload: Workloads | None = None,
+    *more: Workloads,
+    output: FilePath | None = None,
+    **keywords: Any,
 ) -> ReportResult:
     """Run a workload or a model and take it apart, as `embbench explain` does."""
     _check_known(keywords, EXPLAIN, also=_WORKLOAD)
     options = _parsed(EXPLAIN, keywords)
     keywords.pop("trace", None)  # here it is the flag, and not the field of a spec
-    sources = _workload_options(repeated(workload), keywords)
+    sources = _workload_options([*repeated(workload), *more], keywords)
     return _reports(explain_command.explain(sources, options, _text(output), Progress()))[0]
 
 
 def dist(
-    workload: FilePath | None = None, *, output: FilePath | None = None, **keywords: Any
+    workload: Workloads | None = None,
+    *more: Workloads,
+    output: FilePath | None = None,
+    **keywords: Any,
 ) -> ReportResult:
     """Measure on `nproc` local ranks, as `embbench dist` does."""
     _check_known(keywords, DIST, also=_WORKLOAD)
-    sources = _workload_options(repeated(workload), keywords)
+    sources = _workload_options([*repeated(workload), *more], keywords)
     return ReportResult(**vars(run_on_ranks(sources, _parsed(DIST, keywords), _text(output))))
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 )
 @click.argument("base")
 @click.argument("head")
-@options.workload_options(several=True)
+@options.workload_options()
 @options.declared("pairs", AB)
 @options.declared("judging", AB_JUDGING)
 @options.option(

@@ -17,7 +17,7 @@ class _RemembersArguments(options.SectionedCommand):
 
 
 @options.command("dist", "small --nproc 4 --plan column-wise", cls=_RemembersArguments)
-@options.workload_options(several=False, sweeps=False)
+@options.workload_options(sweeps=False)
 @options.declared("ranks", DIST)
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option

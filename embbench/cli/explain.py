@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 @options.command("explain", "small --backend torch", "captures/ --owner 0")
-@options.workload_options(several=False)
+@options.workload_options()
 @options.declared("explaining", EXPLAIN)
 @options.printing_options(options.PAGE_FORMATS)
 @options.output_option

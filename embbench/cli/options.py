@@ -67,12 +67,9 @@ def group(argument: str, parse: Callable[..., object], flags: dict[str, Decorato
     return decorate
 
 
-def workload_options(*, several: bool, sweeps: bool = True) -> Decorator:
+def workload_options(*, sweeps: bool = True) -> Decorator:
     """The WORKLOAD argument and the flags that override it, as `workloads`."""
-    if several:
-        sources = click.argument("sources", metavar="[WORKLOAD]...", nargs=-1)
-    else:
-        sources = click.argument("sources", metavar="[WORKLOAD]", required=False)
+    sources = click.argument("sources", metavar="[WORKLOAD]...", nargs=-1)
     flags = {name: _field_option(name) for name, info in FIELDS.items() if info.group != "file"}
     sweep = option(
         "Shape",
@@ -103,7 +100,7 @@ def _field_option(name: str) -> Decorator:
 
 
 def _parse_workloads(
-    sources: tuple[str, ...] | str | None,
+    sources: tuple[str, ...],
     sweep: tuple[str, ...],
     plan: str | None,
     **fields: object,
@@ -111,7 +108,7 @@ def _parse_workloads(
     from embbench.sources.load import WorkloadOptions  # imports numpy, which --help does not need
 
     overrides = {name: value for name, value in fields.items() if value is not None}
-    return WorkloadOptions(tuple(repeated(sources)), overrides, sweep, plan)
+    return WorkloadOptions(sources, overrides, sweep, plan)
 
 
 def declared(argument: str, options: OptionGroup[Any]) -> Decorator:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     "train.log -o this-week.json",
     "rank0.log rank1.log --format html > sizes.html",
 )
-@options.workload_options(several=True)
+@options.workload_options()
 @options.printing_options((*options.PAGE_FORMATS, "fbgemm"))
 @options.option("Output", "-o", "--output", metavar="FILE", help="Store them, for `compare`.")
 def command(

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     "--batch-sizes '512,64;8,2048' --sweep dim=32,128 -o sizes.json",
     "planner.log --sweep owner=0-7 --batch-size 8 --max-rows 10000",
 )
-@options.workload_options(several=True)
+@options.workload_options()
 @options.declared("measuring", RUN)
 @options.printing_options(options.REPORT_FORMATS)
 @options.output_option

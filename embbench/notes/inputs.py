@@ -27,6 +27,13 @@ class InputNote(Wording):
     STEPS_REPEATED = (
         "{count:,} steps are given more than once, as after a restart ({named}); the last counts."
     )
+    MATRICES_CUT_OFF = "Matrices that are cut off are left out: {count:,} ({named})."
+    FIXED_BATCHES = (
+        "Empty matrices, which mean a fixed batch and do not say its size, are left out: "
+        "{count:,} ({named})."
+    )
+    SOME_RANKS = "These are the sizes that only some of the job's ranks printed: {ranks}."
+    BAGS_OF_ONE_STEP = "Bag sizes and skew are those of step {step}."
     NOT_DRAWN = "A whole model's batch is not drawn: its bag sizes and rows are expected values."
 
     # Traces and captures.

@@ -1,5 +1,6 @@
 """What every reader shares: it is given a `Source`, and returns an entry for each workload."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,6 +42,21 @@ class Source:
     @property
     def path(self) -> Path:
         return self.paths[0]
+
+    @property
+    def place(self) -> Path:
+        """What a message blames: the file, or the folder that several files share."""
+        return Path(os.path.commonpath(self.paths))
+
+    @property
+    def job_name(self) -> str:
+        if len(self.paths) == 1 and not self.path.is_dir():
+            return label(Path(self.path.name.removesuffix(".gz")).stem)
+        # The logs of ranks are named by what they share, such as "train" of train.rank0.log.
+        names = [str(path.relative_to(self.place)) for path in self.paths]
+        shared = os.path.commonprefix(names)  # noqa: RUF071
+        shared = shared.rstrip("0123456789._-").removesuffix("rank").rstrip("._-")
+        return label(shared or self.place.resolve().name or "job")
 
     @property
     def model_name(self) -> str:

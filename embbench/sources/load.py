@@ -18,6 +18,7 @@ from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.readers import reader_for
 from embbench.sources.size_files import with_size_table
+from embbench.sources.steps.logs import of_one_job
 from embbench.system.privacy import scrub
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
@@ -41,9 +42,9 @@ class WorkloadOptions:
 
 def load(options: WorkloadOptions) -> list[Workload]:
     workloads = []
-    for argument in options.sources or [""]:
+    for arguments in of_one_job(options.sources or [""]):
         for swept in combinations(options.sweeps):
-            workloads += _with_swept_values(argument, options, swept)
+            workloads += _with_swept_values(arguments, options, swept)
     if not workloads:
         raise UserError("--owner: that rank owns no table, or none with any bags")
     if len({workload.name for workload in workloads}) < len(workloads):
@@ -60,7 +61,7 @@ def load(options: WorkloadOptions) -> list[Workload]:
 
 def load_model(options: WorkloadOptions) -> list[Workload]:
     """One workload, or the kernel calls of one model."""
-    workloads = load(options)
+    workloads = _load_one_source(options)
     if not all(workload.part for workload in workloads):
         _check_just_one(workloads)
     return workloads
@@ -68,7 +69,16 @@ def load_model(options: WorkloadOptions) -> list[Workload]:
 
 def load_for_ranks(options: WorkloadOptions) -> Workload:
     """One workload, whose tables a plan is to place. A planner's modules are placed together."""
-    return _as_one(load(replace(options, plan=None)))
+    return _as_one(_load_one_source(replace(options, plan=None)))
+
+
+def _load_one_source(options: WorkloadOptions) -> list[Workload]:
+    if (count := len(of_one_job(options.sources))) > 1:
+        raise UserError(
+            f"this takes one WORKLOAD, or the logs of one job's ranks, and these are {count}; "
+            "`embbench run` takes several"
+        )
+    return load(options)
 
 
 def _as_one(workloads: list[Workload]) -> Workload:
@@ -87,7 +97,7 @@ def _check_just_one(workloads: list[Workload]) -> None:
 
 
 def _with_swept_values(
-    argument: str, options: WorkloadOptions, swept: dict[str, str]
+    arguments: tuple[str, ...], options: WorkloadOptions, swept: dict[str, str]
 ) -> list[Workload]:
     overrides = options.overrides
     if both := sorted(overrides.keys() & swept.keys()):
@@ -96,7 +106,7 @@ def _with_swept_values(
     shown = {name: scrub(value) for name, value in swept.items()}  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
-    workloads = _from_argument(argument, changes, bool(swept))
+    workloads = _from_arguments(arguments, changes, bool(swept))
     if options.plan:
         workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
@@ -110,7 +120,11 @@ def _with_swept_values(
     ]
 
 
-def _from_argument(argument: str, changes: Fields, is_swept: bool) -> list[Workload]:
+def _from_arguments(arguments: tuple[str, ...], changes: Fields, is_swept: bool) -> list[Workload]:
+    if len(arguments) > 1:
+        logs = tuple(Path(os.path.abspath(argument)) for argument in arguments)
+        return _from_source(Source(logs), changes, is_swept)
+    (argument,) = arguments
     looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
     if looks_like_a_file and argument not in PRESETS:
         return _from_source(Source((Path(argument),)), changes, is_swept)
@@ -121,7 +135,7 @@ def _from_argument(argument: str, changes: Fields, is_swept: bool) -> list[Workl
 
 
 def _from_source(source: Source, changes: Fields, is_swept: bool) -> list[Workload]:
-    with blaming(source.path):
+    with blaming(source.place):
         reader = reader_for(source)
         entries = reader.read(source, changes)
     changes = {name: value for name, value in changes.items() if name not in reader.applies}
@@ -130,6 +144,6 @@ def _from_source(source: Source, changes: Fields, is_swept: bool) -> list[Worklo
         if is_swept:  # --sweep replaces the file's own sweeps
             entry = replace(entry, sweeps=())
         errors_name_the_file = entry.fields.get("trace") == str(source.path)
-        with nullcontext() if errors_name_the_file else blaming(source.path):
+        with nullcontext() if errors_name_the_file else blaming(source.place):
             workloads += workloads_of(entry, changes)
     return workloads

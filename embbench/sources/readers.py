@@ -6,14 +6,19 @@ from embbench.sources.entries import Reader, Source
 from embbench.sources.fbgemm_config import reader as fbgemm_config
 from embbench.sources.kineto import kernel_calls as kineto
 from embbench.sources.planner import kernel_calls as planner
+from embbench.sources.steps import arrays, logs, reporter_folder
 from embbench.sources.traces import reader as traces
 
 # The first that takes a source reads it, so a narrow reader goes above a broad one.
 _READERS = (
+    reporter_folder.READER,
+    logs.RANKS_READER,  # several logs, or their folder
+    arrays.READER,  # .npy, and a .pt or .npz of sizes alone
     traces.READER,  # .pt, .pt.gz and .npz
-    capture_folder.READER,  # any folder; the readers below it see only text files
+    capture_folder.READER,  # any other folder; the readers below it see only text files
     kineto.READER,
     planner.READER,
+    logs.READER,
     size_tables.READER,  # a matrix in a document, and any text that is no document
     reports.READER,
     fbgemm_config.READER,

@@ -2,11 +2,17 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from embbench.errors import UserError, blaming
 from embbench.notes.note import Note
+from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.size_tables import read_size_table
+from embbench.sources.steps import arrays, logs, reporter_folder
+
+_STEP_READERS = (reporter_folder.READER, logs.RANKS_READER, arrays.READER, logs.READER)
 
 
 def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[Note]]:
@@ -20,6 +26,25 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
     looks_like_a_path = os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])
     if is_typed_matrix or not looks_like_a_path:
         return raw, []
+    source = Source((path,))
+    with blaming(path):
+        reader = next((reader for reader in _STEP_READERS if reader.takes(source)), None)
+        if reader:
+            fields, notes = _sizes_alone(reader.read(source, {}))
+            sizes = fields.pop("batch_sizes")
+            return fields | raw | {key: sizes}, notes
     table = read_size_table(path)
     names = {"feature_names": table.names} if table.names else {}
     return names | raw | {key: table.matrix}, list(table.notes)
+
+
+def _sizes_alone(entries: list[WorkloadEntry]) -> tuple[dict[str, Any], list[Note]]:
+    if len(entries) > 1:
+        raise UserError(f"it holds the sizes of {len(entries)} modules; give it as a WORKLOAD")
+    fields, notes = entries[0].fields, list(entries[0].notes)
+    job = fields.get("step_sizes")
+    sizes = {"batch_sizes": replace(job, lookups=None) if job else fields["batch_sizes"]}
+    if "feature_names" in fields:
+        sizes["feature_names"] = fields["feature_names"]
+    # The reporter's notes are on its tables and bags, which are not taken.
+    return sizes, [] if "rows" in fields else notes

@@ -1,6 +1,9 @@
 """Puts a job together from records of what each rank had in each step."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
@@ -31,15 +34,20 @@ def assemble_steps(steps: Ints, ranks: Ints, sizes: Ints) -> tuple[StepSizes, li
     last = np.zeros(counts.size, dtype=np.int64)
     np.maximum.at(last, cells, np.arange(len(cells)))
     matrices = sizes[last.reshape(counts.shape)[is_whole]].transpose(0, 2, 1)
-    notes = []
-    if len(lacking := numbers[~is_whole]):
-        facts = {"count": len(lacking), "steps": len(numbers), "named": _named(lacking)}
-        notes.append(InputNote.STEPS_LEFT_OUT.note(0, **facts))
-    if len(repeated := numbers[(counts > 1).any(axis=1)]):
-        notes.append(InputNote.STEPS_REPEATED.note(count=len(repeated), named=_named(repeated)))
+    notes = step_notes(numbers, is_whole, (counts > 1).any(axis=1))
     return StepSizes.checked(matrices, numbers[is_whole]), notes
 
 
-def _named(numbers: Ints) -> str:
-    more = ", ..." if len(numbers) > _NAMED_STEPS else ""
-    return ", ".join(map(str, numbers[:_NAMED_STEPS].tolist())) + more
+def step_notes(numbers: Ints, is_whole: ArrayLike, is_repeated: ArrayLike) -> list[Note]:
+    notes = []
+    if lacking := numbers[np.logical_not(is_whole)].tolist():
+        facts = {"count": len(lacking), "steps": len(numbers), "named": first_few(lacking)}
+        notes.append(InputNote.STEPS_LEFT_OUT.note(0, **facts))
+    if repeated := numbers[np.asarray(is_repeated)].tolist():
+        notes.append(InputNote.STEPS_REPEATED.note(count=len(repeated), named=first_few(repeated)))
+    return notes
+
+
+def first_few(items: Sequence[object]) -> str:
+    more = ", ..." if len(items) > _NAMED_STEPS else ""
+    return ", ".join(map(str, items[:_NAMED_STEPS])) + more

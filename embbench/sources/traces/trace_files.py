@@ -25,6 +25,7 @@ from embbench.sources.traces.capture_meta import CaptureMeta
 from embbench.sources.traces.unpack import (
     UnpackedBatch,
     check_entries,
+    has_only_sizes,
     listed_batches,
     unpack_batches,
 )
@@ -82,14 +83,14 @@ def read_capture_meta(path: Path) -> CaptureMeta | None:
     """What a capture says of itself, without reading its batches. None for any other file."""
     if path.suffix.lower() != ".npz":
         return None
-    with _reading(path):
+    with reading(path):
         _check_archive(path)
         with np.load(path, allow_pickle=False) as archive:
             return CaptureMeta.parse(archive.get("meta"))
 
 
 def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
-    with _reading(path):
+    with reading(path):
         status = path.stat()
         _check_size(status.st_size, status.st_size)
         if (
@@ -98,9 +99,25 @@ def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
             with zipfile.ZipFile(path) as archive:
                 _check_batches(len(_keys_by_batch(archive.namelist())))
         trace = _read(path, status.st_mtime_ns, status.st_size)
+        if not isinstance(trace, Trace):
+            raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
         if needs_all_batches:
             _check_batches(trace.stored_batches)
         return trace
+
+
+def saved_sizes(path: Path) -> Any:
+    """What the file holds, if that is batch sizes without ids. None for any other file."""
+    with reading(path):
+        if path.suffix.lower() == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            if len(keys) != 1 and not has_only_sizes(dict.fromkeys(keys)):
+                return None
+        status = path.stat()
+        _check_size(status.st_size, status.st_size)
+        content = _read(path, status.st_mtime_ns, status.st_size)
+        return None if isinstance(content, Trace) else content
 
 
 def _check_batches(batches: int) -> None:
@@ -112,7 +129,7 @@ def _check_batches(batches: int) -> None:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         with path.open("rb") as file:
             check_not_lfs_pointer(file.read(64))
@@ -135,9 +152,11 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @lru_cache(maxsize=4)
-def _read(path: Path, *_version: int) -> Trace:
-    """`_version` only keys the cache, so that a changed file is read again."""
+def _read(path: Path, *_version: int) -> object:
+    """A Trace, or sizes as saved. `_version` keys the cache, so a changed file is read again."""
     content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
+    if has_only_sizes(content):
+        return content
     extras = content if isinstance(content, Mapping) else {}
     meta = CaptureMeta.parse(extras.get("meta"))
     captured_fields = meta.fields if meta else {}
@@ -180,6 +199,8 @@ def _load_npz(path: Path) -> Any:
             {name: archive[key] for name, key in keys.items()}
             for keys in itertools.islice(keys_by_batch.values(), MAX_BATCHES)
         ]
+    if len(arrays) == 1 and not batches and has_only_sizes(*arrays.values()):
+        return arrays.popitem()[1]
     if "arr_0" in arrays:  # numpy.savez without names
         return tuple(arrays.values())
     return {**arrays, "batches": batches, _NUMBERS_KEY: list(keys_by_batch)} if batches else arrays

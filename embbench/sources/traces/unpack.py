@@ -30,6 +30,7 @@ _KEYS = {
     "names": ("feature_names", "keys"),
     "inverse": ("inverse_indices",),
 }
+SIZES_KEYS = _KEYS["matrix"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,27 @@ def listed_batches(source: Any) -> Sequence[Any] | None:
     stored = source["batches"] if _has_batches(source) else source
     is_list = isinstance(stored, list | tuple) and stored and not _is_array(stored[0])
     return stored if is_list else None
+
+
+def has_only_sizes(source: Any) -> bool:
+    """Whether this is a matrix or a list of them, alone or in a dict, rather than batches."""
+    if isinstance(source, Mapping):
+        has_ids = any(key in source for key in ("batches", "offsets", "lengths", *_KEYS["indices"]))
+        return not has_ids and any(key in source for key in SIZES_KEYS)
+    if not isinstance(source, list | tuple) or not source:
+        return getattr(source, "ndim", 0) > 1
+    are_tensors = all(getattr(item, "ndim", 0) == 2 for item in source)
+    return are_tensors or _is_matrix(source) or _is_matrix(source[0])
+
+
+def _is_matrix(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    if not all(isinstance(row, list) and row and isinstance(row[0], int | float) for row in value):
+        return False
+    # Indices and offsets may be lists of one length too.
+    has_offsets = len(value) > 1 and value[1][0] == 0 and value[1][-1] == len(value[0])
+    return len(set(map(len, value))) == 1 and not has_offsets
 
 
 def _has_batches(source: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The batch sizes of every step, without ids: logs, arrays and FBGEMM's reporter files."""
