@@ -8,8 +8,8 @@ from typing import Any
 
 from embbench.errors import UserError, blaming
 from embbench.notes.note import Note
+from embbench.sources import size_tables
 from embbench.sources.entries import Source, WorkloadEntry
-from embbench.sources.size_tables import read_size_table
 from embbench.sources.steps import arrays, logs, reporter_folder
 
 _STEP_READERS = (reporter_folder.READER, logs.RANKS_READER, arrays.READER, logs.READER)
@@ -28,23 +28,17 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
         return raw, []
     source = Source((path,))
     with blaming(path):
-        reader = next((reader for reader in _STEP_READERS if reader.takes(source)), None)
-        if reader:
-            fields, notes = _sizes_alone(reader.read(source, {}))
-            sizes = fields.pop("batch_sizes")
-            return fields | raw | {key: sizes}, notes
-    table = read_size_table(path)
-    names = {"feature_names": table.names} if table.names else {}
-    return names | raw | {key: table.matrix}, list(table.notes)
+        reader = next((each for each in _STEP_READERS if each.takes(source)), size_tables.READER)
+        sizes, names, notes = _sizes_alone(reader.read(source, {}))
+    return names | raw | {key: sizes}, notes
 
 
-def _sizes_alone(entries: list[WorkloadEntry]) -> tuple[dict[str, Any], list[Note]]:
+def _sizes_alone(entries: list[WorkloadEntry]) -> tuple[Any, dict[str, Any], list[Note]]:
     if len(entries) > 1:
         raise UserError(f"it holds the sizes of {len(entries)} modules; give it as a WORKLOAD")
-    fields, notes = entries[0].fields, list(entries[0].notes)
+    fields = entries[0].fields
     job = fields.get("step_sizes")
-    sizes = {"batch_sizes": replace(job, lookups=None) if job else fields["batch_sizes"]}
-    if "feature_names" in fields:
-        sizes["feature_names"] = fields["feature_names"]
+    sizes = replace(job, lookups=None) if job else fields["batch_sizes"]
+    names = {"feature_names": fields["feature_names"]} if "feature_names" in fields else {}
     # The reporter's notes are on its tables and bags, which are not taken.
-    return sizes, [] if "rows" in fields else notes
+    return sizes, names, [] if "rows" in fields else list(entries[0].notes)

@@ -10,7 +10,7 @@ from embbench.sources.entries import distinct_names
 _NAMES = re.compile(r"""\b(?:keys|feature_names)(?:\(\))?["']?\s*[=:]\s*\[([^\]]*)\]""")
 # A word and the whole number after it, which may be out of a total: `step 17/200`, `"rank": 1`.
 _NUMBERED = re.compile(
-    r"""((?:global |local |node |per )?[a-z_/]++)["']?[\s=:#]*+["'\[]?\s*+"""
+    r"""(?<![a-z_/])((?:global |local |node |per )?[a-z_/]++)["']?[\s=:#]*+["'\[]?\s*+"""
     r"(\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.0+)?(?!\w|\.\d)(?:/(\d{1,9}))?"
 )
 # Where a line has several of these words, the earliest in the list counts.
