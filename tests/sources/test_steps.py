@@ -169,12 +169,32 @@ def test_steps_that_begin_anew_in_each_epoch_are_all_kept():
         (["rank 0/3 K=[[1]]", "rank 1/3 K=[[3]]"], "no sizes for rank 2"),
         (["rank=0 K=[[1]]", "rank=1 K=[[3]]", "rank=0 K=[[1]]"], "print step=N"),
         (["rank=0 K=[[1],", "rank=1 K=[[3],", "[2]]", "[4]]"], "line 3 may belong"),
+        (["{", '  "rank": 0,', '  "K": [[1]]', "}"], "line 3: its step or rank is on another"),
         (["keys=['a'] K=[[1],[2]]"], "line 1 has 1 keys, but 2 rows"),
     ],
 )
 def test_what_is_not_certain_is_refused(lines, message):
     with pytest.raises(UserError, match=message):
         load(write("job.log", [line.replace("K", KEY) for line in lines]))
+
+
+def test_a_json_list_gives_every_step():
+    records = [{"step": n, KEY: sizes.tolist()} for n, sizes in STEPS]
+    for listed in (records, SIZES.tolist()):
+        check(load(write("job.json", [json.dumps(listed, indent=1)])))
+
+
+def test_a_rank_in_the_name_does_not_merge_processes():
+    def lines(prefix):
+        return [
+            f"[{prefix}{rank}]: {KEY}={column(n, rank).tolist()}"
+            for n, _ in STEPS
+            for rank in (0, 1)
+        ]
+
+    check(load(write("gpu8.log", lines("rank"))))
+    with pytest.raises(UserError, match="lines 1 and 2 are of different processes"):
+        load(write("gpu8.log", lines("default")))
 
 
 def test_saved_arrays_give_every_step(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
+from embbench.sources.documents import parse_document
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.step_records import first_few
 from embbench.sources.steps.join import join
@@ -37,11 +38,11 @@ class _Logs:
 
     def add_file(self, source: Source, file: str) -> None:
         files_rank = rank_in_path(source.path)
-        if files_rank is not None:
-            self.ranks.add(files_rank)
-        scan = Scan(_text(source), files_rank)
+        scan, printed = Scan(_text(source), files_rank), None
         for printed in scan:
             self._add(printed, file)
+        if files_rank is not None and not (printed and printed.matrix):
+            self.ranks.add(files_rank)  # so that a rank is missed if it printed nothing
         for series in self.series.values():
             if series.file == file and not series.names:
                 lone = scan.lone_names[series.rank] or scan.lone_names[None]
@@ -193,14 +194,18 @@ def _logs_in(folder: Path) -> list[Path]:
 
 
 def _text(source: Source) -> str:
-    """A JSON list of records is read as a line for each."""
-    if source.is_document and re.match(r"\s*\[\s*{", source.text):
-        return "".join(json.dumps(record) + "\n" for record in source.document)
+    """A JSON list of records or of matrices is read as a line for each."""
+    is_json = content_suffix(source.path) in (".json", ".jsonl", ".ndjson")
+    if is_json and re.match(r"\s*\[\s*(?:{|\[\s*\[)", source.text):
+        records = parse_document(source.text, ".json")
+        return "".join(json.dumps(record) + "\n" for record in records)
     return source.text
 
 
 def _takes(source: Source) -> bool:
-    has_records = re.match(r"\s*(?:\[\s*{|{.*}\s*\n\s*{|\[.*\]\s*\n\s*\[)", source.text)
+    has_records = re.match(
+        r"\s*(?:\[\s*{|\[\s*\[\s*\[|{.*}\s*\n\s*{|\[.*\]\s*\n\s*\[)", source.text
+    )
     is_json = content_suffix(source.path) == ".json"
     return bool(not source.is_document or (is_json and has_records)) and prints_sizes(_text(source))
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from embbench.errors import UserError, brief
@@ -20,6 +21,10 @@ _KEY = re.compile(
 _JSON_KEY = re.compile(r'"batch_sizes":\s*(?=\[)')
 _LINE_START = re.compile(r"^\s*(?=\[)")
 _TWO_BARE_MATRICES = re.compile(r"\s*\[ *\[.*\] *\] *\n\s*\[ *\[")
+_FIELD_OF_A_DICT = re.compile(r"""\s*{?\s*["']\w+""")
+_LABEL_ON_ITS_OWN = re.compile(
+    r"""^[ {]*["'](?:global_)?(?:step|rank)["']: *\d+[,}]*$""", re.MULTILINE
+)
 _NUMBERS_AND_BRACKETS = re.compile(r"[0-9\[\] \t,.e+-]*")
 # What launchers and log collectors put before every line, also those of a wrapped matrix.
 _PREFIX = re.compile(
@@ -72,6 +77,7 @@ class Scan:
         # Ranks may print their wrapped matrices in between each other's.
         self._unclosed: dict[tuple[str | None, int | None], _Unclosed] = {}
         self._latest: dict[int | None, Labels] = {}
+        self._writers: dict[str, int] = {}  # of the lines that get the file's rank
         self.lone_names: dict[int | None, set[tuple[str, ...]]] = defaultdict(set)  # by rank
 
     def __iter__(self) -> Iterator[Printed]:
@@ -127,7 +133,32 @@ class Scan:
     def _closed(self, matrix: _Unclosed, after: str) -> Printed:
         after = "" if self._key.search(after) else after
         labels = read_labels(f"{matrix.before} | {after}", self._files_rank)
+        if (
+            labels.step is None
+            and _FIELD_OF_A_DICT.fullmatch(matrix.before)
+            and self._has_lone_label
+        ):
+            raise UserError(
+                f"line {matrix.line}: its step or rank is on another line; print each record on "
+                "one line, as json.dumps does without indent"
+            )
+        if self._files_rank is not None and labels.rank == self._files_rank:
+            self._check_one_writer(matrix)
         return Printed(matrix.line, labels, " ".join(matrix.pieces).strip())
+
+    @cached_property
+    def _has_lone_label(self) -> bool:
+        return bool(_LABEL_ON_ITS_OWN.search(self._text))
+
+    def _check_one_writer(self, matrix: _Unclosed) -> None:
+        if writer := _prefix(matrix.before)["writer"]:
+            self._writers.setdefault(writer, matrix.line)
+        if len(self._writers) > 1:
+            raise UserError(
+                f"the file's name says rank {self._files_rank}, but lines "
+                f"{' and '.join(map(str, self._writers.values()))} are of different processes; "
+                "print rank=N, or rename the file"
+            )
 
     def _cut_off(self, matrix: _Unclosed) -> Printed:
         return self._closed(matrix, "")._replace(matrix=None)
