@@ -12,7 +12,6 @@ class InputNote(Wording):
         "The given batch sizes, and their skew over ranks, "
         "are replaced by a draw around each feature's mean."
     )
-    SIZE_TABLE = "{sentence}"
     SWITCH_NOT_SET = (
         "The workload's report was measured with {name}={value}; a workload does not set that."
     )

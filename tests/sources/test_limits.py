@@ -10,7 +10,7 @@ import torch
 import embbench
 from embbench.errors import UserError
 from embbench.sources import documents
-from embbench.sources.size_tables import limits, parse_size_table
+from embbench.sources.size_tables import parse_size_table
 from embbench.sources.traces import trace_files
 from embbench.workload import values
 from embbench.workload.build import parse_fields
@@ -94,9 +94,8 @@ def long(features, ranks):
 
 @pytest.mark.parametrize("form", [wide, transposed, long])
 def test_a_size_table_may_reach_the_limits_and_not_pass_them(monkeypatch, form):
-    for module in (values, limits):
-        monkeypatch.setattr(module, "MAX_FEATURES", 4)
-        monkeypatch.setattr(module, "MAX_CELLS", 600)
+    monkeypatch.setattr(values, "MAX_FEATURES", 4)
+    monkeypatch.setattr(values, "MAX_CELLS", 600)
 
     def read(features, ranks):
         text = "".join(",".join(map(str, line)) + "\n" for line in form(features, ranks))

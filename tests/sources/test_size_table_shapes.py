@@ -31,11 +31,19 @@ def read(tmp_path):
         "device,a,b,c/cuda:0,256,192,5/cuda:1,64,0,7/mean,160,96,6",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Average,151,23.67",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Total,453,71/Max,256,64",
-        "process,a,b,c/proc0,256,192,5/proc1,64,0,7/p95,250,180,7",
+        "process,a,b,c/proc0,256,192,5/proc1,64,0,7/p95,246.4,182.4,7",
         "name,a,b,c/GPU 0 (A100),256,192,5/GPU 1 (A100),64,0,7",
         "feature,r0,r1/a,256,64/b,192,0/c,5,7/Overall average,151,24/mean (all),151,24",
         "r0,r1,feature/256,64,a/192,0,b/5,7,c/151,24,mean",
-        "feature,p49,p50/a,256,64/b,192,0/c,5,7",
+        ",a,b,c/0,256,192,5/1,64,0,7",
+        "a,b,c/256,192,5/64,0,7",
+        "host,a,b,c/east,256,192,5/west,64,0,7",
+        "rank,a,b,c,avg/0,256,192,5,151/1,64,0,7,23.7",
+        "feature,east,west/a,256,64/b,192,0/c,5,7",
+        "feature,GPU 1,GPU 2/Total,453,71/a,256,64/b,192,0/c,5,7",
+        "feature  rank 0  rank 1/a 256 64/b 192 0/c 5 7",
+        "# a,b,c/256,192,5/64,0,7",
+        "# batch sizes/256 64/192 0/5 7",
         "feature,gpu,batch_size/a,0,256/a,1,64/b,0,192/b,1,0/c,0,5/c,1,7",
     ],
 )
@@ -49,12 +57,26 @@ def test_it_is_read_as_meant(read, text):
     [
         ("feature,gpu,r0,r1/a,0,256,64/b,1,192,0", "'gpu'"),
         ("feature,r0,r1,gpu/a,256,64,0/b,192,0,1", "'gpu'"),
-        ("host,user,item/node0,256,64/node1,192,32", "'host'"),
-        ("feature,rank0,rank1,p50/a,256,64,160/b,192,0,96", "'p50'"),
+        ("where,user,item/east,256,192/west,64,0", "line 1, column 2: 'user' could name"),
+        ("Batch sizes/5 6/7 8", "'Batch' could name"),
+        ("# user item/5 6/7 8", "line 1: 'user item' could be a comment"),
+        ("feature,rank0,rank2,rank3/a,1,2,3", "column 3: 'rank2' leaves a gap"),
+        ("feature,0,2/a,1,2", "column 3: '2' leaves a gap"),
+        ("rank,a/0,1/2,3", "line 3, column 1: '2' leaves a gap"),
+        ("feature,rank0,rank0/a,1,2", "column 3: 'rank0' repeats"),
+        ("feature,r0,r1/a,,/b,1,2", "line 2, column 2: '' is empty"),
+        ("feature,r0/a,1/b,2/total,4", "line 4, column 1: 'total' is not the sum"),
+        ("feature,r0/a,1/b,2/Average,4", "'Average' is not the average"),
+        ("feature,r0/a,1.23457e+06", "was rounded"),
+        ("feature,rank,batch_size,loss/a,0,1,2", "column 4: 'loss'"),
+        ("step,feature,batch_size/0,a,1/0,a,2", "line 3, column 3: step 0, feature a"),
+        ("step,feature,batch_size/0,a,1/0,b,2/1,a,3", "no line for step 1, feature b"),
+        ('{"0": {"0": 1, "1": 2}, "1": {"0": 3, "1": 4}}', "either level"),
+        ("feature,rank0,rank1,p50/a,256,64,150/b,192,0,96", "'p50'"),
         ("rank,world_size,a/0,2,256/1,2,64", "'world_size'"),
-        ("slot,a,b/0,256,192/1,64,0", "counts up"),
+        ("slot,a,b/0,256,192/1,64,0", "could be an index"),
         ("rank,node,a/0,0,256/1,0,64", "'node'"),
-        ("rank,a,b,avg/0,4,2,3/1,6,2,4", "'avg'"),
+        ("rank,a,b,Avg/0,4,2,3/1,6,2,9", "'Avg'"),
         ("feature,rank,size/a,0,4/mean,0,4", "'mean'"),
     ],
 )
@@ -63,14 +85,16 @@ def test_or_refused_with_the_cause(read, text, words):
         read(text)
 
 
+@pytest.mark.parametrize("name", ["device", "size", "total", "mean", "rank_score"])
 @pytest.mark.parametrize(
-    ("text", "words"),
+    "text",
     [
-        ("256,192/64,0/160,96", "average"),
-        ("a,256,192/b,64,0/everything,320,192", "sum"),
-        ("where,user,item/east,256,192/west,64,0", "read as ranks"),
-        (",user,item/0,256,192/1,64,0", "read as ranks"),
+        "rank,a,@,c/0,256,192,5/1,64,0,7",
+        "feature,r0,r1/a,256,64/@,192,0/c,5,7",
+        "feature,rank,size/a,0,256/a,1,64/@,0,192/@,1,0/c,0,5/c,1,7",
+        '{"a": [256, 64], "@": [192, 0], "c": [5, 7]}',
     ],
 )
-def test_what_may_be_meant_otherwise_is_pointed_out(read, text, words):
-    assert words in read(text).notes[0].text
+def test_a_feature_may_have_a_name_that_titles_use(read, text, name):
+    table = read(text.replace("@", name))
+    assert (table.matrix, table.names) == (MEANT, ("a", name, "c"))

@@ -1,21 +1,28 @@
-"""Size tables, for --batch-sizes or as a WORKLOAD: JSON, or delimited text in wide or long form."""
+"""Size tables, for --batch-sizes or as a WORKLOAD.
 
-import re
+Every number in the file is a size, a label or a summary that is checked. Labels say which way
+the table runs, and without any a line is a feature. Anything else is refused with its place.
+"""
+
 from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
-from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.documents import MAX_TEXT_BYTES
 from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.size_tables.delimited import split_rows, with_delimiter
-from embbench.sources.size_tables.find_matrix import read_rows
-from embbench.sources.size_tables.limits import check_size
-from embbench.sources.size_tables.table import SizeTable
+from embbench.sources.size_tables.axes import find_axes
+from embbench.sources.size_tables.grid import Grid, grid_of_rows, grid_of_text
+from embbench.sources.size_tables.literals import STARTS_A_LITERAL, is_table, parse_literal, rows_of
+from embbench.sources.size_tables.sizes import SizeTable, check_limits, read_sizes
+from embbench.sources.size_tables.words import is_text
 from embbench.textfile import content_suffix, read_text
 from embbench.workload import values
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.steps import StepSizes, holds_steps
 
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
+_TOP_CHARACTERS = 3 * 10**6
+_LINES_OF_TITLES = 100
 
 
 def read_size_table(path: Path) -> SizeTable:
@@ -24,26 +31,46 @@ def read_size_table(path: Path) -> SizeTable:
 
 
 def parse_size_table(text: str, suffix: str) -> SizeTable:
-    if suffix == ".json" or re.match(r'\s*(\[\s*[\[\d{"]|{)', text):
-        return from_document(parse_document(text, ".json"))
-    text, delimiter = with_delimiter(text)
-    check_size(text, delimiter)
-    return read_rows(list(split_rows(text, delimiter)), delimiter)
+    if suffix == ".json" or STARTS_A_LITERAL.match(text):
+        return from_document(parse_literal(text, suffix))
+    if len(text) > 3 * _TOP_CHARACTERS and (cut := text.find("\n", _TOP_CHARACTERS)) > 0:
+        top = grid_of_text(text[:cut])
+        lines = text.rstrip(",;\t\n").count("\n") - text.count("\n\n") - _LINES_OF_TITLES
+        check_limits(top, find_axes(top), lines)
+    return _from_grid(grid_of_text(text))
 
 
 def from_document(document: Any) -> SizeTable:
     if isinstance(document, dict):
-        matrices = [document[key] for key in _KEYS if key in document]
-        if not matrices:
-            raise UserError(f"it is neither a matrix nor an object with the key {_KEYS[0]!r}")
-        document = matrices[0]
-    return SizeTable(values.matrix(document))
+        document = next((document[key] for key in _KEYS if key in document), document)
+    if holds_steps(document):
+        return SizeTable(StepSizes.checked(document))
+    if not _has_labels(document):
+        return SizeTable(values.matrix(document))
+    try:
+        return _from_grid(grid_of_rows(rows_of(document), ""))
+    except UserError as error:
+        raise UserError(f"read as a table of batch sizes, {error}") from None
+
+
+def _has_labels(document: Any) -> bool:
+    if not document or not isinstance(document, list):
+        return bool(document) and isinstance(document, dict)
+    first = document[0]
+    if isinstance(first, list):
+        return any(isinstance(cell, str) and is_text(cell) for cell in first[:3])
+    return isinstance(first, dict)
+
+
+def _from_grid(grid: Grid) -> SizeTable:
+    return read_sizes(grid, find_axes(grid))
 
 
 def _takes(source: Source) -> bool:
-    if not source.is_document:
+    if not source.is_document or isinstance(source.document, list):
         return True
-    return isinstance(source.document, list) or "per_feature" in source.top_level()
+    is_json = content_suffix(source.path) == ".json"
+    return "per_feature" in source.top_level() or (is_json and is_table(source.top_level()))
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
@@ -56,7 +83,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         "batch_sizes": table.matrix,
         "feature_names": table.names or None,
     }
-    return [WorkloadEntry(parse_fields(fields), notes=tuple(table.notes))]
+    return [WorkloadEntry(parse_fields(fields), notes=table.notes)]
 
 
 READER = Reader(_takes, _read)
