@@ -126,7 +126,7 @@ def _percentiles(counts: Ints, largest: int) -> list[list[float]]:
     ordered.sort(axis=1)
     places = np.array(_PERCENTILES) / 100 * (counts.shape[1] - 1)
     below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
-    percentiles: list[list[float]] = (below + (above - below) * (places % 1)).tolist()
+    percentiles: list[list[float]] = (below + (above - below) * (places % 1)).round(6).tolist()
     return percentiles
 
 

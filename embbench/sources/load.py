@@ -33,12 +33,6 @@ class WorkloadOptions:
     sweeps: tuple[str, ...] = ()
     plan: str | None = None  # splits each workload into what the ranks own
 
-    def files(self) -> list[Path]:
-        """The inputs that are named directly. No other can be a file that embbench wrote."""
-        named = [*self.sources, self.overrides.get("batch_sizes"), self.plan]
-        paths = [os.path.expanduser(name) for name in named if isinstance(name, str)]
-        return [Path(path) for path in paths if os.path.isfile(path)]
-
 
 def load(options: WorkloadOptions) -> list[Workload]:
     workloads = []

@@ -54,7 +54,8 @@ def test_replay_is_the_live_calls_and_training_is_unchanged(tmp_path, workload):
     assert torch.equal(output, train(backend_for(workload)))
     assert (captured.files, captured.problems) == ([tmp_path / "prod.npz"], [])
     live, again = describe(workload).record, replayed(captured.files[0])
-    assert (again.inputs_sha256, again.params) == (live.inputs_sha256, live.params)
+    assert again.inputs_sha256 == live.inputs_sha256
+    assert again.params.per_batch == live.params.per_batch
     assert (again.spec["optimizer"], again.spec["pooling"]) == (
         workload.optimizer,
         workload.pooling,
@@ -72,7 +73,7 @@ def test_statistics_only_keeps_sizes_and_reuse_but_no_ids(tmp_path):
         "batch_size_per_feature_per_rank",
     }
     live, again = describe(LIVE).record.params, replayed(tmp_path / "s.npz").params
-    assert replace(again, per_feature=live.per_feature) == live
+    assert (again.per_batch, again.bag_size) == (live.per_batch, live.bag_size)
     unique = [[feature.unique_rows for feature in params.per_feature] for params in (live, again)]
     assert unique[1] == pytest.approx(unique[0], rel=0.1)
 

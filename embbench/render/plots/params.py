@@ -50,6 +50,9 @@ def _over_the_steps(title: str, sizes: Ints, numbers: Ints, params: Params) -> P
         axes.axvline(
             step or 0, color=colour, linestyle="--", linewidth=1, label=f"{kind} step, {step}"
         )
+    if highs.max() > 10 * means.mean() > 0:  # or one spike would flatten all else
+        axes.set_yscale("symlog", linthresh=1)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="step", ylabel="batch size", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y")
