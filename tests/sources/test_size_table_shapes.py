@@ -42,6 +42,7 @@ def read(tmp_path):
         "feature,east,west/a,256,64/b,192,0/c,5,7",
         "feature,GPU 1,GPU 2/Total,453,71/a,256,64/b,192,0/c,5,7",
         "feature  rank 0  rank 1/a 256 64/b 192 0/c 5 7",
+        "```csv/feature,r0,r1/a,256,64/b,192,0/c,5,7/```",
         "# a,b,c/256,192,5/64,0,7",
         "# batch sizes/256 64/192 0/5 7",
         "feature,gpu,batch_size/a,0,256/a,1,64/b,0,192/b,1,0/c,0,5/c,1,7",
@@ -61,6 +62,8 @@ def test_it_is_read_as_meant(read, text):
         ("Batch sizes/5 6/7 8", "'Batch' could name"),
         ("# user item/5 6/7 8", "line 1: 'user item' could be a comment"),
         ("feature,rank0,rank2,rank3/a,1,2,3", "column 3: 'rank2' leaves a gap"),
+        ("feature,rank,latency/a,0,1", "column 3: 'latency'"),
+        ("step,a/0,1/last,2", "line 3, column 1: 'last' is not the number of a step"),
         ("feature,0,2/a,1,2", "column 3: '2' leaves a gap"),
         ("rank,a/0,1/2,3", "line 3, column 1: '2' leaves a gap"),
         ("feature,rank0,rank0/a,1,2", "column 3: 'rank0' repeats"),
@@ -89,6 +92,7 @@ def test_or_refused_with_the_cause(read, text, words):
 @pytest.mark.parametrize(
     "text",
     [
+        ",a,@,c/0,256,192,5/1,64,0,7",
         "rank,a,@,c/0,256,192,5/1,64,0,7",
         "feature,r0,r1/a,256,64/@,192,0/c,5,7",
         "feature,rank,size/a,0,256/a,1,64/@,0,192/@,1,0/c,0,5/c,1,7",
@@ -98,3 +102,7 @@ def test_or_refused_with_the_cause(read, text, words):
 def test_a_feature_may_have_a_name_that_titles_use(read, text, name):
     table = read(text.replace("@", name))
     assert (table.matrix, table.names) == (MEANT, ("a", name, "c"))
+
+
+def test_a_feature_named_device_may_be_the_first_column(read):
+    assert read(",device,user/0,7,41/1,5,500").matrix == ((7, 5), (41, 500))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from embbench.errors import UserError
-from embbench.sources.size_tables import parse_size_table
+from embbench.sources.size_tables import cells, parse_size_table
 from tests.support.helpers import load_workloads
 
 NAMES = ["user", "device", "size", "rank_score"]
@@ -124,7 +124,9 @@ JOB = pd.Series(
     ],
     ids=range(10),
 )
-def test_a_table_with_steps_is_a_job(text):
+@pytest.mark.parametrize("lines_for_pandas", [0, 100])
+def test_a_table_with_steps_is_a_job(monkeypatch, text, lines_for_pandas):
+    monkeypatch.setattr(cells, "_LINES_FOR_PANDAS", lines_for_pandas)
     table = parse_size_table(text, ".csv")
     assert table.matrix.sizes.tolist() == SIZES.tolist()
     assert (table.matrix.numbers.tolist(), table.names, table.notes) == (STEPS, ("a", "b"), ())

@@ -48,7 +48,7 @@ def from_document(document: Any) -> SizeTable:
     if not _has_labels(document):
         return SizeTable(values.matrix(document))
     try:
-        return _from_grid(grid_of_rows(rows_of(document), ""))
+        return _from_grid(grid_of_rows(rows_of(document)))
     except UserError as error:
         raise UserError(f"read as a table of batch sizes, {error}") from None
 

@@ -90,6 +90,8 @@ def _titled(
             for before in tops
             if before < at
         )
+        if grid.titles[at] == "device":  # a common feature, so its numbers must be those of ranks
+            is_first &= not {"0", "1"}.isdisjoint(tops[at])
         is_counting = len(set(tops[at])) > 1 and counts_up(list(dict.fromkeys(tops[at])))
         is_named = axis == "step" or axis in grid.titles[at].lower() or at in texts
         if is_named or is_first or is_counting or has_size_column:
@@ -119,13 +121,10 @@ def _across(
     either_way = f"could name a feature or a rank; {ADD_A_HEADER}"
     features, ranks = down.get("feature"), down.get("rank")
     if features is not None and ranks is not None:
-        extra = [at for at in sizes if is_a(f"{words.OTHER}|{words.TABLE_FIELD}", grid.titles[at])]
-        if len(sizes) > 1:
-            extra += (
-                [ranks]
-                if are_ranks
-                else [at for at in sizes if not is_a(words.SIZE, grid.titles[at])] + sizes[1:]
-            )
+        size_title = f"{words.SIZE}|n|.*(batch|samples).*"
+        extra = [at for at in sizes if not is_a(size_title, grid.titles[at])] + sizes[1:]
+        if are_ranks:
+            extra = [ranks]
         for at in extra:
             raise refuse(at, "is no step, feature, rank or batch size; remove the column")
         return None
@@ -155,7 +154,8 @@ def _across(
         )
         are_alike = len({re.sub(r"\d+", "0", head) for head in heads}) == 1
         are_machines = all_are(r"(rank|gpu|worker|trainer|host|node).+", heads)
-        if is_sentence or are_alike or are_machines:
+        is_one_cell = len(heads) == 1 and "step" in down
+        if not is_one_cell and (is_sentence or are_alike or are_machines):
             raise refuse(sizes[0], either_way)
         across = "feature"
     else:

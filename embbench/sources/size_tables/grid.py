@@ -1,31 +1,27 @@
 """Text as a grid of cells under one line of titles."""
 
-import csv
-import io
-import operator
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, count, repeat
 
 import numpy as np
 
 from embbench.errors import UserError, brief
 from embbench.sources.size_tables import words
+from embbench.sources.size_tables.cells import LINE_END, cells_of_rows, cells_of_text
 from embbench.sources.size_tables.words import counts_up, is_a, stands_for_a_number
 from embbench.workload.draws import Ints
 
 TUPLE = r"\(((?:'[^',|]*'|\d+)(?:, (?:'[^',|]*'|\d+))+)\)"  # a label of pandas' MultiIndex
 ELIDED = "the print leaves sizes out ('...'); write all of them, as to_csv or numpy.savetxt do"
 ADD_A_HEADER = "add a header such as feature,rank0,rank1 or rank,user,item"
-_LINE_END = "\0"  # which no text file holds
 _TOP_LINES = 50
 _MOST_BLANKS_AT_AN_END = 8
 _COMMENT = r"#+ +[^\d\s].*"  # unlike #DIV/0!
 _DECORATION = re.compile(
-    rf"(?m)^(?:{_COMMENT}|(?=.{{3}})[ |+:=]*-[-|+:= ]*|(Name: .*, )?dtype: \w+|\[\d+ rows x .*)$"
+    rf"(?m)^(?:{_COMMENT}|```\w*|(?=.{{3}})[ |+:=]*-[-|+:= ]*"
+    r"|(Name: .*, )?dtype: \w+|\[\d+ rows x .*)$"
 )
 
 
@@ -62,19 +58,14 @@ def grid_of_text(text: str) -> Grid:
         text = text[hint.end() :]
     delimiter = hint[1] if hint else _delimiter(text[:100_000])
     text = _with_commented_header(text, delimiter)
-    if any(mark in text for mark in ("#", "--", ":-", "-:", "-|", "dtype: ", " rows x ")):
+    if any(mark in text for mark in ("#", "`", "--", ":-", "-:", "-|", "dtype: ", " rows x ")):
         text = _DECORATION.sub("", text)
     if delimiter == "|":
         text = re.sub(rf"(?m)^\| {TUPLE}", lambda label: "|" + "|".join(parts(label[0][2:])), text)
     if delimiter == " ":
         joined, labels = re.subn(r"\b([Rr]ank|GPU|gpu) (\d+)\b", r"\1_\2", text)
         text = joined if labels > 1 else text  # a lone "rank 0" starts the header "rank 0 1"
-    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="\n")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        return grid_of_rows(reader, delimiter)
-    except csv.Error as error:
-        raise UserError(f"line {reader.line_num}: {error}") from None
+    return _grid(*cells_of_text(text, delimiter), delimiter)
 
 
 def parts(label: str) -> list[str]:
@@ -119,22 +110,21 @@ def _with_commented_header(text: str, delimiter: str) -> str:
     return text[: top.start("mark")] + text[top.end("mark") :]
 
 
-def grid_of_rows(rows: Iterable[list[str]], delimiter: str) -> Grid:
-    # Every loop over all cells runs inside the standard library or NumPy.
-    positions: dict[str, int] = defaultdict(count(2).__next__, {"": 0, _LINE_END: 1})
-    written = chain.from_iterable(map(operator.iadd, rows, repeat([_LINE_END])))
-    flat = np.fromiter(map(positions.__getitem__, map(str.strip, written)), np.int32)
-    texts = list(positions)
-    ends, filled = np.flatnonzero(flat == 1), np.flatnonzero(flat > 1)
+def grid_of_rows(rows: Iterable[list[str]]) -> Grid:
+    return _grid(*cells_of_rows(rows), "")
+
+
+def _grid(texts: list[str], flat: Ints, delimiter: str) -> Grid:
+    ends, filled = np.flatnonzero(flat == LINE_END), np.flatnonzero(flat > LINE_END)
     if not len(filled):
         raise UserError("the file is empty")
     starts = np.append(0, ends[:-1] + 1)
     lengths = np.append(-1, filled)[np.searchsorted(filled, ends)] + 1 - starts
     lines = np.flatnonzero(lengths > 0) + 1
     starts, lengths = starts[lines - 1], lengths[lines - 1]
-    for mark in {"...", ".."} & positions.keys():
+    for mark in {"...", ".."} & set(texts):
         raise UserError(
-            f"line {np.searchsorted(ends, np.argmax(flat == positions[mark])) + 1}: {ELIDED}"
+            f"line {np.searchsorted(ends, np.argmax(flat == texts.index(mark))) + 1}: {ELIDED}"
         )
 
     def row(number: int) -> list[str]:

@@ -54,6 +54,7 @@ def read_sizes(grid: Grid, axes: Axes) -> SizeTable:
     check_limits(grid, axes, len(grid.cells))
     steps, features, ranks = (_labels(grid, axes, axis) for axis in ("step", "feature", "rank"))
     is_job = "step" in (*axes.down, axes.across)
+    step_numbers = _step_numbers(steps)
     shape = len(steps.names), len(features.names), len(ranks.names)
     check_steps(shape[0], max(1, shape[1] - _MOST_SUMMARIES), max(1, shape[2] - _MOST_SUMMARIES))
     written = grid.cells[:, axes.sizes]
@@ -115,7 +116,7 @@ def read_sizes(grid: Grid, axes: Axes) -> SizeTable:
         return SizeTable(values.matrix(sizes[0]), () if is_numbered else tuple(names))
     times = np.minimum(counts.max(axis=1)[:, rank_order], 2)
     step, rank = np.divmod(np.repeat(np.arange(times.size), times.ravel()), len(rank_order))
-    job, notes = assemble_steps(_step_numbers(steps)[step], rank, sizes[step, :, rank])
+    job, notes = assemble_steps(step_numbers[step], rank, sizes[step, :, rank])
     return SizeTable(job, () if is_numbered else tuple(names), tuple(notes))
 
 
@@ -237,7 +238,7 @@ def _rank_order(ranks: _Labels, kept: list[int], *, may_start_at_one: bool) -> l
 def _step_numbers(steps: _Labels) -> Ints:
     numbers = []
     for at, name in enumerate(steps.names):
-        step = re.fullmatch(r"(?i)(?:step\D?)?(\d{1,15}(?:\.0*)?|\d\.\d+e\+0\d)", name)
+        step = re.fullmatch(r"(?i)(?:step\D?)?(\d{1,15}(?:\.0*)?|\d\.?\d*e\+0\d)", name)
         if not step or not float(step[1]).is_integer():
             raise steps.fault(at, "is not the number of a step")
         numbers.append(int(float(step[1])))
