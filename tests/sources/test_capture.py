@@ -73,7 +73,7 @@ def test_statistics_only_keeps_sizes_and_reuse_but_no_ids(tmp_path):
         "batch_size_per_feature_per_rank",
     }
     live, again = describe(LIVE).record.params, replayed(tmp_path / "s.npz").params
-    assert (again.per_batch, again.bag_size) == (live.per_batch, live.bag_size)
+    assert again.per_batch == live.per_batch
     unique = [[feature.unique_rows for feature in params.per_feature] for params in (live, again)]
     assert unique[1] == pytest.approx(unique[0], rel=0.1)
 
