@@ -30,9 +30,7 @@ _REUSED = 0.8  # unique bytes over all bytes, below which the cache can explain 
 _UNEVEN = 1.25
 _ADVICE = {
     "metadata": "that is bookkeeping, so smaller rows or faster memory will not help",
-    "bounds check": (
-        "if the indices are known to be valid, FBGEMM_TBE_BOUNDS_CHECK_MODE=3 turns it off"
-    ),
+    "bounds check": ("if the indices are known to be valid, --bounds-check-mode none turns it off"),
     "layout": "that is copying blocks into the output's order, which a fused kernel avoids",
     "optimizer": (
         "that grows with the distinct rows touched, "

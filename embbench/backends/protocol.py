@@ -10,12 +10,20 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.unfused_memory import unfused_scratch_bytes
 from embbench.workload.batches import HostBatch
-from embbench.workload.spec import FLOAT_DTYPES, Workload
+from embbench.workload.spec import FLOAT_DTYPES, Workload, flag
 
 # Large enough that one step shows in a 16-bit weight. None of these affects the time.
 LEARNING_RATE = 0.5
 EPSILON = 1e-8
 ADAM_BETAS = (0.9, 0.999)
+
+# Fields that a backend would ignore unless it was written for them, and the pass that each changes.
+_OPTIONAL_FIELDS = {
+    "bounds_check_mode": "forward",
+    "weight_decay": "backward",
+    "max_gradient": "backward",
+}
+_DECAY_MODES = {"rowwise-adagrad": ("decouple", "l2"), "adam": ("decouple",)}  # as in FBGEMM
 
 # An object, the name of its method, and the part: "metadata", "optimizer", ...
 Region = tuple[object, str, str]
@@ -52,6 +60,8 @@ class Backend(ABC):
 
     weights_dtypes: ClassVar[tuple[str, ...]] = FLOAT_DTYPES
     placements: ClassVar[tuple[str, ...]] = ("device",)
+    # Which of "bounds_check_mode", "weight_decay" and "max_gradient" it follows.
+    honours: ClassVar[tuple[str, ...]] = ()
     simulated: ClassVar[bool] = False  # true under an interpreter, whose times mean nothing
     needs_gpu: ClassVar[bool] = False
     always_holds_state: ClassVar[bool] = False  # true if __init__ allocates the optimizer's state
@@ -140,17 +150,41 @@ def decline(
         return "this backend does not compute --weight-gradients: it has no read_weight_gradients"
     if workload.weights_dtype not in backend.weights_dtypes:
         is_quantised = workload.weights_dtype not in FLOAT_DTYPES
-        hint = f"; quantised rows need --backend {INFERENCE_BACKEND}" if is_quantised else ""
+        hint = f", and quantised rows need --backend {INFERENCE_BACKEND}" if is_quantised else ""
         return (
             f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
-            f"{workload.weights_dtype}{hint}"
+            f"{workload.weights_dtype}; --weights-dtype sets another type{hint}"
         )
     if workload.placement not in backend.placements:
-        return f"this backend has no --placement {workload.placement}"
+        return f"this backend has no --placement {workload.placement}; use --placement device"
     if workload.placement != "device" and device.type != "cuda":
-        return f"--placement {workload.placement} needs a CUDA device"
+        return f"--placement {workload.placement} needs a CUDA device; use --placement device"
+    if reason := _ignored_fields(backend, workload, phase):
+        return reason
     if reason := backend.unsupported(workload, device, phase):
         return reason
     if backend.needs_gpu and device.type == "cpu" and not backend.simulated:
         return "this backend needs a GPU"
     return None
+
+
+def _ignored_fields(backend: type[Backend], workload: Workload, phase: str) -> str | None:
+    if phase == "backward" and workload.weight_decay:
+        if workload.optimizer not in _DECAY_MODES:
+            return f"--optimizer {workload.optimizer} has no weight decay; use --weight-decay 0"
+        if workload.weight_decay_mode not in _DECAY_MODES[workload.optimizer]:
+            return "Adam's weight decay is decoupled; use --weight-decay-mode decouple"
+    ignored = [
+        name
+        for name, changed_pass in _OPTIONAL_FIELDS.items()
+        if changed_pass == phase
+        and name not in backend.honours
+        and getattr(workload, name) != getattr(Workload, name)
+    ]
+    if not ignored:
+        return None
+    asked, usual = (
+        " ".join(f"{flag(name)} {getattr(source, name)}" for name in ignored)
+        for source in (workload, Workload)
+    )
+    return f"this backend does not declare that it honours {asked}; use {usual}"

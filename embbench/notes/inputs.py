@@ -38,18 +38,11 @@ class InputNote(Wording):
     # Traces and captures.
     CAPTURE = "{sentence}"
     NO_MATRIX = "The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."
-    NO_OPTIMIZER = (
-        "The capture names no optimizer; rowwise Adagrad is assumed. --optimizer sets it."
-    )
     NO_ROWS = "Each table's rows are inferred from its largest index; --rows sets them."
     NO_DIMS = "The file has no dims; {dim} is assumed. --dim sets them."
     NO_IDS = "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
     INDICES_WRAPPED = (
         "Indices beyond --max-rows are wrapped around, so this is not an exact replay."
-    )
-    CAPTURED_DTYPES = (
-        "The module's {dtype} tables are replayed as {commonest}; "
-        "--select-features {features} replays them alone as they are."
     )
     MISSING_MODULES = (
         "Rank {rank} of {model} has files for {files} of its {modules} modules, "
@@ -120,6 +113,31 @@ class InputNote(Wording):
     OTHER_DTYPE = (
         "{tables}, and a workload has one type of row; --weights-dtype says which to time."
     )
+    CAPTURED_OPTIMIZER = "{fact}; --optimizer {nearest} times the nearest one instead."
+    CAPTURED_GLOBAL_DECAY = (
+        "The module has global weight decay, which changes forward too, and which embbench lacks; "
+        "--optimizer rowwise-adagrad times it without."
+    )
+    CAPTURED_DECAY = (
+        "The capture does not say how large the module's weight decay is; "
+        "--weight-decay sets it, and 0 times the module without."
+    )
+    CAPTURED_CLIPPING = (
+        "The capture does not say where the module clips gradients; "
+        "--max-gradient sets that, and 0 times the module without."
+    )
+    CAPTURED_DTYPES = (
+        "The module has {dtypes} rows, which one workload cannot have; "
+        "--weights-dtype {nearest} times them all as that type.{advice}"
+    )
+    CAPTURED_OUTPUT = (
+        "The module's output is quantised, which embbench lacks; "
+        "--output-dtype fp16 times the nearest type instead."
+    )
+    CAPTURED_REMAPPING = (
+        "The module remaps its ids, which embbench cannot time; "
+        "--index-remapping none times the lookup of the remapped ids alone."
+    )
 
 
 # While a workload has a note of one of these kinds, timing it would time something else than its
@@ -129,6 +147,13 @@ SUBSTITUTES = {
     InputNote.OTHER_OPTIMIZER.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),
     InputNote.OTHER_DTYPE.kind: ("weights_dtype", {"forward", "backward"}),
+    InputNote.CAPTURED_OPTIMIZER.kind: ("optimizer", {"backward"}),
+    InputNote.CAPTURED_GLOBAL_DECAY.kind: ("optimizer", {"forward", "backward"}),
+    InputNote.CAPTURED_DECAY.kind: ("weight_decay", {"backward"}),
+    InputNote.CAPTURED_CLIPPING.kind: ("max_gradient", {"backward"}),
+    InputNote.CAPTURED_DTYPES.kind: ("weights_dtype", {"forward", "backward"}),
+    InputNote.CAPTURED_OUTPUT.kind: ("output_dtype", {"forward", "backward"}),
+    InputNote.CAPTURED_REMAPPING.kind: ("index_remapping", {"forward"}),
 }
 
 
@@ -139,7 +164,9 @@ def is_settled(note: Note, given_fields: Collection[str]) -> bool:
 
 def substitute_needed(notes: Iterable[Note], passes: Collection[str]) -> str | None:
     """Why these passes cannot be timed as the workload's file describes them."""
-    for note in notes:
-        if note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][1].intersection(passes):
-            return note.text
-    return None
+    reasons = [
+        note.text
+        for note in notes
+        if note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][1].intersection(passes)
+    ]
+    return " ".join(reasons) or None

@@ -24,10 +24,6 @@ OPTIMIZERS = {  # by FBGEMM's name, without its prefix "exact_"
 }
 OUTPUT_DTYPES = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType.as_int()
 POOLINGS = ("sum", "mean", "none")  # by its PoolingMode
-DENSE_NOTE = (
-    "FBGEMM's dense module returns a gradient for an optimizer outside it; "
-    "it is replayed on the fused module with SGD, so backward is not its own."
-)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ DTYPE_BITS = {
 }
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
+# In the order of FBGEMM's BoundsCheckMode, which its variable gives as a number.
+BOUNDS_CHECK_MODES = ("fatal", "warning", "ignore", "none", "v2-ignore", "v2-warning", "v2-fatal")
+BOUNDS_CHECK_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 MAX_BATCHES = 10_000
 MAX_INDICES = 2**32  # in one batch
 
@@ -173,6 +176,23 @@ class Workload:
     optimizer: str = _choice(
         ("rowwise-adagrad", "sgd", "adam", "adagrad"), "The step that backward includes."
     )
+    weight_decay: float = _field(
+        0.0, number(0, 1), "Decay of looked-up rows, for rowwise Adagrad or Adam.", group="kernel"
+    )
+    weight_decay_mode: str = _choice(
+        ("decouple", "l2"), "Shrink the row itself, or add the decay to its gradient."
+    )
+    max_gradient: float = _field(
+        0.0, number(), "Clip each element of the output's gradient; 0 is off.", group="kernel"
+    )
+    bounds_check_mode: str = _field(
+        "warning",
+        values.choice(*BOUNDS_CHECK_MODES),
+        "FBGEMM's check of the indices: warning, ignore, fatal or none.",
+        "MODE",
+        group="kernel",
+    )
+    index_remapping: str = _choice(("none",), "Time a capture of pruned tables without remapping.")
     layout: str = _choice(
         ("vbe", "padded"),
         "padded runs the same lookups as one fixed batch, filled up with empty bags.",

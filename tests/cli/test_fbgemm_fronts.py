@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 
@@ -28,8 +26,7 @@ def test_device_has_fbgemms_defaults(cli):
         [0] * 2,
     )
     assert (spec["optimizer"], spec["stochastic_rounding"]) == ("rowwise-adagrad", False)
-    assert result.json["environment"]["switches"] == {"FBGEMM_TBE_BOUNDS_CHECK_MODE": "3"}
-    assert "FBGEMM_TBE_BOUNDS_CHECK_MODE" not in os.environ
+    assert spec["bounds_check_mode"] == "none" and not result.json["environment"]["switches"]
 
 
 def test_device_honours_its_flags(cli):
@@ -43,7 +40,7 @@ def test_device_honours_its_flags(cli):
         "adagrad",
         "fp16",
     )
-    assert spec["weight_gradients"] and not result.json["environment"]["switches"]
+    assert spec["weight_gradients"] and spec["bounds_check_mode"] == "warning"
     assert result.json["settings"]["min_samples"] == 10
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen as Inference,
 )
@@ -107,34 +107,10 @@ def test_a_subclass_that_takes_something_else_is_named(tmp_path):
         assert "does not take indices" in result.problems[0]
 
 
-def test_mixed_types_are_said_and_each_can_be_replayed(replay):
-    call = (inference("int4", "fp16", "int4"), [0, 1, 2], [0, 1, 2, 3])
-    workload, _, problems = replay(*call, dtype=torch.int32)
-    assert workload.weights_dtype == "int4" and "fp16 and int4" in problems
-    assert "fp16" in workload.notes[0].text and "--select-features 1 " in workload.notes[0].text
-    alone = replay(*call, dtype=torch.int32, select_features="1")[0]
-    assert (alone.weights_dtype, alone.notes) == ("fp16", ())
-
-
 def test_the_dense_module_with_a_shared_table(replay):
     module = DenseTableBatchedEmbeddingBagsCodegen([(10, 8), (20, 8)], [0, 0, 1], use_cpu=True)
-    workload, _, _ = replay(module, [1, 2, 15], [0, 1, 2, 3])
-    assert (workload.feature_tables, workload.optimizer) == ((0, 0, 1), "sgd")
-    assert "dense module" in workload.notes[0].text
-
-
-@pytest.mark.parametrize(
-    ("options", "optimizer", "words"),
-    [
-        ({"optimizer": EmbOptimType.EXACT_ADAGRAD}, "adagrad", None),
-        ({"gradient_clipping": True}, "sgd", "gradient_clipping"),
-        ({"bounds_check_mode": BoundsCheckMode.NONE}, "sgd", "BOUNDS_CHECK_MODE=3"),
-    ],
-)
-def test_settings_are_kept_or_noted(replay, options, optimizer, words):
-    workload = replay(training(10, **options), [1], [0, 1])[0]
-    assert workload.optimizer == optimizer
-    assert words in workload.notes[0].text if words else not workload.notes
+    workload, _, _ = replay(module, [1, 2, 15], [0, 1, 2, 3], optimizer="sgd")
+    assert (workload.feature_tables, workload.notes) == ((0, 0, 1), ())
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ FIELDS = {
     "layout": st.sampled_from(["vbe", "padded"]),
     "weights_dtype": FLOATS,
     "output_dtype": FLOATS,
+    "max_gradient": st.sampled_from([0, 0, 0.001, 1, 100]),
     "seed": st.integers(0, 99),
 }
 FBGEMM_FIELDS = FIELDS | {
@@ -57,6 +58,8 @@ def test_random_workloads(backend, fields, data):
         ("torch", {"optimizer": "sgd", "weights_dtype": "bf16", "weighted": True}),
         ("torch", {"optimizer": "adagrad", "pooling": "mean"}),
         ("fbgemm", {"optimizer": "rowwise-adagrad", "weights_dtype": "fp16"}),
+        ("fbgemm", {"weight_decay": 0.1, "weight_decay_mode": "l2", "weights_dtype": "fp16"}),
+        ("torch", {"optimizer": "adam", "weight_decay": 0.1, "max_gradient": 0.01}),
     ],
 )
 def test_long_sampling(backend, fields):

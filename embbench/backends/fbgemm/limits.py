@@ -45,9 +45,14 @@ def _cpu_limit(workload: Workload, phase: str) -> str | None:
     if workload.index_dtype == "int32" and workload.layout == "vbe":
         return "FBGEMM's CPU VBE path corrupts memory with int32 indices; use --index-dtype int64"
     if workload.optimizer == "adam":
-        return "FBGEMM has Adam only on CUDA"
+        return "FBGEMM has Adam only on CUDA; --optimizer sets another"
     if workload.output_dtype == "bf16":
-        return "FBGEMM's training module has bf16 output only on CUDA"
+        return "FBGEMM's training module has bf16 output only on CUDA; use --output-dtype fp16"
+    if phase == "backward" and workload.weight_decay and _has_vectorised_cpu_step(workload):
+        return (
+            "FBGEMM's CPU kernel ignores weight decay where rows and output are fp32 and a table "
+            "has one feature; use --weight-decay 0"
+        )
     if (
         phase == "backward"
         and workload.optimizer == "rowwise-adagrad"
@@ -58,6 +63,12 @@ def _cpu_limit(workload: Workload, phase: str) -> str | None:
             f"the limit here is dim {CPU_MAX_ADAGRAD_DIM:,}"
         )
     return None
+
+
+def _has_vectorised_cpu_step(workload: Workload) -> bool:
+    is_fp32 = workload.weights_dtype == workload.output_dtype == "fp32"
+    has_unshared_table = any(len(features) == 1 for features in workload.features_by_table())
+    return is_fp32 and has_unshared_table and workload.pooling != "none"
 
 
 def _cuda_limit(workload: Workload) -> str | None:
@@ -89,6 +100,9 @@ def _cuda_limit(workload: Workload) -> str | None:
 def inference_limit(workload: Workload, device_type: str) -> str | None:
     if workload.layout == "vbe":
         return "FBGEMM's inference module has no VBE; use --layout padded"
+    if workload.bounds_check_mode.startswith("v2-"):
+        mode = workload.bounds_check_mode.removeprefix("v2-")
+        return f"FBGEMM's inference module takes no v2 mode; use --bounds-check-mode {mode}"
     per_byte = max(1, 8 // DTYPE_BITS[workload.weights_dtype])
     if odd := [dim for dim in workload.dim if dim % per_byte]:
         return (

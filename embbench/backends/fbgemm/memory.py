@@ -6,14 +6,14 @@ from embbench.workload.traffic import element_bytes
 
 
 def cpu_scratch_bytes(workload: Workload, sizes: Footprint, trains: bool) -> int:
-    scratch = 0
+    scratch = _clipped_gradient_bytes(workload, sizes, trains)
     if workload.layout == "vbe":
         # Its CPU kernels have no VBE: offsets, output and gradient are padded to the most bags.
         most_bags = max(sizes.bags)
         padded_output = (
             most_bags * sum(workload.feature_dims) * element_bytes(workload.output_dtype)
         )
-        scratch = padded_output + 8 * most_bags * workload.features + 12 * sum(sizes.bags)
+        scratch += padded_output + 8 * most_bags * workload.features + 12 * sum(sizes.bags)
     if trains:  # it transposes one table's lookups at a time
         lookups = max(
             sum(sizes.lookups[feature] for feature in features)
@@ -26,6 +26,7 @@ def cpu_scratch_bytes(workload: Workload, sizes: Footprint, trains: bool) -> int
 def cuda_scratch_bytes(workload: Workload, sizes: Footprint, trains: bool) -> int:
     lookups = sum(sizes.lookups)
     scratch = 12 * sum(sizes.bags) if workload.layout == "vbe" else 0  # each bag's place
+    scratch += _clipped_gradient_bytes(workload, sizes, trains)
     if workload.placement == "uvm-cached":  # prefetching sorts the indices, and keeps their slots
         scratch += 44 * lookups
     if trains:
@@ -34,3 +35,8 @@ def cuda_scratch_bytes(workload: Workload, sizes: Footprint, trains: bool) -> in
         if workload.pooling == "mean":
             scratch += sizes.output_elements * element_bytes(workload.output_dtype)
     return scratch
+
+
+def _clipped_gradient_bytes(workload: Workload, sizes: Footprint, trains: bool) -> int:
+    is_clipped = trains and workload.max_gradient
+    return sizes.output_elements * element_bytes(workload.output_dtype) if is_clipped else 0

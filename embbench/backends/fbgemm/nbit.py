@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 )
 
 from embbench.backends.fbgemm.limits import inference_limit
-from embbench.backends.fbgemm.training import BOUNDS_CHECK, build_limit, location
+from embbench.backends.fbgemm.training import BOUNDS_CHECK, bounds_check_mode, build_limit, location
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
@@ -27,6 +27,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         feature_table_map=list(workload.feature_tables),
         pooling_mode=PoolingMode[workload.pooling.upper()],
         output_dtype=SparseType(workload.output_dtype),
+        bounds_check_mode=bounds_check_mode(workload),
         cache_load_factor=workload.cache_ratio,
         indices_dtype=TORCH_DTYPES[workload.index_dtype],
         device=device,
@@ -36,6 +37,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
 class FbgemmNbit(Backend):
     weights_dtypes = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
     placements = ("device", "uvm", "uvm-cached")
+    honours = ("bounds_check_mode",)
     heap_gaps = 2
 
     @classmethod
@@ -48,7 +50,8 @@ class FbgemmNbit(Backend):
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
-        return BOUNDS_CHECK  # this module does not read the variable that turns the check off
+        # This module does not read FBGEMM's variable for the mode.
+        return {} if workload.bounds_check_mode == "none" else BOUNDS_CHECK
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)

@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
+    WeightDecayMode,
 )
 
 from embbench.backends.fbgemm.limits import training_limit
@@ -19,10 +24,9 @@ from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backe
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.notes.results import CPU_VBE
 from embbench.workload.footprint import footprint
-from embbench.workload.spec import Workload
+from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Workload
 
 BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
-_NO_BOUNDS_CHECK = "3"  # BoundsCheckMode.NONE
 _ALIGNMENT_BYTES = 16  # that batch_index_select_dim0 needs of its input
 _OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
@@ -39,10 +43,32 @@ def location(workload: Workload, device: torch.device) -> Any:
     return EmbeddingLocation[on_gpu[workload.placement]]
 
 
+def bounds_check_mode(workload: Workload) -> Any:
+    return BoundsCheckMode(BOUNDS_CHECK_MODES.index(workload.bounds_check_mode))
+
+
+def _mode_in_effect(workload: Workload) -> Any:
+    """The module prefers its variable to its argument."""
+    exported = os.environ.get(BOUNDS_CHECK_VARIABLE)
+    return BoundsCheckMode(int(exported)) if exported else bounds_check_mode(workload)
+
+
+def _overruled_mode(workload: Workload) -> str | None:
+    """The variable may replace the default, but not a mode that the workload asks for."""
+    asked, in_effect = workload.bounds_check_mode, BOUNDS_CHECK_MODES[_mode_in_effect(workload)]
+    if asked in (Workload.bounds_check_mode, in_effect):
+        return None
+    return (
+        f"{BOUNDS_CHECK_VARIABLE} would overrule the workload's bounds check, {asked}; "
+        f"unset it, or use --bounds-check-mode {in_effect}"
+    )
+
+
 def build_module(workload: Workload, device: torch.device) -> Any:
     place = location(workload, device)
     compute = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
     shapes = zip(workload.rows, workload.dim, strict=True)
+    decay_mode = workload.weight_decay_mode if workload.weight_decay else "none"
     return SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, place, compute) for rows, dim in shapes],
         feature_table_map=list(workload.feature_tables),
@@ -51,6 +77,11 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         pooling_mode=PoolingMode[workload.pooling.upper()],
         optimizer=_OPTIMIZERS[workload.optimizer],
         stochastic_rounding=workload.stochastic_rounding,
+        weight_decay=workload.weight_decay,
+        weight_decay_mode=WeightDecayMode[decay_mode.upper()],
+        gradient_clipping=workload.max_gradient > 0,
+        max_gradient=workload.max_gradient or 1.0,
+        bounds_check_mode=bounds_check_mode(workload),
         cache_load_factor=workload.cache_ratio,
         learning_rate=LEARNING_RATE,
         eps=EPSILON,
@@ -65,12 +96,17 @@ def build_module(workload: Workload, device: torch.device) -> Any:
 class FbgemmTraining(Backend):
     weights_dtypes = ("fp32", "fp16")
     placements = ("device", "uvm", "uvm-cached")
+    honours = ("bounds_check_mode", "weight_decay", "max_gradient")
     always_holds_state = True
     heap_gaps = 2
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
-        return build_limit(device) or training_limit(workload, device.type, phase)
+        return (
+            build_limit(device)
+            or training_limit(workload, device.type, phase)
+            or _overruled_mode(workload)
+        )
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
@@ -80,8 +116,7 @@ class FbgemmTraining(Backend):
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
         if phase == "forward":
-            is_checked = os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE") != _NO_BOUNDS_CHECK
-            return BOUNDS_CHECK if is_checked else {}
+            return {} if _mode_in_effect(workload) == BoundsCheckMode.NONE else BOUNDS_CHECK
         # The CPU kernels take the setting, and round to nearest all the same.
         is_stochastic = workload.stochastic_rounding and device.type != "cpu"
         if is_stochastic and workload.weights_dtype == "fp16":

@@ -94,6 +94,8 @@ class _Group:
 
 
 class TorchBag(Backend):
+    honours = ("bounds_check_mode", "weight_decay", "max_gradient")  # no mode adds a pass here
+
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         if workload.index_dtype == "int32" and sum(workload.rows) > 2**31:
@@ -187,12 +189,13 @@ class TorchBag(Backend):
 
     def start_training(self) -> None:
         self._optimizers = [
-            SparseOptimizer(self.workload.optimizer, group.weights)
-            for group in self._groups.values()
+            SparseOptimizer(self.workload, group.weights) for group in self._groups.values()
         ]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         matrix, lookups = self._split(batch)
+        if bound := self.workload.max_gradient:
+            gradient.clamp_(-bound, bound)
         gradients = self._by_group(gradient.float(), matrix, lookups)
         if self.workload.weight_gradients:  # of the rows as they are before the step
             self._weight_gradients = self._differentiate_weights(batch, lookups, gradients)

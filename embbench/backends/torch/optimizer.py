@@ -3,11 +3,13 @@
 import torch
 
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE
+from embbench.workload.spec import Workload
 
 
 class SparseOptimizer:
-    def __init__(self, name: str, weights: torch.Tensor) -> None:
-        self._name = name
+    def __init__(self, workload: Workload, weights: torch.Tensor) -> None:
+        self._name = name = workload.optimizer
+        self._decay, self._decay_mode = workload.weight_decay, workload.weight_decay_mode
         self._weights = weights
         self._steps = 0
         moments = {"sgd": 0, "rowwise-adagrad": 1, "adagrad": 1, "adam": 2}[name]
@@ -17,13 +19,18 @@ class SparseOptimizer:
     def step(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
         """`rows` are distinct. `gradient` is their float32 gradient, and is overwritten."""
         self._steps += 1
+        moved = self._weights.index_select(0, rows).float()
+        if self._decay and self._decay_mode == "l2":
+            gradient.add_(moved, alpha=self._decay)
+        elif self._decay:
+            moved.mul_(1 - LEARNING_RATE * self._decay)
         if self._name == "rowwise-adagrad":
             gradient = self._rowwise_adagrad(rows, gradient)
         elif self._name == "adagrad":
             gradient = self._adagrad(rows, gradient)
         elif self._name == "adam":
             gradient = self._adam(rows, gradient)
-        moved = self._weights.index_select(0, rows).float().sub_(gradient, alpha=LEARNING_RATE)
+        moved.sub_(gradient, alpha=LEARNING_RATE)
         self._weights.index_copy_(0, rows, moved.to(self._weights.dtype))
 
     def _rowwise_adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -60,6 +60,7 @@ def _integer_for(count: int) -> torch.dtype:
 
 class TritonVbe(Backend):
     needs_gpu = True
+    honours = ("bounds_check_mode",)  # no mode adds a pass here
     simulated = os.environ.get("TRITON_INTERPRET") == "1"
     tiling = _INTERPRETER_TILING if simulated else Tiling()
 

@@ -147,8 +147,7 @@ _NBIT_CPU = CommandLine(
     only_at_default={"--reuse": "0", "--managed": "device", "--num-threads": "1", "--copies": "1"},
 )
 
-_BOUNDS_CHECK = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
-_NO_CHECK, _WARNING = 3, 1
+_BOUNDS_CHECK_NAMES = {str(number): mode for number, mode in enumerate(spec.BOUNDS_CHECK_MODES)}
 _PLACEMENTS = {"device": "device", "managed": "uvm", "managed_caching": "uvm-cached"}
 _KERNEL_FIELDS = ("pooling", "weights_dtype", "output_dtype", "stochastic_rounding")
 _NEWER_ZIPF = (0.1, 0.1)
@@ -175,16 +174,16 @@ _NEWER_NAMES = {
 
 def _device(**flags: Any) -> Translation:
     is_newer = any(text.startswith(("--tbe-", "--emb-", "--bench-")) for text in typed_arguments())
-    environment = _bounds_check(flags.pop("bounds_check_mode"), is_newer)
     requests = flags.pop("num_requests")
     kernel = {name: flags[name] for name in _KERNEL_FIELDS} | {
         "optimizer": "rowwise-adagrad" if flags.pop("row_wise") else "adagrad",
         "placement": _PLACEMENTS[flags.pop("managed")],
         "cache_ratio": flags.pop("cache_load_factor"),
+        "bounds_check_mode": _bounds_check(flags.pop("bounds_check_mode"), is_newer),
         "batches": None if requests == -1 else requests,
     }
     if config := flags.pop("tbe_config"):
-        return Translation(kernel, (config,), environment)
+        return Translation(kernel, (config,))
     index_bits, skew = flags.pop("indices_dtype"), flags.pop("tbe_indices_zipf")
     fields = _fixed_batch_fields(dim_multiple=4, **flags)
     if is_newer:
@@ -193,19 +192,20 @@ def _device(**flags: Any) -> Translation:
         fields["zipf_offset"], fields["zipf"] = skew or _NEWER_ZIPF
     fields |= {"name": "device", "index_dtype": f"int{index_bits}"}
     fields["weight_gradients"] = flags["weighted"]  # FBGEMM's script computes them too
-    return Translation(fields | kernel, environment=environment)
+    return Translation(fields | kernel)
 
 
-def _bounds_check(mode: int | None, is_newer: bool) -> dict[str, str]:
-    """The environment that sets this mode. FBGEMM warns by default, so that mode needs none."""
-    if mode is None:
-        mode = _WARNING if is_newer else _NO_CHECK
-    elif (exported := os.environ.get(_BOUNDS_CHECK)) not in (None, str(mode)):
+def _bounds_check(typed: str | None, is_newer: bool) -> str:
+    """As in FBGEMM's scripts, its variable replaces the default."""
+    exported = os.environ.get(spec.BOUNDS_CHECK_VARIABLE)
+    asked = typed or exported or ("warning" if is_newer else "none")
+    mode = _BOUNDS_CHECK_NAMES.get(asked, asked)
+    if exported and _BOUNDS_CHECK_NAMES.get(exported, exported) != mode:
         raise UserError(
-            f"{_BOUNDS_CHECK}={exported} would overrule --bounds-check-mode {mode}; "
+            f"{spec.BOUNDS_CHECK_VARIABLE}={exported} would overrule --bounds-check-mode {typed}; "
             "unset it, or drop the flag"
         )
-    return {} if mode == _WARNING else {_BOUNDS_CHECK: str(mode)}
+    return mode
 
 
 _DEVICE = CommandLine(
@@ -246,8 +246,9 @@ _DEVICE = CommandLine(
         ),
         flag(
             "--bounds-check-mode",
-            type=click.IntRange(0, 3),
-            help="FBGEMM's BoundsCheckMode.  [default: 3, none; with the newer script's flags 1]",
+            metavar="MODE",
+            help="FBGEMM's BoundsCheckMode, by number or name.  "
+            "[default: 3, none; with the newer script's flags 1]",
         ),
         *iteration_flags("--iters", "--warmup-runs"),
     ),

@@ -1,9 +1,7 @@
 """Turns a `CommandLine`, the table of one FBGEMM script's flags, into a command."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -20,7 +18,6 @@ from embbench.options import OptionGroup
 class Translation:
     fields: dict[str, Any]  # of the workload
     files: tuple[str, ...] = ()  # the fields are laid over these
-    environment: Mapping[str, str] = field(default_factory=dict)  # for the workers
 
 
 @dataclass(frozen=True)
@@ -126,18 +123,5 @@ def _run(
     samples = math.ceil(iterations / measuring.settings.processes)
     settings = replace(measuring.settings, min_samples=samples, warmup_calls=warmups)
     measuring = replace(measuring, settings=settings)
-    with _exported(translation.environment):
-        outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
-        return deliver_report(outcome, printing)
-
-
-@contextmanager
-def _exported(variables: Mapping[str, str]) -> Iterator[None]:
-    """Workers inherit the variables, and the report records them. Those already set are kept."""
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
+    outcome = run(workloads, measuring, output, PrintedProgress(printing.format))
+    return deliver_report(outcome, printing)

@@ -32,6 +32,11 @@ EDGE_OPTIONS: dict[str, Fields] = {
     "weight gradients": {"weighted": True, "weight_gradients": True},
     "adagrad": {"optimizer": "adagrad"},
     "adam": {"optimizer": "adam"},
+    # The shared table takes FBGEMM's CPU step that has weight decay.
+    "l2 decay": {"weight_decay": 0.01, "weight_decay_mode": "l2", "feature_tables": [0, 0]},
+    "decoupled decay": {"weight_decay": 0.1, "weights_dtype": "fp16"},
+    "adam with decay": {"optimizer": "adam", "weight_decay": 0.01},
+    "clipped, unchecked": {"max_gradient": 0.5, "bounds_check_mode": "none"},
     "hot wide rows": {
         "batch_sizes": [[300, 7], [0, 90]],
         "dim": [128, 320],

@@ -47,6 +47,12 @@ def kernel_parts(spec: dict[str, Any]) -> list[str]:
     parts = [text.format(spec[name]) for name, text in _KERNEL_FIELDS.items() if name in spec]
     parts = [part.replace("none pooling", "no pooling") for part in parts]
     parts += [spec[name] for name, usual in _USUAL.items() if spec.get(name, usual) != usual]
+    if decay := spec.get("weight_decay"):
+        parts.append(f"weight decay {decay:g} ({spec['weight_decay_mode']})")
+    if bound := spec.get("max_gradient"):
+        parts.append(f"clipped at {bound:g}")
+    if (mode := spec.get("bounds_check_mode", "warning")) != "warning":
+        parts.append(f"bounds check {mode}")
     return parts + [text for name, text in _SWITCHES.items() if spec.get(name)]
 
 

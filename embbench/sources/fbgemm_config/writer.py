@@ -10,7 +10,17 @@ from embbench.workload.spec import Workload, flag
 from embbench.workload.summary import FeatureParams, Params
 from embbench.workload.zipf import fit_exponent
 
-_NOT_HELD = ("pooling", "weights_dtype", "output_dtype", "optimizer", "placement")
+_NOT_HELD = (
+    "pooling",
+    "weights_dtype",
+    "output_dtype",
+    "optimizer",
+    "placement",
+    "weight_decay",
+    "weight_decay_mode",
+    "max_gradient",
+    "bounds_check_mode",
+)
 _ZIPF_Q = 1.0
 _NEARLY_UNIFORM = 0.001  # FBGEMM takes only a positive exponent
 _FEWEST_HITS = 10  # a row with fewer hits may be among the hottest only by chance

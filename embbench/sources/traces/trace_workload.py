@@ -1,6 +1,5 @@
 """A trace as a workload: the fields that its batches fix, and notes on what is assumed."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.traces.capture_meta import CaptureMeta
+from embbench.sources.traces.capture_substitutes import as_captured
 from embbench.sources.traces.replay import DIVISIONS, check_unchanged, shaped_batches
 from embbench.sources.traces.trace_files import Trace, read_trace
 from embbench.workload.batches import HostBatch, sizes_of
-from embbench.workload.build import Fields, build, parse_fields
+from embbench.workload.build import Fields, build
 from embbench.workload.spec import FIELDS, Workload, flag
 from embbench.workload.steps import StepWork
 
@@ -56,14 +55,9 @@ def trace_workload(given: Fields) -> Workload:
         | _measured_fields(trace, batches[timed[0]], given)
     )
     if trace.capture:
-        _use_captured_dtype(trace.capture, fields, given, notes)
-        notes += [
-            InputNote.CAPTURE.note(sentence=sentence)
-            for name, sentence in trace.capture.notes.items()
-            if name not in given
-        ]
-        if not trace.capture.table_dtypes and "optimizer" not in fields:
-            notes.append(InputNote.NO_OPTIMIZER.note())
+        captured_fields, captured_notes = as_captured(trace.capture, given)
+        fields |= captured_fields
+        notes += captured_notes
     if "rows" not in fields:
         unsized = build(fields | {"rows": (1,)})
         fields["rows"] = tuple(largest + 1 for largest in _largest_indices(unsized, batches))
@@ -92,27 +86,6 @@ def _forget_stored_steps(given: Fields) -> None:
         given.setdefault("ranks", len(given["batch_sizes"][0]))
         for name in ("batch_sizes", "bag_size", "steps", "batches"):
             given.pop(name, None)
-
-
-def _use_captured_dtype(
-    capture: CaptureMeta, fields: Fields, given: Fields, notes: list[Note]
-) -> None:
-    """The inference module's tables may differ in type, and a workload's may not."""
-    if len(set(capture.table_dtypes)) < 2 or "weights_dtype" in given:
-        return
-    tables = capture.fields["feature_tables"]
-    features_of = defaultdict(list)
-    for feature in given.get("select_features") or range(len(tables)):
-        features_of[capture.table_dtypes[tables[feature]]].append(str(feature))
-    commonest = max(features_of, key=lambda dtype: len(features_of[dtype]))
-    fields |= parse_fields({"weights_dtype": commonest})
-    for dtype, features in features_of.items():
-        if dtype != commonest:
-            notes.append(
-                InputNote.CAPTURED_DTYPES.note(
-                    dtype=dtype, commonest=commonest, features=",".join(features)
-                )
-            )
 
 
 def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:

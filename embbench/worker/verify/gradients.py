@@ -15,6 +15,7 @@ from embbench.workload.spec import Workload
 
 _PERIOD = 65_521  # a prime, so that no likely mistake in an address lands on the same value
 _SHIFT = 67
+LARGEST_GRADIENT = 2.0**10
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Pattern:
         # A mean divides the gradient by the bag's size. Without a larger gradient, the step would
         # be too small to change a 16-bit row.
         if workload.pooling == "mean":
-            largest = min(1024.0, max(1.0, *workload.bag_size))
+            largest = max(1.0, *workload.bag_size)
+        # Under clipping, at least half of the values lie beyond the bound.
+        largest = min(LARGEST_GRADIENT, max(largest, 2 * workload.max_gradient))
         generator = torch.Generator().manual_seed(seed)
         period = torch.empty(_PERIOD).uniform_(-largest, largest, generator=generator)
         values = _tiled(period, _PERIOD + max(workload.dim))
@@ -92,6 +95,11 @@ class Step:
             gradient.view(-1)[elements] = rows.to(gradient.dtype)
         return gradient
 
+    def clip(self, values: torch.Tensor) -> torch.Tensor:
+        """Clip in place, as a kernel does to the output's gradient before any other use of it."""
+        bound = self.inputs.workload.max_gradient
+        return values.clamp_(-bound, bound) if bound else values
+
 
 class RowSet:
     """Some distinct rows of a table, in rising order, and their lookups among a batch's indices."""
@@ -135,24 +143,27 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
     noise, touched = sums.new_zeros(len(sums)), sums.new_zeros(len(sums), dtype=torch.bool)
     # FBGEMM's CUDA kernel stores a mean's divided gradient in the output's type.
     division = ULP[workload.output_dtype] / 2 if workload.pooling == "mean" else 0
+    clipping = ULP[workload.output_dtype] / 2 if workload.max_gradient else 0  # its bound, rounded
     summation = ULP[workload.weights_dtype] / 2  # autograd sums in the table's own type
     for feature in features:
         for positions, slots, multipliers in _lookups_of(step, feature, rows, dim):
             bags, lengths = inputs.bags_at(feature, positions)
-            factors = inputs.factors(positions, lengths) * multipliers
+            factors = inputs.factors(positions, lengths)
             terms = step.pattern.rows(inputs.output_starts(feature, bags), dim)
+            terms = step.clip(terms.mul_(multipliers.unsqueeze(1)))
             sums.index_add_(0, slots, terms.mul_(factors.unsqueeze(1)))
             # The lookups of one bag share a gradient, so their rounding errors add up faster.
             root = lengths.double().sqrt()
-            relative = 8 * ULP["fp32"] * root + summation * root.clamp(max=4) + division
-            noise.index_add_(0, slots, factors.abs() * relative)
+            relative = 8 * ULP["fp32"] * root + summation * root.clamp(max=4) + division + clipping
+            largest = step.clip(multipliers * step.pattern.largest)
+            noise.index_add_(0, slots, factors.abs() * largest * relative)
             touched.index_fill_(0, slots, True)
-    return RowGradients(sums, (noise * step.pattern.largest).unsqueeze(1), touched.unsqueeze(1))
+    return RowGradients(sums, noise.unsqueeze(1), touched.unsqueeze(1))
 
 
 def _lookups_of(
     step: Step, feature: int, rows: RowSet, dim: int
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]]:
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """The lookups of the rows, a piece at a time: their positions, their slots in `rows`, and their
     gradients' multipliers.
     """
@@ -161,9 +172,12 @@ def _lookups_of(
         if probe := step.probes.get(feature):
             places, slots = rows.find(indices.index_select(0, probe.positions))
             yield probe.positions[places], slots, probe.multipliers[places]
-        return
+        # The other bags have no gradient, but weight decay moves their rows all the same.
+        if not step.inputs.workload.weight_decay:
+            return
+    multiplier = indices.new_full((1,), step.probes is None, dtype=torch.float64)
     span = step.inputs.span(feature)
     for scanned in pieces(span.start, span.stop, size):
         places, slots = rows.find(indices[scanned])
         for piece in pieces(0, len(places), max(1, size // dim)):
-            yield places[piece] + scanned.start, slots[piece], 1.0
+            yield places[piece] + scanned.start, slots[piece], multiplier

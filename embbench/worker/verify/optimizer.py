@@ -17,19 +17,25 @@ class RowModel:
     """Rows that are stepped as the backend's should be. Narrower rows are padded with zeros."""
 
     def __init__(self, workload: Workload, weights: torch.Tensor, dims: torch.Tensor | int) -> None:
-        self.weights = weights
-        self.tolerance = torch.zeros_like(weights)
+        self.restart_from(weights)
         self.steps = 0
+        is_l2 = workload.weight_decay_mode == "l2"
+        self._l2_decay = workload.weight_decay if is_l2 else 0.0
+        self._decoupled_decay = 0.0 if is_l2 else workload.weight_decay
         self._optimizer = workload.optimizer
         self._dims = dims
         # A whole unit in the last place, since FBGEMM rounds stochastically.
-        self._rounding = ULP[workload.weights_dtype] + 64 * ULP["fp32"]
+        self._rounding = ULP[workload.weights_dtype] + 2 * ULP["fp32"]
         self._first = self._second = self._noise = weights.new_zeros(len(weights), 1)
+        self._decay_noise = self._noise
 
     def restart_from(self, weights: torch.Tensor) -> None:
-        """Go on from the backend's rows. The optimizer's state does not depend on them."""
+        """Go on from the backend's rows. The optimizer's state stays, with its noise."""
         self.weights = weights
         self.tolerance = torch.zeros_like(weights)
+        # How far each value's error may have moved in all. It is the tolerance, unless weight decay
+        # has shrunk earlier errors.
+        self.drift = self.tolerance
 
     def epsilons(self) -> list[float]:
         """What epsilon may amount to in the first step.
@@ -43,16 +49,41 @@ class RowModel:
 
     def step(self, gradients: RowGradients, sign: int = 1, epsilon: float = EPSILON) -> None:
         self.steps += 1
-        numerator, divisor = self._quotient(sign * gradients.sums, gradients, epsilon)
-        direction = numerator / divisor * gradients.touched
-        self.weights = self.weights - LEARNING_RATE * direction
+        sums, touched = sign * gradients.sums, gradients.touched
+        if self._l2_decay:
+            sums = sums + self._l2_decay * self.weights * touched
+        numerator, divisor = self._quotient(sums, gradients, epsilon)
+        direction = numerator / divisor * touched
         size = direction.abs()
+        if self._decoupled_decay:
+            direction = direction + self._decoupled_decay * self.weights * touched
+        self.weights = self.weights - LEARNING_RATE * direction
         from_gradient = self._noise / divisor * (2 if self._optimizer == "sgd" else 2 + size)
-        from_state = size * self._state_error()
-        # A kernel may round the step too, before it takes it from the row.
-        rounding = (self.weights.abs() + size + self.tolerance + 1) * self._rounding
-        error = rounding + LEARNING_RATE * (from_gradient + from_state)
-        self.tolerance = self.tolerance + error * gradients.touched
+        from_state = size * (self._state_error() + self._l2_state_error(touched, divisor))
+        # A kernel may round the step too, before it takes it from the row. A row that only decays
+        # is spared the allowance for the step's arithmetic, so that a small decay shows.
+        relative = self._rounding + 62 * ULP["fp32"] * size.sign()
+        rounding = (self.weights.abs() + size + self.tolerance + 1) * relative
+        error = (rounding + LEARNING_RATE * (from_gradient + from_state)) * touched
+        if not (self._l2_decay or self._decoupled_decay):
+            self.tolerance = self.drift = self.tolerance + error
+            return
+        # Decay takes this share off a row, and so off its error.
+        share = (
+            touched.double() * LEARNING_RATE * (self._decoupled_decay + self._l2_decay / divisor)
+        )
+        self.drift = self.drift + share * self.tolerance + error
+        self.tolerance = (1 - share).abs() * self.tolerance + error
+
+    def _l2_state_error(
+        self, touched: torch.Tensor, divisor: torch.Tensor | float
+    ) -> torch.Tensor | float:
+        """L2 decay puts the rows, with their error, into the state. Its relative error."""
+        if not self._l2_decay:
+            return 0.0
+        added = self._l2_decay * self.tolerance.amax(dim=1, keepdim=True) * touched
+        self._decay_noise = torch.hypot(self._decay_noise, added)
+        return (self._decay_noise / divisor).clamp(max=1)
 
     def _quotient(
         self, sums: torch.Tensor, gradients: RowGradients, epsilon: float

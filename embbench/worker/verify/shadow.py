@@ -129,7 +129,7 @@ class Shadow:
         """A timed training forward must have read the rows as all earlier steps left them."""
         bag, dim = self._bags[number], len(kept)
         rows = self._model.weights[bag.slots, :dim]
-        drift = self._model.tolerance[bag.slots, :dim]
+        drift = self._model.drift[bag.slots, :dim]
         terms, sizes = rows * bag.factors, bag.factors.abs()
         expected = terms.sum(dim=0, keepdim=True)
         drifted = (drift * sizes).sum(dim=0, keepdim=True)

@@ -26,7 +26,7 @@ from embbench.worker.verify.checks import (
     leaving_unchanged,
     share_of,
 )
-from embbench.worker.verify.gradients import Pattern, RowGradients, Step
+from embbench.worker.verify.gradients import LARGEST_GRADIENT, Pattern, RowGradients, Step
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import RowSource, check_output
 from embbench.worker.verify.rows import check_rows, present_rows
@@ -38,7 +38,6 @@ _SHADOW_ELEMENTS = 2**13
 # Rounding adds up from step to step, so the rows are read and taken over this often. No more
 # often, because reading them would let a kernel finish deferred work off the clock.
 _STEPS_BETWEEN_READS = MOST_KEPT
-_LARGEST_GRADIENT = 2.0**10
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,5 +195,5 @@ class TrainingChecks(PhaseChecks):
         pattern = self._pattern.shifted(-1)
         if "adagrad" not in self._kernel.workload.optimizer:
             return pattern.times(2)  # beyond 1, where clipping would show
-        factor = min(math.sqrt(self._shadow.steps), _LARGEST_GRADIENT / pattern.largest)
+        factor = min(math.sqrt(self._shadow.steps), LARGEST_GRADIENT / pattern.largest)
         return pattern.times(2.0 ** math.floor(math.log2(factor)))

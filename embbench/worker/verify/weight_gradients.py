@@ -44,7 +44,7 @@ def expected_weight_gradients(
         for piece in pieces(0, len(chosen), max(1, piece_elements(inputs.device) // dim)):
             positions = inputs.tensor(chosen[piece] + inputs.span(feature).start)
             bags, lengths = inputs.bags_at(feature, positions)
-            terms = step.pattern.rows(inputs.output_starts(feature, bags), dim)
+            terms = step.clip(step.pattern.rows(inputs.output_starts(feature, bags), dim))
             terms *= rows_of(table, inputs.batch.indices[positions].long())
             if workload.pooling == "mean":
                 terms /= lengths.unsqueeze(1)

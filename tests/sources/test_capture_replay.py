@@ -1,0 +1,236 @@
+"""A capture replays as it ran, or its phases are declined until a flag asks for a substitute."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    CounterBasedRegularizationDefinition,
+    DenseTableBatchedEmbeddingBagsCodegen,
+    SplitTableBatchedEmbeddingBagsCodegen,
+    WeightDecayMode,
+)
+
+import embbench
+from embbench.backends.fbgemm.training import FbgemmTraining, build_module
+from embbench.backends.registry import target_of
+from embbench.worker.phases import PHASES
+from embbench.worker.survey import load_backend, why_declined
+from tests.support.fake_client import scripted
+from tests.support.helpers import load_workloads, tiny, verified
+
+CPU = torch.device("cpu")
+HOST = EmbeddingLocation.HOST
+ROWWISE = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
+TRAINING, ALL = ["backward", "step"], ["forward", "backward", "step"]
+FIRST_CAPTURE = Path(__file__).parents[1] / "fixtures" / "capture-v1.npz"
+
+
+def training(**options):
+    return SplitTableBatchedEmbeddingBagsCodegen([(10, 8, HOST, ComputeDevice.CPU)] * 2, **options)
+
+
+def inference(*dtypes, **options):
+    specs = [(f"table{n}", 10, 64, SparseType(dtype), HOST) for n, dtype in enumerate(dtypes)]
+    module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
+    module.fill_random_weights()
+    return module
+
+
+def placed(*locations, cache_rows=0):
+    """A CPU module that describes itself as one on a GPU does."""
+    module = training()
+    module.embedding_specs = [
+        (10, 8, EmbeddingLocation[name], ComputeDevice.CUDA) for name in locations
+    ]
+    if cache_rows:
+        module.lxu_cache_weights = torch.zeros(cache_rows, 8)
+        module.total_cache_hash_size = torch.tensor(20)
+    return module
+
+
+@pytest.fixture
+def captured(tmp_path):
+    def path_of(module):
+        is_inference = isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen)
+        ids = torch.arange(3, dtype=torch.int32 if is_inference else torch.int64)
+        with embbench.capture(module, tmp_path / "c.npz"):
+            module(ids[:2], ids)
+        return tmp_path / "c.npz"
+
+    return path_of
+
+
+def loaded(path, **flags):
+    (workload,) = load_workloads([str(path)], flags)
+    return workload
+
+
+def declined(workload):
+    backend = load_backend(target_of((workload.backends or ["fbgemm"])[0]))
+    phases = workload.phases or PHASES
+    reasons = {name: why_declined(backend, workload, CPU, PHASES[name]) for name in phases}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def check_declined_until(path, phases, flag, value):
+    reasons = declined(loaded(path))
+    assert list(reasons) == phases and all(flag in reason for reason in reasons.values())
+    asked = loaded(path, **{flag.split()[0]: value})
+    assert not declined(asked)
+    assert verified((asked.backends or ["fbgemm"])[0], asked, phases[-1:]).samples_us
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_decay": 0.01, "weight_decay_mode": WeightDecayMode.L2, **ROWWISE},
+        {"weight_decay": 0.01, "weight_decay_mode": WeightDecayMode.DECOUPLE, **ROWWISE},
+        {"gradient_clipping": True, "max_gradient": 0.25},
+        {"optimizer": EmbOptimType.EXACT_ADAGRAD},
+        *({"bounds_check_mode": mode} for mode in BoundsCheckMode),
+    ],
+)
+def test_the_replayed_module_has_the_captured_ones_settings(captured, options):
+    def settings(module):
+        names = ("weight_decay", "weight_decay_mode", "gradient_clipping", "max_gradient")
+        arguments = [getattr(module.optimizer_args, name) for name in names]
+        return (
+            module.optimizer,
+            module.bounds_check_mode_int,
+            module.bounds_check_version,
+            arguments,
+        )
+
+    module = training(weights_precision=SparseType.FP16, **options)
+    workload = loaded(captured(module))
+    assert not workload.notes and not declined(workload)
+    assert settings(build_module(workload, CPU)) == settings(module)
+    assert verified("fbgemm", workload, ["step"]).samples_us
+
+
+@pytest.mark.parametrize("options", [{"max_norm": 1.0}, {"max_gradient": 0.1}, ROWWISE])
+def test_settings_that_fbgemm_ignored_are_not_replayed(captured, options):
+    workload = loaded(captured(training(weight_decay=0.1, **options)))
+    assert (workload.weight_decay, workload.max_gradient, workload.notes) == (0, 0, ())
+
+
+def test_another_optimizer_does_not_inherit_the_decay(captured):
+    path = captured(training(weight_decay=0.1, weight_decay_mode=WeightDecayMode.L2, **ROWWISE))
+    assert loaded(path, optimizer="rowwise-adagrad").weight_decay == 0.1
+    assert not declined(loaded(path, optimizer="sgd"))
+
+
+def test_the_cache_keeps_its_share_of_the_rows(captured):
+    workload = loaded(captured(placed("MANAGED_CACHING", "MANAGED_CACHING", cache_rows=5)))
+    assert (workload.placement, workload.cache_ratio, workload.notes) == ("uvm-cached", 0.25, ())
+
+
+def counter_based():
+    definition = CounterBasedRegularizationDefinition()
+    return training(
+        weight_decay_mode=WeightDecayMode.COUNTER,
+        counter_based_regularization=definition,
+        **ROWWISE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "phases", "flag", "value"),
+    [
+        (
+            lambda: training(optimizer=EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD),
+            TRAINING,
+            "--optimizer rowwise-adagrad",
+            "rowwise-adagrad",
+        ),
+        (lambda: training(max_norm=1.0, **ROWWISE), TRAINING, "--optimizer", "rowwise-adagrad"),
+        (counter_based, TRAINING, "--optimizer", "rowwise-adagrad"),
+        (
+            lambda: DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True),
+            TRAINING,
+            "--optimizer sgd",
+            "sgd",
+        ),
+        (lambda: placed("MANAGED", "MANAGED"), ALL, "--placement device", "device"),
+        (lambda: placed("MANAGED", "DEVICE"), ALL, "--placement", "device"),
+        (lambda: inference("int4", "fp16"), ["forward"], "--weights-dtype int4", "int4"),
+        (lambda: inference("int4", "fp16"), ["forward"], "--select-features 1", "1"),
+        (
+            lambda: inference("int8", "int8", output_dtype=SparseType.INT8),
+            ["forward"],
+            "--output-dtype fp16",
+            "fp16",
+        ),
+        (
+            lambda: inference("int8", "int8", index_remapping=[torch.arange(10).int()] * 2),
+            ["forward"],
+            "--index-remapping none",
+            "none",
+        ),
+    ],
+)
+def test_the_rest_is_declined_until_its_flag_is_given(captured, make, phases, flag, value):
+    check_declined_until(captured(make()), phases, flag, value)
+
+
+def earlier_capture(folder, notes, **fields):
+    arrays = dict(np.load(FIRST_CAPTURE))
+    meta = json.loads(str(arrays["meta"]))
+    meta["fields"] |= fields
+    if notes:
+        dtype = "nfp8" if "weights_dtype" in notes else "fp32"
+        meta |= {"notes": notes, "table_dtypes": [dtype] * 2}
+    np.savez(folder / "earlier.npz", **arrays | {"meta": np.array(json.dumps(meta))})
+    return folder / "earlier.npz"
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "phases", "flag", "value"),
+    [
+        (None, None, TRAINING, "--optimizer", "sgd"),
+        ("optimizer", "The module's optimizer is lamb; ...", TRAINING, "--optimizer", "sgd"),
+        ("optimizer extras", "The module's weight_decay is not", TRAINING, "--weight-decay", 0),
+        ("optimizer extras", "Its gradient_clipping is not", TRAINING, "--max-gradient", 1),
+        ("optimizer extras", "The module's max_norm is not", TRAINING, "--optimizer", "sgd"),
+        ("placement", "The module has tables in UVM; ...", ALL, "--placement", "device"),
+        ("weights_dtype", "Its nfp8 rows are replayed as fp32.", ALL, "--weights-dtype", "fp16"),
+    ],
+)
+def test_so_it_is_for_earlier_captures(tmp_path, key, text, phases, flag, value):
+    unknown = {key or "optimizer": None} if key in (None, "optimizer", "weights_dtype") else {}
+    path = earlier_capture(tmp_path, key and {key: text}, **unknown)
+    check_declined_until(path, phases, flag, value)
+
+
+def test_an_earlier_captures_bounds_check_is_replayed(tmp_path):
+    text = "The module checks bounds in mode 3; FBGEMM_TBE_BOUNDS_CHECK_MODE=3 replays that."
+    workload = loaded(earlier_capture(tmp_path, {"bounds check": text}))
+    assert (workload.bounds_check_mode, workload.notes) == ("none", ())
+
+
+def test_the_variable_replaces_only_the_default_bounds_check(monkeypatch):
+    monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "3")
+    assert not declined(tiny()) and not FbgemmTraining.extra_work(tiny(), CPU, "forward")
+    assert "--bounds-check-mode none" in declined(tiny(bounds_check_mode="fatal"))["forward"]
+
+
+def test_a_report_of_a_declined_capture_stays_declined(captured, cli, monkeypatch, tmp_path):
+    scripted(monkeypatch, lambda call: 10)
+    path, report = captured(training(max_norm=1.0, **ROWWISE)), tmp_path / "r.json"
+    assert cli("run", path, "--backend=torch", "-o", report).code == 0
+    check_declined_until(report, TRAINING, "--optimizer", "rowwise-adagrad")
+
+
+def test_when_nothing_can_run_the_error_names_the_flag(captured, cli):
+    result = cli("run", captured(placed("MANAGED", "MANAGED")), "--device=cpu")
+    assert result.code == 2 and re.search("nothing can run.*--placement device", result.err)
