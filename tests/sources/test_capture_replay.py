@@ -23,6 +23,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 import embbench
 from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.registry import target_of
+from embbench.sources.captures.finding import LocatedModule
+from embbench.sources.captures.module_facts import module_facts
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import load_backend, why_declined
 from tests.support.fake_client import scripted
@@ -130,9 +132,13 @@ def test_another_optimizer_does_not_inherit_the_decay(captured):
     assert not declined(loaded(path, optimizer="sgd"))
 
 
-def test_the_cache_keeps_its_share_of_the_rows(captured):
-    workload = loaded(captured(placed("MANAGED_CACHING", "MANAGED_CACHING", cache_rows=5)))
-    assert (workload.placement, workload.cache_ratio, workload.notes) == ("uvm-cached", 0.25, ())
+def test_the_cache_keeps_its_share_of_the_rows():
+    module = placed("MANAGED_CACHING", "MANAGED_CACHING", cache_rows=5)
+    facts = module_facts(LocatedModule("", module, ()))
+    assert (facts.fields["placement"], facts.fields["cache_ratio"]) == ("uvm-cached", 0.25)
+    assert not facts.notes
+    module.prefetch_pipeline = True
+    assert "prefetch" in module_facts(LocatedModule("", module, ())).notes["placement"]
 
 
 def counter_based():
