@@ -159,7 +159,7 @@ def decline(
         return f"this backend has no --placement {workload.placement}; use --placement device"
     if workload.placement != "device" and device.type != "cuda":
         return f"--placement {workload.placement} needs a CUDA device; use --placement device"
-    if reason := _ignored_fields(backend, workload, phase):
+    if reason := _optional_field_limit(backend, workload, phase):
         return reason
     if reason := backend.unsupported(workload, device, phase):
         return reason
@@ -168,12 +168,15 @@ def decline(
     return None
 
 
-def _ignored_fields(backend: type[Backend], workload: Workload, phase: str) -> str | None:
+def _optional_field_limit(backend: type[Backend], workload: Workload, phase: str) -> str | None:
     if phase == "backward" and workload.weight_decay:
         if workload.optimizer not in _DECAY_MODES:
             return f"--optimizer {workload.optimizer} has no weight decay; use --weight-decay 0"
         if workload.weight_decay_mode not in _DECAY_MODES[workload.optimizer]:
             return "Adam's weight decay is decoupled; use --weight-decay-mode decouple"
+    is_beyond_fp16 = workload.max_gradient > torch.finfo(torch.float16).max
+    if phase == "backward" and is_beyond_fp16 and workload.output_dtype == "fp16":
+        return "no fp16 gradient can reach this --max-gradient; use --max-gradient 0"
     ignored = [
         name
         for name, changed_pass in _OPTIONAL_FIELDS.items()

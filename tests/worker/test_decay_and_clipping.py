@@ -41,6 +41,7 @@ class ClipsTheRowsSum(Plain):
         {"weight_decay": 1e-5, "feature_tables": [0, 0], **L2},
         {"weight_decay": 1, "output_dtype": "fp16", "max_gradient": 0.001, **L2},
         {"weight_decay": 0.1, "layout": "padded", "pooling": "none"},
+        {"max_gradient": 1e-6, "output_dtype": "fp16"},
         {"max_gradient": 0.3, "weighted": True, "weight_gradients": True, "optimizer": "sgd"},
         {"max_gradient": 1, "pooling": "mean", "output_dtype": "fp16", **FP16},
     ],

@@ -143,7 +143,7 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
     noise, touched = sums.new_zeros(len(sums)), sums.new_zeros(len(sums), dtype=torch.bool)
     # FBGEMM's CUDA kernel stores a mean's divided gradient in the output's type.
     division = ULP[workload.output_dtype] / 2 if workload.pooling == "mean" else 0
-    clipping = ULP[workload.output_dtype] / 2 if workload.max_gradient else 0  # its bound, rounded
+    clipping = _bound_error(workload)
     summation = ULP[workload.weights_dtype] / 2  # autograd sums in the table's own type
     for feature in features:
         for positions, slots, multipliers in _lookups_of(step, feature, rows, dim):
@@ -159,6 +159,15 @@ def row_gradients(step: Step, features: list[int], rows: RowSet) -> RowGradients
             noise.index_add_(0, slots, factors.abs() * largest * relative)
             touched.index_fill_(0, slots, True)
     return RowGradients(sums, noise.unsqueeze(1), touched.unsqueeze(1))
+
+
+def _bound_error(workload: Workload) -> float:
+    """Relative. A kernel may clip in the gradient's own type, which rounds the bound."""
+    bound = workload.max_gradient
+    if not 0 < bound < LARGEST_GRADIENT:
+        return 0.0
+    rounded = torch.tensor(bound, dtype=TORCH_DTYPES[workload.output_dtype]).item()
+    return abs(rounded - bound) / bound
 
 
 def _lookups_of(
