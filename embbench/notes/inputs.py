@@ -86,16 +86,16 @@ class InputNote(Wording):
     MISSING_SHARDS = "The file does not add up: {missing}."
     UNSHARDED = "These are the tables whole, before sharding; --owner N gives what rank N holds."
     PLAN_SCALED = "The plan is scaled or changed by flags, so its times are not the real model's."
-    SUMMED_POOLING = (
-        "The planner sums a table's pooling factors; each of its features gets their mean."
-    )
     EVEN_ROW_SHARDS = "A table's ids are taken to fall evenly over its row shards."
     MODULES_JOINED = "The modules are taken as one kernel call."
     SEQUENCES_LEFT_OUT = "Left out, as a plan exchanges pooled bags: {modules}."
 
     # Kineto traces.
-    MEDIAN_CALL = "{name} is the median of {calls:,} calls, of {fewest:,} to {most:,} indices."
-    CALLS_ALIKE = "{name} stands for {calls:,} calls alike, of any steps and modules."
+    NO_STEP_MARKS = (
+        "The profile marks no steps, so they follow the order of its calls; "
+        "a profiler with a schedule marks them."
+    )
+    SOME_PROFILES = "Of the job's {world_size} ranks, the profile has lookups of only {ranks}."
 
     # What a file holds and no workload can. See `SUBSTITUTES`.
     DENSE_MODULE = (

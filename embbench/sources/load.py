@@ -14,6 +14,7 @@ from pathlib import Path
 
 from embbench.errors import UserError, blaming
 from embbench.sources.entries import Source, WorkloadEntry
+from embbench.sources.kineto.files import of_one_profile
 from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import owned_parts, pooled_together
 from embbench.sources.readers import reader_for
@@ -36,7 +37,7 @@ class WorkloadOptions:
 
 def load(options: WorkloadOptions) -> list[Workload]:
     workloads = []
-    for arguments in of_one_job(options.sources or [""]):
+    for arguments in of_one_profile(of_one_job(options.sources or [""])):
         for swept in combinations(options.sweeps):
             workloads += _with_swept_values(arguments, options, swept)
     if not workloads:
@@ -67,7 +68,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 
 
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
-    if (count := len(of_one_job(options.sources))) > 1:
+    if (count := len(of_one_profile(of_one_job(options.sources)))) > 1:
         raise UserError(
             f"this takes one WORKLOAD, or the logs of one job's ranks, and these are {count}; "
             "`embbench run` takes several"

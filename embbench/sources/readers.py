@@ -12,6 +12,7 @@ from embbench.sources.traces import reader as traces
 # The first that takes a source reads it, so a narrow reader goes above a broad one.
 _READERS = (
     reporter_folder.READER,
+    kineto.FILES_READER,  # several profiles, or their folder
     logs.RANKS_READER,  # several logs, or their folder
     arrays.READER,  # .npy, and a .pt or .npz of sizes alone
     traces.READER,  # .pt, .pt.gz and .npz

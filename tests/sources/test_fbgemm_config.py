@@ -63,7 +63,12 @@ def test_what_fbgemms_reporter_writes_replays(tmp_path):
     assert load(tmp_path / "c.json", config.dict(), ranks="2").batch_sizes[0] == (501, 500)
     older = {key: value for key, value in config.dict().items() if key in TYPED}
     del older["batch_params"]["Bs"], older["pooling_params"]["Ls"]
-    assert load(tmp_path / "c.json", older).batch_sizes == ((1347,),) * 3
+    with pytest.raises(UserError, match=r"--ranks .* --batch-size 1347"):
+        load(tmp_path / "c.json", older)
+    assert load(tmp_path / "c.json", older, ranks=2).batch_sizes == ((674, 673),) * 3
+    typed = load(tmp_path / "c.json", older, batch_size=1347)
+    assert (typed.ranks, typed.batch_size) == (3, (1347,) * 3)
+    assert load(tmp_path / "tbe-a-config-estimation-0.json", older).batch_sizes == ((1347,),) * 3
 
 
 def test_a_typed_config_means_ranks(tmp_path):

@@ -37,8 +37,8 @@ def profile(path, *workloads, record_shapes=True):
 
 
 @pytest.mark.parametrize("name", ["p.json", "p.pt.trace.json.gz"])
-def test_each_distinct_lookup_is_a_workload(cli, name):
-    longer = replace(FIXED, bag_size=(30.0, 30.0))
+def test_each_module_is_a_workload(cli, name):
+    longer = replace(FIXED, bag_size=(30.0, 30.0), rows=(70, 70))
     found = load_workloads([profile(name, FIXED, longer, VBE, NBIT)], {})
     for real, read in zip((FIXED, longer, VBE, NBIT), found, strict=True):
         assert [getattr(read, one) for one in RECORDED] == [getattr(real, one) for one in RECORDED]
@@ -46,6 +46,105 @@ def test_each_distinct_lookup_is_a_workload(cli, name):
         assert read.rows == pytest.approx(real.rows, rel=0.05)
         assert "--rows" in read.notes[0].text and "--zipf" in read.notes[0].text
         assert verified((read.backends or ["fbgemm"])[0], read, ["forward"]).samples_us
+
+
+def lookups(*bag_sizes):
+    """A step's forward pass through alike modules, one for each bag size."""
+    backend = FbgemmTraining(FIXED, Tables(FIXED, CPU), CPU)
+
+    def forward(samples=6, scale=1):
+        outputs = []
+        for bag_size in bag_sizes:
+            sizes = {"batch_sizes": ((samples,),) * 2, "bag_size": (bag_size * scale,) * 2}
+            workload = replace(FIXED, bag_std=(0, 0), batches=1, **sizes)
+            outputs.append(backend.forward(to_device(workload, draw_batches(workload)[0], CPU)))
+        return sum(output.sum() for output in outputs)
+
+    return forward
+
+
+def record(path, run_step, steps, is_marked=True):
+    """Step 0 warms a scheduled profiler up. `path` may hold {}, for a file every two steps."""
+    options = {}
+    if is_marked:
+        active = 2 if "{}" in path else len(steps)
+        options["schedule"] = torch.profiler.schedule(wait=0, warmup=1, active=active)
+        steps = [steps[0], *steps]
+    with torch.profiler.profile(
+        record_shapes=True,
+        on_trace_ready=lambda done: done.export_chrome_trace(path.format(done.step_num)),
+        **options,
+    ) as profiler:
+        for step in steps:
+            run_step(step)
+            profiler.step()
+    return path
+
+
+def bags_by_step(workload):
+    sizes = workload.job.sizes[:, 0, 0].tolist()
+    return dict(zip(workload.job.numbers.tolist(), sizes, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("is_marked", "trains", "bag_sizes"),
+    [(True, True, (3, 3)), (True, False, (3, 3)), (False, True, (3, 3)), (False, False, (2, 9))],
+)
+def test_alike_modules_stay_apart_through_a_smaller_last_batch(cli, is_marked, trains, bag_sizes):
+    forward = lookups(*bag_sizes)
+    run_step = (lambda samples: forward(samples).backward()) if trains else forward
+    modules = load_workloads([record("p.json", run_step, [6, 6, 5], is_marked)], {})
+    expected = dict(enumerate([6, 6, 5], start=int(is_marked)))
+    assert [bags_by_step(module) for module in modules] == [expected] * 2
+    assert [module.bag_size for module in modules] == [(size, size) for size in bag_sizes]
+
+
+def test_the_worst_step_has_its_own_bags(cli):
+    forward = lookups(2)
+    record("p.json", lambda scale: forward(scale=scale).backward(), [1, 10, 1])
+    (job,) = load_workloads(["p.json"], {})
+    (worst,) = load_workloads(["p.json"], {"step": "worst"})
+    assert (job.bag_size, worst.bag_size, worst.steps) == ((2, 2), (20, 20), (2,))
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_validation_is_kept_apart_and_runs_forward_only(cli, is_marked):
+    forward = lookups(3)
+
+    def run_step(validations):
+        forward().backward()
+        with torch.no_grad():
+            for _ in range(validations):
+                forward(samples=9)
+
+    training, validation = load_workloads([record("p.json", run_step, [0, 3, 0], is_marked)], {})
+    assert (list(bags_by_step(training).values()), training.phases) == ([6] * 3, ())
+    assert (list(bags_by_step(validation).values()), validation.phases) == ([9] * 3, ("forward",))
+
+
+def test_the_files_of_ranks_and_cycles_are_one_model(cli):
+    forward = lookups(3)
+    Path("job").mkdir()
+    record("job/a{}.json", lambda samples: forward(samples).backward(), [6, 6, 1, 6, 5])
+    cycles = sorted(map(str, Path("job").iterdir()), reverse=True)
+    for sources in (cycles, ["job"]):
+        (module,) = load_workloads(sources, {})
+        assert bags_by_step(module) == {1: 6, 2: 6, 4: 6, 5: 5}
+
+    Path("job/copy.json").write_text(Path(cycles[0]).read_text())
+    assert cli("params", "job").is_refusal("copy.json", "steps repeat")
+    assert len(load_workloads([cycles[0], "job/copy.json"], {})) == 2
+
+    trace = json.loads(Path(cycles[0]).read_text())
+    trace["distributedInfo"] = {"rank": 1, "world_size": 4}
+    Path("job/copy.json").write_text(json.dumps(trace))
+    for sources in ([*cycles, "job/copy.json"], ["job"]):
+        ranks = load_workloads(sources, {})
+        assert [(rank.name, rank.part.owner, len(rank.job)) for rank in ranks] == [
+            ("job.rank0.adagrad", 0, 4),
+            ("job.rank1.adagrad", 1, 2),
+        ]
+    assert load_workloads(["job"], {"owner": 1}) == ranks[1:]
 
 
 def test_a_flag_supplies_what_the_trace_lacked(cli):

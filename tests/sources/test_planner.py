@@ -1,4 +1,5 @@
 import gzip
+import logging
 import re
 from functools import cache
 from pathlib import Path
@@ -23,7 +24,7 @@ TABLES = {  # rows, dim, sharding, pooling factors, batch sizes
 
 
 @cache
-def planned():
+def planned(**other_tables):
     """The real planner's plan and the lines that it logs."""
     from torchrec import (
         EmbeddingBagCollection,
@@ -40,10 +41,11 @@ def planned():
     from torchrec.distributed.sharding_plan import get_default_sharders
 
     configs, constraints = [], {}
-    for name, (rows, dim, sharding, lengths, sizes) in TABLES.items():
+    for name, (rows, dim, sharding, lengths, sizes) in (TABLES | other_tables).items():
         features = [f"{name}{number}" for number in range(len(lengths))]
         configs.append(EmbeddingBagConfig(rows, dim, name, feature_names=features))
         kernel = "dense" if sharding == "data_parallel" else "fused"
+        lengths, sizes = list(lengths), sizes and list(sizes)
         constraints[name] = ParameterConstraints(
             [sharding], [kernel], min_partition=32, pooling_factors=lengths, batch_sizes=sizes
         )
@@ -166,7 +168,6 @@ def test_a_dense_table_has_no_backward_until_an_optimizer_is_asked_for(log):
     [
         ("key_value", "placement", "device"),
         ("fused_uvm_caching", "placement", "device"),
-        ("quant", "weights_dtype", "fp16"),
     ],
 )
 def test_another_compute_kernel_is_timed_only_as_a_flag_says(log, kernel, field, value):
@@ -174,6 +175,52 @@ def test_another_compute_kernel_is_timed_only_as_a_flag_says(log, kernel, field,
     as_planned = load_workloads([log], {"owner": 0})[0]
     assert all(flag(field) in reason for reason in declined(as_planned).values())
     assert not any(declined(load_workloads([log], {"owner": 0, field: value})[0]).values())
+
+
+def test_summed_pooling_factors_under_vbe_need_each_features_own(cli):
+    plan, text = planned(plain=(300, 32, "table_wise", (1.0, 50.0), (64, 2)))
+    Path("plan.log").write_text(text)
+    assert cli("params", "plan.log").is_refusal("plain", "--bag-size", "2 features")
+    (owner,) = plan["bags"]["plain"].ranks
+    assert load_workloads(["plan.log"], {"owner": (owner + 1) % WORLD})
+    calls = load_workloads(["plan.log"], {"owner": owner, "bag_size": "1,50"})
+    by_name = {call.name: call for call in calls}
+    assert by_name["bags.tw"].bag_size == (1, 50)
+    assert by_name["sequences.rw"].bag_size == (10,)
+    assert not by_name["bags.tw"].part.is_scaled
+
+
+def test_a_host_with_several_grid_shards_has_the_same_block_of_each(cli):
+    plan, text = planned(wide=(1001, 128, "grid_shard", (4.0,), None))
+    Path("plan.log").write_text(text)
+    for owner in range(WORLD):
+        shards = plan["bags"]["wide"].sharding_spec.shards
+        own = [("wide", *shard.shard_sizes) for shard in shards if shard.placement.rank() == owner]
+        read = tables_of(load_workloads(["plan.log"], {"owner": owner}))
+        assert [table for table in read if table[0] == "wide"] == own
+
+
+def test_a_quantised_plan_needs_its_dims_and_is_fed_by_one_process(cli, caplog):
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+    from torchrec.inference.modules import quantize_inference_model, shard_quant_model
+
+    dims = {"a": 16, "b": 64}
+    configs = [EmbeddingBagConfig(100, dims[name], name, feature_names=[name]) for name in dims]
+    model = quantize_inference_model(torch.nn.ModuleDict({"bags": EmbeddingBagCollection(configs)}))
+    with caplog.at_level(logging.INFO, "torchrec.distributed.planner.stats"):
+        shard_quant_model(model, world_size=2, compute_device="cuda", sharding_device="meta")
+    Path("plan.log").write_text(caplog.text)
+    assert cli("params", "plan.log").is_refusal("quantised", "--dim", "a, b")
+    assert cli("params", "plan.log", "--dim=4,4,4").is_refusal("2 quantised tables")
+
+    flags = {"dim": "16,64", "batch_size": 8}
+    (untyped,) = load_workloads(["plan.log"], flags)
+    assert "--weights-dtype" in declined(untyped)["forward"]
+    flags["weights_dtype"] = "int8"
+    calls = [load_workloads(["plan.log"], flags | {"owner": owner})[0] for owner in range(2)]
+    assert tables_of(calls) == [("a", 100, 16), ("b", 100, 64)]
+    assert {(call.batch_sizes, call.phases) for call in calls} == {(((8,),), ("forward",))}
+    assert verified(calls[0].backends[0], calls[0], ["forward"]).samples_us
 
 
 def test_tables_planned_in_uvm_are_placed_there(log):

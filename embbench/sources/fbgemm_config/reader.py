@@ -57,9 +57,9 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     with blaming("T"):
         reading = _Reading(config, values.whole(1, values.MAX_FEATURES)(config.get("T")))
     _tables(reading)
-    _batch_sizes(
-        reading, _section(config.get("batch_params"), "batch_params"), changes.get("ranks")
-    )
+    has_reporters_name = "-config-estimation-" in source.path.name
+    batch = _section(config.get("batch_params"), "batch_params")
+    _batch_sizes(reading, batch, changes, has_reporters_name)
     _bags(reading, _section(config.get("pooling_params"), "pooling_params"), changes)
     _skew(reading)
     assumed = dict(_ASSUMED)
@@ -115,19 +115,21 @@ def _tables(reading: _Reading) -> None:
     }
 
 
-def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) -> None:
+def _batch_sizes(
+    reading: _Reading, batch: dict[str, Any], changes: Fields, has_reporters_name: bool
+) -> None:
+    ranks = changes.get("ranks")
     with blaming("vbe_num_ranks"):
         stated = _count(batch.get("vbe_num_ranks") or 1)
-    # The reporter writes the number of features there, and only it estimates heavy hitters.
-    skew = reading.config.get("indices_params")
-    has_heavy_hitters = isinstance(skew, dict) and bool(skew.get("heavy_hitters"))
-    is_reported = stated == reading.features and (bool(batch.get("Bs")) or has_heavy_hitters)
-    if is_reported and batch.get("Bs") and stated > 1:
-        is_reported = _is_b_a_features_total(reading, batch, stated)
-    is_drawn = batch.get("sigma_B") is not None and not batch.get("Bs")
-    if is_drawn and (not is_reported or _shape(batch, "vbe_distribution") == "uniform"):
-        _drawn_batch_sizes(reading, batch, ranks or stated)
-        return
+    is_reported = stated == reading.features  # which is what the reporter writes there
+    if batch.get("Bs"):
+        is_reported = is_reported and _is_b_a_features_total(reading, batch, stated)
+    elif batch.get("sigma_B") is not None:
+        if is_reported and not has_reporters_name:
+            is_reported = _is_an_older_reporters(reading, batch, changes)
+        if not is_reported:
+            _drawn_batch_sizes(reading, batch, ranks or stated)
+            return
     with blaming("Bs"):
         totals = np.array([_count(total) for total in reading.per_feature(batch, "Bs", "B")])
     is_fixed = batch.get("sigma_B") is None and len(set(totals)) == 1
@@ -142,12 +144,26 @@ def _batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int | None) ->
     if chosen > 1:
         assumed = f"each feature's total is split evenly over {chosen} ranks"
     advice = "" if ranks else " --ranks sets it."
-    if is_drawn and stated > 1:
-        advice += (
-            " If it was typed, and B is one rank's size, pass "
-            f"--ranks {stated} --batch-size {batch['B']} --batch-std {batch['sigma_B']}."
-        )
     reading.notes.append(InputNote.NO_RANK_SPLIT.note(why=why, assumed=assumed, advice=advice))
+
+
+def _is_an_older_reporters(reading: _Reading, batch: dict[str, Any], changes: Fields) -> bool:
+    """For a config with as many ranks as features and no Bs, which the reporter once wrote."""
+    skew = reading.config.get("indices_params")
+    # The reporter always estimates heavy hitters, and always calls its sizes normal.
+    has_heavy_hitters = isinstance(skew, dict) and bool(skew.get("heavy_hitters"))
+    if not has_heavy_hitters or _shape(batch, "vbe_distribution") != "normal":
+        return False
+    if "batch_size" in changes:
+        return False
+    if reading.features > 1 and not changes.keys() & {"ranks", "batch_sizes"}:
+        raise UserError(
+            f"B may be one rank's batch size, or a feature's total over all ranks: FBGEMM's older "
+            f"reporter wrote the total, and the number of features ({reading.features}) as "
+            "vbe_num_ranks. If the reporter wrote this file, pass --ranks with the job's number "
+            f"of ranks; if B is one rank's size, pass --batch-size {batch.get('B')}"
+        )
+    return True
 
 
 def _drawn_batch_sizes(reading: _Reading, batch: dict[str, Any], ranks: int) -> None:

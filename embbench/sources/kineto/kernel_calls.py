@@ -1,7 +1,7 @@
-"""A workload for each distinct lookup of a trace, with what the trace lacked assumed and noted."""
+"""A workload for each module of a profile, with what the profile lacked assumed and noted."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -20,18 +20,20 @@ from embbench.sources.entries import (
     distinct_names,
     lacking_note,
 )
-from embbench.sources.kineto.events import is_execution_trace, is_trace, read_events
+from embbench.sources.kineto.events import is_execution_trace, is_trace
+from embbench.sources.kineto.files import ProfileFile, files_by_rank, takes_several
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
+from embbench.sources.kineto.modules import Module, modules_of
+from embbench.sources.step_records import first_few
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
 from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
+from embbench.workload.steps import StepSizes, StepWork, check_steps
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
 
-# One module's calls differ a little in their real inputs. Sizes further apart are another lookup.
-_SAME_LOOKUP = 1.25
 _DIM_MULTIPLE = 4
 
 
@@ -40,48 +42,65 @@ def _takes(source: Source) -> bool:
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    events = read_events(source.text)
-    # Each step repeats the same backward events. Dropping repeats keeps matching them quick.
-    backwards = list(
-        {(backward.name, str(backward.args)): backward for backward in events.backwards}.values()
-    )
-    lookups = list(_distinct([read_call(lookup, backwards) for lookup in events.lookups]))
-    if not lookups:
+    by_rank = files_by_rank(source)
+    owner = changes.get("owner")
+    if owner is not None and owner not in by_rank:
+        raise UserError(f"--owner: the profile holds no lookup of rank {owner}")
+    is_one_file = source.place.is_file()
+    model = changes.get("name", source.model_name if is_one_file else source.job_name)
+    has_ranks = len(by_rank) > 1
+    notes = _missing_ranks(by_rank) if has_ranks and owner is None else ()
+    entries: list[WorkloadEntry] = []
+    for rank in by_rank if owner is None else [owner]:
+        modules = modules_of([call for file in by_rank[rank] for call in _calls(file)])
+        if isinstance(step := changes.get("step"), int):  # which need not call every module
+            modules = [module for module in modules if step in module.calls] or modules
+        if (count := len(entries) + len(modules)) > MAX_SWEEP:
+            raise UserError(f"it has {count:,} modules or more, above the limit of {MAX_SWEEP:,}")
+        prefix = f"{model}.rank{rank}" if has_ranks else model
+        names = distinct_names([f"{prefix}.{_kind(module)}" for module in modules])
+        for name, module in zip(names, modules, strict=True):
+            # Validation is no part of a training step, so it has a total of its own.
+            part = ModelPart(
+                f"{model}.validation" if module.is_validation else model,
+                rank if has_ranks else None,
+                sum(other.is_validation == module.is_validation for other in modules),
+            )
+            entry = _entry(name, module, changes)
+            entries.append(replace(entry, part=part, notes=entry.notes + notes))
+    if not entries:
         raise UserError("its lookups hold no bags")
-    if len(lookups) > MAX_SWEEP:
-        raise UserError(
-            f"it has {len(lookups):,} distinct lookups, above the limit of {MAX_SWEEP:,}"
-        )
-    model = changes.get("name", source.model_name)
-    names = distinct_names([f"{model}.{_kind(calls[0].kernel)}" for calls in lookups])
-    part = ModelPart(model, calls=len(lookups))
-    return [_entry(name, calls, part, changes) for name, calls in zip(names, lookups, strict=True)]
+    return entries
 
 
-def _distinct(calls: list[Call]) -> Iterator[list[Call]]:
-    alike: dict[object, list[Call]] = defaultdict(list)
-    for call in calls:
-        if call.bags:
-            alike[call.kernel, None if call.kernel.is_vbe else call.bags].append(call)
-    for group in alike.values():
-        same: list[Call] = []
-        for call in sorted(group, key=lambda call: call.indices):
-            if same and call.indices > _SAME_LOOKUP * same[-1].indices:
-                yield same
-                same = []
-            same.append(call)
-        yield same
+def _calls(file: ProfileFile) -> list[Call]:
+    # Each step repeats the same backward events. Dropping repeats keeps matching them quick.
+    distinct = {
+        (backward.name, str(backward.args and backward.args.dims)): backward
+        for backward in file.events.backwards
+    }
+    backwards = list(distinct.values())
+    return [read_call(lookup, backwards) for lookup in file.events.lookups]
 
 
-def _kind(kernel: KernelSettings) -> str:
-    if kernel.is_inference:
-        return "nbit"
-    return (kernel.optimizer or kernel.module).replace("_", "-")
+def _missing_ranks(by_rank: dict[int, list[ProfileFile]]) -> tuple[Note, ...]:
+    world_size = max(files[0].events.world_size for files in by_rank.values())
+    if world_size <= len(by_rank):
+        return ()
+    return (InputNote.SOME_PROFILES.note(ranks=first_few(list(by_rank)), world_size=world_size),)
 
 
-def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> WorkloadEntry:
-    call = calls[len(calls) // 2]
-    kernel = call.kernel
+def _kind(module: Module) -> str:
+    kernel = module.first.kernel
+    kind = "nbit" if kernel.is_inference else (kernel.optimizer or kernel.module).replace("_", "-")
+    return f"{kind}.validation" if module.is_validation else kind
+
+
+def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
+    kernel = module.first.kernel
+    if kernel.total_dim is None:
+        widths = (call.gradient_width for call in module.calls.values())
+        kernel = replace(kernel, total_dim=next(filter(None, widths), None))
     assumed = {"zipf": "uniform indices"}
     fields = _kernel_fields(kernel, assumed)
     dims = _dims(kernel, assumed)
@@ -89,29 +108,49 @@ def _entry(name: str, calls: list[Call], part: ModelPart, changes: Fields) -> Wo
     mean_dim = fmean(changes.get("dim", dims))
     rows = _rows(kernel, mean_dim, fields["weights_dtype"])
     assumed["rows"] = f"a table of {rows:,} rows for each feature, from the weights' total size"
-    bag_size = call.indices / call.bags
-    assumed["bag_size"] = f"the mean bag, {bag_size:.4g}, in every feature"
+
+    job = _job(module, changes)
+    kept = job if "step" in changes else job.at(slice(changes.get("batches")))
+    kept = StepSizes.checked(kept.sizes, kept.numbers, kept.lookups)
+    (position,) = StepWork(kept).to_time(changes.get("step", "typical"), takes_all=False)
+    step = int(job.numbers[position])
+    call = module.calls[step]
+    assumed["bag_size"] = f"step {step}'s mean bag, {call.bag_size:.4g}, in every feature"
+    if module.is_vbe:
+        assumed["batch_sizes"] = "each step's bags spread evenly"
+        if call.most_bags and kernel.features > 1:
+            assumed["batch_sizes"] += ", but for the largest feature's, which comes first"
     fields |= {
         "name": name,
-        "batch_sizes": _matrix(call, assumed),
         "rows": rows,
         "dim": dims,
-        "bag_size": bag_size,
+        "bag_size": call.bag_size,
+        "layout": "vbe" if module.is_vbe else "padded",
     }
+    if len(job) > 1:
+        fields["batch_sizes"] = job
+    else:
+        fields |= {"batch_sizes": job.matrix(0), "steps": [step] if step else None}
+
     notes = [*lacking_note(f"the trace of {name}", assumed, changes), *_substitutions(kernel)]
-    if calls[0].indices != calls[-1].indices:
-        notes.append(
-            InputNote.MEDIAN_CALL.note(
-                name=name, calls=len(calls), fewest=calls[0].indices, most=calls[-1].indices
-            )
-        )
-    elif len(calls) > 1:
-        notes.append(InputNote.CALLS_ALIKE.note(name=name, calls=len(calls)))
-    if kernel.is_inference:
-        return WorkloadEntry(
-            parse_fields(fields), (INFERENCE_BACKEND,), ("forward",), (), tuple(notes), part
-        )
-    return WorkloadEntry(parse_fields(fields), notes=tuple(notes), part=part)
+    if call.lookup.step is None and len(job) > 1:
+        notes.append(InputNote.NO_STEP_MARKS.note())
+    return WorkloadEntry(
+        parse_fields(fields),
+        backends=(INFERENCE_BACKEND,) if kernel.is_inference else (),
+        phases=("forward",) if kernel.is_inference or module.is_validation else (),
+        notes=tuple(notes),
+    )
+
+
+def _job(module: Module, changes: Fields) -> StepSizes:
+    calls = module.calls.values()
+    ranks = max(call.ranks or 1 for call in calls)
+    check_steps(len(calls), module.first.kernel.features, ranks)
+    sizes = np.stack([split_evenly(_bags_by_feature(call), ranks) for call in calls])
+    bag_sizes = np.array([call.bag_size for call in calls])
+    lookups = np.rint(sizes * bag_sizes[:, None, None]).astype(np.int64)
+    return StepSizes.checked(sizes, list(module.calls), None if "bag_size" in changes else lookups)
 
 
 def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:
@@ -137,7 +176,6 @@ def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:
     return recorded | {
         "optimizer": optimizer,
         "weighted": is_weighted,
-        "layout": "vbe" if kernel.is_vbe else "padded",
         "index_dtype": "int32" if kernel.has_int32_indices else "int64",
     }
 
@@ -166,18 +204,12 @@ def _rows(kernel: KernelSettings, dim: float, dtype: str) -> int:
     return max(1, round(kernel.weight_elements / row_elements / kernel.features))
 
 
-def _matrix(call: Call, assumed: dict[str, str]) -> Ints:
-    features, ranks = call.kernel.features, call.kernel.ranks or 1
-    values.check_cells(features, ranks)
-    totals = split_evenly(np.array([values.whole()(call.bags)]), features)[0]
-    if call.kernel.is_vbe:
-        how = "evenly"
-        if call.most_bags and features > 1:
-            others = split_evenly(np.array([call.bags - call.most_bags]), features - 1)[0]
-            totals = np.concatenate([[call.most_bags], others])
-            how = f"as {call.most_bags:,} in one feature and the rest evenly"
-        assumed["batch_sizes"] = f"its {call.bags:,} bags spread {how}"
-    return split_evenly(totals, ranks)
+def _bags_by_feature(call: Call) -> Ints:
+    features = call.kernel.features
+    largest = [call.most_bags] if call.most_bags and features > 1 else []
+    left = values.whole()(call.bags - sum(largest))
+    others = split_evenly(np.array([left]), features - len(largest))[0]
+    return np.array([*largest, *others])
 
 
 def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
@@ -194,4 +226,5 @@ def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
         yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")
 
 
-READER = Reader(_takes, _read, applies=("name",))
+READER = Reader(_takes, _read, applies=("name", "owner"))
+FILES_READER = replace(READER, takes=takes_several)

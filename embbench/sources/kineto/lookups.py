@@ -28,8 +28,6 @@ class KernelSettings:
     output_dtype: int | None
     has_int32_indices: bool
     is_weighted: bool
-    is_vbe: bool
-    ranks: int | None
     has_uvm: bool
 
     @property
@@ -39,10 +37,18 @@ class KernelSettings:
 
 @dataclass(frozen=True)
 class Call:
+    lookup: LookupEvent
     kernel: KernelSettings
     bags: int
     indices: int
+    is_vbe: bool
+    ranks: int | None
     most_bags: int | None  # in one feature
+    gradient_width: int | None  # the sum of the dims, where the lookup does not say it
+
+    @property
+    def bag_size(self) -> float:
+        return self.indices / max(1, self.bags)
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,9 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
         widest = dict(zip((*_QUANTISED, "fp8"), [*after[2:7], *after[_FP8_MAX_DIM:]], strict=False))
         dims = {dtype: width.number for dtype, width in widest.items() if width.number}
         max_dim, dtypes = max(dims.values(), default=None), tuple(dims)
-    total_dim = after[1].number
+    total_dim, gradient_width = after[1].number, None
     if total_dim is None and not is_vbe:
-        total_dim = _gradient_width(backwards, name["optimizer"] or "Dense", bags // features)
+        gradient_width = _gradient_width(backwards, name["optimizer"] or "Dense", bags // features)
     kernel = KernelSettings(
         name["module"],
         name["optimizer"],
@@ -125,11 +131,10 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
         _output_dtype(lookup.event.name, rest, is_inference),
         has_int32_indices=indices.type == "int",
         is_weighted=bool(weights.dims),
-        is_vbe=is_vbe,
-        ranks=ranks,
         has_uvm=_weight_elements(before)[1] > 0,
     )
-    return Call(kernel, bags, indices.length, most_bags if is_vbe else None)
+    most_bags = most_bags if is_vbe else None
+    return Call(lookup, kernel, bags, indices.length, is_vbe, ranks, most_bags, gradient_width)
 
 
 def _annotation(lookup: LookupEvent) -> dict[str, str]:

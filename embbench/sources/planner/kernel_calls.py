@@ -12,6 +12,7 @@ from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry, distinct_names, lacking_note
+from embbench.sources.planner.open_facts import check_settled, settled
 from embbench.sources.planner.statistics import PlannedTable, Statistics, is_statistics, parse
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -20,13 +21,12 @@ from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.values import check_cells
 
 _APPLIED_FLAGS = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
+_SHAPE_FLAGS = ("dim", "bag_size")  # which may settle a fact of the plan, or else change it
 _SCALING = ("dim", "rows", "bag_size", "layout")
 _ASSUMED = {
     "zipf": "uniform indices",
     "bag_std": "bags of even size",
     "pooling": "sums where a table is pooled",
-    "weights_dtype": "fp32 rows",
-    "optimizer": "rowwise Adagrad",
 }
 
 
@@ -35,7 +35,12 @@ class _Shard:
     table: PlannedTable
     rows: int
     dim: int
-    source_ranks: int  # how many ranks send it their samples
+    world_size: int
+
+    @property
+    def source_ranks(self) -> int:
+        """How many ranks send it their samples. In inference, one process feeds all devices."""
+        return 1 if self.table.is_quantised else self.world_size
 
     @property
     def call(self) -> tuple[object, ...]:
@@ -49,8 +54,9 @@ def _takes(source: Source) -> bool:
     return not source.is_document and is_statistics(source.text)
 
 
-def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    plan, model = parse(source.text), source.model_name
+def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
+    plan, settling = settled(parse(source.text), flags)
+    changes = {name: value for name, value in flags.items() if name not in settling}
     scale = _batch_scale(plan, changes)
     owner = changes.get("owner")
     if owner is not None and owner >= plan.world_size:
@@ -65,6 +71,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
                 calls[*shard.call, table.kind].append(shard)
 
     for shards in calls.values():
+        check_settled((shard.table for shard in shards), plan, flags)
         check_cells(sum(shard.table.features for shard in shards), shards[0].source_ranks)
     vbe_modules = _vbe_modules(plan, scale)
     with_bags = [
@@ -72,7 +79,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     ]
     names = distinct_names([_name(shards[0].table, owner, changes) for shards in with_bags])
     part = ModelPart(
-        changes.get("name", model),
+        changes.get("name", source.model_name),
         owner,
         len(with_bags),
         None if owner is None else _prediction(plan, owner),
@@ -84,8 +91,15 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         WorkloadEntry(
             _fields(name, shards, scale, shards[0].table.module in vbe_modules)
             | _pooling(shards[0].table, changes)
-            | _weighting(shards[0].table, plan, changes),
-            notes=(*plan.notes, *_notes(shards, plan, changes)),
+            | _weighting(shards[0].table, plan, changes)
+            | {field: changes[field] for field in _SHAPE_FLAGS if field in changes},
+            backends=(INFERENCE_BACKEND,) if shards[0].table.is_quantised else (),
+            phases=("forward",) if shards[0].table.is_quantised else (),
+            notes=(
+                *plan.notes,
+                *lacking_note("planner statistics", _assumed(shards, plan), flags),
+                *_notes(shards, plan, changes),
+            ),
             part=part,
             planned_owners=_planned_owners(shards) if owner is None else (),
         )
@@ -124,10 +138,12 @@ def _owned_shards(table: PlannedTable, owner: int, world_size: int) -> Iterator[
     dim = table.dim // table.column_shards
     row_shards = 1 if table.kind == "DP" else len(table.ranks) // table.column_shards
     block = math.ceil(table.rows / row_shards)  # so the last shards are shorter, or empty
-    for place, rank in enumerate(table.ranks):
-        rows = min(block, table.rows - block * (place % row_shards))
-        if rank == owner and rows > 0:
-            yield _Shard(table, rows, dim, 1 if table.kind == "DP" else world_size)
+    if owner in table.ranks:
+        # A host's ranks take the blocks in order, once for each column shard that it holds.
+        place = sorted(set(table.ranks)).index(owner) % row_shards
+        if (rows := min(block, table.rows - block * place)) > 0:
+            shard = _Shard(table, rows, dim, 1 if table.kind == "DP" else world_size)
+            yield from [shard] * table.ranks.count(owner)
 
 
 def _has_smaller_batches(plan: Statistics, scale: _BatchScale) -> bool:
@@ -157,7 +173,9 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
         number for number, shard in enumerate(shards) for _ in range(shard.table.features)
     ]
     # A shard of rows gets every bag, with only the ids that fall into it.
-    bag_sizes = [shard.table.bag_size * shard.rows / shard.table.rows for shard in shards]
+    bag_sizes = [
+        size * shard.rows / shard.table.rows for shard in shards for size in shard.table.bag_sizes
+    ]
     bags = np.array([count for shard in shards for count in scale.bags_of(shard)])
     return parse_fields(
         {
@@ -168,7 +186,7 @@ def _fields(name: str, shards: list[_Shard], scale: _BatchScale, is_vbe: bool) -
             "feature_tables": of_feature,
             "table_names": table_names,
             "feature_names": distinct_names([table_names[table] for table in of_feature]),
-            "bag_size": [bag_sizes[table] for table in of_feature],
+            "bag_size": bag_sizes,
             "layout": "vbe" if is_vbe and first.is_pooled else "padded",
             "optimizer": "sgd" if first.kernel == "dense" else None,
             "placement": "uvm" if _is_all_in_uvm(shards) else None,
@@ -192,14 +210,15 @@ def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields
     if is_weighted and any(table.has_processor for table in plan.tables):
         is_weighted = table.is_weighted or table.has_processor
     is_weighted = is_weighted and table.is_pooled
+    is_learnt = table.has_processor and not table.is_quantised
     return {
         "weighted": is_weighted,
-        "weight_gradients": is_weighted and changes.get("weight_gradients", table.has_processor),
+        "weight_gradients": is_weighted and changes.get("weight_gradients", is_learnt),
     }
 
 
 def _planned_owners(shards: list[_Shard]) -> tuple[tuple[int, ...], ...]:
-    if not all(shard.table.has_whole_rows for shard in shards):
+    if shards[0].table.is_quantised or not all(shard.table.has_whole_rows for shard in shards):
         return ()
     return tuple(shard.table.ranks for shard in shards)
 
@@ -230,15 +249,25 @@ def _is_scaled(plan: Statistics, calls: list[list[_Shard]], changes: Fields) -> 
     )
 
 
+def _assumed(shards: list[_Shard], plan: Statistics) -> dict[str, str]:
+    tables, assumed = [shard.table for shard in shards], dict(_ASSUMED)
+    if any(table.features > 1 for table in tables):
+        assumed["bag_size"] = "a table's mean pooling factor for each of its features"
+    elif all(table.bag_sizes == (1,) for table in tables):
+        assumed["bag_size"] = "one feature a table and one id a bag, as in a planner told neither"
+    if not tables[0].is_quantised:
+        assumed |= {"weights_dtype": "fp32 rows", "optimizer": "rowwise Adagrad"}
+    elif plan.batch_size == 1:
+        assumed["batch_size"] = "a batch of one, which shard_quant_model always plans for"
+    return assumed
+
+
 def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[Note]:
     tables = [shard.table for shard in shards]
-    yield from lacking_note("planner statistics", _ASSUMED, changes)
     if "owner" not in changes:
         yield InputNote.UNSHARDED.note()
     if _is_scaled(plan, [shards], changes):
         yield InputNote.PLAN_SCALED.note()
-    if any(table.features > 1 for table in tables):
-        yield InputNote.SUMMED_POOLING.note()
     if not all(table.has_whole_rows or table.kind == "DP" for table in tables):
         yield InputNote.EVEN_ROW_SHARDS.note()
     for kernel in sorted({table.kernel for table in tables} - {"fused"}):
@@ -246,9 +275,9 @@ def _notes(shards: list[_Shard], plan: Statistics, changes: Fields) -> Iterator[
         if kernel == "dense":
             yield InputNote.DENSE_MODULE.note()
         elif kernel.startswith("quant"):
-            yield InputNote.OTHER_DTYPE.note(tables=f"{planned}, for --backend {INFERENCE_BACKEND}")
+            yield InputNote.OTHER_DTYPE.note(tables=planned)
         if kernel not in ("dense", "quant") and not _is_all_in_uvm(shards):
             yield InputNote.OTHER_PLACEMENT.note(tables=planned)
 
 
-READER = Reader(_takes, _read, _APPLIED_FLAGS)
+READER = Reader(_takes, _read, _APPLIED_FLAGS + _SHAPE_FLAGS)

@@ -36,13 +36,13 @@ class PlannedTable:
     kind: str  # a key of SHARDINGS
     kernel: str
     rows: int
-    dim: int
+    dim: int  # of a quantised table, the log gives the width of its stored rows
     column_shards: int
-    ranks: tuple[int, ...]  # of each shard
+    ranks: tuple[int, ...]  # of each shard, sorted
     features: int
     batch_sizes: tuple[int, ...]  # of each feature, where they are not the model's
     bags_per_sample: float  # in the mean feature
-    bag_size: float
+    bag_sizes: tuple[float, ...]  # of each feature; the log gives only their mean
     is_pooled: bool
     is_weighted: bool
     has_processor: bool  # which makes weights for the features
@@ -51,6 +51,10 @@ class PlannedTable:
     @property
     def sharding(self) -> str:
         return SHARDINGS[self.kind]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.kernel.startswith("quant")
 
     @property
     def has_whole_rows(self) -> bool:
@@ -191,7 +195,7 @@ def _table(row: _Row) -> PlannedTable:
         features=features,
         batch_sizes=batch_sizes,
         bags_per_sample=bags / features,
-        bag_size=indices / bags if bags else 0.0,
+        bag_sizes=(indices / bags if bags else 0.0,) * features,
         is_pooled=row.read(str, "Output") == "pooled",
         is_weighted=row.read(str, "Weighted", default="") == "weighted",
         has_processor="FeatureProcessed" in row.read(str, "Sharder", default=""),
