@@ -12,7 +12,7 @@ HISTORY_FORMAT: Final = "embbench.history"
 PARAMS_FORMAT: Final = "embbench.params"
 TRACE_FORMAT: Final = "embbench.trace"
 GZIP_MAGIC = b"\x1f\x8b"
-VERSIONS = {"report": 1, "spec": 1, "capture": 1, "params": 1}
+VERSIONS = {"report": 1, "spec": 1, "capture": 2, "params": 1}
 
 
 def check_not_lfs_pointer(start: bytes) -> None:

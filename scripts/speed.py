@@ -165,20 +165,30 @@ def timer(_: Path) -> None:
 
 
 def capture(folder: Path) -> None:
-    workload = build(
-        parse_fields({"batch_sizes": "32,32", "rows": 1000, "dim": 16, "layout": "padded"})
-    )
-    batch, module = to_device(workload, draw_batches(workload)[0], CPU), build_module(workload, CPU)
-    plain = module.forward
-    with embbench.capture(module, folder / "c.npz", every=10**9):
-        calls = (
-            partial(forward, batch.indices, batch.offsets) for forward in (plain, module.forward)
+    """A call whose sizes are recorded and whose ids are not."""
+    shapes: dict[str, tuple[int, dict[str, object]]] = {
+        "a fixed batch": (10_000, {"batch_sizes": "32,32", "layout": "padded"}),
+        "a 2 x 2 matrix": (10_000, {"batch_sizes": "16,16;16,16"}),
+        "a 100 x 128 matrix": (20, {"features": 100, "ranks": 128, "batch_size": 1}),
+    }
+    for name, (repeats, shape) in shapes.items():
+        workload = build(parse_fields({"rows": 1000, "dim": 16} | shape))
+        host = draw_batches(workload)[0]
+        batch, module = to_device(workload, host, CPU), build_module(workload, CPU)
+        matrix = host.matrix.tolist() if workload.layout == "vbe" else None
+        plain = module.forward
+        with embbench.capture(module, folder / "c.npz", every=10**9):
+            calls = (
+                partial(
+                    forward, batch.indices, batch.offsets, batch_size_per_feature_per_rank=matrix
+                )
+                for forward in (plain, module.forward)
+            )
+            bare, tapped = in_turns(repeats, *calls)
+        print(
+            f"capture: recording the sizes of {name} adds {(tapped - bare) * 1e6:.1f} us, "
+            f"{tapped / bare - 1:.1%} of a {bare * 1e6:.0f} us call"
         )
-        bare, tapped = in_turns(10_000, *calls)
-    print(
-        f"capture: skipping adds {(tapped - bare) * 1e6:.1f} us, {tapped / bare - 1:.1%} of a "
-        f"{bare * 1e6:.0f} us call"
-    )
 
 
 def resident_mb(key: str) -> float:

@@ -44,7 +44,11 @@ def test_reports_open_whole_and_reproduce_their_inputs(cli, path):
 
 @pytest.mark.parametrize(
     ("name", "digest"),
-    [("spec-v1.toml", "864db3b29f96a70b"), ("capture-v1.npz", "06062fbb4d228064")],
+    [
+        ("spec-v1.toml", "864db3b29f96a70b"),
+        ("capture-v1.npz", "06062fbb4d228064"),
+        ("capture-v2.npz", "a386163570bb7b19"),
+    ],
 )
 def test_specs_and_captures_give_the_same_inputs(name, digest):
     (workload,) = load_workloads([str(FIXTURES / name)], {})

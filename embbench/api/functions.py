@@ -5,6 +5,7 @@ These functions print nothing, save nothing without `output`, and raise UserErro
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -146,7 +147,7 @@ def describe(
         )
         by_name[name] = ParamsResult(**vars(params), name=name, described=alone)
     if len(by_name) == 1:
-        return by_name.popitem()[1]
+        return replace(by_name.popitem()[1], described=described)
     return SuiteResult(workloads=by_name, described=described)
 
 

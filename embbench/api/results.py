@@ -136,6 +136,15 @@ class DescribedResult(_Result):
     def notes(self) -> list[str]:
         return sentences(self.described.stored.caveats)
 
+    @property
+    def models(self) -> dict[str, summary.Params]:
+        """Each captured model as a whole, by its name."""
+        return self.described.stored.models
+
+    @property
+    def model(self) -> summary.Params | None:
+        return next(iter(self.models.values())) if len(self.models) == 1 else None
+
     def to_frame(self, by: str = "feature") -> "pandas.DataFrame":
         """A row for each "feature", "rank" or "step"."""
         import pandas  # slow to import

@@ -35,7 +35,11 @@ def compare(
 
 def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeComparison:
     before, after = map(_one_params, (base, head))
-    features = feature_changes(before.workloads, after.workloads, judging.tolerances)
+    sides = before.workloads, after.workloads
+    # A whole model's features keep their names when the sharding plan changes.
+    if all(side.models or len(side.workloads) == 1 for side in (before, after)):
+        sides = before.models or before.workloads, after.models or after.workloads
+    features = feature_changes(*sides, judging.tolerances)
     judging.tolerances.check_all_match([feature.name for feature in features])
     caveats = [
         replace(note, text=f"{side.label}: {note.text}")

@@ -1,19 +1,21 @@
 """`params`: what is counted of a workload without allocating its tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.commands.saving import report_path
-from embbench.errors import blaming
+from embbench.errors import UserError, blaming
 from embbench.formats import PARAMS_FORMAT
 from embbench.notes.inputs import InputNote
-from embbench.report.stored_params import StoredParams
+from embbench.notes.note import Note
+from embbench.report.stored_params import StoredParams, model_title
 from embbench.report.writing import check_not_an_input, check_writable, save_json
 from embbench.runner.memory import check_params_fit
 from embbench.runner.progress import Progress
+from embbench.sources.captures.whole_model import CapturedCall, calls_by_model, whole_model
 from embbench.sources.load import WorkloadOptions, load, load_for_ranks
 from embbench.sources.plans import plan_sharding
-from embbench.sources.traces.replay import typical_inputs
+from embbench.sources.traces.replay import lacks_some_ids, typical_inputs
 from embbench.system.privacy import with_texts_scrubbed
 from embbench.textfile import listing_reads
 from embbench.workload.spec import Workload
@@ -25,9 +27,11 @@ from embbench.workload.summary import Params, Sharding
 class Described:
     workloads: list[Workload]
     stored: StoredParams
+    model_jobs: dict[str, StepSizes] = field(default_factory=dict)
 
     def jobs(self) -> dict[str, StepSizes]:
-        return {workload.name: workload.job for workload in self.workloads if workload.job}
+        jobs = {workload.name: workload.job for workload in self.workloads if workload.job}
+        return jobs | {model_title(name): job for name, job in self.model_jobs.items()}
 
 
 def asks_for_sharding(options: WorkloadOptions) -> bool:
@@ -45,12 +49,38 @@ def describe(options: WorkloadOptions, output: str | None, progress: Progress) -
     if any(workload.is_whole_model for workload in workloads):
         notes.append(InputNote.NOT_DRAWN.note())
     params = {workload.name: _params_of(workload) for workload in workloads}
-    stored = with_texts_scrubbed(StoredParams(params, list(dict.fromkeys(notes))))
+    if any(map(lacks_some_ids, workloads)):
+        notes.append(InputNote.IDS_OF_SOME_STEPS.note())
+    models, model_jobs = {}, {}
+    is_whole = "owner" not in options.overrides and not options.plan
+    for name, calls in calls_by_model(workloads if is_whole else []).items():
+        try:
+            models[name], model_jobs[name] = _model_params(name, calls, params, notes)
+        except UserError as error:
+            notes.append(InputNote.NO_WHOLE_MODEL.note(model=name, why=str(error)))
+    stored = with_texts_scrubbed(StoredParams(params, list(dict.fromkeys(notes)), models))
     progress.end_stage()
     for path in paths:
         save_json(path, stored.json_keys())
         progress.say(f"Saved {path}")
-    return Described(workloads, stored)
+    return Described(workloads, stored, model_jobs)
+
+
+def _model_params(
+    name: str, calls: list[CapturedCall], params: dict[str, Params], notes: list[Note]
+) -> tuple[Params, StepSizes]:
+    from embbench.params import changes, reporter  # imports torch
+
+    model = whole_model(name, calls)
+    notes += model.workload.notes
+    # A module's second call in a step reads the same tables.
+    held_bytes = {
+        (call.place.rank, call.place.module): params[call.workload.name].table_bytes
+        for call in calls
+    }
+    described = reporter.report_params(model.workload, model.matrix, model.inputs)
+    described = replace(described, tables=model.tables, table_bytes=sum(held_bytes.values()))
+    return described, changes.steps_of(model.workload)
 
 
 def describe_plan(options: WorkloadOptions, output: str | None, progress: Progress) -> Sharding:

@@ -41,6 +41,31 @@ class InputNote(Wording):
     NO_ROWS = "Each table's rows are inferred from its largest index; --rows sets them."
     NO_DIMS = "The file has no dims; {dim} is assumed. --dim sets them."
     NO_IDS = "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
+    NO_ROOM_FOR_IDS = (
+        "No step's ids fitted the capture's max_bytes. Sizes and lookups are real; the lookups are "
+        "spread evenly over the bags, and their ids are drawn."
+    )
+    IDS_BORROWED = (
+        "The capture kept no ids of step {steps}. Its sizes and its count of lookups are real, and "
+        "its bags are filled from the nearest steps that have ids, such as {kept}."
+    )
+    IDS_OF_SOME_STEPS = (
+        "Sizes and each call's lookups are those of every step. Where a step's ids were not kept, "
+        "the figures that need them are estimated from the kept steps."
+    )
+    NOT_TRAINED = (
+        "These calls ran without gradients, as in validation, so only their forward is timed."
+    )
+    SELDOM_CALLED = (
+        "{name} was called in {calls:,} of {steps:,} steps, and its rank's total is for such a "
+        "step; --step N totals the calls of step N."
+    )
+    EARLIER_CAPTURE = "Left out, as they are of an earlier capture to the same path: {files}."
+    FIXED_BATCH_SPLIT = (
+        "Without VBE a sharded module sees only the sum of the ranks' batches; "
+        "the whole model's figures divide it evenly."
+    )
+    NO_WHOLE_MODEL = "{model} is not described as a whole: {why}."
     INDICES_WRAPPED = (
         "Indices beyond --max-rows are wrapped around, so this is not an exact replay."
     )
@@ -143,6 +168,7 @@ class InputNote(Wording):
 # While a workload has a note of one of these kinds, timing it would time something else than its
 # file describes. Each kind has the field whose flag asks for that, and the passes that it spoils.
 SUBSTITUTES = {
+    InputNote.NOT_TRAINED.kind: ("", {"backward"}),  # no flag asks to train on these
     InputNote.DENSE_MODULE.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_OPTIMIZER.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from embbench.params import changes
 from embbench.params.skew import RowUse, row_use
 from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each_step
@@ -66,6 +64,9 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
     features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]
     bag_size = pooled([own.bag_size for own in ids], typical.sum(axis=1).tolist())
     per_batch = stats_of_each_step(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
+    # A run may time other steps in place of the typical one, and then describes theirs.
+    is_typical = job.numbers == workload.typical_step
+    position = int(is_typical.argmax()) if is_typical.any() else work.typical()
     params = Params(
         features=workload.features,
         tables=workload.tables,
@@ -81,14 +82,13 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
         rank_imbalance=sizes.rank_imbalance,
         table_bytes=table_bytes(workload),
         steps=len(job),
-        typical_step=workload.typical_step,
+        typical_step=int(job.numbers[position]),
         worst_step=int(job.numbers[work.worst()]),
         work=work.unit,
     )
     if len(job) == 1:
         return params
     times = changes.times_busiest(work)
-    position = min(int(np.searchsorted(job.numbers, workload.typical_step)), len(job) - 1)
     return replace(
         params,
         per_rank=list(map(RankParams, sizes.per_rank, times)),

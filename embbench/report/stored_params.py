@@ -15,14 +15,31 @@ from embbench.workload.summary import Params
 class StoredParams:
     workloads: dict[str, Params]
     caveats: list[Note] = field(default_factory=list)
+    models: dict[str, Params] = field(default_factory=dict)  # of captures, each as a whole
 
     def json_keys(self) -> dict[str, Any]:
         """A single workload's params stand at the top level, beside its `name`."""
         keys: dict[str, Any] = {"format": PARAMS_FORMAT, "version": VERSIONS["params"]}
-        if len(self.workloads) > 1:
-            return keys | vars(self)
-        ((name, params),) = self.workloads.items()
-        return keys | {"name": name} | vars(params) | {"caveats": self.caveats}
+        if len(self.workloads) == 1:
+            ((name, params),) = self.workloads.items()
+            keys |= {"name": name} | vars(params)
+        if len(self.models) == 1:
+            ((name, params),) = self.models.items()
+            keys["model"] = {"name": name} | vars(params)
+        elif self.models:
+            keys["models"] = self.models
+        if len(self.workloads) > 1 or self.models:
+            keys["workloads"] = self.workloads
+        return keys | {"caveats": self.caveats}
+
+    def models_first(self) -> dict[str, Params]:
+        """A model of one workload would only repeat it."""
+        models = self.models if len(self.workloads) > 1 else {}
+        return {model_title(name): params for name, params in models.items()} | self.workloads
+
+
+def model_title(name: str) -> str:
+    return f"{name} (whole model)"
 
 
 def decode_params(text: str) -> StoredParams:
@@ -32,11 +49,14 @@ def decode_params(text: str) -> StoredParams:
     check_version("params", keys.get("version"))
     if "workloads" not in keys:
         keys["workloads"] = {keys.get("name"): dict(keys)}
+    if isinstance(model := keys.get("model"), dict):
+        keys["models"] = {str(model.get("name")): model}
     try:
         stored = msgspec.convert(keys, StoredParams)
     except msgspec.ValidationError as error:
         raise UserError(f"the params are damaged: {error}") from None
-    if not stored.workloads or not all(map(_is_whole, stored.workloads.values())):
+    every = [*stored.workloads.values(), *stored.models.values()]
+    if not stored.workloads or not all(map(_is_whole, every)):
         raise UserError("the params are damaged: they lack a workload, a feature or a rank")
     return stored
 

@@ -7,12 +7,13 @@ Loading flows one way. `readers` picks the reader of an argument, the reader giv
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
+from embbench.sources.captures.folder import is_capture_folder, with_hosts_joined
 from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.kineto.files import of_one_profile
 from embbench.sources.overlay import workloads_of
@@ -25,6 +26,7 @@ from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
 from embbench.workload.spec import Workload, flag
 from embbench.workload.sweeps import combinations, swept_name
+from embbench.workload.values import label
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,13 @@ class WorkloadOptions:
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
-    workloads = []
-    for arguments in of_one_profile(of_one_job(options.sources or [""])):
+    loaded = []
+    for arguments in _grouped(options.sources or [""]):
+        own = []
         for swept in combinations(options.sweeps):
-            workloads += _with_swept_values(arguments, options, swept)
+            own += _with_swept_values(arguments, options, swept)
+        loaded.append((arguments[0], own))
+    workloads = _told_apart(loaded)
     if not workloads:
         raise UserError("--owner: that rank owns no table, or none with any bags")
     if len({workload.name for workload in workloads}) < len(workloads):
@@ -51,6 +56,31 @@ def load(options: WorkloadOptions) -> list[Workload]:
     name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
     if count > 1:
         raise UserError(f"{count} workloads are named {name!r}; each needs a name of its own")
+    return workloads
+
+
+def _grouped(arguments: Sequence[str]) -> list[tuple[str, ...]]:
+    return with_hosts_joined(of_one_profile(of_one_job(arguments)))
+
+
+def _told_apart(loaded: list[tuple[str, list[Workload]]]) -> list[Workload]:
+    """Captures of one name in several folders are several models, named after those folders."""
+    folders = {
+        argument: {call.part.model for call in calls if call.part}
+        for argument, calls in loaded
+        if argument and is_capture_folder(Path(argument))
+    }
+    uses = Counter(model for models in folders.values() for model in models)
+    is_ambiguous = max(uses.values(), default=0) > 1
+    workloads = []
+    for argument, calls in loaded:
+        for call in calls:
+            if is_ambiguous and argument in folders and call.part:
+                shared = os.path.commonpath([Path(name).resolve().parent for name in folders])
+                prefix = label(".".join(Path(argument).resolve().relative_to(shared).parts))
+                part = replace(call.part, model=f"{prefix}.{call.part.model}")
+                call = replace(call, name=f"{prefix}.{call.name}", part=part)
+            workloads.append(call)
     return workloads
 
 
@@ -68,7 +98,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 
 
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
-    if (count := len(of_one_profile(of_one_job(options.sources)))) > 1:
+    if (count := len(_grouped(options.sources))) > 1:
         raise UserError(
             f"this takes one WORKLOAD, or the logs of one job's ranks, and these are {count}; "
             "`embbench run` takes several"
@@ -120,6 +150,12 @@ def _from_arguments(arguments: tuple[str, ...], changes: Fields, is_swept: bool)
         logs = tuple(Path(os.path.abspath(argument)) for argument in arguments)
         return _from_source(Source(logs), changes, is_swept)
     (argument,) = arguments
+    if (
+        argument not in PRESETS
+        and not os.path.exists(argument)
+        and os.path.isfile(f"{argument}.npz")
+    ):
+        argument += ".npz"  # as a capture to that path did
     looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
     if looks_like_a_file and argument not in PRESETS:
         return _from_source(Source((Path(argument),)), changes, is_swept)

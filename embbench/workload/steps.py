@@ -25,6 +25,9 @@ class StepSizes:
     sizes: Ints  # [step, feature, rank]
     numbers: Ints  # rising
     lookups: Ints | None = None  # shaped like `sizes`, where the file has them
+    # [step, rank that ran the calls]: their lookups, which a capture counts without reading ids.
+    # Where these are known, they decide which step is typical and which is the worst.
+    by_owner: Ints | None = None
 
     @classmethod
     def checked(cls, matrices: Any, numbers: Any = None, lookups: Any = None) -> Self:
@@ -41,11 +44,12 @@ class StepSizes:
 
     def at(self, positions: Ints | slice) -> Self:
         lookups = None if self.lookups is None else self.lookups[positions]
-        return type(self)(self.sizes[positions], self.numbers[positions], lookups)
+        by_owner = None if self.by_owner is None else self.by_owner[positions]
+        return type(self)(self.sizes[positions], self.numbers[positions], lookups, by_owner)
 
     def of_features(self, features: Sequence[int]) -> Self:
         lookups = None if self.lookups is None else self.lookups[:, features]
-        return type(self)(self.sizes[:, features], self.numbers, lookups)
+        return type(self)(self.sizes[:, features], self.numbers, lookups, self.by_owner)
 
     def matrix(self, position: int) -> values.Matrix:
         return tuple(map(tuple, self.sizes[position].tolist()))
@@ -79,7 +83,9 @@ class StepWork:
         self.by_rank: Floats = np.einsum("sfr,f->sr", self._counts, self._weights)
         # A step without bags counts in the statistics, but cannot stand for the job.
         self._with_bags = np.flatnonzero(steps.sizes.any(axis=(1, 2)))
-        totals = self.by_rank.sum(axis=1)[self._with_bags]
+        self._deciding = self.by_rank if steps.by_owner is None else steps.by_owner
+        self.totals = self._deciding.sum(axis=1)
+        totals = self.totals[self._with_bags]
         self._lightest_first = self._with_bags[np.argsort(totals, kind="stable")]
         self._sorted_totals = np.sort(totals)
 
@@ -95,7 +101,7 @@ class StepWork:
 
     def worst(self) -> int:
         """The position of the step whose busiest rank has most work."""
-        return int(self._with_bags[self.by_rank[self._with_bags].max(axis=1).argmax()])
+        return int(self._with_bags[self._deciding[self._with_bags].max(axis=1).argmax()])
 
     def to_time(self, step: int | str | None, *, takes_all: bool) -> list[int]:
         """The positions of the steps that a run times. `step` is the value of --step."""

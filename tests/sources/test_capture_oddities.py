@@ -111,24 +111,3 @@ def test_the_dense_module_with_a_shared_table(replay):
     module = DenseTableBatchedEmbeddingBagsCodegen([(10, 8), (20, 8)], [0, 0, 1], use_cpu=True)
     workload, _, _ = replay(module, [1, 2, 15], [0, 1, 2, 3], optimizer="sgd")
     assert (workload.feature_tables, workload.notes) == ((0, 0, 1), ())
-
-
-@pytest.mark.parametrize(
-    ("calls", "every", "words"), [(2, 10, "never"), (2, 3, "2 times"), (1, 2, "")]
-)
-def test_a_module_that_is_called_several_times_a_step_is_named(tmp_path, calls, every, words):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.tables = training(10)
-
-        def forward(self):
-            return [self.tables(torch.tensor([1]), torch.tensor([0, 1])) for _ in range(calls)]
-
-    model = Model()
-    with embbench.capture(model, tmp_path / "c.npz", every=every) as result:
-        for _ in range(3):
-            model()
-    (workload,) = load_workloads([str(tmp_path / "c.npz")], {})
-    assert len(result.problems) == calls - 1
-    assert words in " ".join(result.problems) and words in str(workload.notes)

@@ -3,19 +3,52 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from embbench.worker.service import WorkerService
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, load_workloads
+from tests.support.sharded_model import BAG_SIZES, sizes_at
 
 SCRIPT = Path(__file__).parents[1] / "support" / "sharded_model.py"
+
+
+def check_the_whole_model(cli):
+    """Tables of every sharding, with validation between the steps."""
+    model = cli("params", "mixed", "--format=json", "-o", "mixed.json").json["model"]
+    assert (model["steps"], model["worst_step"], model["ranks"], model["tables"]) == (6, 3, 2, 3)
+    assert sorted(feature["name"] for feature in model["per_feature"]) == sorted(BAG_SIZES)
+    matrix = model["batch_size_per_feature_per_rank"]
+    for feature, row in zip(model["per_feature"], matrix, strict=True):
+        name = feature["name"]
+        sizes = np.array([[sizes_at(step, rank)[name] for rank in (0, 1)] for step in range(6)])
+        assert row == sizes[model["typical_step"]].tolist()
+        assert feature["batch_size"]["mean"] == pytest.approx(sizes.mean())
+        assert feature["bag_size"]["mean"] == pytest.approx(BAG_SIZES[name], rel=0.1)
+        assert (feature["rows"], feature["dim"]) == (500, 16)
+    worst = load_workloads(["mixed"], {"step": "worst"})
+    assert {workload.steps for workload in worst} == {(3,)} and len(worst) >= 3
+    assert "kept no ids" not in str([workload.notes for workload in worst])
+    assert cli("show", "mixed.json").out.startswith("capture (whole model): Step 3 is the worst")
+
+    fixed = cli("params", "fixed", "--format=json").json["model"]
+    assert fixed["batch_size_per_feature_per_rank"] == [[24, 24]] * 3
+    assert {feature["name"]: feature["indices"] for feature in fixed["per_feature"]} == {
+        name: 48 * bag_size for name, bag_size in BAG_SIZES.items()
+    }
+
+    cli("params", "captures", "-o", "other-plan.json")
+    changes = cli("compare", "other-plan.json", "mixed.json", "--format=json").json["features"]
+    verdicts = {change["name"]: change["verdict"] for change in changes}
+    assert verdicts == {"user": "shrank", "history": "grew", "item": "shrank"}
 
 
 def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypatch):
     ranks = [subprocess.Popen([sys.executable, SCRIPT, str(rank), tmp_path]) for rank in (0, 1)]
     assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    check_the_whole_model(cli)
 
     workloads = load_workloads(["captures"], {})
     assert all(len(one.name) < 25 for one in workloads)

@@ -1,4 +1,4 @@
-"""One rank of a real TorchRec model with VBE, trained for two steps under a capture."""
+"""One rank of a real TorchRec model with VBE, trained under captures."""
 
 import sys
 
@@ -10,6 +10,8 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import (
     column_wise,
     construct_module_sharding_plan,
+    data_parallel,
+    row_wise,
     table_wise,
 )
 from torchrec.distributed.types import ShardingPlan
@@ -34,39 +36,61 @@ class Model(torch.nn.Module):
         return self.sparse(features).values().sum()
 
 
-def batch():
-    lengths = torch.tensor(
-        [BAG_SIZES[name] for name, bags in DISTINCT.items() for _ in range(bags)]
-    )
-    inverse = torch.stack([torch.arange(FULL_BATCH) % bags for bags in DISTINCT.values()])
+def sizes_at(step, rank):
+    """Of the second job, whose history spikes on rank 1 in step 3."""
+    return {"user": 2 + rank, "history": 20 if (step, rank) == (3, 1) else 4, "item": 10 + step}
+
+
+def batch(sizes=DISTINCT):
+    lengths = torch.tensor([BAG_SIZES[name] for name, bags in sizes.items() for _ in range(bags)])
+    inverse = torch.stack([torch.arange(FULL_BATCH) % bags for bags in sizes.values()])
     return KeyedJaggedTensor(
         list(DISTINCT),
         torch.randint(500, (int(lengths.sum()),)),
         lengths=lengths,
-        stride_per_key_per_rank=[[bags] for bags in DISTINCT.values()],
+        stride_per_key_per_rank=[[bags] for bags in sizes.values()],
         inverse_indices=(list(DISTINCT), inverse),
+    )
+
+
+def sharded_model(**placed):
+    model, sharder = Model(), EmbeddingBagCollectionSharder()
+    apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})  # so, fused
+    plan = construct_module_sharding_plan(
+        model.sparse, placed, sharder, local_size=2, world_size=2, device_type="cpu"
+    )
+    return DistributedModelParallel(
+        model, device=torch.device("cpu"), plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
     )
 
 
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
-    model, sharder = Model(), EmbeddingBagCollectionSharder()
-    apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})  # so, fused
-    placed = {
-        "user_table": column_wise([0, 1]),
-        "history_table": column_wise([0, 1]),
-        "item_table": table_wise(1),
-    }
-    plan = construct_module_sharding_plan(
-        model.sparse, placed, sharder, local_size=2, world_size=2, device_type="cpu"
-    )
-    sharded = DistributedModelParallel(
-        model, device=torch.device("cpu"), plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
-    )
+    columns = column_wise([0, 1])
+    sharded = sharded_model(user_table=columns, history_table=columns, item_table=table_wise(1))
     with embbench.capture(sharded, f"{folder}/captures/prod.npz") as captured:
         for _ in range(2):
             sharded(batch()).backward()
     assert captured.files and not captured.problems, captured
+
+    sharded = sharded_model(
+        user_table=table_wise(0), history_table=row_wise(), item_table=column_wise([0, 0, 1, 1])
+    )
+    with embbench.capture(sharded, f"{folder}/mixed/", every=4) as captured:
+        for step in range(6):
+            sharded(batch(sizes_at(step, rank)))  # Gloo has no backward for uneven row shards
+            with torch.no_grad():
+                sharded(batch())
+    assert not captured.problems, captured
+
+    sharded = sharded_model(
+        user_table=data_parallel(), history_table=columns, item_table=table_wise(1)
+    )
+    with embbench.capture(sharded, f"{folder}/fixed/") as captured:
+        lengths = torch.tensor(list(BAG_SIZES.values())).repeat_interleave(FULL_BATCH)
+        ids = torch.randint(500, (int(lengths.sum()),))
+        sharded(KeyedJaggedTensor(list(BAG_SIZES), ids, lengths=lengths)).backward()
+    assert not captured.problems, captured
     dist.destroy_process_group()
 
 

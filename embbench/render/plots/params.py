@@ -21,7 +21,7 @@ _MOST_POINTS = 300
 
 
 def plots(stored: StoredParams, jobs: Mapping[str, StepSizes]) -> Iterator[Plot]:
-    for name, params in list(stored.workloads.items())[:_MOST_WORKLOADS]:
+    for name, params in list(stored.models_first().items())[:_MOST_WORKLOADS]:
         if params.worst and (job := jobs.get(name)):
             yield _over_the_steps(f"{name}: all features", job.sizes, job.numbers, params)
             for number in notable_features(params, _MOST_FEATURES) if params.features > 1 else ():

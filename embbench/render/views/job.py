@@ -32,15 +32,19 @@ _SIZE_COLUMNS = [
 
 
 def params_page(stored: StoredParams, *, details: bool = False) -> View:
-    workloads = stored.workloads
+    workloads, described = stored.workloads, stored.models_first()
+    models = {name: params for name, params in described.items() if name not in workloads}
     findings = [
         Text(f"{name}: {sentence}" if len(workloads) > 1 else sentence, "strong")
-        for name, params in list(workloads.items())[:_MOST_WITH_FINDINGS]
+        for name, params in list((described if details else models or workloads).items())[
+            :_MOST_WITH_FINDINGS
+        ]
         for sentence in _findings(params)
     ]
     blocks: list[Block] = [suite_table(workloads)]
     if len(workloads) == 1 or details:
         blocks = [block for item in workloads.items() for block in _blocks(*item, details)]
+    blocks[:0] = [block for item in models.items() for block in _blocks(*item, details)]
     notes = [Text(note.text, "warning") for note in stored.caveats]
     return View(
         blocks, findings, notes, title=f"Batch sizes of {listed(list(workloads), 'workloads')}"

@@ -2,29 +2,32 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from embbench.sources.captures.finding import LocatedModule, embedding_modules
-from embbench.sources.captures.recording import Budget, Recording
-from embbench.sources.captures.taps import Arguments, InverseIndices, Tap
-from embbench.sources.entries import distinct_names
+from embbench.sources.captures.finding import LocatedModule, common_holders, embedding_modules
+from embbench.sources.captures.module_facts import module_facts
+from embbench.sources.captures.naming import free_stem, places_of, stem_of
+from embbench.sources.captures.recorder import Recorder
+from embbench.sources.captures.recording import WatchedModule
+from embbench.sources.captures.saving import Saver
+from embbench.sources.captures.taps import ModelTap, Tap
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.workload.values import whole
 
 _log = logging.getLogger("embbench")
 _MOST_PROBLEMS = 100
+_running: dict[Path, Recorder] = {}  # by the stem of their files
 
 
 @dataclass
 class Captured:
-    """Filled in as the `with` block ends."""
+    """Filled in as the job goes, and complete when the `with` block ends."""
 
     files: list[Path] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -39,63 +42,92 @@ def capture(
     max_bytes: int = 256 * 10**6,
     statistics_only: bool = False,
 ) -> Iterator[Captured]:
-    """Record each FBGEMM module's first call and one in `every` after it.
+    """Record the sizes of every call of each FBGEMM module, and the ids of some steps.
 
-    Recording stops when the modules hold `max_bytes` together. The files are written when the
-    block ends. With `statistics_only` they hold no indices and no weights. Trouble is logged and
-    listed in the result's `problems`, never raised.
+    Those are one step in `every`, or fewer if they outgrow `max_bytes`, and the largest. The files
+    are written every few seconds. With `statistics_only` they hold no indices and no weights.
+    Trouble is logged and listed in the result's `problems`, never raised.
     """
     result = Captured()
     with ExitStack() as stack:
         with _reporting(result, "cannot start"):
-            budget = Budget(whole()(max_bytes), statistics_only)
-            interval = whole(1)(every)
+            report = partial(_report, result)
+            recorder = Recorder(whole(1)(every), whole()(max_bytes), statistics_only, report)
             if not (modules := embedding_modules(model)):
                 raise LookupError("the model holds no FBGEMM embedding module")
-            inverse = _watch_inverse_indices(modules, stack)
-            short_paths = distinct_names([located.short_path for located in modules])
-            for watched, short_path in zip(modules, short_paths, strict=True):
-                place = _place(watched.path if len(modules) > 1 else "", short_path)
-                place = replace(place, modules=len(modules))
-                with _reporting(result, f"cannot watch {watched.path or 'the module'}"):
-                    recording = Recording(watched, budget, inverse)
-                    stack.enter_context(_tapped(recording, interval, Path(path), place, result))
+            places = places_of(modules)
+            watched = list(_watchable(modules, places, result))
+            wanted = stem_of(path)
+            stem = free_stem(wanted, places, _running)
+            if stem != wanted:
+                report(f"leaves {path} alone, as it holds something else; it writes to {stem}*.npz")
+            saver = Saver(stem, recorder, watched, result.files, report)
+            _running[stem] = recorder
+            stack.callback(_finish, stem, recorder, saver, watched, result)
+            _tap(watched, recorder, result, stack)
         yield result
 
 
-def _watch_inverse_indices(modules: list[LocatedModule], stack: ExitStack) -> InverseIndices:
-    hook = InverseIndices()
-    for holder in {
-        id(holder): holder for located in modules for holder in located.holders
-    }.values():
+def _watchable(
+    modules: list[LocatedModule], places: list[CapturePlace], result: Captured
+) -> Iterator[WatchedModule]:
+    for located, place in zip(modules, places, strict=True):
+        with _reporting(result, f"cannot watch {located.name}"):
+            if not located.can_be_recorded:
+                raise TypeError(f"embbench does not replay {type(located.module).__name__}")
+            yield WatchedModule(located, module_facts(located), place)
+
+
+def _tap(
+    modules: list[WatchedModule], recorder: Recorder, result: Captured, stack: ExitStack
+) -> None:
+    for depth, holder in enumerate(common_holders([watched.located for watched in modules])):
+        stack.callback(ModelTap(holder, depth, recorder.model_calls).remove)
+    sharded = [watched.located for watched in modules if watched.located.config]
+    for holder in {id(holder): holder for at in sharded for holder in at.holders}.values():
         if not isinstance(holder, torch.jit.ScriptModule):  # which takes no hooks
-            stack.enter_context(holder.register_forward_pre_hook(hook, with_kwargs=True))
-    return hook
+            hook = holder.register_forward_pre_hook(recorder.inverse, with_kwargs=True)
+            stack.enter_context(hook)
+    for watched in modules:
+        compiled = (
+            f"cannot record the calls of {watched.located.name} under torch.compile, as that would "
+            "change the compiled graph; capture some steps under "
+            'torch.compiler.set_stance("force_eager")'
+        )
+        record, when_compiled = (
+            partial(recorder.record, watched),
+            partial(_report, result, compiled),
+        )
+        stack.callback(Tap(watched.located.module, record, when_compiled).remove)
 
 
-@contextmanager
-def _tapped(
-    recording: Recording, every: int, path: Path, place: CapturePlace, result: Captured
-) -> Iterator[None]:
-    name = recording.located.path or "the module"
+def _finish(
+    stem: Path, recorder: Recorder, saver: Saver, modules: list[WatchedModule], result: Captured
+) -> None:
+    if _running.get(stem) is not recorder:  # this is a forked child, and the files are its parent's
+        return
+    del _running[stem]
+    saver.finish()
+    for watched in modules:
+        name = watched.located.name
+        if not watched.recordings and not any(f" {name}" in said for said in result.problems):
+            _report(
+                result,
+                f"recorded nothing of {name}: it was not called, or only with empty batches, or "
+                "only by code that torch.compile or a CUDA graph had made before",
+            )
+        for recording in watched.recordings.values():
+            for problem in recording.problems():
+                _report(result, f"{name}: {problem}")
 
-    def record(arguments: Arguments) -> None:
-        if not recording.is_full:
-            with _reporting(result, f"cannot record a call of {name}"):
-                recording.add(arguments)
 
-    tap = Tap(recording.located.module, every, record)
-    try:
-        yield
-    finally:
-        tap.remove()
-        recording.note_calls(tap.calls, every)
-        with _reporting(result, f"cannot save {name}"):
-            file = _file_for(path, place)
-            recording.save(file, place)
-            result.files.insert(0, file)  # the taps end in reverse order
-        for problem in recording.problems():
-            _report(result, f"{name}: {problem}")
+def _stop_in_child() -> None:
+    for recorder in _running.values():
+        recorder.is_stopped = True
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_stop_in_child)
 
 
 @contextmanager
@@ -110,19 +142,3 @@ def _report(result: Captured, problem: str) -> None:
     if problem not in result.problems and len(result.problems) < _MOST_PROBLEMS:
         result.problems.append(problem)
         _log.warning("embbench.capture %s", problem)
-
-
-def _place(module_path: str, short_path: str) -> CapturePlace:
-    in_file_name = partial(re.sub, r"[^\w.-]", "_")
-    module, short_module = in_file_name(module_path), in_file_name(short_path)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return CapturePlace(module, short_module, rank, world_size)
-    rank_text = os.environ.get("RANK", "")
-    return CapturePlace(module, short_module, int(rank_text) if rank_text.isdecimal() else None)
-
-
-def _file_for(path: Path, place: CapturePlace) -> Path:
-    rank = None if place.rank is None else f"rank{place.rank}"
-    parts = [path.name.removesuffix(".npz"), place.module, rank, "npz"]
-    return path.with_name(".".join(filter(None, parts)))

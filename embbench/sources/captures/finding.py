@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from embbench.sources.traces.capture_meta import FeatureOrigin
+
 _RECORDED = {
     "SplitTableBatchedEmbeddingBagsCodegen",
     "IntNBitTableBatchedEmbeddingBagsCodegen",
@@ -22,6 +24,10 @@ class LocatedModule:
     holders: tuple[torch.nn.Module, ...]  # from the model down
 
     @property
+    def name(self) -> str:
+        return self.path or "the module"
+
+    @property
     def can_be_recorded(self) -> bool:
         return bool(class_names(self.module) & _RECORDED)
 
@@ -30,6 +36,21 @@ class LocatedModule:
         """TorchRec's description of the tables in this module, or None."""
         config = getattr(self.holders[-1], "config", None) if self.holders else None
         return config if hasattr(config, "feature_names") else None
+
+    @property
+    def origins(self) -> tuple[FeatureOrigin, ...]:
+        """What each feature's table is a shard of, if TorchRec sharded it."""
+        return tuple(
+            FeatureOrigin(
+                feature,
+                table.name,
+                table.num_embeddings,
+                table.embedding_dim,
+                table.local_metadata.shard_offsets[0] if table.local_metadata else None,
+            )
+            for table in (self.config.embedding_tables if self.config else ())
+            for feature in table.feature_names
+        )
 
     @property
     def short_path(self) -> str:
@@ -48,6 +69,17 @@ def class_names(module: object) -> set[str]:
 
 def embedding_modules(model: torch.nn.Module) -> list[LocatedModule]:
     return list(_below(LocatedModule("", model, ()), set()))
+
+
+def common_holders(modules: list[LocatedModule]) -> Iterator[torch.nn.Module]:
+    """The modules that hold them all, from the model down, as far as Python runs their calls."""
+    for holder, *others in zip(*(located.holders for located in modules), strict=False):
+        is_compiled = isinstance(holder, torch.jit.ScriptModule) or holder._compiled_call_impl
+        if is_compiled or any(other is not holder for other in others):
+            return
+        yield holder
+        if "OptimizedModule" in class_names(holder):  # torch.compile's wrapper
+            return
 
 
 def _below(located: LocatedModule, seen: set[int]) -> Iterator[LocatedModule]:

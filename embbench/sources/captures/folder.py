@@ -1,81 +1,157 @@
-"""A capture's folder as one WORKLOAD: a kernel call for each module of each rank."""
+"""A capture's folder as one WORKLOAD: a workload for each call that a rank makes in a step."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.traces.capture_meta import CapturePlace
+from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
 from embbench.sources.traces.reader import short_name
-from embbench.sources.traces.trace_files import read_capture_meta
+from embbench.sources.traces.trace_files import read_calls, read_capture_meta
 from embbench.units import listed
 from embbench.workload.build import Fields
+from embbench.workload.draws import Ints
+from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
 _LISTED_RANKS = 8
+_NEARLY_ALL = 0.9  # of the steps; a killed job's files end a few steps apart
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    place: CapturePlace
+    job: CapturedJob
+    model: str  # captures under different names are different models
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank or 0
+
+    @cached_property
+    def calls(self) -> Ints:
+        with blaming(self.path.name):
+            return read_calls(self.path)
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    files = sorted(file for file in source.path.glob("*.npz") if not file.name.startswith("."))
-    if not files:
+    every_file = [file for folder in source.paths for file in _files(folder)]
+    if not every_file:
         raise UserError("the folder holds no .npz file of a capture")
-    places = {file: _place(file) for file in files}
-    # Captures under different names are different models.
-    owners = {file: (_model(file, places[file]), places[file].rank or 0) for file in files}
-    calls = Counter(owners.values())
-    ranks = {rank for _, rank in calls}
-    owner = changes.get("owner")
+    files = [file for file in every_file if _is_of_the_last_run(file, every_file)]
+    notes = _notes_on(files, every_file, changes.get("owner"))
+    trained = {file.model for file in files if file.job.trains}
+    by_model = defaultdict(list)
+    for file in sorted(files, key=lambda file: (file.model, not file.job.trains, file.rank)):
+        if file.job.trains or file.model not in trained:
+            by_model[file.model].append(file)
+        elif "step" not in changes:  # which names a step of training
+            by_model[f"{file.model}.eval"].append(file)
+    return [
+        replace(entry, notes=notes + entry.notes)
+        for model, own in by_model.items()
+        for entry in _entries(model, own, changes)
+    ]
+
+
+def _entries(model: str, files: list[_File], changes: Fields) -> Iterator[WorkloadEntry]:
+    prefix = f"{changes['name']}." if "name" in changes else ""
+    modules = Counter(rank for rank, _ in {(file.rank, file.place.module) for file in files})
+    files = [file for file in files if changes.get("owner") in (None, file.rank)]
+    fields: Fields = {}
+    if "step" in changes and files:
+        fields["step"] = number = _step_number(files, changes["step"])
+        files = [file for file in files if number in file.calls[file.calls[:, 2] > 0, 0]]
+    calls = Counter(file.rank for file in files)
+    for file in files:
+        name = prefix + short_name(file.path, file.place)
+        notes = []
+        counts: dict[str, Any]
+        if modules[file.rank] < (file.place.modules or 0) and model == file.model:
+            counts = {"files": modules[file.rank], "modules": file.place.modules}
+            notes.append(InputNote.MISSING_MODULES.note(rank=file.rank, model=model, **counts))
+        if not fields and file.job.steps and len(file.calls) < _NEARLY_ALL * file.job.steps:
+            counts = {"calls": len(file.calls), "steps": file.job.steps}
+            notes.append(InputNote.SELDOM_CALLED.note(name=name, **counts))
+        yield WorkloadEntry(
+            fields | {"name": name, "trace": str(file.path)},
+            notes=tuple(notes),
+            part=ModelPart(prefix + model, file.rank, calls[file.rank]),
+        )
+
+
+def _step_number(files: list[_File], step: int | str) -> int:
+    """The step of the whole job, by the lookups of all the calls that each rank makes."""
+    numbers = np.unique(np.concatenate([file.calls[:, 0] for file in files]))
+    if steps_of_all := min(file.job.steps for file in files):
+        numbers = numbers[numbers < steps_of_all]
+    ranks = sorted({file.rank for file in files})
+    lookups, bags = np.zeros((2, len(numbers), 1, len(ranks)), dtype=np.int64)
+    for file in files:
+        calls = file.calls[np.isin(file.calls[:, 0], numbers)]
+        cells = np.searchsorted(numbers, calls[:, 0]), 0, ranks.index(file.rank)
+        lookups[cells] += calls[:, 1]
+        bags[cells] += calls[:, 2]
+    (position,) = StepWork(StepSizes(bags, numbers, lookups)).to_time(step, takes_all=False)
+    return int(numbers[position])
+
+
+def _files(folder: Path) -> list[_File]:
+    paths = sorted(path for path in folder.glob("*.npz") if not path.name.startswith("."))
+    return list(map(_file, paths))
+
+
+def _file(path: Path) -> _File:
+    with blaming(path.name):
+        meta = read_capture_meta(path)
+        if meta is None:
+            raise UserError("it is not a capture; give other traces as files")
+    place, model = meta.place, path.stem.removesuffix(meta.place.name_ending)
+    if place.modules is None:  # the earliest captures say their rank and module only in the name
+        model = path.stem.partition(".")[0]
+    if place.rank is None and (in_the_name := re.search(r"\.rank(\d{1,9})$", path.stem)):
+        place = replace(place, rank=int(in_the_name[1]))
+        model = model.replace(in_the_name[0], "")
+    return _File(path, place, meta.job or CapturedJob(), label(model))
+
+
+def _is_of_the_last_run(file: _File, files: list[_File]) -> bool:
+    def shares_a_token(other: _File) -> bool:
+        """Ranks without a process group cannot agree on one."""
+        are_apart = all(
+            at.rank is not None and not at.world_size for at in (file.place, other.place)
+        )
+        return other.model == file.model and (other.rank == file.rank or not are_apart)
+
+    last = max(filter(shares_a_token, files), key=lambda other: other.job.started_ns)
+    return file.job.run == last.job.run
+
+
+def _notes_on(files: list[_File], every_file: list[_File], owner: int | None) -> tuple[Note, ...]:
+    ranks = {file.rank for file in files}
     if owner is not None and owner not in ranks:
         raise UserError(f"--owner: the folder holds no capture of rank {owner}")
-    world_sizes = {place.world_size for place in places.values() if place.world_size}
+    world_sizes = {file.place.world_size for file in files if file.place.world_size}
     if len(world_sizes) > 1:
         raise UserError(
             f"it mixes captures of jobs of {listed(list(map(str, sorted(world_sizes))))} ranks"
         )
     notes = _missing_ranks(ranks, max(world_sizes, default=0)) if owner is None else ()
-
-    prefix = f"{changes['name']}." if "name" in changes else ""
-    entries = []
-    for file in sorted(files, key=lambda file: owners[file]):
-        model, rank = owners[file]
-        if owner in (None, rank):
-            fields = {"name": prefix + short_name(file, places[file]), "trace": str(file)}
-            part = ModelPart(prefix + model, rank, calls[model, rank])
-            entries.append(
-                WorkloadEntry(fields, notes=notes + _missing_modules(part, places[file]), part=part)
-            )
-    return entries
-
-
-def _place(file: Path) -> CapturePlace:
-    with blaming(file.name):
-        meta = read_capture_meta(file)
-        if meta is None:
-            raise UserError("it is not a capture; give other traces as files")
-    in_the_name = re.search(r"\.rank(\d{1,9})$", file.stem)
-    if meta.place.rank is None and in_the_name:  # the earliest captures say it nowhere else
-        return CapturePlace(rank=int(in_the_name[1]))
-    return meta.place
-
-
-def _model(file: Path, place: CapturePlace) -> str:
-    if place.modules is None:  # the earliest captures do not say where the module's path begins
-        return label(file.stem.partition(".")[0])
-    return label(file.stem.removesuffix(f".rank{place.rank}").removesuffix(f".{place.module}"))
-
-
-def _missing_modules(part: ModelPart, place: CapturePlace) -> tuple[Note, ...]:
-    if part.calls >= (place.modules or 0):
-        return ()
-    return (
-        InputNote.MISSING_MODULES.note(
-            rank=part.owner, model=part.model, files=part.calls, modules=place.modules
-        ),
-    )
+    paths = {file.path for file in files}
+    if earlier := [file.path.name for file in every_file if file.path not in paths]:
+        notes += (InputNote.EARLIER_CAPTURE.note(files=listed(earlier, "files")),)
+    return notes
 
 
 def _missing_ranks(ranks: set[int], world_size: int) -> tuple[Note, ...]:
@@ -89,4 +165,33 @@ def _missing_ranks(ranks: set[int], world_size: int) -> tuple[Note, ...]:
     return (InputNote.MISSING_RANKS.note(count=count, world_size=world_size, ranks=named),)
 
 
-READER = Reader(lambda source: source.path.is_dir(), _read, applies=("owner", "name"))
+def is_capture_folder(path: Path) -> bool:
+    return path.is_dir() and any(path.glob("*.npz"))
+
+
+def with_hosts_joined(groups: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """The groups of WORKLOAD arguments, with the folders of one job's hosts put together."""
+    joined: list[tuple[str, ...]] = []
+    jobs: dict[frozenset[object], tuple[int, set[int]]] = {}  # its position and its ranks
+    for group in groups:
+        if len(groups) > 1 and is_capture_folder(folder := Path(group[0])) and len(group) == 1:
+            with blaming(folder):
+                files = _files(folder)
+            job = frozenset((file.model, file.place.world_size and file.job.run) for file in files)
+            position, ranks = jobs.setdefault(job, (len(joined), set()))
+            is_other_host = bool(ranks) and ranks.isdisjoint(file.rank for file in files)
+            ranks.update(file.rank for file in files)
+            if is_other_host:
+                joined[position] += group
+                continue
+        joined.append(group)
+    return joined
+
+
+_APPLIES = ("owner", "name", "step")
+READER = Reader(lambda source: source.path.is_dir(), _read, _APPLIES)
+HOSTS_READER = Reader(
+    lambda source: len(source.paths) > 1 and all(map(is_capture_folder, source.paths)),
+    _read,
+    _APPLIES,
+)

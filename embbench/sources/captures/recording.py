@@ -1,26 +1,23 @@
-"""What a capture keeps of one module, and its file."""
+"""What a capture keeps of one call of a module in each step. It becomes one file."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from embbench.atomic import replacing
+from embbench.sources.captures.call_sizes import CallSizes
 from embbench.sources.captures.finding import LocatedModule
 from embbench.sources.captures.ids import is_remapping, looked_up
-from embbench.sources.captures.module_facts import module_facts
-from embbench.sources.captures.taps import Arguments, InverseIndices
-from embbench.sources.traces.capture_meta import CaptureMeta, CapturePlace
+from embbench.sources.captures.module_facts import ModuleFacts
+from embbench.sources.captures.taps import Arguments
+from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta, CapturePlace
 from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, check_offsets
-from embbench.units import counted, size
+from embbench.units import counted
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.build import build, parse_fields
 from embbench.workload.reuse import count_unique
-from embbench.workload.spec import MAX_BATCHES
 from embbench.workload.zipf import fit_exponent
 
 _KNOWN_ARGUMENTS = {
@@ -30,62 +27,76 @@ _KNOWN_ARGUMENTS = {
 }
 
 
-@dataclass
-class Budget:
-    """Shared by all the modules of one capture."""
-
-    left_bytes: int
-    statistics_only: bool
+@dataclass(eq=False)
+class WatchedModule:
+    located: LocatedModule
+    facts: ModuleFacts
+    place: CapturePlace
+    # By whether the calls train, and how many calls of this module came before in their step.
+    recordings: dict[tuple[bool, int], "Recording"] = field(default_factory=dict)
 
 
 class Recording:
-    def __init__(self, located: LocatedModule, budget: Budget, inverse: InverseIndices) -> None:
-        if not located.can_be_recorded:
-            raise TypeError(f"embbench does not replay {type(located.module).__name__}")
-        self.located = located
-        self.is_full = False
-        self._why_empty = "it was not called, or only with empty batches"
-        self._facts = facts = module_facts(located)
+    def __init__(self, watched: WatchedModule, first: Arguments, statistics_only: bool) -> None:
+        self.watched = watched
+        self._facts = facts = watched.facts
         self._feature_rows = [facts.real_rows[table] for table in facts.fields["feature_tables"]]
-        self._budget = budget
-        self._inverse = inverse
-        self._batches: list[dict[str, np.ndarray]] = []
-        self._call_fields: dict[str, Any] = {}
-        self._repeats = ""
+        self._statistics_only = statistics_only
+        self._kind = shape, is_weighted, is_vbe = self._kind_of(first)
+        self._fields = facts.fields | {"weighted": is_weighted}
+        self._fields["layout"] = "vbe" if is_vbe else "padded"
+        if is_weighted and not facts.is_inference:
+            wanted = first.get("feature_requires_grad")
+            self._fields["weight_gradients"] = wanted is None or bool(wanted.any())
+        if first["indices"].dtype == torch.int32:
+            self._fields["index_dtype"] = "int32"
+        self.sizes = CallSizes(shape, is_vbe)
+        self.kept: dict[int, dict[str, np.ndarray]] = {}  # by step
+        self.most_lookups = self.largest_step = -1
         self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
         self._reuse = [(0, 0)] * len(self._feature_rows)
 
-    def add(self, arguments: Arguments) -> None:
-        """Takes a forward's arguments, and copies them: FBGEMM's bounds check rewrites them."""
-        indices, bags = arguments.get("indices"), arguments.get("offsets", arguments.get("lengths"))
-        if indices is None or bags is None:
-            self._why_empty = "its forward does not take indices with offsets or lengths"
-            raise TypeError(self._why_empty)
+    def _kind_of(self, arguments: Arguments) -> tuple[tuple[int, int], bool, bool]:
+        """The shape of the call's matrix, whether it has weights, and whether it uses VBE."""
         for name in arguments.keys() - _KNOWN_ARGUMENTS:
             if isinstance(arguments[name], torch.Tensor | list):
-                self._why_empty = f"its forward takes {name}, which FBGEMM's own does not"
-                raise TypeError(self._why_empty)
-        is_empty = bags.numel() < (2 if "offsets" in arguments else 1)
-        if is_empty or (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
-        weights = arguments.get("per_sample_weights")
-        if self._facts.fields["pooling"] == "none":  # a sequence lookup ignores weights
-            weights = None
-        inverse = self._inverse.of(self.located)
-        kept = (
-            [bags, inverse] if self._budget.statistics_only else [bags, inverse, indices, weights]
-        )
-        if not self._reserve(sum(tensor.nbytes for tensor in kept if tensor is not None)):
-            return
-        given = self._host_batch(arguments, weights)
-        self._check_like_the_first(arguments, given)
-        effective = looked_up(self.located.module, given, self._feature_rows)
+                raise TypeError(f"its forward takes {name}, which FBGEMM's own does not")
+        matrix = arguments.get(MATRIX_KEY)
+        shape = len(self._feature_rows), len(matrix[0]) if matrix else 1
+        return shape, self._weights(arguments) is not None, bool(matrix)
+
+    def _weights(self, arguments: Arguments) -> torch.Tensor | None:
+        is_sequence = self._facts.fields["pooling"] == "none"  # such a lookup ignores weights
+        return None if is_sequence else arguments.get("per_sample_weights")
+
+    def bytes_to_keep(self, arguments: Arguments, inverse: torch.Tensor | None) -> int:
+        tensors = [arguments.get("offsets", arguments.get("lengths")), inverse]
+        if not self._statistics_only:
+            tensors += [arguments["indices"], self._weights(arguments)]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def keep(self, step: int, arguments: Arguments, inverse: torch.Tensor | None) -> None:
+        """Copies a forward's arguments, since FBGEMM's bounds check rewrites them."""
+        if self._kind_of(arguments) != self._kind:
+            raise ValueError("its ranks, its having weights or its VBE differ from the first's")
+        given = self._host_batch(arguments)
+        effective = looked_up(self.watched.located.module, given, self._feature_rows)
         self._pruned += effective.pruned
         self._out_of_range += effective.out_of_range
-        self._keep(effective.batch, inverse)
+        batch = effective.batch
+        arrays: dict[str, np.ndarray] = {"offsets": batch.offsets, MATRIX_KEY: batch.matrix}
+        if inverse is not None:
+            arrays["inverse_indices"] = _copied(inverse).reshape(inverse.shape)
+        if self._statistics_only:
+            self._count_reuse(batch)
+        else:
+            arrays["indices"] = batch.indices
+            if batch.weights is not None:
+                arrays["per_sample_weights"] = batch.weights
+        self.kept[step] = arrays
 
-    def _host_batch(self, arguments: Arguments, weights: torch.Tensor | None) -> HostBatch:
+    def _host_batch(self, arguments: Arguments) -> HostBatch:
         if "offsets" in arguments:
             offsets = _copied(arguments["offsets"])
         else:
@@ -96,47 +107,12 @@ class Recording:
         ids = _copied(arguments["indices"])[: offsets[-1]]
         check_offsets(offsets, len(ids))
         check_matrix(matrix, offsets)
-        if weights is None:
+        if (weights := self._weights(arguments)) is None:
             return HostBatch(matrix, offsets, ids)
         copied_weights = _copied(weights.detach().float())[: len(ids)]
         if len(copied_weights) < len(ids) or not np.isfinite(copied_weights).all():
             raise ValueError("its per_sample_weights are too few, or hold NaN or infinity")
         return HostBatch(matrix, offsets, ids, copied_weights)
-
-    def _check_like_the_first(self, arguments: Arguments, batch: HostBatch) -> None:
-        is_vbe, is_weighted = bool(arguments.get(MATRIX_KEY)), batch.weights is not None
-        kind = (batch.matrix.shape, is_weighted, is_vbe)
-        if self._batches:
-            if kind != self._kind:
-                raise ValueError("its ranks, its having weights or its VBE differ from the first's")
-            return
-        self._kind: tuple[tuple[int, ...], bool, bool] = kind
-        self._call_fields = {"weighted": is_weighted, "layout": "vbe" if is_vbe else "padded"}
-        if is_weighted and not self._facts.is_inference:
-            wanted = arguments.get("feature_requires_grad")
-            self._call_fields["weight_gradients"] = wanted is None or bool(wanted.any())
-        if batch.indices.dtype == np.int32 and not is_vbe:  # FBGEMM's VBE on a CPU cannot take them
-            self._call_fields["index_dtype"] = "int32"
-
-    def _keep(self, batch: HostBatch, inverse: torch.Tensor | None) -> None:
-        arrays: dict[str, np.ndarray] = {"offsets": batch.offsets, MATRIX_KEY: batch.matrix}
-        if inverse is not None:
-            arrays["inverse_indices"] = _copied(inverse).reshape(inverse.shape)
-        if self._budget.statistics_only:
-            self._count_reuse(batch)
-        else:
-            arrays["indices"] = batch.indices
-            if batch.weights is not None:
-                arrays["per_sample_weights"] = batch.weights
-        self._batches.append(arrays)
-
-    def _reserve(self, needed_bytes: int) -> bool:
-        self.is_full = needed_bytes > self._budget.left_bytes or len(self._batches) == MAX_BATCHES
-        if self.is_full:
-            self._why_empty = f"one call takes {size(needed_bytes)}, more than max_bytes has left"
-        else:
-            self._budget.left_bytes -= needed_bytes
-        return not self.is_full
 
     def _count_reuse(self, batch: HostBatch) -> None:
         for feature, (most, _) in enumerate(self._reuse):
@@ -144,59 +120,57 @@ class Recording:
             if len(ids) > most:
                 self._reuse[feature] = len(ids), count_unique([ids], len(ids), rows=2**62)
 
-    def note_calls(self, calls: int, every: int) -> None:
-        holders = self.located.holders
-        steps = self._inverse.calls[id(holders[0])] if holders else 0
-        if not steps or (each_step := calls // steps) < 2:
-            return
-        self._repeats = (
-            f"it is called {each_step} times in a call of the model, but a rank's total counts one "
-            "of its calls."
-        )
-        if math.gcd(every, each_step) > 1:
-            self._repeats += f" With every={every}, some of them are never recorded."
-
     def problems(self) -> Iterator[str]:
-        """Problems that the user can still fix while the job runs."""
-        if self._out_of_range:
-            ids = counted(self._out_of_range, "id")
-            yield f"{ids} lay outside the tables; like FBGEMM's bounds check, replay reads row 0."
-        if self._repeats:
-            yield self._repeats
+        yield from self._losses().values()
         if len(dtypes := set(self._facts.table_dtypes)) > 1:
             yield f"its tables mix {' and '.join(sorted(dtypes))}; one replay has one type."
 
+    def _losses(self) -> dict[str, str]:
+        losses = {}
+        if self._out_of_range:
+            losses["out of range"] = (
+                f"{counted(self._out_of_range, 'id')} lay outside the tables; "
+                "like FBGEMM's bounds check, replay reads row 0."
+            )
+        if self.sizes.left_out:
+            losses["unlike"] = (
+                f"{counted(self.sizes.left_out, 'call')} differed from the first in ranks or in "
+                "using VBE, and could not be recorded."
+            )
+        if self.sizes.is_full:
+            losses["full"] = f"recording ended at the limit of {self.sizes.count:,} steps."
+        return losses
+
     def _notes(self) -> dict[str, str]:
         notes = dict(self._facts.notes)
-        if self._out_of_range:
-            notes["out of range"] = f"At capture, {next(self.problems())}"
-        if self._repeats:
-            notes["repeats"] = f"{self.located.short_path}: {self._repeats}"
+        notes |= {subject: f"At capture, {text}" for subject, text in self._losses().items()}
         if self._pruned:
             notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
-        if is_remapping(self.located.module):
+        if is_remapping(self.watched.located.module):
             notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
         return notes
 
-    def save(self, path: Path, place: CapturePlace) -> None:
-        if not self._batches:
-            raise LookupError(f"nothing was recorded: {self._why_empty}")
-        facts, statistics_only = self._facts, self._budget.statistics_only
-        fields = facts.fields | self._call_fields
-        build(parse_fields(fields))  # raises now if the capture could not be replayed
-        if statistics_only:
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All of the file but its meta. Training may go on meanwhile."""
+        kept = self.kept.copy()  # before the sizes, so that those include every kept step
+        arrays = self.sizes.arrays()
+        for step, batch in kept.items():
+            if step <= self.sizes.last_step:
+                arrays |= {f"{step}/{key}": array for key, array in batch.items()}
+        return arrays
+
+    def check_replayable(self) -> None:
+        build(parse_fields(self._fields))
+
+    def meta(self, place: CapturePlace, job: CapturedJob) -> CaptureMeta:
+        fields: dict[str, Any] = dict(self._fields)
+        if self._statistics_only:
             each_feature = zip(self._feature_rows, self._reuse, strict=True)
             fields["zipf"] = [fit_exponent(max(1, rows), *reuse) for rows, reuse in each_feature]
-        dtypes = tuple(facts.table_dtypes)
-        meta = CaptureMeta(
-            fields, statistics_only, place, self._notes(), dtypes, facts.is_inference
+        dtypes, is_inference = tuple(self._facts.table_dtypes), self._facts.is_inference
+        return CaptureMeta(
+            fields, self._statistics_only, place, self._notes(), dtypes, is_inference, job=job
         )
-        arrays: dict[str, Any] = {"meta": np.array(meta.to_json())}
-        for number, batch in enumerate(self._batches):
-            arrays |= {f"{number}/{key}": array for key, array in batch.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            np.savez(file, **arrays)
 
 
 def _copied(tensor: torch.Tensor) -> np.ndarray:

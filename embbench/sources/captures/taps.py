@@ -1,50 +1,105 @@
 """What is put into a model while it is captured. A copy of the model gets none of it."""
 
 import inspect
-from collections import Counter
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from embbench.sources.captures.finding import LocatedModule, class_names
 
 Arguments = dict[str, Any]  # of a call, by name
+_WHEN_COMPILED: dict[str, Callable[[], None]] = {}  # by the key of each tap
 
 
-class Tap:
-    """Stands in for one module's `forward`. A hook would miss calls of `module.forward(...)`."""
+class _Forward:
+    """Stands in for a module's `forward`. A hook would miss calls of `module.forward(...)`."""
 
-    def __init__(
-        self, module: torch.nn.Module, every: int, record: Callable[[Arguments], None]
-    ) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._forward = module.forward
+        self._forward = self.__wrapped__ = module.forward
         self._had_own_forward = "forward" in vars(module)
-        self._names = _positional_names(module)
-        self._every = every
-        self._record: Callable[[Arguments], None] | None = record
-        self.calls = 0
         vars(module)["forward"] = self
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            if self._record and self.calls % self._every == 0:
-                self._record(dict(zip(self._names, arguments, strict=False)) | keywords)
-            self.calls += 1
-        return self._forward(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model gets its own plain forward."""
+        if self._had_own_forward:
+            return partial, (self._forward,)
         return partial, (type(self._module).forward, self._module)
 
     def remove(self) -> None:
-        self._record = None  # in case something wrapped this tap, and goes on calling it
         if vars(self._module).get("forward") is self:
             del vars(self._module)["forward"]
             if self._had_own_forward:
                 vars(self._module)["forward"] = self._forward
+
+
+class Tap(_Forward):
+    """Hands over the arguments of each call of an embedding module."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        record: Callable[[Arguments], None],
+        when_compiled: Callable[[], None],
+    ) -> None:
+        self._names = _positional_names(module)
+        self._record = record
+        self._key = str(id(self))
+        _WHEN_COMPILED[self._key] = when_compiled
+        super().__init__(module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            _note_compiled(self._key)
+        elif arguments:
+            self._record(dict(zip(self._names, arguments), **keywords))  # noqa: B905
+        else:
+            self._record(keywords)
+        return self._forward(*arguments, **keywords)
+
+    def remove(self) -> None:
+        self._record = _do_nothing  # in case something wrapped this tap, and goes on calling it
+        del _WHEN_COMPILED[self._key]
+        super().remove()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_compiled(key: str) -> bool:
+    """The compiler runs this as it traces, and puts nothing of it into the graph."""
+    _WHEN_COMPILED.get(key, _do_nothing)()
+    return True
+
+
+@dataclass(slots=True)
+class ModelCalls:
+    count: int = 0
+    is_running: bool = False
+    depth: float = math.inf  # of the outermost holder that has been called
+
+
+class ModelTap(_Forward):
+    """Counts the calls of a module that holds all the embedding modules."""
+
+    def __init__(self, holder: torch.nn.Module, depth: int, calls: ModelCalls) -> None:
+        self._depth = depth
+        self._calls = calls
+        super().__init__(holder)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling() or self._depth > self._calls.depth:
+            return self._forward(*arguments, **keywords)
+        calls = self._calls
+        calls.count += 1
+        calls.depth, calls.is_running = self._depth, True
+        try:
+            return self._forward(*arguments, **keywords)
+        finally:
+            calls.is_running = False
 
 
 def _positional_names(module: torch.nn.Module) -> list[str]:
@@ -64,21 +119,16 @@ def _positional_names(module: torch.nn.Module) -> list[str]:
 
 
 class InverseIndices:
-    """A hook that notes the inverse_indices of the KeyedJaggedTensor on its way to a lookup.
-
-    It also counts the calls of the modules that hold one.
-    """
+    """A hook that notes the inverse_indices of the KeyedJaggedTensor on its way to a lookup."""
 
     def __init__(self) -> None:
         self._by_holder: dict[int, tuple[list[str], torch.Tensor] | None] = {}
-        self.calls: Counter[int] = Counter()  # by the holder's id
 
     def __call__(
         self, holder: torch.nn.Module, arguments: tuple[Any, ...], keywords: Arguments
     ) -> None:
         if torch.compiler.is_compiling():
             return
-        self.calls[id(holder)] += 1
         for argument in (*arguments, *keywords.values()):
             if "KeyedJaggedTensor" in class_names(argument):
                 self._by_holder[id(holder)] = getattr(argument, "_inverse_indices", None)

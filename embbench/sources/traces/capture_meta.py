@@ -16,6 +16,50 @@ class CapturePlace:
     rank: int | None = None
     world_size: int | None = None
     modules: int | None = None  # how many the rank's model holds, recorded or not
+    tag: str = ""  # which of the module's calls, such as "eval" or "call2"
+
+    @property
+    def name_ending(self) -> str:
+        """What the file's name has between the capture's own name and .npz."""
+        parts = [self.module, self.tag, "" if self.rank is None else f"rank{self.rank}"]
+        return "".join(f".{part}" for part in parts if part)
+
+
+@dataclass(frozen=True)
+class FeatureOrigin:
+    """A feature of a module, and the whole table of which the module holds a shard."""
+
+    feature: str
+    table: str
+    rows: int
+    dim: int
+    first_row: int | None  # of the shard; None for a data-parallel copy
+
+
+@dataclass(frozen=True)
+class CapturedJob:
+    """What version 2 adds."""
+
+    run: str = ""  # a token that the files of one capture share
+    started_ns: int = 0
+    steps: int = 0  # that the job had taken when the file was written
+    trains: bool = True
+    origins: tuple[FeatureOrigin, ...] = ()  # for each feature, if TorchRec sharded the model
+
+    @classmethod
+    def parse(cls, job: dict[str, Any]) -> Self:
+        origins = tuple(
+            FeatureOrigin(
+                label(origin.get("feature")),
+                label(origin.get("table")),
+                whole(1)(origin.get("rows")),
+                whole(1)(origin.get("dim")),
+                None if origin.get("first_row") is None else whole()(origin["first_row"]),
+            )
+            for origin in job.get("origins", ())
+        )
+        started_ns, steps = whole(0, 2**63)(job.get("started_ns")), whole(1)(job.get("steps"))
+        return cls(str(job.get("run")), started_ns, steps, bool(job.get("trains")), origins)
 
 
 @dataclass(frozen=True)
@@ -26,6 +70,7 @@ class CaptureMeta:
     notes: dict[str, str] = field(default_factory=dict)  # by the field that overrules each
     table_dtypes: tuple[str, ...] = ()
     is_inference: bool = False
+    job: CapturedJob | None = field(default=None, kw_only=True)
 
     def to_json(self) -> str:
         return json.dumps({"format": CAPTURE_FORMAT, "version": VERSIONS["capture"]} | asdict(self))
@@ -53,10 +98,13 @@ class CaptureMeta:
             return cls(
                 dict(meta.get("fields", {})),
                 bool(meta.get("statistics_only")),
-                CapturePlace(names[0], names[1], rank, world_size, modules),
+                CapturePlace(
+                    names[0], names[1], rank, world_size, modules, str(place.get("tag", ""))
+                ),
                 {key: label(note) for key, note in meta.get("notes", {}).items()},
                 listed(label, may_be_empty=True)(meta.get("table_dtypes", [])),
                 bool(meta.get("is_inference")),
+                job=CapturedJob.parse(meta["job"]) if meta.get("job") else None,
             )
         except (AttributeError, TypeError, ValueError):
             raise UserError(

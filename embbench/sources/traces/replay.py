@@ -1,6 +1,6 @@
 """Any workload's batches: drawn, or replayed from its trace."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -19,12 +19,14 @@ from embbench.workload.batches import (
     draw_indices,
     draw_matrices,
     draw_weights,
+    sizes_of,
     split_evenly,
 )
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints
 from embbench.workload.sharding import select
 from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.steps import StepWork
 from embbench.workload.values import check_cells
 
 DIVISIONS = {"trace_features", "trace_batch_sizes"}
@@ -52,10 +54,21 @@ def _drawn_numbers(workload: Workload) -> Sequence[int]:
     return workload.steps if workload.step_sizes else range(workload.batches)
 
 
-def typical_number(workload: Workload, numbers: Collection[int]) -> int:
-    """A part of a workload may have no bags in the typical step, and then takes its first."""
-    is_known = workload.has_steps and workload.typical_step in numbers
-    return workload.typical_step if is_known else min(numbers)
+def typical_number(workload: Workload, batches: Mapping[int, HostBatch]) -> int:
+    """The typical step may have no kept ids, or no bags in this part. The batches then have one."""
+    if not workload.has_steps:
+        return min(batches)
+    if workload.typical_step in batches:
+        return workload.typical_step
+    steps = sizes_of(batches)
+    return int(steps.numbers[StepWork(steps).typical()])
+
+
+def batch_of_step(workload: Workload, number: int) -> HostBatch:
+    """Of a trace, whether or not that step is timed."""
+    if number not in workload.steps and workload.steps:
+        workload = replace(workload, steps=(number,))
+    return numbered_batches(workload)[number]
 
 
 def typical_batch(workload: Workload) -> HostBatch:
@@ -66,10 +79,14 @@ def typical_batch(workload: Workload) -> HostBatch:
 def typical_inputs(workload: Workload) -> tuple[Ints, Iterable[FeatureInput]]:
     """The typical batch's matrix and features. Drawn features come one at a time."""
     if workload.trace:
-        batch = typical_batch(workload)
+        has_job = workload.job is not None
+        batch = (
+            batch_of_step(workload, workload.typical_step) if has_job else typical_batch(workload)
+        )
         return batch.matrix, batch.features()
     numbers = _drawn_numbers(workload)
-    position = numbers.index(typical_number(workload, numbers))
+    is_known = workload.has_steps and workload.typical_step in numbers
+    position = numbers.index(workload.typical_step) if is_known else 0
     matrix = draw_matrices(workload)[position]
     return matrix, draw_features(workload, position, matrix)
 
@@ -79,7 +96,7 @@ def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
     if workload.trace is None:
         return None
     trace = read_trace(Path(workload.trace))
-    inverse = trace.batches[typical_number(workload, numbered_batches(workload))].inverse_indices
+    inverse = trace.batch(typical_number(workload, numbered_batches(workload))).inverse_indices
     if inverse is None:
         return None
     rank = (trace.capture and trace.capture.place.rank) or 0
@@ -87,22 +104,33 @@ def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
     return rank, inverse[features]
 
 
+def lacks_some_ids(workload: Workload) -> bool:
+    """Whether its job has steps with bags, of which its capture kept only the sizes."""
+    if not (workload.trace and (job := workload.job)):
+        return False
+    kept = read_trace(Path(workload.trace)).batches
+    return not np.isin(job.numbers[job.sizes.any(axis=(1, 2))], list(kept)).all()
+
+
 def check_unchanged(trace: Trace, sha256: str | None) -> None:
     if sha256 not in (None, trace.sha256):
         raise UserError("the file has changed since the workload was made from it")
 
 
+def wanted_ranks(options: Fields) -> int | None:
+    if not options.get("ranks") and "batch_sizes" in options:
+        return len(options["batch_sizes"][0])
+    return options.get("ranks")
+
+
 def shaped_batches(trace: Trace, options: Fields) -> dict[int, HostBatch]:
     """The batches with a matrix each, the chosen features and the wanted ranks."""
-    ranks = options.get("ranks")
-    if not ranks and "batch_sizes" in options:
-        ranks = len(options["batch_sizes"][0])
+    ranks = wanted_ranks(options)
     batches: dict[int, HostBatch] = {}
-    chosen = options.get("steps") or list(trace.batches)[: options.get("batches")]
+    chosen = options.get("steps") or trace.numbers[: options.get("batches")]
     for number in chosen:
         with blaming(f"batch {number}"):
-            if (raw := trace.batches.get(number)) is None:
-                raise UserError("the file has no such step")
+            raw = trace.batch(number)
             indices = cast(Ints, raw.indices)  # int32 is widened last, to copy only what is kept
             batch = HostBatch(_matrix(raw, options), raw.offsets, indices, raw.per_sample_weights)
             if options.get("select_features"):

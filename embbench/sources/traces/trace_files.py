@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import re
 import tempfile
-import warnings
 import zipfile
 import zlib
 from collections import defaultdict
@@ -22,6 +21,14 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
 from embbench.sources.traces.capture_meta import CaptureMeta
+from embbench.sources.traces.captured_steps import (
+    SIZES_KEY,
+    borrowed_batch,
+    stored_calls,
+    stored_job,
+)
+from embbench.sources.traces.growing_archive import intact_part
+from embbench.sources.traces.torch_files import load_tensors
 from embbench.sources.traces.unpack import (
     UnpackedBatch,
     check_entries,
@@ -31,20 +38,13 @@ from embbench.sources.traces.unpack import (
 )
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.draws import Ints
 from embbench.workload.spec import MAX_BATCHES, MAX_INDICES
+from embbench.workload.steps import StepSizes
 
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
 MAX_TRACE_BYTES = 64 * 10**9
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
-_JAGGED_FIELDS = (
-    "keys",
-    "values",
-    "lengths",
-    "offsets",
-    "weights",
-    "stride_per_key_per_rank",
-    "inverse_indices",
-)
 _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
 _BATCH_KEY = re.compile(r"(\d+)/(\w+)")
 _NUMBERS_KEY = object()  # under which a loaded .npz has its batches' numbers
@@ -58,14 +58,29 @@ class Trace:
     sha256: str
     capture: CaptureMeta | None = None
     stored_batches: int = 1  # in the file; `batches` holds at most MAX_BATCHES of them
+    job: StepSizes | None = None  # of a capture: every step, with or without its batch
+
+    @property
+    def numbers(self) -> list[int]:
+        """Of the stored batches; or if a capture had room for none, of its first steps."""
+        if self.batches or self.job is None:
+            return list(self.batches)
+        return list(self.job.numbers[self.job.sizes.any(axis=(1, 2))][:MAX_BATCHES].tolist())
 
     @property
     def first(self) -> UnpackedBatch:
-        return next(iter(self.batches.values()))
+        return self.batch(self.numbers[0])
+
+    def batch(self, number: int) -> UnpackedBatch:
+        if number in self.batches:
+            return self.batches[number]
+        if self.job is None:
+            raise UserError("the file has no such step")
+        return borrowed_batch(self.job, number, self.batches)
 
     @property
     def has_indices(self) -> bool:
-        return not (self.capture and self.capture.statistics_only)
+        return bool(self.batches) and not (self.capture and self.capture.statistics_only)
 
 
 def holds_batches(path: Path) -> bool:
@@ -85,8 +100,18 @@ def read_capture_meta(path: Path) -> CaptureMeta | None:
         return None
     with reading(path):
         _check_archive(path)
-        with np.load(path, allow_pickle=False) as archive:
+        with np.load(intact_part(path), allow_pickle=False) as archive:
             return CaptureMeta.parse(archive.get("meta"))
+
+
+def read_calls(path: Path) -> Ints:
+    """A row for each call in a capture: its step, its lookups and its bags."""
+    if not ((meta := read_capture_meta(path)) and meta.job):
+        batches = read_trace(path).batches.items()
+        return np.array([(n, len(batch.indices), len(batch.offsets) - 1) for n, batch in batches])
+    with reading(path), np.load(intact_part(path), allow_pickle=False) as archive:
+        bags = [archive[key].sum(axis=(1, 2)) for key in archive if key.startswith(SIZES_KEY)]
+        return np.column_stack([stored_calls(archive), np.concatenate(bags).astype(np.int64)])
 
 
 def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
@@ -96,7 +121,7 @@ def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
         if (
             needs_all_batches and path.suffix.lower() == ".npz"
         ):  # a zip lists them without unpacking
-            with zipfile.ZipFile(path) as archive:
+            with zipfile.ZipFile(intact_part(path)) as archive:
                 _check_batches(len(_keys_by_batch(archive.namelist())))
         trace = _read(path, status.st_mtime_ns, status.st_size)
         if not isinstance(trace, Trace):
@@ -110,7 +135,7 @@ def saved_sizes(path: Path) -> Any:
     """What the file holds, if that is batch sizes without ids. None for any other file."""
     with reading(path):
         if path.suffix.lower() == ".npz":
-            with zipfile.ZipFile(path) as archive:
+            with zipfile.ZipFile(intact_part(path)) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
             if len(keys) != 1 and not has_only_sizes(dict.fromkeys(keys)):
                 return None
@@ -162,17 +187,21 @@ def _read(path: Path, *_version: int) -> object:
     captured_fields = meta.fields if meta else {}
     fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | captured_fields)
     if meta and meta.statistics_only:
-        for batch in extras["batches"]:  # stand-ins that take no memory
+        for batch in extras.get("batches", ()):  # stand-ins that take no memory
             batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
     stored = listed_batches(content)
-    unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
+    has_every_step = bool(meta and meta.job)
+    unpacked = []
+    if stored or not has_every_step:
+        unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
     numbered = zip(extras.get(_NUMBERS_KEY, itertools.count()), unpacked, strict=False)
     batches = {number: batch for number, batch in numbered if len(batch.offsets) > 1}
-    if not batches:
+    job = stored_job(extras, batches) if has_every_step else None
+    if not batches and not job:
         raise UserError("it holds no bags")
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Trace(batches, fields, sha256, meta, len(stored or unpacked))
+    return Trace(batches, fields, sha256, meta, len(stored or unpacked), job)
 
 
 def _check_size(packed: int, unpacked: int) -> None:
@@ -183,13 +212,13 @@ def _check_size(packed: int, unpacked: int) -> None:
 
 
 def _check_archive(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(intact_part(path)) as archive:
         _check_size(path.stat().st_size, sum(member.file_size for member in archive.infolist()))
 
 
 def _load_npz(path: Path) -> Any:
     _check_archive(path)
-    with np.load(path, allow_pickle=False) as archive:
+    with np.load(intact_part(path), allow_pickle=False) as archive:
         for member in archive.zip.infolist():
             if member.file_size > MAX_INDICES:
                 check_entries(member.filename, _stored_shape(archive.zip, member))
@@ -244,39 +273,7 @@ def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:
     unpacked.flush()
 
 
-class _Request:
-    """Takes the fields of a pickled TBERequest."""
-
-
-class _Cached:
-    """Takes the fields of the JaggedTensors that a KeyedJaggedTensor keeps after to_dict()."""
-
-
-class _Jagged:
-    """Takes the fields of a pickled KeyedJaggedTensor, and answers as one."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _JAGGED_FIELDS:
-            raise AttributeError(name)
-        return lambda: vars(self).get(f"_{name}")
-
-
 def _torch_load(path: Path) -> Any:
-    import torch
-
     if is_archive := zipfile.is_zipfile(path):
         _check_archive(path)
-    stand_ins: list[Any] = [
-        (_Request, "fbgemm_gpu.tbe.utils.requests.TBERequest"),
-        (_Jagged, "torchrec.sparse.jagged_tensor.KeyedJaggedTensor"),
-        (_Cached, "torchrec.sparse.jagged_tensor.JaggedTensor"),
-    ]
-    try:
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
-    except Exception as error:  # a damaged pickle can raise anything
-        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
-            raise UserError(
-                f"it holds a pickled {named[1]}, which is never loaded; save plain tensors"
-            ) from None
-        raise UserError("it is cut off, or was not written by torch.save") from None
+    return load_tensors(path, mmap=is_archive)

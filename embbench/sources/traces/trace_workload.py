@@ -12,9 +12,10 @@ from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.traces.capture_substitutes import as_captured
-from embbench.sources.traces.replay import DIVISIONS, check_unchanged, shaped_batches
+from embbench.sources.traces.replay import DIVISIONS, check_unchanged
+from embbench.sources.traces.timed_steps import chosen_steps, step_notes
 from embbench.sources.traces.trace_files import Trace, read_trace
-from embbench.workload.batches import HostBatch, sizes_of
+from embbench.workload.batches import HostBatch
 from embbench.workload.build import Fields, build
 from embbench.workload.spec import FIELDS, Workload, flag
 from embbench.workload.steps import StepWork
@@ -43,16 +44,15 @@ def trace_workload(given: Fields) -> Workload:
         given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
     if (step := given.pop("step", None)) is not None:
         _forget_stored_steps(given)
-    numbered = shaped_batches(trace, given)
-    batches, job = list(numbered.values()), sizes_of(numbered)
-    work = StepWork(job)
-    timed = work.to_time(step, takes_all="batches" in given or "steps" in given)
-    if len(timed) < len(batches) or "steps" in given:
+    job, timed, numbered = chosen_steps(trace, given, step)
+    batches, work = list(numbered.values()), StepWork(job)
+    notes += step_notes(trace, job.numbers[timed].tolist())
+    if len(timed) < len(job) or "steps" in given or trace.numbers[: len(job)] != list(numbered):
         given |= {"steps": tuple(job.numbers[timed].tolist()), "batches": len(timed)}
     fields = (
         _selected_fields(trace, given.get("select_features", ()))
         | given
-        | _measured_fields(trace, batches[timed[0]], given)
+        | _measured_fields(trace, numbered[int(job.numbers[timed[0]])], given)
     )
     if trace.capture:
         captured_fields, captured_notes = as_captured(trace.capture, given)
@@ -66,8 +66,6 @@ def trace_workload(given: Fields) -> Workload:
         notes.append(InputNote.NO_DIMS.note(dim=Workload.dim[0]))
     if first.indices.dtype == np.int32:
         fields.setdefault("index_dtype", "int32")
-    if not trace.has_indices:
-        notes.append(InputNote.NO_IDS.note())
     workload = build(fields)
     workload = replace(
         workload,
@@ -77,6 +75,8 @@ def trace_workload(given: Fields) -> Workload:
     )
     if trace.capture and trace.capture.is_inference:
         return replace(workload, backends=(INFERENCE_BACKEND,), phases=("forward",))
+    if any(note.kind == InputNote.NOT_TRAINED.kind for note in notes):
+        return replace(workload, phases=("forward",))
     return workload
 
 
@@ -131,7 +131,8 @@ def _measured_fields(trace: Trace, first: HostBatch, given: Fields) -> Fields:
     fields: Fields = dict(fixed)
     if first.weights is not None and "weighted" not in given:
         fields["weighted"] = True
-    fields["batches"] = min(given.get("batches", len(trace.batches)), len(trace.batches))
+    available = len(given.get("steps") or trace.numbers)
+    fields["batches"] = min(given.get("batches", available), available)
     fields["trace_sha256"] = trace.sha256
     return fields
 

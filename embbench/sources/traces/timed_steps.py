@@ -1,0 +1,69 @@
+"""Which steps of a trace are timed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
+from embbench.sources.traces.captured_steps import stand_ins
+from embbench.sources.traces.replay import shaped_batches, wanted_ranks
+from embbench.sources.traces.trace_files import Trace
+from embbench.units import listed
+from embbench.workload.batches import HostBatch, sizes_of, split_evenly
+from embbench.workload.build import Fields
+from embbench.workload.draws import Ints
+from embbench.workload.steps import StepSizes, StepWork, check_steps
+
+
+def chosen_steps(
+    trace: Trace, given: Fields, step: int | str | None
+) -> tuple[StepSizes, list[int], dict[int, HostBatch]]:
+    """The job, the positions of its timed steps, and by their numbers at least those batches."""
+    takes_all = "batches" in given or "steps" in given
+    if trace.job is None or (takes_all and step is None):
+        numbered = shaped_batches(trace, given)
+        job = sizes_of(numbered)
+        if trace.job and trace.job.by_owner is not None:
+            positions = np.searchsorted(trace.job.numbers, job.numbers)
+            job = replace(job, by_owner=trace.job.by_owner[positions])
+        return job, StepWork(job).to_time(step, takes_all=takes_all), numbered
+    job = _shaped_job(trace, trace.job, given)
+    work = StepWork(job)
+    timed = work.to_time(step, takes_all=False)
+    if step is None:
+        is_kept = np.isin(job.numbers, list(trace.batches)) & job.sizes.any(axis=(1, 2))
+        timed = stand_ins(work, timed, np.flatnonzero(is_kept).tolist())
+    return job, timed, shaped_batches(trace, given | {"steps": job.numbers[timed].tolist()})
+
+
+def _shaped_job(trace: Trace, job: StepSizes, given: Fields) -> StepSizes:
+    """With the chosen features and the wanted ranks, like its batches."""
+    if features := given.get("select_features"):
+        if max(features) >= job.sizes.shape[1] or not job.sizes[:, list(features)].any():
+            shaped_batches(trace, given)  # which says what is wrong
+        job = job.of_features(list(features))
+    ranks = wanted_ranks(given)
+    if ranks and ranks != job.sizes.shape[2] and job.lookups is not None:
+        check_steps(len(job), job.sizes.shape[1], ranks)
+        job = replace(job, sizes=_split(job.sizes, ranks), lookups=_split(job.lookups, ranks))
+    return job
+
+
+def _split(cells: Ints, ranks: int) -> Ints:
+    return split_evenly(cells.sum(axis=2).ravel(), ranks).reshape(*cells.shape[:2], ranks)
+
+
+def step_notes(trace: Trace, timed: list[int]) -> Iterator[Note]:
+    capture = trace.capture
+    if capture and capture.job and not capture.job.trains and not capture.is_inference:
+        yield InputNote.NOT_TRAINED.note()
+    if not trace.batches:
+        yield InputNote.NO_ROOM_FOR_IDS.note()
+    elif not trace.has_indices:
+        yield InputNote.NO_IDS.note()
+    elif borrowed := [str(number) for number in timed if number not in trace.batches]:
+        nearest = sorted(trace.batches, key=lambda number: abs(number - int(borrowed[0])))[:3]
+        kept = listed(list(map(str, sorted(nearest))))
+        yield InputNote.IDS_BORROWED.note(steps=listed(borrowed), kept=kept)
