@@ -160,6 +160,12 @@ def counter_based():
             "rowwise-adagrad",
         ),
         (lambda: training(max_norm=1.0, **ROWWISE), TRAINING, "--optimizer", "rowwise-adagrad"),
+        (
+            lambda: training(weight_decay=2, weight_decay_mode=WeightDecayMode.L2, **ROWWISE),
+            TRAINING,
+            "--optimizer",
+            "rowwise-adagrad",
+        ),
         (counter_based, TRAINING, "--optimizer", "rowwise-adagrad"),
         (
             lambda: DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True),

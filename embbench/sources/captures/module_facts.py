@@ -13,6 +13,7 @@ from embbench.sources.entries import (
     distinct_names,
 )
 from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS
+from embbench.workload.values import MAX_COUNT
 
 _PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached"}  # by FBGEMM's EmbeddingLocation
 _DECAY_MODES = {"L2": "l2", "DECOUPLE": "decouple"}  # by its WeightDecayMode
@@ -134,18 +135,21 @@ def _optimizer(module: Any) -> Settings:
     optimizer = OPTIMIZERS.get(name.removeprefix("exact_"))
     fields: dict[str, Any] = {"optimizer": optimizer or _nearest_optimizer(name)}
     if arguments.gradient_clipping:
-        fields["max_gradient"] = float(arguments.max_gradient)
+        fields["max_gradient"] = min(float(arguments.max_gradient), MAX_COUNT)  # it may be infinite
     if optimizer is None:
         return fields, {"optimizer": f"The module's optimizer is {name}, which embbench lacks"}
     is_rowwise, mode = optimizer == "rowwise-adagrad", module.weight_decay_mode.name
     if is_rowwise and mode == "DECOUPLE_GLOBAL":
         return fields, {"global decay": "The module has global weight decay"}
-    if arguments.weight_decay and (optimizer == "adam" or (is_rowwise and mode in _DECAY_MODES)):
-        fields["weight_decay"] = float(arguments.weight_decay)
+    has_decay = optimizer == "adam" or (is_rowwise and mode in _DECAY_MODES)
+    decay = float(arguments.weight_decay) if has_decay else 0.0
+    if 0 < decay <= 1:
+        fields["weight_decay"] = decay
         fields["weight_decay_mode"] = _DECAY_MODES[mode] if is_rowwise else "decouple"
     extras = {
         "a max_norm": is_rowwise and arguments.max_norm,
         "counter-based weight decay": is_rowwise and mode in ("COUNTER", "COWCLIP"),
+        f"a weight decay of {decay:g}": not 0 <= decay <= 1,
         "a max_gradient of 0": fields.get("max_gradient") == 0,
         "rowwise bias correction": getattr(module, "use_rowwise_bias_correction", False),
         "a writeback hook": getattr(module, "use_writeback_bwd_prehook", False),
