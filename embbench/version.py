@@ -2,4 +2,4 @@
 
 VERSION = "0.3.0"
 # Raise this whenever a change to embbench can move a time. Reports without one have method 1.
-METHOD = 3
+METHOD = 4

@@ -11,7 +11,6 @@ from embbench.report.records import Case, GpuActivity
 
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
-FAR_SLOWER_UNSEEN = 1.5
 # An interval over pairs or over runs already holds the noise that these notes are about.
 NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
 
@@ -37,8 +36,6 @@ def _caveats(case: Case) -> Iterator[Note]:
         yield CaseNote.ONE_PROCESS.note()
     elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
         yield CaseNote.NOISY.note(spread)
-    if is_faster_on_seen_batches(case):
-        yield CaseNote.SLOWER_UNSEEN.note(unseen_ratio(case))
     if drift := _drift(case.samples_us):
         yield CaseNote.DRIFT.note(abs(drift - 1), change=drift - 1)
     if is_launch_bound(case):
@@ -46,16 +43,6 @@ def _caveats(case: Case) -> Iterator[Note]:
     if case.gpu_activity and not case.device_samples_us:
         yield CaseNote.NO_DEVICE_TIME.note()
     yield from _throttling(case.gpu_activity)
-
-
-def unseen_ratio(case: Case) -> float:
-    return case.unseen_us / case.median_us if case.unseen_us and case.median_us else 1.0
-
-
-def is_faster_on_seen_batches(case: Case) -> bool:
-    """Against the slow end of the interval, so that a noisy machine alone is no reason."""
-    usual_us = case.interval.high_us if case.interval else case.median_us
-    return bool(case.unseen_us and usual_us and case.unseen_us > FAR_SLOWER_UNSEEN * usual_us)
 
 
 def _drift(processes: Sequence[Sequence[float]]) -> float | None:

@@ -37,9 +37,11 @@ def with_typed_notes(stored: Report) -> Report:
 
 def with_backend_notes(case: Case, report: Report) -> Case:
     is_vbe = report.workloads[case.workload].spec.get("layout") == "vbe"
+    # Their batches repeated, and a warning said when a kernel seemed to remember them.
+    caveats = [untyped(text) for text in case.warnings if "unseen batch" in text]
     if case.backend == "fbgemm" and is_vbe and report.environment.device == "cpu":
-        case = replace(case, caveats=[_CPU_VBE])
-    return replace(case, extra_work=_extra_work(case, report))
+        caveats.append(_CPU_VBE)
+    return replace(case, caveats=caveats, extra_work=_extra_work(case, report))
 
 
 def _extra_work(case: Case, report: Report) -> list[Note]:

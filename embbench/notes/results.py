@@ -12,10 +12,6 @@ class CaseNote(Wording):
         "noisy: its processes' times differ by {size:.2f}x; "
         "use more --processes or a quieter machine"
     )
-    SLOWER_UNSEEN = (
-        "an unseen batch took {size:.1f}x as long as the timed ones, which repeat; "
-        "if the kernel caches work, the median flatters it"
-    )
     DRIFT = "samples still drifted by {change:+.0%} within a process; raise --time"
     LAUNCH_BOUND = (
         "launch-bound: the host takes about as long to enqueue the work as the whole call takes"

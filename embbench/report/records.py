@@ -141,7 +141,7 @@ class Case:
     gpu_activity: list[GpuActivity] = field(default_factory=list)
     ranks: list[list[RankTimes]] = field(default_factory=list)
     straggler: Straggler | None = None
-    unseen_us: float | None = None  # the time of a batch that the kernel had never seen
+    unseen_us: float | None = None  # up to method 2, whose batches repeated: a new one's time
     # On a GPU, the time without the delay of launching. A backend that waits for the GPU has none.
     device_median_us: float | None = None
     device_interval: Interval | None = None

@@ -26,7 +26,6 @@ def verify(worker: Worker, phases: PhaseGroup, process: int) -> Reply[None]:
 def measure(worker: Worker, phases: PhaseGroup, process: int) -> Reply[Measurements]:
     verify(worker, phases, process)
     worker.send(Service.sample)
-    worker.send(Service.sample_unseen)
     return worker.send(Service.finish)
 
 

@@ -32,7 +32,6 @@ T = TypeVar("T")
 
 _TURN_S = 0.004
 _FEWEST_TURNS = 4
-_PAIRS_WITH_AN_UNSEEN_BATCH = 3  # enough for a median
 
 
 @dataclass(frozen=True)
@@ -160,10 +159,6 @@ def _measure(players: Sequence[_Player], pair: int) -> None:
     iteration_s = fmean(_at_once(players, Service.warm_up))
     with _on_one_core(players):
         _take_turns(players, iteration_s)
-        if pair < _PAIRS_WITH_AN_UNSEEN_BATCH:
-            for player in players:
-                with player.failing():
-                    player.worker.call(Service.sample_unseen)
     measured = _at_once(players, Service.finish)
     # Both sides' samples are kept, or neither's, so that process p of each is the same pair.
     for player, measurements in zip(players, measured, strict=True):

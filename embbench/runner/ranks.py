@@ -106,5 +106,4 @@ def _combined(ranks: list[Measurement]) -> Measurement:
         {name: time for name, time in ranks[0].probes_us.items() if name != CONTROL},
         max(peaks, default=None),
         ranks=[times for rank in ranks for times in rank.ranks or []],
-        unseen_us=max((rank.unseen_us for rank in ranks if rank.unseen_us), default=None),
     )

@@ -100,7 +100,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
     if (count := len(_grouped(options.sources))) > 1:
         raise UserError(
-            f"this takes one WORKLOAD, or the logs of one job's ranks, and these are {count}; "
+            f"this takes one WORKLOAD, or one job's logs or profiles, and these are {count}; "
             "`embbench run` takes several"
         )
     return load(options)

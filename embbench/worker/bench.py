@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 from embbench.errors import UserError
 from embbench.worker.clocks import devices
@@ -22,8 +23,6 @@ from embbench.worker.verify.verifier import Verifier
 
 _PROFILED_S = 0.06
 _MOST_PROFILED_CALLS = 21
-# An iteration this long varies so little that one process is enough to time an unseen batch.
-_SLOW_ITERATION_S = 0.1
 
 
 class Bench:
@@ -41,6 +40,8 @@ class Bench:
         self._is_exchange_checked = False
         self._has_device_time = device.type == "cuda" and not member
         self._passes_that_wait: set[Pass] = set()
+        # Both sides of a pair take as many samples, so these numbers give them the same inputs.
+        self._sample_calls = count(1)
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
@@ -51,6 +52,7 @@ class Bench:
             self._site.check_exchange(process)
             self._is_exchange_checked = True
         self._lead.verify(self._verifier, process)
+        self._verifier.charge_deferred_work()
         if self._has_device_time:
             self._device_timer = self._new_device_timer()
         site = self._site
@@ -66,14 +68,21 @@ class Bench:
         timed = self._lead.timed
         timer = DeviceTimer(self._clock, backend_waits=not self._passes_that_wait.isdisjoint(timed))
         if not timer.backend_waits:
-            timer.find_whether_backend_waits(partial(self._prepared, 0))
+            timer.find_whether_backend_waits(partial(self._prepared, 0, []))
         if timer.backend_waits and len(timed) == 1:
             self._passes_that_wait.update(timed)
         return timer
 
-    def _time_batch(self, number: int) -> dict[str, Sample]:
-        samples = self._time_calls(number)
-        if not self._has_device_time or self._device_timer.backend_waits:
+    def _time_batch(self, number: int, is_sample: bool) -> dict[str, Sample]:
+        with self._verifier.timed(
+            number, next(self._sample_calls) if is_sample else None
+        ) as lookup:
+            samples = self._time(number, lookup)
+        del lookup
+        if not self._has_device_time:
+            return samples
+        calls = [next(self._sample_calls)] if is_sample else []
+        if self._device_timer.backend_waits:
             return samples
         lead = samples[self._lead.name]  # on a GPU, a group is one phase
         device_us: float | None
@@ -82,7 +91,8 @@ class Bench:
         if lead.has_unheld_work:
             device_us = lead.elapsed_us
         else:  # a second iteration gives the device's own time
-            device_us = self._device_timer.time(partial(self._prepared, number), lead.host_us or 0)
+            prepared = partial(self._prepared, number, calls)
+            device_us = self._device_timer.time(prepared, lead.host_us or 0)
         if device_us and lead.host_us and lead.core_wait_us:
             # Take off the time that the host waited for a core. The GPU may have worked meanwhile,
             # so the result is never less than the device time.
@@ -90,19 +100,10 @@ class Bench:
             lead = replace(lead, elapsed_us=elapsed_us, host_us=lead.host_us - lead.core_wait_us)
         return {self._lead.name: replace(lead, device_us=device_us)}
 
-    def _time_calls(self, number: int) -> dict[str, Sample]:
-        with self._verifier.timed(number) as lookup:
-            return self._time(number, lookup)
-
-    def _time_unseen(self, variant: int) -> dict[str, Sample]:
-        with self._verifier.timed_unseen(variant) as lookup:
-            if self._sampler.is_quick:  # making the batch has left the caches cold
-                self._time_calls(0)
-            return self._time(0, lookup)
-
     @contextmanager
-    def _prepared(self, number: int) -> Iterator[Call]:
-        with self._verifier.timed(number) as lookup:
+    def _prepared(self, number: int, calls: list[int]) -> Iterator[Call]:
+        """Uses up a number from `calls`, if one is left."""
+        with self._verifier.timed(number, calls.pop() if calls else None) as lookup:
             yield self._lead.prepare(self._site.iteration(number, lookup, self._lead.trains))
 
     def _time(self, number: int, lookup: Lookup | None) -> dict[str, Sample]:
@@ -129,22 +130,21 @@ class Bench:
             self._sampler.probe()
             self._peak_memory = self._clock.peak_memory()
 
-    def sample_unseen(self) -> None:
-        if self._process == 0 or self._sampler.iteration_s < _SLOW_ITERATION_S:
-            self._sampler.take_unseen(self._time_unseen)
-
     def finish(self) -> Measurements:
         """Return the times, but only once the timed calls and the kernel's present state have
         passed their checks.
         """
+        if self._process == 0:  # a kernel might begin to defer only after its first calls
+            forward_is_untimed = any(phase.untimed for phase in self._phases)
+            self._verifier.check_nothing_is_deferred(with_forward=forward_is_untimed)
         self._verifier.after_timing()
         peak = self._peak_memory
         return self._sampler.measurements(peak and max(0, peak - self._memory_before))
 
     def profile(self, keep_events: bool) -> Profiled:
-        count = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
+        calls = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
         regions = self._site.kernel.backend.regions() if self._site.kernel else []
-        events = record_calls(self._clock, self._calls(count), regions, self._device)
+        events = record_calls(self._clock, self._calls(calls), regions, self._device)
         self._verifier.after_timing()
         profile = attribute(events)
         # Without GPU kernels, the shares would describe only the host's time.
@@ -155,7 +155,7 @@ class Bench:
             )
         return Profiled(profile, events if keep_events else [])
 
-    def _calls(self, count: int) -> Iterator[Call]:
-        for call in range(count):
-            with self._prepared(call % self._site.batches) as prepared:
+    def _calls(self, calls: int) -> Iterator[Call]:
+        for call in range(calls):
+            with self._prepared(call % self._site.batches, []) as prepared:
                 yield prepared

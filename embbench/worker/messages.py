@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from statistics import median
 from typing import Any
 
 from embbench.report.explanation import Limits, Loads, Profile
@@ -92,7 +91,6 @@ class Measurement:
     peak_memory_bytes: int | None = _measured(max)
     gpu_activity: GpuActivity | None = _measured(list, default=None)
     ranks: list[RankTimes] | None = _measured(list, default=None)
-    unseen_us: float | None = _measured(median, default=None)
     device_samples_us: list[float] = _measured(list, default_factory=list)
 
 
@@ -194,10 +192,6 @@ class Service(ABC):
     @abstractmethod
     def take_turn(self, samples: int, is_last: bool) -> None:
         """Take a few samples, while the other side of an `ab` waits."""
-
-    @abstractmethod
-    def sample_unseen(self) -> None:
-        """Time a batch that the kernel has never seen, which gives a cache away."""
 
     @abstractmethod
     def finish(self) -> Measurements:

@@ -16,22 +16,18 @@ _BLOCKS = 4
 # The machine's speed changes within a process's life, so the controls are timed again after each
 # block of samples this long.
 _CONTROLLED_BLOCK_S = 0.003
-_QUICK_ITERATION_S = 0.004
-# How many samples to take on unseen batches if iterations are quick. A slow iteration is steady
-# enough for one to do.
-_UNSEEN_SAMPLES = 3
 
 
 class Sampler:
     def __init__(
         self,
-        time_batch: Callable[[int], dict[str, Sample]],
+        time_batch: Callable[[int, bool], dict[str, Sample]],
         time_probes: Callable[[], dict[str, float]],
         batches: int,
         now: Callable[[], float],
         time_control: Callable[[], float],
     ) -> None:
-        """`time_batch(number)` gives a sample of each phase, from one iteration on that batch."""
+        """`time_batch(number, is_sample)` times each phase, in one iteration on that batch."""
         self._time_batch = time_batch
         self._time_probes = time_probes
         self._batches = batches
@@ -39,7 +35,6 @@ class Sampler:
         self._time_control = time_control
         self._controls_us: list[float] = []  # for each iteration, the next one taken after it
         self._iterations: list[dict[str, Sample]] = []
-        self._unseen: list[dict[str, Sample]] = []
         self.iteration_s = 0.0  # known after the warm-up
         self._probes: dict[str, list[float]] = defaultdict(list)
 
@@ -74,24 +69,17 @@ class Sampler:
         """
         ends = [self._now()]
         while len(ends) <= max(self._batches, min_calls) or ends[-1] - ends[0] < seconds:
-            self._time_batch((len(ends) - 1) % self._batches)
+            self._time_batch((len(ends) - 1) % self._batches, False)
             ends.append(self._now())
         self.iteration_s = median(end - start for start, end in pairwise(ends))
         return self.iteration_s
-
-    @property
-    def is_quick(self) -> bool:
-        return self.iteration_s < _QUICK_ITERATION_S
 
     def take(self, count: int) -> None:
         """Sample i is always of batch i modulo their number, so two processes' can be paired."""
         with _no_collection():
             for _ in range(count):
-                self._iterations.append(self._time_batch(len(self._iterations) % self._batches))
-
-    def take_unseen(self, time_unseen: Callable[[int], dict[str, Sample]]) -> None:
-        with _no_collection():
-            self._unseen = [time_unseen(n) for n in range(_UNSEEN_SAMPLES if self.is_quick else 1)]
+                number = len(self._iterations) % self._batches
+                self._iterations.append(self._time_batch(number, True))
 
     def probe(self) -> None:
         for name, elapsed_us in self._time_probes().items():
@@ -102,14 +90,12 @@ class Sampler:
         by_phase = {}
         for phase in self._iterations[0]:
             samples = [iteration[phase] for iteration in self._iterations]
-            unseen_us = [iteration[phase].elapsed_us for iteration in self._unseen]
             by_phase[phase] = Measurement(
                 [round(sample.elapsed_us, 3) for sample in samples],
                 probes_us | self._control_of(samples),
                 peak_memory_bytes,
                 _gpu_activity(samples),
                 _rank_times(samples),
-                round(median(unseen_us), 3) if unseen_us else None,
                 _device_samples(samples),
             )
         return by_phase

@@ -71,9 +71,6 @@ class WorkerService(Service):
     def take_turn(self, samples: int, is_last: bool) -> None:
         self._bench.take_turn(samples, is_last)
 
-    def sample_unseen(self) -> None:
-        self._bench.sample_unseen()
-
     def finish(self) -> Measurements:
         own_code.check_imports()  # a kernel may import its library only when it is called
         return self._bench.finish()

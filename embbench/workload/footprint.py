@@ -160,11 +160,12 @@ def input_bytes(workload: Workload, sizes: Footprint) -> int:
 
 
 def _call_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
-    """A checked call: verification's own batch, the output, its gradient, and the scratch."""
+    """A call: its fresh or crafted batch, the output, its gradient, and the scratch."""
     output = sizes.output_elements * element_bytes(workload.output_dtype)
     scratch = use.scratch_bytes
     if use.trains and workload.weight_gradients:
         scratch += 4 * sum(sizes.lookups)
-    # Verification reorders the indices of one feature at a time.
-    scratch = max(scratch, element_bytes(workload.index_dtype) * max(sizes.lookups))
+    # Shuffling holds three int64 for each lookup of a piece, and six for each bag.
+    piece = min(sum(sizes.lookups), max(sizes.lookups) + GPU_PIECE_ELEMENTS)
+    scratch = max(scratch, 24 * piece + 48 * sum(sizes.bags))
     return input_bytes(workload, sizes) + output * (2 if use.trains else 1) + scratch

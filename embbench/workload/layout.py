@@ -42,7 +42,7 @@ class OutputLayout:
     """For a batch that is already laid out."""
 
     def __init__(self, workload: Workload, batch: HostBatch) -> None:
-        dims = np.array(workload.feature_dims)
+        self._dims = dims = np.array(workload.feature_dims)
         # Rows in each block, and the step between them.
         self._counts, self._strides = batch.matrix, dims
         self.shape: tuple[int, ...]
@@ -61,3 +61,12 @@ class OutputLayout:
         """Each of a feature's blocks' first row and first element, and the step between rows."""
         first_rows = starts_of(self._counts[feature])[:-1]
         return first_rows, np.array(self._blocks[feature]), int(self._strides[feature])
+
+    def all_blocks(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each block's number of rows, shift, stride and dim, in input order.
+
+        Counting the rows of all features, row r starts at `r * stride + shift`.
+        """
+        counts, ranks = self._counts.flatten(), self._counts.shape[1]
+        strides, dims = np.repeat(self._strides, ranks), np.repeat(self._dims, ranks)
+        return counts, self._blocks.ravel() - starts_of(counts)[:-1] * strides, strides, dims

@@ -35,10 +35,10 @@ class OnANativeStream(Kernel):
         self.gpu.host_us += host_us
 
 
-class CompilesForEachBatch(Kernel):
+class CompilesForEachShape(Kernel):
     def forward(self, batch):
-        if id(batch) not in (compiled := vars(self).setdefault("compiled", {})):
-            compiled[id(batch)] = batch
+        if len(batch.indices) not in (compiled := vars(self).setdefault("compiled", set())):
+            compiled.add(len(batch.indices))
             self.gpu.host_us += 20e6
         return super().forward(batch)
 
@@ -110,7 +110,7 @@ def test_a_pass_that_waits_is_not_tried_again_and_costs_no_other_pass_its_time(g
 
 
 def test_compiling_is_not_waiting_and_does_not_lengthen_a_hold(gpu):
-    assert forward_times(f"{__name__}:CompilesForEachBatch") == pytest.approx((310, 10))
+    assert forward_times(f"{__name__}:CompilesForEachShape") == pytest.approx((310, 10))
     assert max(gpu.holds_us) < 5000
 
 

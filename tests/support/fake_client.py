@@ -151,9 +151,6 @@ class ScriptedService(WorkerService):
     def take_turn(self, samples, is_last):
         self.sample()
 
-    def sample_unseen(self):
-        self.sample()
-
     def finish(self):
         self.script.measured.update(map(self.job.case_id, self.times_us))
         return {phase: self._measurement(time_us) for phase, time_us in self.times_us.items()}

@@ -73,7 +73,6 @@ def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settin
     for group in job.phase_groups():
         bench.verify(group, process)
         bench.sample()
-        bench.sample_unseen()
         found |= bench.finish()
     return found
 

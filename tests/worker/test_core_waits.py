@@ -54,6 +54,8 @@ def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
 
 def test_the_warm_up_visits_every_batch_however_long_the_first_takes():
     visited = []
-    sampler = Sampler(visited.append, dict, 6, lambda: 0.4 * len(visited), lambda: 1.0)
+    sampler = Sampler(
+        lambda batch, _: visited.append(batch), dict, 6, lambda: 0.4 * len(visited), lambda: 1.0
+    )
     sampler.warm_up(0.005)
     assert visited == [0, 1, 2, 3, 4, 5]

@@ -96,7 +96,7 @@ def test_the_flush_comes_before_the_events_and_the_wait_after(log):
 
 def test_warm_samples_are_not_flushed_and_throttled_ones_are_kept(log):
     clock = devices.clock_for(DEVICE, "warm")
-    sampler = Sampler(lambda batch: {"phase": clock.time(int)}, clock.probes, 1, float, float)
+    sampler = Sampler(lambda *_: {"phase": clock.time(int)}, clock.probes, 1, float, float)
     sampler.take(2)
     measurement = sampler.measurements(None)["phase"]
     assert not any(call.startswith("overwrite") for call in log)

@@ -8,7 +8,7 @@ class FakeClock:
         self.seconds = 0.0
         self.calls = []
 
-    def time_batch(self, batch):
+    def time_batch(self, batch, is_sample):
         self.calls.append(batch)
         self.seconds += 0.01
         return {"phase": Sample(float(len(self.calls)))}
@@ -54,7 +54,7 @@ def test_controls_cancel_a_slow_spell_block_by_block():
     def slowness():
         return 2 if clock.seconds < 0.9 else 1
 
-    def time_batch(batch):
+    def time_batch(batch, is_sample):
         clock.seconds += 0.01
         return {"phase": Sample(100.0 * slowness())}
 

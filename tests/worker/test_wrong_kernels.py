@@ -4,8 +4,7 @@ import pytest
 
 from embbench.worker.verify.tolerance import WrongResultError
 from tests.support import wrong_kernels
-from tests.support.helpers import QUICK, TINY, fake_cpu_clock, measured, tiny
-from tests.support.reports import case, report, saved, summarise_case
+from tests.support.helpers import QUICK, TINY, measured, tiny
 
 FEW_DUPLICATES = {"rows": 10**6, "bag_size": 1}
 SIXTEEN_BITS = [
@@ -22,7 +21,7 @@ WRONG_FORWARD = [
     ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
     ("ClearsIndices", {}, "changed its inputs"),
     ("RemembersOutput", {}, "feature"),
-    ("CachesByBatch", {}, "earlier call's work"),
+    ("CachesByBatch", {}, "feature"),
     ("CachesByAddress", {}, "earlier call's work"),
     ("CachesByVersion", {}, "earlier call's work"),
     ("ZerosAfter5", {}, "feature"),
@@ -34,13 +33,11 @@ WRONG_TRAINING = [
     ("WrongOnlyInTraining", {}, "in training"),
     ("WrongInOneTimedCall", {}, "in a timed call"),
     ("ReadsRowsThatNeverChange", {}, "bag"),
-    ("DefersWithoutCatchingUp", {}, "bag"),
     ("SkipsUpdate", {}, "table 0"),
     ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
     ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
     ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "gradient of weight"),
     ("ClipsItsGradient", {"optimizer": "sgd"}, "row"),
-    ("CachesItsSort", {}, "row|bag"),
     ("CachesItsGradient", {}, "row|bag"),
     *[("ForgetsState", fields, "row|bag") for fields in OPTIMIZERS[1:]],
     *[("StopsUpdatingAfter10", fields, "row|bag") for fields in OPTIMIZERS + SIXTEEN_BITS],
@@ -80,38 +77,16 @@ def test_wrong_training(kernel, fields, words, phase, process):
         run(kernel, fields, phase, process)
 
 
+@pytest.mark.parametrize("kernel", ["DefersWithoutCatchingUp", "CachesItsSort"])
+def test_wrong_training_that_the_first_process_shows(kernel):
+    with pytest.raises(WrongResultError, match=r"row|bag"):
+        run(kernel, {}, "backward", 0)
+
+
 def test_a_few_rows_that_go_wrong_late():
     fields = {"batch_sizes": [[3000], [3000]], "rows": 10**6}
     with pytest.raises(WrongResultError, match="in a step after the timing"):
         run("SkipsSomeRowsAfter10", fields, "step", 0)
-
-
-class SlowOnAMiss(wrong_kernels.CachesByContent):
-    now_ns = 0
-
-    def _pool(self, group, part):
-        SlowOnAMiss.now_ns += 100_000
-        return super()._pool(group, part)
-
-
-def test_a_cache_with_right_answers_shows_in_the_unseen_time(monkeypatch):
-    fake_cpu_clock(monkeypatch, lambda: SlowOnAMiss.now_ns)
-    found = measured(f"{__name__}:SlowOnAMiss", tiny(), ["forward"])["forward"]
-    assert (max(found.samples_us), found.unseen_us) == (0.001, 100)
-
-
-@pytest.mark.parametrize(("unseen_us", "is_warned"), [(13, False), (40, True)])
-def test_the_unseen_warning(unseen_us, is_warned):
-    warnings = summarise_case(case([10, 11], unseen_us=unseen_us)).warnings
-    assert any("unseen" in warning for warning in warnings) == is_warned
-
-
-def test_a_cache_is_not_called_faster(cli, tmp_path):
-    base = saved(tmp_path / "base.json", report(case([100, 101, 102], unseen_us=100)))
-    head = saved(tmp_path / "head.json", report(case([2, 2.01, 2.02], unseen_us=100)))
-    judged = cli("compare", base, head, "--format=json").json
-    assert judged["cases"][0]["verdict"] == "inconclusive"
-    assert "unseen" in judged["cases"][0]["note"] and "unseen" in judged["warnings"][0]
 
 
 @pytest.mark.parametrize("command", [["run"], ["explain"], ["ab", "backend:torch"]])

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
-from embbench.analysis.caveats import FAR_SLOWER_UNSEEN, is_faster_on_seen_batches, unseen_ratio
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.verdicts import Verdict, judge
 from embbench.analysis.stats.estimates import Estimate, Run, paired, unpaired
@@ -80,9 +79,6 @@ class CaseJudge:
                 f"{_lacking_device_time(base, head)} has no device time, so only calls are judged"
             )
             gravest = replace(gravest, note="; ".join(filter(None, [gravest.note, note])))
-        if gravest.verdict != "slower" and _has_begun_to_cache(base, head):
-            note = "head is far slower on an unseen batch, so its time may be that of a cache"
-            return replace(gravest, verdict="inconclusive", low=None, high=None, note=note)
         return gravest
 
     def _estimate(self, base: Sequence[Case], head: Sequence[Case]) -> Estimate:
@@ -181,11 +177,6 @@ def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparis
 
 def _lacking_device_time(base: Sequence[Case], head: Sequence[Case]) -> str:
     return "base" if all(case.device_samples_us for case in head) else "head"
-
-
-def _has_begun_to_cache(base: Sequence[Case], head: Sequence[Case]) -> bool:
-    bound = FAR_SLOWER_UNSEEN * max(map(unseen_ratio, base))
-    return all(is_faster_on_seen_batches(case) and unseen_ratio(case) > bound for case in head)
 
 
 def _pooled_us(cases: Sequence[Case]) -> float | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from time import perf_counter_ns, process_time_ns
 
 from embbench.errors import UserError
+from embbench.worker.clocks.late_threads import finish_late_work_ns
 
 _MOST_WAITING_IN_A_POOL = 0.3
 
@@ -23,7 +24,7 @@ def time_without_waits(call: Callable[[], object]) -> tuple[int, int]:
     waited_before, computed_before = own_wait_ns(), process_time_ns()
     start = perf_counter_ns()
     result = call()
-    end = perf_counter_ns()
+    end = perf_counter_ns() + finish_late_work_ns()
     computed_ns, waited_ns = process_time_ns() - computed_before, own_wait_ns() - waited_before
     # The counters are read outside the call, so they are taken off a span that holds the readings.
     not_waiting_ns = perf_counter_ns() - outer_start - waited_ns

@@ -13,6 +13,7 @@ from embbench.units import counted
 from embbench.worker.clocks.clock import Call, Sample
 from embbench.worker.clocks.core_waits import own_wait_ns
 from embbench.worker.clocks.cpu import elapsed_us, python_loop
+from embbench.worker.clocks.late_threads import finish_late_work_ns
 from embbench.worker.clocks.nvml import Monitor
 
 _MIN_FLUSH_BYTES = 64 * 2**20
@@ -71,6 +72,11 @@ def free_bytes(device: torch.device) -> int:
 def spin(cycles: int) -> None:
     """Enqueue a kernel that does nothing for a known number of clock cycles."""
     torch.cuda._sleep(cycles)
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _flush_bytes(device: torch.device) -> int:
@@ -159,11 +165,13 @@ class CudaClock:
     def _finish(self) -> tuple[float, float]:
         """The time between the events, and how long the GPU went on working after them.
 
-        Such work is on a stream of native code's own, and only a wait for the whole device shows
-        it. A second wait finds the GPU idle, and so tells what waiting itself costs.
+        Such work is on a stream of native code's own or comes from another thread, and only a wait
+        for the whole device shows it. A second wait finds the GPU idle, and so tells what waiting
+        itself costs.
         """
+        late_us = finish_late_work_ns() / 1000
         self._end.synchronize()
-        overrun_us = self._wait_us() - self._wait_us()
+        overrun_us = late_us + self._wait_us() - self._wait_us()
         events_us = max(float(self._start.elapsed_time(self._end)) * 1000, 0.001)
         return events_us, overrun_us if overrun_us > _WAIT_JITTER_US else 0.0
 

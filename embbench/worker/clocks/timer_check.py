@@ -1,9 +1,10 @@
 """Reads the timers on work whose duration is known."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from statistics import median
-from time import perf_counter_ns
+from time import perf_counter_ns, thread_time_ns
 
 from embbench.report.selftest import TimerReading
 from embbench.report.settings import Settings
@@ -23,8 +24,10 @@ def read_timers(settings: Settings) -> list[TimerReading]:
     clock = devices.clock_for(device, "warm")
     if device.type == "cuda":
         return _read_on_gpu(clock)
-    # The least, since a busy machine can only make the delay longer.
-    read_us = min(clock.time(_delay).elapsed_us for _ in range(_REPEATS))
+    # The CPU's clock leaves out waits for a core, as the thread's own time does.
+    read_us = median(
+        clock.time(partial(_delay, thread_time_ns)).elapsed_us for _ in range(_REPEATS)
+    )
     return [TimerReading("call", "a host delay", _DELAY_US, read_us)]
 
 
@@ -64,9 +67,9 @@ def _read_both(clock: Clock, call: Call) -> tuple[float, float | None]:
     return median(calls_us), median(devices_us) if devices_us else None
 
 
-def _delay() -> None:
-    end = perf_counter_ns() + _DELAY_US * 1000
-    while perf_counter_ns() < end:  # a sleep would overshoot
+def _delay(now_ns: Callable[[], int]) -> None:
+    end = now_ns() + _DELAY_US * 1000
+    while now_ns() < end:  # a sleep would overshoot
         pass
 
 
@@ -75,5 +78,5 @@ def _spin() -> None:
 
 
 def _delayed_spin() -> None:
-    _delay()
+    _delay(perf_counter_ns)
     _spin()

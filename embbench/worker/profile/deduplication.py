@@ -88,6 +88,7 @@ def _check_a_step(
 ) -> None:
     for backend, name in ((vbe, "vbe"), (fixed, "repeated")):
         backend.start_training()
+        ways[name].shuffle(None)
         ways[name].step(gradient)
     for feature, table in enumerate(vbe.workload.feature_tables):
         ids = np.unique(batch.indices[batch.span_of(feature)][:_CHECKED_ROWS])
@@ -109,10 +110,12 @@ def _check_equal(what: str, vbe: torch.Tensor, repeated: torch.Tensor, ulp: floa
 
 
 def _forward(way: Way, turn: int) -> Call:
+    way.shuffle(turn + 1)
     return way.forward
 
 
 def _step(way: Way, gradients: tuple[torch.Tensor, ...], turn: int) -> Call:
+    way.shuffle(-turn - 1)
     return partial(way.step, gradients[turn % 2])
 
 

@@ -3,18 +3,31 @@
 import torch
 
 from embbench.backends.protocol import Backend, to_device
+from embbench.worker.fresh import Shuffler
 from embbench.workload.batches import HostBatch
 from embbench.workload.duplicates import Deduplicated
 from embbench.workload.layout import laid_out
 
 
-class Repeated:
+class _Way:
+    def __init__(self, backend: Backend, host: HostBatch) -> None:
+        self.lookups = len(host.indices)
+        self._backend = backend
+        self._batch = self._original = to_device(backend.workload, host, backend.device)
+        # As in training, bags stay whole, because the repeats are what is being timed.
+        bags = host.matrix.sum(axis=1)
+        self._shuffler = Shuffler(backend.workload, host, self._batch, bags, trains=True)
+
+    def shuffle(self, call: int | None) -> None:
+        """Take a fresh input for a timed call, or with None the batch's own order, for a check."""
+        self._batch = self._original if call is None else self._shuffler.draw(call).batch
+
+
+class Repeated(_Way):
     """One fixed batch, of all the ranks' samples in turn."""
 
     def __init__(self, backend: Backend, batch: HostBatch) -> None:
-        self.lookups = len(batch.indices)
-        self._backend = backend
-        self._batch = to_device(backend.workload, laid_out(backend.workload, batch), backend.device)
+        super().__init__(backend, laid_out(backend.workload, batch))
 
     def forward(self) -> list[torch.Tensor]:
         return [self._backend.forward(self._batch)]
@@ -23,13 +36,11 @@ class Repeated:
         self._backend.backward(self._batch, self._backend.forward(self._batch), gradient)
 
 
-class Expanded:
+class Expanded(_Way):
     """VBE, and then what each rank does with the block that it receives."""
 
     def __init__(self, backend: Backend, distinct: Deduplicated) -> None:
-        self.lookups = len(distinct.batch.indices)
-        self._backend = backend
-        self._batch = to_device(backend.workload, distinct.batch, backend.device)
+        super().__init__(backend, distinct.batch)
         ranks = [rank for rank, rows in enumerate(distinct.inverse_indices) if rows.size]
         bags = distinct.batch.matrix.T[ranks]
         self._bags: list[list[int]] = bags.tolist()

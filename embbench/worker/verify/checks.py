@@ -13,6 +13,7 @@ from embbench.worker.verify.tolerance import WrongResultError
 # How many elements of looked-up rows a check reads, beyond which it takes a sample.
 _FIRST_PROCESS_ELEMENTS = 2**24
 SAMPLE_ELEMENTS = 2**17
+_CALLS_OF_A_PROCESS = 1_000_003
 MANY_LOOKUPS = 2**23  # beyond which a further call only for checking costs seconds
 
 
@@ -60,16 +61,21 @@ class PhaseChecks(ABC):
         lookups = {number: len(inputs.batch.indices) for number, inputs in self._batches.items()}
         self._chosen = numbers_to_check(lookups, process)
         self._first = next(iter(self._batches.values()))
+        self._spare_calls = 0
+
+    def _call_number(self, call: int | None) -> int:
+        """Calls that are no samples count down from 0, since their number differs by side."""
+        if call is None:
+            self._spare_calls += 1
+            call = -self._spare_calls
+        return self._process * _CALLS_OF_A_PROCESS + call
 
     @abstractmethod
     def before_timing(self) -> None: ...
 
     @abstractmethod
-    def timed(self, number: int) -> AbstractContextManager[Lookup]: ...
-
-    @abstractmethod
-    def timed_unseen(self, number: int) -> AbstractContextManager[Lookup]:
-        """The first batch, changed in a way that differs with `number`."""
+    def timed(self, number: int, call: int | None = None) -> AbstractContextManager[Lookup]:
+        """A fresh input, made from batch `number`. Samples bring their own `call` numbers."""
 
     @abstractmethod
     def after_timing(self) -> None: ...

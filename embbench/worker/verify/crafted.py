@@ -67,29 +67,6 @@ def crafted(inputs: Inputs, probes: dict[int, Probe]) -> Inputs:
     return replace(inputs, batch=replace(inputs.batch, indices=indices, per_sample_weights=weights))
 
 
-def unseen(inputs: Inputs, number: int) -> Inputs:
-    """The same rows in another order and in new memory. A kernel cannot have remembered this batch,
-    while the hardware caches hold its rows as they do in the timed calls.
-    """
-    batch = inputs.batch
-    indices = torch.empty_like(batch.indices)
-    for feature in filter(inputs.lookups, range(inputs.workload.features)):
-        span = inputs.span(feature)
-        indices[span] = batch.indices[span].roll(1 + number)
-        rows = inputs.workload.rows[inputs.workload.feature_tables[feature]]
-        indices[span][:1].add_(1 + number).remainder_(rows)  # in case the order changed nothing
-    weights = batch.per_sample_weights
-    copy = replace(
-        batch,
-        indices=indices,
-        offsets=batch.offsets.clone(),
-        per_sample_weights=None if weights is None else weights.detach().clone(),
-        batch_size_per_feature_per_rank=inputs.host.matrix.tolist(),
-        offset_per_feature=inputs.host.index_starts.tolist(),
-    )
-    return replace(inputs, batch=copy)
-
-
 @contextmanager
 def in_the_memory_of(real: Inputs, other: Inputs) -> Iterator[None]:
     """Swaps their contents for a while, so that whatever is cached by address goes wrong."""

@@ -52,6 +52,23 @@ class Pattern:
     def tensor(self, shape: tuple[int, ...]) -> torch.Tensor:
         return _tiled(self.values[:_PERIOD], math.prod(shape)).view(shape)
 
+    def moved(
+        self,
+        shape: tuple[int, ...],
+        starts: torch.Tensor,
+        dims: torch.Tensor,
+        origins: torch.Tensor,
+    ) -> torch.Tensor:
+        """The gradient of shuffled bags, in which each bag has the values of its origin."""
+        gradient = self.values.new_empty(math.prod(shape))
+        sources = starts.index_select(0, origins) % _PERIOD
+        for dim in dims.bincount().nonzero().ravel().tolist():
+            bags = (dims == dim).nonzero().ravel()
+            for piece in bags.split(max(1, piece_elements(starts.device) // dim)):
+                rows = self.values.unfold(0, dim, 1).index_select(0, sources[piece])
+                gradient.unfold(0, dim, 1).index_copy_(0, starts[piece], rows)
+        return gradient.view(shape)
+
     def rows(self, starts: torch.Tensor, dim: int) -> torch.Tensor:
         return rows_at(self.values, starts % _PERIOD, dim)
 

@@ -87,6 +87,18 @@ class Inputs:
         blocks = torch.searchsorted(self.tensor(first_bags), bags, right=True) - 1
         return bags * stride + self.tensor(shifts).index_select(0, blocks)
 
+    def first_bag(self, feature: int) -> int:
+        """Its number among the bags of all features."""
+        is_pooled = self.workload.pooling != "none"
+        return int((self.host.bag_starts if is_pooled else self.host.index_starts)[feature])
+
+    def all_output_starts(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For the bags of all features: their first elements in the output, and their dims."""
+        counts, shifts, strides, dims = map(self.tensor, self.layout.all_blocks())
+        blocks = torch.repeat_interleave(counts)
+        bags = torch.arange(len(blocks), device=self.device)
+        return bags.mul_(strides[blocks]).add_(shifts[blocks]), dims[blocks]
+
     def factors(self, positions: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """What each lookup's row is multiplied by, given its bag's length."""
         weights = self.batch.per_sample_weights

@@ -69,12 +69,16 @@ class Shadow:
         first = [kernel.tables.exact_rows(table, rows.rows) for table, rows in self._rows.items()]
         dims = torch.tensor([[workload.dim[table]] for table, _ in self._names])
         self._model = RowModel(workload, self._stacked(first), dims)
-        slot_of = {name: slot for slot, name in enumerate(self._names)}
-        self._bags = {number: _watched(spot, slot_of) for number, spot in self.spots.items()}
+        self._slot_of = {name: slot for slot, name in enumerate(self._names)}
+        self._bags = {number: _watched(spot, self._slot_of) for number, spot in self.spots.items()}
 
     @property
     def steps(self) -> int:
         return self._model.steps
+
+    def row_if_held(self, feature: int, row: int) -> int:
+        """The row, or -1 if the sample lacks it."""
+        return row if (self._workload.feature_tables[feature], row) in self._slot_of else -1
 
     def _sample(
         self, table: int, batches: list[Inputs], draws: int, rng: np.random.Generator

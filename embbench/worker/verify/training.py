@@ -3,9 +3,10 @@
 Before the timing, the kernel takes a step on a crafted batch (crafted.py). In a case's first
 process it then takes steps on real batches, and every row that they touch is checked.
 
-During the timing, a check would disturb the caches and the clock. So we only note each step's batch
-and the sign of its gradient, and keep one bag of its output. Later the sampled reference
-(shadow.py) replays the noted steps, and is compared with the kept bags and the backend's rows.
+During the timing, a check would disturb the caches and the clock. So we only note which batch each
+step's input was shuffled from (fresh.py) and the sign of its gradient, and keep one bag of its
+output. Later the sampled reference (shadow.py) replays the noted steps, and is compared with the
+kept bags and the backend's rows.
 
 After the timing, the kernel takes one more step, with other indices written into the memory of a
 batch that it has seen. A kernel that was fast because it reused earlier work fails there.
@@ -15,8 +16,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
+import torch
+
+from embbench.worker.fresh import FreshBatch
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify import crafted
 from embbench.worker.verify.checks import (
@@ -26,12 +30,13 @@ from embbench.worker.verify.checks import (
     leaving_unchanged,
     share_of,
 )
+from embbench.worker.verify.deferred import DeferredWork
 from embbench.worker.verify.gradients import LARGEST_GRADIENT, Pattern, RowGradients, Step
 from embbench.worker.verify.inputs import Inputs
-from embbench.worker.verify.outputs import RowSource, check_output
+from embbench.worker.verify.outputs import RowSource, check_form, check_output
 from embbench.worker.verify.rows import check_rows, present_rows
 from embbench.worker.verify.shadow import Shadow
-from embbench.worker.verify.spots import MOST_KEPT
+from embbench.worker.verify.spots import MOST_KEPT, KeptOutputs, Spot
 from embbench.worker.verify.weight_gradients import expected_weight_gradients
 
 _SHADOW_ELEMENTS = 2**13
@@ -44,6 +49,8 @@ _STEPS_BETWEEN_READS = MOST_KEPT
 class _TimedStep:
     number: int
     sign: int
+    salts: tuple[int, ...]  # with -1 for a row that the sampled reference does not hold
+    is_watched: bool
 
 
 class TrainingChecks(PhaseChecks):
@@ -60,8 +67,12 @@ class TrainingChecks(PhaseChecks):
         # The steps on crafted batches, by step number. The rows that only these steps touch are all
         # checked at the end. It stays empty if there are too many lookups for that.
         self._crafted_steps: dict[int, Step] = {}
-        self._unseen_batches: list[Inputs] = []
-        self._gradients_of = lru_cache(maxsize=64)(self._timed_gradients)
+        self._shufflers = cache(partial(kernel.shuffler, trains=True))
+        self._outputs = KeptOutputs(kernel)
+        self._charged_reads: list[tuple[int, torch.Tensor]] = []
+        first = next(iter(self._batches))
+        self.deferred = DeferredWork(kernel, first, partial(self.timed, first))
+        self._gradients_of = lru_cache(maxsize=256)(self._timed_gradients)
         self._present_rows: RowSource = partial(present_rows, kernel)
 
     def before_timing(self) -> None:
@@ -129,40 +140,55 @@ class TrainingChecks(PhaseChecks):
         if expected:
             expected.check(self._kernel.backend.read_weight_gradients())
 
+    def charge_deferred_work(self) -> None:
+        self._charged_reads = self._charged_reads or self.deferred.reads_to_charge()
+
     @contextmanager
-    def timed(self, number: int) -> Iterator[Lookup]:
-        inputs = self._batches[number]
+    def timed(self, number: int, call: int | None = None) -> Iterator[Lookup]:
+        inputs, shuffler = self._batches[number], self._shufflers(number)
+        call = self._call_number(call)
         # A batch's gradient changes sign on every visit, so that its steps roughly cancel and the
         # rows never overflow.
         sign = self._signs[number] = -self._signs[number]
-        gradient = Step(inputs, self._patterns[sign]).gradient()
-        lookup = Lookup(self._kernel.backend, inputs.batch, gradient)
-        # On real ranks the all-to-all replaces the gradient, and this name must not keep it alive.
-        del gradient
+        spot = self._shadow.spots.get(number)
+        if spot and spot.feature in shuffler.salted_features:
+            spot = spot if spot.lookups.start > inputs.span(spot.feature).start else None
+        # In a function of its own, so that no name here keeps the gradient alive. On real ranks the
+        # all-to-all replaces it.
+        lookup, start = self._lookup(inputs, shuffler.draw(call), self._patterns[sign], spot)
         yield lookup
-        if spot := self._shadow.spots.get(number):
-            spot.keep(lookup.output, len(self._timed_steps))
-        self._timed_steps.append(_TimedStep(number, sign))
+        check_form(inputs, lookup.output)
+        if spot:
+            self._outputs.keep(len(self._timed_steps), lookup.output, start, spot.dim)
+        salts = tuple(map(self._shadow.row_if_held, shuffler.salted_features, shuffler.salts(call)))
+        if salts:  # these rows are no longer touched by the crafted steps alone
+            self._crafted_steps.clear()
+        self._timed_steps.append(_TimedStep(number, sign, salts, spot is not None))
         if len(self._timed_steps) == _STEPS_BETWEEN_READS:
             self._catch_up()
 
-    @contextmanager
-    def timed_unseen(self, number: int) -> Iterator[Lookup]:
-        step = Step(crafted.unseen(self._first, number), self._patterns[(-1) ** number])
-        yield Lookup(self._kernel.backend, step.inputs.batch, step.gradient())
-        self._replay()
-        self._shadow.step(self._shadow.gradients(step))
-        if self._crafted_steps:
-            self._unseen_batches.append(step.inputs)
+    def _lookup(
+        self, inputs: Inputs, fresh: FreshBatch, pattern: Pattern, spot: Spot | None
+    ) -> tuple[Lookup, int]:
+        """A step on the fresh input, and where in its output the watched bag now starts."""
+        starts, dims = inputs.all_output_starts()
+        gradient = pattern.moved(inputs.layout.shape, starts, dims, fresh.origins)
+        lookup = Lookup(self._kernel.backend, fresh.batch, gradient, reads=self._charged_reads)
+        if spot is None:
+            return lookup, 0
+        return lookup, int(starts[fresh.origins == inputs.first_bag(spot.feature) + spot.bag])
 
-    def _timed_gradients(self, number: int) -> RowGradients:
-        return self._shadow.gradients(Step(self._batches[number], self._pattern))
+    def _timed_gradients(self, number: int, salts: tuple[int, ...]) -> RowGradients:
+        batch = self._shufflers(number).salted(list(salts))
+        inputs = replace(self._batches[number], batch=batch)
+        return self._shadow.gradients(Step(inputs, self._pattern))
 
     def _replay(self) -> None:
         for place, step in enumerate(self._timed_steps):
-            if spot := self._shadow.spots.get(step.number):
-                self._shadow.check_spot(step.number, spot.kept[place])
-            self._shadow.step(self._gradients_of(step.number), step.sign)
+            if step.is_watched:
+                dim = self._shadow.spots[step.number].dim
+                self._shadow.check_spot(step.number, self._outputs.read([place], dim)[0])
+            self._shadow.step(self._gradients_of(step.number, step.salts), step.sign)
         self._timed_steps.clear()
 
     def _catch_up(self) -> None:
@@ -186,9 +212,8 @@ class TrainingChecks(PhaseChecks):
             self._shadow.check_rows()
         if self._crafted_steps:
             self._crafted_steps[self._shadow.steps - 1] = replace(step, inputs=other)
-            timed = [*self._batches.values(), *self._unseen_batches]
             with during("in a step after the timing"):
-                check_rows(self._kernel, self._crafted_steps, timed)
+                check_rows(self._kernel, self._crafted_steps, list(self._batches.values()))
 
     def _visible_pattern(self) -> Pattern:
         """Adagrad's steps shrink as its state grows, until a 16-bit row would not show one."""

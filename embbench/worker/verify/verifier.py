@@ -29,15 +29,18 @@ class Verifier:
                 self._checks = TrainingChecks(self._kernel, process, self._rank)
             self._checks.before_timing()
 
-    def timed(self, number: int) -> AbstractContextManager[Lookup | None]:
+    def timed(self, number: int, call: int | None) -> AbstractContextManager[Lookup | None]:
         if self._checks and self._kernel and self._kernel.has_bags(number):
-            return self._checks.timed(number)
+            return self._checks.timed(number, call)
         return nullcontext()
 
-    def timed_unseen(self, number: int) -> AbstractContextManager[Lookup | None]:
-        if self._checks and self._kernel and self._kernel.has_bags(0):
-            return self._checks.timed_unseen(number)
-        return nullcontext()
+    def charge_deferred_work(self) -> None:
+        if isinstance(self._checks, TrainingChecks):
+            self._checks.charge_deferred_work()
+
+    def check_nothing_is_deferred(self, *, with_forward: bool) -> None:
+        if isinstance(self._checks, TrainingChecks):
+            self._checks.deferred.check_none_is_left(with_forward=with_forward)
 
     def after_timing(self) -> None:
         if self._checks:
