@@ -55,13 +55,22 @@ def command(
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import bisect_code, deliver_comparison
     from embbench.commands.ab import ab
+    from embbench.render.views.rerun import rerun_lines
     from embbench.report.writing import DEFAULT_FOLDER, new_path
+    from embbench.system.privacy import scrub
 
     output = output or str(new_path(DEFAULT_FOLDER, "ab", suffix=""))
     result = ab(base, head, workloads, pairs, judging, output, PrintedProgress())
     if result.comparison is None:
         announce_saved(result.outcome)
         raise KeyboardInterrupt
-    code = deliver_comparison(result.comparison, output_format)
+    saved, head_report = result.outcome.saved, result.outcome.reports[1]
+    build = pairs.build and scrub(pairs.build)
+    reruns = {
+        case.id: rerun_lines(head_report, case, str(saved[1]), build)
+        for case in head_report.cases
+        if case.status == "failed" and len(saved) == 2
+    }
+    code = deliver_comparison(result.comparison, output_format, reruns)
     announce_saved(result.outcome)
     return bisect_code(result.comparison) if bisect else code

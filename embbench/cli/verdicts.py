@@ -1,21 +1,28 @@
 """Prints a comparison, and gives its exit code. Apart from reports, since it imports SciPy."""
 
+from collections.abc import Mapping
+
 from embbench import exits
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.compare.sizes import SizeComparison
 from embbench.cli.output import Printable, emit
+from embbench.render.blocks import Text
 from embbench.render.views.comparison import comparison_rows, comparison_view
 from embbench.render.views.size_comparison import size_comparison_rows, size_comparison_view
 
 
-def deliver_comparison(comparison: Comparison | SizeComparison, output_format: str) -> int:
+def deliver_comparison(
+    comparison: Comparison | SizeComparison,
+    output_format: str,
+    reruns: Mapping[str, list[Text]] | None = None,
+) -> int:
     if isinstance(comparison, SizeComparison):
         view, rows = size_comparison_view(comparison), size_comparison_rows(comparison)
         emit(Printable(comparison, lambda: view, lambda: rows), output_format)
         return comparison.exit_code
     result = Printable(
         comparison,
-        lambda: comparison_view(comparison),
+        lambda: comparison_view(comparison, reruns),
         lambda: comparison_rows(comparison),
     )
     emit(result, output_format)

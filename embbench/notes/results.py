@@ -26,7 +26,13 @@ class CaseNote(Wording):
     )
 
 
-# Any other kind of note on a case is declared by its backend.
+class CheckNote(Wording):
+    """About how far one case was verified."""
+
+    EDGES_DECLINED = "not verified on edge batches with {corners}, which it declines: {reasons}"
+
+
+# Any other kind of note on a case follows from what its backend declares.
 MEASURED_KINDS = {wording.kind for wording in CaseNote}
 # The kind by which a backend says that its VBE on a CPU is mostly metadata work. Views mark it.
 CPU_VBE = "cpu-vbe"

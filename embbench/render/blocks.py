@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Literal
 
-Tone = Literal["plain", "strong", "faint", "good", "warning", "bad"]
+Tone = Literal["plain", "strong", "faint", "good", "warning", "bad", "command"]
 
 
 @dataclass(frozen=True)

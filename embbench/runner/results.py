@@ -84,5 +84,6 @@ class Results:
             **combined(processes),
         )
         if survey.is_earlier_release and not (caveats or extra_work):
-            return with_backend_notes(case, self.schedule.blank)
-        return case
+            case = with_backend_notes(case, self.schedule.blank)
+        edge_notes = survey.edge_notes.get((job.workload.name, phase), [])
+        return replace(case, caveats=[*case.caveats, *edge_notes])

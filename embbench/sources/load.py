@@ -87,6 +87,10 @@ def _told_apart(loaded: list[tuple[str, list[Workload]]]) -> list[Workload]:
 def load_model(options: WorkloadOptions) -> list[Workload]:
     """One workload, or the kernel calls of one model."""
     workloads = _load_one_source(options)
+    # A report of `explain` ends with one of its workloads again, in the other layout.
+    *others, last = workloads
+    if any(last.name == swept_name(other.name, {"layout": last.layout}) for other in others):
+        workloads = others
     if not all(workload.part for workload in workloads):
         _check_just_one(workloads)
     return workloads

@@ -164,6 +164,8 @@ def _read_owners(path: Path, workload: Workload) -> ShardOwners:
 
 def _owners(document: Any, workload: Workload) -> ShardOwners:
     """A rank or a list of ranks for each table: in order, or by name; bare, or under `owners`."""
+    if isinstance(document, dict) and isinstance(stored := document.get("sharding"), dict):
+        document = stored.get("shard_owners") or stored  # a report of `dist`
     placed = document.get("owners", document) if isinstance(document, dict) else document
     names = list(workload.table_names or map(str, range(workload.tables)))
     if isinstance(placed, list) and len(placed) != len(names):

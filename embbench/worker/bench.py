@@ -19,6 +19,7 @@ from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
 from embbench.worker.sampling import Sampler
 from embbench.worker.sites import SingleProcess, Site
+from embbench.worker.verify.edges import check_edges
 from embbench.worker.verify.verifier import Verifier
 
 _PROFILED_S = 0.06
@@ -138,6 +139,8 @@ class Bench:
             forward_is_untimed = any(phase.untimed for phase in self._phases)
             self._verifier.check_nothing_is_deferred(with_forward=forward_is_untimed)
         self._verifier.after_timing()
+        if self._process == 0 and self._site.kernel:
+            check_edges(self._site.kernel, self._lead)
         peak = self._peak_memory
         return self._sampler.measurements(peak and max(0, peak - self._memory_before))
 

@@ -31,10 +31,11 @@ def failure_of(error: Exception) -> Failure:
         or "can't allocate memory" in message
     ):
         return Failure(f"ran out of memory: {message}")
-    return Failure(f"{type(error).__name__}: {message}{_place_in_users_code(error)}")
+    reason = f"{type(error).__name__}: {message}{_place_in_users_code(error)}"
+    return Failure(", ".join([reason, *map(_one_line, getattr(error, "__notes__", ()))]))
 
 
-def _one_line(error: BaseException) -> str:
+def _one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split())[:500]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from embbench.notes.note import Note
 from embbench.report.explanation import Limits, Loads, Profile
 from embbench.report.records import Gpu, GpuActivity, RankTimes, WorkloadRecord
 from embbench.report.selftest import TimerReading
@@ -58,6 +59,7 @@ class BackendSurvey:
     uses: dict[tuple[str, bool], Use] = field(default_factory=dict)  # by workload name and `trains`
     extra_work: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)  # as `declined`
     caveats: dict[str, dict[str, str]] = field(default_factory=dict)  # by workload name
+    edge_notes: dict[tuple[str, str], list[Note]] = field(default_factory=dict)  # as `declined`
     is_earlier_release: bool = False  # a built-in from a commit where backends declared nothing
 
     def use(self, workload: Workload, trains: bool) -> Use:

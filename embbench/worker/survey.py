@@ -22,7 +22,9 @@ from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.messages import BackendSurvey, Description
 from embbench.worker.phases import PHASES, Pass, Phase, trains
+from embbench.worker.verify.edges import edge_notes
 from embbench.workload.batches import HostBatch, inputs_sha256, sizes_of
+from embbench.workload.edges import edges_of
 from embbench.workload.footprint import Use
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
@@ -85,7 +87,9 @@ def add_declarations(
         survey.caveats[workload.name] = _checked(backend.caveats(workload, device), "caveats")
     for training in {trains([phase]) for phase in accepted}:
         survey.uses[workload.name, training] = memory_use(backend, workload, device, training)
+    edges = edges_of(workload)
     for phase in accepted:
+        survey.edge_notes[workload.name, phase] = edge_notes(backend, edges, device, PHASES[phase])
         work = survey.extra_work[workload.name, phase] = {}
         for timed_pass in PHASES[phase].timed:
             work |= _checked(backend.extra_work(workload, device, timed_pass), "extra_work")

@@ -137,5 +137,5 @@ def test_small_pieces_and_samples_judge_alike(monkeypatch):
     monkeypatch.setattr(rows, "_MOST_MODEL_ELEMENTS", 8192)
     monkeypatch.setattr(checks, "SAMPLE_ELEMENTS", 512)
     assert measured("torch", workload) and measured("torch", workload, process=1)
-    with pytest.raises(WrongResultError, match="after 4 steps, table 0"):
+    with pytest.raises(WrongResultError, match=r"after 4 steps, .* is table 0"):
         measured(f"{__name__}:OneRowOff", workload, ["backward"])

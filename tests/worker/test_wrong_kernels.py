@@ -14,10 +14,10 @@ SIXTEEN_BITS = [
 OPTIMIZERS = [{"optimizer": name} for name in ("sgd", "rowwise-adagrad", "adagrad", "adam")]
 
 WRONG_FORWARD = [
-    ("FeatureMajor", {}, "feature 0, bag 2"),
-    ("SlightlyOff", {}, "feature 0, bag 0"),
-    ("ReturnsNan", {}, "is nan"),
-    ("ReturnsNan", SIXTEEN_BITS[0], "is nan"),
+    ("FeatureMajor", {}, "feature 0, rank 1, sample 0"),
+    ("SlightlyOff", {}, "feature 0, rank 0, sample 0"),
+    ("ReturnsNan", {}, ": nan where"),
+    ("ReturnsNan", SIXTEEN_BITS[0], ": nan where"),
     ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
     ("ClearsIndices", {}, "changed its inputs"),
     ("RemembersOutput", {}, "feature"),
@@ -26,26 +26,26 @@ WRONG_FORWARD = [
     ("CachesByVersion", {}, "earlier call's work"),
     ("ZerosAfter5", {}, "feature"),
     ("WrongInOneTimedCall", {}, "in a timed call"),
-    ("LastValueWrongAfter10", {}, "feature 1, bag 3, column 7"),
+    ("LastValueWrongAfter10", {}, "feature 1, rank 1, sample 2, column 7"),
 ]
 WRONG_TRAINING = [
     ("SlightlyOff", {}, "in training"),
     ("WrongOnlyInTraining", {}, "in training"),
     ("WrongInOneTimedCall", {}, "in a timed call"),
-    ("ReadsRowsThatNeverChange", {}, "bag"),
+    ("ReadsRowsThatNeverChange", {}, "sample"),
     ("SkipsUpdate", {}, "table 0"),
     ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
     ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
     ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "gradient of weight"),
     ("ClipsItsGradient", {"optimizer": "sgd"}, "row"),
-    ("CachesItsGradient", {}, "row|bag"),
-    *[("ForgetsState", fields, "row|bag") for fields in OPTIMIZERS[1:]],
-    *[("StopsUpdatingAfter10", fields, "row|bag") for fields in OPTIMIZERS + SIXTEEN_BITS],
-    *[("SkipsOneTimedUpdate", fields, "row|bag") for fields in OPTIMIZERS],
-    *[("DropsDuplicates", FEW_DUPLICATES | fields, "row|bag") for fields in OPTIMIZERS],
-    *[("LastDuplicateWins", FEW_DUPLICATES | fields, "row|bag") for fields in OPTIMIZERS],
+    ("CachesItsGradient", {}, "row |sample"),
+    *[("ForgetsState", fields, "row |sample") for fields in OPTIMIZERS[1:]],
+    *[("StopsUpdatingAfter10", fields, "row |sample") for fields in OPTIMIZERS + SIXTEEN_BITS],
+    *[("SkipsOneTimedUpdate", fields, "row |sample") for fields in OPTIMIZERS],
+    *[("DropsDuplicates", FEW_DUPLICATES | fields, "row |sample") for fields in OPTIMIZERS],
+    *[("LastDuplicateWins", FEW_DUPLICATES | fields, "row |sample") for fields in OPTIMIZERS],
     *[
-        (kernel, {"pooling": "mean"} | optimizer | fields, "row|bag")
+        (kernel, {"pooling": "mean"} | optimizer | fields, "row |sample")
         for kernel in (
             "GradientTimes2",
             "GradientHalved",
@@ -79,7 +79,7 @@ def test_wrong_training(kernel, fields, words, phase, process):
 
 @pytest.mark.parametrize("kernel", ["DefersWithoutCatchingUp", "CachesItsSort"])
 def test_wrong_training_that_the_first_process_shows(kernel):
-    with pytest.raises(WrongResultError, match=r"row|bag"):
+    with pytest.raises(WrongResultError, match=r"row |sample"):
         run(kernel, {}, "backward", 0)
 
 

@@ -11,6 +11,8 @@ def to_markdown(blocks: Iterable[Block]) -> str:
 
 
 def _block(block: Block) -> str:
+    if isinstance(block, Text) and block.tone == "command":
+        return f"    {printable(block.text)}"  # an indented code block, which no text can close
     if isinstance(block, Text):
         return re.sub(r"^(\d*)([-+.)] |#)", r"\1\\\2", _cell(block))
     return _table(grid_as_table(block) if isinstance(block, Grid) else block)

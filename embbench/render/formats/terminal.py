@@ -21,6 +21,7 @@ _STYLES = {
     "good": "green",
     "warning": "yellow",
     "bad": "bold red",
+    "command": "",
 }
 _HEAT = [
     "bright_white on color(17)",
@@ -74,7 +75,7 @@ def print_text(console: Console, text: Text) -> None:
     # A word longer than the line, such as a path, is left for the terminal to wrap, so that it can
     # be copied.
     has_long_word = any(cell_len(word) > console.width for word in text.text.split())
-    console.print(_rich(text), soft_wrap=has_long_word or text.tone == "strong")
+    console.print(_rich(text), soft_wrap=has_long_word or text.tone in ("strong", "command"))
 
 
 def for_encoding(text: str, encoding: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
 from embbench.analysis.compare.case_comparison import CaseComparison
@@ -35,7 +35,8 @@ def said_as(verdict: str) -> str:
     return _SAID_AS.get(verdict, verdict)
 
 
-def comparison_view(comparison: Comparison) -> View:
+def comparison_view(comparison: Comparison, reruns: Mapping[str, list[Text]] | None = None) -> View:
+    """`reruns` say how to run a failed case alone, by its id."""
     columns = [
         label_column("case"),
         Column("base", expendable=1),
@@ -50,9 +51,8 @@ def comparison_view(comparison: Comparison) -> View:
     head = _side(comparison.head, comparison.head_commit, comparison.base_commit)
     table = Table(f"{base} -> {head}", columns, list(map(_row, lines)), _notes(comparison, lines))
     title = f"{head} (head) against {base} (base)"
-    return View(
-        [table], list(_conclusion(comparison, lines)), list(_remarks(comparison)), title=title
-    )
+    remarks = list(_remarks(comparison, reruns or {}))
+    return View([table], list(_conclusion(comparison, lines)), remarks, title=title)
 
 
 def _side(label: str, commit: str | None, other_commit: str | None) -> str:
@@ -60,7 +60,7 @@ def _side(label: str, commit: str | None, other_commit: str | None) -> str:
     return f"{label} at {commit[:8]}" if commit and is_news else label
 
 
-def _remarks(comparison: Comparison) -> Iterator[Text]:
+def _remarks(comparison: Comparison, reruns: Mapping[str, list[Text]]) -> Iterator[Text]:
     for difference in comparison.differences:
         yield Text(f"Differs, {difference}", "warning" if difference.blocks else "plain")
     yield from (Text(warning, "warning") for warning in comparison.warnings)
@@ -70,6 +70,7 @@ def _remarks(comparison: Comparison) -> Iterator[Text]:
             noted[case.verdict, case.note].append(case.id)
     for (verdict, note), ids in noted.items():
         yield Text(f"{named(ids)}: {note}", VERDICT_TONES[verdict])
+        yield from reruns.get(ids[0], [])
     # These have no row, so each is named.
     by_reason: dict[str | None, list[str]] = defaultdict(list)
     for case_not_run in comparison.unjudged:

@@ -1,7 +1,7 @@
 """A report as blocks."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from embbench.analysis.fastest import fastest_backends
 from embbench.analysis.folding import folded, named
@@ -13,6 +13,7 @@ from embbench.render.views import dist as dist_view
 from embbench.render.views import explain as explain_view
 from embbench.render.views import models as models_view
 from embbench.render.views.params import params_overview, params_view, suite_table
+from embbench.render.views.rerun import rerun_lines
 from embbench.render.views.results_table import kernel_parts, results_table, shared_kernel_parts
 from embbench.render.views.sweeps import sweeps_of
 from embbench.report.records import Case, Environment, Report
@@ -26,7 +27,7 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     names = list(dict.fromkeys(case.workload for case in report.cases))
     if report.explanation and report.explanation.twin in names[1:]:  # which has the same params
         names.remove(report.explanation.twin)
-    notes = _notes(report, details)
+    notes, failures = _notes(report, details), _failures(report, details, path)
     background = [
         *environment_lines(report.environment),
         *_params(report, names, details),
@@ -39,9 +40,9 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
         *dist_view.times_by_rank(report),
         *explain_view.answers(report),
     ]
-    return View(
-        results, list(_conclusion(report, len(notes))), notes, background, _title(report, names)
-    )
+    count = len(notes) + sum(line.tone == "bad" for line in failures)
+    conclusion = list(_conclusion(report, count))
+    return View(results, conclusion, [*notes, *failures], background, _title(report, names))
 
 
 def _title(report: Report, names: list[str]) -> str:
@@ -112,15 +113,31 @@ def commit_label(environment: Environment) -> str:
     return f"commit {git.commit[:8]}{changes}"
 
 
+def _about(notes: list[tuple[str, Note]], tone: Tone, details: bool) -> list[Text]:
+    each = [f"{case_id}: {note.text}" for case_id, note in notes]
+    return [Text(line, tone) for line in (each if details else folded(notes))]
+
+
+def _reasons(cases: Iterable[Case]) -> list[tuple[str, Note]]:
+    return [(case.id, Note(case.status, f"{case.status}: {case.reason}")) for case in cases]
+
+
+def _failures(report: Report, details: bool, path: str | None) -> list[Text]:
+    """Each reason, and under it the command that reruns the first case that has it."""
+    by_reason: dict[str | None, list[Case]] = {}
+    for case in report.cases:
+        if case.status == "failed":
+            by_reason.setdefault(case.reason, []).append(case)
+    lines = []
+    for cases in by_reason.values():
+        lines += _about(_reasons(cases), "bad", details)
+        if path:
+            lines += rerun_lines(report, cases[0], path)
+    return lines
+
+
 def _notes(report: Report, details: bool) -> list[Text]:
-    def about(notes: list[tuple[str, Note]], tone: Tone) -> list[Text]:
-        each = [f"{case_id}: {note.text}" for case_id, note in notes]
-        return [Text(line, tone) for line in (each if details else folded(notes))]
-
-    def with_status(status: str) -> list[tuple[str, Note]]:
-        cases = [case for case in report.cases if case.status == status]
-        return [(case.id, Note(status, f"{status}: {case.reason}")) for case in cases]
-
+    unsupported = [case for case in report.cases if case.status == "unsupported"]
     counts = Counter(note.text for record in report.workloads.values() for note in record.caveats)
     of_workloads = [
         note if count == 1 else f"{count} workloads: {note}" for note, count in counts.items()
@@ -139,9 +156,8 @@ def _notes(report: Report, details: bool) -> list[Text]:
     ]
     return [
         *(Text(note, "warning") for note in (*of_workloads, *of_the_run)),
-        *about(of_cases, "warning"),
-        *about(with_status("unsupported"), "warning"),
-        *about(with_status("failed"), "bad"),
+        *_about(of_cases, "warning", details),
+        *_about(_reasons(unsupported), "warning", details),
     ]
 
 

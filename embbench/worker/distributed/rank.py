@@ -78,7 +78,8 @@ class Rank:
             batch = to_device(arriving, own, self._device)
             inputs = Inputs(arriving, own, OutputLayout(arriving, own), batch)
             share = share_of(inputs, elements_to_check(process))
-            check_output(inputs, iteration.arrived, tables.exact_rows, share, process)
+            rank = self._member.rank
+            check_output(inputs, iteration.arrived, tables.exact_rows, share, process, rank)
 
     def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
         iteration = self._iteration(number, lookup)

@@ -1,15 +1,19 @@
 """Checks a forward pass's output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
 from embbench.backends.tables import TORCH_DTYPES
+from embbench.units import counted
 from embbench.worker.verify.inputs import Inputs, piece_elements, pieces, rows_at
-from embbench.worker.verify.tolerance import WrongResultError, check_close, sum_tolerance
+from embbench.worker.verify.mistakes import Comparison, Mistakes
+from embbench.worker.verify.tolerance import WrongResultError, sum_tolerance, wrong_values
+from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
+from embbench.workload.spec import Workload
 
 RowSource = Callable[[int, torch.Tensor], torch.Tensor]  # some rows of a table, in float64
 
@@ -18,6 +22,14 @@ def check_form(inputs: Inputs, output: object) -> None:
     shape, dtype = inputs.layout.shape, TORCH_DTYPES[inputs.workload.output_dtype]
     if not isinstance(output, torch.Tensor):
         raise WrongResultError(f"forward returned {type(output).__name__}, not a tensor")
+    # A subclass could put off its work until it is read, which is after the clock has stopped.
+    if type(output) is not torch.Tensor:
+        raise WrongResultError(
+            f"forward returned {type(output).__name__}, a subclass of Tensor; "
+            "return a plain torch.Tensor that holds the finished values"
+        )
+    if output.layout != torch.strided:
+        raise WrongResultError(f"the output's layout is {output.layout}; return a dense tensor")
     if output.shape != shape or output.dtype != dtype:
         raise WrongResultError(
             f"the output is {output.dtype} {list(output.shape)}, not {dtype} {list(shape)}"
@@ -27,10 +39,27 @@ def check_form(inputs: Inputs, output: object) -> None:
 
 
 def check_output(
-    inputs: Inputs, output: torch.Tensor, rows_of: RowSource, share: float, seed: int
+    inputs: Inputs,
+    output: torch.Tensor,
+    rows_of: RowSource,
+    share: float,
+    seed: int,
+    first_rank: int = 0,
 ) -> None:
-    """Compare every value of that share of each feature's bags with the reference."""
+    """Compare every value of that share of each feature's bags with the reference.
+
+    `first_rank` is the rank that the batch's first column of sizes belongs to.
+    """
     check_form(inputs, output)
+    for _, _, comparison in _compared(inputs, output, rows_of, share, seed):
+        if wrong_values(inputs.workload, *comparison).any():
+            raise WrongResultError(_diagnosis(inputs, output, rows_of, first_rank))
+
+
+def _compared(
+    inputs: Inputs, output: torch.Tensor, rows_of: RowSource, share: float = 1, seed: int = 0
+) -> Iterator[tuple[int, Ints, Comparison]]:
+    """A feature, some of its bags, and their values beside the reference's."""
     flat, rng = output.detach().reshape(-1), np.random.default_rng(seed)
     for feature, dim in enumerate(inputs.workload.feature_dims):
         count = inputs.bag_count(feature)
@@ -39,9 +68,49 @@ def check_output(
         for piece in pieces(0, count if chosen is None else len(chosen), size):
             bags = np.arange(piece.start, piece.stop) if chosen is None else chosen[piece]
             actual = rows_at(flat, inputs.output_starts(feature, inputs.tensor(bags)), dim)
-            expected, tolerance = expected_bags(inputs, feature, bags, rows_of)
-            name_row = partial(_bag_name, inputs, feature, bags)
-            check_close(inputs.workload, actual, expected, tolerance, name_row)
+            yield feature, bags, (actual, *expected_bags(inputs, feature, bags, rows_of))
+
+
+def _diagnosis(inputs: Inputs, output: torch.Tensor, rows_of: RowSource, first_rank: int) -> str:
+    """Looks at every bag, even if the check that failed took a sample."""
+    workload, mistakes = inputs.workload, Mistakes(inputs.workload)
+    for feature, bags, comparison in _compared(inputs, output, rows_of):
+        ranks, samples = _ranks_and_samples(inputs, feature, bags)
+        lengths = inputs.bag_bounds(feature, bags)[1]
+        traits: dict[str, np.ndarray | int] = {
+            "feature": feature,
+            "rank": ranks + first_rank,
+            "length": lengths,
+            "first in their feature": bags == 0,
+            "last in their feature": bags == inputs.bag_count(feature) - 1,
+            "first on their rank": samples == 0,
+            "last on their rank": samples == inputs.host.matrix[feature][ranks] - 1,
+        }
+        name = partial(_name_among, inputs, feature, bags, first_rank)
+        mistakes.add(comparison, wrong_values(workload, *comparison), name, traits)
+    noun = "output row" if workload.pooling == "none" else "bag"
+    return mistakes.reason(noun, list(_shared_by_wrong_bags(workload, mistakes)))
+
+
+def _shared_by_wrong_bags(workload: Workload, mistakes: Mistakes) -> Iterator[str]:
+    length, shorter = mistakes.shared("length"), mistakes.threshold("length")
+    if length == 0:
+        yield "empty"
+    elif shorter:
+        yield f"longer than {counted(shorter, 'lookup')}"
+    elif length:
+        yield f"of length {length:,}"
+    whose = "its" if mistakes.wrong_items == 1 else "their"
+    for end in ("first", "last"):
+        places = (f"{end} in their feature", f"{end} on their rank")
+        if place := next(filter(mistakes.shared, places), None):
+            yield place.replace("their", whose)
+    if mistakes.wrong_items == 1:  # the reason names its feature and rank anyway
+        return
+    if (feature := mistakes.shared("feature")) is not None:
+        yield f"in {_feature_name(workload, feature)}"
+    if (rank := mistakes.shared("rank")) is not None:
+        yield f"on rank {rank}"
 
 
 def sample_of(count: int, share: float, rng: np.random.Generator) -> Ints:
@@ -51,13 +120,32 @@ def sample_of(count: int, share: float, rng: np.random.Generator) -> Ints:
     return np.unique([0, count - 1, *rng.integers(count, size=int(share * count))])
 
 
-def bag_name(inputs: Inputs, feature: int, bag: int) -> str:
-    names = inputs.workload.feature_names
-    return f"feature {names[feature] if names else feature}, bag {bag}"
+def bag_name(inputs: Inputs, feature: int, bag: int, first_rank: int = 0) -> str:
+    workload = inputs.workload
+    (rank,), (sample,) = _ranks_and_samples(inputs, feature, np.array([bag]))
+    place = f"rank {first_rank + rank}, sample {sample}"
+    if workload.layout == "padded":  # where the ranks' samples follow one another as one batch
+        place = f"sample {sample} of the padded batch"
+    if workload.pooling == "none":
+        place += f", lookup {bag} of the feature"
+    return f"{_feature_name(workload, feature)}, {place}"
 
 
-def _bag_name(inputs: Inputs, feature: int, bags: Ints, row: int) -> str:
-    return bag_name(inputs, feature, int(bags[row]))
+def _name_among(inputs: Inputs, feature: int, bags: Ints, first_rank: int, slot: int) -> str:
+    return bag_name(inputs, feature, int(bags[slot]), first_rank)
+
+
+def _feature_name(workload: Workload, feature: int) -> str:
+    return f"feature {workload.feature_names[feature] if workload.feature_names else feature}"
+
+
+def _ranks_and_samples(inputs: Inputs, feature: int, bags: Ints) -> tuple[Ints, Ints]:
+    if inputs.workload.pooling == "none":  # `bags` are lookups, so find the samples that hold them
+        positions = bags + inputs.span(feature).start
+        bags = np.searchsorted(inputs.host.offsets_of(feature), positions, side="right") - 1
+    first_bags = starts_of(inputs.host.matrix[feature])
+    ranks = np.searchsorted(first_bags, bags, side="right") - 1
+    return ranks, bags - first_bags[ranks]
 
 
 def expected_bags(

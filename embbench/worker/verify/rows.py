@@ -3,18 +3,25 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from embbench.worker.kernel import LoadedBackend
 from embbench.worker.verify.gradients import RowSet, Step, row_gradients
 from embbench.worker.verify.inputs import Inputs, piece_elements, pieces
+from embbench.worker.verify.mistakes import Comparison, Mistakes
 from embbench.worker.verify.optimizer import RowModel
-from embbench.worker.verify.tolerance import WrongResultError, check_close
+from embbench.worker.verify.tolerance import WrongResultError, wrong_values
 from embbench.workload.spec import Workload
 
 _UNTOUCHED_ROWS = 64
 # Each piece of rows costs a scan of the indices, so with many indices the pieces grow up to this.
 _MOST_MODEL_ELEMENTS = 2**20
+_ROW_TRAITS = (
+    "never looked up",
+    "looked up more than once in a batch",
+    "the last row of a table",
+)
 
 
 def check_rows(
@@ -24,6 +31,15 @@ def check_rows(
 
     Rows of `other_batches` had more steps, and are spared.
     """
+    compared = partial(_compared, kernel, steps, other_batches)
+    if any(wrong_values(kernel.workload, *comparison).any() for _, _, comparison in compared()):
+        raise WrongResultError(_diagnosis(kernel, steps.values(), compared()))
+
+
+def _compared(
+    kernel: LoadedBackend, steps: Mapping[int, Step], other_batches: Sequence[Inputs]
+) -> Iterator[tuple[int, RowSet, Comparison]]:
+    """A table, some of its rows, and their values beside the reference's."""
     workload = kernel.workload
     for table, features in enumerate(workload.features_by_table()):
         for rows in _rows_to_check(kernel, table, features, steps.values(), other_batches):
@@ -33,8 +49,51 @@ def check_rows(
                 model.steps = number
                 model.step(row_gradients(step, features, row_set), epsilon=step.epsilon)
             actual = present_rows(kernel, table, rows)
-            name_row = partial(_row_name, workload, table, rows)
-            check_close(workload, actual, model.weights, model.tolerance, name_row)
+            yield table, row_set, (actual, model.weights, model.tolerance)
+
+
+def _diagnosis(
+    kernel: LoadedBackend,
+    steps: Collection[Step],
+    compared: Iterator[tuple[int, RowSet, Comparison]],
+) -> str:
+    workload, mistakes = kernel.workload, Mistakes(kernel.workload)
+    readers = workload.features_by_table()
+    for table, row_set, comparison in compared:
+        rows, lookups = row_set.rows, _lookup_counts(steps, readers[table], row_set)
+        is_as_it_began = (comparison[0] == kernel.tables.exact_rows(table, rows)).all(dim=1)
+        traits: dict[str, np.ndarray | int] = {
+            "table": table,
+            "row": rows.cpu().numpy(),
+            "not updated": is_as_it_began.cpu().numpy(),
+            "never looked up": lookups == 0,
+            "looked up more than once in a batch": lookups > 1,
+            "the last row of a table": rows.cpu().numpy() == workload.rows[table] - 1,
+        }
+        name = partial(_row_name, workload, table, rows)
+        mistakes.add(comparison, wrong_values(workload, *comparison), name, traits)
+    if not mistakes.wrong_items:
+        return "read_rows gave wrong rows, and right ones when it was asked again"
+    shared = ["not updated"] if mistakes.always("not updated") else []
+    shared += [trait for trait in _ROW_TRAITS if mistakes.shared(trait)]
+    if mistakes.wrong_items > 1:
+        if (only_table := mistakes.shared("table")) is not None:
+            shared.append(f"in {_table_name(workload, only_table)}")
+        if (last_right := mistakes.threshold("row")) is not None:
+            shared.append(f"beyond row {last_right}")
+    return mistakes.reason("checked row", shared)
+
+
+def _lookup_counts(steps: Collection[Step], features: list[int], row_set: RowSet) -> np.ndarray:
+    """The most that any one of the steps looks each row up."""
+    most = torch.zeros_like(row_set.rows)
+    for step in steps:
+        inputs, counts = step.inputs, torch.zeros_like(most)
+        for feature in features:
+            for piece in inputs.batch.indices[inputs.span(feature)].split(_MOST_MODEL_ELEMENTS):
+                counts += torch.bincount(row_set.find(piece)[1], minlength=len(counts))
+        most = torch.maximum(most, counts)
+    return most.cpu().numpy()
 
 
 def present_rows(kernel: LoadedBackend, table: int, rows: torch.Tensor) -> torch.Tensor:
@@ -46,7 +105,11 @@ def present_rows(kernel: LoadedBackend, table: int, rows: torch.Tensor) -> torch
 
 
 def row_name(workload: Workload, table: int, row: int) -> str:
-    return f"table {workload.table_names[table] if workload.table_names else table}, row {row}"
+    return f"{_table_name(workload, table)}, row {row}"
+
+
+def _table_name(workload: Workload, table: int) -> str:
+    return f"table {workload.table_names[table] if workload.table_names else table}"
 
 
 def _row_name(workload: Workload, table: int, rows: torch.Tensor, slot: int) -> str:

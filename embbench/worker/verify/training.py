@@ -97,9 +97,9 @@ class TrainingChecks(PhaseChecks):
             with during(
                 "after a step with a tiny gradient, which shows whether it is scaled wrongly"
             ):
-                self._shadow.check_rows()
-                if self._process == 0:
+                if self._process == 0:  # first, since its reason says more
                     check_rows(self._kernel, {0: step})
+                self._shadow.check_rows()
         return replace(step, inputs=other)
 
     def _check_all_rows(self, probe: Step) -> None:

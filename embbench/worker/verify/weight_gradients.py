@@ -7,8 +7,8 @@ import torch
 
 from embbench.worker.verify.gradients import Step
 from embbench.worker.verify.inputs import piece_elements, pieces
-from embbench.worker.verify.outputs import RowSource, sample_of
-from embbench.worker.verify.tolerance import WrongResultError, check_close, sum_tolerance
+from embbench.worker.verify.outputs import RowSource, bag_name, sample_of
+from embbench.worker.verify.tolerance import ULP, WrongResultError, check_close, sum_tolerance
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,14 @@ class WeightGradients:
             actual.detach().to(self.values.device)[self.positions].double().unsqueeze(1),
             self.values,
             self.tolerance,
-            lambda row: f"the gradient of weight {int(self.positions[row])}",
+            self._name,
         )
+
+    def _name(self, slot: int) -> str:
+        inputs, position = self.step.inputs, int(self.positions[slot])
+        feature = int(np.searchsorted(inputs.host.index_starts, position, side="right")) - 1
+        bag = bag_name(inputs, feature, inputs.bag_at(feature, position))
+        return f"the gradient of weight {position}, in {bag}"
 
 
 def expected_weight_gradients(
@@ -50,5 +56,8 @@ def expected_weight_gradients(
                 terms /= lengths.unsqueeze(1)
             values, largest = terms.sum(dim=1, keepdim=True), terms.abs().amax(dim=1, keepdim=True)
             tolerance = sum_tolerance(workload, values, terms.new_tensor(dim), 2 * largest + 1e-3)
+            # A kernel may divide or clip the gradient in its own type, which rounds every term.
+            if workload.pooling == "mean" or workload.max_gradient:
+                tolerance += ULP[workload.output_dtype] * terms.abs().sum(dim=1, keepdim=True)
             parts.append((positions, values, tolerance))
     return WeightGradients(step, *map(torch.cat, zip(*parts, strict=True)))

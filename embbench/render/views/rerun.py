@@ -1,0 +1,67 @@
+"""The shell command that runs one case of a stored report alone.
+
+A report holds every workload whole, so it stands in for whatever flags and files made them.
+"""
+
+import re
+import shlex
+
+from embbench.render.blocks import Text
+from embbench.report.records import Case, Report
+from embbench.report.settings import Settings
+from embbench.system.privacy import HIDDEN
+
+
+def rerun_lines(report: Report, case: Case, path: str, build: str | None = None) -> list[Text]:
+    """`path` is where the report is stored, and `build` is the --build of its `ab`."""
+    stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
+    words = ["embbench", *_command(report, case, stored, build)]
+    words += ["--backend", case.backend, "--phase", case.phase, *_settings(report)]
+    variables = [_assignment(*switch) for switch in report.environment.switches.items()]
+    return [
+        Text(f"To run {case.id} again:"),
+        Text(" ".join([*variables, shlex.join(words)]), "command"),
+    ]
+
+
+def _command(report: Report, case: Case, stored: str, build: str | None) -> list[str]:
+    if report.sharding:
+        return ["dist", stored, "--nproc", str(report.sharding.world_size), "--plan", stored]
+    # A case may have failed in one of the passes that only `explain` makes.
+    if report.explanation and case.workload != report.explanation.twin:
+        return ["explain", stored]
+    source = [stored, "--case", case.id] if len(report.workloads) > 1 else [stored]
+    # Only `ab` can open another commit or another Python, so that side meets itself.
+    side, git = report.pairing.label if report.pairing else "", report.environment.git
+    if side.startswith("python:"):
+        return ["ab", side, side, *source]
+    if side.startswith("git:"):
+        side = f"git:{git.shortened(git.commit)}" if git else side
+        return ["ab", side, side, *source, *(["--build", build] if build else [])]
+    return ["run", *source]
+
+
+def _settings(report: Report) -> list[str]:
+    settings, usual = report.settings, Settings()
+    # `dist` chooses each rank's GPU.
+    words = ["--device", settings.device.partition(":")[0] if report.sharding else settings.device]
+    if settings.cache not in ("auto", "warm" if settings.device == "cpu" else "cold"):
+        words += ["--cache", settings.cache]
+    numbers = {
+        "--threads": (settings.threads, usual.threads),
+        "--time": (settings.time_s, usual.time_s),
+        "--timeout": (settings.timeout_s, usual.timeout_s),
+    }
+    if not report.pairing:  # where it is a limit on the pairs
+        numbers["--processes"] = (settings.processes, usual.processes)
+    for flag, (value, default) in numbers.items():
+        if value != default:
+            words += [flag, f"{value:g}"]
+    return words
+
+
+def _assignment(name: str, value: str) -> str:
+    """Where the report hides a value, the shell stops unless the variable is set."""
+    if value == HIDDEN and name.isidentifier():
+        return f'{name}="${{{name}:?}}"'
+    return f"{shlex.quote(name)}={shlex.quote(value)}"

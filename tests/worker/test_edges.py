@@ -1,0 +1,151 @@
+"""Every verification tries the corners of variable batches, unless the backend declines them."""
+
+import numpy as np
+import pytest
+import torch
+
+from embbench.backends.registry import target_of
+from embbench.backends.torch.bag import TorchBag
+from embbench.worker.failures import failure_of
+from embbench.worker.survey import survey_backend
+from embbench.worker.verify.tolerance import WrongResultError
+from embbench.workload.build import build
+from embbench.workload.edges import edges_of
+from embbench.workload.presets import PRESETS, preset_fields
+from tests.support.helpers import QUICK, TINY, measured, tiny
+
+
+def has_empty_bags(batch):
+    return bool((batch.offsets.diff() == 0).any())
+
+
+class WrongWhenEmpty(TorchBag):
+    def _pool(self, group, part):
+        return super()._pool(group, part) + (part.offsets.diff() == 0).unsqueeze(1)
+
+
+class DeclinesUnevenBags(WrongWhenEmpty):
+    @classmethod
+    def unsupported(cls, workload, device, phase):
+        return "needs bags of one length" if any(workload.bag_std) else None
+
+
+class WrongWithAnIdleRank(DeclinesUnevenBags):
+    def forward(self, batch):
+        ranks = np.sum(batch.batch_size_per_feature_per_rank, axis=0)
+        return super().forward(batch) + (0 in ranks)
+
+
+class WrongOnOneSample(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch) + (len(batch.offsets) == self.workload.features + 1)
+
+
+class TrainsWronglyWhenEmpty(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient.roll(8) if has_empty_bags(batch) else gradient)
+
+
+class RaisesWithoutBags(TorchBag):
+    def forward(self, batch):
+        if 0 in map(sum, batch.batch_size_per_feature_per_rank):
+            raise ValueError("nothing to reshape")
+        return super().forward(batch)
+
+
+class SizedByItsWorkload(TorchBag):
+    def forward(self, batch):
+        assert batch.batch_size_per_feature_per_rank == list(map(list, self.workload.batch_sizes))
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "phase", "words"),
+    [
+        ("WrongWhenEmpty", "forward", "empty and uneven bags .* all of them empty"),
+        ("WrongWhenEmpty", "backward", "in training, .* all of them empty"),
+        ("WrongWithAnIdleRank", "forward", r"no samples .*\(batch sizes 0,3,0,2,0;0,0,0,0,0\)"),
+        ("WrongOnOneSample", "forward", r"a single sample \(batch sizes 1;1\)"),
+        ("TrainsWronglyWhenEmpty", "step", "empty and uneven bags .* checked rows are wrong"),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_a_corner(kernel, phase, words):
+    assert measured(f"{__name__}:{kernel}", tiny(), [phase], process=1)
+    with pytest.raises(WrongResultError, match=f"^on an edge batch with .*{words}"):
+        measured(f"{__name__}:{kernel}", tiny(), [phase])
+
+
+def test_an_exception_names_the_edge_batch():
+    with pytest.raises(ValueError, match="reshape") as raised:
+        measured(f"{__name__}:RaisesWithoutBags", tiny(), ["forward"])
+    assert "on an edge batch with ranks with no samples" in failure_of(raised.value).reason
+
+
+def test_a_kernel_may_size_itself_by_its_workload():
+    assert len(measured(f"{__name__}:SizedByItsWorkload", tiny())) == 3
+
+
+def test_a_decline_is_shown(cli):
+    kernel = f"--backend={__name__}:DeclinesUnevenBags"
+    result = cli("run", kernel, *TINY, *QUICK, "--phase=forward", "-o", "r.json")
+    assert result.code == 0
+    assert "empty and uneven bags, which it declines: needs bags of one length" in result.out
+    (case,) = cli("show", "r.json", "--format=json").json["cases"]
+    assert "edges-declined" in [note["kind"] for note in case["caveats"]]
+
+
+@pytest.mark.parametrize("backend", ["torch", "fbgemm", "fbgemm-nbit", "triton"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_built_in_backends_take_every_edge(backend, device, monkeypatch):
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda", raising=False)
+    changes = [{}, {"layout": "padded"}, {"optimizer": "adam"}, {"weight_decay": 0.1}]
+    changes.append({"layout": "padded", "weights_dtype": "int4"})
+    workloads = [build(preset_fields("small") | fields) for fields in changes]
+    workloads += [tiny(), tiny(batch_sizes=[[5]]), tiny(feature_tables=[0, 0], weight_decay=0.1)]
+    surveys = [survey_backend(target_of(backend), [workload], device) for workload in workloads]
+    notes = [notes for survey in surveys for notes in survey.edge_notes.values()]
+    assert notes and not any(notes)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_edge_workload_describes_its_batch(preset):
+    real = build(preset_fields(preset))
+    for edge in edges_of(real):
+        workload, batch = edge.workload, edge.batch()
+        assert set(workload.dim) == set(real.dim)
+        assert batch.matrix.tolist() == list(map(list, workload.batch_sizes))
+        for feature in np.flatnonzero(np.diff(batch.index_starts)):
+            lengths = np.diff(batch.offsets_of(feature))
+            figures = (workload.bag_size[feature], workload.bag_std[feature])
+            assert figures == pytest.approx((lengths.mean(), lengths.std()))
+            rows = workload.rows[workload.feature_tables[feature]]
+            assert batch.indices[batch.span_of(feature)].max() == rows - 1
+
+
+def test_the_edges_of_a_large_model_are_small():
+    model = tiny(features=2000, ranks=128, dim=list(range(4, 8004, 4)), rows=10**7)
+    for edge in edges_of(model):
+        assert edge.workload.features <= 8 and len(edge.batch().indices) < 1000
+        assert {4, 8000} <= set(edge.workload.dim) and max(edge.workload.rows) < 200
+
+
+class Lazy(torch.Tensor):
+    pass
+
+
+class ReturnsASubclass(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch).as_subclass(Lazy)
+
+
+class ReturnsSparse(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch).to_sparse()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("ReturnsASubclass", "Lazy, a subclass"), ("ReturnsSparse", "sparse_coo")]
+)
+def test_only_a_plain_dense_tensor_is_an_output(kernel, words):
+    with pytest.raises(WrongResultError, match=words):
+        measured(f"{__name__}:{kernel}", tiny(), ["forward"])
