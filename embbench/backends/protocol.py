@@ -10,7 +10,7 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.unfused_memory import unfused_scratch_bytes
 from embbench.workload.batches import HostBatch
-from embbench.workload.spec import FLOAT_DTYPES, Workload, flag
+from embbench.workload.spec import FLOAT_DTYPES, OPTIMIZERS, POOLINGS, Workload, flag
 
 # Large enough that one step shows in a 16-bit weight. None of these affects the time.
 LEARNING_RATE = 0.5
@@ -59,6 +59,8 @@ class Backend(ABC):
     """One implementation of the lookup. `forward` is all that a subclass must have."""
 
     weights_dtypes: ClassVar[tuple[str, ...]] = FLOAT_DTYPES
+    poolings: ClassVar[tuple[str, ...]] = POOLINGS
+    optimizers: ClassVar[tuple[str, ...]] = OPTIMIZERS
     placements: ClassVar[tuple[str, ...]] = ("device",)
     # Which of "bounds_check_mode", "weight_decay" and "max_gradient" it follows.
     honours: ClassVar[tuple[str, ...]] = ()
@@ -155,6 +157,10 @@ def decline(
             f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
             f"{workload.weights_dtype}; --weights-dtype sets another type{hint}"
         )
+    if workload.pooling not in backend.poolings:
+        return _not_among("--pooling", workload.pooling, backend.poolings)
+    if phase == "backward" and workload.optimizer not in backend.optimizers:
+        return _not_among("--optimizer", workload.optimizer, backend.optimizers)
     if workload.placement not in backend.placements:
         return f"this backend has no --placement {workload.placement}; use --placement device"
     if workload.placement != "device" and device.type != "cuda":
@@ -166,6 +172,10 @@ def decline(
     if backend.needs_gpu and device.type == "cpu" and not backend.simulated:
         return "this backend needs a GPU"
     return None
+
+
+def _not_among(option: str, asked: str, offered: tuple[str, ...]) -> str:
+    return f"this backend has no {option} {asked}; use {option} {' or '.join(offered)}"
 
 
 def _optional_field_limit(backend: type[Backend], workload: Workload, phase: str) -> str | None:

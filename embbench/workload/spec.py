@@ -25,6 +25,8 @@ DTYPE_BITS = {
     "int32": 32,
     "int64": 64,
 }
+POOLINGS = ("sum", "mean", "none")
+OPTIMIZERS = ("rowwise-adagrad", "sgd", "adam", "adagrad")
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
 # In the order of FBGEMM's BoundsCheckMode, which its variable gives as a number.
@@ -159,7 +161,7 @@ class Workload:
     )
     seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
     pooling: str = _choice(
-        ("sum", "mean", "none"), "How a bag's rows are combined; none gives a row for each index."
+        POOLINGS, "How a bag's rows are combined; none gives a row for each index."
     )
     weighted: bool = _field(False, values.boolean, "Give every index a weight.", group="kernel")
     weight_gradients: bool = _field(
@@ -173,9 +175,7 @@ class Workload:
     )
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
-    optimizer: str = _choice(
-        ("rowwise-adagrad", "sgd", "adam", "adagrad"), "The step that backward includes."
-    )
+    optimizer: str = _choice(OPTIMIZERS, "The step that backward includes.")
     weight_decay: float = _field(
         0.0, number(0, 1), "Decay of looked-up rows, for rowwise Adagrad or Adam.", group="kernel"
     )

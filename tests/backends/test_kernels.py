@@ -84,7 +84,8 @@ def test_inference_rows(dtype, fields):
         ("fbgemm", "cpu", "forward", {"placement": "uvm"}, "needs a CUDA device"),
         ("torch", "cuda", "forward", {"placement": "uvm"}, "no --placement uvm"),
         ("torch", "cpu", "forward", {"weights_dtype": "int4"}, "fbgemm-nbit"),
-        ("triton", "cuda", "backward", {"optimizer": "adam"}, "not Adam"),
+        ("triton", "cuda", "backward", {"optimizer": "adam"}, "no --optimizer adam"),
+        ("triton", "cuda", "forward", {"pooling": "none"}, "use --pooling sum or mean"),
     ],
 )
 def test_backends_decline_with_a_reason(backend, device, phase, fields, words):

@@ -60,6 +60,8 @@ def _integer_for(count: int) -> torch.dtype:
 
 class TritonVbe(Backend):
     needs_gpu = True
+    poolings = ("sum", "mean")
+    optimizers = ("sgd", "rowwise-adagrad", "adagrad")
     honours = ("bounds_check_mode",)  # no mode adds a pass here
     simulated = os.environ.get("TRITON_INTERPRET") == "1"
     tiling = _INTERPRETER_TILING if simulated else Tiling()
@@ -68,10 +70,6 @@ class TritonVbe(Backend):
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         if device.type == "cpu" and not cls.simulated:
             return "Triton needs a GPU; with TRITON_INTERPRET=1 its values can be checked on a CPU"
-        if workload.pooling == "none":
-            return "the Triton kernels pool by sum or mean"
-        if phase == "backward" and workload.optimizer == "adam":
-            return "the Triton kernels fuse SGD and Adagrad, not Adam"
         if phase == "backward" and max(workload.dim) > _MAX_BACKWARD_DIM:
             return (
                 f"the Triton backward kernel takes dims up to {_MAX_BACKWARD_DIM:,}, "
