@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from embbench.backends.torch import bag as torch_bag
+from embbench.backends.torch import row_sums
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 SHAPES = EDGE_SHAPES | {
@@ -15,20 +15,19 @@ SHAPES = EDGE_SHAPES | {
 
 @pytest.fixture
 def two_levels(monkeypatch):
-    monkeypatch.setattr(torch_bag, "_sums_in_two_levels", lambda device: True)
+    monkeypatch.setattr(row_sums, "_sums_in_two_levels", lambda device: True)
 
 
 @pytest.fixture
 def longest_bags(monkeypatch):
     """Of each sum in backward."""
-    longest, embedding_bag = [], torch_bag.embedding_bag
+    longest, embedding_bag = [], row_sums.embedding_bag
 
     def recording(rows, table, offsets, **options):
-        if not options.get("include_last_offset"):
-            longest.append(int(offsets.diff(append=torch.tensor([len(rows)])).max()))
+        longest.append(int(offsets.diff(append=torch.tensor([len(rows)])).max()))
         return embedding_bag(rows, table, offsets, **options)
 
-    monkeypatch.setattr(torch_bag, "embedding_bag", recording)
+    monkeypatch.setattr(row_sums, "embedding_bag", recording)
     return longest
 
 
@@ -45,11 +44,11 @@ def test_no_bag_is_a_hot_rows_lookups(two_levels, longest_bags):
 def test_only_the_cpu_sums_in_one_level(longest_bags):
     verified("torch", tiny(batch_sizes=[[100]], rows=1, bag_size=100, batches=1))
     assert max(longest_bags) == 10_000
-    assert torch_bag._sums_in_two_levels(torch.device("cuda"))
+    assert row_sums._sums_in_two_levels(torch.device("cuda"))
 
 
 def test_the_host_never_reads_the_device():
     """A meta tensor has no values, so any read would raise."""
     bags, starts = (torch.empty(size, dtype=torch.int64, device="meta") for size in (1000, 3))
     per_bag = torch.empty(20, 8, device="meta")
-    assert torch_bag._two_level_sum(bags, per_bag, starts, None).shape == (3, 8)
+    assert row_sums._two_level_sum(bags, per_bag, starts, None).shape == (3, 8)

@@ -17,7 +17,8 @@ from torch.nn.functional import embedding_bag
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.optimizer import SparseOptimizer
-from embbench.backends.torch.repeats import bag_of_each_lookup, repeat
+from embbench.backends.torch.repeats import repeat
+from embbench.backends.torch.row_sums import sum_by_row
 from embbench.backends.torch.weight_gradients import weight_gradients
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
@@ -26,7 +27,7 @@ from embbench.workload.spec import Workload
 
 
 @dataclass(frozen=True)
-class _Lookups:
+class Lookups:
     """One group's share of a batch."""
 
     rows: torch.Tensor
@@ -34,7 +35,7 @@ class _Lookups:
     weights: torch.Tensor | None
 
 
-class _Group:
+class Group:
     """The tables of one dim, and the features that read them."""
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device, dim: int) -> None:
@@ -57,12 +58,12 @@ class _Group:
         ]
         self._is_whole_batch = len(self.features) == workload.features
 
-    def select(self, batch: Batch, bag_starts: list[int]) -> _Lookups:
+    def select(self, batch: Batch, bag_starts: list[int]) -> Lookups:
         starts = batch.offset_per_feature
         spans = [slice(starts[feature], starts[feature + 1]) for feature in self.features]
         rows = self._shifted(batch.indices, spans, self._shifts)
         if self._is_whole_batch:
-            return _Lookups(rows, batch.offsets, batch.per_sample_weights)
+            return Lookups(rows, batch.offsets, batch.per_sample_weights)
         # Each feature's offsets move to where its indices now start; the last one brings the
         # closing offset.
         new_starts = accumulate((span.stop - span.start for span in spans), initial=0)
@@ -70,7 +71,7 @@ class _Group:
         bags = [slice(bag_starts[feature], bag_starts[feature + 1]) for feature in self.features]
         bags[-1] = slice(bags[-1].start, bags[-1].stop + 1)
         weights = batch.per_sample_weights
-        return _Lookups(
+        return Lookups(
             rows,
             self._shifted(batch.offsets, bags, moves),
             None if weights is None else torch.cat([weights[span] for span in spans]),
@@ -114,7 +115,7 @@ class TorchBag(Backend):
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
         self._groups = {
-            dim: _Group(workload, tables, device, dim) for dim in dict.fromkeys(workload.dim)
+            dim: Group(workload, tables, device, dim) for dim in dict.fromkeys(workload.dim)
         }
         self._dims = np.array(workload.feature_dims)
         self._order = np.array(
@@ -146,12 +147,12 @@ class TorchBag(Backend):
         del pooled
         return self._reorder(grouped, matrix, to_rank_major=True).to(self._output_dtype)
 
-    def _split(self, batch: Batch) -> tuple[Ints, list[_Lookups]]:
+    def _split(self, batch: Batch) -> tuple[Ints, list[Lookups]]:
         matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
         bag_starts = starts_of(matrix.sum(axis=1)).tolist()
         return matrix, [group.select(batch, bag_starts) for group in self._groups.values()]
 
-    def _pool(self, group: _Group, part: _Lookups) -> torch.Tensor:
+    def _pool(self, group: Group, part: Lookups) -> torch.Tensor:
         mode, weights = self.workload.pooling, None
         if part.weights is not None:  # embedding_bag takes weights only for a sum
             mode, weights = "sum", part.weights.to(group.weights.dtype)
@@ -207,15 +208,21 @@ class TorchBag(Backend):
             del rows, per_row  # before the next group's are made
 
     def _differentiate_weights(
-        self, batch: Batch, lookups: list[_Lookups], gradients: Sequence[torch.Tensor]
+        self, batch: Batch, lookups: list[Lookups], gradients: Sequence[torch.Tensor]
     ) -> torch.Tensor:
-        starts = batch.offset_per_feature
-        by_feature: dict[int, torch.Tensor] = {}
+        by_group = []
         for group, part, per_bag in zip(self._groups.values(), lookups, gradients, strict=True):
             per_bag = per_bag.view(-1, group.dim)
             if self.workload.pooling == "mean":
                 per_bag = _over_lengths(per_bag, part.offsets)
-            of_group = weight_gradients(group.weights, part.rows, part.offsets, per_bag)
+            by_group.append(weight_gradients(group.weights, part.rows, part.offsets, per_bag))
+        return self._in_input_order(batch, by_group)
+
+    def _in_input_order(self, batch: Batch, by_group: list[torch.Tensor]) -> torch.Tensor:
+        """Each tensor has a value for each of a group's lookups."""
+        starts = batch.offset_per_feature
+        by_feature: dict[int, torch.Tensor] = {}
+        for group, of_group in zip(self._groups.values(), by_group, strict=True):
             sizes = [starts[feature + 1] - starts[feature] for feature in group.features]
             by_feature.update(zip(group.features, of_group.split_with_sizes(sizes), strict=True))
         return torch.cat([by_feature[feature] for feature in sorted(by_feature)])
@@ -224,7 +231,7 @@ class TorchBag(Backend):
         return self._weight_gradients
 
     def _by_group(
-        self, gradient: torch.Tensor, matrix: Ints, lookups: list[_Lookups]
+        self, gradient: torch.Tensor, matrix: Ints, lookups: list[Lookups]
     ) -> Sequence[torch.Tensor]:
         if self.workload.pooling == "none":
             return [gradient]
@@ -240,21 +247,12 @@ class TorchBag(Backend):
         return self._reorder(gradient, matrix, to_rank_major=False).split_with_sizes(sizes)
 
     def _row_gradients(
-        self, part: _Lookups, per_bag: torch.Tensor
+        self, part: Lookups, per_bag: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.workload.pooling == "mean":
             per_bag = _over_lengths(per_bag, part.offsets)
-        rows, order = part.rows.sort()
-        bags = order
-        if self.workload.pooling != "none":
-            bags = bag_of_each_lookup(part.offsets, len(rows)).index_select(0, order)
-        unique, counts = rows.unique_consecutive(return_counts=True)
-        weights = None if part.weights is None else part.weights.index_select(0, order)
-        starts = counts.cumsum(0) - counts
-        if _sums_in_two_levels(self.device):
-            return unique.long(), _two_level_sum(bags, per_bag, starts, weights)
-        summed = embedding_bag(bags, per_bag, starts, mode="sum", per_sample_weights=weights)
-        return unique.long(), summed
+        offsets = None if self.workload.pooling == "none" else part.offsets
+        return sum_by_row(part.rows, per_bag, offsets, part.weights)
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
         group = self._groups[self.workload.dim[table]]
@@ -275,24 +273,3 @@ class TorchBag(Backend):
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     return per_bag.float() / offsets.diff().clamp(min=1).unsqueeze(1)
-
-
-def _sums_in_two_levels(device: torch.device) -> bool:
-    """A GPU sums each bag serially, so one hot row would keep the rest of it idle."""
-    return device.type != "cpu"
-
-
-def _two_level_sum(
-    bags: torch.Tensor, per_bag: torch.Tensor, starts: torch.Tensor, weights: torch.Tensor | None
-) -> torch.Tensor:
-    """Cuts the runs at every multiple of the root of the lookups, sums the pieces, then the runs.
-
-    No bag of either level is much longer than that root. Every size is known to the host: a cut
-    at a run's start just makes an empty piece.
-    """
-    length = max(1, math.isqrt(len(bags)))
-    cuts = torch.arange(0, len(bags), length, device=bags.device)
-    pieces = torch.cat([starts, cuts]).sort().values
-    partial = embedding_bag(bags, per_bag, pieces, mode="sum", per_sample_weights=weights)
-    every_piece = torch.arange(pieces.shape[0], device=bags.device)
-    return embedding_bag(every_piece, partial, torch.searchsorted(pieces, starts), mode="sum")
