@@ -1,5 +1,6 @@
 """Backends by name. Nothing here imports a kernel."""
 
+import os
 import re
 import runpy
 from collections.abc import Iterable
@@ -8,8 +9,10 @@ from pathlib import Path
 
 from embbench import backends
 from embbench.errors import UserError, suggestion
+from embbench.system.git import git
 
 _ENTRY_POINTS = "embbench.backends"
+_ELSEWHERE = "..."  # stands for the folder of a file outside the project
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Library:
 
 @dataclass(frozen=True)
 class BackendEntry:
-    target: str  # module:Class
+    target: str  # module:name
     description: str
     library: Library | None = None
 
@@ -101,12 +104,48 @@ def target_in_commit(target: str) -> str:
     return str(built_in[name].target)
 
 
+def file_of(name: str) -> Path | None:
+    """The file in a name or a target of the form file.py:name."""
+    place = name.rpartition(":")[0]
+    return Path(os.path.expanduser(place)) if place.endswith(".py") else None
+
+
+def _in_file(file: Path | str, name: str) -> str:
+    return f"{file}:{name.rpartition(':')[2]}"
+
+
+def relative_to(folder: Path, name: str) -> str:
+    file = file_of(name)
+    return _in_file(folder / file, name) if file else name
+
+
+def shown_name(name: str) -> str:
+    """The name in case ids and reports, which hold no absolute path."""
+    if not (file := file_of(name)):
+        return name
+    if not file.is_absolute():
+        return _in_file(file, name)
+    file = file.parent.resolve() / file.name
+    project = git(Path.cwd(), "rev-parse", "--show-toplevel") or Path.cwd()
+    if file.is_relative_to(project):
+        return _in_file(os.path.relpath(file), name)
+    return _in_file(f"{_ELSEWHERE}/{file.name}", name)
+
+
 def target_of(name: str) -> str:
+    if file := file_of(name):
+        if file.parts[0] == _ELSEWHERE:
+            raise UserError(
+                f"{name} was a file outside the project, and a report does not keep its path; "
+                "name the file with --backend"
+            )
+        return _in_file(file.parent.resolve() / file.name, name)
     known = BUILT_IN if name in BUILT_IN else known_backends()
     if name in known:
         return known[name].target
-    if not re.fullmatch(r"\w[\w.]*:\w+", name):
+    if not re.fullmatch(r"\w[\w.]*:\w[\w.]*", name):
         raise UserError(
-            f"--backend: {name!r} is neither a backend nor module:Class. {suggestion(name, known)}"
+            f"--backend: {name!r} is neither a backend, module:name nor file.py:name. "
+            f"{suggestion(name, known)}"
         )
     return name

@@ -139,8 +139,8 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
 def _selection(
     side: SideSpec, other: SideSpec, workloads: WorkloadOptions, measuring: MeasureOptions
 ) -> Selection:
-    if backend := side.backend or other.backend:
-        measuring = replace(measuring, backends=(backend,))
+    if side.backend or other.backend:
+        measuring = replace(measuring, backends=(side.value if side.backend else other.value,))
     return select(load(side.workloads(workloads)), measuring, other.backend)
 
 

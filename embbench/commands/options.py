@@ -1,5 +1,7 @@
 """The commands' options, and which each takes. The CLI and the Python API both read these."""
 
+import inspect
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,14 +23,26 @@ def _backend_names(backends: Iterable[object]) -> tuple[str, ...]:
 
 
 def _backend_name(backend: object) -> str:
-    if not isinstance(backend, type):
+    if not callable(backend):
         return str(backend)
-    if backend.__module__ == "__main__" or "." in backend.__qualname__:
-        raise UserError(
-            f"workers import their backend, so {backend.__name__} must stand at the top level of "
-            "a module of its own, not in a script or a notebook"
-        )
-    return f"{backend.__module__}:{backend.__name__}"
+    if inspect.ismethod(backend):  # such as an autograd function's `apply`
+        return f"{_global_name(backend.__self__)}.{backend.__name__}"
+    return _global_name(backend)
+
+
+def _global_name(kernel: object) -> str:
+    """Where a worker can import this very object. Its own name may be that of what it wraps."""
+    home = getattr(kernel, "__module__", "")
+    for module in (home, *sys.modules):
+        members = getattr(sys.modules.get(module), "__dict__", {})
+        names = [name for name, member in list(members.items()) if member is kernel]
+        if names and members.get("__name__") != "__main__":
+            return f"{module}:{names[0]}"
+    name = getattr(kernel, "__name__", f"this {type(kernel).__name__}")
+    raise UserError(
+        f"workers import their backend, so {name} must stand at the top level of a module of its "
+        "own, not in a script or a notebook"
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,7 @@ class MeasureOptions:
     backends: tuple[str, ...] = option(
         (),
         _backend_names,
-        "A backend's name, or module:Class.",
+        "A backend's name; or your function or class, as module:name or file.py:name.",
         "NAME",
         keyword="backend",
         repeatable=True,

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
-from embbench.backends.registry import DEFAULT_BACKENDS, target_of
+from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, target_of
 from embbench.commands.options import MeasureOptions
-from embbench.errors import blaming
+from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.runner.planning import Request, Schedule
 from embbench.units import listed
@@ -40,29 +41,40 @@ def select(
     workloads: Sequence[Workload], options: MeasureOptions, other_backend: str | None = None
 ) -> Selection:
     """A case is also kept if --case names it under `other_backend`, the other side's in an `ab`."""
+    asked = [options.backends or workload.backends or DEFAULT_BACKENDS for workload in workloads]
+    names = {backend: shown_name(backend) for backend in set(chain(*asked))}
     cases = [
         (workload, backend, phase)
-        for workload in map(_for_workers, workloads)
-        for backend in options.backends or workload.backends or DEFAULT_BACKENDS
+        for workload, backends in zip(map(_for_workers, workloads), asked, strict=True)
+        for backend in backends
         for phase in options.phases or _own_phases(workload) or PHASES
     ]
     ids = [
-        [case_id(workload.name, name, phase) for name in (backend, other_backend or backend)]
+        [case_id(workload.name, name, phase) for name in (names[backend], other_backend) if name]
         for workload, backend, phase in cases
     ]
-    options.cases.check_each_matches([name for names in ids for name in names])
-    kept = [c for c, names in zip(cases, ids, strict=True) if any(map(options.cases.keeps, names))]
+    options.cases.check_each_matches(list(chain(*ids)))
+    kept = [c for c, own in zip(cases, ids, strict=True) if any(map(options.cases.keeps, own))]
     phases = {phase for _, _, phase in kept}
     request = Request(
         list({workload.name: workload for workload, _, _ in kept}.values()),
-        {backend: target_of(backend) for _, backend, _ in kept},
+        _targets({backend: names[backend] for _, backend, _ in kept}),
         # In the order of PHASES, so that inference is measured before the tables are trained.
         tuple(phase for phase in PHASES if phase in phases),
         options.settings,
         backends_were_named=bool(options.backends)
         or any(workload.backends for workload in workloads),
     )
-    return Selection(request, frozenset(case_id(w.name, b, p) for w, b, p in kept))
+    return Selection(request, frozenset(case_id(w.name, names[b], p) for w, b, p in kept))
+
+
+def _targets(shown_names: dict[str, str]) -> dict[str, str]:
+    targets: dict[str, str] = {}
+    for backend, name in shown_names.items():
+        target = target_of(backend)
+        if targets.setdefault(name, target) != target:
+            raise UserError(f"--backend: two files would both be {name}; give relative paths")
+    return targets
 
 
 def _own_phases(workload: Workload) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from embbench.backends.registry import shown_name
 from embbench.errors import UserError, blaming, suggestion
 from embbench.launch.client import Interpreter
 from embbench.sources.load import WorkloadOptions
@@ -37,7 +38,7 @@ class SideSpec:
 
     @property
     def backend(self) -> str | None:
-        return self.value if self.kind == "backend" else None
+        return shown_name(self.value) if self.kind == "backend" else None
 
     @property
     def variables(self) -> dict[str, str]:
@@ -61,6 +62,8 @@ def parse_side(text: str) -> SideSpec:
         value = _find_python(text, value)
     elif kind == "git":
         value = worktree.resolve(value)
+    elif kind == "backend":
+        text = f"backend:{shown_name(value)}"
     return SideSpec(privacy.scrub(text), kind, value)
 
 

@@ -31,7 +31,7 @@ from embbench.workload.spec import Workload
 @dataclass(frozen=True)
 class Request:
     workloads: list[Workload]
-    backends: dict[str, str]  # name to module:Class
+    backends: dict[str, str]  # name to target
     phases: tuple[str, ...]
     settings: Settings
     backends_were_named: bool = True
@@ -135,7 +135,7 @@ def survey_backends(
         except UserError as error:
             # A wrong target is the user's mistake only if the user typed it. On a git: side, the
             # error may be that the commit's own code would not run, which must stop the command.
-            if name == target or client.interpreter.checkout:
+            if ":" in name or client.interpreter.checkout:
                 raise
             surveys[name] = BackendSurvey({}, {}, load_error=f"it does not load: {error}")
         except WorkerError as error:

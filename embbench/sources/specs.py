@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from embbench.backends.registry import relative_to
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
@@ -33,7 +34,7 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Work
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
-        return [_entry(_workload(shared, path, {"name": label(path.stem)}, notes), shared)]
+        return [_entry(_workload(shared, path, {"name": label(path.stem)}, notes), shared, path)]
     defaults = _workload(shared | {"preset": None}, path, {}, notes)
     suite = []
     for number, entry in enumerate(_listed_keys(document["workloads"], "workloads")):
@@ -44,18 +45,21 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Work
                 "name": entry.get("preset", f"{path.stem}-{number}"),
                 "preset": shared.get("preset"),
             }
-            suite.append(_entry(_workload(unnamed | entry, path, defaults, notes), shared | entry))
+            suite.append(
+                _entry(_workload(unnamed | entry, path, defaults, notes), shared | entry, path)
+            )
     return suite
 
 
-def _entry(fields: Fields, keys: dict[str, Any]) -> WorkloadEntry:
+def _entry(fields: Fields, keys: dict[str, Any], path: Path) -> WorkloadEntry:
     def names(key: str) -> tuple[str, ...]:
         with blaming(key):
             return () if keys.get(key) is None else listed(label)(keys[key])
 
     with blaming("sweep"):
         sweeps = sweep_texts(keys.get("sweep"))
-    return WorkloadEntry(fields, names("backend"), names("phase"), sweeps)
+    backends = tuple(relative_to(path.parent, name) for name in names("backend"))
+    return WorkloadEntry(fields, backends, names("phase"), sweeps)
 
 
 def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[Note]) -> Fields:

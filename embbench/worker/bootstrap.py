@@ -34,7 +34,7 @@ def main() -> None:
         if (kernels := Path(checkout, "embbench", "backends")).is_dir():
             backends.__path__[:] = [str(kernels)]
     else:
-        # For --backend module:Class. They come last, so that they hide no installed package.
+        # For --backend module:name. They come last, so that they hide no installed package.
         callers_path = filter(None, os.environ.get("EMBBENCH_CALLER_PATH", "").split(os.pathsep))
         sys.path += [str(Path.cwd()), *callers_path]
     server.main(int(sys.argv[1]))

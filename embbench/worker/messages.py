@@ -26,7 +26,7 @@ class Job:
 
     workload: Workload
     backend: str
-    target: str  # module:Class
+    target: str  # module:name or /path/file.py:name
     phases: tuple[str, ...]
     settings: Settings
 

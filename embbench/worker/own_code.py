@@ -30,6 +30,14 @@ def keep_to(checkout: Path, working_tree: Path) -> None:
     sys.meta_path.insert(0, finder)
 
 
+def in_commit(file: Path) -> Path:
+    """On a git: side, the commit's copy of a file of the working tree."""
+    if not (checkout := os.environ.get("EMBBENCH_CHECKOUT")):
+        return file
+    finder = _Redirect(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
+    return finder.counterpart(str(file)) or file
+
+
 def check_imports() -> None:
     """Raise if any import was refused, since a library may have caught that error and gone on with
     a slower fallback.

@@ -9,9 +9,9 @@ from embbench.backends.tables import Tables
 from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job
 from embbench.worker.phases import Iteration
-from embbench.worker.survey import load_backend
 
 
 class Site(Protocol):

@@ -1,18 +1,15 @@
 """What is learnt in a worker before any table is allocated."""
 
-import inspect
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 
 import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
 from embbench.backends.registry import target_in_commit
-from embbench.errors import UserError
 from embbench.notes.inputs import substitute_needed
 from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
@@ -20,6 +17,7 @@ from embbench.report.records import WorkloadRecord
 from embbench.sources.traces.replay import numbered_batches, typical_number
 from embbench.worker import own_code
 from embbench.worker.clocks.devices import loaded_versions
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import BackendSurvey, Description
 from embbench.worker.phases import PHASES, Pass, Phase, trains
 from embbench.worker.verify.edges import edge_notes
@@ -31,24 +29,6 @@ from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
 from embbench.workload.traffic import Counts, backward_traffic, forward_traffic, mean_traffic
-
-
-def load_backend(target: str) -> type[Backend]:
-    module, _, name = target_in_commit(target).partition(":")
-    if not (module and name):
-        raise UserError(f"its entry point must be module:Class, and is {target!r}")
-    try:
-        backend = getattr(import_module(module), name, None)
-    except SystemExit as exiting:
-        raise ImportError(f"{module} calls sys.exit({exiting.code!r}) as it is imported") from None
-    if not (isinstance(backend, type) and issubclass(backend, Backend)):
-        raise UserError(
-            f"--backend {target}: {module} has no subclass of embbench.Backend named {name!r}"
-        )
-    for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
-        if not isinstance(inspect.getattr_static(backend, method), classmethod | staticmethod):
-            raise UserError(f"--backend {target}: {name}.{method} must be a @classmethod")
-    return backend
 
 
 def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:

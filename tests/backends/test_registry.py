@@ -69,8 +69,8 @@ def test_broken_plug_ins_are_named_and_the_rest_goes_on(cli, tmp_path, monkeypat
         "absent": ("absent:K", "No module named 'absent'"),
         "exits": ("exits:K", "sys.exit(3)"),
         "crashes": ("crashes:K", "SIGABRT"),
-        "classless": ("json", "must be module:Class"),
-        "function": ("json:loads", "no subclass"),
+        "classless": ("json", "must be module:name"),
+        "function": ("json:loads", "a kernel is a subclass"),
     }
     lines = "".join(f"{name} = {target}\n" for name, (target, _) in broken.items())
     for package, text in {"mine": lines, "garbled": "no equals sign\n"}.items():
@@ -79,7 +79,7 @@ def test_broken_plug_ins_are_named_and_the_rest_goes_on(cli, tmp_path, monkeypat
         (info / "entry_points.txt").write_text(f"[embbench.backends]\n{text}")
     monkeypatch.syspath_prepend(tmp_path)
     errors = cli("doctor", "--format=json").json["backends"]
-    assert errors["torch"] is None and "module:Class" in errors["garbled"]
+    assert errors["torch"] is None and "module:name" in errors["garbled"]
     assert all(words in errors[name] for name, (_, words) in broken.items())
     assert "garbled: Installed, but" in cli("list").out
     backends = ("--backend=function", "--backend=torch")

@@ -162,7 +162,7 @@ def check_commits_run(pairings: Sequence[Pairing | None]) -> None:
         labels = " or ".join(pairing.label for pairing in commits)
         raise CommitsNotRunError(
             f"no code of {labels} would run, since the backends import nothing from there. Name "
-            "your kernel with --backend module:Class, or build your library with --build"
+            "your kernel with --backend module:name, or build your library with --build"
         )
 
 

@@ -14,9 +14,9 @@ from embbench.worker.distributed.blocks import from_blocks, to_blocks
 from embbench.worker.distributed.collectives import Group
 from embbench.worker.distributed.stages import Stages
 from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job, Membership
 from embbench.worker.phases import Iteration
-from embbench.worker.survey import load_backend
 from embbench.worker.verify.checks import elements_to_check, numbers_to_check, share_of
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import check_output

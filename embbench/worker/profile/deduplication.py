@@ -14,10 +14,11 @@ from embbench.errors import UserError
 from embbench.sources.traces.replay import captured_inverse_indices, typical_batch
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Call, Clock
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import DeduplicationTimes, Job
 from embbench.worker.phases import PHASES
 from embbench.worker.profile.expansion import Expanded, Repeated
-from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.survey import why_declined
 from embbench.worker.verify.tolerance import WrongResultError, coarsest_ulp
 from embbench.workload import duplicates
 from embbench.workload.batches import HostBatch

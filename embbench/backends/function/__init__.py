@@ -1,0 +1,1 @@
+"""A kernel that is a function, as a backend."""
