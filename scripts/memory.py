@@ -19,7 +19,8 @@ import torch
 
 from embbench.backends.registry import target_of
 from embbench.sources.load import WorkloadOptions, load
-from embbench.worker.survey import load_backend, memory_use
+from embbench.worker.loading import load_backend
+from embbench.worker.survey import memory_use
 from embbench.workload.footprint import cpu_need, drawing_need
 
 FORWARD, TRAINING = "forward", "backward"

@@ -2,8 +2,9 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -34,15 +35,21 @@ def load_backend(target: str) -> type[Backend]:
             f"named {name!r}"
         )
     if not (isinstance(kernel, type) and issubclass(kernel, Backend)):
-        # Not before now, or a git: side of embbench itself would get this tree's torch backend.
-        from embbench.backends.function.adapters import backend_of
-        from embbench.backends.function.signature import read_function
-
-        return backend_of(read_function(kernel, f"--backend {place}:{name}"))
+        return _adapted(kernel, f"--backend {place}:{name}")
     for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
         if not isinstance(inspect.getattr_static(kernel, method), classmethod | staticmethod):
             raise UserError(f"--backend {place}:{name}: {name}.{method} must be a @classmethod")
     return kernel
+
+
+def _adapted(function: Callable[..., object], name: str) -> type[Backend]:
+    # A git: side of embbench itself brings its own adapters, so they are not imported before now.
+    if find_spec("embbench.backends.function") is None:
+        raise LookupError("this commit of embbench takes no function as a kernel")
+    from embbench.backends.function.adapters import backend_of
+    from embbench.backends.function.signature import read_function
+
+    return backend_of(read_function(function, name))
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -9,7 +9,7 @@ from embbench.backends.protocol import LEARNING_RATE, decline, to_device
 from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.worker.survey import load_backend
+from embbench.worker.loading import load_backend
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 

@@ -9,8 +9,8 @@ from embbench.backends.tables import Tables
 from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job
-from embbench.worker.survey import load_backend
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import tiny
 

@@ -8,8 +8,8 @@ from embbench.analysis.unequal_work import unequal_work
 from embbench.backends.registry import target_of
 from embbench.render.views.report import report_view
 from embbench.render.views.results_table import kernel_parts
+from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
-from embbench.worker.survey import load_backend
 from tests.support.helpers import tiny
 from tests.support.reports import case, report
 

@@ -8,8 +8,9 @@ from embbench.backends.torch import repeats as torch_repeats
 from embbench.errors import UserError
 from embbench.runner.memory import check_fits, uses_of
 from embbench.system import host
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import BackendSurvey
-from embbench.worker.survey import load_backend, memory_use
+from embbench.worker.survey import memory_use
 from embbench.worker.verify import inputs, rows
 from embbench.workload import footprint
 from embbench.workload.footprint import Use, cpu_need, gpu_need, host_need

@@ -25,8 +25,9 @@ from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.registry import target_of
 from embbench.sources.captures.finding import LocatedModule
 from embbench.sources.captures.module_facts import module_facts
+from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
-from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.survey import why_declined
 from tests.support.fake_client import scripted
 from tests.support.helpers import load_workloads, tiny, verified
 

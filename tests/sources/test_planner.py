@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
-from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.survey import why_declined
 from embbench.workload.spec import flag
 from tests.support.fake_client import scripted
 from tests.support.helpers import load_workloads, verified

@@ -10,10 +10,11 @@ from embbench.launch import fork_server
 from embbench.launch.client import Client, Interpreter, Worker, WorkerError, error_of
 from embbench.report.records import RankTimes
 from embbench.worker.failures import failure_of
+from embbench.worker.loading import load_backend
 from embbench.worker.messages import BackendSurvey, DeviceFacts, Measurement
 from embbench.worker.phases import PHASES
 from embbench.worker.service import WorkerService
-from embbench.worker.survey import add_declarations, load_backend
+from embbench.worker.survey import add_declarations
 
 
 @dataclass

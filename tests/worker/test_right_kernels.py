@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from embbench import LEARNING_RATE, Backend
 from embbench.backends.registry import target_of
 from embbench.backends.torch.bag import TorchBag
+from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
-from embbench.worker.survey import load_backend, why_declined
+from embbench.worker.survey import why_declined
 from embbench.worker.verify import checks, rows
 from embbench.worker.verify.tolerance import WrongResultError
 from tests.support.helpers import measured, tiny

@@ -8,7 +8,13 @@ import torch
 
 from embbench.backends.function import trial
 from embbench.backends.function.signature import KernelFunction
-from embbench.backends.function.training import TrainedTable, differentiate, plain_tensor
+from embbench.backends.function.training import (
+    TrainedTable,
+    differentiate,
+    joined,
+    leaf_of,
+    plain_tensor,
+)
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import Group, Lookups, TorchBag
@@ -43,7 +49,8 @@ class _Function(Backend):
             return scratch
         element = element_bytes(workload.weights_dtype)
         if cls._trial(workload, device).has_dense_gradient():
-            return scratch + element * int(np.dot(workload.rows, workload.dim))
+            leaves = workload.feature_tables if cls.function.takes_batch else range(workload.tables)
+            return scratch + element * sum(workload.rows[t] * workload.dim[t] for t in leaves)
         # A sparse gradient has a row for each lookup, and a 16-bit one is summed in float32.
         elements = int(np.dot(footprint(workload).lookups, workload.feature_dims))
         return scratch + elements * (4 if element == 4 else 4 + element)
@@ -70,41 +77,28 @@ class _Function(Backend):
             return sample_weights.detach().requires_grad_()
         return sample_weights
 
-    def _begin_backward(self, gradient: torch.Tensor) -> None:
-        for table in self._trained.values():
-            table.forget_gradient()
+    def _clip(self, gradient: torch.Tensor) -> None:
         if bound := self.workload.max_gradient:
             gradient.clamp_(-bound, bound)
 
-    def _step(
+    def _differentiate(
         self,
         output: torch.Tensor,
         gradient: torch.Tensor,
-        lookups: dict[TrainedTable, torch.Tensor],
+        leaves: list[torch.Tensor],
         sample_weights: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """Update the tables that one call read. Returns its per-sample weights' gradient, which is
-        empty unless that was asked for.
+    ) -> tuple[list[torch.Tensor | None], torch.Tensor]:
+        """The gradients of one call's leaves, and that of its per-sample weights, which is empty
+        unless it was asked for.
         """
-        followed = (
-            [] if sample_weights is None or not sample_weights.requires_grad else [sample_weights]
-        )
-        gradients = differentiate(output, [*(table.leaf for table in lookups), *followed], gradient)
-        for table, rows in lookups.items():
-            table.optimizer.step(*table.row_gradients(gradients.pop(0), rows))
-        if not followed:
-            return _NOTHING
-        return torch.zeros_like(followed[0]) if gradients[0] is None else gradients[0]
+        if sample_weights is None or not sample_weights.requires_grad:
+            return differentiate(output, leaves, gradient), _NOTHING
+        *of_leaves, of_weights = differentiate(output, [*leaves, sample_weights], gradient)
+        return of_leaves, torch.zeros_like(sample_weights) if of_weights is None else of_weights
 
-    def _check_gradients(self) -> None:
-        for table in self._trained.values():
-            table.check_other_rows()
-
-    def _step_regions(self) -> list[Region]:
-        regions: list[Region] = []
-        for table in self._trained.values():
-            regions += [(table, "row_gradients", "lookup"), (table.optimizer, "step", "optimizer")]
-        return regions
+    def regions(self) -> list[Region]:
+        steps = [region for table in self._trained.values() for region in table.regions()]
+        return super().regions() + steps
 
 
 class _BagFunction(_Function, TorchBag):
@@ -115,7 +109,7 @@ class _BagFunction(_Function, TorchBag):
         return super().forward(batch)
 
     def _pool(self, group: Group, part: Lookups) -> torch.Tensor:
-        weight = self._trained[group.dim].leaf if self._trained else group.weights
+        weight = self._leaves[group.dim] if self._trained else group.weights
         if part.weights is not None:  # embedding_bag wants them in the rows' type
             part = replace(part, weights=self._followed(part.weights.to(weight.dtype)))
         if bags := len(part.offsets) - 1:
@@ -136,27 +130,23 @@ class _BagFunction(_Function, TorchBag):
         self._trained = {
             dim: TrainedTable(self.workload, group.weights) for dim, group in self._groups.items()
         }
+        self._leaves = {dim: leaf_of(group.weights) for dim, group in self._groups.items()}
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._begin_backward(gradient)
+        self._clip(gradient)
         calls, self._calls = self._calls, []
         matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
         gradients = self._by_group(gradient, matrix, [part for part, _ in calls])
-        of_weights = [
-            self._step(pooled, per_bag.view(pooled.shape), {table: part.rows}, part.weights)
-            for table, (part, pooled), per_bag in zip(
-                self._trained.values(), calls, gradients, strict=True
+        by_group = []
+        for dim, (part, pooled), per_bag in zip(self._groups, calls, gradients, strict=True):
+            of_rows, of_weights = self._differentiate(
+                pooled, per_bag.view(pooled.shape), [self._leaves[dim]], part.weights
             )
-        ]
+            self._trained[dim].step(of_rows, part.rows)
+            by_group.append(of_weights)
+            del of_rows  # before the next group's are made
         if self.workload.weight_gradients:
-            self._weight_gradients = self._in_input_order(batch, of_weights)
-
-    def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
-        self._check_gradients()
-        return super().read_rows(table, rows)
-
-    def regions(self) -> list[Region]:
-        return super().regions() + self._step_regions()
+            self._weight_gradients = self._in_input_order(batch, by_group)
 
 
 class _BatchFunction(_Function):
@@ -179,23 +169,21 @@ class _BatchFunction(_Function):
         self._trained = {
             table: TrainedTable(self.workload, rows) for table, rows in enumerate(self._tables)
         }
-        self._weights = [self._trained[table].leaf for table in self.workload.feature_tables]
+        self._weights = [leaf_of(weights) for weights in self._weights]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._begin_backward(gradient)
-        by_feature = batch.indices.tensor_split(batch.offset_per_feature[1:-1])
-        lookups = {
-            table: torch.cat([by_feature[feature] for feature in features] or [batch.indices[:0]])
-            for table, features in zip(self._trained.values(), self._features_by_table, strict=True)
-        }
-        self._weight_gradients = self._step(output, gradient, lookups, self._sample_weights)
+        self._clip(gradient)
+        gradients, self._weight_gradients = self._differentiate(
+            output, gradient, self._weights, self._sample_weights
+        )
+        lookups = batch.indices.tensor_split(batch.offset_per_feature[1:-1])
+        for table, features in enumerate(self._features_by_table):
+            if features:
+                rows = joined([lookups[feature] for feature in features])
+                self._trained[table].step([gradients[feature] for feature in features], rows)
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
-        self._check_gradients()
         return self._tables[table].index_select(0, rows)
 
     def read_weight_gradients(self) -> torch.Tensor:
         return self._weight_gradients
-
-    def regions(self) -> list[Region]:
-        return self._step_regions()

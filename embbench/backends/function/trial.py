@@ -76,15 +76,15 @@ class Trial:
         """The output, and the inputs that must have a gradient: tables, then per-sample weights."""
         workload, batch, takes_batch = self._workload, self._batch, self._function.takes_batch
         read = workload.feature_tables if takes_batch else workload.feature_tables[:1]
-        tables = {table: self._tables.tensor(table).requires_grad_(trains) for table in read}
-        followed, weights = list(tables.values()), batch.per_sample_weights
+        tables = [self._tables.tensor(table).requires_grad_(trains) for table in read]
+        followed, weights = list(tables), batch.per_sample_weights
         if weights is not None:
             weights = weights.to(weights.dtype if takes_batch else followed[0].dtype, copy=True)
             if trains and workload.weight_gradients:
                 followed.append(weights.requires_grad_())
         inputs: tuple[object, ...] = (followed[0], batch.indices, batch.offsets)
         if takes_batch:
-            inputs = ([tables[table] for table in read], replace(batch, per_sample_weights=weights))
+            inputs = (tables, replace(batch, per_sample_weights=weights))
         return plain_tensor(self._function(workload, inputs, weights), "output"), followed
 
     def _why_unaware(self, output: torch.Tensor) -> str | None:
