@@ -39,7 +39,7 @@ def case_option() -> Any:
     return option(
         CaseFilter(),
         lambda patterns: CaseFilter(tuple(map(str, patterns))),
-        "Only the cases whose id, workload/backend/phase, matches; * and ? are wildcards.",
+        "Only the cases that match, such as '*/torch/step'. A case is workload/backend/phase.",
         "PATTERN",
         keyword="case",
         repeatable=True,

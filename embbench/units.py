@@ -10,6 +10,28 @@ def significant(value: float, digits: int = 3) -> str:
     return f"{value:,.{min(decimals, 9)}f}"
 
 
+def figure(value: float) -> str:
+    """A mean or a percentile."""
+    return significant(value, 4)
+
+
+def times(ratio: float) -> str:
+    return f"{significant(ratio)}x"
+
+
+def percent(share: float) -> str:
+    return f"{significant(share * 100)}%"
+
+
+def change(ratio: float) -> str:
+    """A time over another one, as "12.5% slower"."""
+    if ratio >= 2:
+        return f"{times(ratio)} as slow"
+    if ratio <= 0.5:
+        return f"{times(1 / ratio)} as fast"
+    return f"{abs(ratio - 1):.1%} {'slower' if ratio >= 1 else 'faster'}"
+
+
 def _scaled(value: float, units: list[str]) -> str:
     for unit in units[:-1]:
         if value < 999.5:  # any more would round to 1,000

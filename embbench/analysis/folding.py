@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from embbench.notes.note import Note
+from embbench.units import listed
 
 _NAMED = 3
+_LONGEST_NAMES = 70
 
 
 def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
@@ -15,14 +17,18 @@ def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
         by_kind[note.kind, note.side, "" if note.size else note.text].setdefault(case_id, note)
     lines = []
     for by_case in by_kind.values():
-        largest, *others = by_case.values()
-        worst = ", in the worst of them" if any(note != largest for note in others) else ""
-        side = f" in {largest.side}" if largest.side else ""
-        lines.append(f"{named(list(by_case))}{side}{worst}: {largest.text}")
+        (first_id, *other_ids), (largest, *others) = by_case, by_case.values()
+        cases = named(list(by_case))
+        if any(note != largest for note in others):
+            rest = other_ids[0] if len(others) == 1 else f"{len(others):,} other cases"
+            cases = f"{first_id} and, less so, {rest}"
+        side = f", in {largest.side} only" if largest.side else ""
+        lines.append(f"{cases}{side}: {largest.text}")
     return lines
 
 
 def named(case_ids: Sequence[str]) -> str:
-    if len(case_ids) <= _NAMED:
-        return ", ".join(case_ids)
-    return f"{len(case_ids):,} cases ({case_ids[0]} and others)"
+    is_short = len(case_ids) <= _NAMED and len("".join(case_ids)) <= _LONGEST_NAMES
+    if is_short or len(case_ids) <= 2:
+        return listed(case_ids)
+    return f"{case_ids[0]} and {len(case_ids) - 1:,} other cases"

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     "ab",
     "git:main git:HEAD suite.toml --backend my_kernel:Fused",
     "set:weights_dtype=fp32 set:weights_dtype=fp16 --backend torch",
+    common="--backend --phase --batch-sizes --tolerance --processes --build --format -o",
 )
 @click.argument("base")
 @click.argument("head")
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     is_flag=True,
     help="Exit codes for `git bisect run`: 1 slower, 0 not slower, 125 if undecided or broken.",
 )
-@options.format_option(options.PAGE_FORMATS)
+@options.printing_options(options.PAGE_FORMATS)
 @options.option(
     "Output",
     "-o",
@@ -41,15 +42,21 @@ def command(
     pairs: PairOptions,
     judging: JudgeOptions,
     bisect: bool,
-    output_format: str,
+    printing: options.OutputOptions,
     output: str | None,
 ) -> int:
-    """Measure two sides in turn, now, on the same inputs, and judge them.
+    """Time BASE and HEAD side by side on the same inputs, and say whether HEAD is slower.
 
-    A side is git:REV (a temporary worktree of that commit), python:PATH (another environment,
-    which need not have embbench), backend:NAME, env:NAME=VALUE (a variable) or set:FIELD=VALUE (a
-    workload field). Exits with 0 once every case has ruled out a slowdown of twice its tolerance,
-    with 1 if a case is slower, failed or missing in head, and with 3 if that is undecided.
+    \b
+    BASE and HEAD are each one of:
+      git:REV          a commit of the current repository
+      python:PATH      another Python environment, which need not have embbench
+      backend:NAME     a backend
+      env:NAME=VALUE   an environment variable
+      set:FIELD=VALUE  a workload flag
+
+    The exit code is 1 if a case is slower, fails or is missing in HEAD. It is 0 if no case can be
+    slower by more than twice the tolerance, and 3 if the noise leaves that open.
     """
     from embbench.cli.delivery import announce_saved
     from embbench.cli.progress import PrintedProgress
@@ -71,6 +78,6 @@ def command(
         for case in head_report.cases
         if case.status == "failed" and len(saved) == 2
     }
-    code = deliver_comparison(result.comparison, output_format, reruns)
+    code = deliver_comparison(result.comparison, printing, reruns)
     announce_saved(result.outcome)
     return bisect_code(result.comparison) if bisect else code

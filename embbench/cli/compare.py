@@ -14,21 +14,22 @@ from embbench.commands.options import COMPARE, CONFIRM, ConfirmOptions
 @click.argument("head", type=options.PATH)
 @options.declared("judging", COMPARE)
 @options.declared("confirming", CONFIRM)
-@options.format_option(options.PAGE_FORMATS)
+@options.printing_options(options.PAGE_FORMATS)
 def command(
     base: Path,
     head: Path,
     judging: JudgeOptions,
     confirming: ConfirmOptions,
-    output_format: str,
+    printing: options.OutputOptions,
 ) -> int:
-    """Judge two stored reports, or folders of reports, which are pooled.
+    """Say whether the report HEAD is slower than the report BASE.
 
-    With --confirm, the cases that they cannot clear are measured again in pairs. Exits with 1 if a
-    case is slower, failed or went missing, and with
-    3 if a report is incomplete or a case undecided.
+    BASE and HEAD may be folders of reports, which are pooled. --confirm measures the doubtful cases
+    again, side by side. The exit code is 1 if a case is slower, fails or is missing in HEAD, and 3
+    if the reports are too incomplete to tell.
 
-    Given two files of `params -o`, it says which features grew or shrank, and exits with 1 if any.
+    Given two files of `params -o`, it says which features grew or shrank, and exits with 1 if
+    any did.
     """
     from embbench.analysis.compare.comparison import NotComparableError
     from embbench.cli.progress import PrintedProgress
@@ -39,6 +40,6 @@ def command(
         comparison = compare(base, head, judging, confirming, PrintedProgress())
     except NotComparableError as error:
         if error.sizes:
-            deliver_comparison(error.sizes, output_format)
+            deliver_comparison(error.sizes, printing)
         raise
-    return deliver_comparison(comparison, output_format)
+    return deliver_comparison(comparison, printing)

@@ -4,19 +4,25 @@ from typing import TYPE_CHECKING
 import click
 
 from embbench.cli import options
+from embbench.cli.help import SectionedCommand
 from embbench.commands.options import DIST, DistOptions
 
 if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-class _RemembersArguments(options.SectionedCommand):
+class _RemembersArguments(SectionedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["arguments"] = ("dist", *args)
         return super().parse_args(ctx, args)
 
 
-@options.command("dist", "small --nproc 4 --plan column-wise", cls=_RemembersArguments)
+@options.command(
+    "dist",
+    "small --nproc 4 --plan column-wise",
+    cls=_RemembersArguments,
+    common="--nproc --plan --batch-sizes --backend --phase --device --format -o",
+)
 @options.workload_options(sweeps=False)
 @options.declared("ranks", DIST)
 @options.printing_options(options.REPORT_FORMATS)

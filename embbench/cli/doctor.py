@@ -32,5 +32,6 @@ def _view(checkup: Checkup) -> list[Block]:
         ]
     for problem in checkup.problems:
         blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
-        blocks.append(Text(problem.remedy, "strong"))
+        is_sentence = problem.remedy.endswith(".")
+        blocks.append(Text(problem.remedy, "strong" if is_sentence else "command"))
     return blocks

@@ -7,7 +7,12 @@ if TYPE_CHECKING:
     from embbench.sources.load import WorkloadOptions
 
 
-@options.command("explain", "small --backend torch", "captures/ --owner 0")
+@options.command(
+    "explain",
+    "small --backend torch",
+    "captures/ --owner 0",
+    common="--batch-sizes --owner --step --backend --phase --details --format -o",
+)
 @options.workload_options()
 @options.declared("explaining", EXPLAIN)
 @options.printing_options(options.PAGE_FORMATS)

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,14 +11,14 @@ from embbench.commands.options import HISTORY
 @options.command("history", "reports/ --format html > history.html")
 @click.argument("folder", type=options.PATH)
 @options.declared("judging", HISTORY)
-@options.format_option(options.PAGE_FORMATS)
-def command(folder: Path, judging: JudgeOptions, output_format: str) -> None:
-    """Follow each case through the reports in FOLDER and below it, and mark steps and drift."""
+@options.printing_options(options.PAGE_FORMATS)
+def command(folder: Path, judging: JudgeOptions, printing: options.OutputOptions) -> None:
+    """Follow each case through the reports in FOLDER and below it, and say where it changed."""
     from embbench.cli.output import Printable, emit
     from embbench.commands.stored import history
     from embbench.render.views.history import history_rows, history_view
 
     trends = history(folder, judging)
-    emit(
-        Printable(trends, lambda: history_view(trends), lambda: history_rows(trends)), output_format
-    )
+    view = partial(history_view, trends, details=printing.details)
+    result = Printable(trends, view, lambda: history_rows(trends))
+    emit(result, printing.format, details=printing.details)

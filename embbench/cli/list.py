@@ -1,7 +1,7 @@
 from embbench.backends.registry import known_backends
 from embbench.cli import options
 from embbench.cli.output import Printable, emit
-from embbench.render.blocks import Block, Text
+from embbench.render.blocks import Table, label_column
 from embbench.render.view import View
 from embbench.workload.presets import PRESETS
 
@@ -18,12 +18,14 @@ def command(output_format: str) -> None:
         kind: [{"name": n, "description": text} for n, text in items.items()]
         for kind, items in kinds.items()
     }
-    blocks: list[Block] = []
-    for kind, items in kinds.items():
-        blocks += [
-            Text(kind.title(), "strong"),
-            *(Text(f"  {name}: {text}") for name, text in items.items()),
-        ]
+    blocks = [
+        Table(
+            kind.title(),
+            [label_column("name"), label_column("what it is")],
+            [[name, text] for name, text in items.items()],
+        )
+        for kind, items in kinds.items()
+    ]
     rows = [
         {"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items
     ]

@@ -16,11 +16,11 @@ from embbench.version import VERSION
 # Summaries live here so that --help imports no command.
 _COMMANDS = {
     "run": "Verify and time kernels, print tables and save a report.",
-    "params": "Statistics of a workload's batch sizes and bags; allocates no tables.",
+    "params": "Describe a workload's batch sizes and bags, without running it.",
     "show": "Print a stored report again, in any format.",
-    "compare": "Judge two stored reports, or folders of them.",
-    "ab": "Measure two sides in turn, now, and judge them.",
-    "history": "Follow each case across many commits.",
+    "compare": "Say whether one stored report is slower than another.",
+    "ab": "Time two commits, backends or settings side by side.",
+    "history": "Find the commits at which stored times changed.",
     "explain": "Which tables cost most, whether VBE pays, and where the time goes.",
     "dist": "Run on real ranks with torch.distributed, and find the straggler.",
     "vbe": "Run a command line written for FBGEMM's vbe benchmark.",
@@ -28,7 +28,7 @@ _COMMANDS = {
     "nbit-cpu": "Run a command line written for FBGEMM's nbit-cpu benchmark.",
     "list": "List the presets and backends.",
     "doctor": "Check the installation, and give the command that fixes it.",
-    "selftest": "Check the backends and timers on this machine's GPU, for a bug report.",
+    "selftest": "Test the backends and timers here, for a bug report.",
 }
 
 

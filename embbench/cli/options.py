@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from embbench.cli.help import SectionedCommand, SectionedOption
 from embbench.options import Option, OptionGroup, flag_of, repeated
 from embbench.workload.spec import FIELDS, Workload, flag
 
@@ -20,34 +21,15 @@ REPORT_FORMATS = (*PAGE_FORMATS, "github-benchmark", "bencher", "bencher-v1")
 PATH = click.Path(path_type=Path)
 
 
-class _SectionedOption(click.Option):
-    def __init__(self, *arguments: Any, section: str, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.section = section
-
-
-class SectionedCommand(click.Command):
-    """Lists its many flags under headings."""
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                sections.setdefault(getattr(parameter, "section", "Options"), []).append(record)
-        for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
-
-
 def command(name: str, *examples: str, **keywords: Any) -> Decorator:
-    """`examples` are its arguments."""
+    """`examples` are its arguments. The keyword `common` names the flags that most people need."""
     lines = "".join(f"\n  embbench {name} {example}".rstrip() for example in examples)
     epilog = f"\b\n{'Examples' if len(examples) > 1 else 'Example'}:{lines}"
     return click.command(name, epilog=epilog, **({"cls": SectionedCommand} | keywords))
 
 
 def option(section: str, *names: str, **keywords: Any) -> Decorator:
-    return click.option(*names, cls=_SectionedOption, section=section, **keywords)
+    return click.option(*names, cls=SectionedOption, section=section, **keywords)
 
 
 def group(argument: str, parse: Callable[..., object], flags: dict[str, Decorator]) -> Decorator:
@@ -76,7 +58,7 @@ def workload_options(*, sweeps: bool = True) -> Decorator:
         "--sweep",
         multiple=True,
         metavar="FIELD=A,B",
-        help="Run each value of any workload field, such as dim=32,64. Repeatable, for every "
+        help="Try several values of a workload flag, such as dim=32,64. Give it twice for every "
         "combination.",
         hidden=not sweeps,
     )
@@ -84,8 +66,8 @@ def workload_options(*, sweeps: bool = True) -> Decorator:
         "Shape",
         "--plan",
         metavar="balanced|round-robin|column-wise|FILE",
-        help="Which rank owns each table or column shard. balanced and column-wise go by counted "
-        "bytes.",
+        help="How to place the tables on the ranks. balanced and column-wise even out the bytes "
+        "that each rank moves.",
     )
     all_flags = {"sources": sources, **flags, "plan": plan, "sweep": sweep}
     return group("workloads", _parse_workloads, all_flags)
@@ -145,7 +127,8 @@ def format_option(formats: Sequence[str] = FORMATS) -> Decorator:
         "output_format",
         type=click.Choice(formats),
         default="table",
-        help="What goes to stdout.  [default: table]",
+        metavar="FORMAT",
+        help=f"Print as {', '.join(formats[:-1])} or {formats[-1]}.  [default: table]",
     )
 
 
@@ -157,7 +140,7 @@ class OutputOptions:
 
 def printing_options(formats: Sequence[str]) -> Decorator:
     """As `printing`."""
-    text = "Every params table and note, also for a suite."
+    text = "Show every table, column and note."
     flags = {
         "output_format": format_option(formats),
         "details": option("Output", "--details", is_flag=True, help=text),

@@ -35,9 +35,9 @@ class Printable:
     drawn: object = None  # what a page plots, where that is not `data`
 
 
-def emit(result: Printable, output_format: str) -> None:
+def emit(result: Printable, output_format: str, *, details: bool = False) -> None:
     if output_format == "table":
-        text = _for_the_terminal(result.view().answer_last())
+        text = _for_the_terminal(result.view().answer_last(), details)
     elif output_format == "markdown":
         text = to_markdown(result.view().answer_first())
     elif output_format == "html":
@@ -52,10 +52,10 @@ def emit(result: Printable, output_format: str) -> None:
     sys.stdout.flush()
 
 
-def _for_the_terminal(blocks: Sequence[Block]) -> str:
+def _for_the_terminal(blocks: Sequence[Block], details: bool) -> str:
     console = terminal.console_for(sys.stdout)
     with console.capture() as captured:
-        terminal.print_blocks(console, blocks)
+        terminal.print_blocks(console, blocks, details=details)
     lines = terminal.for_encoding(captured.get(), console.encoding).removesuffix("\n").split("\n")
     return "".join(line.rstrip(" ") + "\n" for line in lines)
 
@@ -67,7 +67,7 @@ def emit_report(report: Report, printing: OutputOptions, path: str | None) -> No
         lambda: report_view(report, details=printing.details, path=path),
         lambda: report_rows(report),
     )
-    emit(result, "json" if export else printing.format)
+    emit(result, "json" if export else printing.format, details=printing.details)
 
 
 def emit_params(
@@ -85,12 +85,12 @@ def emit_params(
     result = Printable(
         stored.json_keys(), lambda: view, lambda: params_rows(stored), (stored, jobs)
     )
-    emit(result, printing.format)
+    emit(result, printing.format, details=printing.details)
 
 
 def say(message: str, tone: Tone = "plain") -> None:
     console = terminal.console_for(sys.stderr)
     with console.capture() as captured:
-        terminal.print_text(console, Text(message, tone))
+        terminal.print_text(console, Text(message, tone), keeps_words=True)
     sys.stderr.write(inert(captured.get()))
     sys.stderr.flush()

@@ -15,17 +15,20 @@ if TYPE_CHECKING:
     "--batch-sizes '[[1,2],[3,4]]'",
     "train.log -o this-week.json",
     "rank0.log rank1.log --format html > sizes.html",
+    common="--batch-sizes --step --plan --details --format -o",
 )
 @options.workload_options()
 @options.printing_options((*options.PAGE_FORMATS, "fbgemm"))
-@options.option("Output", "-o", "--output", metavar="FILE", help="Store them, for `compare`.")
+@options.option(
+    "Output", "-o", "--output", metavar="FILE", help="Save the statistics, for `compare`."
+)
 def command(
     workloads: "WorkloadOptions", printing: options.OutputOptions, output: str | None
 ) -> None:
     """Statistics of batch sizes over every step, feature and rank. No tables are allocated.
 
-    With --plan and no --owner it prints each owning rank's counted load and traffic instead, for as
-    many ranks as the matrix has. --format fbgemm writes a TBEDataConfig.
+    WORKLOAD is anything that `run` takes. With --plan, it shows how much work and traffic each
+    rank would get. --format fbgemm writes the workload as a TBEDataConfig.
     """
     from embbench.cli.output import emit_params
     from embbench.cli.progress import PrintedProgress
@@ -56,7 +59,7 @@ def _print_sharding(
         lambda: View([sharding_table(sharding)], title=f"Plan {sharding.plan}"),
         lambda: sharding_rows(sharding),
     )
-    emit(result, printing.format)
+    emit(result, printing.format, details=printing.details)
 
 
 def _print_config(described: "Described") -> None:

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal; in a log, a line for each stage and after a silence."""
+"""Progress on stderr: a bar on a terminal; in a log, a line at the start and after each silence."""
 
 import sys
 import threading
@@ -56,8 +56,8 @@ class PrintedProgress(Progress):
             self._share_done = share_done
             if sys.stderr.isatty():
                 self._draw_bar()
-            elif stage != self._stage:
-                self.say(", ".join(filter(None, [f"Measuring, {stage}", self._time_left()])))
+            elif not self._stage:
+                self.say(f"Measuring, {stage}")
             self._stage = stage
 
     def _expect_from_last_stage(self, share_done: float) -> None:

@@ -9,9 +9,11 @@ if TYPE_CHECKING:
 
 @options.command(
     "run",
+    "--batch-sizes '512,64;8,2048' -o sizes.json",
+    "sizes.csv --backend torch --sweep dim=32,128",
     "criteo-kaggle --max-rows 200000",
-    "--batch-sizes '512,64;8,2048' --sweep dim=32,128 -o sizes.json",
     "planner.log --sweep owner=0-7 --batch-size 8 --max-rows 10000",
+    common="--batch-sizes --rows --dim --bag-size --sweep --backend --phase --device --format -o",
 )
 @options.workload_options()
 @options.declared("measuring", RUN)
@@ -25,10 +27,10 @@ def command(
 ) -> int:
     """Verify and time kernels, print tables and save a report.
 
-    WORKLOAD is a preset's name or a file: a spec, a report, a size table, an FBGEMM config, saved
-    batches, a capture or its folder, TorchRec's planner statistics, or a Kineto trace. Flags
-    override its fields. Without one it is the preset `small`, or with --batch-sizes or
-    --features a workload of plain defaults.
+    WORKLOAD is a preset (see `embbench list`), or a file of your own: a table or log of batch
+    sizes, a spec, a report, a capture, saved batches, an FBGEMM config, TorchRec's planner
+    statistics or a Kineto trace. Flags override what it says. If you give neither a WORKLOAD nor
+    batch sizes, the preset `small` runs.
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress

@@ -1,19 +1,17 @@
 from embbench import exits
 from embbench.cli import options
 from embbench.commands.options import SELFTEST
-from embbench.render.view import View
 from embbench.report.settings import Settings
 
 
 @options.command("selftest", "--device cuda -o selftest.json")
 @options.declared("settings", SELFTEST)
-@options.format_option(("table", "json", "markdown"))
+@options.printing_options(("table", "json", "markdown"))
 @options.output_option
-def command(settings: Settings, output_format: str, output: str) -> int:
+def command(settings: Settings, printing: options.OutputOptions, output: str) -> int:
     """Check the timers, verify and benchmark every built-in backend, and sum up for a bug report.
 
     Exits with 1 if a check fails, and with 2 if the device is not there.
-
     """
     from embbench.cli.delivery import conclude
     from embbench.cli.output import Printable, emit
@@ -21,9 +19,10 @@ def command(settings: Settings, output_format: str, output: str) -> int:
     from embbench.commands.selftest.command import selftest
     from embbench.render.views.selftest import selftest_view
 
-    progress = PrintedProgress(output_format)
+    progress = PrintedProgress(printing.format)
     progress.begin("Checking the timers and the backends")
     result, outcome = selftest(settings.device, output, progress)
     progress.end_stage()
-    emit(Printable(result, lambda: View(selftest_view(result))), output_format)
+    view = selftest_view(result, details=printing.details)
+    emit(Printable(result, lambda: view), printing.format, details=printing.details)
     return conclude(outcome) or (exits.OK if result.passed else exits.FAILED)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from embbench import exits
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.compare.sizes import SizeComparison
+from embbench.cli.options import OutputOptions
 from embbench.cli.output import Printable, emit
 from embbench.render.blocks import Text
 from embbench.render.views.comparison import comparison_rows, comparison_view
@@ -13,19 +14,23 @@ from embbench.render.views.size_comparison import size_comparison_rows, size_com
 
 def deliver_comparison(
     comparison: Comparison | SizeComparison,
-    output_format: str,
+    printing: OutputOptions,
     reruns: Mapping[str, list[Text]] | None = None,
 ) -> int:
     if isinstance(comparison, SizeComparison):
         view, rows = size_comparison_view(comparison), size_comparison_rows(comparison)
-        emit(Printable(comparison, lambda: view, lambda: rows), output_format)
+        emit(
+            Printable(comparison, lambda: view, lambda: rows),
+            printing.format,
+            details=printing.details,
+        )
         return comparison.exit_code
     result = Printable(
         comparison,
-        lambda: comparison_view(comparison, reruns),
+        lambda: comparison_view(comparison, reruns, details=printing.details),
         lambda: comparison_rows(comparison),
     )
-    emit(result, output_format)
+    emit(result, printing.format, details=printing.details)
     return comparison.gate.exit_code
 
 

@@ -61,7 +61,7 @@ class MeasureOptions:
     phases: tuple[str, ...] = option(
         (),
         parse_phases,
-        "What is timed.",
+        "What to time; step is forward and backward.",
         "|".join(PHASES),
         keyword="phase",
         repeatable=True,
@@ -69,7 +69,7 @@ class MeasureOptions:
     )
     settings: Settings = field(default_factory=Settings)
     cases: CaseFilter = case_option()
-    verbose: bool = option(False, boolean, "Pass on what workers and their libraries print.")
+    verbose: bool = option(False, boolean, "Show what the kernels and their libraries print.")
 
     def __post_init__(self) -> None:
         time_s, timeout_s = self.settings.time_s, self.settings.timeout_s
@@ -95,16 +95,13 @@ class PairOptions:
 @dataclass(frozen=True)
 class ConfirmOptions:
     confirm: bool = option(
-        False, boolean, "Measure the suspect cases again, in pairs, at the two reports' commits."
+        False, boolean, "Time the doubtful cases again, side by side, at the reports' commits."
     )
     pairs: PairOptions = field(default_factory=PairOptions)
 
     def __post_init__(self) -> None:
         if not self.confirm and self.pairs != PairOptions():
-            raise UserError(
-                "--build, --processes, --time and --timeout are for the pairs of --confirm, "
-                "which was not given"
-            )
+            raise UserError("--build, --processes, --time and --timeout apply only with --confirm")
 
 
 @dataclass(frozen=True)

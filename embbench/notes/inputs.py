@@ -7,63 +7,71 @@ from embbench.notes.note import Note, Wording
 
 class InputNote(Wording):
     # Any file.
-    NOT_IN_FILE = "Not in {source}, so assumed until a flag supplies it: {assumptions}."
+    NOT_IN_FILE = (
+        "Some facts are not in {source}. Until a flag gives them, embbench assumes: {assumptions}."
+    )
     SIZES_REDRAWN = (
-        "The given batch sizes, and their skew over ranks, "
-        "are replaced by a draw around each feature's mean."
+        "The workload's batch sizes are replaced by a draw around each feature's mean, "
+        "so their skew over ranks is lost."
     )
     SWITCH_NOT_SET = (
-        "The workload's report was measured with {name}={value}; a workload does not set that."
+        "The report was measured with {name}={value}; set that variable yourself to match it."
     )
 
     # Jobs.
     STEPS_TIMED = (
-        "Steps {timed} are timed, to stand for all {steps:,}. Step {typical} is the typical one, "
-        "and --step worst times step {worst}."
+        "Steps {timed} are timed as a sample of all {steps:,}. Step {typical} is the typical "
+        "one, and --step worst times step {worst}."
     )
     STEP_TIMED = "Step {step} of the job is timed."
-    STEPS_LEFT_OUT = "Left out, as some rank lacks them: {count:,} of {steps:,} steps ({named})."
+    STEPS_LEFT_OUT = "Left out, as not every rank has them: {count:,} of {steps:,} steps ({named})."
     STEPS_REPEATED = (
-        "{count:,} steps are given more than once, as after a restart ({named}); the last counts."
+        "{count:,} steps are given more than once, as after a restart ({named}). "
+        "The last copy is used."
     )
     MATRICES_CUT_OFF = "Matrices that are cut off are left out: {count:,} ({named})."
     FIXED_BATCHES = (
         "Empty matrices, which mean a fixed batch and do not say its size, are left out: "
         "{count:,} ({named})."
     )
-    SOME_RANKS = "These are the sizes that only some of the job's ranks printed: {ranks}."
+    SOME_RANKS = "Only some of the job's ranks printed their sizes: {ranks}."
     BAGS_OF_ONE_STEP = "Bag sizes and skew are those of step {step}."
-    NOT_DRAWN = "A whole model's batch is not drawn: its bag sizes and rows are expected values."
+    NOT_DRAWN = (
+        "No ids are drawn for a whole model, so its bag sizes and unique rows are estimates."
+    )
 
     # Traces and captures.
     CAPTURE = "{sentence}"
-    NO_MATRIX = "The file has no matrix; {assumed} assumed. --features or --batch-sizes sets it."
+    NO_MATRIX = (
+        "The file does not give its batch sizes; {assumed} assumed. "
+        "--features or --batch-sizes sets them."
+    )
     NO_ROWS = "Each table's rows are inferred from its largest index; --rows sets them."
     NO_DIMS = "The file has no dims; {dim} is assumed. --dim sets them."
     NO_IDS = "This capture holds no ids; indices are drawn with a skew fitted to the real ones."
     NO_ROOM_FOR_IDS = (
-        "No step's ids fitted the capture's max_bytes. Sizes and lookups are real; the lookups are "
-        "spread evenly over the bags, and their ids are drawn."
+        "The capture kept no ids, as no step fitted in its max_bytes. Batch sizes and numbers of "
+        "lookups are real, but the bags are of even size and their ids are drawn."
     )
     IDS_BORROWED = (
         "The capture kept no ids of step {steps}. Its sizes and its count of lookups are real, and "
         "its bags are filled from the nearest steps that have ids, such as {kept}."
     )
     IDS_OF_SOME_STEPS = (
-        "Sizes and each call's lookups are those of every step. Where a step's ids were not kept, "
-        "the figures that need them are estimated from the kept steps."
+        "The capture has the sizes of every step, but the ids of only some. For the other steps, "
+        "figures that need ids are estimates."
     )
     NOT_TRAINED = (
         "These calls ran without gradients, as in validation, so only their forward is timed."
     )
     SELDOM_CALLED = (
-        "{name} was called in {calls:,} of {steps:,} steps, and its rank's total is for such a "
-        "step; --step N totals the calls of step N."
+        "{name} was called in {calls:,} of {steps:,} steps, but its rank's total includes it. "
+        "--step N adds up only the calls of step N."
     )
-    EARLIER_CAPTURE = "Left out, as they are of an earlier capture to the same path: {files}."
+    EARLIER_CAPTURE = "Left out, as they remain from an earlier capture to the same path: {files}."
     FIXED_BATCH_SPLIT = (
-        "Without VBE a sharded module sees only the sum of the ranks' batches; "
-        "the whole model's figures divide it evenly."
+        "Without VBE, a sharded module sees only the sum of the ranks' batch sizes, "
+        "so the ranks are assumed to have equal shares."
     )
     NO_WHOLE_MODEL = "{model} is not described as a whole: {why}."
     INDICES_WRAPPED = (
@@ -84,13 +92,13 @@ class InputNote(Wording):
         "The file has no Bs, so each feature's size on each rank is drawn from B and sigma_B."
     )
     MEAN_KEPT = (
-        "{key} is kept as the mean. With so large a sigma_{key}, FBGEMM's generator "
-        "gives more, as it raises its negative draws."
+        "embbench draws with a mean of {key}. FBGEMM's generator would give a higher mean, because "
+        "it raises the negative draws that so large a sigma_{key} produces."
     )
     UNIFORM_BOUNDS = "As in FBGEMM, {key} and sigma_{key} are the bounds of a uniform draw."
     NO_BAG_SPREADS = (
-        "The file has one sigma_L for all features; what their means do not explain "
-        "is shared out in proportion to those means, as a normal spread."
+        "The file has one sigma_L for all features, so each feature's spread of bag sizes is "
+        "estimated: normal, and in proportion to its mean."
     )
     NO_FEATURE_SKEW = "The file has no per-feature skew; every feature gets the overall one."
     NO_INDEX_ORDER = (
@@ -111,14 +119,14 @@ class InputNote(Wording):
     MISSING_SHARDS = "The file does not add up: {missing}."
     UNSHARDED = "These are the tables whole, before sharding; --owner N gives what rank N holds."
     PLAN_SCALED = "The plan is scaled or changed by flags, so its times are not the real model's."
-    EVEN_ROW_SHARDS = "A table's ids are taken to fall evenly over its row shards."
-    MODULES_JOINED = "The modules are taken as one kernel call."
-    SEQUENCES_LEFT_OUT = "Left out, as a plan exchanges pooled bags: {modules}."
+    EVEN_ROW_SHARDS = "A table's ids are assumed to fall evenly over its row shards."
+    MODULES_JOINED = "All modules are treated as one kernel call."
+    SEQUENCES_LEFT_OUT = "Left out, as a plan can place only pooled tables: {modules}."
 
     # Kineto traces.
     NO_STEP_MARKS = (
-        "The profile marks no steps, so they follow the order of its calls; "
-        "a profiler with a schedule marks them."
+        "The profile marks no steps, so they are inferred from the order of its calls. "
+        "Give the profiler a schedule to mark them."
     )
     SOME_PROFILES = "Of the job's {world_size} ranks, the profile has lookups of only {ranks}."
 
@@ -136,7 +144,7 @@ class InputNote(Wording):
         "--placement says where to put them all instead."
     )
     OTHER_DTYPE = (
-        "{tables}, and a workload has one type of row; --weights-dtype says which to time."
+        "{tables}, but embbench times one type of row at once; --weights-dtype says which."
     )
     CAPTURED_OPTIMIZER = "{fact}; --optimizer {nearest} times the nearest one instead."
     CAPTURED_GLOBAL_DECAY = (

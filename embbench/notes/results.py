@@ -8,28 +8,25 @@ class CaseNote(Wording):
 
     SIMULATED = "verified under an interpreter, so its times are meaningless"
     ONE_PROCESS = "one process gives no interval; use --processes 5"
-    NOISY = (
-        "noisy: its processes' times differ by {size:.2f}x; "
-        "use more --processes or a quieter machine"
-    )
-    DRIFT = "samples still drifted by {change:+.0%} within a process; raise --time"
+    NOISY = "noisy: times vary {size:.2f}x between processes; try more --processes"
+    DRIFT = "the time drifted by {change:+.0%} during sampling; a longer --time may steady it"
     LAUNCH_BOUND = (
-        "launch-bound: the host takes about as long to enqueue the work as the whole call takes"
+        "launch-bound: the CPU needs about as long to launch the work as the whole call takes"
     )
     NO_DEVICE_TIME = (
-        "no device time: the backend waits for the GPU inside its call, "
-        "so GB/s and verdicts go by the call's time"
+        "the backend waits for the GPU inside its call, so there is no device time; "
+        "GB/s and verdicts use the time of the whole call"
     )
     UNWATCHED = "NVML did not answer, so the GPU's clock and throttling were not watched"
     THROTTLED = (
-        "the GPU was throttled ({reasons}) in {size:,.0f} of {samples:,} samples; they are kept"
+        "the GPU was throttled ({reasons}) in {size:,.0f} of {samples:,} samples, which still count"
     )
 
 
 class CheckNote(Wording):
     """About how far one case was verified."""
 
-    EDGES_DECLINED = "not verified on edge batches with {corners}, which it declines: {reasons}"
+    EDGES_DECLINED = "not verified on batches with {corners}, which it declines: {reasons}"
 
 
 # Any other kind of note on a case follows from what its backend declares.
@@ -42,9 +39,10 @@ class RunNote(Wording):
     """About a whole run."""
 
     NOT_INSTALLED = "Going on without the {backend} backend: {library} is not installed."
-    NO_COMMIT = "The report names no commit, since git declines this checkout: {reason}"
+    NO_COMMIT = "The report names no commit, because git cannot read this checkout: {reason}"
     UNCOMMITTED_WORK = (
-        "This side lacks your uncommitted changes; a python: side runs the working tree."
+        "Your uncommitted changes are not in this commit. Commit them, or give python:PATH as the "
+        "side, which runs the working tree."
     )
     SOME_TABLES = "Of {tables:,} tables, the {timed} with most bytes or bags were timed alone."
     TABLES_OF_FAILED = "The ranking may lack the tables of {workloads}, which failed."
@@ -62,11 +60,11 @@ class ComparisonNote(Wording):
     RENAMED = "{old} was renamed to {new}: they have the same inputs, and are compared."
     INCOMPLETE = "{side} is incomplete: its run stopped early, so it lacks cases or processes."
     SEVERAL_COMMITS = "{side} pools reports from {commits} different commits."
-    NOT_CONFIRMED = "Not confirmed: {reason}."
-    OTHER_CONDITIONS = "The pairs were not measured as the head report was: {differences}."
+    NOT_CONFIRMED = "--confirm measured nothing: {reason}."
+    OTHER_CONDITIONS = "--confirm measured in other conditions than the head report: {differences}."
     SEVERAL_METHODS = (
-        "The reports were measured by different versions of embbench's method ({methods}), "
-        "which alone can move a time; measure the older ones again."
+        "These reports come from versions of embbench that time kernels differently (methods "
+        "{methods}), which alone can move a time. Measure the older ones again."
     )
     OTHER_BRANCHES = (
         "Left out, as they lie on other branches: {commits} ({names}). "

@@ -4,7 +4,8 @@ Each output format draws them in its own way, and their text stays text.
 """
 
 import unicodedata
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Tone = Literal["plain", "strong", "faint", "good", "warning", "bad", "command"]
@@ -14,13 +15,14 @@ Tone = Literal["plain", "strong", "faint", "good", "warning", "bad", "command"]
 class Text:
     text: str
     tone: Tone = "plain"
+    is_footnote: bool = False  # in a terminal, no blank line parts it from what is above
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
     numeric: bool = True
-    expendable: int = 0  # in a narrow terminal, the highest number goes first
+    expendable: int = 0  # where a line is too narrow, the highest number goes first
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,15 @@ def as_text(cell: str | Text) -> Text:
 
 def label_column(title: str, expendable: int = 0) -> Column:
     return Column(title, numeric=False, expendable=expendable)
+
+
+def without_columns(table: Table, titles: Collection[str]) -> Table:
+    kept = [n for n, column in enumerate(table.columns) if column.title not in titles]
+    return replace(
+        table,
+        columns=[table.columns[n] for n in kept],
+        rows=[[row[n] for n in kept] for row in table.rows],
+    )
 
 
 def printable(text: str) -> str:

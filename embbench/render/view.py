@@ -1,7 +1,7 @@
 """A result's blocks by their role, so that each medium can put the answer where it is seen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from embbench.render.blocks import Block, Text
@@ -16,11 +16,13 @@ class View:
     notes: Sequence[Text] = ()  # that qualify the results
     background: Sequence[Block] = ()
     title: str = ""
+    verdict: Sequence[Text] = ()  # of a gate: a page's first line, and a log's last
 
     def answer_last(self) -> list[Block]:
         """For a terminal or a log, whose end is what stays in sight."""
-        return [*self.background, *self.notes, *self.results, *self.conclusion]
+        notes = [replace(note, is_footnote=True) for note in self.notes]
+        return [*self.background, *self.results, *notes, *self.conclusion, *self.verdict]
 
     def answer_first(self) -> list[Block]:
         """For a page."""
-        return [*self.conclusion, *self.results, *self.notes, *self.background]
+        return [*self.verdict, *self.conclusion, *self.results, *self.notes, *self.background]

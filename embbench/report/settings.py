@@ -19,16 +19,17 @@ class Settings:
     """How a run measures. A report holds them with `device` and `cache` decided."""
 
     device: str = option("auto", _device, "Where to run.", "auto|cpu|cuda[:N]")
-    threads: int = option(1, whole(1, 4096), "CPU threads in a worker.")
+    threads: int = option(1, whole(1, 4096), "CPU threads for the kernel.")
     processes: int = option(
         5,
         whole(1, 10_000),
-        "Fresh processes for each case; where sides take turns, the most pairs.",
+        "Processes that time each case; more narrow the interval. "
+        "`ab` stops sooner once it is sure.",
     )
     time_s: float = option(
         0.2,
         number(0, 86_400),
-        "Sampling time for each case and process.",
+        "How long each process times each case.",
         "SECONDS",
         keyword="time",
     )
@@ -41,7 +42,7 @@ class Settings:
     timeout_s: float = option(
         600.0,
         number(0.001, 10**6),
-        "Limit for each case and process.",
+        "Fail a case that takes a process longer.",
         "SECONDS",
         keyword="timeout",
     )

@@ -74,22 +74,24 @@ class Workload:
     batch_sizes: Matrix | None = _field(
         None,
         values.matrix,
-        "A row per feature and a column per rank: '[[1,2],[3,4]]', '1,2;3,4', "
+        "Batch sizes, with a row per feature and a column per rank: '1,2;3,4', '[[1,2],[3,4]]', "
         "a flat list for one rank, or a file.",
         "MATRIX",
     )
-    features: int = _field(1, whole(1, MAX_FEATURES), "Features of a drawn matrix.")
-    ranks: int = _field(1, whole(1, values.MAX_CELLS), "Source ranks of a drawn matrix.")
-    batch_size: tuple[float, ...] = _each("feature", 128.0, number(), "Mean of a drawn cell.")
+    features: int = _field(1, whole(1, MAX_FEATURES), "Draw batch sizes for N features.")
+    ranks: int = _field(1, whole(1, values.MAX_CELLS), "Draw batch sizes for N ranks.")
+    batch_size: tuple[float, ...] = _each(
+        "feature", 128.0, number(), "Mean of the drawn batch sizes."
+    )
     batch_std: tuple[float, ...] = _each(
-        "feature", 0.0, number(), "Standard deviation of a drawn cell."
+        "feature", 0.0, number(), "Standard deviation of the drawn batch sizes."
     )
     batch_dist: str = _choice(
-        ("normal", "uniform", "lognormal"), "Distribution of drawn cells.", "shape"
+        ("normal", "uniform", "lognormal"), "Distribution of the drawn batch sizes.", "shape"
     )
-    redraw: bool = _field(False, values.boolean, "Draw a new matrix for every batch.")
+    redraw: bool = _field(False, values.boolean, "Draw new batch sizes for every batch.")
     rows: tuple[int, ...] = _each("table", 100_000, whole(1), "Rows of a table.")
-    dim: tuple[int, ...] = _each("table", 64, whole(1, 2**20), "Columns of a table.")
+    dim: tuple[int, ...] = _each("table", 64, whole(1, 2**20), "Embedding dimension.")
     max_rows: int | None = _field(None, whole(1), "Cap every table at this many rows.")
     feature_tables: tuple[int, ...] = _field(
         (),
@@ -142,12 +144,12 @@ class Workload:
     owner: int | None = _field(
         None,
         whole(),
-        "Only what this rank owns, in planner statistics, a capture's folder or a --plan.",
+        "Only the tables on this rank. Needs planner statistics, a capture's folder or a --plan.",
     )
     step: int | str | None = _field(
         None,
         values.step,
-        "Only this step of a job: the one of median work, or the one whose busiest rank has most.",
+        "Only this step of a job. typical has the median work; worst has the most on one rank.",
         "N|typical|worst",
     )
     steps: tuple[int, ...] = _field(
@@ -156,9 +158,7 @@ class Workload:
     step_sizes: tuple[Matrix, ...] = _field(
         (), lambda matrices: matrices, "A matrix for each step.", group="file"
     )
-    batches: int = _field(
-        3, whole(1, MAX_BATCHES), "Different batches that the samples rotate through."
-    )
+    batches: int = _field(3, whole(1, MAX_BATCHES), "How many different batches to time.")
     seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
     pooling: str = _choice(
         POOLINGS, "How a bag's rows are combined; none gives a row for each index."
@@ -175,12 +175,12 @@ class Workload:
     )
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
-    optimizer: str = _choice(OPTIMIZERS, "The step that backward includes.")
+    optimizer: str = _choice(OPTIMIZERS, "The optimizer, whose update is part of backward.")
     weight_decay: float = _field(
         0.0, number(0, 1), "Decay of looked-up rows, for rowwise Adagrad or Adam.", group="kernel"
     )
     weight_decay_mode: str = _choice(
-        ("decouple", "l2"), "Shrink the row itself, or add the decay to its gradient."
+        ("decouple", "l2"), "decouple shrinks the row itself; l2 adds to its gradient."
     )
     max_gradient: float = _field(
         0.0, number(), "Clip each element of the output's gradient; 0 is off.", group="kernel"
@@ -192,7 +192,7 @@ class Workload:
         "MODE",
         group="kernel",
     )
-    index_remapping: str = _choice(("none",), "Time a capture of pruned tables without remapping.")
+    index_remapping: str = _choice(("none",), "For pruned tables: leave their remapping untimed.")
     layout: str = _choice(
         ("vbe", "padded"),
         "padded runs the same lookups as one fixed batch, filled up with empty bags.",
@@ -206,7 +206,7 @@ class Workload:
     stochastic_rounding: bool = _field(
         True,
         values.boolean,
-        "How FBGEMM rounds updated fp16 rows; on by default, as there.",
+        "Round updated fp16 rows stochastically, as FBGEMM does by default.",
         group="kernel",
     )
     # About where the workload came from; no part of its spec.

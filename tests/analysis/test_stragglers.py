@@ -44,7 +44,7 @@ def named_ranks(true_us, processes, noise, trials=1000):
 )
 def test_the_table_and_the_json_name_the_same_straggler(cli, tmp_path, lookups_us, sentence):
     path = saved(tmp_path / "r.json", summarise(sharded(timed(lookups_us))))
-    assert sentence in cli("show", path).out
+    assert sentence in cli("show", path).said
     (stored,) = cli("show", path, "--format=json").json["cases"]
     assert (stored["straggler"] is None) == (sentence == "no rank stands out")
 
@@ -58,7 +58,7 @@ def test_a_stored_straggler_is_kept_but_named_only_if_it_stands_out(
 ):
     older = sharded(timed(lookups_us, straggler=Straggler(1, 2, {"f1": 1.0}, 5.0)))
     path = saved(tmp_path / "r.json", older)
-    assert sentence in cli("show", path).out
+    assert sentence in cli("show", path).said
     assert cli("show", path, "--format=json").json["cases"][0]["straggler"]["rank"] == 1
 
 

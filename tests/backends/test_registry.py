@@ -22,7 +22,7 @@ def test_a_backend_from_an_entry_point(cli, tmp_path, monkeypatch):
         "--format=json",
     )
     assert (result.code, list(result.cases)) == (0, ["mine/forward", "torch/forward"])
-    assert "mine: Installed" in cli("list").out
+    assert "mine Installed" in cli("list").said
 
 
 def test_a_backend_that_is_not_there(cli):
@@ -81,7 +81,7 @@ def test_broken_plug_ins_are_named_and_the_rest_goes_on(cli, tmp_path, monkeypat
     errors = cli("doctor", "--format=json").json["backends"]
     assert errors["torch"] is None and "module:name" in errors["garbled"]
     assert all(words in errors[name] for name, (_, words) in broken.items())
-    assert "garbled: Installed, but" in cli("list").out
+    assert "garbled Installed, but" in cli("list").said
     backends = ("--backend=function", "--backend=torch")
     result = cli("run", *TINY, *QUICK, *backends, "--phase=forward", "--format=json")
     assert [case["status"] for case in result.json["cases"]] == ["failed", "ok"]

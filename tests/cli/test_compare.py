@@ -72,7 +72,7 @@ def test_what_neither_side_could_run_is_counted_and_named(compare):
 def test_what_may_be_faster_is_not_said_to_be_unchanged(compare):
     head = report(case(STEADY * 0.85))
     assert compare(head, "--format=json").json["cases"][0]["verdict"] == "unchanged"
-    assert "1 not slower" in compare(head).out and "unchanged" not in compare(head).out
+    assert "not slower" in compare(head).out and "unchanged" not in compare(head).out
 
 
 def test_a_paired_ratio_that_is_not_the_quotient_says_why(compare):
@@ -95,7 +95,7 @@ def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
     )
     result = compare(head, base=base)
     assert result.code == 0
-    assert "the machine's own speed moved by +40%" in result.out
+    assert "the machine itself ran 40.0% slower for head" in result.said
 
 
 def test_more_cases_widen_every_interval(compare):
@@ -219,7 +219,7 @@ def test_a_step_names_what_else_changed_there(cli, tmp_path):
         commit = Git(f"{depth:08d}", False, depth=depth)
         one = report(case(STEADY * (3 if switches else 1)), git=commit, switches=switches)
         saved(tmp_path / "h" / f"{depth}.json", one)
-    assert "more than the code changed: FBGEMM_NEW: none -> 1" in cli("history", "h").out
+    assert "more than the code changed: FBGEMM_NEW: none -> 1" in cli("history", "h").said
 
 
 def test_history_keeps_machines_apart(cli, tmp_path):

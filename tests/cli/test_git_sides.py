@@ -145,7 +145,7 @@ def test_an_installed_copy_is_refused_if_the_commits_can_change_it(
     (tmp_path / "site" / library).touch()
     on_the_path(monkeypatch, tmp_path / "site")
     result = cli("ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", "--phase=forward", *TINY, *QUICK)
-    assert result.is_refusal("code of mylib") if is_refused else "no interval" in result.out
+    assert result.is_refusal("code of mylib") if is_refused else "no interval" in result.said
 
 
 def test_a_relative_path_is_the_commits_but_a_trace_is_the_users(cli, repository):
@@ -186,7 +186,7 @@ def test_gits_reason_is_passed_on(cli, repository, monkeypatch):
     monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
-    assert "dubious ownership" in cli("run", *TINY, "-o", "r.json").out
+    assert "dubious ownership" in cli("run", *TINY, "-o", "r.json").said
     assert cli("ab", "git:HEAD", "git:HEAD").is_refusal("dubious ownership")
 
 
@@ -237,7 +237,7 @@ def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, mo
         ("dirty", 1, "uncommitted changes"),
     ]:
         result = cli("compare", "base.json", f"{head}.json", "--confirm")
-        assert result.code == code and words in result.out
+        assert result.code == code and words in result.said
     assert cli("compare", "base.json", "slow.json", "--build=make").is_refusal("--confirm")
 
 
@@ -255,7 +255,7 @@ def test_confirm_measures_under_the_reports_switches(cli, repository, monkeypatc
         cli("run", *TINY, "--backend=torch", "-o", f"{name}.json")
     monkeypatch.delenv("FBGEMM_NEW")
     result = cli("compare", "base.json", "head.json", "--confirm")
-    assert result.code == 1 and words in result.out
+    assert result.code == 1 and words in result.said
     assert "measured with FBGEMM_NEW" in cli("params", "base.json").err
 
 
@@ -265,7 +265,7 @@ def test_one_commit_does_not_clear_a_plug_in_that_it_may_not_hold(cli, timed_by_
     for name, speed[0] in (("base", 1), ("head", 3)):
         cli("run", *TINY, "--backend=k:K", "-o", f"{name}.json")
     result = cli("compare", "base.json", "head.json", "--confirm")
-    assert result.code == 1 and "not committed here" in result.out
+    assert result.code == 1 and "not committed here" in result.said
 
 
 def test_git_bisect_finds_the_commit_past_a_broken_one(cli, timed_by_commit, tmp_path):
@@ -342,4 +342,4 @@ def test_a_pull_request_that_mends_breaks_or_adds_the_kernel(
     on_the_path(monkeypatch, repository)  # as an editable installation puts it
     flags = ("--backend=k:K", "--phase=forward", "--format=markdown")
     result = cli("ab", "git:HEAD~1", "git:HEAD", *flags, *TINY, *QUICK)
-    assert result.code == code and words in result.out
+    assert result.code == code and words in result.said

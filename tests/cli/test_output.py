@@ -38,15 +38,26 @@ def test_a_terminal_ends_with_the_results_and_a_page_starts_with_them(cli, monke
     monkeypatch.setenv("COLUMNS", "80")
     lines = cli("run", "criteo-kaggle", "--max-rows=100", "-o", "r.json").out.splitlines()
     screen = "\n".join(lines[-22:])
-    assert "Results for" in screen and screen.count("fbgemm*") == 3
-    assert lines[-1] == "Fastest: torch in forward, backward and step."
+    assert "Results for" in screen and screen.count("fbgemm*  ") == 3
+    finding = "torch is 20.0x as fast as fbgemm* in forward, 20.0x in backward and 20.0x in step."
+    assert " ".join(screen.split()).endswith(finding)
     page = cli("show", "r.json", "--format=markdown").out
-    assert page.index("Fastest") < page.index("Results for") < page.index("Batch size by")
+    assert page.startswith("**torch is 20.0x") and page.index("Results for") < page.index(
+        "bag size"
+    )
+
+
+def test_the_readmes_run_prints_at_most_30_lines(cli):
+    result = cli("run", "--batch-sizes", "512,64;8,2048", "-o", "sizes.json")
+    # Two lines are kept for a note on drift, and for progress on a slow machine.
+    assert "noisy" in result.out and len((result.out + result.err).splitlines()) <= 28
+    assert re.search(r"batch size +658.0 +953.7 +8 +2,048 +2,632\n", result.out)
+    assert len(re.findall(r"(?m)^(fbgemm\*|torch) +(forward|backward|step) ", result.out)) == 6
 
 
 def test_the_command_for_fbgemms_fixed_batch_time_runs(cli):
     out = cli("run", *TINY, "-o", "my report.json").out
-    command = shlex.split(out.partition("fixed-batch time: embbench")[2].splitlines()[0])
+    command = shlex.split(out.partition("without VBE:\n  embbench")[2].splitlines()[0])
     again = cli(*command)
     assert "padded" in again.out and "fbgemm*" not in again.out
 
@@ -55,10 +66,9 @@ def test_a_suite_is_one_table_and_says_each_thing_once(cli):
     out = cli("run", *THIRTY, "-o", "r.json").out
     assert len(out.splitlines()) < 90 and out.count("Results for") == 1
     assert (
-        out.count("noisy") == 1
-        and "30 cases (custom[seed=29]/torch/step and others), in the worst of them" in out
+        out.count("noisy") == 1 and "custom[seed=29]/torch/step and, less so, 29 other cases" in out
     )
-    assert f"{30 * 178 / 120:.2f}x" in out  # the last seed over the first
+    assert f"{30 * 178 / 120:.1f}x" in out  # the last seed over the first
     details = cli("show", "r.json", "--details").out
     assert details.count("noisy") == details.count("Per feature") == 30
     assert cli("compare", "r.json", "r.json").out.count("noisy") == 1
@@ -81,11 +91,13 @@ def test_a_log_is_never_silent_for_long(monkeypatch, capsys):
     clock.now = 25
     printed.tick()
     printed.advance("round 2 of 2", "a", 0.5)
+    clock.now = 45
+    printed.tick()
     printed.end_stage()
     assert capsys.readouterr().err.splitlines() == [
         "Measuring, round 1 of 2",
         "Measuring, round 1 of 2: b, 25 s so far",
-        "Measuring, round 2 of 2, about 25 s left",
+        "Measuring, round 2 of 2: a, 45 s so far, about 5 s left",
     ]
 
 
@@ -100,6 +112,21 @@ def test_help_has_an_example_that_parses_and_no_blank_entry(name):
     assert examples
     for example in examples:
         command.make_context(name, shlex.split(example.partition(" > ")[0])[2:])
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_leads_with_examples_and_fits_a_log(cli, name):
+    lines = cli(name, "--help").out.splitlines()
+    assert any(line.startswith("Example") for line in lines[:6])
+    assert len(lines) <= 80 and max(map(len, lines)) <= 120
+
+
+def test_runs_help_describes_ten_flags_and_names_the_others(cli):
+    short, whole = cli("run", "--help").out, cli("run", "--help-all").out
+    assert len(re.findall(r"(?m)^  -", short)) == 10 and len(short.splitlines()) <= 50
+    flags = [one for one in group.get_command(None, "run").params if isinstance(one, click.Option)]
+    assert all(flag.opts[-1] in short for flag in flags)
+    assert len(re.findall(r"(?m)^  -", whole)) == sum(not flag.hidden for flag in flags)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ sweep = ["dim=4,8"]
 
 def pasted(cli, shown):
     """The cases that the first command in the output runs."""
-    command = re.search(r"^ *embbench [a-z].*", shown, re.MULTILINE)[0]
+    command = re.search(r"^ *embbench [a-z].*", shown.replace("\\\n", ""), re.MULTILINE)[0]
     result = cli(*shlex.split(command)[1:], "--format=json")
     assert result.code == 1, result
     return result.json["cases"]
@@ -50,14 +50,14 @@ def test_the_command_reproduces_the_failure(cli, arguments, monkeypatch):
 
 def test_the_side_of_an_ab(cli):
     sides = ("backend:torch", f"backend:{WRONG}")
-    shown = cli("ab", *sides, *TINY, *QUICK, "--phase=forward").out
-    assert pasted(cli, shown)[0]["reason"] in shown
+    shown = cli("ab", *sides, *TINY, *QUICK, "--phase=forward")
+    assert pasted(cli, shown.out)[0]["reason"] in shown.said
 
 
 def test_a_failure_in_a_pass_that_only_explain_makes(cli):
     kernel = "--backend=faulty:WrongWhenProfiled"
-    shown = cli("explain", kernel, *TINY, *QUICK, "--phase=forward").out
-    assert pasted(cli, shown)[0]["reason"] in shown
+    shown = cli("explain", kernel, *TINY, *QUICK, "--phase=forward")
+    assert pasted(cli, shown.out)[0]["reason"] in shown.said
 
 
 def test_a_commit_is_named_and_a_hidden_variable_is_asked_for():

@@ -111,4 +111,4 @@ def test_list(cli):
         "production-vbe",
         "production-vbe-small",
     ]
-    assert "fbgemm: " in cli("list").out
+    assert "fbgemm FBGEMM's stock" in cli("list").said

@@ -83,8 +83,8 @@ def test_work_is_lookups_where_they_are_known(cli):
 def test_steady_noise_is_no_finding_and_500_features_fit_a_log():
     sizes = np.random.default_rng(0).poisson(5, (40, 500, 4))
     lines = repr(embbench.describe(batch_sizes=sizes, bag_size=1)).splitlines()
-    assert lines[1] == "No feature's sizes clearly drift; no rank is the busiest again and again."
-    assert len(lines) < 60 and max(map(len, lines[2:])) <= 120
+    assert "No feature clearly grows or shrinks over the job. No rank is consistently" in lines[2]
+    assert len(lines) < 60 and max(map(len, lines)) <= 120
 
 
 @pytest.mark.parametrize(("file", "stride"), [("job.json", 1), ("job.npz", 10)])

@@ -28,8 +28,9 @@ def test_golden_table(cli, stored):
 
 
 def test_nothing_is_cut_in_a_log_or_a_narrow_terminal(cli, tmp_path, monkeypatch):
-    path = saved(tmp_path / "r.json", report(case([1234.5, 1300], "b" * 150)))
-    assert f"{'b' * 150}  forward  1.27 ms  1.23 ms - 1.30 ms" in cli("show", path).out
+    path = saved(tmp_path / "r.json", report(case([1234.5, 1300], "Z" * 150)))
+    table = cli("show", path).out.rpartition("─")[2].partition("Results are")[0]
+    assert "  forward  1.27 ms  1.23 ms - 1.30 ms" in table and table.count("Z") == 150
     monkeypatch.setenv("COLUMNS", "40")
     narrow = cli("show", saved(path, report(case([1234.5, 1300])))).out
     assert "1.23 ms - 1.30 ms" in narrow and "…" not in narrow
@@ -44,7 +45,7 @@ def test_colour_switches(cli, stored, monkeypatch, variables, has_codes):
         monkeypatch.setenv(name, "1")
     shown = cli("show", stored).out
     assert ("\x1b[" in shown) == has_codes
-    assert "unique GB/s" in shown
+    assert "lookups/s" in shown
 
 
 @pytest.mark.parametrize(("ranks", "is_cut"), [(16, False), (17, True)])

@@ -12,7 +12,7 @@ from tests.support.reports import case, report
 def test_phases_keep_the_order_in_which_they_first_appear():
     phases = ["forward", "backward", "step", "another"]
     cases = [replace(case([10], backend), phase=phase) for backend in "ab" for phase in phases]
-    rows = results_table(report(*cases), None).rows
+    rows = results_table(report(*cases)).rows
     assert [row[:2] for row in rows] == [[backend, phase] for phase in phases for backend in "ab"]
 
 

@@ -80,10 +80,10 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
 
     scripted(monkeypatch, lambda call: 100 + call.process)
     result = cli("run", "captures", "--backend=torch", "--phase=step", "-o", "r.json")
-    assert "rank 1 is the slowest of the 2 measured, at 204 us" in result.out
+    assert "rank 1 is the slowest of the 2 measured, at 204 us" in result.said
     (model,) = cli("show", "r.json", "--format=json").json["models"]
     assert [(rank["calls"], rank["median_us"]) for rank in model["ranks"]] == [(1, 102), (2, 204)]
-    assert "incomplete" in cli("show", "r.json", "--case", f"{workloads[-1].name}/*").out
+    assert "incomplete" in cli("show", "r.json", "--case", f"{workloads[-1].name}/*").said
 
     for file in Path("captures").glob("*.rank0.npz"):
         shutil.move(file, tmp_path)

@@ -27,6 +27,11 @@ class Outcome:
         return json.loads(self.out)
 
     @property
+    def said(self):
+        """stdout and stderr, with their wrapped lines joined again."""
+        return " ".join((self.out + self.err).replace("\\\n", "").split())
+
+    @property
     def cases(self):
         return {case["id"].split("/", 1)[1]: case for case in self.json["cases"]}
 

@@ -89,7 +89,7 @@ def test_a_decline_is_shown(cli):
     kernel = f"--backend={__name__}:DeclinesUnevenBags"
     result = cli("run", kernel, *TINY, *QUICK, "--phase=forward", "-o", "r.json")
     assert result.code == 0
-    assert "empty and uneven bags, which it declines: needs bags of one length" in result.out
+    assert "empty and uneven bags, which it declines: needs bags of one length" in result.said
     (case,) = cli("show", "r.json", "--format=json").json["cases"]
     assert "edges-declined" in [note["kind"] for note in case["caveats"]]
 

@@ -18,6 +18,7 @@ from embbench.analysis.stats.sequential import (
 )
 from embbench.notes.note import Note
 from embbench.report.records import Case
+from embbench.units import change
 
 _MOST_PROCESSES_ADVISED = 200
 _LARGE_SUITE_CASES = 20  # from here, five more pairs of every case take about a minute
@@ -187,27 +188,30 @@ def _pooled_us(cases: Sequence[Case]) -> float | None:
 def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
     processes, enough = estimate.processes, ENOUGH_PAIRS if is_paired else ENOUGH_PROCESSES
     if estimate.low is None:
-        return "one process shows nothing of the noise; use --processes 5 or more on both sides"
+        return (
+            "one process cannot show how much times vary; use --processes 5 or more on both sides"
+        )
     if processes < enough:
-        return f"{processes} processes show little of the noise; use --processes {enough} or more"
+        return f"{processes} processes a side are too few, so use --processes {enough} or more"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
     if (shift := estimate.machine_shift) and abs(math.log(shift)) >= gap:
         return (
-            f"the machine's own speed moved by {shift - 1:+.0%}; --confirm or `embbench ab` "
-            "cancels that"
+            f"the machine itself ran {change(shift)} for head, which --confirm or `embbench ab` "
+            "would cancel out"
         )
     or_in_turns = "" if is_paired else ", or --confirm"
     # The noise falls with the root of the processes. Half as many again lets the estimate move.
     times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
     if times * processes > _MOST_PROCESSES_ADVISED:
         return (
-            "too near the tolerance for this much noise; "
-            f"use another --tolerance or a quieter machine{or_in_turns}"
+            "more measuring is unlikely to settle it, so try a quieter machine or a wider "
+            f"--tolerance{or_in_turns}"
         )
     if is_paired:
-        return f"about --processes {math.ceil(max(times, 1.5) * processes)} should settle it"
+        pairs = math.ceil(max(times, 1.5) * processes)
+        return f"about {pairs} pairs would settle it (--processes {pairs})"
     # More processes in one run would share that run's offset.
     return (
-        f"about {max(2, math.ceil(times))} times as many runs a side, pooled in folders, "
-        f"should settle it{or_in_turns}"
+        f"to settle it, use --confirm, or compare two folders with about "
+        f"{max(2, math.ceil(times))} times as many reports"
     )

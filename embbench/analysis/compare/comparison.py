@@ -116,7 +116,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
 
     reports = [*base.reports, *head.reports]
     caveats = [*_side_notes(base), *_side_notes(head), *method_notes(reports)]
-    caveats += unequal_work(sides.values(), "The ratio")
+    caveats += unequal_work(sides.values(), "head/base")
     caveats = list(dict.fromkeys(caveats))
     complete = all(report.complete for report in reports)
     unjudged = {
@@ -178,7 +178,7 @@ def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
     is_undecided = case.high > 1 + (case.tolerance or 0)
     if not is_undecided or pairs >= head.settings.processes:
         return case
-    note = "not followed further, since another case is slower; --case measures it alone"
+    note = "measuring stopped early, as another case is slower, but --case measures it alone"
     return replace(case, note=note)
 
 

@@ -34,9 +34,9 @@ def commit_of(side: Side) -> str | None:
 def why_not_confirmable(base: Side, head: Side) -> str | None:
     for side in (base, head):
         if any(report.sharding for report in side.reports):
-            return f"{side.label} was measured on real ranks, which cannot take turns"
+            return f"{side.label} comes from `dist`, which cannot be measured in pairs"
         if commit_of(side) is None:
-            return f"{side.label} is not of one commit without uncommitted changes"
+            return f"{side.label} was not measured at a single commit with a clean working tree"
     return None
 
 
@@ -72,7 +72,7 @@ def at_the_same_commit(stored: Comparison, built_in: Collection[str]) -> Compari
     why = "both reports are of one commit, so its code is not what differs"
     if others:
         return unconfirmed(stored, f"{why} ({others})")
-    note = "the same commit and libraries were measured, so this is the machine's doing"
+    note = "both reports have the same commit and libraries, so the machine is the cause"
     plug_in_note = "the cause is the machine, or code of this backend that is not committed here"
     cases = []
     for case in stored.cases:
@@ -125,11 +125,11 @@ def _settled(
     if stored.verdict != "slower" or not is_cleared:
         return replace(paired, confirmed=True)
     if unlike:
-        note = f"pairs gave {paired.ratio:.2f}x, but in other conditions, so they do not clear it"
+        note = f"measured again it is {paired.ratio:.2f}x, but in other conditions, so this stands"
         return replace(stored, note=note)
     note = (
-        f"the reports differ by {stored.ratio:.2f}x and pairs at the two commits by "
-        f"{paired.ratio:.2f}x, so the commits' code is not what differs"
+        f"the reports differ by {stored.ratio:.2f}x, but the two commits measured side by side "
+        f"differ by {paired.ratio:.2f}x, so the commits' code is not what differs"
     )
     # Those other differences may be the cause, and both sides of the pairs were alike in them.
     if others:

@@ -37,9 +37,7 @@ def machine(report: Report) -> dict[str, str]:
         "processor": f"{hardware.cpu} ({hardware.architecture}, {hardware.cores:g} cores)",
         "threads": str(environment.threads),
         "cache mode": environment.cache,
-        "launch": f"{report.sharding.world_size} real ranks"
-        if report.sharding
-        else "not distributed",
+        "launch": f"{report.sharding.world_size} real ranks" if report.sharding else "one process",
     }
 
 

@@ -5,12 +5,14 @@ need not rule out the tolerance itself, or noise would fail identical code. Sepa
 rule out a small slowdown at all, so they pass unless they show one, and say what they cannot see.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from embbench import exits
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.folding import named
+from embbench.units import change, counted
 
 _FAILING = ("slower", "failed", "missing")
 
@@ -32,10 +34,31 @@ def decide(
     if largest and largest > 1:
         unseen = f" A slowdown of up to {largest - 1:.1%} could have gone unseen."
     if any(case.verdict in _FAILING for case in cases):
-        return Gate(exits.FAILED, "Fails: a case is slower, failed or missing.", largest)
+        return Gate(exits.FAILED, f"Fails: {'; '.join(_faults(cases))}.", largest)
     if doubt := _doubt(cases, must_rule_out, is_complete, strict):
         return Gate(exits.INCONCLUSIVE, f"Undecided: {doubt}.{unseen}", largest)
-    return Gate(exits.OK, f"Passes: no case was shown slower.{unseen}", largest)
+    gain = ""
+    if faster := [case for case in cases if case.verdict == "faster"]:
+        gain = f", and {_changes(faster, 'faster')}"
+    return Gate(exits.OK, f"Passes: no case was shown slower{gain}.{unseen}", largest)
+
+
+def _faults(cases: Sequence[CaseComparison]) -> Iterator[str]:
+    if slower := [case for case in cases if case.verdict == "slower"]:
+        yield _changes(slower, "slower")
+    if failed := [case.id for case in cases if case.verdict == "failed"]:
+        yield f"head failed {named(failed)}"
+    if missing := [case.id for case in cases if case.verdict == "missing"]:
+        yield f"head lacks {named(missing)}"
+
+
+def _changes(cases: Sequence[CaseComparison], direction: str) -> str:
+    """The case that changed most speaks for the others."""
+    most = max(cases, key=lambda case: abs(math.log(case.ratio or 1)))
+    said = f"{most.id} is {change(most.ratio or 1)}"
+    if len(cases) == 1:
+        return said
+    return f"{said}, the most of {counted(len(cases), f'{direction} case')}"
 
 
 def _doubt(
@@ -48,8 +71,8 @@ def _doubt(
         return f"there is no interval for {named(lacking)}"
     if strict and inconclusive:
         ids = named([case.id for case in inconclusive])
-        return f"--strict asks to rule out a slowdown of the tolerance, which is open for {ids}"
+        return f"{ids} could be slower by more than the tolerance, which --strict does not allow"
     still_open = [case.id for case in inconclusive if not case.rules_out_twice_the_tolerance]
     if must_rule_out and still_open:
-        return f"a slowdown of twice the tolerance is not ruled out for {named(still_open)}"
+        return f"{named(still_open)} could be slower by more than twice the tolerance"
     return None

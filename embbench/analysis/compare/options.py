@@ -23,7 +23,9 @@ class Tolerances:
             with blaming(text):
                 value = number(0, 10_000)(percent.strip().removesuffix("%"))
                 if 0 < value < 1 and "%" not in percent:
-                    raise UserError(f"write {value * 100:g}% or {value:g}%, whichever is meant")
+                    raise UserError(
+                        f"this could mean {value * 100:g}% or {value:g}%; write one of those"
+                    )
             if pattern:
                 by_pattern.append((pattern, value / 100))
             else:
@@ -53,7 +55,7 @@ class JudgeOptions:
     tolerances: Tolerances = option(
         Tolerances(),
         Tolerances.parse,
-        "The change that counts, in percent. PATTERN=PERCENT sets it for matching case ids.",
+        "The smallest slowdown that counts, in percent. With PATTERN=, only for matching cases.",
         "[PATTERN=]PERCENT",
         keyword="tolerance",
         repeatable=True,
@@ -69,7 +71,7 @@ class JudgeOptions:
     strict: bool = option(
         False,
         boolean,
-        "Exit with 3 unless every case has ruled out a slowdown of the tolerance itself.",
+        "Exit with 3 unless every case is shown to be within the tolerance.",
     )
     allow_different: bool = option(
         False, boolean, "Judge even if hardware, threads, cache mode, method or inputs differ."

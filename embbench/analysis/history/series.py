@@ -137,8 +137,9 @@ def _in_order(reports: Sequence[Report], line: MainLine) -> list[Report]:
 
 def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Measured]]:
     by_series: dict[_SeriesKey, list[_Measured]] = defaultdict(list)
+    names_method = len({report.method for report in reports}) > 1
     for report in reports:
-        where = _machine_label(report)
+        where = _machine_label(report, names_method)
         for case in report.cases:
             if case.status == "unsupported" or case.simulated:
                 continue
@@ -149,19 +150,21 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
     return by_series
 
 
-def _machine_label(report: Report) -> str:
+def _machine_label(report: Report, names_method: bool) -> str:
     """Names the machine, and all else that keeps two reports of one commit from being pooled."""
-    template = "{device} on {processor}, threads {threads}, {cache mode} cache, {launch}"
-    parts = [template.format_map(machine(report))]
+    facts = machine(report)
+    parts = [f"{facts['device']} on {facts['processor']}"]
+    parts += [counted(report.environment.threads, "thread"), f"{facts['cache mode']} cache"]
     if report.sharding:
-        parts.append(f"plan {report.sharding.plan}")
+        parts.append(f"{facts['launch']} under the plan {report.sharding.plan}")
     if pairing := report.pairing:
-        is_other_environment = pairing.label.startswith(("python:", "env:"))
-        parts.append(f"in turns {pairing.label}" if is_other_environment else "in turns")
+        parts.append("measured by `ab`")
+        if pairing.label.startswith(("python:", "env:")):
+            parts[-1] += f" with {pairing.label}"
         if pairing.label.endswith(HIDDEN):  # the other side's label may be the same
-            parts.append(f"as {pairing.side}")
-    if report.method > 1:
-        parts.append(f"method {report.method}")
+            parts[-1] += f" as {pairing.side}"
+    if names_method:
+        parts.append(f"timed by version {report.method} of embbench's method")
     return ", ".join(parts)
 
 
@@ -254,16 +257,25 @@ def _branch_notes(line: MainLine) -> list[Note]:
 
 
 def _conclusion(series: Sequence[Series]) -> str:
-    steps = sum(len(each.steps) for each in series)
-    drifts = sum(len(each.drift) for each in series)
-    said = f"{len(series):,} series: {counted(steps, 'step')}, {counted(drifts, 'drift')}."
+    verdicts = [
+        {step.verdict for step in each.steps} | {drift.verdict for drift in each.drift}
+        for each in series
+    ]
+    changes = [
+        f"{count:,} got {verdict}"
+        for verdict in ("slower", "faster")
+        if (count := sum(verdict in own for own in verdicts))
+    ]
+    said = "No case clearly got slower or faster."
+    if changes:
+        said = f"Of {counted(len(series), 'case')}, {' and '.join(changes)}."
     midway = [each.visible_ratio for each in series if each.visible_ratio]
     at_end = [each.visible_ratio_at_end for each in series if each.visible_ratio_at_end]
     if midway and at_end:
         said += (
             f" A lasting slowdown of up to {max(midway) - 1:.0%} could have gone unseen, "
-            f"and at the last commit one of up to {max(at_end) - 1:.0%}."
+            f"or of up to {max(at_end) - 1:.0%} if it came with the last commit."
         )
     if too_few := len(series) - len(midway):
-        said += f" In {too_few:,} series, too few commits or processes leave any change unseen."
+        said += f" Too few commits or processes were measured to judge {counted(too_few, 'case')}."
     return said

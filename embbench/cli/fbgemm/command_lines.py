@@ -40,7 +40,7 @@ _SWITCHES = {"--weighted": "weighted", "--emb-stochastic-rounding": "stochastic_
 
 
 def _vbe_flag(name: str, field: str) -> Decorator:
-    text = f"As {spec.flag(field)} of `run`"
+    text = f"Means {spec.flag(field)} in `run`"
     if name in _SWITCHES:
         return flag(name, field, is_flag=True, help=f"{text}; off by default.")
     metavar = "N,N..." if name in _LISTS else spec.FIELDS[field].metavar
@@ -64,9 +64,10 @@ def _vbe(num_tables: int, **fields: Any) -> Translation:
 
 _VBE = CommandLine(
     name="vbe",
-    help="`run`, with the flags of FBGEMM's vbe benchmark.\n\nAs there, this is one rank, rowwise "
+    help="`run`, with the flags of FBGEMM's vbe benchmark.\n\n"
+    "Like that benchmark, it uses one rank, rowwise "
     "Adagrad, a warm cache and the fbgemm backend, and an alpha of 1 or less is uniform.",
-    example="--num-tables 2 --batch-size-list 64,8 --embedding-dim-list 32 --bag-size-list 10 "
+    example="--num-tables 2 --batch-size-list 8,2 --embedding-dim-list 8 --bag-size-list 10 "
     "--num-embeddings-list 1000",
     flags=(
         flag("--num-tables", type=click.IntRange(min=1), required=True, help="Tables."),
@@ -90,7 +91,11 @@ def _fixed_batch_flags(weights_dtype: str, output_dtype: str) -> tuple[Decorator
         flag("--num-tables", "features", default=32, help="Tables, each with one feature."),
         flag("--num-embeddings", "rows", default=100_000, help="Rows of a table."),
         flag("--embedding-dim", "dim", default=128, help="Columns of a table."),
-        flag("--mixed", is_flag=True, help="Draw each dim, as FBGEMM does, around that."),
+        flag(
+            "--mixed",
+            is_flag=True,
+            help="Draw each table's dim around --embedding-dim, as FBGEMM does.",
+        ),
         flag("--batch-size", default=512, help="Bags of each feature."),
         flag("--bag-size", default=20, help="Indices in a bag."),
         flag("--alpha", "zipf", default=1.0, help="Zipf exponent; 1 or less is uniform."),
@@ -134,7 +139,8 @@ def _nbit_cpu(row_wise: bool, **flags: Any) -> Translation:
 
 _NBIT_CPU = CommandLine(
     name="nbit-cpu",
-    help="`run`, with the flags of FBGEMM's nbit-cpu benchmark.\n\nAs there, this is the inference "
+    help="`run`, with the flags of FBGEMM's nbit-cpu benchmark.\n\n"
+    "Like that benchmark, it times the inference "
     "module's forward on the CPU, on one fixed batch with int32 indices.",
     example="--num-tables 4 --batch-size 64 --weights-precision int8",
     flags=(
@@ -210,7 +216,8 @@ def _bounds_check(typed: str | None, is_newer: bool) -> str:
 
 _DEVICE = CommandLine(
     name="device",
-    help="`run`, with the flags of FBGEMM's device benchmark.\n\nAs there, this is the training "
+    help="`run`, with the flags of FBGEMM's device benchmark.\n\n"
+    "Like that benchmark, it times the training "
     "module on one fixed batch, with a warm cache. The --tbe-, --emb- and --bench- names that "
     "FBGEMM's newer script has for these flags are taken too.",
     example="--num-tables 4 --batch-size 64 --alpha 1.15",
@@ -234,7 +241,9 @@ _DEVICE = CommandLine(
             default="64",
             help="Bits of an index.",
         ),
-        flag("--num-requests", default=-1, help="Different batches; -1 is embbench's three."),
+        flag(
+            "--num-requests", default=-1, help="How many different batches to draw; -1 draws three."
+        ),
         flag(
             "--tbe-indices-zipf",
             type=(float, float),

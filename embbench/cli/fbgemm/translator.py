@@ -9,6 +9,7 @@ from typing import Any, cast
 import click
 
 from embbench.cli import options
+from embbench.cli.help import SectionedCommand
 from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
 from embbench.options import OptionGroup
@@ -39,7 +40,7 @@ def flag(*names: str, **keywords: Any) -> options.Decorator:
 
 def iteration_flags(iterations: str, warmups: str) -> tuple[options.Decorator, ...]:
     timed = "Samples of each case, shared among the processes."
-    untimed = "Unrecorded calls in each process."
+    untimed = "Warm-up calls in each process."
     return (
         flag(iterations, "iterations", type=click.IntRange(min=1), default=100, help=timed),
         flag(warmups, "warmups", type=click.IntRange(min=0), default=0, help=untimed),
@@ -52,7 +53,7 @@ def typed_arguments() -> list[str]:
 
 
 def command_of(line: CommandLine) -> click.Command:
-    class Renaming(options.SectionedCommand):
+    class Renaming(SectionedCommand):
         def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
             ctx.meta["typed_arguments"] = args
             parts = [argument.partition("=") for argument in args]

@@ -1,6 +1,8 @@
 """Blocks as rich tables, for a terminal or a CI log."""
 
+import math
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TextIO
@@ -30,14 +32,16 @@ _HEAT = [
     "black on color(39)",
 ]
 _SHADES = "░▒▓█"
-_UNLIMITED = 100_000
+LOG_WIDTH = 120
 _GAP = 2
 _WRAPPED_WIDTH = 20
+_INDENT = "  "
+_BETWEEN_SENTENCES = re.compile(r"(?<=\.) ")
+_SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
 
 
 def console_for(stream: TextIO) -> Console:
-    """A log has no width unless COLUMNS gives it one, and no escape codes unless FORCE_COLOR asks
-    for them.
+    """COLUMNS sets a log's width. It has no escape codes unless FORCE_COLOR asks for them.
 
     rich's own detection takes FORCE_COLOR=0 for yes, and keeps bold text under NO_COLOR.
     """
@@ -50,32 +54,84 @@ def console_for(stream: TextIO) -> Console:
         file=stream,
         force_terminal=is_terminal or has_colour,
         color_system="256" if has_colour else None,
-        width=None if has_width else _UNLIMITED,
-        height=None if has_width else _UNLIMITED,
+        width=None if has_width else LOG_WIDTH,
+        height=None if has_width else LOG_WIDTH,
         markup=False,
         emoji=False,
         highlight=False,
     )
 
 
-def print_blocks(console: Console, blocks: Iterable[Block]) -> None:
+def print_blocks(console: Console, blocks: Iterable[Block], *, details: bool = False) -> None:
+    """With `details`, a table that is too wide goes on below and loses no column."""
     previous: Block | None = None
     for block in blocks:
-        continues_text = isinstance(block, Text) and isinstance(previous, Text)
-        if previous is not None and not continues_text:
+        if previous is not None and _starts_a_paragraph(block, previous):
             console.print()
         if isinstance(block, Text):
             print_text(console, block)
         else:
-            _print_table(console, block)
+            _print_table(console, block, details)
         previous = block
 
 
-def print_text(console: Console, text: Text) -> None:
-    # A word longer than the line, such as a path, is left for the terminal to wrap, so that it can
-    # be copied.
+def _starts_a_paragraph(block: Block, previous: Block) -> bool:
+    if not isinstance(block, Text):
+        return True
+    if block.is_footnote:
+        return False
+    return not isinstance(previous, Text) or previous.is_footnote
+
+
+def print_text(console: Console, text: Text, *, keeps_words: bool = False) -> None:
+    """`keeps_words` leaves a word that is longer than the line whole, so that a path can be copied.
+
+    A terminal wraps such a word, or a command, by itself.
+    """
+    whole = _rich(text)
     has_long_word = any(cell_len(word) > console.width for word in text.text.split())
-    console.print(_rich(text), soft_wrap=has_long_word or text.tone in ("strong", "command"))
+    is_left_whole = has_long_word and (keeps_words or console.is_terminal)
+    if text.tone == "command":
+        lines = _continued(whole.plain, math.inf if console.is_terminal else console.width)
+    elif whole.cell_len <= console.width or is_left_whole:
+        lines = [whole]
+    else:
+        lines = _wrapped(console, text)
+    for line in lines:
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _wrapped(console: Console, text: Text) -> list[rich.text.Text]:
+    """Lines end with a sentence where they can, so that a search of a log finds it whole."""
+    room = console.width - len(_INDENT)
+    first, *sentences = _BETWEEN_SENTENCES.split(text.text)
+    parts = [first]
+    for sentence in sentences:
+        if cell_len(f"{parts[-1]} {sentence}") <= room:
+            parts[-1] += f" {sentence}"
+        else:
+            parts.append(sentence)
+    lines: list[rich.text.Text] = []
+    for part in parts:
+        wrapped = _rich(replace(text, text=part)).wrap(console, room, overflow="fold")
+        for number, line in enumerate(wrapped):
+            goes_on = number > 0 or (text.is_footnote and bool(lines))
+            lines.append(rich.text.Text(_INDENT * goes_on) + line)
+    return lines
+
+
+def _continued(command: str, width: float) -> list[rich.text.Text]:
+    """A long command on several lines, which a shell joins again."""
+    first, *words = _SHELL_WORD.findall(command)
+    lines = [_INDENT + first]
+    for word in words:
+        if cell_len(f"{lines[-1]} {word} \\") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines[-1] += " \\"
+            lines.append(2 * _INDENT + word)
+    return list(map(rich.text.Text, lines))
 
 
 def for_encoding(text: str, encoding: str) -> str:
@@ -90,8 +146,10 @@ def _rich(cell: str | Text) -> rich.text.Text:
     return rich.text.Text(inert(printable(text.text)), style=_STYLES[text.tone])
 
 
-def _print_table(console: Console, block: Table | Grid) -> None:
-    table = _narrowed(block, console.width) if isinstance(block, Table) else grid_as_table(block)
+def _print_table(console: Console, block: Table | Grid, details: bool) -> None:
+    table = grid_as_table(block) if isinstance(block, Grid) else block
+    if not details:
+        table = _narrowed(table, console.width)
     cells = [[_rich(cell) for cell in row] for row in table.rows]
     if isinstance(block, Grid):
         _shade(console, block, cells)
@@ -105,7 +163,8 @@ def _print_table(console: Console, block: Table | Grid) -> None:
         width if column.numeric else min(width, _WRAPPED_WIDTH)
         for width, column in zip(widths, table.columns, strict=True)
     ]
-    for columns in _panels(needed, console.width):
+    names = next((n for n, column in enumerate(table.columns) if column.numeric), 1)
+    for columns in _panels(needed, max(1, names), console.width):
         drawn = rich.table.Table(
             box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1)
         )
@@ -115,13 +174,13 @@ def _print_table(console: Console, block: Table | Grid) -> None:
                 _rich(column.title),
                 justify="right" if column.numeric else "left",
                 overflow="fold",
-                no_wrap=column.numeric and len(columns) > 2,
+                no_wrap=widths[number] == needed[number] and len(columns) > 2,
             )
         for row in cells:
             drawn.add_row(*(row[number] for number in columns))
         console.print(drawn)
     for note in table.notes:
-        print_text(console, Text(note, "faint"))
+        print_text(console, Text(note, "faint", is_footnote=True))
 
 
 def _rule(console: Console) -> rich.box.Box:
@@ -136,6 +195,11 @@ def _narrowed(table: Table, width: int) -> Table:
         max([cell_len(column.title), *(cell_len(as_text(row[number]).text) for row in table.rows)])
         for number, column in enumerate(table.columns)
     ]
+    # A very long name wraps, and does not push the figures out.
+    widths = [
+        own if column.numeric else min(own, width // 2)
+        for own, column in zip(widths, table.columns, strict=True)
+    ]
     kept = list(range(len(widths)))
     for number in sorted(kept, key=lambda number: -table.columns[number].expendable):
         if table.columns[number].expendable and sum(widths[n] + _GAP for n in kept) - _GAP > width:
@@ -148,19 +212,22 @@ def _narrowed(table: Table, width: int) -> Table:
         table,
         columns=[table.columns[number] for number in kept],
         rows=[[row[number] for number in kept] for row in table.rows],
-        notes=[*table.notes, f"A wider terminal also shows: {hidden}."],
+        notes=[*table.notes, f"Too wide to fit, and shown by --details: {hidden}."],
     )
 
 
-def _panels(widths: list[int], width: int) -> list[list[int]]:
-    """Columns that still do not fit go on below, beside the first column again, so that no number
-    is broken.
+def _panels(widths: list[int], names: int, width: int) -> list[list[int]]:
+    """Columns that still do not fit go on below, so that no number is broken.
+
+    The first `names` columns say which row is which, and are repeated where there is room.
     """
-    panels = [[0]]
-    for number in range(1, len(widths)):
+    if sum(widths[:names]) + names * _GAP + max(widths[names:], default=0) > width:
+        names = 1
+    panels = [list(range(names))]
+    for number in range(names, len(widths)):
         used = sum(widths[column] + _GAP for column in panels[-1])
-        if len(panels[-1]) > 1 and used + widths[number] > width:
-            panels.append([0])
+        if len(panels[-1]) > names and used + widths[number] > width:
+            panels.append(list(range(names)))
         panels[-1].append(number)
     return panels
 

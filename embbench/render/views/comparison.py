@@ -5,13 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
+from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.case_comparison import CaseComparison
-from embbench.analysis.compare.comparison import Comparison
+from embbench.analysis.compare.comparison import Comparison, warnings_of
+from embbench.analysis.compare.differences import Difference
 from embbench.analysis.folding import named
 from embbench.notes.note import sentences
-from embbench.render.blocks import Column, Table, Text, Tone, label_column
+from embbench.render.blocks import Column, Table, Text, Tone, label_column, without_columns
 from embbench.render.view import Row, View
-from embbench.units import counted, duration
+from embbench.units import change, counted, duration, significant
 
 VERDICT_TONES: dict[str, Tone] = {
     "slower": "bad",
@@ -28,31 +30,54 @@ VERDICT_TONES: dict[str, Tone] = {
 _SAID_AS = {"unchanged": "not slower"}  # it may well be faster
 _ROWS_SEEN_AT_A_GLANCE = 10
 _NAMED_FAILURES = 5
-_QUOTIENT_AGREES = 0.01
+_ADVISED = 2
 
 
 def said_as(verdict: str) -> str:
     return _SAID_AS.get(verdict, verdict)
 
 
-def comparison_view(comparison: Comparison, reruns: Mapping[str, list[Text]] | None = None) -> View:
+def comparison_view(
+    comparison: Comparison, reruns: Mapping[str, list[Text]] | None = None, *, details: bool = False
+) -> View:
     """`reruns` say how to run a failed case alone, by its id."""
+    lines = lines_of(comparison)
+    base = _side(comparison.base, comparison.base_commit, comparison.head_commit)
+    head = _side(comparison.head, comparison.head_commit, comparison.base_commit)
+    notes = [
+        *(
+            Text(f"The sides differ in {difference}", "warning" if difference.blocks else "plain")
+            for difference in comparison.differences
+            if details or not _is_in_heading(difference, base, head)
+        ),
+        *_warnings(comparison, details),
+        *_remarks(comparison, reruns or {}),
+        *_advice(comparison, details),
+    ]
+    return View(
+        [_table(f"{base} -> {head}", lines, _notes(comparison, lines, details))],
+        list(_conclusion(comparison, lines)),
+        notes,
+        title=f"{head} (head) against {base} (base)",
+        verdict=[Text(comparison.gate.reason, "good" if comparison.passed else "bad")],
+    )
+
+
+def _table(title: str, lines: list[CaseComparison], notes: list[str]) -> Table:
     columns = [
         label_column("case"),
         Column("base", expendable=1),
         Column("head", expendable=1),
-        Column("ratio"),
-        Column("interval"),
+        Column("head/base"),
+        Column("95% interval"),
         Column("tolerance", expendable=2),
         label_column("verdict"),
     ]
-    lines = lines_of(comparison)
-    base = _side(comparison.base, comparison.base_commit, comparison.head_commit)
-    head = _side(comparison.head, comparison.head_commit, comparison.base_commit)
-    table = Table(f"{base} -> {head}", columns, list(map(_row, lines)), _notes(comparison, lines))
-    title = f"{head} (head) against {base} (base)"
-    remarks = list(_remarks(comparison, reruns or {}))
-    return View([table], list(_conclusion(comparison, lines)), remarks, title=title)
+    table = Table(title, columns, list(map(_row, lines)), notes)
+    tolerances = {line.tolerance for line in lines if line.tolerance is not None}
+    if len(tolerances) == 1:
+        table = replace(table, title=f"{title}, with a tolerance of {tolerances.pop() * 100:g}%")
+    return table if tolerances else without_columns(table, ["tolerance"])
 
 
 def _side(label: str, commit: str | None, other_commit: str | None) -> str:
@@ -60,13 +85,54 @@ def _side(label: str, commit: str | None, other_commit: str | None) -> str:
     return f"{label} at {commit[:8]}" if commit and is_news else label
 
 
+def _is_in_heading(difference: Difference, base: str, head: str) -> bool:
+    if difference.what == "commit":
+        return difference.base in base and difference.head in head
+    field = difference.what.rpartition(" ")[2]
+    if field == "inputs":  # a digest, which differs on purpose if a set: side lets it pass
+        return not difference.blocks
+    return f"{field}={difference.base}" in base or f"{field}={difference.head}" in head
+
+
+def _warnings(comparison: Comparison, details: bool) -> list[Text]:
+    """A case that has a verdict in spite of its noise needs no advice on that noise."""
+    cases = [
+        case
+        if details or case.verdict == "inconclusive"
+        else replace(case, caveats=[note for note in case.caveats if note.kind not in NOISE_KINDS])
+        for case in comparison.cases
+    ]
+    return [Text(warning, "warning") for warning in warnings_of(comparison.caveats, cases)]
+
+
+def _is_open(case: CaseComparison) -> bool:
+    return case.verdict == "inconclusive" and case.high is not None
+
+
+def _advice(comparison: Comparison, details: bool) -> Iterator[Text]:
+    """What would settle the open cases, the worst first. Pairs that pass need nothing more."""
+    by_advice: dict[str, list[CaseComparison]] = defaultdict(list)
+    for case in sorted(filter(_is_open, comparison.cases), key=lambda case: -(case.high or 0)):
+        is_cleared = (comparison.paired or case.confirmed) and comparison.passed
+        if case.note and (details or not is_cleared):
+            by_advice[case.note].append(case)
+    groups = list(by_advice.items())
+    shown = groups if details else groups[:_ADVISED]
+    for advice, cases in shown:
+        lowest, highest = min(case.low or 1 for case in cases), cases[0].high or 1
+        yield Text(
+            f"{named([case.id for case in cases])} could be anything from {change(lowest)} to "
+            f"{change(highest)}; {advice}.",
+            "warning",
+        )
+    if more := sum(len(cases) for _, cases in groups[len(shown) :]):
+        yield Text(f"--details has advice on {counted(more, 'more case')}.", "warning")
+
+
 def _remarks(comparison: Comparison, reruns: Mapping[str, list[Text]]) -> Iterator[Text]:
-    for difference in comparison.differences:
-        yield Text(f"Differs, {difference}", "warning" if difference.blocks else "plain")
-    yield from (Text(warning, "warning") for warning in comparison.warnings)
     noted: dict[tuple[str, str], list[str]] = defaultdict(list)
     for case in comparison.cases:
-        if case.note:
+        if case.note and not _is_open(case):
             noted[case.verdict, case.note].append(case.id)
     for (verdict, note), ids in noted.items():
         yield Text(f"{named(ids)}: {note}", VERDICT_TONES[verdict])
@@ -85,34 +151,45 @@ def _conclusion(comparison: Comparison, lines: list[CaseComparison]) -> Iterator
     if len(lines) > _ROWS_SEEN_AT_A_GLANCE:
         failing = [line for line in lines if VERDICT_TONES[line.verdict] == "bad"]
         for line in sorted(failing, key=lambda line: -(line.ratio or math.inf))[:_NAMED_FAILURES]:
-            by = f": {line.ratio:.3f}x ({line.low:.3f} - {line.high:.3f})" if line.low else ""
-            yield Text(f"{line.id} {'is slower' if by else line.verdict}{by}", "bad")
+            yield Text(f"{line.id}: {change(line.ratio) if line.ratio else line.verdict}", "bad")
+    if len(comparison.cases) + len(comparison.unjudged) == 1:
+        return
+    summary = _summary_line(comparison)
     if mean := comparison.geometric_mean:
-        interval = f" ({mean.low:.3f} - {mean.high:.3f})" if mean.low else ""
-        yield Text(f"Geometric mean of {mean.cases} cases: {mean.ratio:.3f}x{interval}")
-    yield Text(_summary_line(comparison), "strong")
-    yield Text(comparison.gate.reason, "good" if comparison.passed else "bad")
+        interval = f" ({_interval(mean.low, mean.high)})" if mean.low else ""
+        summary += f" The geometric mean of head/base is {_ratio(mean.ratio)}x{interval}."
+    yield Text(summary)
 
 
-def _notes(comparison: Comparison, lines: list[CaseComparison]) -> list[str]:
-    how = "hold together with 95% confidence, over runs, allowing for the machine's speed"
-    if comparison.paired:
-        how = "are at 95%, over pairs of processes that took turns; the lower ends hold together"
-    notes = [f"Ratio is head over base. The intervals {how}."]
+def _notes(comparison: Comparison, lines: list[CaseComparison], details: bool) -> list[str]:
+    notes = []
     if any(case.confirmed for case in comparison.cases):
-        notes.append("A case marked (pairs) was measured again just now, in pairs at the commits.")
+        notes.append("(pairs) marks a case that was measured again just now, at the two commits.")
     if any(map(_differs_from_quotient, lines)):
         notes.append(
-            "A ratio from pairs is of samples taken in turn, with outliers trimmed, so it differs "
-            "from the quotient of the two times where the machine's speed moved."
+            "head/base compares samples taken moments apart, so it can differ from the quotient of "
+            "the two times."
+        )
+    if details:
+        notes.append(
+            "The intervals are wide enough that the same code on both sides has at most a 5% "
+            "chance that any case is called slower."
         )
     return notes
+
+
+def _ratio(value: float) -> str:
+    return significant(value, 4 if value >= 1 else 3)
+
+
+def _interval(low: float | None, high: float | None) -> str:
+    return f"{_ratio(low)} - {_ratio(high)}" if low is not None and high is not None else ""
 
 
 def _differs_from_quotient(case: CaseComparison) -> bool:
     if not (case.ratio and case.base_us and case.head_us):
         return False
-    return abs(case.head_us / case.base_us / case.ratio - 1) > _QUOTIENT_AGREES
+    return abs(case.head_us / case.base_us / case.ratio - 1) > max(case.tolerance or 0, 0.01)
 
 
 def lines_of(comparison: Comparison) -> list[CaseComparison]:
@@ -146,8 +223,8 @@ def _row(case: CaseComparison) -> list[str | Text]:
         case.id,
         "" if case.base_us is None else duration(case.base_us),
         "" if case.head_us is None else duration(case.head_us),
-        "" if case.ratio is None else f"{case.ratio:.3f}x",
-        "" if case.low is None else f"{case.low:.3f} - {case.high:.3f}",
+        "" if case.ratio is None else f"{_ratio(case.ratio)}x",
+        _interval(case.low, case.high),
         "" if case.tolerance is None else f"{case.tolerance * 100:g}%",
         Text(verdict, VERDICT_TONES[case.verdict]),
     ]
@@ -161,4 +238,6 @@ def _summary_line(comparison: Comparison) -> str:
     if comparison.unjudged:
         parts.append(f"{len(comparison.unjudged)} not judged")
     total = len(comparison.cases) + len(comparison.unjudged)
+    if len(counts) == len(parts) == 1:
+        return f"All {total:,} cases: {said_as(*counts)}."
     return f"{counted(total, 'case')}: {', '.join(parts)}."

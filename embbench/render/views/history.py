@@ -6,12 +6,12 @@ from dataclasses import asdict
 from itertools import pairwise
 from statistics import median
 
-from embbench.analysis.history.series import History, Point, Series
+from embbench.analysis.history.series import Drift, History, Point, Series, StepChange
 from embbench.notes.note import sentences
-from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.blocks import Column, Table, Text, label_column, without_columns
 from embbench.render.view import Row, View
 from embbench.render.views.comparison import VERDICT_TONES
-from embbench.units import counted, duration, listed
+from embbench.units import counted, duration, listed, significant, times
 
 BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 24
@@ -19,20 +19,21 @@ _LISTED_FAILURES = 5
 _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 
-def history_view(history: History) -> View:
+def history_view(history: History, *, details: bool = False) -> View:
     columns = [label_column("case"), Column("commits", expendable=3), Column("first", expendable=1)]
     columns += [
         Column("last"),
-        Column("its range", expendable=2),
+        Column("range of last", expendable=2),
         label_column("trend"),
-        Column("steps"),
+        Column("jumps"),
     ]
     named = named_series(history)
     tables, events = [], []
     machines = dict.fromkeys(series.machine for series in history.series)
     for machine in machines:
         here = [(name, series) for name, series in named if series.machine == machine]
-        tables.append(Table(machine, columns, [_row(name, series) for name, series in here]))
+        table = Table(machine, columns, [_row(name, series) for name, series in here])
+        tables.append(table if details else without_columns(table, ["range of last"]))
         where = f" on {machine}" if len(machines) > 1 else ""
         events += [line for name, series in here for line in _events(name + where, series)]
     workloads = dict.fromkeys(series.id.rsplit("/", 2)[0] for series in history.series)
@@ -66,15 +67,15 @@ def point_label(point: Point) -> str:
 
 
 def _row(name: str, series: Series) -> list[str | Text]:
-    times = [point.median_us for point in series.points]
-    first, last = times[0], times[-1]
+    times_us = [point.median_us for point in series.points]
+    first, last = times_us[0], times_us[-1]
     return [
         name,
-        f"{len(times):,}",
+        f"{len(times_us):,}",
         "failed" if first is None else duration(first),
         "failed" if last is None else duration(last),
         _range(series.points[-1]),
-        sparkline(times),
+        sparkline(times_us),
         str(len(series.steps)),
     ]
 
@@ -88,17 +89,14 @@ def _range(point: Point) -> str:
 def _events(name: str, series: Series) -> list[Text]:
     lines = [
         Text(
-            f"{name}: {step.verdict} at {point_label(series.points[step.point])}, "
-            f"{step.ratio:.2f}x ({step.low:.2f} - {step.high:.2f}){_doubt(step.also_changed)}",
+            f"{name}: {step.verdict} at {point_label(series.points[step.point])}, {_size(step)}",
             VERDICT_TONES[step.verdict],
         )
         for step in series.steps
     ]
     for drift in series.drift:
         first, last = (point_label(series.points[n]) for n in (drift.first_point, drift.last_point))
-        change = f"{drift.ratio:.2f}x ({drift.low:.2f} - {drift.high:.2f})"
-        text = f"{name}: drifted {drift.verdict} from {first} to {last}, {change}"
-        text += _doubt(drift.also_changed)
+        text = f"{name}: drifted {drift.verdict} from {first} to {last}, {_size(drift)}"
         lines.append(Text(text, VERDICT_TONES[drift.verdict]))
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
         commits = ", ".join(failed[:_LISTED_FAILURES])
@@ -108,8 +106,13 @@ def _events(name: str, series: Series) -> list[Text]:
     return lines
 
 
-def _doubt(also_changed: list[str]) -> str:
-    return f"; but more than the code changed: {'; '.join(also_changed)}" if also_changed else ""
+def _size(event: StepChange | Drift) -> str:
+    said = f"to {times(event.ratio)} its time"
+    if event.low and event.high:
+        said += f" ({significant(event.low)} - {significant(event.high)})"
+    if event.also_changed:
+        said += f"; but more than the code changed: {'; '.join(event.also_changed)}"
+    return said
 
 
 def sparkline(times: list[float | None]) -> str:

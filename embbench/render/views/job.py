@@ -12,9 +12,10 @@ from embbench.render.views.params import (
     params_view,
     size_grid,
     suite_table,
+    unevenness,
 )
 from embbench.report.stored_params import StoredParams
-from embbench.units import counted, listed
+from embbench.units import counted, figure, listed, percent, times
 from embbench.workload.summary import Params, Stats
 
 _LISTED_FEATURES, _LISTED_RANKS, _GRID_ROWS = 16, 8, 8
@@ -39,6 +40,8 @@ def params_page(stored: StoredParams, *, details: bool = False) -> View:
         for name, params in list((described if details else models or workloads).items())[
             :_MOST_WITH_FINDINGS
         ]
+        # The table of a suite says as much of a single matrix.
+        if params.worst or details or len(workloads) == 1
         for sentence in _findings(params)
     ]
     blocks: list[Block] = [suite_table(workloads)]
@@ -53,6 +56,7 @@ def params_page(stored: StoredParams, *, details: bool = False) -> View:
 
 def _findings(params: Params) -> Iterator[str]:
     if (worst := params.worst) is None:
+        yield _spread(params)
         return
     unit = params.work
     if worst.work <= worst.typical_work:
@@ -60,58 +64,65 @@ def _findings(params: Params) -> Iterator[str]:
     else:
         yield (
             f"Step {params.worst_step} is the worst of {params.steps:,}: rank {worst.rank} has "
-            f"{worst.work:,.0f} {unit}, where the busiest rank of the typical step, "
-            f"{params.typical_step}, has {worst.typical_work:,.0f}. Feature {worst.feature} rose "
-            f"most there, from its usual {worst.usual_feature_work:,.0f} "
-            f"to {worst.feature_work:,.0f}."
+            f"{worst.work:,.0f} {unit}, against {worst.typical_work:,.0f} on the busiest rank of a "
+            f"typical step. Feature {worst.feature} rose most, from its usual "
+            f"{worst.usual_feature_work:,.0f} {unit} to {worst.feature_work:,.0f}."
         )
-    yield f"{_drift(params)}{_busiest_rank(params)}."
+    yield " ".join(filter(None, [_drift(params), _busiest_rank(params)]))
+
+
+def _spread(params: Params) -> str:
+    sizes = params.batch_size
+    if sizes.min == sizes.max:
+        return f"Every batch size is {sizes.max:,}."
+    heaviest = max(params.per_feature, key=lambda feature: feature.batch_size.total)
+    spread = f"Batch sizes run from {sizes.min:,} to {sizes.max:,}"
+    totals = [feature.batch_size.total for feature in params.per_feature]
+    if len(totals) > 1 and totals.count(heaviest.batch_size.total) == 1:
+        share = percent(heaviest.batch_size.total / sizes.total)
+        spread += f", and feature {heaviest.name} has {share} of the bags"
+    return f"{spread}. {unevenness(params)}".rstrip()
 
 
 def _drift(params: Params) -> str:
     drifting = drifting_features(params)
     if not drifting:
-        return "No feature's sizes clearly drift"
-    named = [f"{feature.name} to {feature.drift:.2f}x" for feature in drifting[:_NAMED_DRIFTS]]
+        return "No feature clearly grows or shrinks over the job."
+    named = [f"{each.name} to {times(each.drift or 0)}" for each in drifting[:_NAMED_DRIFTS]]
     if others := len(drifting) - len(named):
         named.append(counted(others, "other feature"))
-    return f"Over the job, sizes drift: {listed(named)}"
+    return f"From the start of the job to its end, sizes drift: {listed(named)}."
 
 
 def _busiest_rank(params: Params) -> str:
     if params.busiest_rank is None:
-        return "; no rank is the busiest again and again" if params.ranks > 1 else ""
+        return "No rank is consistently the busiest." if params.ranks > 1 else ""
     steps = params.per_rank[params.busiest_rank].busiest_in
-    return f"; rank {params.busiest_rank} is the busiest in {steps:,} of {params.steps:,} steps"
+    return f"Rank {params.busiest_rank} is the busiest in {steps:,} of {params.steps:,} steps."
 
 
 def _blocks(name: str, params: Params, details: bool) -> list[Block]:
     if params.worst is None:
-        return params_view(name, params)
+        return params_view(name, params, details=details, with_unevenness=False)
     shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
     overall = Table(
         f"Workload {name}: {params.steps:,} steps of {shape}",
         [label_column(""), *_SIZE_COLUMNS],
         [["batch size", *_figures(params.batch_size)]],
         [
-            f"The typical step, {params.typical_step}, has {params.batch_size.total:,} bags, "
-            f"padding waste {params.padding_waste:.1%} "
-            f"and rank imbalance {params.rank_imbalance:.2f}."
+            f"The typical step is number {params.typical_step}, with {params.batch_size.total:,} "
+            f"bags. {unevenness(params)}".rstrip()
         ],
     )
-    blocks: list[Block] = [
-        overall,
-        _features(params),
-        _ranks(params),
-        size_grid(params, _GRID_ROWS),
-    ]
-    return [*blocks, feature_table(params)] if details else blocks
+    blocks: list[Block] = [overall, _features(params)]
+    if params.ranks > 1:
+        blocks += [_ranks(params), size_grid(params, _GRID_ROWS)]
+    return [*blocks, feature_table(params, details=True)] if details else blocks
 
 
 def _figures(stats: Stats) -> list[str]:
-    moments = (f"{figure:,.1f}" for figure in (stats.mean, stats.std))
-    percentiles = (f"{figure or 0:,.1f}" for figure in (stats.p50, stats.p95, stats.p99))
-    return [*moments, f"{stats.min:,}", *percentiles, f"{stats.max:,}"]
+    percentiles = (figure(value or 0) for value in (stats.p50, stats.p95, stats.p99))
+    return [figure(stats.mean), figure(stats.std), f"{stats.min:,}", *percentiles, f"{stats.max:,}"]
 
 
 def _features(params: Params) -> Table:
@@ -120,12 +131,12 @@ def _features(params: Params) -> Table:
         [
             feature.name,
             *_figures(feature.batch_size),
-            "" if feature.drift is None else f"{feature.drift:.2f}x",
+            "" if feature.drift is None else times(feature.drift),
         ]
         for feature in shown
     ]
     notes = [
-        "Drift is the mean in the last tenth of the steps over the mean in the first tenth.",
+        "Drift is the mean of the last tenth of the steps, divided by that of the first tenth.",
         *cut_note(len(shown), params.features, "features that changed most or are largest"),
     ]
     columns = [label_column("feature"), *_SIZE_COLUMNS, Column("drift")]

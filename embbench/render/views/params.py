@@ -3,44 +3,64 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from embbench.render.blocks import Block, Column, Grid, Table, Text, label_column
-from embbench.units import counted, size
+from embbench.render.blocks import Block, Column, Grid, Table, Text, label_column, without_columns
+from embbench.units import counted, figure, percent, size, times
 from embbench.workload.summary import HOTTEST_ROWS, Params, Stats
 
 _GRID_ROWS, _GRID_COLUMNS = 32, 8
 _LISTED_FEATURES, _LISTED_RANKS = 40, 16
+_DETAILED = ("table", "rows", "dim", "bag std", f"top {HOTTEST_ROWS}")
 _STATS_COLUMNS = [Column("mean"), Column("std"), Column("min"), Column("max"), Column("total")]
 
 
-def params_overview(name: str, params: Params) -> list[Block]:
-    shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
-    notes = [
-        f"Padding waste {params.padding_waste:.1%} (empty bags, "
-        "were every feature padded to the largest). "
-        f"Rank imbalance {params.rank_imbalance:.2f} (largest rank over the mean)."
-    ]
+def overall_table(name: str, alike: Sequence[Params], *, with_unevenness: bool = True) -> Table:
+    """`alike` are workloads with the same batches, whose tables may differ in size."""
+    params = alike[0]
+    notes = [sentence] if with_unevenness and (sentence := unevenness(params)) else []
     if params.worst:
         notes.append(
-            f"Batch sizes are over {params.steps:,} steps. Totals, bag sizes, waste and imbalance "
-            f"are those of the typical one, step {params.typical_step}."
+            f"Batch sizes are over all {params.steps:,} steps. The other figures are from the "
+            f"typical step, number {params.typical_step}."
         )
     elif len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
         notes.append(
-            f"This is the first batch; all {len(params.per_batch)} hold {min(totals):,} to "
+            f"This is the first of {len(params.per_batch)} batches, which hold {min(totals):,} to "
             f"{max(totals):,} bags."
         )
-    overall = Table(
-        f"Workload {name}: {shape}, "
-        f"{counted(params.tables, 'table')} of {size(params.table_bytes)} in all",
+    shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
+    table_bytes = [own.table_bytes for own in alike]
+    ends = dict.fromkeys(map(size, (min(table_bytes), max(table_bytes))))
+    tables = f"{counted(params.tables, 'table')} of {' to '.join(ends)} in all"
+    return Table(
+        f"Workload {name}: {shape}, {tables}",
         [label_column(""), *_STATS_COLUMNS],
         [["batch size", *_stats(params.batch_size)], ["bag size", *_stats(params.bag_size)]],
         notes,
     )
-    return [overall, size_grid(params)]
 
 
-def params_view(name: str, params: Params) -> list[Block]:
-    return [*params_overview(name, params), feature_table(params), _ranks(params)]
+def unevenness(params: Params) -> str:
+    """Padding waste and rank imbalance, where there is any."""
+    sentences = []
+    if params.padding_waste:
+        sentences.append(
+            f"Padded to one batch size, {percent(params.padding_waste)} of the bags would be empty."
+        )
+    if params.rank_imbalance > 1:
+        sentences.append(
+            f"The largest rank has {times(params.rank_imbalance)} the mean rank's bags."
+        )
+    return " ".join(sentences)
+
+
+def params_view(
+    name: str, params: Params, *, details: bool, with_unevenness: bool = True
+) -> list[Block]:
+    overall = overall_table(name, [params], with_unevenness=with_unevenness)
+    features = feature_table(params, details=details)
+    if params.ranks == 1:
+        return [overall, features]
+    return [overall, size_grid(params), features, _ranks(params)]
 
 
 def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None = None) -> Table:
@@ -62,7 +82,7 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
         [
             name,
             f"{own.features:,} x {own.ranks:,}",
-            *_stats(own.batch_size, 2),
+            *_stats(own.batch_size),
             f"{own.indices:,}",
             f"{own.tables:,}",
             size(own.table_bytes),
@@ -72,11 +92,11 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
     if kernels and any(kernels.values()):
         columns.append(label_column("kernel", expendable=1))
         rows = [[*row, kernels[name]] for name, row in zip(params, rows, strict=True)]
-    return Table("Batch sizes of each workload (--details has the rest)", columns, rows)
+    return Table("Batch sizes of each workload", columns, rows)
 
 
-def _stats(stats: Stats, decimals: int = 4) -> list[str]:
-    moments = [f"{value:,.{decimals}f}" for value in (stats.mean, stats.std)]
+def _stats(stats: Stats) -> list[str]:
+    moments = [figure(stats.mean), figure(stats.std)]
     return [*moments, f"{stats.min:,}", f"{stats.max:,}", f"{stats.total:,}"]
 
 
@@ -91,7 +111,9 @@ def size_grid(params: Params, most_rows: int = _GRID_ROWS) -> Grid:
     means = [[block_mean(features, ranks) for ranks in columns] for features in rows]
     notes = []
     if len(rows) < params.features or len(columns) < params.ranks:
-        notes.append("Each cell is the mean of a block; --format json has the whole matrix.")
+        notes.append(
+            "A cell is the mean over its features and ranks; --format json has the whole matrix."
+        )
     return Grid(
         f"Batch size by feature and rank{_of_the_typical_step(params)}",
         [
@@ -120,7 +142,7 @@ def largest(weights: Sequence[float], most: int) -> list[int]:
     return sorted(sorted(range(len(weights)), key=lambda number: -weights[number])[:most])
 
 
-def feature_table(params: Params) -> Table:
+def feature_table(params: Params, *, details: bool) -> Table:
     indices = [feature.indices for feature in params.per_feature]
     shown = [params.per_feature[number] for number in largest(indices, _LISTED_FEATURES)]
     columns = [
@@ -146,9 +168,9 @@ def feature_table(params: Params) -> Table:
             feature.table_name or f"{feature.table:,}",
             f"{feature.rows:,}",
             f"{feature.dim:,}",
-            *_stats(feature.batch_size, 2),
-            f"{feature.bag_size.mean:,.2f}",
-            f"{feature.bag_size.std:,.2f}",
+            *_stats(feature.batch_size),
+            figure(feature.bag_size.mean),
+            figure(feature.bag_size.std),
             f"{feature.indices:,}",
             f"{feature.unique_rows:,}",
             "" if feature.zipf is None else f"{feature.zipf:.2f}",
@@ -157,14 +179,16 @@ def feature_table(params: Params) -> Table:
         for feature in shown
     ]
     notes = cut_note(len(shown), params.features, "features with the most indices")
-    if any(feature.hottest_share for feature in shown):
+    if any(feature.zipf is not None for feature in shown):
+        notes.append("zipf is the skew that best fits the ids; 0 is uniform.")
+    if details and any(feature.hottest_share for feature in shown):
         notes.append(
-            f"zipf is fitted to the unique rows; top {HOTTEST_ROWS} is the hottest rows' share "
-            "of the lookups."
+            f"top {HOTTEST_ROWS} is the share of lookups in the {HOTTEST_ROWS} hottest rows."
         )
     if params.worst:
-        notes.append(f"Totals and all that needs ids are those of step {params.typical_step}.")
-    return Table("Per feature", columns, rows, notes)
+        notes.append(f"The columns from total on are of the typical step, {params.typical_step}.")
+    table = Table("Per feature", columns, rows, notes)
+    return table if details else without_columns(table, _DETAILED)
 
 
 def _of_the_typical_step(params: Params) -> str:
@@ -176,7 +200,7 @@ def _ranks(params: Params) -> Table:
     return Table(
         "Batch size per rank",
         [label_column("rank"), *_STATS_COLUMNS],
-        [[f"r{rank}", *_stats(params.per_rank[rank].batch_size, 2)] for rank in shown],
+        [[f"r{rank}", *_stats(params.per_rank[rank].batch_size)] for rank in shown],
         cut_note(len(shown), params.ranks, "ranks with the most bags"),
     )
 
@@ -184,4 +208,4 @@ def _ranks(params: Params) -> Table:
 def cut_note(shown: int, count: int, which: str) -> list[str]:
     if shown >= count:
         return []
-    return [f"The {shown} {which}, of {count:,}; --format json has them all."]
+    return [f"The {shown} {which} are shown; --format json has all {count:,}."]

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from embbench.analysis.fastest import fastest_backends
-from embbench.analysis.folding import folded, named
+from embbench.analysis.folding import folded
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Block, Text, Tone
@@ -12,12 +11,18 @@ from embbench.render.view import View
 from embbench.render.views import dist as dist_view
 from embbench.render.views import explain as explain_view
 from embbench.render.views import models as models_view
-from embbench.render.views.params import params_overview, params_view, suite_table
+from embbench.render.views.headline import headline, shortfalls
+from embbench.render.views.params import overall_table, params_view, suite_table
 from embbench.render.views.rerun import rerun_lines
-from embbench.render.views.results_table import kernel_parts, results_table, shared_kernel_parts
-from embbench.render.views.sweeps import sweeps_of
+from embbench.render.views.results_table import (
+    kernel_parts,
+    marked_lines,
+    results_table,
+    shared_kernel_parts,
+)
+from embbench.render.views.sweeps import sweeps_of, unswept_name
 from embbench.report.records import Case, Environment, Report
-from embbench.units import counted, duration, listed
+from embbench.units import counted, listed
 
 _MOST_NOTES = 12
 
@@ -27,22 +32,21 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     names = list(dict.fromkeys(case.workload for case in report.cases))
     if report.explanation and report.explanation.twin in names[1:]:  # which has the same params
         names.remove(report.explanation.twin)
-    notes, failures = _notes(report, details), _failures(report, details, path)
+    notes = [*marked_lines(report, path), *_notes(report, details)]
+    notes += _failures(report, details, path)
     background = [
-        *environment_lines(report.environment),
+        *environment_lines(report.environment, details),
         *_params(report, names, details),
         *dist_view.counted_load(report),
         *explain_view.background(report),
     ]
     results = [
-        *([results_table(report, path)] if report.cases else []),
+        *([results_table(report, details=details)] if report.cases else []),
         *models_view.totals_tables(report.models),
         *dist_view.times_by_rank(report),
         *explain_view.answers(report),
     ]
-    count = len(notes) + sum(line.tone == "bad" for line in failures)
-    conclusion = list(_conclusion(report, count))
-    return View(results, conclusion, [*notes, *failures], background, _title(report, names))
+    return View(results, list(_conclusion(report)), notes, background, _title(report, names))
 
 
 def _title(report: Report, names: list[str]) -> str:
@@ -66,7 +70,14 @@ def _title(report: Report, names: list[str]) -> str:
 
 def _params(report: Report, names: list[str], details: bool) -> list[Block]:
     params = {name: report.workloads[name].params for name in names}
+    # A sweep of the kernel's settings or of the tables' width leaves the batches as they are.
+    batches = [
+        (unswept_name(report, name), own.features, own.batch_size, own.bag_size)
+        for name, own in params.items()
+    ]
     blocks: list[Block] = []
+    if names and not details and all(batch == batches[0] for batch in batches):
+        return [overall_table(batches[0][0] if names[1:] else names[0], list(params.values()))]
     if len(names) > 1:
         shared = shared_kernel_parts(report, {case.workload for case in report.cases})
         kernels = {
@@ -76,24 +87,21 @@ def _params(report: Report, names: list[str], details: bool) -> list[Block]:
             for name in names
         }
         blocks.append(suite_table(params, kernels))
-    for name in names:
-        if details:
-            blocks += params_view(name, params[name])
-        elif len(names) == 1:
-            blocks += params_overview(name, params[name])
+    for name in names if details else ():
+        blocks += params_view(name, params[name], details=True)
     return blocks
 
 
-def environment_lines(environment: Environment) -> list[Text]:
-    versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
-    lines = [
-        Text(machine_line(environment), "strong"),
-        Text(f"{versions}; {commit_label(environment)}", "faint"),
-    ]
+def environment_lines(environment: Environment, details: bool) -> list[Text]:
+    """Without `details`, only what the user chose: the machine, the commit and the switches."""
+    parts = [machine_line(environment)]
+    if details or environment.git:
+        parts.append(commit_label(environment))
+    if details:
+        parts.append(", ".join(map(" ".join, environment.versions.items())))
     if environment.switches:
-        switches = " ".join(f"{name}={value}" for name, value in environment.switches.items())
-        lines.append(Text(switches, "faint"))
-    return lines
+        parts.append(" ".join(map("=".join, environment.switches.items())))
+    return [Text(f"Measured on {'; '.join(parts)}", "faint")]
 
 
 def machine_line(environment: Environment) -> str:
@@ -143,10 +151,8 @@ def _notes(report: Report, details: bool) -> list[Text]:
         note if count == 1 else f"{count} workloads: {note}" for note, count in counts.items()
     ]
     if not details and len(of_workloads) > _MOST_NOTES:
-        more = (
-            f"--details shows {counted(len(of_workloads) - _MOST_NOTES, 'more note')} like these."
-        )
-        of_workloads[_MOST_NOTES:] = [more]
+        more = counted(len(of_workloads) - _MOST_NOTES, "more note")
+        of_workloads[_MOST_NOTES:] = [f"--details shows {more} like these."]
     of_the_run = [note.text for note in report.caveats]
     of_cases = [
         (case.id, note)
@@ -161,7 +167,7 @@ def _notes(report: Report, details: bool) -> list[Text]:
     ]
 
 
-def _conclusion(report: Report, notes: int) -> Iterator[Text]:
+def _conclusion(report: Report) -> Iterator[Text]:
     if report.explanation:
         yield from map(Text, report.explanation.findings)
     yield from dist_view.stragglers(report)
@@ -169,33 +175,6 @@ def _conclusion(report: Report, notes: int) -> Iterator[Text]:
         yield from slowest
         marked = (note for case in report.cases for note in case.caveats if note.kind == CPU_VBE)
         yield from (Text(text, "warning") for text in sentences(marked))
-    if failed := [case.id for case in report.cases if case.status == "failed"]:
-        yield Text(f"Failed: {named(failed)}.", "bad")
-    if not report.complete:
-        yield Text("Incomplete: the run stopped early, so cases or processes are missing.", "bad")
-    yield Text(_counts(report.cases, notes), "strong")
-    if not report.explanation and (fastest := list(_fastest(report.cases))):
-        yield Text(f"Fastest: {'; '.join(fastest)}.", "strong")
-
-
-def _counts(cases: list[Case], notes: int) -> str:
-    counts = Counter("simulated" if case.simulated else case.status for case in cases)
-    parts = [f"{count} {'timed' if status == 'ok' else status}" for status, count in counts.items()]
-    text = f"{counted(len(cases), 'case')}: {', '.join(parts) or 'none'}"
-    if times_us := [case.median_us for case in cases if case.is_timed and case.median_us]:
-        ends = dict.fromkeys(map(duration, (min(times_us), max(times_us))))
-        text += f"; {' to '.join(ends)}"
-    return f"{text}; with {counted(notes, 'note')}." if notes else f"{text}."
-
-
-def _fastest(cases: list[Case]) -> Iterator[str]:
-    fastest = fastest_backends(cases)
-    is_one_workload = len({workload for workload, _ in fastest}) == 1
-    phases_of: dict[str | None, list[str]] = {}
-    for (_, phase), case in fastest.items():
-        phases_of.setdefault(case.backend if case else None, []).append(phase)
-    for backend, phases in phases_of.items():
-        where = (
-            listed(phases) if is_one_workload else f"{len(phases)} of {len(fastest)} comparisons"
-        )
-        yield f"{backend or 'none clearly'} in {where}"
+    if not report.explanation:
+        yield from headline(report, has_own_findings=bool(slowest))
+    yield from shortfalls(report)

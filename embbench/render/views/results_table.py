@@ -9,11 +9,12 @@ from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.fastest import fastest_backends, same_work
 from embbench.analysis.unequal_work import unequal_work
 from embbench.notes.note import sentences
+from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.ordering import by_phase
-from embbench.render.views.sweeps import sweeps_of
+from embbench.render.views.sweeps import sweeps_of, unswept_name
 from embbench.report.records import Case, Interval, Report
-from embbench.units import counted, duration, listed, rate, significant, size
+from embbench.units import counted, duration, listed, rate, significant, size, times
 
 _KERNEL_FIELDS = {
     "pooling": "{} pooling",
@@ -24,21 +25,20 @@ _KERNEL_FIELDS = {
 _USUAL = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
 _SWITCHES = {"weighted": "weighted", "weight_gradients": "weight gradients"}
 _COLUMNS = [
-    label_column("workload"),
     label_column("backend"),
     label_column("phase"),
     Column("median"),
     Column("interval"),
     Column("device"),
     Column("host", expendable=3),
+    Column("vs best", expendable=1),
     Column("vs first"),
     Column("lookups/s", expendable=4),
     Column("GB/s", expendable=2),
     Column("unique GB/s", expendable=5),
-    Column("vs best", expendable=1),
     Column("peak memory", expendable=6),
-    label_column("note", expendable=7),
 ]
+_DETAILED = ("unique GB/s",)
 
 Cells = dict[str, str | Text]  # by the column's title
 
@@ -61,33 +61,40 @@ def shared_kernel_parts(report: Report, names: Iterable[str]) -> list[str]:
     return [part for part in first if all(part in parts for parts in others)]
 
 
-def results_table(report: Report, path: str | None) -> Table:
-    """`path` is where the report is stored, for a command that takes it as its WORKLOAD."""
+def results_table(report: Report, *, details: bool = False) -> Table:
     names = list(dict.fromkeys(case.workload for case in report.cases))
+    titled = list(dict.fromkeys(unswept_name(report, name) for name in names))
     firsts = _first_of_each_sweep(report)
     groups, fastest = same_work(report.cases), fastest_backends(report.cases)
     rows = []
     for case in _in_order(report):
         work = case.workload, case.phase
-        cells = _cells(case, firsts.get(case.id))
+        cells = _cells(case, firsts.get(case.id)) | report.workloads[case.workload].swept
         if case.is_timed and work in fastest:
             cells["vs best"] = _against_best(case, groups[work], fastest[work])
-        if len(names) > 1:
-            cells["workload"] = case.workload
-        if is_cpu_vbe(case):
-            cells["backend"] = Text(f"{case.backend}*", "warning")
-            cells["note"] = Text("* CPU VBE; --layout padded gives its fixed-batch time", "warning")
+        if len(titled) > 1:
+            cells["workload"] = unswept_name(report, case.workload)
         rows.append(cells)
-    columns = [column for column in _COLUMNS if any(column.title in cells for cells in rows)]
-    title = f"Results for {listed(names, 'workloads', most=1)}"
+    swept = dict.fromkeys(field for name in names for field in report.workloads[name].swept)
+    columns = [
+        column
+        for column in (*map(label_column, ("workload", *swept)), *_COLUMNS)
+        if any(column.title in cells for cells in rows)
+        and (details or column.title not in _DETAILED)
+    ]
+    title = f"Results for {listed(titled, 'workloads', most=1)}"
     if shared := shared_kernel_parts(report, names):
         title += f": {', '.join(shared)}"
     return Table(
         title,
         columns,
         [[cells.get(column.title, "") for column in columns] for cells in rows],
-        _notes(report, path, firsts),
+        _notes(report, firsts),
     )
+
+
+def marked_backend(case: Case) -> str:
+    return f"{case.backend}*" if is_cpu_vbe(case) else case.backend
 
 
 def _first_of_each_sweep(report: Report) -> dict[str, Case]:
@@ -118,6 +125,8 @@ def _in_order(report: Report) -> list[Case]:
 
 def _cells(case: Case, first: Case | None) -> Cells:
     cells: Cells = {"backend": case.backend, "phase": case.phase}
+    if is_cpu_vbe(case):
+        cells["backend"] = Text(marked_backend(case), "warning")
     if case.simulated or case.median_us is None:
         return cells | {"median": status_text(case)}
     cells |= {
@@ -132,7 +141,7 @@ def _cells(case: Case, first: Case | None) -> Cells:
         cells["device"] = Text(duration(device_us), "strong") if device_us else "none"
         cells["host"] = duration(case.host_median_us or 0)
     if first and first.median_us:
-        cells["vs first"] = f"{case.median_us / first.median_us:.2f}x"
+        cells["vs first"] = times(case.median_us / first.median_us)
     if case.peak_memory_bytes is not None:
         cells["peak memory"] = size(case.peak_memory_bytes)
     return cells
@@ -140,7 +149,7 @@ def _cells(case: Case, first: Case | None) -> Cells:
 
 def _against_best(case: Case, group: list[Case], winner: Case | None) -> Text:
     best_us = min(other.median_us for other in group if other.median_us)
-    return Text(f"{(case.median_us or 0) / best_us:.2f}x", "good" if case is winner else "plain")
+    return Text(times((case.median_us or 0) / best_us), "good" if case is winner else "plain")
 
 
 def interval_text(interval: Interval | None) -> str:
@@ -153,24 +162,33 @@ def status_text(case: Case) -> Text:
     return Text(case.status, "bad" if case.status == "failed" else "warning")
 
 
-def _notes(report: Report, path: str | None, firsts: dict[str, Case]) -> list[str]:
+def marked_lines(report: Report, path: str | None) -> list[Text]:
+    """What the star means. `path` is where the report is stored, which a command can run again."""
+    marked = next(filter(is_cpu_vbe, report.cases), None)
+    if marked is None:
+        return []
+    (meaning,) = sentences(note for note in marked.caveats if note.kind == CPU_VBE)
+    if path is None:
+        return [Text(f"* {meaning} --layout padded times it without VBE.", "warning")]
+    stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
+    command = ["embbench", "run", stored, "--backend", marked.backend, "--layout", "padded"]
+    return [
+        Text(f"* {meaning} To time it without VBE:", "warning"),
+        Text(shlex.join(command), "command"),
+    ]
+
+
+def _notes(report: Report, firsts: dict[str, Case]) -> list[str]:
     notes = []
-    if marked := next(filter(is_cpu_vbe, report.cases), None):
-        stored = re.sub("^-", "./-", path or "REPORT")  # or it would be taken for a flag
-        notes.append(
-            "* Mostly CPU metadata work, which does not predict a GPU. For its fixed-batch time: "
-            f"embbench run {shlex.quote(stored)} --backend {shlex.quote(marked.backend)} "
-            "--layout padded"
-        )
+    if timed := [case for case in report.cases if case.is_timed]:
+        notes.append(_method(timed))
     notes += sentences(unequal_work(same_work(report.cases).values(), '"vs best"'))
     if firsts:
-        notes.append('"vs first" is the time over that of the first swept values.')
+        notes.append('"vs first" divides each time by the time at the start of its sweep.')
         pairs = [(firsts[case.id], case) for case in report.cases if case.id in firsts]
         notes += sentences(unequal_work(pairs, '"vs first"'))
     if report.environment.hardware.gpu:
         notes += _rate_clocks(report.cases)
-    if timed := [case for case in report.cases if case.status == "ok"]:
-        notes.append(_method(timed))
     return notes
 
 
@@ -180,11 +198,11 @@ def _rate_clocks(cases: list[Case]) -> list[str]:
         if case.rate_clock:
             phases_of.setdefault(case.rate_clock, {})[case.phase] = None
     clauses = [f"{clock} time in {listed(list(phases))}" for clock, phases in phases_of.items()]
-    return [f"Rates go by {', and by '.join(clauses)}."] if clauses else []
+    return [f"Lookups/s and GB/s use the {', and the '.join(clauses)}."] if clauses else []
 
 
 def _method(cases: list[Case]) -> str:
     fewest = min(cases, key=lambda case: len(case.samples_us))
     processes = counted(len(fewest.samples_us), "fresh process", "fresh processes")
     interval = f", with a {fewest.interval.confidence:.0%} interval" if fewest.interval else ""
-    return f"Verified in float64; the median of {processes}{interval}."
+    return f"Results are verified in float64. A time is the median of {processes}{interval}."

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from embbench.render.blocks import Block, Text, Tone
+from embbench.render.blocks import Text, Tone
+from embbench.render.view import View
 from embbench.render.views.report import report_view
-from embbench.report.records import Gpu, Report
+from embbench.report.records import Gpu
 from embbench.report.selftest import SelfTest
 from embbench.units import size
 
@@ -15,15 +16,18 @@ _STATUSES: dict[str, tuple[str, Tone]] = {
 }
 
 
-def selftest_view(result: SelfTest) -> list[Block]:
-    benchmark = _benchmark(result.report) if result.report else []
-    return [*benchmark, *_summary(result)]
-
-
-def _benchmark(report: Report) -> list[Block]:
-    """Each workload is meant for only some backends, so a declined case is no news."""
-    attempted = [case for case in report.cases if case.status != "unsupported"]
-    return report_view(replace(report, cases=attempted)).answer_last()
+def selftest_view(result: SelfTest, *, details: bool = False) -> View:
+    verdict = Text(f"Passed on {result.device}.", "good")
+    if not result.passed:
+        verdict = Text(f"FAILED on {result.device}.", "bad")
+    summary = View([], _summary(result), verdict=[verdict])
+    if result.report is None:
+        return summary
+    # Each workload is meant for only some backends, so a declined case is no news.
+    attempted = [case for case in result.report.cases if case.status != "unsupported"]
+    benchmark = report_view(replace(result.report, cases=attempted), details=details)
+    background = benchmark.background if details else ()
+    return replace(summary, results=benchmark.results, notes=benchmark.notes, background=background)
 
 
 def _summary(result: SelfTest) -> list[Text]:
@@ -38,9 +42,7 @@ def _summary(result: SelfTest) -> list[Text]:
         lines.append(Text(f"{check.name} {word}: {check.detail}", tone))
     if result.why_no_gpu:
         lines.append(Text(f"No GPU was tested: {result.why_no_gpu}.", "warning"))
-    if result.passed:
-        return [*lines, Text(f"Passed on {result.device}.", "good")]
-    return [*lines, Text(f"FAILED on {result.device}.", "bad")]
+    return lines
 
 
 def _card(gpu: Gpu) -> str:

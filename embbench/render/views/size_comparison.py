@@ -7,7 +7,7 @@ from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.view import Row, View
 from embbench.render.views.params import cut_note, largest
-from embbench.units import counted
+from embbench.units import counted, figure, times
 
 _LISTED_FEATURES = 30
 _FIGURES = ("mean", "p95", "max")
@@ -17,20 +17,33 @@ def size_comparison_view(comparison: SizeComparison) -> View:
     features = comparison.features
     shown = [features[n] for n in largest(list(map(_distance, features)), _LISTED_FEATURES)]
     columns = [label_column("feature")]
-    for figure in _FIGURES:
-        expendable = int(figure != "mean")
-        columns += [Column(f"{side} {figure}", expendable=expendable) for side in ("base", "head")]
-    columns += [Column("ratio"), label_column("verdict")]
-    notes = ["Ratio is head's mean batch size over base's."]
-    notes += cut_note(len(shown), len(features), "features that changed most")
+    for name in _FIGURES:
+        expendable = int(name != "mean")
+        columns += [Column(f"{side} {name}", expendable=expendable) for side in ("base", "head")]
+    columns += [Column("head/base"), label_column("verdict")]
+    notes = cut_note(len(shown), len(features), "features that changed most")
     title = f"Batch sizes: {comparison.base} -> {comparison.head}"
     counts = Counter(feature.verdict for feature in sorted(features, key=_distance, reverse=True))
     summary = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
     return View(
         [Table(title, columns, list(map(_row, shown)), notes)],
-        [Text(f"{counted(len(features), 'feature')}: {summary}.", "strong")],
+        [Text(f"{_finding(features)} {counted(len(features), 'feature')}: {summary}.", "strong")],
         [Text(note.text, "warning") for note in comparison.caveats],
         title=title,
+    )
+
+
+def _finding(features: list[FeatureChange]) -> str:
+    changed = [feature for feature in features if feature.verdict != "unchanged"]
+    if not changed:
+        return "The batch sizes have not changed."
+    resized = [feature for feature in changed if feature.base and feature.head]
+    first = max(resized or changed, key=_distance)
+    if not (first.base and first.head):
+        return f"Feature {first.name} is {first.verdict}."
+    return (
+        f"Feature {first.name} {first.verdict} most, from a mean batch size of "
+        f"{figure(first.base.mean)} to {figure(first.head.mean)}."
     )
 
 
@@ -44,8 +57,8 @@ def size_comparison_rows(comparison: SizeComparison) -> list[Row]:
 
 def _figures(feature: FeatureChange) -> Row:
     return {
-        f"{side}_{figure}": getattr(getattr(feature, side), figure, None)
-        for figure in _FIGURES
+        f"{side}_{name}": getattr(getattr(feature, side), name, None)
+        for name in _FIGURES
         for side in ("base", "head")
     }
 
@@ -59,7 +72,7 @@ def _distance(feature: FeatureChange) -> float:
 def _row(feature: FeatureChange) -> list[str | Text]:
     return [
         feature.name,
-        *("" if figure is None else f"{figure:,.1f}" for figure in _figures(feature).values()),
-        "" if feature.ratio is None else f"{feature.ratio:.2f}x",
+        *("" if value is None else figure(value) for value in _figures(feature).values()),
+        "" if feature.ratio is None else times(feature.ratio),
         Text(feature.verdict, "plain" if feature.verdict == "unchanged" else "bad"),
     ]

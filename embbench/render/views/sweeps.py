@@ -13,9 +13,14 @@ def sweeps_of(report: Report) -> dict[str, list[Case]]:
     """The cases of each swept workload, under its name without the swept values."""
     sweeps = defaultdict(list)
     for case in report.cases:
-        if swept := report.workloads[case.workload].swept:
-            sweeps[case.workload.removesuffix(swept_name("", swept))].append(case)
+        if report.workloads[case.workload].swept:
+            sweeps[unswept_name(report, case.workload)].append(case)
     return sweeps
+
+
+def unswept_name(report: Report, workload: str) -> str:
+    swept = report.workloads[workload].swept
+    return workload.removesuffix(swept_name("", swept)) if swept else workload
 
 
 def pivot(report: Report, cases: list[Case]) -> tuple[list[str], dict[Line, dict[str, Case]]]:
