@@ -12,6 +12,7 @@ from embbench.report.settings import Settings
 from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
 
 CONTROL = "control"  # the probe that is taken between the samples
+CPU_PROBE = "cpu"  # the same work, timed only a few times in a process
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
-from embbench.report.records import CONTROL, GpuActivity, RankTimes
+from embbench.report.records import CONTROL, CPU_PROBE, GpuActivity, RankTimes
 from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.messages import Measurement, Measurements
@@ -82,7 +82,8 @@ class Sampler:
                 self._iterations.append(self._time_batch(number, True))
 
     def probe(self) -> None:
-        for name, elapsed_us in self._time_probes().items():
+        probes_us = self._time_probes() or {CPU_PROBE: self._time_control()}
+        for name, elapsed_us in probes_us.items():
             self._probes[name].append(elapsed_us)
 
     def measurements(self, peak_memory_bytes: int | None) -> Measurements:

@@ -62,4 +62,4 @@ def test_controls_cancel_a_slow_spell_block_by_block():
     sampler.run(Settings(time_s=1))
     found = sampler.measurements(None)["phase"]
     assert set(found.samples_us) == {100, 200}
-    assert found.probes_us == {"control": 20}
+    assert found.probes_us == {"control": 20, "cpu": 20}

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from embbench.analysis.stats.medians import process_medians
-from embbench.report.records import CONTROL, Case
+from embbench.report.records import CONTROL, CPU_PROBE, Case
 from embbench.workload.draws import Floats
 
 # When the whole machine is slow, the probes slow down too, so times are divided by them. Kernels do
@@ -17,7 +17,7 @@ from embbench.workload.draws import Floats
 _SENSITIVITY_SD = 0.35
 # All processes of one run share an offset, which their spread does not show, however small it is.
 # This is its sd on a shared machine, in logs, once the machine's speed is taken out: by the
-# controls between the samples, or by the few large probes that are all that older reports have.
+# controls between the samples, or by the few probes that are all that other reports have.
 _BETWEEN_RUN_SD = 0.05
 _BETWEEN_RUN_SD_WITHOUT_CONTROLS = 0.10
 _FEWEST_DEGREES_TO_MEASURE_IT = 4
@@ -84,7 +84,8 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     shift = sides[1].machine - sides[0].machine
     if (fewest := min(side.processes for side in sides)) < 2:
         return Estimate(math.exp(change))
-    assumed_sd = _BETWEEN_RUN_SD_WITHOUT_CONTROLS if "gather" in probes else _BETWEEN_RUN_SD
+    has_few_probes = CPU_PROBE in probes or "gather" in probes  # the second is in older reports
+    assumed_sd = _BETWEEN_RUN_SD_WITHOUT_CONTROLS if has_few_probes else _BETWEEN_RUN_SD
     variance, degrees = _variance_of_a_run(sides, assumed_sd)
     variance *= 1 / len(base) + 1 / len(head)
     total = variance + (shift * _SENSITIVITY_SD) ** 2
@@ -146,20 +147,17 @@ def over_servers(by_pair: Floats, error_rate: float, pairs_per_server: int) -> E
 
     A server gives the mean of its pairs. Trimming keeps one outlying server from deciding.
     """
-    from scipy import stats  # slow to import
-
     starts = range(0, len(by_pair), pairs_per_server)
     ratios = np.array([by_pair[start : start + pairs_per_server].mean() for start in starts])
     count = len(ratios)
-    share = _TRIMMED_SHARE if count >= _FEWEST_SERVERS_TO_TRIM else 0.0
-    centre = float(stats.trim_mean(ratios, share))
+    trimmed = int(_TRIMMED_SHARE * count) if count >= _FEWEST_SERVERS_TO_TRIM else 0
+    kept = np.sort(ratios)[trimmed : count - trimmed]
+    centre = float(kept.mean())
     if count < 2:
         return Estimate(math.exp(centre))
-    # mstats.trimmed_mean_ci uses the large-sample standard error, which is smaller for few pairs.
-    kept = len(stats.trimboth(ratios, share))
-    squares = count * float(stats.mstats.winsorize(ratios, (share, share)).var())
-    standard_error = math.sqrt(squares / kept / (kept - 1))
-    noise = float(stats.t.isf(error_rate / 2, kept - 1)) * standard_error
+    winsorized = ratios.clip(kept[0], kept[-1])
+    standard_error = math.sqrt(_squares(winsorized) / len(kept) / (len(kept) - 1))
+    noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * standard_error
     return Estimate(
         finite_exp(centre),
         finite_exp(centre - noise),

@@ -1,4 +1,4 @@
-"""The CPU's clock, cache flush, probes and memory."""
+"""The CPU's clock, cache flush and memory."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,9 +15,6 @@ _ASSUMED_CACHE_BYTES = 64 * 2**20
 class CpuClock:
     def __init__(self, cold: bool) -> None:
         self._flush = np.ones(2 * last_level_cache_bytes() // 8, dtype=np.int64) if cold else None
-        self._probe_table = np.ones((2**16, 64), dtype=np.float32)
-        self._probe_rows = np.arange(2**16) * 40_503 % 2**16
-        self._probe_output = np.ones((2**12, 64), dtype=np.float32)
 
     def time(self, call: Call) -> Sample:
         if self._flush is not None:
@@ -28,11 +25,7 @@ class CpuClock:
         return None
 
     def probes(self) -> dict[str, float]:
-        return {"gather": elapsed_us(self._gather), "python": elapsed_us(python_loop)}
-
-    def _gather(self) -> None:
-        for rows in self._probe_rows.reshape(-1, len(self._probe_output)):
-            self._probe_table.take(rows, axis=0, out=self._probe_output, mode="wrap")
+        return {}  # the controls show a CPU's speed
 
     def labelled(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
