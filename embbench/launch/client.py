@@ -78,6 +78,14 @@ class Worker(ABC):
     def seconds_left(self) -> float: ...
 
     @abstractmethod
+    def kill(self) -> None:
+        """Does not wait, so that several workers can free their memory at the same time."""
+
+    @abstractmethod
+    def end(self) -> int | None:
+        """Kill the worker, wait until it is gone, and return its exit code if that is known."""
+
+    @abstractmethod
     def pinned(self, core: int) -> AbstractContextManager[None]:
         """Keeps the worker on one core for a while."""
 

@@ -102,6 +102,11 @@ class WorkerProcess(Worker):
             with suppress(OSError):
                 os.sched_setaffinity(self._pid, cores)
 
+    def kill(self) -> None:
+        if not self._has_ended:
+            with suppress(OSError):
+                os.kill(self._pid, signal.SIGKILL)
+
     def end(self) -> int | None:
         if self._has_ended:
             return None

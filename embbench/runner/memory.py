@@ -21,6 +21,7 @@ from embbench.workload.spec import MAX_INDICES, Workload
 # A GPU's free memory is read beside one worker. Each further worker has a CUDA context of its own,
 # of up to 600 MB, and its clock's buffers, which are 650 MB on a card with 128 MB of L2.
 _FURTHER_GPU_WORKER_BYTES = 1_250_000_000
+_CPU_WORKER_BYTES = 200_000_000  # the pages that it copies from the server, and a cache flush
 
 
 def uses_of(
@@ -49,6 +50,12 @@ def check_fits(
         kind, need_on_host = "host memory", host_need
     on_host = [need_on_host(workload, use).times(copies) for use in uses]
     _check(workload, [*on_host, drawing_need(workload)], host.available_memory(), kind)
+
+
+def copies_that_fit(workload: Workload, use: Use) -> int:
+    """How many CPU workers could hold the workload at once, in a quarter of the free memory."""
+    each_bytes = cpu_need(workload, use).total_bytes + _CPU_WORKER_BYTES
+    return int(host.available_memory() / 4 / each_bytes)
 
 
 def check_params_fit(workload: Workload) -> None:

@@ -148,6 +148,8 @@ def _measure_groups(side_jobs: Sequence[_SideJob], groups: list[PhaseGroup], pai
             if players:
                 _measure(players, pair)
             groups.pop(0)
+        for worker in workers.values():
+            worker.kill()
 
 
 def _measure(players: Sequence[_Player], pair: int) -> None:

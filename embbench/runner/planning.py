@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from embbench.backends.registry import FBGEMM, library_of, modules_to_preload
+from embbench.backends.registry import BUILT_IN, FBGEMM, library_of, modules_to_preload
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
@@ -12,7 +12,7 @@ from embbench.notes.note import Note, sentences
 from embbench.notes.results import RunNote
 from embbench.report.records import Environment, Report
 from embbench.report.settings import Settings
-from embbench.runner.memory import check_fits, uses_of
+from embbench.runner.memory import check_fits, copies_that_fit, uses_of
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import (
     SURVEY_TIMEOUT_S,
@@ -25,7 +25,10 @@ from embbench.system import host, privacy
 from embbench.system.git import checked_out, why_git_declines
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Job, Service
+from embbench.worker.phases import trains
 from embbench.workload.spec import Workload
+
+_LARGEST_WAVE = 5
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Schedule:
     descriptions: dict[str, Description]  # by workload name
     surveys: dict[str, BackendSurvey]  # by backend
     not_loaded: dict[str, str]  # why, by case id, for backends that the user named
+    wave_sizes: dict[tuple[str, str], int]  # by workload name and backend; see rounds.py
 
 
 def make_schedule(client: Client, request: Request) -> Schedule:
@@ -69,9 +73,7 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         for workload in request.workloads
         for backend in surveys
     ]
-    descriptions = {
-        workload.name: _describe(client, workload, settings) for workload in request.workloads
-    }
+    descriptions = _describe(client, request.workloads, settings)
     for workload in request.workloads if device.gpu else ():
         _check_cache_misses(workload, descriptions[workload.name])
     folder = client.interpreter.checkout or Path.cwd()
@@ -93,7 +95,18 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         method=METHOD,
     )
     declined, not_loaded = _declined(jobs, surveys), _not_loaded(jobs, surveys)
-    return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded)
+    waves = {(job.workload.name, job.backend): _wave_size(job, surveys) for job in jobs}
+    return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded, waves)
+
+
+def _wave_size(job: Job, surveys: dict[str, BackendSurvey]) -> int:
+    """A plug-in's processes run alone: two might race to build one file, and one might leave a
+    thread running while the other samples.
+    """
+    if job.settings.device != "cpu" or job.settings.threads > 1 or job.backend not in BUILT_IN:
+        return 1
+    use = surveys[job.backend].use(job.workload, trains(job.phases))
+    return max(1, min(int(host.cores()), _LARGEST_WAVE, copies_that_fit(job.workload, use)))
 
 
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
@@ -174,11 +187,20 @@ def _not_loaded(jobs: list[Job], surveys: dict[str, BackendSurvey]) -> dict[str,
     }
 
 
-def _describe(client: Client, workload: Workload, settings: Settings) -> Description:
-    try:
-        return client.call(max(settings.timeout_s, SURVEY_TIMEOUT_S), Service.describe, workload)
-    except WorkerError as error:
-        raise UserError(f"cannot make the batches of workload {workload.name}: {error}") from None
+def _describe(
+    client: Client, workloads: list[Workload], settings: Settings
+) -> dict[str, Description]:
+    descriptions = {}
+    with client.worker(max(settings.timeout_s, SURVEY_TIMEOUT_S)) as worker:
+        for workload in workloads:
+            worker.restart_timeout()
+            try:
+                descriptions[workload.name] = worker.call(Service.describe, workload)
+            except WorkerError as error:
+                raise UserError(
+                    f"cannot make the batches of workload {workload.name}: {error}"
+                ) from None
+    return descriptions
 
 
 def _environment(

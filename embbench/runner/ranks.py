@@ -13,6 +13,7 @@ from embbench.launch.client import Reply, Worker, WorkerDiedError, WorkerError, 
 from embbench.launch.peers import Peers, PeersLostError, named
 from embbench.report.records import CONTROL
 from embbench.runner.benches import CASE_FAILURES
+from embbench.runner.planning import Schedule
 from embbench.runner.rounds import JobEndedError, Team
 from embbench.worker.messages import Job, Measurement, Measurements, Membership
 
@@ -34,6 +35,9 @@ class Ranks(Team):
     def __init__(self, peers: Peers, shard_owners: list[list[int]]) -> None:
         self._peers = peers
         self._shard_owners = shard_owners
+
+    def wave_size(self, schedule: Schedule, job: Job) -> int:
+        return 1
 
     @contextmanager
     def membership(self) -> Iterator[Membership]:

@@ -52,7 +52,7 @@ class Results:
 
     def fail(self, job: Job, phases: Iterable[str], reason: str) -> None:
         for phase in phases:
-            self._failures[job.case_id(phase)] = reason
+            self._failures.setdefault(job.case_id(phase), reason)
 
     def report(self) -> Report:
         """Every case that has a result so far."""

@@ -54,7 +54,7 @@ def ids(result):
 )
 def test_a_suite_says_what_runs_unless_flags_do(cli, script, flags, expected):
     assert ids(cli("run", "suite.toml", *flags, "--format=json")) == expected.split()
-    assert list(script.measured) == expected.split()
+    assert set(script.measured) == set(expected.split())
 
 
 def test_stored_reports_narrow_to_a_case(cli, script):
