@@ -2,8 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,18 +25,19 @@ from embbench.commands.selection import Selection, select
 from embbench.commands.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
-from embbench.launch.client import Client
+from embbench.launch.client import Client, Interpreter
 from embbench.notes.results import RunNote
 from embbench.report.records import Pairing
 from embbench.report.writing import ReportFile
 from embbench.runner.pairs import OpenSide, run_pairs
 from embbench.runner.planning import Schedule, announce, make_schedule, preload
 from embbench.runner.progress import Progress
-from embbench.runner.readiness import find_device
+from embbench.runner.readiness import SURVEY_TIMEOUT_S, find_device
 from embbench.runner.results import Results
 from embbench.sources.load import WorkloadOptions, load
 from embbench.system import privacy
 from embbench.textfile import listing_reads
+from embbench.worker.messages import Service
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,9 @@ def measure_sides(
     with ExitStack() as stack:
         progress.begin("Building and starting the sides" if request.build else "Starting the sides")
         interpreters = [stack.enter_context(opened(side, sides, request.build)) for side in sides]
-        start = partial(fork_server.start_client, settings.threads, verbose=request.verbose)
-        clients = [
-            stack.enter_context(start(interpreter=interpreter)) for interpreter in interpreters
-        ]
+        clients, is_shared = stack.enter_context(_started(request, interpreters))
         schedules = _schedules(request, clients)
-        design = design_pairs(settings.processes, len(schedules[1].jobs))
+        design = design_pairs(settings.processes, len(schedules[1].jobs), is_shared)
         base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
         _check_something_can_be_judged(sides, base.results, head.results)
         check_comparable(
@@ -162,14 +160,43 @@ def _report_paths(output: str | None) -> list[Path]:
     return [given / name for name in names]
 
 
-def _schedules(request: AbRequest, clients: Sequence[Client]) -> list[Schedule]:
-    each_side = list(zip(request.sides, clients, request.selections, strict=True))
-    for side, client, selection in each_side:  # first, so that both import at once
+@contextmanager
+def _started(
+    request: AbRequest, interpreters: Sequence[Interpreter]
+) -> Iterator[tuple[list[Client], bool]]:
+    """Each side's client, and whether they share a server, which imports torch only once."""
+    (base, head), threads = request.sides, request.selections[0].request.settings.threads
+    if interpreters[0].python == interpreters[1].python and base.variables == head.variables:
+        with fork_server.start_shared(
+            threads, interpreters, base.variables, verbose=request.verbose
+        ) as clients:
+            _import_libraries(request, clients)
+            if not any(map(_replaces_a_library, clients)):
+                yield clients, True
+                return
+    start = partial(fork_server.start_client, threads, verbose=request.verbose)
+    with start(interpreter=interpreters[0]) as first, start(interpreter=interpreters[1]) as second:
+        _import_libraries(request, [first, second])
+        yield [first, second], False
+
+
+def _import_libraries(request: AbRequest, clients: Sequence[Client]) -> None:
+    for side, client, selection in zip(request.sides, clients, request.selections, strict=True):
         with blaming(side.label):
             device = find_device(client, selection.request.settings.device)
             preload(client, selection.request, device)
+
+
+def _replaces_a_library(client: Client) -> bool:
+    side = client.interpreter
+    return side.checkout is not None and client.call(
+        SURVEY_TIMEOUT_S, Service.replaces_loaded_modules, side.import_path
+    )
+
+
+def _schedules(request: AbRequest, clients: Sequence[Client]) -> list[Schedule]:
     schedules = []
-    for side, client, selection in each_side:
+    for side, client, selection in zip(request.sides, clients, request.selections, strict=True):
         with blaming(side.label):
             both_at_once = replace(selection.request, keeps_unloaded=True, copies=2)
             schedules.append(selection.applied_to(make_schedule(client, both_at_once)))

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -18,6 +18,7 @@ from typing import Any, Self
 from embbench.errors import UserError
 from embbench.launch.client import Client, Interpreter, Worker
 from embbench.launch.workers import WorkerProcess
+from embbench.worker.messages import Service
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
@@ -53,6 +54,41 @@ def start_client(
 ) -> AbstractContextManager[Client]:
     """Returns at once, so that the caller can go on while the server imports torch."""
     return ForkServer(threads, verbose, interpreter or Interpreter())
+
+
+@contextmanager
+def start_shared(
+    threads: int, sides: Sequence[Interpreter], variables: Mapping[str, str], *, verbose: bool
+) -> Iterator[list[Client]]:
+    """A client for each side, all on one server that starts with `variables`. The sides' own
+    variables and import paths take effect only after torch has been imported.
+    """
+    common = Interpreter(sides[0].python, variables={**variables, "EMBBENCH_SHARED_SERVER": "1"})
+    with ForkServer(threads, verbose, common) as server:
+        yield [_SideOfServer(server, side) for side in sides]
+
+
+class _SideOfServer(Client):
+    def __init__(self, server: Client, interpreter: Interpreter) -> None:
+        self._server = server
+        self.interpreter = interpreter
+
+    @contextmanager
+    def worker(self, timeout_s: float) -> Iterator[Worker]:
+        side = self.interpreter
+        with self._server.worker(timeout_s) as worker:
+            variables = {**_import_variables(side), **side.variables}
+            worker.send(Service.enter_side, variables, side.import_path)
+            yield worker
+
+    def preload(self, module: str) -> None:
+        self._server.preload(module)
+
+    def hold_trace(self, path: str) -> None:
+        self._server.hold_trace(path)
+
+    def restart(self) -> None:
+        """Each worker varies its own layout as it enters the side."""
 
 
 class ForkServer(Client):

@@ -18,25 +18,13 @@ def main() -> None:
     sys.modules["embbench"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 
-    from embbench import backends
-    from embbench.worker import own_code
+    from embbench.worker import users_code
 
-    if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
-        own_code.keep_to(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
-        os.chdir(os.environ["EMBBENCH_FOLDER"])  # so that a relative path is the commit's too
-
+    users_code.before_harness_imports()
     from embbench.worker import server
 
-    if checkout:
-        # In embbench's own repository a git: side brings its kernels. The harness is the same for
-        # both sides, and has been imported by now. Its folder leaves the path, so that a kernel
-        # that the commit lacks fails to load.
-        if (kernels := Path(checkout, "embbench", "backends")).is_dir():
-            backends.__path__[:] = [str(kernels)]
-    else:
-        # For --backend module:name. They come last, so that they hide no installed package.
-        callers_path = filter(None, os.environ.get("EMBBENCH_CALLER_PATH", "").split(os.pathsep))
-        sys.path += [str(Path.cwd()), *callers_path]
+    if "EMBBENCH_SHARED_SERVER" not in os.environ:  # whose workers each enter a side
+        users_code.after_harness_imports()
     server.main(int(sys.argv[1]))
 
 

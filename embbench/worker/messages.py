@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from embbench.notes.note import Note
@@ -147,6 +148,14 @@ class Failure:
 
 class Service(ABC):
     """A worker implements these, and the client calls them, so that mypy checks both ends."""
+
+    @abstractmethod
+    def enter_side(self, variables: dict[str, str], import_path: tuple[Path, ...]) -> None:
+        """The first call to a worker of a server that the sides of an `ab` share."""
+
+    @abstractmethod
+    def replaces_loaded_modules(self, import_path: tuple[Path, ...]) -> bool:
+        """If so, this side needs a server of its own."""
 
     @abstractmethod
     def why_no_gpu(self) -> str | None:

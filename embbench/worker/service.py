@@ -9,7 +9,7 @@ from pathlib import Path
 from embbench.report.explanation import Limits, Loads
 from embbench.report.selftest import TimerReading
 from embbench.report.settings import Settings
-from embbench.worker import own_code, survey
+from embbench.worker import own_code, survey, users_code
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits, cuda, devices, timer_check
 from embbench.worker.failures import failure_of
@@ -30,6 +30,12 @@ from embbench.workload.spec import Workload
 
 
 class WorkerService(Service):
+    def enter_side(self, variables: dict[str, str], import_path: tuple[Path, ...]) -> None:
+        users_code.enter_side(variables, import_path)
+
+    def replaces_loaded_modules(self, import_path: tuple[Path, ...]) -> bool:
+        return users_code.replaces_loaded_modules(import_path)
+
     def why_no_gpu(self) -> str | None:
         return cuda.why_no_gpu()
 

@@ -104,5 +104,5 @@ def test_bad_sides(cli, arguments, words):
     [(3, 1, 1, [3]), (40, 1, 2, [10, 20, 40]), (40, 10, 1, [5, 10, 20, 40])],
 )
 def test_interim_analyses_are_fixed_and_need_five_servers(pairs, jobs, per_server, analyses):
-    design = design_pairs(pairs, jobs)
+    design = design_pairs(pairs, jobs, shares_a_server=False)
     assert (design.pairs_per_server, design.analyses) == (per_server, analyses)

@@ -22,7 +22,7 @@ AB = ("ab", "backend:k:Old", "backend:k:New", *TINY, "--format=json")
 
 
 def noisy(slowdown, sd):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     return lambda call: 100 * rng.lognormal(0, sd) * (slowdown if call.backend == "k:New" else 1)
 
 

@@ -53,6 +53,12 @@ class InProcessWorker(Worker):
     def seconds_left(self):
         return 60.0
 
+    def kill(self):
+        pass
+
+    def end(self):
+        pass
+
     def pinned(self, core):
         return nullcontext()
 
@@ -82,7 +88,11 @@ def serve_in_process(monkeypatch, make_service):
     def start_client(threads, *, verbose=False, interpreter=None):
         return nullcontext(InProcessClient(make_service, interpreter))
 
+    def start_shared(threads, sides, variables, *, verbose):
+        return nullcontext([InProcessClient(make_service, side) for side in sides])
+
     monkeypatch.setattr(fork_server, "start_client", start_client)
+    monkeypatch.setattr(fork_server, "start_shared", start_shared)
 
 
 @dataclass

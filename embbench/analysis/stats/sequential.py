@@ -11,9 +11,10 @@ _JOBS_WORTH_A_RESTART = 3
 
 @dataclass(frozen=True)
 class PairDesign:
-    """Pairs forked from one server share its memory layout, and with it a small bias.
+    """Two servers differ in memory layout, which gives all the pairs forked from them one small
+    bias. So they are restarted, and the server is the unit that the interval counts.
 
-    So servers are restarted, and the server is the unit that the interval counts.
+    Sides that share a server have no such bias, and each of their pairs counts.
     """
 
     pairs_per_server: int
@@ -22,11 +23,13 @@ class PairDesign:
     analyses: list[int]
 
 
-def design_pairs(most_pairs: int, jobs: int) -> PairDesign:
-    """A restart costs seconds, which few jobs do not outweigh. A server then takes two pairs."""
-    is_restart_dear = jobs < _JOBS_WORTH_A_RESTART and most_pairs >= 2 * _FEWEST_SERVERS - 2
-    pairs_per_server = 2 if is_restart_dear else 1
-    analyses, pairs = [], _FEWEST_SERVERS * pairs_per_server
+def design_pairs(most_pairs: int, jobs: int, shares_a_server: bool) -> PairDesign:
+    """Few jobs can afford twice the pairs before they are first judged. They do not outweigh the
+    seconds that a restart costs, so a server of their own then takes two pairs.
+    """
+    has_few_jobs = jobs < _JOBS_WORTH_A_RESTART and most_pairs >= 2 * _FEWEST_SERVERS - 2
+    pairs_per_server = 2 if has_few_jobs and not shares_a_server else 1
+    analyses, pairs = [], _FEWEST_SERVERS * (2 if has_few_jobs else 1)
     while pairs < most_pairs:
         analyses.append(pairs)
         pairs *= 2
