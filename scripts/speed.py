@@ -23,6 +23,7 @@ from pathlib import Path
 import torch
 from fbgemm_gpu.tbe.utils import generate_requests
 from fbgemm_vbe import BAG, BATCH_SIZES, DIM, ROWS, ZIPF
+from speed_functions import function_overhead
 from speed_params import params
 
 import embbench
@@ -291,6 +292,7 @@ SECTIONS = {
         memory,
         scaling,
         params,
+        function_overhead,
     )
 }
 

@@ -1,0 +1,105 @@
+"""The section of speed.py that times what embbench adds around a kernel that is a function."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from fbgemm_vbe import BAG, BATCH_SIZES, DIM, ROWS, ZIPF
+from torch.nn.functional import embedding_bag
+
+from embbench.backends.function.adapters import backend_of
+from embbench.backends.function.signature import read_function
+from embbench.backends.protocol import Backend, to_device
+from embbench.backends.tables import Tables
+from embbench.backends.torch.bag import TorchBag
+from embbench.workload.batches import draw_batches
+from embbench.workload.build import build, parse_fields
+from embbench.workload.spec import Workload
+
+_CPU = torch.device("cpu")
+_TURNS = 100
+_SHAPES = {
+    "the main workload": {
+        "batch_sizes": ",".join(map(str, BATCH_SIZES)),
+        "rows": ROWS,
+        "dim": DIM,
+        "bag_size": BAG,
+        "zipf": ZIPF,
+    },
+    "100 features on 8 ranks": {
+        "features": 100,
+        "ranks": 8,
+        "batch_size": 8,
+        "rows": 2000,
+        "dim": 32,
+        "bag_size": 5,
+    },
+    "the README's sizes": {"batch_sizes": "512,64;8,2048"},
+}
+
+_Seconds = dict[str, list[float]]
+
+
+def pooled(weight: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """The torch backend's own call, so that any difference in forward is embbench's."""
+    return embedding_bag(
+        indices, weight, offsets, mode="sum", include_last_offset=True, sparse=True
+    )
+
+
+def function_overhead(_: Path) -> None:
+    for name, fields in _SHAPES.items():
+        seconds = _in_turns(build(parse_fields(fields)))
+        ms = {part: statistics.median(times) * 1e3 for part, times in seconds.items()}
+        added = ms["function backward"] - ms["autograd"]
+        print(
+            f"a function on {name}: forward {ms['function forward']:.2f} ms, "
+            f"{ms['function forward'] / ms['torch forward']:.2f}x torch's; backward "
+            f"{ms['autograd']:.2f} ms in autograd and {added:.2f} ms in embbench, which is "
+            f"{added / ms['torch backward']:.2f}x torch's backward"
+        )
+
+
+def _in_turns(workload: Workload) -> _Seconds:
+    tables, batch = Tables(workload, _CPU), to_device(workload, draw_batches(workload)[0], _CPU)
+    classes = {"torch": TorchBag, "function": backend_of(read_function(pooled, "pooled"))}
+    backends: dict[str, Backend] = {
+        name: backend(workload, tables, _CPU) for name, backend in classes.items()
+    }
+    seconds: _Seconds = defaultdict(list)
+    for _ in range(_TURNS):
+        for name, backend in backends.items():
+            with _timing(seconds[f"{name} forward"]):
+                output = backend.forward(batch)
+    gradient = torch.randn_like(output)
+    for backend in backends.values():
+        backend.start_training()
+    with patch("torch.autograd.grad", _timed(torch.autograd.grad, seconds["autograd"])):
+        for _ in range(_TURNS):
+            gradient.neg_()  # so that the steps cancel
+            for name, backend in backends.items():
+                output = backend.forward(batch)
+                with _timing(seconds[f"{name} backward"]):
+                    backend.backward(batch, output, gradient)
+    return seconds
+
+
+@contextmanager
+def _timing(times: list[float]) -> Iterator[None]:
+    start = time.thread_time()  # one thread does all the work, and a wait for a core is none of it
+    yield
+    times.append(time.thread_time() - start)
+
+
+def _timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        with _timing(times):
+            return function(*arguments, **keywords)
+
+    return timed
