@@ -13,6 +13,8 @@ from embbench.system.git import git
 
 _ENTRY_POINTS = "embbench.backends"
 _ELSEWHERE = "..."  # stands for the folder of a file outside the project
+# The targets of such files, by shown name. Only the command that was given one can print its path.
+_outside_targets: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,22 @@ def shown_name(name: str) -> str:
     if file.is_relative_to(project):
         return _in_file(os.path.relpath(file), name)
     return _in_file(f"{_ELSEWHERE}/{file.name}", name)
+
+
+def targets_by_name(backends: Iterable[str]) -> dict[str, str]:
+    targets: dict[str, str] = {}
+    for backend in backends:
+        name, target = shown_name(backend), target_of(backend)
+        if targets.setdefault(name, target) != target:
+            raise UserError(f"--backend: two files would both be {name}; give relative paths")
+        if name.startswith(f"{_ELSEWHERE}/"):
+            _outside_targets[name] = target
+    return targets
+
+
+def name_to_type(shown: str) -> str:
+    """What --backend takes to run that backend again."""
+    return _outside_targets.get(shown, shown)
 
 
 def target_of(name: str) -> str:

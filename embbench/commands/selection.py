@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, target_of
+from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, targets_by_name
 from embbench.commands.options import MeasureOptions
-from embbench.errors import UserError, blaming
+from embbench.errors import blaming
 from embbench.notes.inputs import InputNote
 from embbench.runner.planning import Request, Schedule
 from embbench.units import listed
@@ -58,7 +58,7 @@ def select(
     phases = {phase for _, _, phase in kept}
     request = Request(
         list({workload.name: workload for workload, _, _ in kept}.values()),
-        _targets({backend: names[backend] for _, backend, _ in kept}),
+        targets_by_name(dict.fromkeys(backend for _, backend, _ in kept)),
         # In the order of PHASES, so that inference is measured before the tables are trained.
         tuple(phase for phase in PHASES if phase in phases),
         options.settings,
@@ -66,15 +66,6 @@ def select(
         or any(workload.backends for workload in workloads),
     )
     return Selection(request, frozenset(case_id(w.name, names[b], p) for w, b, p in kept))
-
-
-def _targets(shown_names: dict[str, str]) -> dict[str, str]:
-    targets: dict[str, str] = {}
-    for backend, name in shown_names.items():
-        target = target_of(backend)
-        if targets.setdefault(name, target) != target:
-            raise UserError(f"--backend: two files would both be {name}; give relative paths")
-    return targets
 
 
 def _own_phases(workload: Workload) -> tuple[str, ...]:

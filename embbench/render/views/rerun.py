@@ -6,6 +6,7 @@ A report holds every workload whole, so it stands in for whatever flags and file
 import re
 import shlex
 
+from embbench.backends.registry import name_to_type
 from embbench.render.blocks import Text
 from embbench.report.records import Case, Report
 from embbench.report.settings import Settings
@@ -16,7 +17,7 @@ def rerun_lines(report: Report, case: Case, path: str, build: str | None = None)
     """`path` is where the report is stored, and `build` is the --build of its `ab`."""
     stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
     words = ["embbench", *_command(report, case, stored, build)]
-    words += ["--backend", case.backend, "--phase", case.phase, *_settings(report)]
+    words += ["--backend", name_to_type(case.backend), "--phase", case.phase, *_settings(report)]
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
     return [
         Text(f"To run {case.id} again:"),
