@@ -65,6 +65,7 @@ class Drift:
 @dataclass(frozen=True)
 class Series:
     id: str
+    workload: str
     machine: str
     inputs: str
     points: list[Point]
@@ -92,6 +93,7 @@ class _SeriesKey:
     """A series never mixes machines, inputs or kinds of time."""
 
     id: str
+    workload: str
     machine: str
     work: tuple[str, ...]  # the inputs' digest comes first
     metric: Metric
@@ -145,7 +147,7 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
                 continue
             same_work = tuple(work(report.workloads[case.workload]).values())
             for metric in metrics_to_judge([case], wanted_metric):
-                key = _SeriesKey(case.id, where, same_work, metric)
+                key = _SeriesKey(case.id, case.workload, where, same_work, metric)
                 by_series[key].append((report, by_metric(case, metric)))
     return by_series
 
@@ -199,6 +201,7 @@ def _series(
     levelled = trend.without(splits)
     return Series(
         key.id,
+        key.workload,
         key.machine,
         key.work[0],
         points,

@@ -36,7 +36,7 @@ def history_view(history: History, *, details: bool = False) -> View:
         tables.append(table if details else without_columns(table, ["range of last"]))
         where = f" on {machine}" if len(machines) > 1 else ""
         events += [line for name, series in here for line in _events(name + where, series)]
-    workloads = dict.fromkeys(series.id.rsplit("/", 2)[0] for series in history.series)
+    workloads = dict.fromkeys(series.workload for series in history.series)
     return View(
         tables,
         [*events, Text(history.conclusion, "strong")],
