@@ -24,7 +24,7 @@ from embbench.workload.spec import Workload
 
 _CPU = torch.device("cpu")
 _TURNS = 100
-_SHAPES = {
+_SHAPES: dict[str, dict[str, object]] = {
     "the main workload": {
         "batch_sizes": ",".join(map(str, BATCH_SIZES)),
         "rows": ROWS,
@@ -68,9 +68,9 @@ def function_overhead(_: Path) -> None:
 
 def _in_turns(workload: Workload) -> _Seconds:
     tables, batch = Tables(workload, _CPU), to_device(workload, draw_batches(workload)[0], _CPU)
-    classes = {"torch": TorchBag, "function": backend_of(read_function(pooled, "pooled"))}
     backends: dict[str, Backend] = {
-        name: backend(workload, tables, _CPU) for name, backend in classes.items()
+        "torch": TorchBag(workload, tables, _CPU),
+        "function": backend_of(read_function(pooled, "pooled"))(workload, tables, _CPU),
     }
     seconds: _Seconds = defaultdict(list)
     for _ in range(_TURNS):

@@ -1,13 +1,12 @@
 """The commands' options, and which each takes. The CLI and the Python API both read these."""
 
-import inspect
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.backends.registry import DEFAULT_BACKENDS
+from embbench.commands.kernel_names import name_of
 from embbench.errors import UserError
 from embbench.options import OptionGroup, option
 from embbench.patterns import CaseFilter, case_option
@@ -19,30 +18,7 @@ _PAIR_SETTINGS = Settings(processes=40, time_s=0.15)
 
 
 def _backend_names(backends: Iterable[object]) -> tuple[str, ...]:
-    return tuple(map(_backend_name, backends))
-
-
-def _backend_name(backend: object) -> str:
-    if not callable(backend):
-        return str(backend)
-    if inspect.ismethod(backend):  # such as an autograd function's `apply`
-        return f"{_global_name(backend.__self__)}.{backend.__name__}"
-    return _global_name(backend)
-
-
-def _global_name(kernel: object) -> str:
-    """Where a worker can import this very object. Its own name may be that of what it wraps."""
-    home = getattr(kernel, "__module__", "")
-    for module in (home, *sys.modules):
-        members = getattr(sys.modules.get(module), "__dict__", {})
-        names = [name for name, member in list(members.items()) if member is kernel]
-        if names and members.get("__name__") != "__main__":
-            return f"{module}:{names[0]}"
-    name = getattr(kernel, "__name__", f"this {type(kernel).__name__}")
-    raise UserError(
-        f"workers import their backend, so {name} must stand at the top level of a module of its "
-        "own, not in a script or a notebook"
-    )
+    return tuple(map(name_of, backends))
 
 
 @dataclass(frozen=True)

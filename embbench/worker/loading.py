@@ -22,7 +22,7 @@ def load_backend(target: str) -> type[Backend]:
     file = file_of(target)
     place = file.name if file else place  # the whole path must not reach a report
     try:
-        module = _import_file(own_code.in_commit(file)) if file else import_module(place)
+        module = _import_file(file) if file else import_module(place)
     except SystemExit as exiting:
         raise ImportError(f"{place} calls sys.exit({exiting.code!r}) as it is imported") from None
     try:
@@ -52,10 +52,11 @@ def _adapted(function: Callable[..., object], name: str) -> type[Backend]:
     return backend_of(read_function(function, name))
 
 
-def _import_file(file: Path) -> ModuleType:
+def _import_file(given: Path) -> ModuleType:
     """The file finds the modules beside it, as a script does. In a package, it is a member."""
-    if not file.is_file():
-        raise FileNotFoundError(f"there is no file {file.name} at that path")
+    if not (file := own_code.in_commit(given)).is_file():
+        where = "at that path" if file == given else "in this commit"
+        raise FileNotFoundError(f"there is no file {file.name} {where}")
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     sys.path.insert(0, str(root))
     packages = file.parent.relative_to(root).parts

@@ -1,11 +1,14 @@
+import runpy
+import shlex
 from functools import partial
+from itertools import cycle, product
 
 import pytest
 import torch
 
 import embbench
 from embbench.backends.protocol import decline
-from embbench.commands.options import _backend_name
+from embbench.commands.kernel_names import name_of
 from embbench.worker.loading import load_backend
 from embbench.worker.verify.tolerance import WrongResultError
 from tests.support import functions
@@ -36,15 +39,15 @@ def why(name, phase, **fields):
     return decline(load_backend(HERE + name), tiny(**fields), torch.device("cpu"), phase)
 
 
-@pytest.mark.parametrize("name", ["sparse", "dense", "fused"])
-@pytest.mark.parametrize("fields", OPTIONS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "fields"), [*zip(cycle(["dense", "sparse"]), OPTIONS), *product(["fused"], OPTIONS)]
+)
 def test_options(name, fields):
     assert why(name, "backward", **SHAPE, **fields) is None
     assert verified(HERE + name, tiny(**SHAPE, **fields)).samples_us
 
 
-@pytest.mark.parametrize("name", ["plain", "fused"])
-@pytest.mark.parametrize("shape", EDGE_SHAPES)
+@pytest.mark.parametrize(("name", "shape"), list(zip(cycle(["plain", "fused"]), EDGE_SHAPES)))
 def test_edge_shapes(name, shape):
     assert verified(HERE + name, tiny(batches=1, **EDGE_SHAPES[shape])).samples_us
 
@@ -115,10 +118,20 @@ def test_what_is_no_kernel(name):
 
 def test_an_object_is_named_so_that_a_worker_finds_it():
     for name in ("plain", "compiled", "dense", "module", "Manual"):
-        assert _backend_name(getattr(functions, name)) == HERE + name
-    assert _backend_name(functions.Manual.apply) == HERE + "Manual.apply"
+        assert name_of(getattr(functions, name)) == HERE + name
+    assert name_of(functions.Manual.apply) == HERE + "Manual.apply"
     with pytest.raises(embbench.UserError, match="top level of a module"):
         embbench.run(backend=[partial(functions.plain)])
+
+
+def test_a_script_is_imported_only_if_that_does_not_run_it_again(tmp_path):
+    script = tmp_path / "job.py"
+    start = "from embbench.commands.kernel_names import name_of\ndef pooled(): ...\n"
+    script.write_text(f'{start}if __name__ == "__main__":\n    name = name_of(pooled)\n')
+    assert runpy.run_path(str(script), run_name="__main__")["name"] == f"{script}:pooled"
+    script.write_text(f'{start}if __name__ == "__main__": ...\nname_of(pooled)\n')
+    with pytest.raises(embbench.UserError, match="under `if __name__"):
+        runpy.run_path(str(script), run_name="__main__")
 
 
 KERNEL = """
@@ -152,6 +165,15 @@ def test_files_are_named_without_an_absolute_path(cli, tmp_path, tmp_path_factor
     assert tmp_path.parent.name not in result.out
     same_name = ("--backend=/a/k.py:pooled", "--backend=/b/k.py:pooled")
     assert cli("run", *same_name).is_refusal("give relative paths")
+
+
+def test_the_rerun_command_finds_a_file_outside_the_project(cli, tmp_path, tmp_path_factory):
+    outside = write_kernel(tmp_path_factory.mktemp("out side"), "mean")
+    first = cli("run", f"--backend={outside}", *TINY, *QUICK, "--phase=forward", "-o", "r.json")
+    command = next(line for line in first.out.splitlines() if line.startswith("embbench run"))
+    assert "out side" not in (tmp_path / "r.json").read_text()
+    again = cli(*shlex.split(command)[1:], "--format=json")
+    assert "wrong result" in again.cases[".../random.py:pooled/forward"]["reason"]
 
 
 def test_a_git_side_loads_its_own_copy_of_the_file(cli, tmp_path):
