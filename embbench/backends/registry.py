@@ -9,12 +9,11 @@ from pathlib import Path
 
 from embbench import backends
 from embbench.errors import UserError, suggestion
+from embbench.system import privacy
 from embbench.system.git import git
 
 _ENTRY_POINTS = "embbench.backends"
 _ELSEWHERE = "..."  # stands for the folder of a file outside the project
-# The targets of such files, by shown name. Only the command that was given one can print its path.
-_outside_targets: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -141,13 +140,8 @@ def targets_by_name(backends: Iterable[str]) -> dict[str, str]:
         if targets.setdefault(name, target) != target:
             raise UserError(f"--backend: two files would both be {name}; give relative paths")
         if name.startswith(f"{_ELSEWHERE}/"):
-            _outside_targets[name] = target
+            privacy.withheld_paths[name] = target
     return targets
-
-
-def name_to_type(shown: str) -> str:
-    """What --backend takes to run that backend again."""
-    return _outside_targets.get(shown, shown)
 
 
 def target_of(name: str) -> str:

@@ -24,6 +24,9 @@ _PLAIN_VALUE = re.compile(
 _LOGIN_IN_A_URL = re.compile(r"(?<=://)[^\s/@]+(?=@)")
 _SHORTEST_SECRET = 8  # a shorter value would match ordinary words and numbers
 _hidden_values: ContextVar[tuple[str, ...]] = ContextVar("hidden_values", default=())
+# The paths that reports leave out, by what stands for them there. The command that was given a path
+# prints it in the line that runs a case again.
+withheld_paths: dict[str, str] = {}
 
 
 def switches(changed: Mapping[str, str] | None = None) -> dict[str, str]:

@@ -6,18 +6,18 @@ A report holds every workload whole, so it stands in for whatever flags and file
 import re
 import shlex
 
-from embbench.backends.registry import name_to_type
 from embbench.render.blocks import Text
 from embbench.report.records import Case, Report
 from embbench.report.settings import Settings
-from embbench.system.privacy import HIDDEN
+from embbench.system.privacy import HIDDEN, withheld_paths
 
 
 def rerun_lines(report: Report, case: Case, path: str, build: str | None = None) -> list[Text]:
     """`path` is where the report is stored, and `build` is the --build of its `ab`."""
     stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
     words = ["embbench", *_command(report, case, stored, build)]
-    words += ["--backend", name_to_type(case.backend), "--phase", case.phase, *_settings(report)]
+    backend = withheld_paths.get(case.backend, case.backend)
+    words += ["--backend", backend, "--phase", case.phase, *_settings(report)]
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
     return [
         Text(f"To run {case.id} again:"),
