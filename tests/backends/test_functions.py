@@ -170,7 +170,8 @@ def test_files_are_named_without_an_absolute_path(cli, tmp_path, tmp_path_factor
 def test_the_rerun_command_finds_a_file_outside_the_project(cli, tmp_path, tmp_path_factory):
     outside = write_kernel(tmp_path_factory.mktemp("out side"), "mean")
     first = cli("run", f"--backend={outside}", *TINY, *QUICK, "--phase=forward", "-o", "r.json")
-    command = next(line for line in first.out.splitlines() if line.startswith("embbench run"))
+    lines = first.out.replace("\\\n", "").splitlines()
+    command = next(line for line in lines if "embbench run" in line)
     assert "out side" not in (tmp_path / "r.json").read_text()
     again = cli(*shlex.split(command)[1:], "--format=json")
     assert "wrong result" in again.cases[".../random.py:pooled/forward"]["reason"]
