@@ -11,6 +11,7 @@ SIZE_COMPARISON_FORMAT: Final = "embbench.size-comparison"
 HISTORY_FORMAT: Final = "embbench.history"
 PARAMS_FORMAT: Final = "embbench.params"
 TRACE_FORMAT: Final = "embbench.trace"
+OWNERS_HEADING: Final = "[owners]"  # from this line on, a printed plan is TOML
 GZIP_MAGIC = b"\x1f\x8b"
 VERSIONS = {"report": 1, "spec": 1, "capture": 2, "params": 1}
 

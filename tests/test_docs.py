@@ -34,6 +34,8 @@ def run_command(cli, folder, line):
             if ":" not in line:  # a side or a plug-in needs a worker process of its own
                 serve_in_process(patch, WorkerService)
             result = cli(*arguments)
+    if ">" in words:
+        (folder / words[words.index(">") + 1]).write_text(result.out)
     # One process gives no interval, so a gate is undecided.
     assert (
         result.code == (3 if arguments[0] in ("ab", "compare") and "week" not in line else 0)

@@ -5,7 +5,7 @@ from statistics import NormalDist, mean, median
 
 import numpy as np
 
-from embbench.report.records import Case, RankTimes, Straggler
+from embbench.report.records import Case, RankTimes, Report, Straggler
 from embbench.workload.draws import Floats
 from embbench.workload.summary import Sharding
 
@@ -16,6 +16,18 @@ _LEAST_SAVING = 0.02  # as a share of the case's time
 _PRIOR_SD = 0.25  # in logs
 _PRIOR_DEGREES = 4
 _SHORTEST_US = 1e-3  # keeps the logarithm finite for a rank that owns no table
+
+
+def heaviest_rank(sharding: Sharding) -> tuple[int, float]:
+    """By the counted bytes: the rank, and its load over the mean."""
+    loads = [shard.lookup_bytes for shard in sharding.ranks]
+    return loads.index(max(loads)), max(loads) / mean(loads) if any(loads) else 1.0
+
+
+def headline_cases(report: Report, *, every_phase: bool = False) -> list[Case]:
+    """Of the cases timed on several ranks, each backend's last phase, which has most work."""
+    cases = [case for case in report.cases if case.is_timed and case.ranks and case.ranks[0][1:]]
+    return cases if every_phase else list({case.backend: case for case in cases}.values())
 
 
 def typical_times(case: Case) -> list[RankTimes]:

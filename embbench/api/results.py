@@ -18,7 +18,7 @@ from embbench.render.blocks import Block
 from embbench.render.formats import notebook
 from embbench.render.view import Row
 from embbench.render.views.comparison import comparison_rows, comparison_view
-from embbench.render.views.dist import sharding_rows, sharding_table
+from embbench.render.views.dist import plan_view, sharding_rows
 from embbench.render.views.history import history_rows, history_view
 from embbench.render.views.job import params_page
 from embbench.render.views.report import report_view
@@ -185,7 +185,7 @@ class SuiteResult(DescribedResult):
 @dataclass(frozen=True, repr=False)
 class ShardingResult(_Result, summary.Sharding):
     def _blocks(self) -> Sequence[Block]:
-        return [sharding_table(self)]
+        return plan_view(self).answer_first()
 
     def _rows(self) -> Sequence[Row]:
         return sharding_rows(self)

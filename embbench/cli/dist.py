@@ -19,6 +19,7 @@ class _RemembersArguments(SectionedCommand):
 
 @options.command(
     "dist",
+    "captures/",
     "small --nproc 4 --plan column-wise",
     cls=_RemembersArguments,
     common="--nproc --plan --batch-sizes --backend --phase --device --format -o",
@@ -36,7 +37,7 @@ def command(
     """Place the tables on real ranks, exchange their outputs, and find the straggler.
 
     The matrix needs a column for each rank. Without --plan, the tables are balanced, or stay where
-    planner statistics put them. Across machines, start it as
+    a captured job or planner statistics had them. Across machines, start it as
     `torchrun ... -m embbench dist ...`.
     """
     from embbench.cli.delivery import deliver_report

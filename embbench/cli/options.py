@@ -65,9 +65,9 @@ def workload_options(*, sweeps: bool = True) -> Decorator:
     plan = option(
         "Shape",
         "--plan",
-        metavar="balanced|round-robin|column-wise|FILE",
+        metavar="balanced|round-robin|column-wise|captured|FILE",
         help="How to place the tables on the ranks. balanced and column-wise even out the bytes "
-        "that each rank moves.",
+        "that each rank moves; captured is what a captured job ran under.",
     )
     all_flags = {"sources": sources, **flags, "plan": plan, "sweep": sweep}
     return group("workloads", _parse_workloads, all_flags)

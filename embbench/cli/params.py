@@ -51,12 +51,12 @@ def _print_sharding(
     from embbench.cli.output import Printable, emit
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe_plan
-    from embbench.render.views.dist import sharding_rows, sharding_table
+    from embbench.render.views.dist import plan_view, sharding_rows
 
     sharding = describe_plan(workloads, output, PrintedProgress())
     result = Printable(
         {"format": PARAMS_FORMAT} | vars(sharding),
-        lambda: View([sharding_table(sharding)], title=f"Plan {sharding.plan}"),
+        lambda: plan_view(sharding),
         lambda: sharding_rows(sharding),
     )
     emit(result, printing.format, details=printing.details)

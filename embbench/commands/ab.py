@@ -17,9 +17,11 @@ from embbench.analysis.compare.comparison import (
     compare,
 )
 from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.plans import compares_plans
 from embbench.analysis.stats.metrics import NO_DEVICE_TIME
 from embbench.analysis.stats.sequential import PairDesign, design_pairs
 from embbench.commands.options import MeasureOptions, PairOptions
+from embbench.commands.plan_sides import slowest_rank_rule, workloads_of_sides
 from embbench.commands.saving import Outcome, claimed, collect
 from embbench.commands.selection import Selection, select
 from embbench.commands.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
@@ -34,10 +36,11 @@ from embbench.runner.planning import Schedule, announce, make_schedule, preload
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, find_device
 from embbench.runner.results import Results
-from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.load import WorkloadOptions
 from embbench.system import privacy
 from embbench.textfile import listing_reads
 from embbench.worker.messages import Service
+from embbench.workload.spec import Workload
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,10 @@ def ab(
     _check_usage(sides, pairs.build, measuring)
     with listing_reads() as inputs:
         selections = [
-            _selection(side, other, workloads, measuring)
-            for side, other in zip(sides, reversed(sides), strict=True)
+            _selection(side, other, own, measuring)
+            for side, other, own in zip(
+                sides, reversed(sides), workloads_of_sides(sides, workloads), strict=True
+            )
         ]
     request = AbRequest(sides, selections, pairs.build, measuring.verbose)
     with (
@@ -100,7 +105,7 @@ def measure_sides(
             Side(sides[1].label, [head.results.schedule.blank]),
             allow_different=judging.allow_different,
         )
-        rule = _stopping_rule(head.results, design, judging)
+        rule = _stopping_rule(base.results, head.results, design, judging)
         announce(head.results.schedule, request.selections[1].request, progress)
         work = partial(run_pairs, base, head, rule)
         outcome = collect([base.results, head.results], files, work, progress)
@@ -135,17 +140,21 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
 
 
 def _selection(
-    side: SideSpec, other: SideSpec, workloads: WorkloadOptions, measuring: MeasureOptions
+    side: SideSpec, other: SideSpec, workloads: list[Workload], measuring: MeasureOptions
 ) -> Selection:
     if side.backend or other.backend:
         measuring = replace(measuring, backends=(side.value if side.backend else other.value,))
-    return select(load(side.workloads(workloads)), measuring, other.backend)
+    return select(workloads, measuring, other.backend)
 
 
-def _stopping_rule(head: Results, design: PairDesign, judging: JudgeOptions) -> StoppingRule:
+def _stopping_rule(
+    base: Results, head: Results, design: PairDesign, judging: JudgeOptions
+) -> StoppingRule:
     is_on_gpu = head.schedule.device.gpu is not None
     if judging.metric == "device" and not is_on_gpu:
         raise UserError(NO_DEVICE_TIME)
+    if compares_plans([base.schedule.blank, head.schedule.blank]):
+        return slowest_rank_rule(base, head, design, judging)
     case_ids = [job.case_id(phase) for job in head.schedule.jobs for phase in job.phases]
     judging.tolerances.check_all_match(case_ids)
     return StoppingRule(head.open_case_ids(), design, judging, is_on_gpu)

@@ -23,6 +23,7 @@ from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.sources.load import WorkloadOptions, load_for_ranks
+from embbench.sources.plan_files import was_captured_on_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.textfile import listing_reads
 from embbench.worker.messages import Service
@@ -31,6 +32,7 @@ from embbench.workload.summary import Sharding
 
 _SCHEDULING_S = 1800.0
 _PARTING_S = 10.0
+_MOST_RANKS_UNASKED = 8  # a larger job was captured on several machines
 
 Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code of all ranks
 
@@ -58,22 +60,23 @@ def dist(
     measuring = options.measuring
     place = torchrun.own_place()
     world_size = place.world_size if place else options.nproc
-    if world_size is None:
-        raise UserError("give --nproc N to launch local ranks, or start this command with torchrun")
     job = _prepared(workloads, measuring, world_size, output)
     if place:
         return _run_rank(job, place, measuring.verbose, progress, deliver)
     with claimed(report_path(output, job.request.workloads[0].name), job.inputs):
         pass  # a bad -o is refused here once, not by every rank
     try:
-        return torchrun.launch_ranks(world_size, arguments)
+        return torchrun.launch_ranks(job.sharding.world_size, arguments)
     except PeersLostError as error:
         progress.say(f"Error: {error}", "bad")
         return exits.FAILED
 
 
 def _prepared(
-    workloads: WorkloadOptions, measuring: MeasureOptions, world_size: int, output: str | None
+    workloads: WorkloadOptions,
+    measuring: MeasureOptions,
+    world_size: int | None,
+    output: str | None,
 ) -> _DistJob:
     if ":" in (device := measuring.settings.device):
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
@@ -81,7 +84,13 @@ def _prepared(
         raise UserError("`dist` runs every rank; `embbench run --owner N` runs one")
     with listing_reads() as inputs:
         workload = load_for_ranks(workloads)
-    if workload.ranks != world_size:
+    if world_size is None:
+        if not was_captured_on_ranks(workload) or workload.ranks > _MOST_RANKS_UNASKED:
+            raise UserError(
+                f"give --nproc {workload.ranks} to launch local ranks, "
+                "or start this command with torchrun"
+            )
+    elif workload.ranks != world_size:
         raise UserError(
             f"the matrix has {workload.ranks} ranks, but the world size is {world_size}; "
             f"--ranks {world_size} makes a matrix that fits"

@@ -90,7 +90,9 @@ class ExplainOptions:
 
 @dataclass(frozen=True)
 class DistOptions:
-    nproc: int | None = option(None, whole(1), "Local ranks to launch; not needed under torchrun.")
+    nproc: int | None = option(
+        None, whole(1), "Local ranks to launch; not needed for a capture, or under torchrun."
+    )
     measuring: MeasureOptions = field(default_factory=MeasureOptions)
 
 

@@ -44,7 +44,13 @@ class SideSpec:
     def variables(self) -> dict[str, str]:
         return {self.name: self.value} if self.kind == "env" else dict(self.switches)
 
+    @property
+    def sets_plan(self) -> bool:
+        return (self.kind, self.name) == ("set", "plan")
+
     def workloads(self, options: WorkloadOptions) -> WorkloadOptions:
+        if self.sets_plan:
+            return replace(options, plan=self.value)
         if self.kind != "set":
             return options
         return replace(options, overrides={**options.overrides, self.name: self.value})
@@ -73,7 +79,9 @@ def _assignment(kind: str, text: str) -> SideSpec:
         raise UserError(f"write {_FORMS[kind]}")
     if kind == "env":
         return SideSpec(f"env:{name}={privacy.shown_value(name, value)}", kind, value, name)
-    if (name := field_name(name)) == "name":
+    if name == "plan" and not value:
+        raise UserError("name a plan or its file, as --plan does")
+    if name != "plan" and (name := field_name(name, ["plan"])) == "name":
         raise UserError("the sides' cases are matched by name, so it cannot differ")
     return SideSpec(privacy.scrub(f"set:{text}"), kind, value, name)
 

@@ -120,7 +120,8 @@ class InputNote(Wording):
     UNSHARDED = "These are the tables whole, before sharding; --owner N gives what rank N holds."
     PLAN_SCALED = "The plan is scaled or changed by flags, so its times are not the real model's."
     EVEN_ROW_SHARDS = "A table's ids are assumed to fall evenly over its row shards."
-    MODULES_JOINED = "All modules are treated as one kernel call."
+    MODULES_JOINED = "Under a plan, each rank looks up all its tables in one kernel call."
+    IDLE_RANK = "{name} has no work under {side}."
     SEQUENCES_LEFT_OUT = "Left out, as a plan can place only pooled tables: {modules}."
 
     # Kineto traces.
@@ -177,6 +178,7 @@ class InputNote(Wording):
 # file describes. Each kind has the field whose flag asks for that, and the passes that it spoils.
 SUBSTITUTES = {
     InputNote.NOT_TRAINED.kind: ("", {"backward"}),  # no flag asks to train on these
+    InputNote.IDLE_RANK.kind: ("", {"forward", "backward"}),
     InputNote.DENSE_MODULE.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_OPTIMIZER.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),

@@ -103,13 +103,3 @@ def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tu
     if not lacking:
         return ()
     return (InputNote.NOT_IN_FILE.note(source=source, assumptions="; ".join(lacking)),)
-
-
-def distinct_names(names: list[str]) -> list[str]:
-    """A name that repeats is numbered from its second use on."""
-    uses: dict[str, int] = {}
-    distinct = []
-    for name in names:
-        uses[name] = uses.get(name, 0) + 1
-        distinct.append(name if uses[name] == 1 else f"{name}.{uses[name]}")
-    return distinct

@@ -35,6 +35,7 @@ class WorkloadOptions:
     overrides: Mapping[str, object] = field(default_factory=dict)  # by workload field
     sweeps: tuple[str, ...] = ()
     plan: str | None = None  # splits each workload into what the ranks own
+    is_for_ranks: bool = False  # a plan follows, so a capture's files are joined as for `plan`
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
@@ -98,7 +99,7 @@ def load_model(options: WorkloadOptions) -> list[Workload]:
 
 def load_for_ranks(options: WorkloadOptions) -> Workload:
     """One workload, whose tables a plan is to place. A planner's modules are placed together."""
-    return _as_one(_load_one_source(replace(options, plan=None)))
+    return _as_one(_load_one_source(replace(options, plan=None, is_for_ranks=True)))
 
 
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
@@ -135,7 +136,8 @@ def _with_swept_values(
     shown = {name: scrub(value) for name, value in swept.items()}  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
-    workloads = _from_arguments(arguments, changes, bool(swept))
+    is_for_a_plan = bool(options.plan) or options.is_for_ranks
+    workloads = _from_arguments(arguments, changes, bool(swept), is_for_a_plan)
     if options.plan:
         workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
@@ -149,10 +151,12 @@ def _with_swept_values(
     ]
 
 
-def _from_arguments(arguments: tuple[str, ...], changes: Fields, is_swept: bool) -> list[Workload]:
+def _from_arguments(
+    arguments: tuple[str, ...], changes: Fields, is_swept: bool, is_for_a_plan: bool
+) -> list[Workload]:
     if len(arguments) > 1:
         logs = tuple(Path(os.path.abspath(argument)) for argument in arguments)
-        return _from_source(Source(logs), changes, is_swept)
+        return _from_source(Source(logs), changes, is_swept, is_for_a_plan)
     (argument,) = arguments
     if (
         argument not in PRESETS
@@ -162,23 +166,25 @@ def _from_arguments(arguments: tuple[str, ...], changes: Fields, is_swept: bool)
         argument += ".npz"  # as a capture to that path did
     looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
     if looks_like_a_file and argument not in PRESETS:
-        return _from_source(Source((Path(argument),)), changes, is_swept)
+        return _from_source(Source((Path(argument),)), changes, is_swept, is_for_a_plan)
     is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
     with blaming("WORKLOAD"):
         fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
     return list(workloads_of(WorkloadEntry(fields), changes))
 
 
-def _from_source(source: Source, changes: Fields, is_swept: bool) -> list[Workload]:
+def _from_source(
+    source: Source, changes: Fields, is_swept: bool, is_for_a_plan: bool
+) -> list[Workload]:
     with blaming(source.place):
-        reader = reader_for(source)
+        reader = reader_for(source, is_for_a_plan=is_for_a_plan)
         entries = reader.read(source, changes)
     changes = {name: value for name, value in changes.items() if name not in reader.applies}
     workloads: list[Workload] = []
     for entry in entries:
         if is_swept:  # --sweep replaces the file's own sweeps
             entry = replace(entry, sweeps=())
-        errors_name_the_file = entry.fields.get("trace") == str(source.path)
+        errors_name_the_file = entry.fields.get("trace") == str(source.place)
         with nullcontext() if errors_name_the_file else blaming(source.place):
             workloads += workloads_of(entry, changes)
     return workloads

@@ -8,23 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.errors import UserError, blaming, suggestion
 from embbench.notes.inputs import InputNote
-from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
-from embbench.sources.entries import distinct_names
-from embbench.sources.planner import statistics
+from embbench.sources.plan_files import captured_owners, read_owners, was_captured_on_ranks
 from embbench.sources.traces.replay import typical_inputs
 from embbench.system import host
-from embbench.textfile import content_suffix, read_text
 from embbench.units import size
 from embbench.workload import sharding
 from embbench.workload.batches import distinct_matrices
 from embbench.workload.sharding import ShardOwners
 from embbench.workload.spec import FIELDS, Workload, flag
 from embbench.workload.summary import ModelPart, Sharding
-from embbench.workload.values import check_cells, listed, whole
+from embbench.workload.values import check_cells, distinct_names
 
-PLANS = ("balanced", "round-robin", "column-wise")
+PLANS = ("balanced", "round-robin", "column-wise", "captured")
 _FLAG_FOR_ALL = {
     "weighted": "--no-weighted",
     "weight_gradients": "--no-weight-gradients",
@@ -33,7 +30,7 @@ _FLAG_FOR_ALL = {
 
 
 def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
-    """Without a `plan`, tables stay where their planner put them, or else are balanced."""
+    """Without a `plan`, tables stay where a planner or a job had them, or else are balanced."""
     if workload.pooling == "none":
         raise UserError("--plan exchanges pooled bags, and --pooling none has none")
     if plan and plan not in PLANS and not os.path.exists(plan):
@@ -43,6 +40,8 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
             "these tables have no table- or column-wise placement, which real ranks need; "
             "give a --plan, or replay the planner's log with `embbench run --owner N`"
         )
+    if not plan and was_captured_on_ranks(workload):
+        plan = "captured"
     if not workload.is_whole_model:
         _check_bags_fit(workload)
     matrix, features = typical_inputs(workload)
@@ -53,6 +52,8 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
     owners: ShardOwners
     if not plan and workload.planned_owners:
         plan, owners = "planner", workload.planned_owners
+    elif plan == "captured":
+        owners = captured_owners(workload)
     elif plan == "column-wise":
         owners = sharding.column_wise(workload, matrix, lookups)
     elif plan == "round-robin":
@@ -62,7 +63,7 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
         owners = [[rank] for rank in sharding.balanced(workload, matrix, lookups)]
     else:
         with blaming(plan):
-            owners = _read_owners(Path(plan), workload)
+            owners = read_owners(Path(plan), workload)
     return sharding.count_sharding(workload, Path(plan).name, owners, matrix, lookups)
 
 
@@ -146,44 +147,3 @@ def _check_settings_agree(modules: list[Workload]) -> None:
                     f"a plan makes one kernel call of all modules, but {modules[0].name} and "
                     f"{module.name} differ in {flag(name)}; {remedy} makes them alike"
                 )
-
-
-def _read_owners(path: Path, workload: Workload) -> ShardOwners:
-    text = read_text(path, MAX_TEXT_BYTES)
-    if not statistics.is_statistics(text):
-        return _owners(parse_document(text, content_suffix(path)), workload)
-    pooled = [table for table in statistics.parse(text).tables if table.is_pooled]
-    by_name = dict(zip(distinct_names([table.name for table in pooled]), pooled, strict=True))
-    owners = {}
-    for name in by_name.keys() & set(map(workload.table_name, range(workload.tables))):
-        if not by_name[name].has_whole_rows:
-            raise UserError(f"table {name} is {by_name[name].sharding}, not table- or column-wise")
-        owners[name] = by_name[name].ranks
-    return _owners(owners, workload)
-
-
-def _owners(document: Any, workload: Workload) -> ShardOwners:
-    """A rank or a list of ranks for each table: in order, or by name; bare, or under `owners`."""
-    if isinstance(document, dict) and isinstance(stored := document.get("sharding"), dict):
-        document = stored.get("shard_owners") or stored  # a report of `dist`
-    placed = document.get("owners", document) if isinstance(document, dict) else document
-    names = list(workload.table_names or map(str, range(workload.tables)))
-    if isinstance(placed, list) and len(placed) != len(names):
-        raise UserError(f"it places {len(placed)} tables, but the workload has {len(names)}")
-    if not isinstance(placed, list | dict):
-        raise UserError(f"{brief(placed)} is not a list of ranks, nor a rank for each table's name")
-    by_name = dict(zip(names, placed, strict=True)) if isinstance(placed, list) else placed
-    for name in by_name.keys() - set(names):
-        raise UserError(f"there is no table {name!r}. {suggestion(name, names)}")
-    owners = []
-    for name, dim in zip(names, workload.dim, strict=True):
-        with blaming(f"table {name}"):
-            if name not in by_name:
-                raise UserError("it has no rank")
-            ranks = listed(whole())(by_name[name])
-            if max(ranks) >= workload.ranks:
-                raise UserError(f"there is no rank {max(ranks)} in a world of {workload.ranks}")
-            if dim % len(ranks):
-                raise UserError(f"its {dim} columns do not divide into {len(ranks)} shards")
-            owners.append(ranks)
-    return owners

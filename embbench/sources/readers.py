@@ -28,5 +28,8 @@ _READERS = (
 )
 
 
-def reader_for(source: Source) -> Reader:
-    return next(reader for reader in _READERS if reader.takes(source))
+def reader_for(source: Source, *, is_for_a_plan: bool = False) -> Reader:
+    reader = next(reader for reader in _READERS if reader.takes(source))
+    if is_for_a_plan and reader in (capture_folder.READER, capture_folder.HOSTS_READER):
+        return capture_folder.JOINING_READER
+    return reader

@@ -127,6 +127,7 @@ def _cut_down(workload: Workload, features: list[int], lengths: _Lengths) -> Wor
         batches=1,
         redraw=False,
         trace=None,
+        trace_files=(),
         select_features=(),
         steps=(),
         step_sizes=(),

@@ -58,7 +58,28 @@ def part_of(workload: Workload, features: Sequence[int]) -> Part:
     if workload.trace:
         in_the_file = workload.select_features or range(workload.features)
         part = replace(part, select_features=tuple(in_the_file[feature] for feature in features))
+        part = _with_its_replayed_steps(part)
     return Part(part, list(features), tables)
+
+
+def _with_its_replayed_steps(part: Workload) -> Workload:
+    """Keeps the steps in which it has bags. A trace's matrix and bag sizes are the first one's."""
+    if not part.job or part.job.lookups is None:
+        return part
+    timed = part.job.at(
+        np.searchsorted(part.job.numbers, part.steps) if part.steps else slice(part.batches)
+    )
+    own = timed.at(np.flatnonzero(timed.sizes.any(axis=(1, 2))))
+    if len(own) in (0, len(timed)) or own.lookups is None:
+        return part
+    bag_sizes = own.lookups[0].sum(axis=1) / np.maximum(own.sizes[0].sum(axis=1), 1)
+    return replace(
+        part,
+        steps=tuple(own.numbers.tolist()),
+        batches=len(own),
+        batch_sizes=own.matrix(0),
+        bag_size=tuple(bag_sizes.tolist()),
+    )
 
 
 def _with_its_steps(part: Workload, features: Sequence[int]) -> Workload:
@@ -221,5 +242,10 @@ def count_sharding(
         )
     first_owners = [ranks[0] for ranks in shard_owners]
     return Sharding(
-        plan, workload.ranks, first_owners, shards, shard_owners=list(map(list, shard_owners))
+        plan,
+        workload.ranks,
+        first_owners,
+        shards,
+        shard_owners=list(map(list, shard_owners)),
+        table_names=list(map(whole.table_name, range(whole.tables))),
     )

@@ -131,6 +131,9 @@ class Workload:
     trace: str | None = _field(
         None, values.label, "A file of real batches to replay.", group="file"
     )
+    trace_files: tuple[str, ...] = _field(
+        (), listed(values.label), "If that is a capture's folder, the files to join.", group="file"
+    )
     trace_sha256: str | None = _field(None, values.label, "That file's digest.", group="file")
     trace_features: int | None = _field(
         None, whole(1, MAX_FEATURES), "Features in a trace that has no matrix.", group="file"

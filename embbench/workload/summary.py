@@ -108,7 +108,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Shard:
-    """One owning rank's load in the first batch.
+    """One owning rank's load in the typical step.
 
     `heaviest_features` are shares of its `lookup_bytes`.
     """
@@ -132,6 +132,7 @@ class Sharding:
     ranks: list[Shard]
     basis: str = "counted, not timed"
     shard_owners: list[list[int]] = field(default_factory=list)  # of each table's column shards
+    table_names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

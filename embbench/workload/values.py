@@ -112,6 +112,16 @@ def label(value: Any) -> str:
     return text
 
 
+def distinct_names(names: list[str]) -> list[str]:
+    """A name that repeats is numbered from its second use on."""
+    uses: dict[str, int] = {}
+    distinct = []
+    for name in names:
+        uses[name] = uses.get(name, 0) + 1
+        distinct.append(name if uses[name] == 1 else f"{name}.{uses[name]}")
+    return distinct
+
+
 def listed(
     parse: Callable[[Any], T], *, may_be_empty: bool = False, most: int = MAX_FEATURES
 ) -> Callable[[Any], tuple[T, ...]]:

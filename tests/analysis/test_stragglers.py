@@ -33,13 +33,13 @@ def named_ranks(true_us, processes, noise, trials=1000):
     [
         (
             [(20, 80), (20, 80), (90, 80)],
-            "rank 1 is the straggler, in 2 of 3 processes (its bytes: f1 100%).",
+            "the others wait for rank 1. An even load would save",
         ),
-        ([(20, 80)] * 3, "Perfect balance would save 30.0 us, 30% of the step."),
+        ([(20, 80)] * 3, "would save 30.0 us, or 30%. Its heaviest features: f1 (100%)."),
         ([(79, 80)] * 3, "no rank stands out"),
         ([(20, 80), (81, 80)], "no rank stands out"),
         ([(1, 80), (81, 80)], "no rank stands out"),
-        ([(0, 80)], "rank 1 is the straggler"),
+        ([(0, 80)], "the others wait for rank 1"),
     ],
 )
 def test_the_table_and_the_json_name_the_same_straggler(cli, tmp_path, lookups_us, sentence):
@@ -51,7 +51,7 @@ def test_the_table_and_the_json_name_the_same_straggler(cli, tmp_path, lookups_u
 
 @pytest.mark.parametrize(
     ("lookups_us", "sentence"),
-    [([(70, 80)] * 2, "no rank stands out"), ([(20, 80)] * 2, "rank 1 is the straggler")],
+    [([(70, 80)] * 2, "no rank stands out"), ([(20, 80)] * 2, "the others wait for rank 1")],
 )
 def test_a_stored_straggler_is_kept_but_named_only_if_it_stands_out(
     cli, tmp_path, lookups_us, sentence

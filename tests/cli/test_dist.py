@@ -55,7 +55,7 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
             rank["exchange_us"] for process in case["ranks"] for rank in process
         )
     assert list(map(len, result.json["sharding"]["shard_owners"])) == [2, 1, 2]
-    assert "Perfect balance would save" in cli("show", "r.json").said
+    assert "fbgemm step: " in cli("show", "r.json").out
     assert "Time by rank" in cli("show", "r.json", "--format=html").out
     assert cli("compare", "r.json", "r.json", "--format=json").cases["fbgemm/forward"]["ratio"] == 1
     assert "2 real ranks" in cli("history", ".").out

@@ -125,7 +125,9 @@ def test_a_plan_places_the_pooled_modules(cli, log):
 def test_a_sweep_names_the_slowest_rank_beside_the_prediction(cli, log, monkeypatch):
     scripted(monkeypatch, lambda call: 500 if call.workload.part.owner == 2 else 10 + call.process)
     result = cli("run", log, "--sweep=owner=0-3", "--backend=torch", "-o", "r.json")
-    assert "rank 2 is the slowest of the 4 measured" in result.said and "order only" in result.said
+    assert (
+        "rank 2 is the slowest of the 4 measured" in result.said and "the order only" in result.said
+    )
     forward = cli("show", "r.json", "--format=json").json["models"][0]
     logged = re.findall(r"^# +\d .*\(([\d.e-]+),[^ ]*\)  ", planned()[1], re.MULTILINE)
     predicted = [rank["predicted_us"] for rank in forward["ranks"]]

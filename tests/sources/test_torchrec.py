@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.overlay import stored_workload
+from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.service import WorkerService
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, load_workloads
-from tests.support.sharded_model import BAG_SIZES, sizes_at
+from tests.support.sharded_model import BAG_SIZES, batch_at, sizes_at
 
 SCRIPT = Path(__file__).parents[1] / "support" / "sharded_model.py"
 
@@ -45,10 +48,55 @@ def check_the_whole_model(cli):
     assert verdicts == {"user": "shrank", "history": "grew", "item": "shrank"}
 
 
+def check_every_id_survives_a_new_plan():
+    """Against what the ranks fed to TorchRec, before its exchange."""
+    fed = {step: [batch_at(step, rank).to_dict() for rank in (0, 1)] for step in range(6)}
+    for folder in ("tables", "columns"):
+        for plan in ("captured", "round-robin", "column-wise"):
+            columns = dict.fromkeys(BAG_SIZES, 0)
+            for part in load(WorkloadOptions((folder,), plan=plan)):
+                batches = numbered_batches(stored_workload(part.to_spec()))
+                assert list(batches) == list(fed) and set(part.rows) == {500}
+                for feature, shard in enumerate(part.feature_names):
+                    name = shard.partition("[")[0]
+                    columns[name] += part.feature_dims[feature]
+                    for step, batch in batches.items():
+                        ids = torch.cat([rank[name].values() for rank in fed[step]])
+                        lengths = [rank[name].lengths() for rank in fed[step]]
+                        assert batch.matrix[feature].tolist() == list(map(len, lengths))
+                        assert np.array_equal(
+                            np.diff(batch.offsets_of(feature)), torch.cat(lengths)
+                        )
+                        assert np.array_equal(batch.indices[batch.span_of(feature)], ids)
+            assert columns == dict.fromkeys(BAG_SIZES, 16)
+
+
+def check_plans_are_known_by_table_name(cli):
+    def owners(folder, plan):
+        found = cli("params", folder, "--plan", plan, "--format=json").json
+        return dict(zip(found["table_names"], found["shard_owners"], strict=True))
+
+    by_columns = {"user_table": [1, 0], "history_table": [1, 1, 0, 1], "item_table": [0]}
+    assert owners("columns", "captured") == owners("tables", "columns-0.txt") == by_columns
+    # Rank 1 had no table, and so wrote no file.
+    assert owners("tables", "captured") == {name: [0] for name in by_columns}
+    assert "nothing of" not in cli("params", "tables").err
+    assert cli("params", "mixed", "--plan=balanced").is_refusal("history_table is row-wise")
+    assert cli("params", "fixed", "--plan=balanced").is_refusal("user_table is data-parallel")
+    for file in Path("fixed").glob("*_lookups.0.*"):
+        file.unlink()
+    (part,) = load(WorkloadOptions(("fixed",), {"owner": 0}, plan="captured"))
+    assert (part.batch_sizes, part.dim, part.layout) == (((24, 24),), (8,), "padded")
+    next(Path("fixed").glob("*_lookups.1.*rank1.npz")).unlink()
+    assert cli("params", "fixed", "--plan=balanced").is_refusal("8 of the 16", "history_table")
+
+
 def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypatch):
     ranks = [subprocess.Popen([sys.executable, SCRIPT, str(rank), tmp_path]) for rank in (0, 1)]
     assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
     check_the_whole_model(cli)
+    check_every_id_survives_a_new_plan()
+    check_plans_are_known_by_table_name(cli)
 
     workloads = load_workloads(["captures"], {})
     assert all(len(one.name) < 25 for one in workloads)
@@ -83,11 +131,14 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
     assert "rank 1 is the slowest of the 2 measured, at 204 us" in result.said
     (model,) = cli("show", "r.json", "--format=json").json["models"]
     assert [(rank["calls"], rank["median_us"]) for rank in model["ranks"]] == [(1, 102), (2, 204)]
-    assert "incomplete" in cli("show", "r.json", "--case", f"{workloads[-1].name}/*").said
+    two_calls = [f"--case={workload.name}/*" for workload in (workloads[0], workloads[-1])]
+    assert "incomplete" in cli("show", "r.json", *two_calls).out
+    assert "Total for each rank" not in cli("show", "r.json", "--case=*.rank1/*").out
 
     for file in Path("captures").glob("*.rank0.npz"):
         shutil.move(file, tmp_path)
     assert "nothing of 1 of the job's 2 ranks: 0" in cli("params", "captures").err
+    assert cli("dist", "captures").is_refusal("2 ranks: 0", "every rank")
     assert cli("params", "captures", "--owner=0").is_refusal("no capture of rank 0")
 
 

@@ -1,6 +1,7 @@
 """One rank of a real TorchRec model with VBE, trained under captures."""
 
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -53,6 +54,11 @@ def batch(sizes=DISTINCT):
     )
 
 
+def batch_at(step, rank):
+    torch.manual_seed(2 * step + rank)
+    return batch(sizes_at(step, rank))
+
+
 def sharded_model(**placed):
     model, sharder = Model(), EmbeddingBagCollectionSharder()
     apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})  # so, fused
@@ -91,6 +97,17 @@ def main(rank, folder):
         ids = torch.randint(500, (int(lengths.sum()),))
         sharded(KeyedJaggedTensor(list(BAG_SIZES), ids, lengths=lengths)).backward()
     assert not captured.problems, captured
+
+    plans = {
+        "tables": {"user_table": table_wise(0), "history_table": table_wise(0)},
+        "columns": {"user_table": column_wise([1, 0]), "history_table": column_wise([1, 1, 0, 1])},
+    }
+    for name, placed in plans.items():
+        sharded = sharded_model(**placed, item_table=table_wise(0))
+        Path(folder, f"{name}-{rank}.txt").write_text(str(sharded.plan))
+        with embbench.capture(sharded, f"{folder}/{name}/prod.npz"):
+            for step in range(6):
+                sharded(batch_at(step, rank)).backward()
     dist.destroy_process_group()
 
 

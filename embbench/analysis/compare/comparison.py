@@ -10,6 +10,7 @@ from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
 from embbench.analysis.compare.differences import Difference, differences, method_notes
 from embbench.analysis.compare.gate import Gate, decide
 from embbench.analysis.compare.options import JudgeOptions, Tolerances
+from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
 from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.analysis.compare.suite_mean import (
     GeometricMean,
@@ -84,6 +85,13 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     is_paired = pairing is not None
     if is_paired:
         check_commits_run([base.pairing, head.pairing])
+        if compares_plans([*base.reports, *head.reports]):
+            base, head = (
+                replace(side, reports=[with_slowest_ranks(side.reports[0])])
+                for side in (base, head)
+            )
+            # Each rank's inputs differ, as they were asked to.
+            between_sides = [each for each in between_sides if not each.is_of_work]
     by_backend = is_paired and all(side.pairing and side.pairing.backend for side in (base, head))
     before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
     common = before.keys() & after.keys()

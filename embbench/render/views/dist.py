@@ -1,98 +1,137 @@
 """Tables on ranks as blocks: the counted load, and the measured times."""
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from embbench.analysis.stragglers import (
     balance_would_save_share,
     confirmed_straggler,
+    headline_cases,
+    heaviest_rank,
     typical_times,
 )
+from embbench.formats import OWNERS_HEADING
 from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.view import View
 from embbench.render.views.params import cut_note, largest
 from embbench.report.records import Case, Report
-from embbench.units import counted, duration, size
+from embbench.units import duration, size
 from embbench.workload.summary import Shard, Sharding
 
 _LISTED_RANKS = 16
+_NAMES_WIDTH = 44
 
 
-def sharding_table(sharding: Sharding) -> Table:
+def plan_view(sharding: Sharding) -> View:
+    """It ends in TOML, so that what is printed can be given back as a --plan."""
+    blocks: list[Text | Table] = [Text(_balance(sharding), "strong"), _load_table(sharding)]
+    blocks.append(Text("Save this output, and --plan takes the file. A list splits the columns."))
+    blocks.append(Text(OWNERS_HEADING, "command"))
+    for name, ranks in zip(sharding.table_names, sharding.shard_owners, strict=True):
+        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name)
+        blocks.append(Text(f"{key} = {ranks if len(ranks) > 1 else ranks[0]}", "command"))
+    return View(blocks, title=f"Plan {sharding.plan}")
+
+
+def _quoted(name: str) -> str:
+    # A CI log would have some uses of # changed.
+    return json.dumps(name, ensure_ascii=False).replace("#", r"\u0023")
+
+
+def _balance(sharding: Sharding) -> str:
+    if sharding.world_size == 1:
+        return f"Plan {sharding.plan}: the only rank holds every table."
+    rank, over_the_mean = heaviest_rank(sharding)
+    if round(over_the_mean, 2) == 1:
+        return f"Plan {sharding.plan}: all {sharding.world_size:,} ranks have the same load."
+    return (
+        f"Plan {sharding.plan}: rank {rank} has the heaviest load, "
+        f"{over_the_mean:.2f}x the mean of the {sharding.world_size:,} ranks."
+    )
+
+
+def _load_table(sharding: Sharding) -> Table:
     loads = [shard.lookup_bytes for shard in sharding.ranks]
     shown = [sharding.ranks[rank] for rank in largest(loads, _LISTED_RANKS)]
     columns = [
         label_column("rank"),
-        Column("tables"),
-        Column("features", expendable=2),
-        Column("table size", expendable=1),
         Column("lookups"),
-        Column("lookup bytes"),
+        Column("load"),
         Column("sent"),
-        Column("received"),
+        Column("received", expendable=2),
+        Column("table size", expendable=1),
+        label_column("tables"),
     ]
-    imbalance = max(loads) * len(loads) / sum(loads)
     notes = [
-        f"The heaviest rank moves {imbalance:.2f}x the mean. "
-        "Sent and received are forward's all-to-all; backward swaps them.",
+        "Load is the bytes that a rank's lookups move in forward. They are counted, not timed.",
         *cut_note(len(shown), len(loads), "heaviest ranks"),
     ]
-    ranks = counted(sharding.world_size, "rank")
-    title = f"Load under plan {sharding.plan} on {ranks} (counted, not timed)"
-    return Table(title, columns, [_shard_row(shard) for shard in shown], notes)
+    rows = [_load_row(shard, sharding) for shard in shown]
+    return Table(f"Each rank's load under plan {sharding.plan}", columns, rows, notes)
 
 
-def _shard_row(shard: Shard) -> list[str | Text]:
+def _load_row(shard: Shard, sharding: Sharding) -> list[str | Text]:
+    names = _held(shard, sharding)
+    shown = len(names)
+    while shown > 1 and len(", ".join(names[:shown])) > _NAMES_WIDTH:
+        shown = min(shown - 1, _NAMES_WIDTH)
+    more = f" and {len(names) - shown:,} more" if shown < len(names) else ""
     return [
         str(shard.rank),
-        f"{len(shard.tables):,}",
-        f"{shard.features:,}",
-        size(shard.table_bytes),
         f"{shard.lookups:,}",
-        size(shard.lookup_bytes),
-        size(shard.sent_bytes),
-        size(shard.received_bytes),
+        *map(size, (shard.lookup_bytes, shard.sent_bytes, shard.received_bytes, shard.table_bytes)),
+        ", ".join(names[:shown]) + more or "none",
     ]
+
+
+def _held(shard: Shard, sharding: Sharding) -> list[str]:
+    """A rank's tables, with its share of their columns. Reports before 0.3 have no names."""
+    names = []
+    for table in shard.tables:
+        name = sharding.table_names[table] if sharding.table_names else f"t{table}"
+        ranks = sharding.shard_owners[table] if sharding.shard_owners else [shard.rank]
+        own = ranks.count(shard.rank)
+        names.append(name if own == len(ranks) else f"{own}/{len(ranks)} of {name}")
+    return names
 
 
 def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
     return [
         asdict(rank)
-        | {"tables": len(rank.tables), "heaviest_features": ", ".join(rank.heaviest_features)}
+        | {
+            "tables": len(rank.tables),
+            "heaviest_features": ", ".join(rank.heaviest_features),
+            "table_names": ", ".join(_held(rank, sharding)),
+        }
         for rank in sharding.ranks
     ]
 
 
 def counted_load(report: Report) -> list[Table]:
-    return [sharding_table(report.sharding)] if report.sharding else []
-
-
-def _on_ranks(report: Report) -> list[Case]:
-    return [case for case in report.cases if case.ranks and not case.simulated]
+    sharding = report.sharding
+    return [_load_table(sharding)] if sharding and sharding.world_size > 1 else []
 
 
 def stragglers(report: Report) -> list[Text]:
-    return [Text(_sentence(case)) for case in _on_ranks(report)]
+    return [Text(_sentence(case)) for case in headline_cases(report)]
 
 
-def times_by_rank(report: Report) -> Iterator[Table]:
-    cases = _on_ranks(report)
+def times_by_rank(report: Report, details: bool) -> Iterator[Table]:
+    cases = headline_cases(report, every_phase=details)
     if report.sharding is None or not cases:
         return
     columns = [
         label_column("backend"),
         label_column("phase"),
         Column("rank"),
-        Column("lookup"),
+        Column("kernel"),
         Column("exchange"),
         Column("waiting"),
     ]
-    notes = [
-        "A step is the slowest rank's sum. Backward's lookup is its update. "
-        "Waiting includes one small all-reduce.",
-        *cut_note(_LISTED_RANKS, report.sharding.world_size, "ranks with the longest lookups"),
-    ]
-    rows = [row for case in cases for row in _rows(case)]
-    yield Table("Time by rank", columns, rows, notes)
+    notes = cut_note(_LISTED_RANKS, report.sharding.world_size, "ranks with the slowest kernels")
+    yield Table("Time by rank", columns, [row for case in cases for row in _rows(case)], notes)
 
 
 def _rows(case: Case) -> Iterator[list[str | Text]]:
@@ -115,14 +154,12 @@ def _rows(case: Case) -> Iterator[list[str | Text]]:
 
 def _sentence(case: Case) -> str:
     name = f"{case.backend} {case.phase}"
-    saving = balance_would_save_share(case)
     straggler = confirmed_straggler(case)
     if straggler is None:
-        return f"{name}: no rank stands out. Perfect balance would save {saving:.1%} of the step."
-    features = ", ".join(f"{feature} {share:.0%}" for feature, share in straggler.features.items())
-    processes = counted(len(case.ranks), "process", "processes")
-    return (
-        f"{name}: rank {straggler.rank} is the straggler, in {straggler.slowest_in} of {processes} "
-        f"(its bytes: {features or 'none'}). Perfect balance would save "
-        f"{duration(straggler.balance_would_save_us)}, {saving:.0%} of the step."
+        return f"{name}: no rank stands out as the slowest."
+    text = (
+        f"{name}: the others wait for rank {straggler.rank}. An even load would save "
+        f"{duration(straggler.balance_would_save_us)}, or {balance_would_save_share(case):.0%}."
     )
+    features = [f"{feature} ({share:.0%})" for feature, share in straggler.features.items()]
+    return f"{text} Its heaviest features: {', '.join(features)}." if features else text

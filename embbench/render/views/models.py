@@ -14,7 +14,16 @@ _LISTED_RANKS = 16
 
 def totals_tables(models: list[ModelTimes]) -> Iterator[Table]:
     for name in dict.fromkeys(model.model for model in models):
-        yield _totals(name, [model for model in models if model.model == name])
+        own = [model for model in models if model.model == name]
+        if any(map(_says_more_than_its_cases, own)):
+            yield _totals(name, own)
+
+
+def _says_more_than_its_cases(model: ModelTimes) -> bool:
+    """A rank's only call is its total, and a single rank has none to be compared with."""
+    is_predicted = any(rank.predicted_us is not None for rank in model.ranks)
+    has_sums = any(rank.calls > 1 for rank in model.ranks)
+    return len(model.ranks) > 1 and (has_sums or is_predicted)
 
 
 def _totals(name: str, models: list[ModelTimes]) -> Table:
@@ -24,20 +33,17 @@ def _totals(name: str, models: list[ModelTimes]) -> Table:
         Column("rank"),
         Column("calls", expendable=2),
     ]
-    columns += [Column("total"), Column("interval", expendable=1), Column("order")]
-    notes = ["A total is one call of each of the rank's kernels, without communication."]
+    columns += [Column("total"), Column("interval", expendable=1)]
+    notes = ["A total adds up the rank's kernel calls in one step, without communication."]
     is_predicted = any(rank.predicted_us is not None for model in models for rank in model.ranks)
     if is_predicted:
-        columns += [Column("predicted"), Column("its order")]
-        notes[0] += (
-            " The prediction is the planner's compute time, or its total if it gives no parts."
-        )
+        columns += [Column("order"), Column("planner's time"), Column("planner's order")]
         if any(model.by_order_only for model in models):
             notes.append(
-                "These times are scaled or from a CPU, so compare the two by rank order only."
+                "The planner's times are for GPUs at full size, so compare the order only."
             )
         else:
-            columns.append(Column("total/predicted"))
+            columns.append(Column("total/planner's"))
     rows = [row[: len(columns)] for model in models for row in _rows(model)]
     notes += cut_note(_LISTED_RANKS, max(len(model.ranks) for model in models), "slowest ranks")
     return Table(f"Total for each rank of {name}", columns, rows, notes)
@@ -80,9 +86,9 @@ def slowest_ranks(models: list[ModelTimes]) -> Iterator[Text]:
         where = "" if is_one_model else f"{times.model}, "
         text = f"{where}{times.backend} {times.phase}: {_slowest(times)}"
         if times.predicted_slowest_rank is not None:
-            text += f" The planner expects rank {times.predicted_slowest_rank}."
+            text += f" The planner expects rank {times.predicted_slowest_rank} to be."
         if times.rank_correlation is not None:
-            text += f" The two orders correlate at {times.rank_correlation:.2f}."
+            text += f" The planner's order correlates with ours at {times.rank_correlation:.2f}."
         yield Text(text)
 
 
@@ -92,6 +98,5 @@ def _slowest(model: ModelTimes) -> str:
         return f"no rank is clearly the slowest of the {measured} measured."
     return (
         f"rank {slowest.owner} is the slowest of the {measured} measured, at "
-        f"{duration(slowest.median_us or 0)}, {over_the_mean(slowest, model):.2f}x their mean, "
-        f"in {model.rounds} of {model.rounds} rounds."
+        f"{duration(slowest.median_us or 0)}, or {over_the_mean(slowest, model):.2f}x their mean."
     )

@@ -43,7 +43,7 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     results = [
         *([results_table(report, details=details)] if report.cases else []),
         *models_view.totals_tables(report.models),
-        *dist_view.times_by_rank(report),
+        *dist_view.times_by_rank(report, details),
         *explain_view.answers(report),
     ]
     return View(results, list(_conclusion(report)), notes, background, _title(report, names))

@@ -47,6 +47,7 @@ class LocatedModule:
                 table.num_embeddings,
                 table.embedding_dim,
                 table.local_metadata.shard_offsets[0] if table.local_metadata else None,
+                table.local_metadata.shard_offsets[1] if table.local_metadata else 0,
             )
             for table in (self.config.embedding_tables if self.config else ())
             for feature in table.feature_names
@@ -69,6 +70,16 @@ def class_names(module: object) -> set[str]:
 
 def embedding_modules(model: torch.nn.Module) -> list[LocatedModule]:
     return list(_below(LocatedModule("", model, ()), set()))
+
+
+def idle_ranks(located: LocatedModule, world_size: int) -> tuple[int, ...]:
+    """The ranks on which TorchRec's plan puts no table of the model that holds this module."""
+    holders = located.holders[0].modules() if located.holders else ()
+    plans = [getattr(holder, "module_sharding_plan", None) for holder in holders]
+    tables = [table for plan in plans if isinstance(plan, dict) for table in plan.values()]
+    everyone = range(world_size)
+    busy = {rank for table in tables for rank in getattr(table, "ranks", None) or everyone}
+    return tuple(rank for rank in everyone if busy and rank not in busy)
 
 
 def common_holders(modules: list[LocatedModule]) -> Iterator[torch.nn.Module]:

@@ -1,4 +1,7 @@
-"""A capture's folder as one WORKLOAD: a workload for each call that a rank makes in a step."""
+"""A capture's folder as one WORKLOAD: a workload for each call that a rank makes in a step.
+
+For a plan to place its tables, it is read as one workload instead, which joins those calls.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -6,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,9 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry
+from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
+from embbench.sources.traces.joined_tables import ranks_of, some
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_calls, read_capture_meta
 from embbench.units import listed
@@ -34,6 +38,7 @@ class _File:
     place: CapturePlace
     job: CapturedJob
     model: str  # captures under different names are different models
+    is_pooled: bool
 
     @property
     def rank(self) -> int:
@@ -46,11 +51,7 @@ class _File:
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    every_file = [file for folder in source.paths for file in _files(folder)]
-    if not every_file:
-        raise UserError("the folder holds no .npz file of a capture")
-    files = [file for file in every_file if _is_of_the_last_run(file, every_file)]
-    notes = _notes_on(files, every_file, changes.get("owner"))
+    files, notes = _last_run(source, changes.get("owner"))
     trained = {file.model for file in files if file.job.trains}
     by_model = defaultdict(list)
     for file in sorted(files, key=lambda file: (file.model, not file.job.trains, file.rank)):
@@ -65,9 +66,67 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     ]
 
 
+def _last_run(source: Source, owner: int | None) -> tuple[list[_File], tuple[Note, ...]]:
+    every_file = [file for folder in source.paths for file in _files(folder)]
+    if not every_file:
+        raise UserError("the folder holds no .npz file of a capture")
+    files = [file for file in every_file if _is_of_the_last_run(file, every_file)]
+    return files, _notes_on(files, every_file, owner)
+
+
+def _read_joined(source: Source, changes: Fields) -> list[WorkloadEntry]:
+    """The calls that train, if there are any."""
+    files, notes = _last_run(source, None)
+    if len(files) == 1 and files[0].place.rank is None and not files[0].job.steps:
+        return _read(source, changes)  # an early capture of one module, with nothing to join
+    files = [file for file in files if file.job.trains] or files
+    _check_one_model(files)
+    _check_every_rank(files)
+    if sequences := sorted({file.place.short_module for file in files if not file.is_pooled}):
+        notes += (InputNote.SEQUENCES_LEFT_OUT.note(modules=", ".join(sequences)),)
+    notes += tuple(filter(None, (_missing_modules(file, files) for file in files)))
+    pooled = [file for file in files if file.is_pooled] or files
+    for file in pooled:
+        if file.place.tag:
+            raise UserError(
+                f"{file.path.name} is a further call of its module in the same step, and a plan "
+                "makes one call; to reshard the first calls, copy the folder without such files"
+            )
+    names = tuple(str(file.path.relative_to(source.place)) for file in pooled)
+    fields = {"name": files[0].model, "trace": str(source.place), "trace_files": names}
+    return [WorkloadEntry(fields, notes=notes)]
+
+
+def _check_one_model(files: list[_File]) -> None:
+    if len(models := sorted({file.model for file in files})) > 1:
+        raise UserError(
+            f"a plan places one model, and the folder holds {some(models)}; "
+            "give each a folder of its own"
+        )
+
+
+def _check_every_rank(files: list[_File]) -> None:
+    place = files[0].place
+    if place.rank is None:  # one process held every table
+        return
+    # Without a process group, only the matrix says how many ranks the job had.
+    world_size = place.world_size or ranks_of([CaptureFile.read(file.path) for file in files])
+    if missing := _missing_ranks(files, world_size):
+        raise UserError(f"{missing[0].text} A plan needs the tables of every rank")
+
+
+def _missing_modules(file: _File, files: list[_File]) -> Note | None:
+    """`files` are those of its model."""
+    found = len({other.place.module for other in files if other.rank == file.rank})
+    if found >= (file.place.modules or 0):
+        return None
+    counts = {"files": found, "modules": file.place.modules}
+    return InputNote.MISSING_MODULES.note(0, rank=file.rank, model=file.model, **counts)
+
+
 def _entries(model: str, files: list[_File], changes: Fields) -> Iterator[WorkloadEntry]:
     prefix = f"{changes['name']}." if "name" in changes else ""
-    modules = Counter(rank for rank, _ in {(file.rank, file.place.module) for file in files})
+    missing = {file.path: _missing_modules(file, files) for file in files if model == file.model}
     files = [file for file in files if changes.get("owner") in (None, file.rank)]
     fields: Fields = {}
     if "step" in changes and files:
@@ -76,14 +135,10 @@ def _entries(model: str, files: list[_File], changes: Fields) -> Iterator[Worklo
     calls = Counter(file.rank for file in files)
     for file in files:
         name = prefix + short_name(file.path, file.place)
-        notes = []
-        counts: dict[str, Any]
-        if modules[file.rank] < (file.place.modules or 0) and model == file.model:
-            counts = {"files": modules[file.rank], "modules": file.place.modules}
-            notes.append(InputNote.MISSING_MODULES.note(rank=file.rank, model=model, **counts))
+        notes = [note] if (note := missing.get(file.path)) else []
         if not fields and file.job.steps and len(file.calls) < _NEARLY_ALL * file.job.steps:
             counts = {"calls": len(file.calls), "steps": file.job.steps}
-            notes.append(InputNote.SELDOM_CALLED.note(name=name, **counts))
+            notes.append(InputNote.SELDOM_CALLED.note(0, name=name, **counts))
         yield WorkloadEntry(
             fields | {"name": name, "trace": str(file.path)},
             notes=tuple(notes),
@@ -123,7 +178,8 @@ def _file(path: Path) -> _File:
     if place.rank is None and (in_the_name := re.search(r"\.rank(\d{1,9})$", path.stem)):
         place = replace(place, rank=int(in_the_name[1]))
         model = model.replace(in_the_name[0], "")
-    return _File(path, place, meta.job or CapturedJob(), label(model))
+    is_pooled = meta.fields.get("pooling") != "none"
+    return _File(path, place, meta.job or CapturedJob(), label(model), is_pooled)
 
 
 def _is_of_the_last_run(file: _File, files: list[_File]) -> bool:
@@ -147,14 +203,15 @@ def _notes_on(files: list[_File], every_file: list[_File], owner: int | None) ->
         raise UserError(
             f"it mixes captures of jobs of {listed(list(map(str, sorted(world_sizes))))} ranks"
         )
-    notes = _missing_ranks(ranks, max(world_sizes, default=0)) if owner is None else ()
+    notes = _missing_ranks(files, max(world_sizes, default=0)) if owner is None else ()
     paths = {file.path for file in files}
     if earlier := [file.path.name for file in every_file if file.path not in paths]:
         notes += (InputNote.EARLIER_CAPTURE.note(files=listed(earlier, "files")),)
     return notes
 
 
-def _missing_ranks(ranks: set[int], world_size: int) -> tuple[Note, ...]:
+def _missing_ranks(files: list[_File], world_size: int) -> tuple[Note, ...]:
+    ranks = {file.rank for file in files}.union(files[0].place.idle_ranks)
     count = world_size - len(ranks)
     if count <= 0:
         return ()
@@ -190,6 +247,7 @@ def with_hosts_joined(groups: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]
 
 _APPLIES = ("owner", "name", "step")
 READER = Reader(lambda source: source.path.is_dir(), _read, _APPLIES)
+JOINING_READER = Reader(READER.takes, _read_joined)
 HOSTS_READER = Reader(
     lambda source: len(source.paths) > 1 and all(map(is_capture_folder, source.paths)),
     _read,

@@ -10,10 +10,9 @@ from embbench.sources.entries import (
     OPTIMIZERS,
     OUTPUT_DTYPES,
     POOLINGS,
-    distinct_names,
 )
 from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS
-from embbench.workload.values import MAX_COUNT
+from embbench.workload.values import MAX_COUNT, distinct_names
 
 _PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached"}  # by FBGEMM's EmbeddingLocation
 _DECAY_MODES = {"L2": "l2", "DECOUPLE": "decouple"}  # by its WeightDecayMode

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from embbench.errors import UserError
-from embbench.sources.captures.finding import LocatedModule
+from embbench.sources.captures.finding import LocatedModule, idle_ranks
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.sources.traces.trace_files import read_capture_meta
 
@@ -28,8 +28,9 @@ def places_of(modules: list[LocatedModule]) -> list[CapturePlace]:
         rank, world_size = dist.get_rank(), dist.get_world_size()
     paths = _in_file_names([located.path for located in modules]) if len(modules) > 1 else [""]
     short_paths = _in_file_names([located.short_path for located in modules])
+    idle = idle_ranks(modules[0], world_size or 0)
     return [
-        CapturePlace(path, short_path, rank, world_size, len(modules))
+        CapturePlace(path, short_path, rank, world_size, len(modules), idle_ranks=idle)
         for path, short_path in zip(paths, short_paths, strict=True)
     ]
 

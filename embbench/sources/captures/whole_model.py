@@ -16,14 +16,15 @@ import numpy as np
 
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
-from embbench.sources.entries import distinct_names
 from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace, FeatureOrigin
+from embbench.sources.traces.captured_steps import at_steps
 from embbench.sources.traces.replay import batch_of_step
 from embbench.sources.traces.trace_files import read_capture_meta
 from embbench.workload.batches import FeatureInput, split_evenly
 from embbench.workload.draws import Ints
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork, check_steps
+from embbench.workload.values import distinct_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ def whole_model(name: str, calls: list[CapturedCall]) -> WholeModel:
     for call in calls:
         if call.steps.by_owner is not None:
             owner = owners.index(call.place.rank or 0)
-            by_owner[:, owner] += _at(numbers, call, call.steps.by_owner)[:, 0]
+            by_owner[:, owner] += at_steps(numbers, call.steps, call.steps.by_owner)[:, 0]
     features = _features([view for call in calls for view in _views(call, numbers, ranks)])
     sizes, lookups = zip(*(_cells(views, ranks) for views in features), strict=True)
     if len({cells.shape for cells in sizes}) > 1:
@@ -111,13 +112,6 @@ def whole_model(name: str, calls: list[CapturedCall]) -> WholeModel:
     return WholeModel(workload, job.sizes[typical], inputs, len(all_tables))
 
 
-def _at(numbers: Ints, call: CapturedCall, by_step: Ints) -> Ints:
-    """A row for each of these steps, with zeros where the call was not made."""
-    rows = np.zeros((len(numbers), *by_step.shape[1:]), dtype=np.int64)
-    rows[np.isin(numbers, call.steps.numbers)] = by_step[np.isin(call.steps.numbers, numbers)]
-    return rows
-
-
 def _origins(call: CapturedCall, ranks: int) -> list[FeatureOrigin]:
     workload = call.workload
     if origins := call.job.origins:
@@ -140,7 +134,8 @@ def _origins(call: CapturedCall, ranks: int) -> list[FeatureOrigin]:
 
 def _views(call: CapturedCall, numbers: Ints, ranks: int) -> Iterator[_View]:
     assert call.steps.lookups is not None
-    sizes, lookups = (_at(numbers, call, cells) for cells in (call.steps.sizes, call.steps.lookups))
+    sizes = at_steps(numbers, call.steps, call.steps.sizes)
+    lookups = at_steps(numbers, call.steps, call.steps.lookups)
     for feature, origin in enumerate(_origins(call, ranks)):
         yield _View(call, feature, origin, sizes[:, feature], lookups[:, feature])
 

@@ -17,7 +17,6 @@ from embbench.sources.entries import (
     Reader,
     Source,
     WorkloadEntry,
-    distinct_names,
     lacking_note,
 )
 from embbench.sources.kineto.events import is_execution_trace, is_trace
@@ -33,6 +32,7 @@ from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
 from embbench.workload.steps import StepSizes, StepWork, check_steps
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
+from embbench.workload.values import distinct_names
 
 _DIM_MULTIPLE = 4
 

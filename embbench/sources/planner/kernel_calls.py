@@ -11,14 +11,14 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Reader, Source, WorkloadEntry, distinct_names, lacking_note
+from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note
 from embbench.sources.planner.open_facts import check_settled, settled
 from embbench.sources.planner.statistics import PlannedTable, Statistics, is_statistics, parse
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.spec import DRAW_FIELDS, flag
 from embbench.workload.summary import ModelPart, Prediction
-from embbench.workload.values import check_cells
+from embbench.workload.values import check_cells, distinct_names
 
 _APPLIED_FLAGS = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
 _SHAPE_FLAGS = ("dim", "bag_size")  # which may settle a fact of the plan, or else change it

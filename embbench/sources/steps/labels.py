@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from embbench.sources.entries import distinct_names
+from embbench.workload.values import distinct_names
 
 _NAMES = re.compile(r"""\b(?:keys|feature_names)(?:\(\))?["']?\s*[=:]\s*\[([^\]]*)\]""")
 # A word and the whole number after it, which may be out of a total: `step 17/200`, `"rank": 1`.

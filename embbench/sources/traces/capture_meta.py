@@ -17,6 +17,7 @@ class CapturePlace:
     world_size: int | None = None
     modules: int | None = None  # how many the rank's model holds, recorded or not
     tag: str = ""  # which of the module's calls, such as "eval" or "call2"
+    idle_ranks: tuple[int, ...] = ()  # that hold no table, and so write no file
 
     @property
     def name_ending(self) -> str:
@@ -34,6 +35,7 @@ class FeatureOrigin:
     rows: int
     dim: int
     first_row: int | None  # of the shard; None for a data-parallel copy
+    first_column: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class CapturedJob:
                 whole(1)(origin.get("rows")),
                 whole(1)(origin.get("dim")),
                 None if origin.get("first_row") is None else whole()(origin["first_row"]),
+                whole()(origin.get("first_column", 0)),
             )
             for origin in job.get("origins", ())
         )
@@ -95,12 +98,12 @@ class CaptureMeta:
             rank, world_size, modules = (
                 None if number is None else whole()(number) for number in numbers
             )
+            tag = str(place.get("tag", ""))
+            idle_ranks = listed(whole(), may_be_empty=True)(place.get("idle_ranks", []))
             return cls(
                 dict(meta.get("fields", {})),
                 bool(meta.get("statistics_only")),
-                CapturePlace(
-                    names[0], names[1], rank, world_size, modules, str(place.get("tag", ""))
-                ),
+                CapturePlace(names[0], names[1], rank, world_size, modules, tag, idle_ranks),
                 {key: label(note) for key, note in meta.get("notes", {}).items()},
                 listed(label, may_be_empty=True)(meta.get("table_dtypes", [])),
                 bool(meta.get("is_inference")),

@@ -46,7 +46,7 @@ def stored_job(arrays: Mapping[str, np.ndarray], kept: Mapping[int, UnpackedBatc
         position = job.position_of(number)
         if not np.array_equal(batch.batch_size_per_feature_per_rank, job.sizes[position]):  # type: ignore[arg-type]
             raise UserError(_DAMAGED)
-        real[position] = _on_host(batch).lookups_by_cell()
+        real[position] = on_host(batch).lookups_by_cell()
     bag_sizes, share_looked_up = np.ones(job.sizes.shape[1]), 1.0
     if real:
         bags = job.sizes[list(real)].sum(axis=(0, 2))
@@ -75,13 +75,20 @@ def _shared_out(total: int, weights: Floats | Ints) -> Ints:
     return shares.reshape(weights.shape)
 
 
-def _on_host(batch: UnpackedBatch) -> HostBatch:
+def on_host(batch: UnpackedBatch) -> HostBatch:
     return HostBatch(
         batch.batch_size_per_feature_per_rank,  # type: ignore[arg-type]  # a capture has one
         batch.offsets,
         batch.indices,  # type: ignore[arg-type]  # which may be int32
         batch.per_sample_weights,
     )
+
+
+def at_steps(numbers: Ints, job: StepSizes, by_step: Ints) -> Ints:
+    """A row of `by_step` for each of these steps, with zeros where the job made no call."""
+    rows = np.zeros((len(numbers), *by_step.shape[1:]), dtype=np.int64)
+    rows[np.isin(numbers, job.numbers)] = by_step[np.isin(job.numbers, numbers)]
+    return rows
 
 
 def stand_ins(work: StepWork, wanted: list[int], kept: list[int]) -> list[int]:
@@ -102,7 +109,7 @@ def borrowed_batch(job: StepSizes, number: int, kept: Mapping[int, UnpackedBatch
     position = job.position_of(number)
     assert job.lookups is not None
     matrix, lookups = job.sizes[position], job.lookups[position]
-    lenders = [_on_host(kept[other]) for other in sorted(kept, key=lambda n: abs(n - number))]
+    lenders = [on_host(kept[other]) for other in sorted(kept, key=lambda n: abs(n - number))]
     lengths, ids, weights = [], [], []
     for feature, (sizes, counts) in enumerate(zip(matrix, lookups, strict=True)):
         bags, count = int(sizes.sum()), int(counts.sum())

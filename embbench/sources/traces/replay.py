@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.sources.traces.trace_files import Trace, read_trace
+from embbench.sources.traces.joined_trace import AnyTrace, open_trace
 from embbench.sources.traces.unpack import UnpackedBatch, check_matrix
 from embbench.workload.batches import (
     FeatureInput,
@@ -41,7 +40,7 @@ def numbered_batches(workload: Workload) -> dict[int, HostBatch]:
     if workload.trace is None:
         return dict(zip(_drawn_numbers(workload), draw_batches(workload), strict=True))
     with blaming(workload.trace):
-        trace = read_trace(Path(workload.trace))
+        trace = open_trace(workload.trace, workload.trace_files)
         check_unchanged(trace, workload.trace_sha256)
         options = {name: value for name in FIELDS if (value := getattr(workload, name))}
         return {
@@ -95,7 +94,7 @@ def captured_inverse_indices(workload: Workload) -> tuple[int, Ints] | None:
     """The rank that was captured and the typical batch's inverse indices, if the file has them."""
     if workload.trace is None:
         return None
-    trace = read_trace(Path(workload.trace))
+    trace = open_trace(workload.trace, workload.trace_files)
     inverse = trace.batch(typical_number(workload, numbered_batches(workload))).inverse_indices
     if inverse is None:
         return None
@@ -108,11 +107,11 @@ def lacks_some_ids(workload: Workload) -> bool:
     """Whether its job has steps with bags, of which its capture kept only the sizes."""
     if not (workload.trace and (job := workload.job)):
         return False
-    kept = read_trace(Path(workload.trace)).batches
-    return not np.isin(job.numbers[job.sizes.any(axis=(1, 2))], list(kept)).all()
+    kept = open_trace(workload.trace, workload.trace_files).kept
+    return not np.isin(job.numbers[job.sizes.any(axis=(1, 2))], kept).all()
 
 
-def check_unchanged(trace: Trace, sha256: str | None) -> None:
+def check_unchanged(trace: AnyTrace, sha256: str | None) -> None:
     if sha256 not in (None, trace.sha256):
         raise UserError("the file has changed since the workload was made from it")
 
@@ -123,7 +122,7 @@ def wanted_ranks(options: Fields) -> int | None:
     return options.get("ranks")
 
 
-def shaped_batches(trace: Trace, options: Fields) -> dict[int, HostBatch]:
+def shaped_batches(trace: AnyTrace, options: Fields) -> dict[int, HostBatch]:
     """The batches with a matrix each, the chosen features and the wanted ranks."""
     ranks = wanted_ranks(options)
     batches: dict[int, HostBatch] = {}
@@ -179,7 +178,7 @@ def _select(batch: HostBatch, features: tuple[int, ...]) -> HostBatch:
     return select(batch, features)
 
 
-def _finished(workload: Workload, trace: Trace, number: int, batch: HostBatch) -> HostBatch:
+def _finished(workload: Workload, trace: AnyTrace, number: int, batch: HostBatch) -> HostBatch:
     if not trace.has_indices:
         drawn = (
             FeatureInput(

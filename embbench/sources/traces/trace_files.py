@@ -61,6 +61,10 @@ class Trace:
     job: StepSizes | None = None  # of a capture: every step, with or without its batch
 
     @property
+    def kept(self) -> list[int]:
+        return list(self.batches)
+
+    @property
     def numbers(self) -> list[int]:
         """Of the stored batches; or if a capture had room for none, of its first steps."""
         if self.batches or self.job is None:
@@ -122,7 +126,7 @@ def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
             needs_all_batches and path.suffix.lower() == ".npz"
         ):  # a zip lists them without unpacking
             with zipfile.ZipFile(intact_part(path)) as archive:
-                _check_batches(len(_keys_by_batch(archive.namelist())))
+                _check_batches(len(keys_by_batch(archive.namelist())))
         trace = _read(path, status.st_mtime_ns, status.st_size)
         if not isinstance(trace, Trace):
             raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
@@ -187,8 +191,8 @@ def _read(path: Path, *_version: int) -> object:
     captured_fields = meta.fields if meta else {}
     fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | captured_fields)
     if meta and meta.statistics_only:
-        for batch in extras.get("batches", ()):  # stand-ins that take no memory
-            batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
+        for batch in extras.get("batches", ()):
+            add_blank_ids(batch)
     stored = listed_batches(content)
     has_every_step = bool(meta and meta.job)
     unpacked = []
@@ -202,6 +206,11 @@ def _read(path: Path, *_version: int) -> object:
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     return Trace(batches, fields, sha256, meta, len(stored or unpacked), job)
+
+
+def add_blank_ids(batch: dict[str, np.ndarray]) -> None:
+    """Stand-ins for the ids of a capture that has none. They take no memory."""
+    batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
 
 
 def _check_size(packed: int, unpacked: int) -> None:
@@ -221,21 +230,21 @@ def _load_npz(path: Path) -> Any:
     with np.load(intact_part(path), allow_pickle=False) as archive:
         for member in archive.zip.infolist():
             if member.file_size > MAX_INDICES:
-                check_entries(member.filename, _stored_shape(archive.zip, member))
+                check_entries(member.filename, stored_shape(archive.zip, member))
         arrays = {key: archive[key] for key in archive.files if not _BATCH_KEY.fullmatch(key)}
-        keys_by_batch = _keys_by_batch(archive.files)
+        batch_keys = keys_by_batch(archive.files)
         batches = [
             {name: archive[key] for name, key in keys.items()}
-            for keys in itertools.islice(keys_by_batch.values(), MAX_BATCHES)
+            for keys in itertools.islice(batch_keys.values(), MAX_BATCHES)
         ]
     if len(arrays) == 1 and not batches and has_only_sizes(*arrays.values()):
         return arrays.popitem()[1]
     if "arr_0" in arrays:  # numpy.savez without names
         return tuple(arrays.values())
-    return {**arrays, "batches": batches, _NUMBERS_KEY: list(keys_by_batch)} if batches else arrays
+    return {**arrays, "batches": batches, _NUMBERS_KEY: list(batch_keys)} if batches else arrays
 
 
-def _keys_by_batch(keys: list[str]) -> dict[int, dict[str, str]]:
+def keys_by_batch(keys: list[str]) -> dict[int, dict[str, str]]:
     """For each batch in the order of their numbers, the key of each of its arrays."""
     batches: dict[int, dict[str, str]] = defaultdict(dict)
     for key in keys:
@@ -244,7 +253,7 @@ def _keys_by_batch(keys: list[str]) -> dict[int, dict[str, str]]:
     return dict(sorted(batches.items()))
 
 
-def _stored_shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
+def stored_shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
     with archive.open(member) as stream:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)
         if is_first_version:

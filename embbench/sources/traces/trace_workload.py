@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -12,9 +11,9 @@ from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.traces.capture_substitutes import as_captured
+from embbench.sources.traces.joined_trace import AnyTrace, JoinedTrace, open_trace
 from embbench.sources.traces.replay import DIVISIONS, check_unchanged
 from embbench.sources.traces.timed_steps import chosen_steps, step_notes
-from embbench.sources.traces.trace_files import Trace, read_trace
 from embbench.workload.batches import HostBatch
 from embbench.workload.build import Fields, build
 from embbench.workload.spec import FIELDS, Workload, flag
@@ -28,9 +27,14 @@ _DRAWN_ONLY = ("batch_size", "batch_std", "batch_dist", "redraw")
 
 def trace_workload(given: Fields) -> Workload:
     """The workload of the trace that `given` names, with notes on what had to be assumed."""
-    trace = read_trace(Path(given["trace"]), needs_all_batches="batches" not in given)
+    files = given.get("trace_files", ())
+    trace = open_trace(given["trace"], files, needs_all_batches="batches" not in given)
     check_unchanged(trace, given.get("trace_sha256"))
+    if isinstance(trace, JoinedTrace):
+        trace.check_can_share_a_call(given)
     given = dict(given)
+    if given.get("weighted") is False:
+        given.setdefault("weight_gradients", False)
     notes = []
     first = trace.first
     is_undivided = first.batch_size_per_feature_per_rank is None and not given.keys() & DIVISIONS
@@ -88,7 +92,7 @@ def _forget_stored_steps(given: Fields) -> None:
             given.pop(name, None)
 
 
-def _selected_fields(trace: Trace, features: tuple[int, ...]) -> Fields:
+def _selected_fields(trace: AnyTrace, features: tuple[int, ...]) -> Fields:
     """What the file says of its tables and features, for the chosen ones."""
     names = trace.first.feature_names
     fields: Fields = ({"feature_names": names} if names else {}) | trace.fields
@@ -114,7 +118,7 @@ def _picked(name: str, items: Sequence[T], numbers: Sequence[int]) -> tuple[T, .
     return tuple(items[number] for number in numbers)
 
 
-def _measured_fields(trace: Trace, first: HostBatch, given: Fields) -> Fields:
+def _measured_fields(trace: AnyTrace, first: HostBatch, given: Fields) -> Fields:
     """The fields that the batches fix. A stored spec repeats them; nothing may change them."""
     means = np.diff(first.index_starts) / np.maximum(first.matrix.sum(axis=1), 1)
     fixed = {

@@ -1,0 +1,205 @@
+"""Captures of plain FBGEMM modules under other plans. TorchRec's are in test_torchrec.py."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+
+import embbench
+from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.overlay import stored_workload
+from embbench.sources.traces.replay import numbered_batches
+from embbench.worker.service import WorkerService
+from tests.support.fake_client import scripted, serve_in_process
+from tests.support.helpers import QUICK
+from tests.support.processes import EMBBENCH, finish, start
+
+HEAVY, LIGHT = [[[20, 20], [19, 19]]] * 3, [[[1, 2], [2, 1]]] * 3
+STEP = ("--backend=torch", "--phase=step")
+
+
+@pytest.fixture
+def capture(cli, monkeypatch):
+    """Captures one rank of a job, with three lookups in a bag. Gives each step's ids."""
+
+    def run(rank, names, matrices, path="job/prod.npz", seed=None, weighted=False, **options):
+        module_options = {key: options.pop(key) for key in options.keys() & {"optimizer"}}
+        specs = [(100, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)] * len(matrices[0])
+        module = SplitTableBatchedEmbeddingBagsCodegen(specs, table_names=names, **module_options)
+        torch.manual_seed(rank if seed is None else seed)
+        ids = [torch.randint(100, (3 * int(np.sum(matrix)),)) for matrix in matrices]
+        with monkeypatch.context() as environment:
+            environment.setenv("RANK", str(rank))
+            with embbench.capture(module, path, **options):
+                for matrix, own in zip(matrices, ids, strict=True):
+                    offsets = torch.arange(0, len(own) + 1, 3)
+                    weights = torch.full(own.shape, 2.0) if weighted else None
+                    module(own, offsets, weights, batch_size_per_feature_per_rank=matrix)
+        return ids
+
+    return run
+
+
+@pytest.fixture
+def job(capture):
+    capture(0, ["big", 'wide "one".v2'], HEAVY)
+    capture(1, ["small", "tiny"], LIGHT)
+
+
+def parts(plan, *folders, **flags):
+    return load(WorkloadOptions(folders or ("job",), flags, plan=plan))
+
+
+def owners(cli, plan):
+    found = cli("params", "job", "--plan", plan, "--format=json").json
+    return dict(zip(found["table_names"], found["shard_owners"], strict=True))
+
+
+@pytest.mark.parametrize("shape", ["table", "markdown", "json"])
+def test_what_is_printed_can_be_given_back(cli, job, shape):
+    printed = cli("params", "job", "--plan=column-wise", "--format", shape).out
+    Path("saved.txt").write_text(printed)
+    assert owners(cli, "saved.txt") == owners(cli, "column-wise")
+    assert sorted(owners(cli, "saved.txt")["big"]) == [0, 1]
+
+
+def test_a_printed_plan_says_its_finding_first_and_can_be_edited(cli, job):
+    printed = cli("params", "job", "--plan=captured").out
+    assert printed.startswith("Plan captured: rank 0 has the heaviest load, 1.86x the mean")
+    Path("plan.toml").write_text(printed.replace("big = 0", "big = 1"))
+    assert owners(cli, "plan.toml") == owners(cli, "captured") | {"big": [1]}
+    Path("plan.toml").write_text(printed.replace("big = 0", "bug = 1"))
+    assert cli("params", "job", "--plan=plan.toml").is_refusal("no table 'bug'", "'big'")
+
+
+def test_dist_needs_neither_a_plan_nor_a_world_size(cli, job, tmp_path):
+    result = finish(start(tmp_path, *EMBBENCH, "dist", "job", *STEP, *QUICK, "-o", "r.json"))
+    assert result.code == 0 and "small, tiny" in result.out, result.err
+    stored = embbench.load_report("r.json")
+    assert (stored.sharding.plan, stored.sharding.owners) == ("captured", [0, 1, 1, 0])
+    assert [rank.lookups for rank in stored.sharding.ranks] == [3 * 78, 3 * 6]
+    assert owners(cli, "r.json") == owners(cli, "captured")
+    assert cli("dist", "job", "--ranks=4").is_refusal("captured on 2 ranks", "--plan")
+
+
+def test_a_rank_is_explained_and_its_report_runs_again(cli, job, monkeypatch):
+    serve_in_process(monkeypatch, WorkerService)
+    flags = ("--plan=round-robin", "--owner=1", *STEP, *QUICK, "--format=json")
+    explained = cli("explain", "job", *flags, "-o", "r.json").json
+    assert explained["workloads"]["prod"]["spec"]["table_names"] == ["small", 'wide "one".v2']
+    assert {case["status"] for case in explained["cases"]} == {"ok"}
+    assert cli("params", "r.json").code == 0
+    shutil.copy("job/prod.rank0.npz", "job/prod.rank1.npz")
+    assert cli("params", "r.json").code == 2
+
+
+def test_two_plans_are_judged_by_their_slowest_ranks(cli, job, monkeypatch):
+    def judged(*sides):
+        result = cli("ab", *sides, "job", *STEP, "--format=json", "-o", "pair")
+        (case,) = result.json["cases"]
+        stored = cli("compare", "pair/base.json", "pair/head.json", "--format=json")
+        assert stored.json["cases"] == [case] and case["id"] == "prod.slowest-rank/torch/step"
+        return result.code, case["verdict"], round(case["base_us"]), round(case["head_us"])
+
+    script = scripted(monkeypatch, lambda call: np.sum(call.workload.batch_sizes))
+    assert judged("set:plan=captured", "set:plan=balanced") == (0, "faster", 78, 43)
+    assert max(script.measured.values()) < 40  # it stops once the verdict is clear
+    assert judged("set:plan=balanced", "set:seed=1") == (1, "slower", 43, 78)
+    Path("one.json").write_text("[1, 1, 1, 1]")
+    assert judged("set:plan=one.json", "set:plan=captured") == (0, "faster", 84, 78)
+
+
+def test_only_steps_that_every_rank_kept_are_timed(cli, capture):
+    for rank, spike in ((0, 5), (1, 7)):
+        matrices = [[[40 + rank if step == spike else 10, 10]] for step in range(12)]
+        capture(rank, [f"table{rank}"], matrices, every=4)
+    for part in parts("round-robin"):
+        assert part.steps and set(part.steps) <= {0, 4, 8} and len(part.job) == 12
+        assert "ids-borrowed" not in {note.kind for note in part.notes}
+    assert {part.steps for part in parts("balanced", step=8)} == {(8,)}
+    refusal = cli("run", "job", "--plan=balanced", "--step=worst")
+    assert refusal.is_refusal("step 7 were not kept in prod.rank0.npz.", "--step 0")
+    capture(1, ["table1"], matrices, max_bytes=0)
+    assert cli("run", "job", "--plan=balanced").is_refusal("every rank kept", "max_bytes")
+
+
+def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):
+    ids = capture(0, ["late", "steady"], [[[0, 0], [2, 2]], [[3, 1], [2, 2]]])
+    capture(1, ["zero"], [[[1, 1]]] * 2)
+    Path("plan.json").write_text('{"late": 0, "steady": 1, "zero": 1}')
+    late, _ = parts("plan.json")
+    (step, batch), *others = numbered_batches(stored_workload(late.to_spec())).items()
+    assert (step, others) == (1, []) and np.array_equal(batch.indices, ids[1][:12])
+
+
+def test_tables_of_one_name_are_column_shards_only_if_their_ids_agree(cli, capture):
+    for rank in (0, 1):
+        capture(rank, ["shared"], [[[2, 3]]], seed=0)
+    Path("plan.json").write_text('{"shared": 1}')
+    (whole,) = parts("plan.json")
+    assert (whole.dim, whole.batch_sizes) == ((16,), ((2, 3),))
+    capture(1, ["shared"], [[[2, 3]]], seed=1)
+    assert cli("dist", "job").is_refusal("table shared, with different ids")
+    for rank in (0, 1):
+        capture(rank, None, [[[2, 3]]])
+    assert owners(cli, "captured") == {"rank0.t0": [0], "rank1.t0": [1]}
+    for rank in (0, 1):
+        capture(rank, None, [[[2]]])
+    assert cli("dist", "job").is_refusal("t0 is data-parallel")
+
+
+def test_settings_that_differ_are_named_with_the_flags_that_settle_them(cli, capture):
+    capture(0, ["plain"], [[[2, 3]]])
+    capture(1, ["scored"], [[[1, 1]]], weighted=True, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    assert cli("dist", "job").is_refusal(
+        "plain has --optimizer sgd and scored has --optimizer rowwise-adagrad",
+        "--no-weighted --optimizer sgd makes them alike",
+    )
+    Path("plan.json").write_text("[0, 0]")
+    for weighted, weights in ((False, None), (True, [1.0] * 15 + [2.0] * 6)):
+        (part,) = parts("plan.json", weighted=weighted, optimizer="sgd")
+        np.testing.assert_equal(numbered_batches(part)[0].weights, weights)
+
+
+def test_hosts_folders_are_one_model_and_a_missing_rank_is_refused(cli, capture):
+    ids = [capture(rank, [f"t{rank}"], [[[2, 3]]], f"host{rank}/prod.npz")[0] for rank in (0, 1)]
+    Path("plan.json").write_text("[1, 1]")
+    (part,) = parts("plan.json", "host0", "host1")
+    assert np.array_equal(numbered_batches(part)[0].indices, torch.cat(ids))
+    assert cli("dist", "host1").is_refusal("ranks: 0", "every rank")
+    assert cli("dist", "host0").is_refusal("ranks: 1", "every rank")
+    capture(0, ["t0"], [[[2, 3]]], "host1/other.npz")
+    assert cli("dist", "host1").is_refusal("other and prod")
+
+
+def test_a_capture_without_ids_keeps_its_bags(capture):
+    for rank in (0, 1):
+        capture(rank, [f"t{rank}"], [[[2 + rank, 3]]], statistics_only=True)
+    Path("plan.json").write_text("[0, 0]")
+    (batch,) = numbered_batches(*parts("plan.json")).values()
+    assert batch.matrix.tolist() == [[2, 3], [3, 3]] and len(set(batch.indices)) > 5
+
+
+def test_torchrecs_other_shardings_are_refused_in_its_printed_plan(cli):
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+    from torchrec.distributed import sharding_plan
+
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(50, 12, "t0")], device=torch.device("meta"))
+    for placed, words in [
+        (sharding_plan.row_wise(), "t0 is row_wise"),
+        (sharding_plan.data_parallel(), "t0 is data_parallel"),
+        (sharding_plan.column_wise(size_per_rank=[4, 8]), "shards of 4 and of 8 columns"),
+    ]:
+        plan = sharding_plan.construct_module_sharding_plan(
+            tables, {"t0": placed}, local_size=2, world_size=2, device_type="cpu"
+        )
+        Path("plan.txt").write_text(str(plan))
+        assert cli("params", "--batch-sizes=1,1;", "--dim=12", "--plan=plan.txt").is_refusal(words)
