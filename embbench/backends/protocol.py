@@ -186,7 +186,7 @@ def _optional_field_limit(backend: type[Backend], workload: Workload, phase: str
             return "Adam's weight decay is decoupled; use --weight-decay-mode decouple"
     is_beyond_fp16 = workload.max_gradient > torch.finfo(torch.float16).max
     if phase == "backward" and is_beyond_fp16 and workload.output_dtype == "fp16":
-        return "no fp16 gradient can reach this --max-gradient; use --max-gradient 0"
+        return "--max-gradient is above the largest fp16 number; use --max-gradient 0"
     ignored = [
         name
         for name, changed_pass in _OPTIONAL_FIELDS.items()
@@ -200,4 +200,4 @@ def _optional_field_limit(backend: type[Backend], workload: Workload, phase: str
         " ".join(f"{flag(name)} {getattr(source, name)}" for name in ignored)
         for source in (workload, Workload)
     )
-    return f"this backend does not declare that it honours {asked}; use {usual}"
+    return f"this backend does not declare support for {asked} in its `honours`; use {usual}"

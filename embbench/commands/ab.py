@@ -130,7 +130,8 @@ def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: Measur
         raise UserError("--build runs in a git: side's worktree, and neither side is one")
     if 2 * (settings.time_s + settings.warm_up_s) >= settings.timeout_s:
         raise UserError(
-            f"--timeout {settings.timeout_s:g} must hold both sides' --time, and their warm-up"
+            f"--timeout {settings.timeout_s:g} is too short for both sides to warm up and run for "
+            "--time; raise it"
         )
     for side in sides:
         if side.backend and measuring.backends:
@@ -210,7 +211,10 @@ def _schedules(request: AbRequest, clients: Sequence[Client]) -> list[Schedule]:
             both_at_once = replace(selection.request, keeps_unloaded=True, copies=2)
             schedules.append(selection.applied_to(make_schedule(client, both_at_once)))
     if len(schedules[0].jobs) != len(schedules[1].jobs):
-        raise UserError("the sides do not have the same workloads; does one set a swept field?")
+        raise UserError(
+            "the sides do not have the same workloads; a set: side must not set a field that is "
+            "swept"
+        )
     return schedules
 
 

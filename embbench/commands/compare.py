@@ -22,7 +22,10 @@ def compare(
     given = read_given(base, "base"), read_given(head, "head")
     if all(isinstance(side.stored[0], StoredParams) for side in given):
         if confirming.confirm or judging.cases.patterns:
-            raise UserError("--confirm and --case are for reports of times, and these are params")
+            raise UserError(
+                "--confirm and --case are for reports of times, but these files come from "
+                "`params -o`"
+            )
         return _compare_sizes(*given, judging)
     before, after = matched_sides(*given, judging.cases)
     if not confirming.confirm:

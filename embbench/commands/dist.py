@@ -217,7 +217,8 @@ def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedul
             raise UserError(theirs["error"])
         if theirs["equal"] != everyone[0]["equal"]:
             raise UserError(
-                f"rank {rank} and rank 0 differ in inputs, plan, device, flags or working backends"
+                f"rank {rank} and rank 0 differ in their inputs, plan, device, flags or working "
+                "backends; start every rank with the same command and installation"
             )
         declined |= theirs["declined"]
     return replace(own, declined=declined, blank=replace(own.blank, sharding=sharding))

@@ -92,7 +92,9 @@ def _narrowed(reports: Sequence[Report], cases: CaseFilter) -> list[Report]:
 def _only_reports(stored: Sequence[Stored]) -> list[Report]:
     reports = [item for item in stored if isinstance(item, Report)]
     if len(reports) < len(stored):
-        raise UserError("params hold no times; they can be compared only with other params")
+        raise UserError(
+            "params hold no times, so a file of `params -o` can be compared only with another one"
+        )
     return reports
 
 

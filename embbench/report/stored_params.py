@@ -45,7 +45,10 @@ def model_title(name: str) -> str:
 def decode_params(text: str) -> StoredParams:
     keys = msgspec.json.decode(text)
     if "shard_owners" in keys:
-        raise UserError("it holds the load under a plan, and not a workload's params")
+        raise UserError(
+            "it was written by `params --plan`, whose output cannot be read back; save params "
+            "without --plan"
+        )
     check_version("params", keys.get("version"))
     if "workloads" not in keys:
         keys["workloads"] = {keys.get("name"): dict(keys)}

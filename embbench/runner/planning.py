@@ -227,7 +227,7 @@ def _check_cache_misses(workload: Workload, described: Description) -> None:
     row_bytes = min(traffic.unique_weights for traffic in described.traffic.values())
     if workload.batches * row_bytes <= workload.cache_ratio * described.record.params.table_bytes:
         raise UserError(
-            f"the {workload.batches} batches of {workload.name} fit the UVM cache, so only its "
-            "hits would be timed. Raise --batches or lower --cache-ratio; or ask for hits alone "
-            "with --cache-ratio 1"
+            f"the {workload.batches} batches of {workload.name} fit the UVM cache, so no cache "
+            "miss would be timed. Raise --batches or lower --cache-ratio. To time only hits, "
+            "pass --cache-ratio 1"
         )

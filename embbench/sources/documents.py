@@ -41,10 +41,7 @@ def _check_unparsed(content: bytes, kind: str) -> None:
     """Parsing millions of values takes minutes and gigabytes, so they are counted in the text."""
     words = content.translate(_AS_WORDS).count(b" w")
     if kind != "JSON" and words > MAX_CELLS:
-        raise UserError(
-            f"it has {words:,} values, above the limit of {MAX_CELLS:,} for {kind}, "
-            "which is also that of a matrix's cells"
-        )
+        raise UserError(f"it has {words:,} values, above the limit of {MAX_CELLS:,} for {kind}")
     if words > _MAX_VALUES:
         raise UserError(f"it has {words:,} values, above the limit of {_MAX_VALUES:,}")
     # With the numbers gone, each row of a matrix is [], also where YAML starts it with two dashes.

@@ -105,7 +105,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
     if (count := len(_grouped(options.sources))) > 1:
         raise UserError(
-            f"this takes one WORKLOAD, or one job's logs or profiles, and these are {count}; "
+            f"this command takes one WORKLOAD, or one job's logs or profiles, but got {count}; "
             "`embbench run` takes several"
         )
     return load(options)
@@ -122,7 +122,8 @@ def _as_one(workloads: list[Workload]) -> Workload:
 def _check_just_one(workloads: list[Workload]) -> None:
     if len(workloads) > 1:
         raise UserError(
-            f"this takes one workload, not {len(workloads)}; `embbench run` takes suites and sweeps"
+            f"this command takes one workload, not {len(workloads)}; `embbench run` takes suites "
+            "and sweeps"
         )
 
 

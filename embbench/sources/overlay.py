@@ -49,7 +49,7 @@ def _checked(base: Fields, changes: Fields) -> Workload:
         raise UserError("--owner needs planner statistics, a capture's folder, or a --plan")
     if "trace" in changes and "trace" not in base:
         raise UserError(
-            "give traces as WORKLOAD arguments; another workload cannot be swept over them"
+            "trace cannot be swept or set on another workload; give traces as WORKLOAD arguments"
         )
     if "trace" in base:
         with blaming(base["trace"]):
@@ -62,6 +62,7 @@ def _checked(base: Fields, changes: Fields) -> Workload:
     is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
     if is_redrawn and "step_sizes" in base and "step" in changes:
         raise UserError(
-            "--step picks one of the job's matrices, and other flags ask for a drawn one"
+            "--step picks one step's real batch sizes, but other flags ask for a drawn one. Use "
+            "one or the other"
         )
     return replace(workload, notes=(InputNote.SIZES_REDRAWN.note(),)) if is_redrawn else workload

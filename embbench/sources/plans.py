@@ -32,13 +32,15 @@ _FLAG_FOR_ALL = {
 def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
     """Without a `plan`, tables stay where a planner or a job had them, or else are balanced."""
     if workload.pooling == "none":
-        raise UserError("--plan exchanges pooled bags, and --pooling none has none")
+        raise UserError(
+            "--plan can place only pooled tables, so it cannot be used with --pooling none"
+        )
     if plan and plan not in PLANS and not os.path.exists(plan):
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
     if not plan and workload.is_whole_model and not workload.planned_owners:
         raise UserError(
-            "these tables have no table- or column-wise placement, which real ranks need; "
-            "give a --plan, or replay the planner's log with `embbench run --owner N`"
+            "real ranks need each table placed table- or column-wise, and these are not; give a "
+            "--plan, or replay the planner's log with `embbench run --owner N`"
         )
     if not plan and was_captured_on_ranks(workload):
         plan = "captured"
@@ -84,8 +86,8 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
         raise UserError(f"--owner: there is no rank {owner} in a world of {workload.ranks}")
     if workload.redraw:
         raise UserError(
-            "--redraw cannot be used with a --plan's parts, which keep the first batch's matrix; "
-            "--no-redraw asks for that"
+            "--redraw cannot be used with --plan, which splits one matrix of batch sizes over "
+            "the ranks; pass --no-redraw"
         )
     shards = sharding.split_columns(workload, plan_sharding(workload, plan).shard_owners)
     parts = []
@@ -144,6 +146,6 @@ def _check_settings_agree(modules: list[Workload]) -> None:
         for module in modules[1:]:
             if getattr(module, name) != getattr(modules[0], name):
                 raise UserError(
-                    f"a plan makes one kernel call of all modules, but {modules[0].name} and "
+                    f"--plan runs all modules as one kernel call, but {modules[0].name} and "
                     f"{module.name} differ in {flag(name)}; {remedy} makes them alike"
                 )

@@ -58,8 +58,9 @@ def _check_installed_copies(checkout: str) -> None:
         # A script that is only named like an installed package is not that package.
         if name == changed or Path(file).name == changed:
             _refused[name] = (
-                f"the code of {name} differs between the commits, but an installed copy of it is "
-                "imported; install it as editable, or put the worktree's on the path with --build"
+                f"the code of {name} differs between the commits, but both sides would import its "
+                "installed copy. Install it with `pip install -e`, or use --build to put each "
+                "commit's copy on the path"
             )
 
 
@@ -73,8 +74,9 @@ def _check_shared_libraries(checkout: Path) -> None:
         for library in set(re.findall(r" r-xp [^/\n]*(/.*)", mapped)):
             if own := finder.counterpart(library):
                 _refused[library] = (
-                    f"{own.relative_to(checkout)} is loaded from the working tree; load it by a "
-                    "path relative to its module, and make it with --build"
+                    f"{own.relative_to(checkout)} is loaded from the working tree, and not from "
+                    "the commit. Build it with --build, and load it by a path relative to its "
+                    "module"
                 )
 
 

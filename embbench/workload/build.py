@@ -157,9 +157,9 @@ def _spread(workload: Workload) -> Workload:
 
 def _check_together(workload: Workload) -> None:
     if workload.pooling == "none" and workload.weighted:
-        raise UserError("--weighted weighs the rows of a sum, and --pooling none has no sum")
+        raise UserError("--weighted needs pooling, so it cannot be used with --pooling none")
     if workload.weight_gradients and not workload.weighted:
-        raise UserError("--weight-gradients needs --weighted, whose weights it differentiates")
+        raise UserError("--weight-gradients needs --weighted")
     if workload.pooling == "none" and len(set(workload.dim)) > 1:
         raise UserError(
             f"--pooling none needs one --dim for all tables, not {_typed(workload.dim)}"

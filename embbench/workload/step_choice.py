@@ -49,5 +49,8 @@ def build_with_steps(given: Fields) -> Workload:
 def _with_one_matrix(workload: Workload, step: int | str | None) -> Workload:
     number = workload.steps[0] if workload.steps else 0
     if isinstance(step, int) and step != number:
-        raise UserError(f"--step: there is no step {step}, since this workload has one matrix")
+        raise UserError(
+            f"--step: there is no step {step}, since this workload has only one matrix of batch "
+            "sizes"
+        )
     return replace(workload, typical_step=number)

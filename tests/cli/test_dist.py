@@ -48,7 +48,7 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
     )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
-    assert "work reused" in result.cases["wrong_kernels:CachesByAddress/forward"]["reason"]
+    assert "work is reused" in result.cases["wrong_kernels:CachesByAddress/forward"]["reason"]
     for case in (result.cases[f"fbgemm/{phase}"] for phase in ("forward", "backward", "step")):
         assert [len(process) for process in case["ranks"]] == [2, 2]
         assert case["median_us"] >= min(

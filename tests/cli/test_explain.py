@@ -42,7 +42,7 @@ def test_explain_end_to_end(cli, tmp_path):
     )
     report = cli("show", "r.json", "--format=json").json
     explanation, forward = report["explanation"], report["cases"][0]
-    assert result.code == 0 and result.out.splitlines()[-2] == explanation["findings"][-1]
+    assert result.code == 0 and explanation["findings"][-1] in result.said
     assert sorted(one["lookups"] for one in explanation["tables"]) == [40, 40, 1000, 1000]
     assert [one["repeated_lookups"] for one in explanation["deduplication"]] == [1000 + 600] * 4
     assert "an assumed duplication of 1.5x" in explanation["findings"][-1]

@@ -88,7 +88,7 @@ def test_an_ascii_locale_an_accented_path_and_no_git(tmp_path):
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PATH": "/nowhere"}
     flags = ("run", "tailles é.csv", "--backend=torch", *QUICK, "-o", "rés ultat.json")
     result = finish(start(folder, *EMBBENCH, *flags, env=ascii_only))
-    assert result.code == 0 and result.out.isascii() and "no git commit" in result.out, result.err
+    assert result.code == 0 and result.out.isascii() and "commit" not in result.out, result.err
     assert list(read_report(folder / "rés ultat.json").workloads) == ["tailles é"]
     trend = finish(start(folder, *EMBBENCH, "history", ".", env=ascii_only))
     assert trend.code == 0 and "\\u25" not in trend.out

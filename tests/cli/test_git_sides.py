@@ -259,7 +259,7 @@ def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, mo
     Path("time_us").write_text("101")
     cli("run", *TINY, "--backend=torch", "-o", "dirty.json")
     for head, code, words in [
-        ("slow", 3, "the machine's doing"),
+        ("slow", 3, "the machine is the cause"),
         ("switched", 1, "not what differs (FBGEMM_SWITCH: none -> 1)"),
         ("dirty", 1, "uncommitted changes"),
     ]:
@@ -268,7 +268,7 @@ def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, mo
     assert cli("compare", "base.json", "slow.json", "--build=make").is_refusal("--confirm")
 
 
-@pytest.mark.parametrize(("value", "words"), [("1", "(pairs)"), ("/a/path", "do not clear it")])
+@pytest.mark.parametrize(("value", "words"), [("1", "(pairs)"), ("/a/path", "so this stands")])
 def test_confirm_measures_under_the_reports_switches(cli, repository, monkeypatch, value, words):
     def time_us(call):
         folder = call.interpreter.checkout or repository

@@ -91,8 +91,11 @@ def test_events_that_run_fast_fail_both_timers(run, monkeypatch):
 @pytest.mark.parametrize(
     ("broken", "words"),
     [
-        (lambda clock, call, hold_us: clock.time(call).elapsed_us, "read 5.33 ms for 3.33 ms"),
-        (lambda clock, call, hold_us: time_device(clock, call, hold_us=0), "read nothing"),
+        (
+            lambda clock, call, hold_us: clock.time(call).elapsed_us,
+            "measured 5.33 ms, and should be 3.33 ms",
+        ),
+        (lambda clock, call, hold_us: time_device(clock, call, hold_us=0), "measured nothing"),
     ],
     ids=["counts the delay", "never holds the stream"],
 )

@@ -78,7 +78,7 @@ def test_throttling_and_launch_bound_reach_a_comparison(cli, gpu):
         cli("run", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=2", "-o", f"{name}.json")
     shown = cli("compare", "base.json", "head.json").out
     (throttled,) = [line for line in shown.splitlines() if "throttled (power cap)" in line]
-    assert "forward in head: " in throttled and "launch-bound" in shown
+    assert "forward, in head only: " in throttled and "launch-bound" in shown
     assert "forward (call)" in shown and "forward (device)" in shown
 
 
@@ -165,5 +165,5 @@ def test_the_hosts_wait_for_a_core_is_not_the_calls(cli, gpu):
 def test_a_uvm_cache_that_would_never_miss_is_refused(cli, gpu, monkeypatch):
     monkeypatch.setattr(Kernel, "placements", ("uvm-cached",))
     cached = (*FORWARD, f"--backend={KERNEL}Kernel", "--placement=uvm-cached", "--rows=5000")
-    assert cli("run", *cached).is_refusal("only its hits", "--cache-ratio 1")
+    assert cli("run", *cached).is_refusal("no cache miss", "--cache-ratio 1")
     assert cli("run", *cached, "--cache-ratio=1").code == 0

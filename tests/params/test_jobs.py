@@ -60,7 +60,7 @@ def test_params_describe_every_step(cli, file, stride):
         11 * stride,
         17 * stride,
     )
-    assert "sizes drift: f1 to 2.91x" in cli("params", file).out
+    assert "f1 grows to 2.91x its size" in cli("params", file).out
     assert (params[KEY], params["batch_size"]["total"]) == (SIZES[11].tolist(), SIZES[11].sum())
     assert params["batch_size"]["std"] == pytest.approx(SIZES.std(ddof=1))
     assert params["per_feature"][1]["drift"] == SIZES[-2:, 1].mean() / SIZES[:2, 1].mean()

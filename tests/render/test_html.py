@@ -49,9 +49,11 @@ def test_pages_have_plots_load_nothing_and_keep_names_as_text(cli, folder, comma
     assert all(link.startswith(("#", "data:")) for link in page.links)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
-def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
-    (tmp_path / "page.html").write_text(cli("show", "h/0.json", "--format=html").out)
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs it on the PATH")
+
+
+def in_a_browser(page, tmp_path):
+    (tmp_path / "page.html").write_text(page)
     quiet = (
         "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
         "--disable-component-update"
@@ -69,7 +71,30 @@ def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
         *["--no-sandbox"] * (os.geteuid() == 0),
         (tmp_path / "page.html").as_uri(),
     ]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+
+@needs_chromium
+def test_tables_fit_a_phone_a_tablet_and_a_desktop(cli, folder, tmp_path):
+    name = "a_long_name_" * 10
+    saved(tmp_path / "r.json", report(*(case([5, 6], name + b, workload=name + b) for b in "ab")))
+    commands = ["show r.json --details", "compare r.json r.json", "history h"]
+    pages = [cli(*command.split(), "--format=html").out for command in commands]
+    frames = "".join(
+        f'<iframe width={width} srcdoc="{html.escape(page)}"></iframe>'
+        for page in pages
+        for width in (360, 800, 1100)
+    )
+    measure = """<script>onload = () => document.title = Array.from(frames, frame => Math.max(
+        ...Array.from(frame.document.querySelectorAll("html, .scroll"),
+                      box => box.scrollWidth - box.clientWidth)))</script>"""
+    overflows = re.search("<title>(.*?)</title>", in_a_browser(measure + frames, tmp_path))[1]
+    assert overflows.split(",") == ["0"] * 9
+
+
+@needs_chromium
+def test_a_browser_draws_the_page_and_runs_nothing(cli, folder, tmp_path):
+    dom = in_a_browser(cli("show", "h/0.json", "--format=html").out, tmp_path)
     assert re.search("<title>(.*)</title>", dom)[1] == html.escape(
         f"{HOSTILE}: torch on a CPU, 2026-01-01", quote=False
     )

@@ -81,7 +81,7 @@ def test_a_comparison_across_methods_must_be_asked_for():
     with pytest.raises(embbench.UserError, match=r"method: 1 -> 2.*--allow-different"):
         embbench.compare(old, replace(old, method=2))
     (warning,) = embbench.compare(old, replace(old, method=2), allow_different=True).warnings
-    assert "method (1 and 2)" in warning
+    assert "methods 1 and 2" in warning
     assert embbench.compare(old, old).warnings == []
 
 

@@ -101,7 +101,7 @@ def _check_timers(client: Client, settings: Settings) -> tuple[list[TimerReading
 def _judge_timer(timer: str, readings: list[TimerReading]) -> Check:
     own = [reading for reading in readings if reading.timer == timer]
     if not own:
-        return Check(f"{timer} time", "skipped", "only a GPU has one")
+        return Check(f"{timer} time", "skipped", "it exists only on a GPU")
     is_right = all(
         abs((reading.read_us or 0) / reading.expected_us - 1) <= _TIMER_TOLERANCE for reading in own
     )
@@ -110,7 +110,7 @@ def _judge_timer(timer: str, readings: list[TimerReading]) -> Check:
 
 def _described(reading: TimerReading) -> str:
     read = duration(reading.read_us) if reading.read_us else "nothing"
-    return f"{reading.work} read {read} for {duration(reading.expected_us)}"
+    return f"{reading.work} measured {read}, and should be {duration(reading.expected_us)}"
 
 
 def _benchmark(

@@ -30,7 +30,7 @@ def ratio_plots(comparison: Comparison) -> Iterator[Plot]:
     judged = sorted(
         (line for line in lines_of(comparison) if line.ratio), key=lambda case: -(case.ratio or 0)
     )
-    for title, cases in pages(f"{comparison.head} over {comparison.base}, slowest first", judged):
+    for title, cases in pages("head/base, slowest first", judged):
         axes, rows = row_chart([case.id for case in cases]), np.arange(len(cases))
         ratios, tolerances = np.array([(case.ratio, case.tolerance) for case in cases]).T
         axes.barh(rows, 2 * tolerances, 1, 1 - tolerances, color="#e9edf2", label="tolerance")
@@ -71,7 +71,7 @@ def trend_plots(history: History) -> Iterator[Plot]:
     ]
     cut = ""
     if len(timed) > _MOST_TRENDS:
-        cut = f" The first {_MOST_TRENDS} series are drawn, those that stepped first."
+        cut = f" Only {_MOST_TRENDS} cases are drawn, starting with those that jumped."
     stepped_first = sorted(timed, key=lambda named: not named[1].steps)
     for name, series in stepped_first[:_MOST_TRENDS]:
         yield _trend(series, name, cut)

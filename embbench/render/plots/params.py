@@ -83,6 +83,5 @@ def heat_maps(name: str, params: Params) -> Plot:
     if params.features <= _MOST_NAMED:
         names = labels([feature.name for feature in params.per_feature])
         maps[0].set_yticks(range(params.features), names)
-    return finished(
-        f"Batch size by feature and rank: {name}", maps[0], "A white cell has no samples."
-    )
+    caption = "A white cell has no samples." if np.ma.count_masked(cells) else ""
+    return finished(f"Batch size by feature and rank: {name}", maps[0], caption)

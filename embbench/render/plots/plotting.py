@@ -76,7 +76,7 @@ def pages(
 def labels(texts: Sequence[str]) -> list[str]:
     """Long ones lose their middle, but not the parts of it that tell them from the others."""
     texts = list(map(printable, texts))
-    words = [re.split(r"(?<=[\W_])", text) for text in texts]
+    words = [re.split(r"(?<=[^\w=]|_)", text) for text in texts]
     in_all = set.intersection(*map(set, words)) if len(texts) > 1 else set()
     short = [_shortened(text) for text in texts]
     if len(set(short)) == len(set(texts)):

@@ -74,7 +74,7 @@ def _samples(title: str, cases: Sequence[Case]) -> Plot:
     return finished(
         title,
         axes,
-        f"A line of dots for each process; beyond {_MOST_DOTS} samples, evenly spaced quantiles.",
+        f"Each process has a line of dots: its samples, or {_MOST_DOTS} that span them evenly.",
     )
 
 

@@ -36,11 +36,12 @@ def history_view(history: History, *, details: bool = False) -> View:
         tables.append(table if details else without_columns(table, ["range of last"]))
         where = f" on {machine}" if len(machines) > 1 else ""
         events += [line for name, series in here for line in _events(name + where, series)]
-    workloads = dict.fromkeys(series.workload for series in history.series)
+    workloads = dict.fromkeys(series.workload.partition("[")[0] for series in history.series)
     return View(
         tables,
-        [*events, Text(history.conclusion, "strong")],
+        events,
         [Text(warning, "warning") for warning in history.warnings],
+        verdict=[Text(history.conclusion, "strong")],
         title=(
             f"History of {listed(list(workloads), 'workloads')} over "
             f"{counted(history.reports, 'report')}"

@@ -68,7 +68,7 @@ def _findings(params: Params) -> Iterator[str]:
             f"typical step. Feature {worst.feature} rose most, from its usual "
             f"{worst.usual_feature_work:,.0f} {unit} to {worst.feature_work:,.0f}."
         )
-    yield " ".join(filter(None, [_drift(params), _busiest_rank(params)]))
+    yield f"{_drift(params)} {_busiest_rank(params)}".rstrip()
 
 
 def _spread(params: Params) -> str:
@@ -88,10 +88,14 @@ def _drift(params: Params) -> str:
     drifting = drifting_features(params)
     if not drifting:
         return "No feature clearly grows or shrinks over the job."
-    named = [f"{each.name} to {times(each.drift or 0)}" for each in drifting[:_NAMED_DRIFTS]]
-    if others := len(drifting) - len(named):
-        named.append(counted(others, "other feature"))
-    return f"From the start of the job to its end, sizes drift: {listed(named)}."
+    changes = [
+        f"{each.name} {'grows' if drift > 1 else 'shrinks'} to {times(drift)} its size"
+        for each in drifting[:_NAMED_DRIFTS]
+        if (drift := each.drift) is not None
+    ]
+    if others := len(drifting) - len(changes):
+        changes.append(counted(others, "other feature drifts", "other features drift"))
+    return f"Over the job, {listed(changes)}."
 
 
 def _busiest_rank(params: Params) -> str:

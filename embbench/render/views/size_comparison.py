@@ -69,10 +69,16 @@ def _distance(feature: FeatureChange) -> float:
     return abs(math.log(feature.ratio)) if feature.ratio else math.inf
 
 
+def _cell(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else figure(value)
+
+
 def _row(feature: FeatureChange) -> list[str | Text]:
     return [
         feature.name,
-        *("" if value is None else figure(value) for value in _figures(feature).values()),
+        *map(_cell, _figures(feature).values()),
         "" if feature.ratio is None else times(feature.ratio),
         Text(feature.verdict, "plain" if feature.verdict == "unchanged" else "bad"),
     ]

@@ -60,7 +60,9 @@ def capture(
             wanted = stem_of(path)
             stem = free_stem(wanted, places, _running)
             if stem != wanted:
-                report(f"leaves {path} alone, as it holds something else; it writes to {stem}*.npz")
+                report(
+                    f"{path} is not a capture and is left as it is; writing to {stem}*.npz instead"
+                )
             saver = Saver(stem, recorder, watched, result.files, report)
             _running[stem] = recorder
             stack.callback(_finish, stem, recorder, saver, watched, result)
@@ -113,8 +115,9 @@ def _finish(
         if not watched.recordings and not any(f" {name}" in said for said in result.problems):
             _report(
                 result,
-                f"recorded nothing of {name}: it was not called, or only with empty batches, or "
-                "only by code that torch.compile or a CUDA graph had made before",
+                f"recorded nothing of {name}: it was never called with a batch that holds bags, "
+                "or only by code that torch.compile or a CUDA graph had recorded before the "
+                "capture began",
             )
         for recording in watched.recordings.values():
             for problem in recording.problems():

@@ -79,7 +79,9 @@ class Recording:
     def keep(self, step: int, arguments: Arguments, inverse: torch.Tensor | None) -> None:
         """Copies a forward's arguments, since FBGEMM's bounds check rewrites them."""
         if self._kind_of(arguments) != self._kind:
-            raise ValueError("its ranks, its having weights or its VBE differ from the first's")
+            raise ValueError(
+                "it differs from the first call in its number of ranks, or in using weights or VBE"
+            )
         given = self._host_batch(arguments)
         effective = looked_up(self.watched.located.module, given, self._feature_rows)
         self._pruned += effective.pruned
@@ -123,7 +125,10 @@ class Recording:
     def problems(self) -> Iterator[str]:
         yield from self._losses().values()
         if len(dtypes := set(self._facts.table_dtypes)) > 1:
-            yield f"its tables mix {' and '.join(sorted(dtypes))}; one replay has one type."
+            yield (
+                f"its tables mix {' and '.join(sorted(dtypes))} rows, and a replay can have only "
+                "one of those types."
+            )
 
     def _losses(self) -> dict[str, str]:
         losses = {}
@@ -134,8 +139,8 @@ class Recording:
             )
         if self.sizes.left_out:
             losses["unlike"] = (
-                f"{counted(self.sizes.left_out, 'call')} differed from the first in ranks or in "
-                "using VBE, and could not be recorded."
+                f"{counted(self.sizes.left_out, 'call')} could not be recorded, as their number "
+                "of ranks or their use of VBE differed from the first call's."
             )
         if self.sizes.is_full:
             losses["full"] = f"recording ended at the limit of {self.sizes.count:,} steps."

@@ -158,10 +158,10 @@ def _is_an_older_reporters(reading: _Reading, batch: dict[str, Any], changes: Fi
         return False
     if reading.features > 1 and not changes.keys() & {"ranks", "batch_sizes"}:
         raise UserError(
-            f"B may be one rank's batch size, or a feature's total over all ranks: FBGEMM's older "
-            f"reporter wrote the total, and the number of features ({reading.features}) as "
-            "vbe_num_ranks. If the reporter wrote this file, pass --ranks with the job's number "
-            f"of ranks; if B is one rank's size, pass --batch-size {batch.get('B')}"
+            "B has two possible meanings here. If FBGEMM's older reporter wrote this file, B is "
+            f"a feature's total over all ranks, and vbe_num_ranks ({reading.features}) is really "
+            "the number of features: pass --ranks with the job's number of ranks. If B is one "
+            f"rank's batch size, pass --batch-size {batch.get('B')}"
         )
     return True
 
@@ -190,7 +190,9 @@ def _moments(
             reading.notes.append(InputNote.MEAN_KEPT.note(key=key))
         return first, second
     if (second < first).any():
-        raise UserError(f"under a uniform distribution sigma_{key} is the upper bound of {key}")
+        raise UserError(
+            f"sigma_{key} is below {key}, but in a uniform distribution it is the upper bound"
+        )
     reading.notes.append(InputNote.UNIFORM_BOUNDS.note(key=key))
     return (first + second) / 2, np.sqrt(((second - first + 1) ** 2 - 1) / 12)
 
@@ -211,8 +213,9 @@ def _bags(reading: _Reading, pooling: dict[str, Any], changes: Fields) -> None:
         reading.fields |= {"bag_size": means, "bag_std": stds}
         if is_uniform and stds.any() and "bag_std" not in changes:
             raise UserError(
-                "its bag sizes are uniform, and embbench draws them from a normal distribution; "
-                f"--bag-std {stds.mean():.4g} asks for that, with the same mean and std"
+                "its bag sizes are uniform, but embbench can only draw them from a normal "
+                f"distribution. Pass --bag-std {stds.mean():.4g} to accept one with the same mean "
+                "and std"
             )
         return
     means = np.array(reading.per_feature(pooling, "Ls", "L"))

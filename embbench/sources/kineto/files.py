@@ -69,9 +69,10 @@ def files_by_rank(source: Source) -> dict[int, list[ProfileFile]]:
         for first, second in combinations(own, 2):
             if not first.can_continue(second):
                 raise UserError(
-                    f"{first.path.name} and {second.path.name} are not cycles of one profile, as "
-                    "their steps repeat or have no numbers. If they are of different ranks, name "
-                    "them like rank0.json; if of different jobs, give each as its own WORKLOAD"
+                    f"{first.path.name} and {second.path.name} cannot be joined into one profile, "
+                    "as their steps repeat or have no numbers. If they come from different "
+                    "ranks, name them like rank0.json. If they come from different jobs, give "
+                    "each as its own WORKLOAD"
                 )
         own.sort(key=lambda file: file.events.lookups[0].step or 0)
     return dict(sorted(by_rank.items()))

@@ -117,9 +117,9 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
     call = module.calls[step]
     assumed["bag_size"] = f"step {step}'s mean bag, {call.bag_size:.4g}, in every feature"
     if module.is_vbe:
-        assumed["batch_sizes"] = "each step's bags spread evenly"
+        assumed["batch_sizes"] = "each step's bags spread evenly over the features"
         if call.most_bags and kernel.features > 1:
-            assumed["batch_sizes"] += ", but for the largest feature's, which comes first"
+            assumed["batch_sizes"] += ", except for the largest feature, which is put first"
     fields |= {
         "name": name,
         "rows": rows,

@@ -71,7 +71,10 @@ def read_call(lookup: LookupEvent, backwards: list[Event]) -> Call:
     try:
         return _call(lookup, backwards)
     except (IndexError, StopIteration, TypeError, ValueError, ZeroDivisionError):
-        raise UserError(f"the inputs of {lookup.event.name} are not those that it takes") from None
+        raise UserError(
+            f"the recorded inputs of {lookup.event.name} do not match any FBGEMM version that "
+            "embbench knows"
+        ) from None
 
 
 def _inputs(event: Event) -> list[_Input]:

@@ -26,7 +26,7 @@ _SCALING = ("dim", "rows", "bag_size", "layout")
 _ASSUMED = {
     "zipf": "uniform indices",
     "bag_std": "bags of even size",
-    "pooling": "sums where a table is pooled",
+    "pooling": "sum pooling",
 }
 
 
@@ -254,7 +254,9 @@ def _assumed(shards: list[_Shard], plan: Statistics) -> dict[str, str]:
     if any(table.features > 1 for table in tables):
         assumed["bag_size"] = "a table's mean pooling factor for each of its features"
     elif all(table.bag_sizes == (1,) for table in tables):
-        assumed["bag_size"] = "one feature a table and one id a bag, as in a planner told neither"
+        assumed["bag_size"] = (
+            "one feature for each table and one id in each bag, which are the planner's defaults"
+        )
     if not tables[0].is_quantised:
         assumed |= {"weights_dtype": "fp32 rows", "optimizer": "rowwise Adagrad"}
     elif plan.batch_size == 1:

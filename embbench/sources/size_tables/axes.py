@@ -126,12 +126,12 @@ def _across(
         if are_ranks:
             extra = [ranks]
         for at in extra:
-            raise refuse(at, "is no step, feature, rank or batch size; remove the column")
+            raise refuse(at, "is not a step, feature, rank or batch size; remove the column")
         return None
     # print(frame) puts the name of the columns where a file has that of the lines.
     is_printed = grid.delimiter == " " and grid.column_axis is None and 0 in (features, ranks)
     if is_printed and counts_up(heads) and counts_up(grid.top(0)):
-        raise refuse(0, f"could be the title of the lines or of the columns; {ADD_A_HEADER}")
+        raise refuse(0, f"could name either the rows or the columns; {ADD_A_HEADER}")
     if ranks is not None:
         labels = grid.top(ranks)
         if (are_ranks or are_numbers) and not any(re.search(r"\d", label) for label in labels):

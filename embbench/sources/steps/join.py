@@ -82,8 +82,8 @@ def _feature_names(all_series: list[Series]) -> tuple[str, ...]:
             earlier = same_ranks.setdefault((series.rank, name), series)
             if earlier is not series and set(earlier.names) != set(series.names):
                 raise UserError(
-                    f"{series.place()} has other keys beside {name!r} than {earlier.place()}; "
-                    "split the log where its features change"
+                    f"{series.place()} and {earlier.place()} both have the key {name!r}, but "
+                    "their other keys differ; split the log where its features change"
                 )
     return names
 

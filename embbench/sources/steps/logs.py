@@ -117,8 +117,8 @@ class _Logs:
         fewest, most = min(counts.values()), max(counts.values())
         if most - fewest > bool(self.cut_off):
             raise UserError(
-                f"one rank or list of keys has {most:,} matrices and another {fewest:,}, and no "
-                "line names its step, so they cannot be matched; print step=N"
+                f"one rank or module printed {most:,} matrices and another {fewest:,}, so they "
+                "cannot be matched by their order; print step=N on each line"
             )
 
     def column_ranks(self) -> int:

@@ -36,8 +36,8 @@ class Series:
             first = differing[0]
             raise UserError(
                 f"{self.place(first)} and line {self.lines[first + 1]} give step {steps[first]} "
-                "different sizes, as is so for most steps; print rank=N if they are of different "
-                "ranks, or keys=[...] if they are of different features"
+                "different sizes, and most steps are like that. Print rank=N if the lines come "
+                "from different ranks, or keys=[...] if they hold different features"
             )
 
     def parsed(self, records: Ints) -> Iterator[tuple[Ints, Ints]]:

@@ -143,7 +143,7 @@ def shaped_batches(trace: AnyTrace, options: Fields) -> dict[int, HostBatch]:
             same_weighting = (batch.weights is None) == (first.weights is None)
             if not (same_shape and same_weighting):
                 raise UserError(
-                    "its features, its ranks or its having weights differ from batch 0's"
+                    "it differs from batch 0 in its features, its ranks or its use of weights"
                 )
     batches = {number: batch for number, batch in batches.items() if batch.matrix.any()}
     if not batches:

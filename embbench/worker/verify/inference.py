@@ -49,7 +49,10 @@ class InferenceChecks(PhaseChecks):
             self._check_call(self._fresh_inputs(self._chosen[0]), share)
         decoy = crafted.crafted(inputs, crafted.find_probes(inputs))
         with (
-            during("with other indices in the same memory", "; is an earlier call's work reused?"),
+            during(
+                "with other indices in the same memory",
+                ". Check that no work is reused from an earlier call",
+            ),
             crafted.in_the_memory_of(inputs, decoy),
         ):
             self._check_call(inputs, share)

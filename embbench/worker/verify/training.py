@@ -94,9 +94,7 @@ class TrainingChecks(PhaseChecks):
             step = Step(real, self._pattern.signs(), probes)
             self._take(step, self._kernel.tables.exact_rows)
             step = self._shadow.first_step(step)
-            with during(
-                "after a step with a tiny gradient, which shows whether it is scaled wrongly"
-            ):
+            with during("after a step with a tiny gradient, which tests the gradient's scale"):
                 if self._process == 0:  # first, since its reason says more
                     check_rows(self._kernel, {0: step})
                 self._shadow.check_rows()
@@ -201,7 +199,10 @@ class TrainingChecks(PhaseChecks):
         self._catch_up()
         real = self._first
         other = crafted.crafted(real, crafted.find_probes(real))
-        hint = "; are duplicates summed, and is no earlier call's work reused?"
+        hint = (
+            ". Check that the gradients of a repeated row are summed, and that no work is reused "
+            "from an earlier call"
+        )
         with (
             during("with other indices in the same memory", hint),
             crafted.in_the_memory_of(real, other),
