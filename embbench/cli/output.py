@@ -77,15 +77,16 @@ def emit_params(
     if printing.format in EXPORTS:
         raise UserError(f"--format {printing.format} exports times, and params have none")
     view = params_page(stored, details=printing.details)
+    notes: Sequence[Text] = ()
     if printing.format not in ("markdown", "html"):
-        for note in view.notes:
-            say(note.text, note.tone)
         # In a terminal too, the findings come first.
-        view = View([*view.conclusion, *view.results])
+        notes, view = view.notes, View([*view.conclusion, *view.results])
     result = Printable(
         stored.json_keys(), lambda: view, lambda: params_rows(stored), (stored, jobs)
     )
     emit(result, printing.format, details=printing.details)
+    for note in notes:
+        say(note.text, note.tone)
 
 
 def say(message: str, tone: Tone = "plain") -> None:

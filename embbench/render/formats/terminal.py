@@ -37,7 +37,8 @@ _GAP = 2
 _WRAPPED_WIDTH = 20
 _INDENT = "  "
 _BETWEEN_SENTENCES = re.compile(r"(?<=\.) ")
-_SHELL_WORD = re.compile(r"""#.*|(?:'[^']*'|"[^"]*"|\S)+""")
+# A comment, a flag with its short value, or any word with its quotes.
+_SHELL_WORD = re.compile(r"""#.*|--[\w-]+ [\w.:]{1,20}(?!\S)|(?:'[^']*'|"[^"]*"|\S)+""")
 
 
 def console_for(stream: TextIO) -> Console:
@@ -164,7 +165,9 @@ def _print_table(console: Console, block: Table | Grid, details: bool) -> None:
         for width, column in zip(widths, table.columns, strict=True)
     ]
     names = next((n for n, column in enumerate(table.columns) if column.numeric), 1)
-    for columns in _panels(needed, max(1, names), console.width):
+    for panel, columns in enumerate(_panels(needed, max(1, names), console.width)):
+        if panel:
+            console.print()
         drawn = rich.table.Table(
             box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1)
         )

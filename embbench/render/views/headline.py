@@ -57,7 +57,7 @@ def _leads(cases: list[Case]) -> Iterator[str]:
         clauses = [f"{lead} as fast as {rival} in {phase}", *map(" in ".join, others)]
         yield f"{backend} is {listed(clauses)}."
     if close:
-        yield f"No backend is clearly the fastest in {listed(close)}."
+        yield f"No backend is clearly the fastest in {' or '.join(close)}."
 
 
 def _times(cases: list[Case]) -> Iterator[str]:

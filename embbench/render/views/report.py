@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.folding import folded
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import CPU_VBE
@@ -25,6 +26,9 @@ from embbench.report.records import Case, Environment, Report
 from embbench.units import counted, listed
 
 _MOST_NOTES = 12
+_OTHER_RANK_ON_A_GPU = (
+    "On a GPU another rank may be the slowest, as the times marked * are mostly CPU metadata work."
+)
 
 
 def report_view(report: Report, *, details: bool = False, path: str | None = None) -> View:
@@ -173,8 +177,8 @@ def _conclusion(report: Report) -> Iterator[Text]:
     yield from dist_view.stragglers(report)
     if slowest := list(models_view.slowest_ranks(report.models)):
         yield from slowest
-        marked = (note for case in report.cases for note in case.caveats if note.kind == CPU_VBE)
-        yield from (Text(text, "warning") for text in sentences(marked))
+        if any(map(is_cpu_vbe, report.cases)):
+            yield Text(_OTHER_RANK_ON_A_GPU, "warning")
     if not report.explanation:
         yield from headline(report, has_own_findings=bool(slowest))
     yield from shortfalls(report)
