@@ -82,7 +82,7 @@ def _assignment(kind: str, text: str) -> SideSpec:
     if name == "plan" and not value:
         raise UserError("name a plan or its file, as --plan does")
     if name != "plan" and (name := field_name(name, ["plan"])) == "name":
-        raise UserError("the sides' cases are matched by name, so it cannot differ")
+        raise UserError("a side cannot set the name, since cases are matched by it")
     return SideSpec(privacy.scrub(f"set:{text}"), kind, value, name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.folding import folded
-from embbench.notes.note import Note, sentences
+from embbench.notes.note import Note
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.view import View
