@@ -9,6 +9,7 @@ import rich.progress
 
 from embbench.cli.output import say
 from embbench.render.blocks import Tone, printable
+from embbench.render.formats.ci_logs import inert
 from embbench.render.formats.terminal import console_for
 from embbench.runner.progress import Progress
 from embbench.units import waiting_time
@@ -35,6 +36,11 @@ class PrintedProgress(Progress):
             self._remove_bar()
             say(message, tone)
             self._last_line = time.monotonic()
+
+    def fail(self, message: str) -> None:
+        with self._lock:
+            self._remove_bar()
+            print(inert(f"Error: {printable(message)}"), file=sys.stderr, flush=True)
 
     def warn_early(self, warning: str) -> None:
         if self._warns_early:

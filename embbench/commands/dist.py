@@ -68,7 +68,7 @@ def dist(
     try:
         return torchrun.launch_ranks(job.sharding.world_size, arguments)
     except PeersLostError as error:
-        progress.say(f"Error: {error}", "bad")
+        progress.fail(str(error))
         return exits.FAILED
 
 
@@ -118,10 +118,10 @@ def _run_rank(
         except UserError as error:
             code = exits.BAD_INPUT
             if peers.rank == 0:  # the others have the same error
-                progress.say(f"Error: {error}")
+                progress.fail(str(error))
         except PeersLostError as error:
             code = exits.FAILED
-            progress.say(f"Error: {error}")
+            progress.fail(str(error))
     return _agreed_exit_code(peers, code)
 
 

@@ -9,6 +9,9 @@ class Progress:
     def say(self, message: str, tone: Tone = "plain") -> None:
         """A line for the user."""
 
+    def fail(self, message: str) -> None:
+        """An error that cannot be raised, since other ranks still wait for this one."""
+
     def warn_early(self, warning: str) -> None:
         """A warning that the result will hold too."""
 

@@ -61,7 +61,8 @@ def _document(text: str, suffix: str) -> Any:
     if not printed:
         return parse_document(text, suffix)
     blank_lines = "\n" * text.count("\n", 0, printed.start())  # so that an error has the right line
-    return parse_document(blank_lines + text[printed.start() :], ".toml")
+    owners = text[printed.start() :].replace(" \\\n", " ")  # as a narrow log continues a line
+    return parse_document(blank_lines + owners, ".toml")
 
 
 def _in_statistics(text: str, workload: Workload) -> dict[str, Any]:

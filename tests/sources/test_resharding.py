@@ -71,6 +71,16 @@ def test_what_is_printed_can_be_given_back(cli, job, shape):
     assert sorted(owners(cli, "saved.txt")["big"]) == [0, 1]
 
 
+@pytest.mark.parametrize("columns", ["120", "30"])
+def test_a_long_list_of_shards_survives_its_line_breaks(cli, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    wide = ("params", "--features=2", "--ranks=64", "--batch-size=1", "--dim=256", "--plan")
+    Path("plan.txt").write_text(cli(*wide, "column-wise").out)
+    given_back = cli(*wide, "plan.txt", "--format=json").json["shard_owners"]
+    assert given_back == cli(*wide, "column-wise", "--format=json").json["shard_owners"]
+    assert list(map(len, given_back)) == [64, 64]
+
+
 def test_a_printed_plan_says_its_finding_first_and_can_be_edited(cli, job):
     printed = cli("params", "job", "--plan=captured").out
     assert printed.startswith("Plan captured: rank 0 has the heaviest load, 1.86x the mean")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -21,7 +22,8 @@ from embbench.units import duration, size
 from embbench.workload.summary import Shard, Sharding
 
 _LISTED_RANKS = 16
-_NAMES_WIDTH = 44
+_NAMES_WIDTH = 48
+_LIST_WIDTH = 72
 
 
 def plan_view(sharding: Sharding) -> View:
@@ -31,7 +33,8 @@ def plan_view(sharding: Sharding) -> View:
     blocks.append(Text(OWNERS_HEADING, "command"))
     for name, ranks in zip(sharding.table_names, sharding.shard_owners, strict=True):
         key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name)
-        blocks.append(Text(f"{key} = {ranks if len(ranks) > 1 else ranks[0]}", "command"))
+        first, *rest = textwrap.wrap(str(ranks if len(ranks) > 1 else ranks[0]), _LIST_WIDTH)
+        blocks += [Text(line, "command") for line in (f"{key} = {first}", *rest)]
     return View(blocks, title=f"Plan {sharding.plan}")
 
 
