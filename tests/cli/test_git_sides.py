@@ -354,9 +354,9 @@ def test_history_leaves_out_a_branch(cli, timed_by_commit, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("base", "head", "code", "words"),
     [
-        ("from faulty import SlightlyOff as K", None, 0, "1 fixed"),
+        ("from faulty import SlightlyOff as K", None, 0, "head fixed"),
         (None, "from faulty import", 1, "SyntaxError"),
-        ("", None, 0, "1 fixed"),
+        ("", None, 0, "head fixed"),
     ],
     ids=["mends", "breaks", "adds"],
 )

@@ -36,7 +36,7 @@ def why_not_confirmable(base: Side, head: Side) -> str | None:
         if any(report.sharding for report in side.reports):
             return f"{side.label} comes from `dist`, which cannot be measured in pairs"
         if commit_of(side) is None:
-            return f"{side.label} was not measured at a single commit with a clean working tree"
+            return f"{side.label} has uncommitted changes, several commits or none"
     return None
 
 

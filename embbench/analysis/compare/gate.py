@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from embbench import exits
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.folding import named
-from embbench.units import change, counted
+from embbench.units import change
 
 _FAILING = ("slower", "failed", "missing")
 
@@ -37,10 +37,12 @@ def decide(
         return Gate(exits.FAILED, f"Fails: {'; '.join(_faults(cases))}.", largest)
     if doubt := _doubt(cases, must_rule_out, is_complete, strict):
         return Gate(exits.INCONCLUSIVE, f"Undecided: {doubt}.{unseen}", largest)
-    gain = ""
+    findings = ["no case was shown slower"]
     if faster := [case for case in cases if case.verdict == "faster"]:
-        gain = f", and {_changes(faster, 'faster')}"
-    return Gate(exits.OK, f"Passes: no case was shown slower{gain}.{unseen}", largest)
+        findings.append(_changes(faster, "faster"))
+    if fixed := [case.id for case in cases if case.verdict == "fixed"]:
+        findings.append(f"head fixed {named(fixed)}")
+    return Gate(exits.OK, f"Passes: {'; '.join(findings)}.{unseen}", largest)
 
 
 def _faults(cases: Sequence[CaseComparison]) -> Iterator[str]:
@@ -55,10 +57,10 @@ def _faults(cases: Sequence[CaseComparison]) -> Iterator[str]:
 def _changes(cases: Sequence[CaseComparison], direction: str) -> str:
     """The case that changed most speaks for the others."""
     most = max(cases, key=lambda case: abs(math.log(case.ratio or 1)))
-    said = f"{most.id} is {change(most.ratio or 1)}"
+    size = change(most.ratio or 1)
     if len(cases) == 1:
-        return said
-    return f"{said}, the most of {counted(len(cases), f'{direction} case')}"
+        return f"{most.id} is {size}"
+    return f"{len(cases):,} cases are {direction}, most of all {most.id} ({size})"
 
 
 def _doubt(

@@ -86,9 +86,9 @@ def slowest_ranks(models: list[ModelTimes]) -> Iterator[Text]:
         where = "" if is_one_model else f"{times.model}, "
         text = f"{where}{times.backend} {times.phase}: {_slowest(times)}"
         if times.predicted_slowest_rank is not None:
-            text += f" The planner expects rank {times.predicted_slowest_rank} to be."
+            text += f" The planner expects rank {times.predicted_slowest_rank} to be the slowest."
         if times.rank_correlation is not None:
-            text += f" The planner's order correlates with ours at {times.rank_correlation:.2f}."
+            text += f" Measured and planned order correlate at {times.rank_correlation:.2f}."
         yield Text(text)
 
 

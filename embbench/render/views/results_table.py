@@ -14,7 +14,7 @@ from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.ordering import by_phase
 from embbench.render.views.sweeps import sweeps_of, unswept_name
 from embbench.report.records import Case, Interval, Report
-from embbench.units import counted, duration, listed, rate, significant, size, times
+from embbench.units import duration, listed, rate, significant, size, times
 
 _KERNEL_FIELDS = {
     "pooling": "{} pooling",
@@ -131,11 +131,12 @@ def _cells(case: Case, first: Case | None) -> Cells:
         return cells | {"median": status_text(case)}
     cells |= {
         "median": Text(duration(case.median_us), "strong"),
-        "interval": interval_text(case.interval),
         "lookups/s": rate(case.lookups_per_s or 0),
         "GB/s": significant(case.gb_per_s or 0),
         "unique GB/s": significant(case.unique_gb_per_s or 0),
     }
+    if case.interval:
+        cells["interval"] = interval_text(case.interval)
     if case.host_median_us or case.device_median_us:
         device_us = case.device_median_us
         cells["device"] = Text(duration(device_us), "strong") if device_us else "none"
@@ -203,6 +204,9 @@ def _rate_clocks(cases: list[Case]) -> list[str]:
 
 def _method(cases: list[Case]) -> str:
     fewest = min(cases, key=lambda case: len(case.samples_us))
-    processes = counted(len(fewest.samples_us), "fresh process", "fresh processes")
-    interval = f", with a {fewest.interval.confidence:.0%} interval" if fewest.interval else ""
-    return f"Results are verified in float64. A time is the median of {processes}{interval}."
+    processes = f"{len(fewest.samples_us):,} fresh processes"
+    verified = "Results are verified in float64."
+    if fewest.interval is None:
+        return verified
+    interval = f"{fewest.interval.confidence:.0%} interval"
+    return f"{verified} A time is the median of {processes}, with a {interval}."

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from embbench.analysis.caveats import NOISE_KINDS
+from embbench.notes.results import CaseNote
 from embbench.render.blocks import Text, Tone
 from embbench.render.view import View
 from embbench.render.views.report import report_view
@@ -9,6 +11,8 @@ from embbench.report.records import Gpu
 from embbench.report.selftest import SelfTest
 from embbench.units import size
 
+# These advise flags that `selftest` lacks. Its benchmark takes few samples on purpose.
+_ON_SAMPLING = {*NOISE_KINDS, CaseNote.DRIFT.kind}
 _STATUSES: dict[str, tuple[str, Tone]] = {
     "ok": ("ok", "good"),
     "skipped": ("skipped", "plain"),
@@ -24,7 +28,11 @@ def selftest_view(result: SelfTest, *, details: bool = False) -> View:
     if result.report is None:
         return summary
     # Each workload is meant for only some backends, so a declined case is no news.
-    attempted = [case for case in result.report.cases if case.status != "unsupported"]
+    attempted = [
+        replace(case, caveats=[note for note in case.caveats if note.kind not in _ON_SAMPLING])
+        for case in result.report.cases
+        if case.status != "unsupported"
+    ]
     benchmark = report_view(replace(result.report, cases=attempted), details=details)
     background = benchmark.background if details else ()
     return replace(summary, results=benchmark.results, notes=benchmark.notes, background=background)

@@ -45,7 +45,8 @@ class JoinedTrace:
         self._first_shards = [shards[0] for shards in self.tables.values()]
         if len({(file.meta.statistics_only, file.meta.is_inference) for file in files}) > 1:
             raise UserError(
-                "its files differ in statistics_only, or in being of the inference module"
+                "its files cannot be joined: only some were captured with statistics_only, or "
+                "only some come from the inference module"
             )
         self.has_indices = not files[0].meta.statistics_only
         self.fields = self._fields()
