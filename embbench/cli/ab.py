@@ -54,6 +54,7 @@ def command(
       backend:NAME     a backend
       env:NAME=VALUE   an environment variable
       set:FIELD=VALUE  a workload flag
+      set:plan=PLAN    a --plan, which is judged by its slowest rank
 
     The exit code is 1 if a case is slower, fails or is missing in HEAD. It is 0 if no case can be
     slower by more than twice the tolerance, and 3 if the noise leaves that open.

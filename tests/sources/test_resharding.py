@@ -18,6 +18,7 @@ from embbench.sources.load import WorkloadOptions, load
 from embbench.sources.overlay import stored_workload
 from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.service import WorkerService
+from tests.sources.test_capture_job import Model
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK
 from tests.support.processes import EMBBENCH, finish, start
@@ -188,6 +189,13 @@ def test_hosts_folders_are_one_model_and_a_missing_rank_is_refused(cli, capture)
     assert cli("dist", "host0").is_refusal("ranks: 1", "every rank")
     capture(0, ["t0"], [[[2, 3]]], "host1/other.npz")
     assert cli("dist", "host1").is_refusal("other and prod")
+
+
+def test_a_modules_second_call_in_a_step_is_refused(cli):
+    model = Model()
+    with embbench.capture(model, "job/prod.npz"):
+        model(("user", 2), ("item", 3), ("user", 4))
+    assert cli("params", "job", "--plan=balanced").is_refusal("prod.user.call2.npz", "further call")
 
 
 def test_a_capture_without_ids_keeps_its_bags(capture):

@@ -83,6 +83,9 @@ def check_plans_are_known_by_table_name(cli):
     assert "nothing of" not in cli("params", "tables").err
     assert cli("params", "mixed", "--plan=balanced").is_refusal("history_table is row-wise")
     assert cli("params", "fixed", "--plan=balanced").is_refusal("user_table is data-parallel")
+    shutil.copytree("mixed", "validation", ignore=shutil.ignore_patterns("*s.1.*", "*e.rank?.npz"))
+    (part,) = load(WorkloadOptions(("validation",), {"owner": 0}, plan="round-robin"))
+    assert (part.table_names, part.phases) == (("item_table",), ("forward",))
     for file in Path("fixed").glob("*_lookups.0.*"):
         file.unlink()
     (part,) = load(WorkloadOptions(("fixed",), {"owner": 0}, plan="captured"))

@@ -87,7 +87,7 @@ def _read_joined(source: Source, changes: Fields) -> list[WorkloadEntry]:
     notes += tuple(filter(None, (_missing_modules(file, files) for file in files)))
     pooled = [file for file in files if file.is_pooled] or files
     for file in pooled:
-        if file.place.tag:
+        if "call" in file.place.tag:
             raise UserError(
                 f"{file.path.name} is a further call of its module in the same step, and a plan "
                 "makes one call; to reshard the first calls, copy the folder without such files"
