@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from fbgemm_vbe import BAG, BATCH_SIZES, DIM, ROWS, ZIPF
+from speed_common import CPU, FIELDS
 from torch.nn.functional import embedding_bag
 
 from embbench.backends.function.adapters import backend_of
@@ -22,16 +22,9 @@ from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
 from embbench.workload.spec import Workload
 
-_CPU = torch.device("cpu")
 _TURNS = 100
 _SHAPES: dict[str, dict[str, object]] = {
-    "the main workload": {
-        "batch_sizes": ",".join(map(str, BATCH_SIZES)),
-        "rows": ROWS,
-        "dim": DIM,
-        "bag_size": BAG,
-        "zipf": ZIPF,
-    },
+    "the main workload": FIELDS,
     "100 features on 8 ranks": {
         "features": 100,
         "ranks": 8,
@@ -67,10 +60,10 @@ def function_overhead(_: Path) -> None:
 
 
 def _in_turns(workload: Workload) -> _Seconds:
-    tables, batch = Tables(workload, _CPU), to_device(workload, draw_batches(workload)[0], _CPU)
+    tables, batch = Tables(workload, CPU), to_device(workload, draw_batches(workload)[0], CPU)
     backends: dict[str, Backend] = {
-        "torch": TorchBag(workload, tables, _CPU),
-        "function": backend_of(read_function(pooled, "pooled"))(workload, tables, _CPU),
+        "torch": TorchBag(workload, tables, CPU),
+        "function": backend_of(read_function(pooled, "pooled"))(workload, tables, CPU),
     }
     seconds: _Seconds = defaultdict(list)
     for _ in range(_TURNS):
