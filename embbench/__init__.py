@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         load_report,
         run,
     )
+    from embbench.api.planning import planner
     from embbench.api.results import ComparisonResult as Comparison
     from embbench.api.results import ReportResult as Report
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
@@ -48,6 +49,7 @@ __all__ = [
     "explain",
     "history",
     "load_report",
+    "planner",
     "run",
     "unpack_batches",
 ]
@@ -68,6 +70,7 @@ _NAMES_BY_MODULE = {
         "load_report",
         "run",
     ),
+    "api.planning": ("planner",),
     "api.results": ("Comparison", "Report"),
     "sources.captures.capture": ("capture",),
     "sources.traces.unpack": ("unpack_batches",),

@@ -29,6 +29,7 @@ SECTIONS = {
     "scaling": "speed_scaling",
     "params": "speed_params",
     "function_overhead": "speed_functions",
+    "planner": "speed_planner",
 }
 
 

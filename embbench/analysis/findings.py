@@ -3,10 +3,11 @@
 Each rule says nothing unless its evidence is there.
 """
 
-import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from embbench.analysis.caveats import is_cpu_vbe
+from embbench.analysis.cost_model import is_usable
 from embbench.analysis.stats.estimates import Run, unpaired
 from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.report.explanation import (
@@ -20,7 +21,7 @@ from embbench.report.explanation import (
     TableTime,
 )
 from embbench.report.records import Case, Report
-from embbench.units import duration
+from embbench.units import listed, significant
 
 _FORWARD = "forward"  # the phase that the findings on bandwidth and on padding are about
 _DOMINANT_SHARE = 0.4
@@ -28,6 +29,7 @@ _NEAR_LIMIT = 0.7
 _FAR_FROM_LIMIT = 0.3
 _REUSED = 0.8  # unique bytes over all bytes, below which the cache can explain a figure
 _UNEVEN = 1.25
+_LEAST_ERROR = 0.05  # of a single table's cost, however well the calls' times are predicted
 _ADVICE = {
     "metadata": "that is bookkeeping, so smaller rows or faster memory will not help",
     "bounds check": ("if the indices are known to be valid, --bounds-check-mode none turns it off"),
@@ -74,93 +76,121 @@ def _output_bytes(case: Case) -> int:
 
 
 def findings(report: Report, explanation: Explanation) -> list[str]:
+    """The answers first, and then what follows from the passes of --details."""
+    unlike_on_gpu = {case.backend for case in report.cases if is_cpu_vbe(case)}
+    sentences = [
+        *costliest_tables(explanation),
+        *does_vbe_pay(explanation.deduplication, unlike_on_gpu),
+    ]
+    details = list(_from_the_details(report, explanation))
+    if details and len({case.workload for case in report.cases} - {explanation.twin}) > 1:
+        sentences.append(f"What follows is about the heaviest call, {explanation.workload}.")
+    return sentences + details
+
+
+def _from_the_details(report: Report, explanation: Explanation) -> Iterator[str]:
     cases = [
         case for case in report.cases if case.workload == explanation.workload and case.is_timed
     ]
-    sentences: list[str] = []
-    if len({case.workload for case in report.cases} - {explanation.twin}) > 1:
-        sentences.append(
-            f"The profile, bandwidth, padding and load are of the heaviest call, "
-            f"{explanation.workload}."
-        )
     has_passes = any(case.phase != "step" for case in cases)  # which say the same as their sum
     for case in cases:
         if case.id in explanation.profiles and not (has_passes and case.phase == "step"):
-            sentences += dominant_part(case, explanation.profiles[case.id])
+            yield from dominant_part(case, explanation.profiles[case.id])
     forward = [case for case in cases if case.phase == _FORWARD]
     if report.limits and forward:
         fastest = max(forward, key=lambda case: case.gb_per_s or 0)
-        sentences += distance_from_limit(fastest, report.limits)
+        yield from distance_from_limit(fastest, report.limits)
     for cost in explanation.padding:
         if cost.phase == _FORWARD:
-            sentences += what_padding_costs(cost)
-    sentences += uneven_load(explanation.loads, is_timed=bool(explanation.tables))
-    sentences += costliest_tables(explanation.tables)
-    unlike_on_gpu = {case.backend for case in report.cases if is_cpu_vbe(case)}
-    sentences += does_vbe_pay(explanation.deduplication, unlike_on_gpu)
-    return sentences
+            yield from what_padding_costs(cost)
+    if explanation.loads:
+        yield from uneven_load(explanation.loads, is_timed=bool(explanation.tables))
 
 
-def costliest_tables(tables: Sequence[TableTime]) -> Iterator[str]:
-    is_model = len({table.workload for table in tables}) > 1
-    for backend in dict.fromkeys(table.backend for table in tables):
-        first, *others = [table for table in tables if table.backend == backend]
-        if not others:
-            continue
-        name, runner_up = (
-            f"{timed.table} of {timed.workload}" if is_model else timed.table
-            for timed in (first, others[0])
-        )
-        is_clear = first.low_us and first.low_us > (others[0].high_us or math.inf)
-        doubt = "" if is_clear else f", though {runner_up} is within the noise"
-        yield (
-            f"For {backend} {first.phase}, table {name} costs most: "
-            f"{first.share:.0%} of the {len(others) + 1} timed tables' time, for "
-            f"{first.bytes_share:.0%} of their bytes{doubt}."
-        )
+def table_labels(tables: Sequence[TableTime]) -> list[str]:
+    """Of one backend's tables. A name that several have comes with its module."""
+    uses = Counter(table.table for table in tables)
+    return [
+        f"{own.table} of {own.module or own.workload}" if uses[own.table] > 1 else own.table
+        for own in tables
+    ]
+
+
+def costliest_tables(explanation: Explanation) -> Iterator[str]:
+    for backend in dict.fromkeys(model.backend for model in explanation.cost_models):
+        tables = [table for table in explanation.tables if table.backend == backend]
+        models = [model for model in explanation.cost_models if model.backend == backend]
+        worst = max(models, key=lambda model: model.error)
+        if not is_usable(worst):
+            yield (
+                f"{backend}: the tables' costs cannot be trusted, since their model is off by "
+                f"{worst.error:.0%}. Try a quieter machine or a longer --time."
+            )
+        elif len(tables) > 1:
+            yield f"{backend}: {_costliest(tables, max(worst.error, _LEAST_ERROR))}."
+
+
+def _costliest(tables: Sequence[TableTime], error: float) -> str:
+    """A table is named alone only if the model's error could not put another above it."""
+    least_us = tables[0].median_us * (1 - error)
+    leaders = [table for table in tables if table.median_us * (1 + error) >= least_us]
+    share = sum(table.share for table in leaders)
+    names = table_labels(tables)[: len(leaders)]
+    if len(leaders) == len(tables):
+        return f"the {len(tables):,} tables cost about the same"
+    if len(leaders) == 1:
+        return f"table {names[0]} costs most, about {share:.0%} of the time of all {len(tables):,}"
+    return (
+        f"{listed(names, 'tables')} cost most, together about {share:.0%} of the time of all "
+        f"{len(tables):,}"
+    )
 
 
 def does_vbe_pay(
     comparisons: Sequence[Deduplication], unlike_on_gpu: Collection[str]
 ) -> Iterator[str]:
     """For each backend: in the fullest phase, and the workload where most time is at stake."""
-    is_model = len({comparison.workload for comparison in comparisons}) > 1
     for backend in dict.fromkeys(comparison.backend for comparison in comparisons):
         own = [comparison for comparison in comparisons if comparison.backend == backend]
         largest = max(
             own, key=lambda call: (call.phase == "step", abs(call.repeated_us - call.vbe_us))
         )
-        if largest.low is not None and largest.low > 1:
-            verdict = f"VBE pays: it is {largest.ratio:.1f}x as fast as repeating the lookups"
-        elif largest.high is not None and largest.high < 1:
-            verdict = f"VBE does not pay: repeating the lookups is {1 / largest.ratio:.1f}x as fast"
-        else:
-            verdict = "VBE and repeating the lookups cannot be told apart"
-        break_even = "no duplication would make it pay"
-        if largest.break_even_duplication:
-            break_even = f"they break even at {largest.break_even_duplication:.1f}x"
-        where = f" of {largest.workload}" if is_model else ""
-        caveat = " Its VBE on a GPU is unlike this." if backend in unlike_on_gpu else ""
-        source = "the captured" if largest.is_captured else "an assumed"
-        yield (
-            f"For {backend} {largest.phase}{where}, {verdict}, at {source} duplication of "
-            f"{largest.duplication:.1f}x; {break_even}.{caveat}"
-        )
+        where = " on this CPU" if backend in unlike_on_gpu else ""
         if len(calls := [call for call in own if call.phase == largest.phase]) > 1:
-            yield _all_calls_together(calls)
+            paying = sum(call.low is not None and call.low > 1 for call in calls)
+            counts = f"VBE is shown to pay in {paying} of {len(calls)} calls{where}"
+            yield f"{backend}: {counts}. In {largest.workload}, {_vbe_verdict(largest, '')}"
+        else:
+            yield f"{backend}: {_vbe_verdict(largest, where)}"
 
 
-def _all_calls_together(calls: Sequence[Deduplication]) -> str:
-    vbe_us, repeated_us = (
-        sum(call.vbe_us for call in calls),
-        sum(call.repeated_us for call in calls),
-    )
-    paying = sum(call.low is not None and call.low > 1 for call in calls)
+def _vbe_verdict(call: Deduplication, where: str) -> str:
+    low, high, others = call.low, call.high, "as looking every sample up"
+    if low is None or high is None:
+        return "one process cannot show whether VBE pays; use --processes 5."
+    if low > 1:
+        speed = _times(call.ratio, low, high)
+        verdict = f"VBE pays{where}: its {call.phase} is {speed} as fast {others}."
+    elif high < 1:
+        length = _times(1 / call.ratio, 1 / high, 1 / low)
+        verdict = f"VBE does not pay{where}: its {call.phase} takes {length} as long {others}."
+    else:
+        return f"VBE and looking every sample up cannot be told apart{where}."
+    if call.never_pays:
+        return f"{verdict} It is slower even if all samples are alike."
+    tie, tie_low, tie_high = call.break_even_duplication, call.break_even_low, call.break_even_high
+    if not (tie and tie_low and tie_high):
+        return verdict
+    if tie_high <= 1:
+        return f"{verdict} It is faster even if no sample repeats."
     return (
-        f"For {calls[0].backend} {calls[0].phase}, the {len(calls)} calls together take "
-        f"{duration(vbe_us)} with VBE and {duration(repeated_us)} with repeated lookups; "
-        f"VBE pays in {paying} of them."
+        f"{verdict} They break even where the full batch has {_times(tie, tie_low, tie_high)} "
+        f"VBE's lookups; here it has {significant(call.duplication)}x."
     )
+
+
+def _times(ratio: float, low: float, high: float) -> str:
+    return f"{significant(ratio)}x ({significant(low)} to {significant(high)})"
 
 
 def dominant_part(case: Case, profile: Profile) -> Iterator[str]:
@@ -202,21 +232,15 @@ def distance_from_limit(case: Case, limits: Limits) -> Iterator[str]:
 
 def what_padding_costs(cost: PaddingCost) -> Iterator[str]:
     larger = f"{cost.padded_output_bytes / max(1, cost.vbe_output_bytes):.1f}x the output memory"
-    if cost.high is not None and cost.high < 1:
-        yield (
-            f"For {cost.backend} {cost.phase}, "
-            f"--layout padded is {1 / cost.ratio:.1f}x as fast as VBE, for {larger}."
-        )
-    elif cost.low is not None and cost.low > 1:
-        yield (
-            f"For {cost.backend} {cost.phase}, VBE is {cost.ratio:.1f}x as fast as padding, "
-            f"which also needs {larger}."
-        )
+    who, low, high = f"{cost.backend} {cost.phase}", cost.low, cost.high
+    if low and high and high < 1:
+        speed = _times(1 / cost.ratio, 1 / high, 1 / low)
+        yield f"{who} with --layout padded is {speed} as fast as with VBE, for {larger}."
+    elif low and high and low > 1:
+        speed = _times(cost.ratio, low, high)
+        yield f"{who} with VBE is {speed} as fast as with padding, which also needs {larger}."
     else:
-        yield (
-            f"For {cost.backend} {cost.phase}, padding with empty bags needs {larger}, "
-            "and its time is within the noise of VBE's."
-        )
+        yield f"{who} with padding needs {larger}, and its time is within the noise of VBE's."
 
 
 def uneven_load(loads: Loads, *, is_timed: bool = False) -> Iterator[str]:

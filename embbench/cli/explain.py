@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from embbench.cli import options
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     common="--batch-sizes --owner --step --backend --phase --details --format -o",
 )
 @options.workload_options()
-@options.declared("explaining", EXPLAIN)
+# Its --details is the one that every command has.
+@options.declared("explaining", replace(EXPLAIN, without=(*EXPLAIN.without, "details")))
 @options.printing_options(options.PAGE_FORMATS)
 @options.output_option
 def command(
@@ -23,14 +25,16 @@ def command(
     printing: options.OutputOptions,
     output: str,
 ) -> int:
-    """Rank a workload's tables by time, say whether VBE pays, and profile where the time goes.
+    """Find what each table costs, which rank is slowest, and whether VBE pays.
 
-    WORKLOAD may be a whole model: a capture's folder, a Kineto trace, or planner statistics with
-    --owner. Its heaviest kernel call is the one that is profiled.
+    WORKLOAD may be a whole model: a capture's folder, a Kineto trace, or planner statistics.
+    embbench.planner() hands the saved costs to TorchRec's planner. --details takes several times as
+    long, and adds a profile, the bandwidth, the cost of padding and VBE's break-even.
     """
     from embbench.cli.delivery import deliver_report
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.explain.command import explain
 
+    explaining = replace(explaining, details=printing.details)
     outcome = explain(workloads, explaining, output, PrintedProgress(printing.format))
     return deliver_report(outcome, printing)

@@ -86,6 +86,7 @@ class ExplainOptions:
     profiler_trace: Path | None = option(
         None, Path, "Save the profiler's trace, for Perfetto.", "FILE", keyword="trace"
     )
+    details: bool = option(False, boolean, "Also measure the profile, the bandwidth and padding.")
 
 
 @dataclass(frozen=True)

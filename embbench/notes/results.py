@@ -44,9 +44,10 @@ class RunNote(Wording):
         "Your uncommitted changes are not in this commit. Commit them, or give python:PATH as the "
         "side, which runs the working tree."
     )
-    SOME_TABLES = "Of {tables:,} tables, the {timed} with most bytes or bags were timed alone."
-    TABLES_OF_FAILED = "The ranking may lack the tables of {workloads}, which failed."
-    TABLES_NOT_TIMED = "The tables were not timed alone on {backend}: {reason}"
+    NO_COSTS = "{backend} has no costs for the tables of {workloads}: {reason}"
+    TABLES_EXTRAPOLATED = (
+        "Only some shards of {tables} were seen, so the others are assumed to be as busy."
+    )
     REPEATS_NOT_TIMED = "{name} was not compared with repeated lookups: {reason}"
     NOT_PROFILED = "{case} was not profiled: {reason}"
     NO_BANDWIDTH = "The machine's bandwidth was not measured: {reason}"

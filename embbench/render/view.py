@@ -17,10 +17,13 @@ class View:
     background: Sequence[Block] = ()
     title: str = ""
     verdict: Sequence[Text] = ()  # of a gate: a page's first line, and a log's last
+    fits_a_screen: bool = False  # so its conclusion stays in sight at the top
 
     def answer_last(self) -> list[Block]:
         """For a terminal or a log, whose end is what stays in sight."""
         notes = [replace(note, is_footnote=True) for note in self.notes]
+        if self.fits_a_screen:
+            return [*self.conclusion, *self.results, *notes, *self.background]
         return [*self.background, *self.results, *notes, *self.conclusion, *self.verdict]
 
     def answer_first(self) -> list[Block]:

@@ -80,19 +80,63 @@ class PaddingCost:
 
 
 @dataclass(frozen=True)
-class TableTime:
-    """One table's lookups, timed in a kernel call of their own."""
+class TableWork:
+    """What one table is asked for in a step, by all ranks together."""
 
-    workload: str
+    features: float
+    bags: float
+    lookups: float
+    distinct_rows: float
+
+
+@dataclass(frozen=True)
+class FusedCall:
+    """A measured call, and its time by a cost model that was fitted to all the other calls."""
+
+    tables: int
+    measured_us: float
+    predicted_us: float
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """The price of each unit of work, for one backend and one kind of kernel call."""
+
+    name: str  # of the first workload that makes such calls
+    backend: str
+    layout: str
+    placement: str
+    forward_us: dict[str, float]  # by the terms of analysis.cost_model
+    backward_us: dict[str, float] | None  # None if only forward was timed
+    error: float  # the median over `calls`, as a share of the measured time
+    calls: list[FusedCall]
+
+
+@dataclass(frozen=True)
+class TableTime:
+    """What a whole table adds to a fused call in the job's mean step, by a cost model.
+
+    Up to 0.2, a table was timed alone instead. It then has a range, and no `cost_model`.
+    """
+
+    workload: str  # the first that holds a shard of it
     table: str
     backend: str
     phase: str
     median_us: float
     low_us: float | None
     high_us: float | None
-    share: float  # of the times of all the tables that were timed
+    share: float  # of all the tables' time
     lookups: int
     bytes_share: float  # of the same tables' counted bytes
+    cost_model: str | None = None  # its name
+    forward_us: float | None = None
+    backward_us: float | None = None
+    module: str = ""  # tells tables of one name apart
+    dim: int | None = None
+    owners: list[int] = field(default_factory=list)  # the ranks that were seen to hold it
+    work: TableWork | None = None
+    is_extrapolated: bool = False  # from only some of its row shards or copies
 
 
 @dataclass(frozen=True)
@@ -113,19 +157,29 @@ class Deduplication:
     vbe_lookups: int
     repeated_lookups: int
     duplication: float
-    break_even_duplication: float | None  # None if VBE is slower at any
+    break_even_duplication: float | None  # None unless the measurements show where it lies
     is_captured: bool  # whether the repeats are real, at least on one rank
     basis: str  # where they come from, in words
+    break_even_low: float | None = None
+    break_even_high: float | None = None
+    never_pays: bool = False  # VBE was shown slower even with nothing but repeats
 
 
 @dataclass(frozen=True)
 class Explanation:
-    workload: str
-    twin: str  # the same workload in the other layout
-    loads: Loads
-    profiles: dict[str, Profile]  # by case id
+    """`twin`, `loads`, `profiles` and `padding` are measured only under --details."""
+
+    workload: str  # the heaviest call of a model
+    twin: str | None = None  # the same workload in the other layout
+    loads: Loads | None = None
+    profiles: dict[str, Profile] = field(default_factory=dict)  # by case id
     padding: list[PaddingCost] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
-    # These two cover every workload of a model. The others are of its heaviest.
-    tables: list[TableTime] = field(default_factory=list)
+    # These cover every workload of a model. The others are of its heaviest.
+    tables: list[TableTime] = field(default_factory=list)  # for each backend, the costliest first
     deduplication: list[Deduplication] = field(default_factory=list)
+    cost_models: list[CostModel] = field(default_factory=list)
+
+    def model_of(self, table: TableTime) -> CostModel | None:
+        key = table.cost_model, table.backend
+        return next((own for own in self.cost_models if (own.name, own.backend) == key), None)

@@ -18,7 +18,7 @@ from embbench.workload import sharding
 from embbench.workload.batches import distinct_matrices
 from embbench.workload.sharding import ShardOwners
 from embbench.workload.spec import FIELDS, Workload, flag
-from embbench.workload.summary import ModelPart, Sharding
+from embbench.workload.summary import ModelPart, Sharding, TableOrigin
 from embbench.workload.values import check_cells, distinct_names
 
 PLANS = ("balanced", "round-robin", "column-wise", "captured")
@@ -94,10 +94,12 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
     for rank, features in enumerate(sharding.features_by_owner(shards.workload, shards.owners)):
         if not features or owner not in (None, rank):
             continue
-        own = sharding.part_of(shards.workload, features).workload
+        held = sharding.part_of(shards.workload, features)
+        own, tables = held.workload, [shards.tables[shard] for shard in held.tables]
         if np.any(own.batch_sizes):
             name = f"{workload.name}.rank{rank}" if owner is None else workload.name
-            part = ModelPart(workload.name, rank)
+            origins = (TableOrigin(workload.table_name(t), "", workload.dim[t]) for t in tables)
+            part = ModelPart(workload.name, rank, origins=tuple(origins))
             parts.append(replace(own, name=name, notes=workload.notes, part=part))
     return parts
 

@@ -131,7 +131,7 @@ class Profiled:
 
 @dataclass(frozen=True)
 class DeduplicationTimes:
-    """Of four ways to one full batch, taken in turns: "repeated", and VBE at three duplications."""
+    """Of ways to one full batch, taken in turns: "repeated", "vbe", and perhaps its extremes."""
 
     lookups: dict[str, int]
     samples_us: dict[str, dict[str, list[float]]]  # by phase, then by way
@@ -175,7 +175,8 @@ class Service(ABC):
     def count_load(self, workload: Workload) -> Loads: ...
 
     @abstractmethod
-    def time_deduplication(self, job: Job) -> DeduplicationTimes: ...
+    def time_deduplication(self, job: Job, with_extremes: bool) -> DeduplicationTimes:
+        """`with_extremes` adds VBE with no repeats and with nothing else, for the break-even."""
 
     @abstractmethod
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits: ...

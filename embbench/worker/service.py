@@ -51,8 +51,8 @@ class WorkerService(Service):
     def count_load(self, workload: Workload) -> Loads:
         return load.count_load(workload)
 
-    def time_deduplication(self, job: Job) -> DeduplicationTimes:
-        return deduplication.time_deduplication(job)
+    def time_deduplication(self, job: Job, with_extremes: bool) -> DeduplicationTimes:
+        return deduplication.time_deduplication(job, with_extremes)
 
     def measure_limits(self, settings: Settings, row_bytes: int) -> Limits:
         return bandwidth.measure_limits(settings, row_bytes)

@@ -145,6 +145,18 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class TableOrigin:
+    """The whole table of which a kernel call holds a shard."""
+
+    table: str
+    module: str
+    dim: int
+    # Of the table's lookups, the part that the shard sees. A column shard sees them all.
+    share: float = 1.0
+    is_copy: bool = False  # data-parallel, so it sees only that share of the bags too
+
+
+@dataclass(frozen=True)
 class ModelPart:
     """Marks a workload as one of the kernel calls of a model."""
 
@@ -155,3 +167,4 @@ class ModelPart:
     is_scaled: bool = False  # if so, the prediction is for another size
     is_unsharded: bool = False  # a plan's tables whole, which no rank holds
     batch_size: int | None = None  # of a rank, where the planner gives features smaller ones
+    origins: tuple[TableOrigin, ...] = ()  # for each table, where a plan has sharded them

@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+import embbench
 from embbench.analysis import findings
+from embbench.analysis.break_even import Contest, break_even, contest, never_pays
 from embbench.report.explanation import (
     Deduplication,
     Limits,
@@ -13,10 +15,11 @@ from embbench.report.explanation import (
     Profile,
     Share,
 )
+from embbench.worker.messages import DeduplicationTimes
 from embbench.worker.profile import bandwidth
 from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute, part_of
 from embbench.worker.service import WorkerService
-from tests.support.fake_client import serve_in_process
+from tests.support.fake_client import ScriptedService, scripted, serve_in_process
 from tests.support.helpers import QUICK, TINY
 from tests.support.reports import case, summarise_case
 
@@ -37,15 +40,21 @@ def test_explain_end_to_end(cli, tmp_path):
         "--time=0.001",
         "--device=cpu",
         "--trace=t.json",
+        "--details",
         "-o",
         "r.json",
     )
     report = cli("show", "r.json", "--format=json").json
     explanation, forward = report["explanation"], report["cases"][0]
-    assert result.code == 0 and explanation["findings"][-1] in result.said
+    assert result.code == 0 and "How far from the limit" in result.out
+    short = cli("show", "r.json")
+    assert short.said.startswith(explanation["findings"][0]) and "GB/s" not in short.out
+    assert len(short.out.splitlines()) <= 45
+    for one in explanation["deduplication"]:
+        assert one["ratio"] == pytest.approx(one["repeated_us"] / one["vbe_us"])
+        assert one["low"] < one["ratio"] < one["high"]
     assert sorted(one["lookups"] for one in explanation["tables"]) == [40, 40, 1000, 1000]
     assert [one["repeated_lookups"] for one in explanation["deduplication"]] == [1000 + 600] * 4
-    assert "an assumed duplication of 1.5x" in explanation["findings"][-1]
     operators = {
         name: [one["name"] for one in found["operators"]]
         for name, found in explanation["profiles"].items()
@@ -74,7 +83,7 @@ def test_explain_end_to_end(cli, tmp_path):
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["args"]["name"] for event in events if event["ph"] == "M"} == set(operators)
     page = cli("show", "r.json", "--format=html").out
-    assert page.count("<svg") == 4 and "streaming limit" in page
+    assert page.count("<svg") == 6 and "streaming limit" in page
 
 
 def event(category, name, start, duration, tid=1, **args):
@@ -159,7 +168,12 @@ def test_a_kernels_name_gives_its_part(name, part):
 
 
 def test_a_gpu_trace_without_kernels_is_no_profile(cli, gpu):
-    flags = ("--backend=tests.support.simulated_gpu:Kernel", "--phase=forward", "--processes=1")
+    flags = (
+        "--backend=tests.support.simulated_gpu:Kernel",
+        "--phase=forward",
+        "--processes=1",
+        "--details",
+    )
     report = cli("explain", *TINY, *flags, "--time=0.001", "--format=json").json
     assert report["cases"][0]["status"] == "ok" and report["explanation"]["profiles"] == {}
     assert any(
@@ -203,8 +217,8 @@ def test_distance_from_the_limit(every, unique, words):
 @pytest.mark.parametrize(
     ("interval", "words"),
     [
-        ((0.1, 0.09, 0.2), "padded is 10.0x"),
-        ((2, 1.5, 3), "VBE is 2.0x"),
+        ((0.1, 0.09, 0.2), "padded is 10.0x (5.00 to 11.1)"),
+        ((2, 1.5, 3), "VBE is 2.00x (1.50 to 3.00)"),
         ((2, 0.9, 3), "within the noise"),
         ((9, None, None), "within the noise"),
     ],
@@ -233,15 +247,57 @@ def test_a_models_vbe_verdict_is_of_the_call_where_it_matters_and_of_all():
         times = (vbe_us, repeated_us, ratio, ratio * 0.9, ratio * 1.1)
         return Deduplication(name, "torch", "step", *times, 1, 8, 8.0, 2.0, True, "")
 
-    first, total = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], ())
-    assert "of user, VBE pays: it is 6.0x" in first
-    assert "1.00 ms with VBE and 1.50 ms with repeated lookups; VBE pays in 1 of" in total
+    (sentence,) = findings.does_vbe_pay([call("plain", 900, 900), call("user", 100, 600)], ())
+    assert "in 1 of 2 calls. In user, VBE pays: its step is 6.00x (5.40 to 6.60)" in sentence
+    (sentence,) = findings.does_vbe_pay([call("plain", 900, 900)], ())
+    assert "cannot be told apart" in sentence and "break even" not in sentence
+
+
+def test_the_ratio_is_the_quotient_of_its_times_despite_hiccups():
+    vbe = [[10, 10, 500, 10], [20, 21, 20, 20], [30, 30, 30, 30]]
+    found = contest(vbe, [[20, 20, 20, 20], [40, 40, 40, 900], [61, 61, 61, 61]], 0.05)
+    assert found.repeated_us / found.vbe_us == pytest.approx(2, rel=0.01)
+    assert 1.8 < found.low < found.ratio < found.high < 2.2
+
+
+def test_a_break_even_has_an_interval_or_is_not_given():
+    def at(spread, **ratios):
+        lookups = {"none": 1000, "real": 500, "all": 10}
+        return {
+            lookups[name]: Contest(100, 100 * ratio, ratio / spread, ratio * spread)
+            for name, ratio in ratios.items()
+        }
+
+    tie, low, high = break_even(at(1.05, none=0.5, real=1 / 1.49, all=2), 1000)
+    assert tie == pytest.approx(1000 / (10 + 490 * 0.5 / 0.99)) and 3 < low < tie < high < 5
+    within_the_noise = at(1.2, none=0.5, real=0.8, all=1.02)
+    assert break_even(within_the_noise, 1000) is None and not never_pays(within_the_noise)
+    assert never_pays(at(1.05, none=0.2, real=0.3, all=0.9))
+    assert not never_pays(at(1.2, none=0.2, real=0.3, all=0.9))
+
+
+def test_only_what_was_asked_for_is_measured_and_it_fits_a_screen(cli, monkeypatch):
+    script = scripted(monkeypatch, lambda call: 100 * call.workload.tables * (1 + call.process))
+    shape = ("--features=40", "--ranks=8", "--batch-size=2", "--batch-std=1", "--rows=9", "--dim=4")
+    monkeypatch.setattr(ScriptedService, "time_deduplication", made_up_deduplication)
+    result = cli("explain", *shape, "--plan=round-robin", "--processes=2", "-o", "r.json")
+    assert len((result.out + result.err).splitlines()) <= 50
+    assert result.out.startswith("fbgemm: ") and "the largest" in result.out
+    report = embbench.load_report("r.json")
+    assert not any("padded" in case_id for case_id in script.measured)
+    assert not (report.limits or report.explanation.profiles or report.explanation.loads)
+
+
+def made_up_deduplication(service, job, with_extremes):
+    assert job.phases == ("step",) and not with_extremes
+    samples_us = {"step": {"vbe": [10.0] * 3, "repeated": [20.0] * 3}}
+    return DeduplicationTimes({"vbe": 5, "repeated": 10}, samples_us, 8, None)
 
 
 @pytest.mark.parametrize(
     ("kernel", "where"),
     [
-        ("WrongOnOneTable", "with a table alone"),
+        ("WrongOnOneTable", "in a call of some of its tables"),
         ("WrongOnOtherSizes", "against repeated lookups"),
         ("WrongWhenProfiled", "under the profiler"),
         ("DeclinesOneTable", None),
@@ -251,7 +307,7 @@ def test_a_wrong_result_in_any_pass_fails_its_case(cli, monkeypatch, kernel, whe
     serve_in_process(monkeypatch, WorkerService)
     monkeypatch.setattr(bandwidth, "_MOST_COPY_BYTES", 2**20)
     backend = f"--backend=tests.support.faulty:{kernel}"
-    result = cli("explain", *TINY, *QUICK, backend, "--phase=forward", "--format=json")
+    result = cli("explain", *TINY, *QUICK, backend, "--phase=forward", "--details", "--format=json")
     own, explanation = result.json["cases"][0], result.json["explanation"]
     if where is None:
         assert (result.code, own["status"]) == (0, "ok")

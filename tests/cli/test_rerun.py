@@ -55,7 +55,7 @@ def test_the_side_of_an_ab(cli):
 
 
 def test_a_failure_in_a_pass_that_only_explain_makes(cli):
-    kernel = "--backend=faulty:WrongWhenProfiled"
+    kernel = "--backend=faulty:WrongOnOneTable"
     shown = cli("explain", kernel, *TINY, *QUICK, "--phase=forward")
     assert pasted(cli, shown.out)[0]["reason"] in shown.said
 

@@ -91,7 +91,7 @@ def test_running_out_of_memory(cli, gpu):
 
 
 def test_explain_measures_its_limits_on_the_device(cli, gpu):
-    result = cli("explain", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=1")
+    result = cli("explain", "--details", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=1")
     limits = result.json["limits"]
     assert limits["stream_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
     assert limits["random_row_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)

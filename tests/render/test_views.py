@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from embbench.render.blocks import Table
-from embbench.render.views.explain import background
+from embbench.render.views.explain_details import background
 from embbench.render.views.results_table import results_table
 from embbench.report.explanation import Explanation, Load, Loads, Reuse
 from tests.support.reports import case, report

@@ -135,6 +135,21 @@ def test_a_sweep_names_the_slowest_rank_beside_the_prediction(cli, log, monkeypa
     assert (forward["slowest_rank"], forward["slowest_in"]) == (2, 5)
 
 
+@pytest.mark.parametrize("flags", [(), ("--sweep=owner=0-3",)])
+def test_explain_costs_each_table_once_whatever_its_sharding(cli, log, monkeypatch, flags):
+    scripted(monkeypatch, lambda call: 100)
+    monkeypatch.setattr(
+        "embbench.commands.explain.command.compare_deduplication", lambda *_, **__: []
+    )
+    found = cli("explain", log, *flags, "--backend=torch", "--processes=1", "--format=json").json
+    tables = [(own["table"], own["dim"], own["lookups"]) for own in found["explanation"]["tables"]]
+    expected = [
+        (name, dim, WORLD * sum(lengths) * (sum(sizes) / len(sizes) if sizes else BATCH))
+        for name, (_, dim, _, lengths, sizes) in (TABLES | {"events": (0, 8, 0, [40], 0)}).items()
+    ]
+    assert sorted(tables) == [(*named, pytest.approx(n, rel=0.1)) for *named, n in sorted(expected)]
+
+
 def test_two_tables_of_one_name_are_both_kept(cli):
     Path("plan.log").write_text(planned()[1].replace("bags.wide", "bags.tall"))
     assert sum(one.tables for one in load_workloads(["plan.log"], {})) == len(TABLES) + 1

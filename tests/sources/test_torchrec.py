@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+import embbench
+from embbench.commands.explain import command
 from embbench.sources.load import WorkloadOptions, load
 from embbench.sources.overlay import stored_workload
 from embbench.sources.traces.replay import numbered_batches
@@ -94,11 +96,33 @@ def check_plans_are_known_by_table_name(cli):
     assert cli("params", "fixed", "--plan=balanced").is_refusal("8 of the 16", "history_table")
 
 
+def check_each_table_is_costed_whole(monkeypatch):
+    """Column shards, row shards and copies, with validation between the steps."""
+    scripted(monkeypatch, lambda call: 100)
+    monkeypatch.setattr(command, "compare_deduplication", lambda *_, **__: [])
+    steps = [sizes_at(step, rank) for step in range(6) for rank in (0, 1)]
+    bags = {name: sum(sizes[name] for sizes in steps) / 6 for name in BAG_SIZES}
+    jobs = [("mixed", None, bags), ("columns", None, bags), ("columns", "round-robin", bags)]
+    for folder, plan, bags in [*jobs, ("fixed", None, dict.fromkeys(BAG_SIZES, 48))]:
+        report = embbench.explain(folder, plan=plan, backend="fbgemm", processes=1)
+        tables = {table.table: table for table in report.explanation.tables}
+        assert len(tables) == len(report.explanation.tables) == 3
+        for name, bag_size in BAG_SIZES.items():
+            table = tables[f"{name}_table"]
+            assert table.dim == 16 and table.backward_us and not table.is_extrapolated
+            expected = bags[name], bags[name] * bag_size
+            assert (table.work.bags, table.work.lookups) == pytest.approx(expected, rel=0.001)
+    one_rank = embbench.explain("mixed", owner=0, backend="fbgemm", processes=1)
+    assert "Only some shards of history_table" in str(one_rank.warnings)
+
+
 def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypatch):
     ranks = [subprocess.Popen([sys.executable, SCRIPT, str(rank), tmp_path]) for rank in (0, 1)]
     assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
     check_the_whole_model(cli)
     check_every_id_survives_a_new_plan()
+    with monkeypatch.context() as patch:
+        check_each_table_is_costed_whole(patch)
     check_plans_are_known_by_table_name(cli)
 
     workloads = load_workloads(["captures"], {})
@@ -126,7 +150,7 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
         "item_table",
     }
     duplications = {one["duplication"] for one in explanation["deduplication"]}
-    assert duplications == {1, 24 * (1 + 30) / (3 * 1 + 4 * 30)}
+    assert duplications == {24 * (1 + 30) / (3 * 1 + 4 * 30)}
     assert all(one["is_captured"] for one in explanation["deduplication"])
 
     scripted(monkeypatch, lambda call: 100 + call.process)

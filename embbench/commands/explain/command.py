@@ -1,6 +1,12 @@
-"""`explain`: run a workload in both layouts, then take it apart."""
+"""`explain`: run a workload, then take it apart.
 
+By default it finds each table's cost and whether VBE pays. Under --details it also runs the other
+layout, profiles the heaviest call, counts its load and measures the machine's bandwidth.
+"""
+
+import math
 import statistics
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +14,7 @@ from embbench.analysis.findings import findings, padding_costs
 from embbench.commands.explain.deduplication import compare_deduplication
 from embbench.commands.explain.profiles import Profiles, profile_cases, save_profiler_trace
 from embbench.commands.explain.setbacks import Setbacks
-from embbench.commands.explain.table_times import time_tables
+from embbench.commands.explain.table_costs import cost_tables
 from embbench.commands.options import ExplainOptions
 from embbench.commands.run import measure, scheduled
 from embbench.commands.saving import Outcome, claimed, report_path, save
@@ -31,10 +37,16 @@ from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
 
+# The two passes get these shares of the time that the run took, so that `explain` takes less than
+# twice as long as `run`. What the first leaves goes to the second.
+_SHARE_FOR_VBE = 0.4
+_SHARE_FOR_BOTH = 0.75
+
 
 def explain(
     workloads: WorkloadOptions, options: ExplainOptions, output: str | None, progress: Progress
 ) -> Outcome:
+    start = time.monotonic()
     measuring, profiler_trace = options.measuring, options.profiler_trace
     if profiler_trace:
         with blaming("--trace"):
@@ -48,9 +60,8 @@ def explain(
         if profiler_trace:
             check_not_an_input(profiler_trace, inputs)
         workload = max(calls, key=_looked_up_elements)
-        twin = _in_the_other_layout(workload)
-        selection = select([*calls, twin], measuring)
-        workload = replace(workload, job=None)  # it is sent to workers
+        twins = [_in_the_other_layout(workload)] if options.details else []
+        selection = select([*calls, *twins], measuring)
         with claimed(report_path(output, workload.name), inputs) as files:
             results = scheduled(client, selection, progress)
             outcome = measure(client, results, files, progress)
@@ -60,10 +71,10 @@ def explain(
             unexplained = replace(report, complete=False)
             try:
                 save([unexplained], files)
-                jobs = [job for job in results.schedule.jobs if job.workload.name != twin.name]
-                report, profiles = _explained(
-                    client, report, workload, jobs, bool(profiler_trace), progress
-                )
+                names = {call.name for call in calls}
+                jobs = [job for job in results.schedule.jobs if job.workload.name in names]
+                run_s = time.monotonic() - start
+                report, profiles = _explained(client, report, calls, jobs, options, run_s, progress)
             except KeyboardInterrupt:
                 return save([unexplained], files, is_interrupted=True)
             finally:
@@ -92,40 +103,64 @@ def _in_the_other_layout(workload: Workload) -> Workload:
 def _explained(
     client: Client,
     report: Report,
-    workload: Workload,
+    calls: list[Workload],
     jobs: list[Job],
-    keep_events: bool,
+    options: ExplainOptions,
+    run_s: float,
     progress: Progress,
 ) -> tuple[Report, Profiles]:
-    """`workload` is the heaviest of a model's, and `jobs` are of them all."""
-    setbacks = Setbacks()
-    tables = time_tables(client, jobs, report, setbacks, progress)
+    setbacks, details = Setbacks(), options.details
+    heaviest = replace(max(calls, key=_looked_up_elements), job=None)  # it is sent to workers
+    start = time.monotonic()
+    seconds = math.inf if details else _SHARE_FOR_VBE * run_s
+    deduplication = compare_deduplication(
+        client, jobs, report, setbacks, progress, seconds=seconds, details=details
+    )
     report = setbacks.applied_to(report)  # after each pass, so that the next skips what is wrong
-    deduplication = compare_deduplication(client, jobs, report, setbacks, progress)
+    spent_s = _SHARE_FOR_VBE * run_s if details else time.monotonic() - start
+    seconds = _SHARE_FOR_BOTH * run_s - spent_s
+    models, tables = cost_tables(client, calls, jobs, report, setbacks, progress, seconds=seconds)
     report = setbacks.applied_to(report)
-    progress.advance("the profile and the machine's bandwidth", workload.name, 0)
-    own_jobs = [job for job in jobs if job.workload.name == workload.name]
-    profiles = profile_cases(client, own_jobs, report, setbacks, keep_events=keep_events)
+    profiles, keep_events = Profiles(), bool(options.profiler_trace)
+    if details or keep_events:
+        progress.advance("the profile", heaviest.name, 0)
+        own_jobs = [job for job in jobs if job.workload.name == heaviest.name]
+        profiles = profile_cases(client, own_jobs, report, setbacks, keep_events=keep_events)
+        report = setbacks.applied_to(report)
+    timed = {case.id for case in report.cases if case.is_timed}
+    # A backend that a later pass found wrong loses what the earlier ones measured.
+    wrong = {case.backend for case in report.cases if case.id in setbacks.wrong}
+    explanation = Explanation(
+        heaviest.name,
+        profiles=profiles.by_case,
+        tables=[table for table in tables if table.backend not in wrong],
+        deduplication=[
+            each
+            for each in deduplication
+            if case_id(each.workload, each.backend, each.phase) in timed
+        ],
+        cost_models=[model for model in models if model.backend not in wrong],
+    )
+    if details:
+        report, explanation = _with_details(client, report, explanation, heaviest, setbacks)
+    explanation = replace(explanation, findings=findings(report, explanation))
+    return replace(report, explanation=explanation), profiles
+
+
+def _with_details(
+    client: Client, report: Report, explanation: Explanation, workload: Workload, setbacks: Setbacks
+) -> tuple[Report, Explanation]:
     try:
         loads = client.call(report.settings.timeout_s, Service.count_load, workload)
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
     with setbacks.attempt([], "", RunNote.NO_BANDWIDTH):
         report = replace(report, limits=_measure_limits(client, workload, report.settings, loads))
-    report = setbacks.applied_to(report)
-    timed = {case.id for case in report.cases if case.is_timed}
-    tables = [time for time in tables if case_id(time.workload, time.backend, time.phase) in timed]
-    deduplication = [
-        each for each in deduplication if case_id(each.workload, each.backend, each.phase) in timed
-    ]
     twin = _in_the_other_layout(workload)
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
     padding = padding_costs(report, vbe.name, padded.name)
-    explanation = Explanation(
-        workload.name, twin.name, loads, profiles.by_case, padding, [], tables, deduplication
-    )
-    explanation = replace(explanation, findings=findings(report, explanation))
-    return replace(report, explanation=explanation), profiles
+    explanation = replace(explanation, twin=twin.name, loads=loads, padding=padding)
+    return setbacks.applied_to(report), explanation
 
 
 def _measure_limits(client: Client, workload: Workload, settings: Settings, loads: Loads) -> Limits:

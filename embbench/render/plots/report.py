@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from embbench.analysis.findings import table_labels
 from embbench.analysis.stragglers import typical_times
 from embbench.render.plots import plotting
 from embbench.render.plots.params import heat_maps
@@ -22,9 +23,9 @@ from embbench.render.plots.plotting import (
     pages,
     row_chart,
 )
-from embbench.render.views.explain import timed_cases
+from embbench.render.views.explain_details import timed_cases
 from embbench.render.views.sweeps import pivot, sweeps_of
-from embbench.report.explanation import PARTS, Limits, Profile
+from embbench.report.explanation import PARTS, Limits, Profile, TableTime
 from embbench.report.records import Case, Report
 
 _PART_COLOURS = dict(zip(PARTS, (BLUE, RED, "#8a5fb0", AMBER, GREEN, "#c9ced6", GREY), strict=True))
@@ -32,12 +33,16 @@ _MOST_HEAT_MAPS = 6
 _MOST_DOTS = 40
 _MOST_CURVES = 8
 _MOST_TICKS = 16
+_MOST_TABLES = 20
 
 
 def plots(report: Report) -> Iterator[Plot]:
     cases = timed_cases(report)
     for name, swept in sweeps_of(report).items():
         yield from _sweep(report, name, swept)
+    tables = report.explanation.tables if report.explanation else []
+    for backend in dict.fromkeys(table.backend for table in tables if table.cost_model):
+        yield _table_costs([table for table in tables if table.backend == backend])
     for title, page in pages("Each process's samples", cases, 25):
         yield _samples(title, page)
     for case in cases:
@@ -76,6 +81,18 @@ def _samples(title: str, cases: Sequence[Case]) -> Plot:
         axes,
         f"Each process has a line of dots: its samples, or {_MOST_DOTS} that span them evenly.",
     )
+
+
+def _table_costs(tables: Sequence[TableTime]) -> Plot:
+    shown = tables[:_MOST_TABLES]
+    axes, rows = row_chart(table_labels(tables)[: len(shown)], row_height=0.3), range(len(shown))
+    forward_ms = [(table.forward_us or 0) / 1000 for table in shown]
+    axes.barh(rows, forward_ms, color=BLUE, label="forward")
+    if any(backward_ms := [(table.backward_us or 0) / 1000 for table in shown]):
+        axes.barh(rows, backward_ms, left=forward_ms, color=AMBER, label="backward")
+    axes.set_xlabel("ms in the mean step, by the cost model")
+    plotting.legend_above(axes)
+    return finished(f"The costliest tables on {tables[0].backend}", axes)
 
 
 def _breakdown(profiles: dict[str, Profile]) -> Plot:

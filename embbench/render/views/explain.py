@@ -1,281 +1,217 @@
-"""An explanation as blocks."""
+"""The evidence for `explain`'s findings: the tables' costs, VBE's worth, and the measured times."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from textwrap import wrap
+from typing import TypeVar
 
-from embbench.render.blocks import Block, Column, Table, Text, label_column
-from embbench.render.views.params import cut_note, largest
-from embbench.report.explanation import (
-    PARTS,
-    Deduplication,
-    Explanation,
-    Limits,
-    Load,
-    PaddingCost,
-    Profile,
-    Reuse,
-    TableTime,
-)
-from embbench.report.records import Case, Report
-from embbench.units import duration, significant, size
+from embbench.analysis.caveats import is_cpu_vbe
+from embbench.analysis.findings import table_labels
+from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.views.explain_details import ratio_interval
+from embbench.render.views.results_table import interval_text, marked_backend
+from embbench.report.explanation import Deduplication, Explanation, TableTime
+from embbench.report.records import Interval, Report
+from embbench.units import counted, duration, listed, significant
 
-_LISTED_OPERATORS = 4
-_LISTED_LOADS = 10
-_VISIBLE_SHARE = 0.005  # anything less would print as 0%
-_BAR_WIDTH = 30
+T = TypeVar("T")
+Cells = list[str | Text]
 
-
-def timed_cases(report: Report) -> list[Case]:
-    return [case for case in report.cases if case.is_timed]
-
-
-def background(report: Report) -> list[Block]:
-    bandwidth: list[Block] = []
-    if report.limits:
-        bandwidth.append(_bandwidth(timed_cases(report), report.limits))
-    explanation = report.explanation
-    if explanation is None:
-        return bandwidth
-    profiles = explanation.profiles
-    profiled = [(case, profiles[case.id]) for case in report.cases if case.id in profiles]
-    blocks: list[Block] = []
-    if profiled:
-        blocks += [_parts(profiled), _operators(profiled)]
-    blocks += bandwidth
-    if explanation.padding:
-        blocks.append(_padding(explanation.padding))
-    blocks += _loads(explanation)
-    return blocks
+_ROWS_IN_DETAIL = 40
+_MOST_OWNERS = 4
+# Without --details, the tables and notes are cut to this many lines of a pipe's width. That leaves
+# room within 50 for the machine's line and for the messages on progress.
+_MOST_LINES = 42
+_WIDTH = 118
+_LINES_KEPT_FOR_NOTES = 5
 
 
 def answers(report: Report) -> Iterator[Table]:
-    if report.explanation and report.explanation.tables:
-        yield _table_times(report.explanation.tables)
-    if report.explanation and report.explanation.deduplication:
-        yield _deduplication(report.explanation.deduplication)
+    """Under --details."""
+    if explanation := report.explanation:
+        if explanation.tables:
+            yield _table_costs(explanation, _ROWS_IN_DETAIL)
+        if explanation.deduplication:
+            yield _deduplication(explanation.deduplication, _ROWS_IN_DETAIL, details=True)
 
 
-def _table_times(tables: list[TableTime]) -> Table:
-    is_model = len({table.workload for table in tables}) > 1
-    columns = [label_column("backend"), label_column("phase", expendable=2), label_column("table")]
-    columns += [
-        Column("time"),
-        Column("range", expendable=1),
-        Column("share"),
-        Column("of bytes"),
-        Column("lookups", expendable=3),
-    ]
-    rows: list[list[str | Text]] = []
-    notes = [
-        "Each table, or column shard, ran in a call of its own, so each time holds a call's "
-        "fixed cost."
-    ]
-    for backend in dict.fromkeys(table.backend for table in tables):
-        own = [table for table in tables if table.backend == backend]
-        for time in own[:_LISTED_LOADS]:
-            rows.append(
-                [
-                    *([backend, time.phase] if time is own[0] else ["", ""]),
-                    f"{time.workload}: {time.table}" if is_model else time.table,
-                    duration(time.median_us),
-                    f"{duration(time.low_us)} - {duration(time.high_us)}"
-                    if time.low_us and time.high_us
-                    else "none",
-                    f"{time.share:.0%}",
-                    f"{time.bytes_share:.0%}",
-                    f"{time.lookups:,}",
-                ]
-            )
-        notes += cut_note(_LISTED_LOADS, len(own), "slowest tables")
-    return Table("Tables by measured time", columns, rows, list(dict.fromkeys(notes)))
+def shortened(
+    report: Report, always_shown: Sequence[Text], notes: list[Text]
+) -> tuple[list[Table], list[Text]]:
+    """As many rows and notes as fit beside the lines that are always shown."""
+    room = _MOST_LINES - _lines(always_shown)
+    for most_rows in (10, 8, 6, 4, 2):
+        tables = list(_short_tables(report, most_rows))
+        left = room - sum(4 + len(table.rows) + _lines(table.notes) for table in tables)
+        if left >= min(_LINES_KEPT_FOR_NOTES, _lines(notes)):
+            break
+    kept = len(notes)
+    while kept and _lines(notes[:kept]) + (kept < len(notes)) > left:
+        kept -= 1
+    more = Text(f"--details shows {counted(len(notes) - kept, 'more note')}.", "warning")
+    return tables, notes if kept == len(notes) else [*notes[:kept], more]
 
 
-def _deduplication(comparisons: list[Deduplication]) -> Table:
-    columns = [label_column("workload"), label_column("backend"), label_column("phase")]
-    columns += [
-        Column("VBE", expendable=1),
-        Column("repeated", expendable=1),
-        Column("ratio"),
-        Column("interval"),
-    ]
-    columns += [Column("duplication"), Column("break-even")]
-    rows: list[list[str | Text]] = [
+def _lines(texts: Sequence[Text | str]) -> int:
+    return sum(len(wrap(text if isinstance(text, str) else text.text, _WIDTH)) for text in texts)
+
+
+def _short_tables(report: Report, most_rows: int) -> Iterator[Table]:
+    explanation = report.explanation
+    assert explanation
+    if explanation.tables:
+        yield _table_costs(explanation, most_rows)
+    if (times := _measured_times(report, explanation, min(most_rows, 6))).rows:
+        yield times
+    if comparisons := explanation.deduplication:
+        steps = [comparison for comparison in comparisons if comparison.phase == "step"]
+        yield _deduplication(steps or comparisons, min(most_rows, 4), details=False)
+
+
+def _first_of_each(by_backend: dict[str, list[T]], most_rows: int) -> Iterator[tuple[str, T]]:
+    """The backends share the rows. Each one's name stands in its first row only."""
+    for backend, items in by_backend.items():
+        for number, item in enumerate(items[: max(1, most_rows // len(by_backend))]):
+            yield backend if number == 0 else "", item
+
+
+def _titled(title: str, shown: int, count: int) -> str:
+    return f"{title} (the largest {shown} of {count:,})" if shown < count else title
+
+
+def _without_empty_columns(table: Table) -> Table:
+    kept = [n for n in range(len(table.columns)) if any(row[n] for row in table.rows)]
+    rows = [[row[n] for n in kept] for row in table.rows]
+    return Table(table.title, [table.columns[n] for n in kept], rows, table.notes)
+
+
+def _table_costs(explanation: Explanation, most_rows: int) -> Table:
+    by_backend: dict[str, list[tuple[str, TableTime]]] = {}
+    for backend in dict.fromkeys(table.backend for table in explanation.tables):
+        own = [table for table in explanation.tables if table.backend == backend]
+        by_backend[backend] = list(zip(table_labels(own), own, strict=True))
+    rows: list[Cells] = [
         [
-            comparison.workload,
-            comparison.backend,
+            backend,
+            name,
+            _owners(table.owners),
+            f"{table.lookups:,}",
+            "" if table.forward_us is None else duration(table.forward_us),
+            "" if table.backward_us is None else duration(table.backward_us),
+            "" if table.cost_model else f"{table.phase} {duration(table.median_us)}",
+            f"{duration(table.low_us)} - {duration(table.high_us)}"
+            if table.low_us and table.high_us
+            else "",
+            f"{table.share:.1%}",
+        ]
+        for backend, (name, table) in _first_of_each(by_backend, most_rows)
+    ]
+    columns = [label_column("backend"), label_column("table"), Column("on rank")]
+    columns += [Column("lookups", expendable=1), Column("forward"), Column("backward")]
+    columns += [Column("timed alone"), Column("range", expendable=2), Column("share")]
+    count = max(map(len, by_backend.values()))
+    shown = max(1, most_rows // len(by_backend))
+    if explanation.cost_models:
+        title = _titled("What each table adds to the mean step", shown, count)
+        notes = [_accuracy(explanation)]
+    else:
+        title = _titled("Each table in a call of its own", shown, count)
+        notes = ["Each time holds a call's fixed cost, so they add up to more than the whole."]
+    return _without_empty_columns(Table(title, columns, rows, notes))
+
+
+def _owners(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks)) if len(ranks) <= _MOST_OWNERS else f"{len(ranks)} ranks"
+
+
+def _accuracy(explanation: Explanation) -> str:
+    """Of a backend's several models, the worst."""
+    worst = {own.backend: own for own in sorted(explanation.cost_models, key=lambda own: own.error)}
+    errors = [
+        f"{model.error:.1%} for {backend} ({len(model.calls)} calls)"
+        for backend, model in sorted(worst.items())
+    ]
+    return (
+        "These come from a cost model that is fitted to measured fused calls. "
+        f"On calls held back from the fit, its median error is {listed(errors)}."
+    )
+
+
+def _measured_times(report: Report, explanation: Explanation, most_rows: int) -> Table:
+    """In each backend's fullest phase: of a model's ranks, or else of the workloads."""
+    timed = [c for c in report.cases if c.is_timed and c.workload != explanation.twin]
+    phases = {case.backend: case.phase for case in timed}
+    totals: list[tuple[str, str, str, float, Interval | None]] = [
+        (model.backend, model.phase, f"rank {rank.owner}", rank.median_us, rank.interval)
+        for model in report.models
+        for rank in model.ranks
+        if rank.median_us
+    ]
+    if len({model.model for model in report.models}) > 1:
+        totals = []  # which would not say whose rank each is
+    calls = [(c.backend, c.phase, c.workload, c.median_us or 0, c.interval) for c in timed]
+    labels = {case.backend: marked_backend(case) for case in sorted(timed, key=is_cpu_vbe)}
+    by_backend = {}
+    for fullest in phases.items():
+        own = [row for row in totals if row[:2] == fullest]
+        own = own or [row for row in calls if row[:2] == fullest]
+        by_backend[labels[fullest[0]]] = sorted(own, key=lambda row: -row[3])
+    rows: list[Cells] = [
+        [backend, name, phase, duration(median_us), interval_text(interval)]
+        for backend, (_, phase, name, median_us, interval) in _first_of_each(by_backend, most_rows)
+    ]
+    columns = [label_column("backend"), label_column("calls of"), label_column("phase")]
+    columns += [Column("median"), Column("interval")]
+    title = _titled("Measured time", len(rows), sum(map(len, by_backend.values())))
+    return Table(title, columns, rows)
+
+
+def _deduplication(comparisons: list[Deduplication], most_rows: int, *, details: bool) -> Table:
+    by_backend: dict[str, list[Deduplication]] = {}
+    for comparison in comparisons:
+        by_backend.setdefault(comparison.backend, []).append(comparison)
+    for own in by_backend.values():
+        own.sort(key=lambda comparison: -comparison.vbe_us)
+    is_model = len({comparison.workload for comparison in comparisons}) > 1
+    rows: list[Cells] = [
+        [
+            backend,
+            comparison.workload if is_model else "",
             comparison.phase,
+            f"{significant(comparison.duplication)}x",
             duration(comparison.vbe_us),
             duration(comparison.repeated_us),
             f"{significant(comparison.ratio)}x",
-            _interval(comparison.low, comparison.high),
-            f"{comparison.duplication:.2f}x",
-            f"{comparison.break_even_duplication:.2f}x"
-            if comparison.break_even_duplication
-            else "never",
+            ratio_interval(comparison.low, comparison.high),
+            _break_even(comparison) if details else "",
         ]
-        for comparison in comparisons
+        for backend, comparison in _first_of_each(by_backend, most_rows)
     ]
-    first = 0 if len({comparison.workload for comparison in comparisons}) > 1 else 1
-    notes = [
-        "The two were verified equal. Ratio is repeated over VBE; duplication is that of "
-        "their lookups.",
-        *dict.fromkeys(f"The repeats are {comparison.basis}." for comparison in comparisons),
-    ]
-    title = "Does VBE pay? VBE with its expansion to the full batch, against repeated lookups"
-    return Table(title, columns[first:], [row[first:] for row in rows], notes)
-
-
-def _interval(low: float | None, high: float | None) -> str:
-    return "none" if low is None or high is None else f"{significant(low)} - {significant(high)}"
-
-
-def _parts(profiled: list[tuple[Case, Profile]]) -> Table:
-    parts = [
-        part
-        for part in PARTS
-        if any(profile.parts.get(part, 0) >= _VISIBLE_SHARE for _, profile in profiled)
-    ]
-    columns = [label_column("backend"), label_column("phase")]
-    columns += [Column(part) for part in parts]
-    columns.append(Column("profiled call", expendable=1))
-    rows: list[list[str | Text]] = []
-    for case, profile in profiled:
-        shares = [f"{profile.parts.get(part, 0):.0%}" for part in parts]
-        rows.append([case.backend, case.phase, *shares, duration(profile.profiled_us)])
-    note = (
-        "From a separate pass under the profiler, which slows many small operators more than a few "
-        "large ones. A kernel that sums gradients and steps in one counts as optimizer."
+    columns = [label_column("backend"), label_column("call"), label_column("phase")]
+    columns += [Column("lookups without VBE", expendable=1), Column("with VBE"), Column("without")]
+    columns += [Column("speed-up"), Column("interval"), Column("breaks even at")]
+    notes = list(dict.fromkeys(f"The repeats are {own.basis}." for own in comparisons))
+    if not details:
+        is_assumed = not all(comparison.is_captured for comparison in comparisons)
+        notes = ["The input does not say which samples repeat, so they repeat evenly."] * is_assumed
+    if any(_is_no_quotient(comparison) for comparison in comparisons):
+        notes.append("The speed-up is taken turn by turn, so it is not the two medians' quotient.")
+    title = "VBE with its expansion to the full batch, against looking every sample up"
+    return _without_empty_columns(
+        Table(_titled(title, len(rows), len(comparisons)), columns, rows, notes)
     )
-    return Table("Where the time goes", columns, rows, [note])
 
 
-def _operators(profiled: list[tuple[Case, Profile]]) -> Table:
-    rows: list[list[str | Text]] = []
-    for case, profile in profiled:
-        name = f"{case.backend} {case.phase}"
-        if profile.kernels:
-            groups = {
-                f"{name} on the GPU": profile.kernels,
-                f"{name} on the host": profile.operators,
-            }
-        else:
-            groups = {name: profile.operators}
-        for heading, shares in groups.items():
-            for number, operator in enumerate(shares[:_LISTED_OPERATORS]):
-                label = heading if number == 0 else ""
-                rows.append([label, f"{operator.share:.1%}", operator.part, operator.name])
-    columns = [
-        label_column("case"),
-        Column("share"),
-        label_column("part", expendable=1),
-        label_column("operator or kernel"),
-    ]
-    return Table("The largest operators, with what they call", columns, rows)
+def _is_no_quotient(comparison: Deduplication) -> bool:
+    """As in reports up to 0.2."""
+    return abs(comparison.ratio * comparison.vbe_us / comparison.repeated_us - 1) > 0.005
 
 
-def _bandwidth(cases: list[Case], limits: Limits) -> Table:
-    def row(case: Case) -> list[str | Text]:
-        cells: list[str | Text] = [case.id]
-        for achieved in (case.gb_per_s or 0, case.unique_gb_per_s or 0):
-            of_streaming = achieved / limits.stream_gb_per_s
-            of_random = achieved / limits.random_row_gb_per_s
-            cells += [significant(achieved), f"{of_streaming:.0%}", f"{of_random:.0%}"]
-        return cells
-
-    against = [Column("of streaming", expendable=1), Column("of random")]
-    notes = [
-        f"Measured here at the same thread count on {size(limits.buffer_bytes)}: streaming "
-        f"{significant(limits.stream_gb_per_s)} GB/s, random {limits.row_bytes}-byte rows "
-        f"{significant(limits.random_row_gb_per_s)} GB/s."
-    ]
-    lower_limit = min(limits.stream_gb_per_s, limits.random_row_gb_per_s)
-    if any((case.gb_per_s or 0) > lower_limit for case in cases):
-        notes.append(
-            "A figure above 100% is the cache's doing: rows that repeat, "
-            "or that stay in it between calls."
-        )
-    columns = [label_column("case"), Column("GB/s"), *against, Column("unique GB/s"), *against]
-    return Table("How far from the limit", columns, [row(case) for case in cases], notes)
-
-
-def _padding(costs: list[PaddingCost]) -> Table:
-    columns = [
-        label_column("backend"),
-        label_column("phase"),
-        Column("VBE"),
-        Column("padded"),
-        Column("padded/VBE"),
-        Column("interval"),
-        Column("output", expendable=1),
-        Column("peak memory", expendable=1),
-    ]
-    title = "What padding costs: the same lookups as one fixed batch, padded with empty bags"
-    return Table(title, columns, [_padding_row(cost) for cost in costs])
-
-
-def _padding_row(cost: PaddingCost) -> list[str | Text]:
-    def both(vbe: int | None, padded: int | None) -> str:
-        return f"{size(vbe)} -> {size(padded)}" if vbe and padded else ""
-
-    return [
-        cost.backend,
-        cost.phase,
-        duration(cost.vbe_us),
-        duration(cost.padded_us),
-        f"{significant(cost.ratio)}x",
-        _interval(cost.low, cost.high),
-        both(cost.vbe_output_bytes, cost.padded_output_bytes),
-        both(cost.vbe_peak_bytes, cost.padded_peak_bytes),
-    ]
-
-
-def _loads(explanation: Explanation) -> list[Table]:
-    loads = explanation.loads
-    tables = [_load("feature", loads.by_feature), _load("source rank", loads.by_rank)]
-    if loads.reuse:
-        tables.append(_reuse(loads.reuse))
-    return tables
-
-
-def _load(kind: str, loads: list[Load]) -> Table:
-    weights = [load.bytes for load in loads]
-    shown = [loads[number] for number in largest(weights, _LISTED_LOADS)]
-    columns = [
-        label_column(kind),
-        Column("bags"),
-        Column("lookups"),
-        Column("forward bytes"),
-        Column("share"),
-    ]
-    rows: list[list[str | Text]] = []
-    for load in shown:
-        share = f"{load.bytes / sum(weights):.1%}"
-        rows.append([load.name, f"{load.bags:,}", f"{load.lookups:,}", size(load.bytes), share])
-    notes = []
-    if len(shown) < len(loads):
-        notes.append(f"The {len(shown)} heaviest of {len(loads):,}; the report has them all.")
-    return Table(f"Load by {kind} (counted, not timed)", columns, rows, notes)
-
-
-def reuse_label(reuse: Reuse) -> str:
-    if reuse.times_to > reuse.times_from:
-        return f"{reuse.times_from:,}-{reuse.times_to:,}"
-    return f"{reuse.times_from:,}"
-
-
-def _reuse(bins: list[Reuse]) -> Table:
-    total = sum(reuse.lookups for reuse in bins)
-    columns = [
-        Column("times looked up"),
-        Column("rows"),
-        Column("lookups"),
-        Column("share"),
-        label_column("", expendable=1),
-    ]
-    rows: list[list[str | Text]] = []
-    for counts in bins:
-        share = counts.lookups / total
-        bar = "█" * round(_BAR_WIDTH * share)
-        rows.append(
-            [reuse_label(counts), f"{counts.rows:,}", f"{counts.lookups:,}", f"{share:.1%}", bar]
-        )
-    return Table("Index reuse within a batch (counted)", columns, rows)
+def _break_even(comparison: Deduplication) -> str:
+    tie, low, high = (
+        comparison.break_even_duplication,
+        comparison.break_even_low,
+        comparison.break_even_high,
+    )
+    if tie:
+        return f"{significant(tie)}x ({ratio_interval(low, high) if low else 'no interval'})"
+    return "never" if comparison.never_pays else ""

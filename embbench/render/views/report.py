@@ -11,6 +11,7 @@ from embbench.render.blocks import Block, Text, Tone
 from embbench.render.view import View
 from embbench.render.views import dist as dist_view
 from embbench.render.views import explain as explain_view
+from embbench.render.views import explain_details
 from embbench.render.views import models as models_view
 from embbench.render.views.headline import headline, shortfalls
 from embbench.render.views.params import overall_table, params_view, suite_table
@@ -36,13 +37,15 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     names = list(dict.fromkeys(case.workload for case in report.cases))
     if report.explanation and report.explanation.twin in names[1:]:  # which has the same params
         names.remove(report.explanation.twin)
+    if report.explanation and not details:
+        return _short_explanation(report, _title(report, names), path)
     notes = [*marked_lines(report, path), *_notes(report, details)]
     notes += _failures(report, details, path)
     background = [
         *environment_lines(report.environment, details),
         *_params(report, names, details),
         *dist_view.counted_load(report),
-        *explain_view.background(report),
+        *explain_details.background(report),
     ]
     results = [
         *([results_table(report, details=details)] if report.cases else []),
@@ -51,6 +54,15 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
         *explain_view.answers(report),
     ]
     return View(results, list(_conclusion(report)), notes, background, _title(report, names))
+
+
+def _short_explanation(report: Report, title: str, path: str | None) -> View:
+    conclusion = list(_conclusion(report))
+    notes = [*marked_lines(report, None), *_notes(report, False)]
+    failures = _failures(report, False, path)
+    results, notes = explain_view.shortened(report, [*conclusion, *failures], notes)
+    background = environment_lines(report.environment, False)
+    return View(results, conclusion, [*failures, *notes], background, title, fits_a_screen=True)
 
 
 def _title(report: Report, names: list[str]) -> str:

@@ -30,7 +30,7 @@ def _command(report: Report, case: Case, stored: str, build: str | None) -> list
         return ["dist", stored, "--nproc", str(report.sharding.world_size), "--plan", stored]
     # A case may have failed in one of the passes that only `explain` makes.
     if report.explanation and case.workload != report.explanation.twin:
-        return ["explain", stored]
+        return ["explain", stored, *(["--details"] if report.explanation.twin else [])]
     source = [stored, "--case", case.id] if len(report.workloads) > 1 else [stored]
     # Only `ab` can open another commit or another Python, so that side meets itself.
     side, git = report.pairing.label if report.pairing else "", report.environment.git

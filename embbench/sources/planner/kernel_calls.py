@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from embbench.sources.planner.statistics import PlannedTable, Statistics, is_sta
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.spec import DRAW_FIELDS, flag
-from embbench.workload.summary import ModelPart, Prediction
+from embbench.workload.summary import ModelPart, Prediction, TableOrigin
 from embbench.workload.values import check_cells, distinct_names
 
 _APPLIED_FLAGS = ("owner", "batch_size", "name", "pooling", "weighted", "weight_gradients")
@@ -100,7 +100,7 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
                 *lacking_note("planner statistics", _assumed(shards, plan), flags),
                 *_notes(shards, plan, changes),
             ),
-            part=part,
+            part=part if owner is None else replace(part, origins=_origins(shards, plan)),
             planned_owners=_planned_owners(shards) if owner is None else (),
         )
         for name, shards in zip(names, with_bags, strict=True)
@@ -215,6 +215,15 @@ def _weighting(table: PlannedTable, plan: Statistics, changes: Fields) -> Fields
         "weighted": is_weighted,
         "weight_gradients": is_weighted and changes.get("weight_gradients", is_learnt),
     }
+
+
+def _origins(shards: list[_Shard], plan: Statistics) -> tuple[TableOrigin, ...]:
+    origins = []
+    for shard in shards:
+        table, is_copy = shard.table, shard.table.kind == "DP"
+        share = 1 / plan.world_size if is_copy else shard.rows / table.rows
+        origins.append(TableOrigin(table.name, table.module, table.dim, share, is_copy))
+    return tuple(origins)
 
 
 def _planned_owners(shards: list[_Shard]) -> tuple[tuple[int, ...], ...]:

@@ -1,7 +1,7 @@
 """Times VBE with its expansion against the repeated lookups, once they are seen to agree."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +24,7 @@ from embbench.workload import duplicates
 from embbench.workload.batches import HostBatch
 
 _FEWEST_TURNS = 3
+_SHARE_OF_TIME = 0.25  # of --time, for each way
 _CHECKED_ROWS = 256  # of each feature
 _ULPS = 64  # the two sum in different orders
 _GRADIENT_UNIT = 2.0**-8
@@ -31,7 +32,7 @@ _GRADIENT_UNIT = 2.0**-8
 Way = Repeated | Expanded
 
 
-def time_deduplication(job: Job) -> DeduplicationTimes:
+def time_deduplication(job: Job, with_extremes: bool) -> DeduplicationTimes:
     device = devices.enter(job.settings)
     typical = typical_batch(job.workload)
     batch, captured = duplicates.fitted(typical, captured_inverse_indices(job.workload))
@@ -41,19 +42,20 @@ def time_deduplication(job: Job) -> DeduplicationTimes:
         _backend(job, layout, full, device) for layout in ("padded", "vbe")
     )
     expanded = partial(Expanded, vbe_backend)
-    ways: dict[str, Way] = {
-        "repeated": Repeated(fixed_backend, full),
-        "vbe": expanded(distinct),
-        # The two ends, between which the break-even lies.
-        "no repeats": expanded(distinct.without_repeats()),
-        "all repeats": expanded(distinct.all_repeats()),
-    }
+    ways: dict[str, Way] = {"repeated": Repeated(fixed_backend, full), "vbe": expanded(distinct)}
+    expected = _check_output(job, ways["vbe"], ways["repeated"])
+    if with_extremes:  # the break-even lies between these two
+        alike = distinct.all_repeats()
+        ways |= {"no repeats": expanded(distinct.without_repeats()), "all repeats": expanded(alike)}
+        _check_output(job, ways["no repeats"], ways["repeated"])
+        _check_output(job, ways["all repeats"], Repeated(fixed_backend, alike.repeated()))
     clock = devices.clock_for(device, job.settings.cache, watched=False)
-    in_turns = partial(_in_turns, clock, 2 * job.settings.time_s)
+    in_turns = partial(_in_turns, clock, len(ways) * _SHARE_OF_TIME * job.settings.time_s)
 
-    actual, expected = (torch.cat(ways[name].forward()).detach() for name in ("vbe", "repeated"))
-    _check_equal("output", actual, expected, coarsest_ulp(job.workload))
-    samples_us = {"forward": in_turns({name: partial(_forward, way) for name, way in ways.items()})}
+    samples_us = {}
+    if "forward" in job.phases:
+        calls = {name: partial(_forward, way) for name, way in ways.items()}
+        samples_us["forward"] = in_turns(calls)
     if "step" in job.phases:
         gradient = _gradient(expected.shape, job, device)
         _check_a_step(ways, vbe_backend, fixed_backend, gradient, batch)
@@ -82,6 +84,13 @@ def _gradient(shape: torch.Size, job: Job, device: torch.device) -> torch.Tensor
     samples, columns = (torch.arange(size, device=device) for size in shape)
     steps = (samples[:, None] * 3 + columns) % 7 + 1
     return (steps * _GRADIENT_UNIT).to(TORCH_DTYPES[job.workload.output_dtype])
+
+
+def _check_output(job: Job, vbe: Way, repeated: Way) -> torch.Tensor:
+    """Returns the full batch's pooled rows."""
+    actual, expected = (torch.cat(way.forward()).detach() for way in (vbe, repeated))
+    _check_equal("output", actual, expected, coarsest_ulp(job.workload))
+    return expected
 
 
 def _check_a_step(
@@ -121,7 +130,7 @@ def _step(way: Way, gradients: tuple[torch.Tensor, ...], turn: int) -> Call:
 
 
 def _in_turns(
-    clock: Clock, seconds: float, calls: dict[str, Callable[[int], Call]]
+    clock: Clock, seconds: float, calls: Mapping[str, Callable[[int], Call]]
 ) -> dict[str, list[float]]:
     """The first turn warms up. Each turn starts one further on, so that none is always last."""
     names = list(calls)

@@ -1,0 +1,82 @@
+"""`embbench.planner`: TorchRec's own planner, with the costs that `explain` measured."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from embbench.analysis.cost_model import LARGEST_USABLE_ERROR, is_usable
+from embbench.errors import UserError, brief, suggestion
+from embbench.report.explanation import Explanation
+from embbench.report.reading import read_report
+from embbench.report.records import Report
+from embbench.units import listed
+
+_TORCHRECS_KERNELS = ("fbgemm", "fbgemm-nbit")
+
+
+def planner(
+    report: Report | str | os.PathLike[str],
+    topology: Any,
+    *,
+    backend: str | None = None,
+    **keywords: Any,
+) -> Any:
+    """An `EmbeddingShardingPlanner` that plans with the tables' costs in a report of `explain`.
+
+    `backend` chooses among the report's backends, by default FBGEMM. The other keywords are
+    TorchRec's, such as `batch_size` and `constraints`.
+    """
+    if find_spec("torchrec") is None:
+        raise UserError(
+            "embbench.planner returns TorchRec's planner, and TorchRec is not installed"
+        )
+    from embbench.api.torchrec_costs import measured_planner  # imports TorchRec
+
+    if isinstance(report, str | os.PathLike):
+        report = read_report(Path(report))
+    if not isinstance(report, Report):
+        raise UserError(f"{brief(report)} is neither a report of `explain` nor its path")
+    explanation = _explanation(report)
+    backend = _chosen_backend(explanation, backend)
+    _check_device(report, topology)
+    return measured_planner(explanation, backend, topology, keywords)
+
+
+def _explanation(report: Report) -> Explanation:
+    if report.explanation and report.explanation.cost_models:
+        return report.explanation
+    failed = [case.id for case in report.cases if case.status == "failed"]
+    why = f", since {failed[0]} failed" if report.explanation and failed else ""
+    raise UserError(f"the report holds no costs of tables{why}; `embbench explain` measures them")
+
+
+def _chosen_backend(explanation: Explanation, wanted: str | None) -> str:
+    known = list(dict.fromkeys(model.backend for model in explanation.cost_models))
+    if wanted is None:
+        usual = [name for name in _TORCHRECS_KERNELS if name in known]
+        if not usual and len(known) > 1:
+            raise UserError(f"the report has costs on {listed(known)}; choose one with backend=")
+        wanted = (usual or known)[0]
+    if wanted not in known:
+        raise UserError(f"the report has no costs on {wanted!r}. {suggestion(wanted, known)}")
+    for model in explanation.cost_models:
+        if model.backend == wanted and not is_usable(model):
+            raise UserError(
+                f"the cost model of {model.name} on {wanted} is off by {model.error:.0%} on the "
+                f"calls that were held back, and a plan needs {LARGEST_USABLE_ERROR:.0%} or less. "
+                "Run `embbench explain` again, on a quieter machine or with a longer --time"
+            )
+    return wanted
+
+
+def _check_device(report: Report, topology: Any) -> None:
+    planned = getattr(topology, "compute_device", None)
+    if planned is None:
+        raise UserError(f"topology: {brief(topology)} is not a TorchRec Topology")
+    measured = report.environment.device.partition(":")[0]
+    if planned != measured:
+        raise UserError(
+            f"the costs were measured on {measured}, and say nothing about a {planned} topology. "
+            f"Run `embbench explain` on a {planned} device"
+        )

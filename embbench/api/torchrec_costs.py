@@ -1,0 +1,137 @@
+"""Puts measured costs in place of TorchRec's estimates of compute. The search stays TorchRec's."""
+
+from collections import defaultdict
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from torchrec.distributed.planner import EmbeddingShardingPlanner
+from torchrec.distributed.planner.constants import BATCH_SIZE
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
+from torchrec.distributed.planner.shard_estimators import (
+    EmbeddingPerfEstimator,
+    EmbeddingStorageEstimator,
+)
+
+from embbench.analysis.cost_model import cost_us
+from embbench.errors import UserError
+from embbench.report.explanation import CostModel, Explanation, TableTime, TableWork
+from embbench.units import listed
+
+_KERNEL_ENDINGS = {"device": "", "uvm": "_uvm", "uvm-cached": "_uvm_caching"}  # by placement
+_MOST_NAMES = 5
+_ONLY_IF_FORCED_MS = 1e6
+
+
+def measured_planner(
+    explanation: Explanation, backend: str, topology: Any, keywords: dict[str, Any]
+) -> Any:
+    if keywords.get("enumerator") is not None:
+        raise UserError("embbench.planner makes the enumerator, since that carries the costs")
+    constraints = keywords.get("constraints")
+    batch_size = keywords.get("batch_size") or BATCH_SIZE
+    estimators = [
+        MeasuredCosts(explanation, backend, topology, constraints),
+        EmbeddingStorageEstimator(topology, constraints),
+    ]
+    enumerator = EmbeddingEnumerator(topology, batch_size, constraints, estimators)
+    # The default partitioner places the largest tables first, and not the costliest.
+    partitioner = keywords.get("partitioner") or GreedyPerfPartitioner(SortBy.PERF)
+    return EmbeddingShardingPlanner(
+        topology, **keywords | {"enumerator": enumerator, "partitioner": partitioner}
+    )
+
+
+class MeasuredCosts:
+    """A `ShardEstimator`. Communication keeps TorchRec's estimates."""
+
+    def __init__(
+        self, explanation: Explanation, backend: str, topology: Any, constraints: Any
+    ) -> None:
+        self._explanation = explanation
+        self._is_on_cpu = topology.compute_device == "cpu"
+        self._topology, self._constraints = topology, constraints
+        self._tables: dict[str, list[TableTime]] = defaultdict(list)
+        for table in explanation.tables:
+            if table.backend == backend:
+                self._tables[table.table].append(table)
+
+    def estimate(self, sharding_options: list[Any], *args: Any, **keywords: Any) -> None:
+        """The other arguments describe the sharders, in a way that differs by release."""
+        self._check_none_is_missing(sharding_options)
+        for option in sharding_options:
+            table = self._table_of(option)
+            model = self._explanation.model_of(table)
+            assert model and table.work
+            is_quantised = option.compute_kernel.startswith("quant")
+            if model.backward_us is None and not is_quantised:
+                raise UserError(
+                    f"the report has no backward cost for table {table.table}; run `embbench "
+                    "explain` on training steps, and without --phase forward"
+                )
+            measured = deepcopy(option)
+            kernel = "quant" if is_quantised else "fused"
+            measured.compute_kernel = kernel + _KERNEL_ENDINGS[model.placement]
+            theirs = EmbeddingPerfEstimator(self._topology, self._constraints, is_quantised)
+            theirs.estimate([option, measured], *args, **keywords)
+            for shard, as_measured in zip(option.shards, measured.shards, strict=True):
+                # A kernel that was not measured, as for UVM, is slower by TorchRec's own factor.
+                factor = (shard.perf.fwd_compute or 1) / (as_measured.perf.fwd_compute or 1)
+                forward_ms, backward_ms = self._costs_ms(option, shard, table.work, model)
+                shard.perf.fwd_compute = forward_ms * factor
+                shard.perf.bwd_compute = 0.0 if is_quantised else backward_ms * factor
+
+    def _costs_ms(
+        self, option: Any, shard: Any, whole: TableWork, model: CostModel
+    ) -> tuple[float, float]:
+        rows, columns = shard.size
+        is_copy = option.sharding_type == "data_parallel"
+        if is_copy and self._is_on_cpu and model.layout == "vbe":
+            return _ONLY_IF_FORCED_MS, 0  # the dense module has no VBE on a CPU
+        # A copy serves one rank's bags. A block of rows gets every bag, with its share of the ids.
+        share = 1 / len(option.shards) if is_copy else rows / option.tensor.shape[0]
+        work = TableWork(
+            whole.features,
+            whole.bags * (share if is_copy else 1),
+            whole.lookups * share,
+            whole.distinct_rows * share,
+        )
+        # A copy's gradient is dense, so its optimizer steps every row.
+        stepped = replace(work, lookups=work.lookups + rows, distinct_rows=rows)
+        forward_us = cost_us(model.forward_us, work, columns)
+        backward_us = cost_us(model.backward_us or {}, stepped if is_copy else work, columns)
+        return forward_us / 1000, backward_us / 1000
+
+    def _check_none_is_missing(self, options: list[Any]) -> None:
+        missing = list(dict.fromkeys(own.name for own in options if own.name not in self._tables))
+        if not missing:
+            return
+        names, others = missing[:_MOST_NAMES], len(missing) - _MOST_NAMES
+        which = listed([*names, f"{others:,} more"] if others > 0 else names)
+        raise UserError(
+            f"the report has no cost for {'tables' if missing[1:] else 'table'} {which}. Run "
+            "`embbench explain` on a capture of every rank of this model, without --owner"
+        )
+
+    def _table_of(self, option: Any) -> TableTime:
+        namesakes = self._tables[option.name]
+        if len(namesakes) > 1:
+            namesakes = [own for own in namesakes if _is_same_module(own.module, option.path)]
+        if len(namesakes) != 1:
+            modules = listed([own.module for own in self._tables[option.name]])
+            raise UserError(
+                f"the report has a table {option.name} in each of {modules}, and which of them "
+                f"is the one in {option.path or 'this module'} cannot be told"
+            )
+        if namesakes[0].is_extrapolated:
+            raise UserError(
+                f"the report has only some shards of table {option.name}. Run `embbench explain` "
+                "on every rank of this model, without --owner"
+            )
+        return namesakes[0]
+
+
+def _is_same_module(stored: str, path: str) -> bool:
+    """A capture keeps only the end of a module's path, and may have been of a wrapped model."""
+    return f".{path}".endswith(f".{stored}") or f".{stored}".endswith(f".{path}")

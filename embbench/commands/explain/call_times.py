@@ -1,0 +1,121 @@
+"""Measures the fused calls that a cost model is fitted to."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import median
+
+from embbench.analysis.cost_model import FEWEST_CALLS, Observation
+from embbench.commands.explain.fused_calls import draw_calls
+from embbench.commands.explain.table_work import CountedCall
+from embbench.errors import UserError
+from embbench.launch.client import Client, Worker
+from embbench.report.explanation import TableWork
+from embbench.report.records import CONTROL, Case, Report
+from embbench.runner import benches
+from embbench.worker.messages import Job, Measurement, Service, case_id
+from embbench.worker.phases import grouped
+
+_MOST_CALLS = 32
+_SHARE_OF_TIME = 0.05  # of --time, for each call
+_FEWEST_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The calls of a model that one backend makes with the same kernel settings."""
+
+    job: Job  # with the kind's settings, and the phases to time
+    sources: list[CountedCall]  # whose tables are timed
+    priced: list[CountedCall]  # whose tables get a cost
+
+
+def training_phases(job: Job) -> tuple[str, ...]:
+    """Where backward and step share their iterations, forward comes free as the difference."""
+    shared = ("backward", "step")
+    is_shared = grouped(shared, job.settings.device, job.settings.cache) == [shared]
+    return shared if is_shared else ("forward", "backward")
+
+
+def observe(
+    client: Client, kind: Kind, report: Report, seconds: float, at_work: list[str]
+) -> list[Observation]:
+    """One worker takes all the calls. Each is built, verified and timed as a run's case is."""
+    end, job = time.monotonic() + seconds, kind.job
+    settings = replace(
+        job.settings, time_s=job.settings.time_s * _SHARE_OF_TIME, min_samples=_FEWEST_SAMPLES
+    )
+    cases = {case.id: case for case in report.cases if case.is_timed}
+    controls_us = [us for case in cases.values() for us in case.probes_us.get(CONTROL, ())]
+    usual_control_us = median(controls_us) if controls_us else None
+    on_cpu = settings.device == "cpu"
+    observations: list[Observation] = []
+    declined = ""
+    with client.worker(settings.timeout_s) as worker:
+        for call in draw_calls(kind.sources, job.workload.layout, _MOST_CALLS, on_cpu=on_cpu):
+            if len(observations) >= FEWEST_CALLS and time.monotonic() > end:
+                break
+            own_job = replace(job, workload=call.workload, settings=settings)
+            if reason := _why_declined(worker, own_job):
+                declined = reason
+                continue
+            at_work[:] = [
+                case.id
+                for case in cases.values()
+                if (case.workload, case.backend) == (call.source, job.backend)
+            ]
+            # As a later process, since the run's first one has checked every batch in full.
+            measured = benches.open_and_measure(worker, own_job, process=1)
+            times_us = {phase: _time_us(own, usual_control_us) for phase, own in measured.items()}
+            observations.append(_observation(call.shards, times_us))
+    if len(observations) < FEWEST_CALLS:
+        raise UserError(f"it declines calls of only some tables: {declined}")
+    return [*observations, *_whole_calls(kind, cases)]
+
+
+def _why_declined(worker: Worker, job: Job) -> str | None:
+    """A kernel that is made for the whole workload may decline a part of it."""
+    worker.restart_timeout()
+    survey = worker.call(Service.survey_backend, job.target, [job.workload], job.settings.device)
+    reasons = (survey.declined.get((job.workload.name, phase)) for phase in job.phases)
+    return next(filter(None, reasons), None)
+
+
+def _time_us(measured: Measurement, usual_control_us: float | None) -> float:
+    """The machine's speed changes from call to call, so on a CPU each is put at the run's speed."""
+    if measured.device_samples_us:
+        return median(measured.device_samples_us)
+    control_us = measured.probes_us.get(CONTROL)
+    if control_us and usual_control_us and measured.gpu_activity is None:
+        return median(measured.samples_us) * usual_control_us / control_us
+    return median(measured.samples_us)
+
+
+def _observation(shards: list[tuple[TableWork, int]], times_us: dict[str, float]) -> Observation:
+    backward_us = times_us.get("backward")
+    if "step" not in times_us or backward_us is None:
+        return Observation(shards, times_us["forward"], backward_us)
+    # Two medians may cross where forward is next to nothing.
+    forward_us = max(times_us["step"] - backward_us, times_us["step"] / 100)
+    return Observation(shards, forward_us, backward_us)
+
+
+def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
+    """The run's own calls, which tie the model to the sizes that matter."""
+    job = kind.job
+    for source in kind.sources:
+        workload = source.workload
+        own = {phase: cases.get(case_id(workload.name, job.backend, phase)) for phase in job.phases}
+        if workload.layout != job.workload.layout or None in own.values():
+            continue
+        # A case's median sample is one of its middle step.
+        steps = sorted(source.timed_steps, key=lambda step: source.lookups[step].sum())
+        middle = steps[(len(steps) - 1) // 2 : len(steps) // 2 + 1]
+        works = source.works(range(workload.tables), middle, workload.layout)
+        shards = list(zip(works, workload.dim, strict=True))
+        times_us = {
+            phase: case.device_median_us or case.median_us or 0
+            for phase, case in own.items()
+            if case
+        }
+        yield _observation(shards, times_us)

@@ -1,0 +1,160 @@
+"""For `explain`: what each table costs, by a model that is fitted to measured fused calls."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from embbench.analysis.cost_model import cost_us, fit
+from embbench.commands.explain.call_times import Kind, observe, training_phases
+from embbench.commands.explain.setbacks import Setbacks
+from embbench.commands.explain.table_work import CountedCall, WholeTable, whole_tables
+from embbench.launch.client import Client
+from embbench.notes.inputs import InputNote
+from embbench.notes.results import RunNote
+from embbench.report.explanation import CostModel, TableTime
+from embbench.report.records import Report
+from embbench.runner.progress import Progress
+from embbench.units import listed
+from embbench.worker.messages import Job
+from embbench.worker.phases import trains
+from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.traffic import element_bytes, row_bytes
+
+_KERNEL_FIELDS = [name for name, info in FIELDS.items() if info.group == "kernel"]
+
+
+def cost_tables(
+    client: Client,
+    workloads: Sequence[Workload],
+    jobs: Sequence[Job],
+    report: Report,
+    setbacks: Setbacks,
+    progress: Progress,
+    *,
+    seconds: float,
+) -> tuple[list[CostModel], list[TableTime]]:
+    """Beyond the fewest calls that a fit needs, more are measured while they fit into `seconds`."""
+    end = time.monotonic() + seconds
+    calls = [CountedCall(own, report.workloads[own.name].params) for own in _trained(workloads)]
+    kinds = list(_kinds(calls, jobs, report, setbacks))
+    models: list[CostModel] = []
+    priced: dict[str, dict[CountedCall, CostModel]] = defaultdict(dict)  # by backend
+    for number, kind in enumerate(kinds):
+        backend, like = kind.job.backend, kind.job.workload
+        names = listed([call.workload.name for call in kind.priced], "workloads")
+        progress.advance("the tables' costs", f"{like.name}/{backend}", number / len(kinds))
+        at_work: list[str] = []  # the cases whose tables are being timed
+        where, facts = "in a call of some of its tables", {"backend": backend, "workloads": names}
+        with setbacks.attempt(at_work, where, RunNote.NO_COSTS, **facts):
+            own_seconds = (end - time.monotonic()) / (len(kinds) - number)
+            model = fit(backend, like, observe(client, kind, report, own_seconds, at_work))
+            models.append(model)
+            priced[backend] |= dict.fromkeys(kind.priced, model)
+    times = [table for own in priced.values() for table in _ranked(own)]
+    if guessed := list(dict.fromkeys(table.table for table in times if table.is_extrapolated)):
+        setbacks.notes.append(RunNote.TABLES_EXTRAPOLATED.note(tables=listed(guessed, "tables")))
+    return models, times
+
+
+def _trained(workloads: Sequence[Workload]) -> list[Workload]:
+    """Without the validation calls of a model whose training is there too."""
+    of_validation = {f"{workload.part.model}.eval" for workload in workloads if workload.part}
+    return [own for own in workloads if not (own.part and own.part.model in of_validation)]
+
+
+def _kinds(
+    calls: list[CountedCall], jobs: Sequence[Job], report: Report, setbacks: Setbacks
+) -> Iterator[Kind]:
+    alike: dict[tuple[object, ...], list[CountedCall]] = defaultdict(list)
+    settings = {call: _settings_of(call, calls) for call in calls}
+    for call, like in settings.items():
+        alike[tuple(getattr(like, name) for name in _KERNEL_FIELDS)].append(call)
+    for backend, job in {job.backend: job for job in jobs}.items():
+        cases = [case for case in report.cases if case.backend == backend]
+        timed: dict[str, list[str]] = defaultdict(list)
+        for case in filter(lambda case: case.is_timed, cases):
+            timed[case.workload].append(case.phase)
+        for own in alike.values():
+            names = [call.workload.name for call in own]
+            failed = [c.id for c in cases if c.status == "failed" and c.workload in names]
+            if failed:
+                facts = {"workloads": listed(names, "workloads"), "reason": f"{failed[0]} failed"}
+                setbacks.notes.append(RunNote.NO_COSTS.note(0, backend=backend, **facts))
+                continue
+            ran = [call for call in own if timed[call.workload.name]]
+            trained = [call for call in ran if trains(timed[call.workload.name])]
+            if sources := trained or ran:
+                priced = [call for call in own if call in sources or _is_dense(call)]
+                phases = training_phases(job) if trained else ("forward",)
+                like = replace(settings[sources[0]], job=None)
+                yield Kind(replace(job, workload=like, phases=phases), sources, priced)
+
+
+def _is_dense(call: CountedCall) -> bool:
+    return any(note.kind == InputNote.DENSE_MODULE.kind for note in call.workload.notes)
+
+
+def _settings_of(call: CountedCall, calls: list[CountedCall]) -> Workload:
+    """A workload with the kernel settings that these tables would have under another plan.
+
+    A data-parallel table would join its module's fused calls. And a rank whose features happened to
+    have one batch size would use VBE, once it shared a call with the module's other features.
+    """
+    workload, module = call.workload, call.origins[0].module
+    siblings = [
+        other
+        for other in calls
+        if (other.origins[0].module, other.workload.pooling) == (module, workload.pooling)
+    ]
+    if _is_dense(call):
+        workload = next((other.workload for other in siblings if not _is_dense(other)), workload)
+    uses_vbe = any(other.workload.layout == "vbe" for other in siblings)
+    return replace(workload, layout="vbe") if uses_vbe else workload
+
+
+def _ranked(models: dict[CountedCall, CostModel]) -> list[TableTime]:
+    tables = whole_tables({call: model.layout for call, model in models.items()})
+    times = [_priced(table, models[table.call]) for table in tables]
+    moved = list(map(_forward_bytes, tables))
+    all_us, all_bytes = sum(time.median_us for time in times) or 1, sum(moved) or 1
+    shared = [
+        replace(
+            time, share=round(time.median_us / all_us, 6), bytes_share=round(own / all_bytes, 6)
+        )
+        for time, own in zip(times, moved, strict=True)
+    ]
+    return sorted(shared, key=lambda time: -time.median_us)
+
+
+def _priced(table: WholeTable, model: CostModel) -> TableTime:
+    work, dim = table.work, table.origin.dim
+    forward_us = round(cost_us(model.forward_us, work, dim), 3)
+    backward_us = round(cost_us(model.backward_us, work, dim), 3) if model.backward_us else None
+    return TableTime(
+        table.call.workload.name,
+        table.origin.table,
+        model.backend,
+        "step" if model.backward_us else "forward",
+        round(forward_us + (backward_us or 0), 3),
+        low_us=None,
+        high_us=None,
+        share=0,
+        lookups=round(work.lookups),
+        bytes_share=0,
+        cost_model=model.name,
+        forward_us=forward_us,
+        backward_us=backward_us,
+        module=table.origin.module,
+        dim=dim,
+        owners=table.owners,
+        work=work,
+        is_extrapolated=table.is_extrapolated,
+    )
+
+
+def _forward_bytes(table: WholeTable) -> float:
+    workload, work, dim = table.call.workload, table.work, table.origin.dim
+    outputs = work.lookups if workload.pooling == "none" else work.bags
+    output_bytes = outputs * dim * element_bytes(workload.output_dtype)
+    return work.lookups * row_bytes(workload, dim) + output_bytes
