@@ -11,6 +11,7 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()  # write through a link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".embbench-{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("xb") as file:

@@ -68,6 +68,12 @@ def listed(names: Sequence[str], plural: str = "", most: int = 3) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def first_few(items: Sequence[object], most: int = 5) -> str:
+    """As "1, 2, 3, ...", for a list whose length is said beside it or does not matter."""
+    more = ", ..." if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
 def waiting_time(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"

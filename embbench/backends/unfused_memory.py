@@ -5,12 +5,12 @@ It is the torch backend's, and is assumed for any backend that does not declare 
 
 import math
 from collections import Counter
-from functools import lru_cache
 
+from embbench.workload.batches import skew_of
 from embbench.workload.footprint import Footprint, footprint, input_bytes
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes
-from embbench.workload.zipf import Skew, bucket_masses
+from embbench.workload.zipf import expected_rows
 
 
 def unfused_scratch_bytes(workload: Workload, *, on_gpu: bool, trains: bool) -> int:
@@ -59,24 +59,12 @@ def _backward(workload: Workload, sizes: Footprint) -> int:
     for table, features in enumerate(workload.features_by_table()):
         dim = workload.dim[table]
         sort = sum(40 * sizes.lookups[feature] + 16 * sizes.bags[feature] for feature in features)
-        rows = sum(_distinct_rows(workload, sizes, feature) for feature in features)
+        rows = sum(_distinct_rows(workload, f, sizes.lookups[f]) for f in features)
         by_dim[dim] += sort + min(rows, workload.rows[table]) * (4 * dim * row_copies + 24)
     return _selection(workload, sizes) + copies + max(by_dim.values())
 
 
-def _distinct_rows(workload: Workload, sizes: Footprint, feature: int) -> int:
-    skew = Skew(
-        workload.rows[workload.feature_tables[feature]],
-        workload.zipf[feature],
-        workload.zipf_offset[feature],
-        workload.heavy_hitters[feature],
-    )
-    return _expected_rows(skew, sizes.lookups[feature])
-
-
-@lru_cache(maxsize=4096)
-def _expected_rows(skew: Skew, lookups: int) -> int:
-    if lookups < 1000:  # too few to be worth the sum
-        return min(lookups, skew.rows)
-    _, widths, masses = bucket_masses(skew)
-    return round(float(widths @ (1 - (1 - masses / widths) ** float(lookups))))
+def _distinct_rows(workload: Workload, feature: int, lookups: int) -> int:
+    if lookups < 1000:  # too few to be worth an estimate
+        return lookups
+    return round(expected_rows(skew_of(workload, feature), lookups))

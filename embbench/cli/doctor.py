@@ -1,6 +1,6 @@
 from embbench import exits
 from embbench.cli import options
-from embbench.cli.output import Printable, emit
+from embbench.cli.output import emit
 from embbench.commands.doctor import Checkup, examine
 from embbench.render.blocks import Block, Text
 from embbench.render.view import View
@@ -8,10 +8,10 @@ from embbench.render.view import View
 
 @options.command("doctor", "")
 @options.format_option(("table", "json", "markdown"))
-def command(output_format: str) -> int:
+def command(format: str) -> int:
     """Check the installation, and give the command that fixes it. Exits with 1 if one is needed."""
     checkup = examine()
-    emit(Printable(checkup, lambda: View(_view(checkup))), output_format)
+    emit(options.OutputOptions(format), checkup, lambda: View(_view(checkup)))
     return exits.FAILED if checkup.problems else exits.OK
 
 
@@ -21,15 +21,8 @@ def _view(checkup: Checkup) -> list[Block]:
     for name, error in checkup.backends.items():
         blocks.append(Text(f"Backend {name}: {error or 'loads'}", "warning" if error else "good"))
     if not checkup.problems:
-        return [
-            *blocks,
-            Text(
-                "Nothing to fix in embbench's own installation."
-                if any(checkup.backends.values())
-                else "Nothing to fix.",
-                "good",
-            ),
-        ]
+        where = " in embbench's own installation" if any(checkup.backends.values()) else ""
+        blocks.append(Text(f"Nothing to fix{where}.", "good"))
     for problem in checkup.problems:
         blocks.append(Text(f"Problem ({problem.kind}): {problem.problem}. To fix it:", "bad"))
         is_sentence = problem.remedy.endswith(".")

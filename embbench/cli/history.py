@@ -14,11 +14,10 @@ from embbench.commands.options import HISTORY
 @options.printing_options(options.PAGE_FORMATS)
 def command(folder: Path, judging: JudgeOptions, printing: options.OutputOptions) -> None:
     """Follow each case through the reports in FOLDER and below it, and say where it changed."""
-    from embbench.cli.output import Printable, emit
+    from embbench.cli.output import emit
     from embbench.commands.stored import history
     from embbench.render.views.history import history_rows, history_view
 
     trends = history(folder, judging)
     view = partial(history_view, trends, details=printing.details)
-    result = Printable(trends, view, lambda: history_rows(trends))
-    emit(result, printing.format, details=printing.details)
+    emit(printing, trends, view, lambda: history_rows(trends))

@@ -1,6 +1,6 @@
 from embbench.backends.registry import known_backends
 from embbench.cli import options
-from embbench.cli.output import Printable, emit
+from embbench.cli.output import emit
 from embbench.render.blocks import Table, label_column
 from embbench.render.view import View
 from embbench.workload.presets import PRESETS
@@ -8,7 +8,7 @@ from embbench.workload.presets import PRESETS
 
 @options.command("list", "--format json")
 @options.format_option()
-def command(output_format: str) -> None:
+def command(format: str) -> None:
     """List the presets and backends."""
     kinds = {
         "presets": {name: preset.description for name, preset in PRESETS.items()},
@@ -29,4 +29,4 @@ def command(output_format: str) -> None:
     rows = [
         {"kind": kind.removesuffix("s"), **item} for kind, items in data.items() for item in items
     ]
-    emit(Printable(data, lambda: View(blocks), lambda: rows), output_format)
+    emit(options.OutputOptions(format), data, lambda: View(blocks), lambda: rows)

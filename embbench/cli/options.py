@@ -124,7 +124,6 @@ def format_option(formats: Sequence[str] = FORMATS) -> Decorator:
     return option(
         "Output",
         "--format",
-        "output_format",
         type=click.Choice(formats),
         default="table",
         metavar="FORMAT",
@@ -135,19 +134,17 @@ def format_option(formats: Sequence[str] = FORMATS) -> Decorator:
 @dataclass(frozen=True)
 class OutputOptions:
     format: str
-    details: bool
+    details: bool = False
 
 
 def printing_options(formats: Sequence[str]) -> Decorator:
     """As `printing`."""
     text = "Show every table, column and note."
     flags = {
-        "output_format": format_option(formats),
+        "format": format_option(formats),
         "details": option("Output", "--details", is_flag=True, help=text),
     }
-    return group(
-        "printing", lambda output_format, details: OutputOptions(output_format, details), flags
-    )
+    return group("printing", OutputOptions, flags)
 
 
 output_option = option(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from embbench.cli.options import OutputOptions
@@ -25,30 +25,30 @@ if TYPE_CHECKING:
     from embbench.workload.steps import StepSizes
 
 
-@dataclass(frozen=True)
-class Printable:
-    """One result in all its shapes. Only the one that is asked for gets built."""
+def emit(
+    printing: OutputOptions,
+    data: object,
+    view: Callable[[], View],
+    rows: Callable[[], Sequence[Row]] = list,
+    plotted: object = None,
+) -> None:
+    """Prints one result: `data` as JSON, its `rows` as CSV, and its `view` in the other formats.
 
-    data: object
-    view: Callable[[], View]
-    rows: Callable[[], Sequence[Row]] = list
-    drawn: object = None  # what a page plots, where that is not `data`
-
-
-def emit(result: Printable, output_format: str, *, details: bool = False) -> None:
-    if output_format == "table":
-        text = _for_the_terminal(result.view().answer_last(), details)
-    elif output_format == "markdown":
-        text = to_markdown(result.view().answer_first())
-    elif output_format == "html":
+    Only the one that is asked for gets built. A page plots `data`, unless `plotted` is given.
+    """
+    if printing.format == "table":
+        text = _for_the_terminal(view().answer_last(), printing.details)
+    elif printing.format == "markdown":
+        text = to_markdown(view().answer_first())
+    elif printing.format == "html":
         from embbench.render.formats.html import to_html  # matplotlib is slow to import
 
-        text = to_html(result.drawn or result.data, result.view())
-    elif output_format == "csv":
-        text = to_csv(result.rows())
+        text = to_html(plotted or data, view())
+    elif printing.format == "csv":
+        text = to_csv(rows())
     else:
-        text = to_json(result.data) + "\n"
-    sys.stdout.write(inert(text, output_format))
+        text = to_json(data) + "\n"
+    sys.stdout.write(inert(text, printing.format))
     sys.stdout.flush()
 
 
@@ -61,13 +61,11 @@ def _for_the_terminal(blocks: Sequence[Block], details: bool) -> str:
 
 
 def emit_report(report: Report, printing: OutputOptions, path: str | None) -> None:
-    export = EXPORTS.get(printing.format)
-    result = Printable(
-        export(report) if export else report,
-        lambda: report_view(report, details=printing.details, path=path),
-        lambda: report_rows(report),
-    )
-    emit(result, "json" if export else printing.format, details=printing.details)
+    view = partial(report_view, report, details=printing.details, path=path)
+    if export := EXPORTS.get(printing.format):
+        emit(OutputOptions("json"), export(report), view)
+    else:
+        emit(printing, report, view, lambda: report_rows(report))
 
 
 def emit_params(
@@ -81,10 +79,7 @@ def emit_params(
     if printing.format not in ("markdown", "html"):
         # In a terminal too, the findings come first.
         notes, view = view.notes, View([*view.conclusion, *view.results])
-    result = Printable(
-        stored.json_keys(), lambda: view, lambda: params_rows(stored), (stored, jobs)
-    )
-    emit(result, printing.format, details=printing.details)
+    emit(printing, stored.json_keys(), lambda: view, lambda: params_rows(stored), (stored, jobs))
     for note in notes:
         say(note.text, note.tone)
 

@@ -37,8 +37,7 @@ def command(
     if printing.format != "fbgemm" and asks_for_sharding(workloads):
         _print_sharding(workloads, printing, output)
         return
-    progress = PrintedProgress()
-    described = describe(workloads, output, progress)
+    described = describe(workloads, output, PrintedProgress())
     if printing.format == "fbgemm":
         _print_config(described)
     else:
@@ -48,22 +47,18 @@ def command(
 def _print_sharding(
     workloads: "WorkloadOptions", printing: options.OutputOptions, output: str | None
 ) -> None:
-    from embbench.cli.output import Printable, emit
+    from embbench.cli.output import emit
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe_plan
     from embbench.render.views.dist import plan_view, sharding_rows
 
     sharding = describe_plan(workloads, output, PrintedProgress())
-    result = Printable(
-        {"format": PARAMS_FORMAT} | vars(sharding),
-        lambda: plan_view(sharding),
-        lambda: sharding_rows(sharding),
-    )
-    emit(result, printing.format, details=printing.details)
+    keys = {"format": PARAMS_FORMAT} | vars(sharding)
+    emit(printing, keys, lambda: plan_view(sharding), lambda: sharding_rows(sharding))
 
 
 def _print_config(described: "Described") -> None:
-    from embbench.cli.output import Printable, emit, say
+    from embbench.cli.output import emit, say
     from embbench.sources.fbgemm_config.writer import to_config, what_is_lost
 
     workload, *others = described.workloads
@@ -75,4 +70,4 @@ def _print_config(described: "Described") -> None:
     (params,) = described.stored.workloads.values()
     for note in (*described.stored.caveats, *what_is_lost(workload, params)):
         say(note.text, "warning")
-    emit(Printable(to_config(workload, params), lambda: View([])), "json")
+    emit(options.OutputOptions("json"), to_config(workload, params), lambda: View([]))

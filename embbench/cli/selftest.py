@@ -14,7 +14,7 @@ def command(settings: Settings, printing: options.OutputOptions, output: str) ->
     Exits with 1 if a check fails, and with 2 if the device is not there.
     """
     from embbench.cli.delivery import conclude
-    from embbench.cli.output import Printable, emit
+    from embbench.cli.output import emit
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.selftest.command import selftest
     from embbench.render.views.selftest import selftest_view
@@ -23,6 +23,5 @@ def command(settings: Settings, printing: options.OutputOptions, output: str) ->
     progress.begin("Checking the timers and the backends")
     result, outcome = selftest(settings.device, output, progress)
     progress.end_stage()
-    view = selftest_view(result, details=printing.details)
-    emit(Printable(result, lambda: view), printing.format, details=printing.details)
+    emit(printing, result, lambda: selftest_view(result, details=printing.details))
     return conclude(outcome) or (exits.OK if result.passed else exits.FAILED)

@@ -1,12 +1,13 @@
-"""Prints a comparison, and gives its exit code. Apart from reports, since it imports SciPy."""
+"""Prints a comparison, and gives its exit code. It imports SciPy, which `delivery` must not."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from embbench import exits
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.compare.sizes import SizeComparison
 from embbench.cli.options import OutputOptions
-from embbench.cli.output import Printable, emit
+from embbench.cli.output import emit
 from embbench.render.blocks import Text
 from embbench.render.views.comparison import comparison_rows, comparison_view
 from embbench.render.views.size_comparison import size_comparison_rows, size_comparison_view
@@ -18,19 +19,11 @@ def deliver_comparison(
     reruns: Mapping[str, list[Text]] | None = None,
 ) -> int:
     if isinstance(comparison, SizeComparison):
-        view, rows = size_comparison_view(comparison), size_comparison_rows(comparison)
-        emit(
-            Printable(comparison, lambda: view, lambda: rows),
-            printing.format,
-            details=printing.details,
-        )
+        view = partial(size_comparison_view, comparison)
+        emit(printing, comparison, view, partial(size_comparison_rows, comparison))
         return comparison.exit_code
-    result = Printable(
-        comparison,
-        lambda: comparison_view(comparison, reruns, details=printing.details),
-        lambda: comparison_rows(comparison),
-    )
-    emit(result, printing.format, details=printing.details)
+    view = partial(comparison_view, comparison, reruns, details=printing.details)
+    emit(printing, comparison, view, partial(comparison_rows, comparison))
     return comparison.gate.exit_code
 
 

@@ -12,6 +12,7 @@ from embbench.commands.selection import Selection, select
 from embbench.commands.sides import parse_side
 from embbench.errors import blaming
 from embbench.patterns import CaseFilter
+from embbench.report.records import Git
 from embbench.runner.progress import Progress
 from embbench.sources.overlay import stored_workload
 from embbench.system import privacy
@@ -32,17 +33,15 @@ def _confirmed(
         return stored
     if why := confirmation.why_not_confirmable(before, after):
         return confirmation.unconfirmed(stored, why)
-    commits = [confirmation.commit_of(side) for side in (before, after)]
-    if commits[0] == commits[1]:
+    if before.commit == after.commit:
         built_in = {case.id for case in after.cases if case.backend in BUILT_IN}
         return confirmation.at_the_same_commit(stored, built_in)
     progress.say(f"Measuring {len(suspects)} of {len(stored.cases)} cases again, in pairs.")
     with blaming("--confirm"):
         switches = after.reports[0].environment.switches.items()
         known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
-        sides = [
-            replace(parse_side(f"git:{str(commit)[:12]}"), switches=known) for commit in commits
-        ]
+        commits = [Git.shortened(str(side.commit)) for side in (before, after)]
+        sides = [replace(parse_side(f"git:{commit}"), switches=known) for commit in commits]
         selection = _selection(after, suspects, options.measuring)
         tolerances = judging.tolerances.among(suspects)
         request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)

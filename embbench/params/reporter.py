@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from embbench.params import changes
 from embbench.params.skew import RowUse, row_use
-from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each_step
+from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each
 from embbench.workload.batches import FeatureInput, distinct_matrices
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
@@ -63,7 +63,7 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
     each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), ids, strict=True)
     features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]
     bag_size = pooled([own.bag_size for own in ids], typical.sum(axis=1).tolist())
-    per_batch = stats_of_each_step(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
+    per_batch = stats_of_each(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
     # A run may time other steps in place of the typical one, and then describes theirs.
     is_typical = job.numbers == workload.typical_step
     position = int(is_typical.argmax()) if is_typical.any() else work.typical()

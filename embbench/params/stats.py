@@ -58,12 +58,12 @@ def size_stats(sizes: Ints, typical: Ints) -> BatchSizeStats:
         typical.sum(axis=0),
         int(typical.sum()),
     )
-    per_feature = _group_stats(sizes.transpose(1, 0, 2))
+    per_feature = stats_of_each(sizes.transpose(1, 0, 2))
     padded = len(typical) * int(feature_totals.max())
     return BatchSizeStats(
         replace(_overall(sizes, per_feature), total=total),
         _with_totals(per_feature, feature_totals),
-        _with_totals(_group_stats(sizes.transpose(2, 0, 1)), rank_totals),
+        _with_totals(stats_of_each(sizes.transpose(2, 0, 1)), rank_totals),
         padding_waste=(padded - total) / padded,
         rank_imbalance=int(rank_totals.max()) * len(rank_totals) / total,
     )
@@ -74,23 +74,19 @@ def stats_of(counts: Ints) -> Stats:
     return _moments(counts.reshape(1, -1))[0] if counts.size else Stats(0.0, 0.0, 0, 0, 0)
 
 
-def stats_of_each_step(sizes: Ints) -> list[Stats]:
-    return _group_stats(sizes)
-
-
 def _with_totals(groups: list[Stats], totals: Ints) -> list[Stats]:
     return [replace(stats, total=n) for stats, n in zip(groups, totals.tolist(), strict=True)]
 
 
 def _overall(sizes: Ints, per_feature: list[Stats]) -> Stats:
     if sizes.size <= _CELLS_AT_ONCE:
-        return _group_stats(sizes[None])[0]
+        return stats_of_each(sizes[None])[0]
     stats = pooled(per_feature, [sizes.size // len(per_feature)] * len(per_feature))
     (percentiles,) = _percentiles(sizes.reshape(1, -1), stats.max)
     return Stats(*astuple(stats)[:5], *percentiles)
 
 
-def _group_stats(groups: Ints) -> list[Stats]:
+def stats_of_each(groups: Ints) -> list[Stats]:
     """Statistics of each entry along the first axis."""
     stats = []
     step = max(1, _CELLS_AT_ONCE // groups[0].size)

@@ -70,10 +70,13 @@ def check_writable(path: Path, kind: str) -> None:
 def save_json(path: Path, keys: dict[str, Any]) -> None:
     """`keys` begin with their format."""
     check_writable(path, keys["format"])
+    _write(path, to_json(keys))
+
+
+def _write(path: Path, text: str) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(to_json(keys).encode() + b"\n")
+            file.write(text.encode() + b"\n")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
@@ -99,13 +102,11 @@ class ReportFile:
     def save(self, report: Report) -> None:
         started = time.monotonic()
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path) as file:
-                # Indented, each sample would take a line and more than double the file.
-                file.write(to_json(report, indent=None).encode() + b"\n")
+            # Indented, each sample would take a line and more than double the file.
+            _write(self.path, to_json(report, indent=None))
             self.saved, self.error = True, None
-        except OSError as error:
-            self.error = f"cannot write {self.path}: {error.strerror}"
+        except UserError as error:
+            self.error = str(error)
         self._next_save = started + 30 * (time.monotonic() - started)
 
     def close(self) -> None:

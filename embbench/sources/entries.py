@@ -1,7 +1,8 @@
 """What every reader shares: it is given a `Source`, and returns an entry for each workload."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,8 +23,7 @@ OPTIMIZERS = {  # by FBGEMM's name, without its prefix "exact_"
     "adagrad": "adagrad",
     "adam": "adam",
 }
-OUTPUT_DTYPES = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType.as_int()
-POOLINGS = ("sum", "mean", "none")  # by its PoolingMode
+OUTPUT_DTYPES: dict[int | None, str] = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,7 @@ class WorkloadEntry:
 @dataclass(frozen=True)
 class Reader:
     takes: Callable[[Source], bool]
-    read: Callable[
-        [Source, Fields], list[WorkloadEntry]
-    ]  # also sees the fields that flags have set
+    read: Callable[[Source, Fields], list[WorkloadEntry]]  # also gets the fields that flags set
     applies: tuple[str, ...] = ()  # flags that `read` applies, so they are not laid over again
 
 
@@ -103,3 +101,22 @@ def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tu
     if not lacking:
         return ()
     return (InputNote.NOT_IN_FILE.note(source=source, assumptions="; ".join(lacking)),)
+
+
+def joined_by_job(
+    groups: Sequence[tuple[str, ...]],
+    files: list[str],
+    are_one_job: Callable[[list[str]], bool],
+    name_pattern: Callable[[str], object],
+) -> list[tuple[str, ...]]:
+    """The groups of WORKLOAD arguments, with those of `files` that are one job's put together.
+
+    If they are not all of one job, the files whose names have the same pattern are tried together.
+    """
+    jobs = defaultdict(list)
+    is_all_one_job = are_one_job(files)
+    for file in files:
+        jobs[None if is_all_one_job else name_pattern(file)].append(file)
+    job_of = {file: tuple(job) for job in jobs.values() if are_one_job(job) for file in job}
+    joined = [(group[0], job_of.get(group[0], group)) for group in groups]
+    return [job for first, job in joined if first == job[0]]

@@ -11,13 +11,13 @@ from embbench.sources.traces import reader as traces
 
 # The first that takes a source reads it, so a narrow reader goes above a broad one.
 _READERS = (
-    capture_folder.HOSTS_READER,  # the folders of one job's hosts
+    capture_folder.READER,  # a capture's folder, or those of one job's hosts
     reporter_folder.READER,
     kineto.FILES_READER,  # several profiles, or their folder
     logs.RANKS_READER,  # several logs, or their folder
     arrays.READER,  # .npy, and a .pt or .npz of sizes alone
     traces.READER,  # .pt, .pt.gz and .npz
-    capture_folder.READER,  # any other folder; the readers below it see only text files
+    capture_folder.ANY_FOLDER_READER,  # refuses it, so the readers below see only text files
     kineto.READER,
     planner.READER,
     logs.READER,
@@ -30,6 +30,6 @@ _READERS = (
 
 def reader_for(source: Source, *, is_for_a_plan: bool = False) -> Reader:
     reader = next(reader for reader in _READERS if reader.takes(source))
-    if is_for_a_plan and reader in (capture_folder.READER, capture_folder.HOSTS_READER):
+    if is_for_a_plan and reader is capture_folder.READER:
         return capture_folder.JOINING_READER
     return reader

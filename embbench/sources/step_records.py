@@ -1,17 +1,14 @@
 """Puts a job together from records of what each rank had in each step."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
+from embbench.units import first_few
 from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, check_steps
-
-_NAMED_STEPS = 5
 
 
 def assemble_steps(steps: Ints, ranks: Ints, sizes: Ints) -> tuple[StepSizes, list[Note]]:
@@ -46,8 +43,3 @@ def step_notes(numbers: Ints, is_whole: ArrayLike, is_repeated: ArrayLike) -> li
     if repeated := numbers[np.asarray(is_repeated)].tolist():
         notes.append(InputNote.STEPS_REPEATED.note(count=len(repeated), named=first_few(repeated)))
     return notes
-
-
-def first_few(items: Sequence[object]) -> str:
-    more = ", ..." if len(items) > _NAMED_STEPS else ""
-    return ", ".join(map(str, items[:_NAMED_STEPS])) + more

@@ -74,9 +74,10 @@ def starts_of(counts: Ints) -> Ints:
 
 
 def split_evenly(totals: Ints, ranks: int) -> Ints:
-    """A matrix with these totals for its features. The first ranks take what does not divide."""
-    matrix: Ints = totals[:, None] // ranks + (np.arange(ranks) < totals[:, None] % ranks)
-    return matrix
+    """Each total as a new last axis of `ranks` shares. The first ranks take what is left over."""
+    each, left_over = np.divmod(totals[..., None], ranks)
+    shares: Ints = each + (np.arange(ranks) < left_over)
+    return shares
 
 
 def draw_matrices(workload: Workload) -> list[Ints]:
@@ -112,15 +113,18 @@ def draw_features(workload: Workload, batch: int, matrix: Ints) -> Iterator[Feat
         yield FeatureInput(lengths, draw_indices(workload, batch, feature, int(lengths.sum())))
 
 
-def draw_indices(workload: Workload, batch: int, feature: int, count: int) -> Iterator[Ints]:
-    table = workload.feature_tables[feature]
-    skew = Skew(
-        workload.rows[table],
+def skew_of(workload: Workload, feature: int) -> Skew:
+    return Skew(
+        workload.rows[workload.feature_tables[feature]],
         workload.zipf[feature],
         workload.zipf_offset[feature],
         workload.heavy_hitters[feature],
     )
-    sampler = RowSampler(skew, workload.seed, table)
+
+
+def draw_indices(workload: Workload, batch: int, feature: int, count: int) -> Iterator[Ints]:
+    table = workload.feature_tables[feature]
+    sampler = RowSampler(skew_of(workload, feature), workload.seed, table)
     bits = stream(workload.seed, Purpose.INDICES, batch, feature)
     for start in range(0, count, CHUNK):
         yield sampler.draw(bits, min(CHUNK, count - start))

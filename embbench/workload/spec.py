@@ -25,7 +25,7 @@ DTYPE_BITS = {
     "int32": 32,
     "int64": 64,
 }
-POOLINGS = ("sum", "mean", "none")
+POOLINGS = ("sum", "mean", "none")  # in the order of FBGEMM's PoolingMode
 OPTIMIZERS = ("rowwise-adagrad", "sgd", "adam", "adagrad")
 FLOAT_DTYPES = ("fp32", "fp16", "bf16")
 INTEGER_ROW_DTYPES = ("int8", "int4", "int2")

@@ -108,7 +108,7 @@ class _Buckets:
 
 @lru_cache(maxsize=64)
 def _buckets(skew: Skew) -> _Buckets:
-    starts, widths, masses = bucket_masses(skew)
+    starts, widths, masses = _bucket_masses(skew)
     slot_bits = max(1, (len(masses) - 1).bit_length())
     padding = (0, 2**slot_bits - len(masses))
     shares = np.pad(np.floor(masses * 2.0 ** (slot_bits + _COIN_BITS)).astype(np.int64), padding)
@@ -120,7 +120,7 @@ def _buckets(skew: Skew) -> _Buckets:
     )
 
 
-def bucket_masses(skew: Skew) -> tuple[Ints, Ints, Floats]:
+def _bucket_masses(skew: Skew) -> tuple[Ints, Ints, Floats]:
     """Each bucket's first rank, width and probability."""
     hottest = np.array(skew.heavy_hitters[: skew.rows], dtype=np.float64)
     edges = _edges(skew.rows - len(hottest))

@@ -3,7 +3,7 @@
 import pytest
 
 from embbench.errors import UserError
-from embbench.sources.size_tables import read_size_table
+from tests.support.helpers import read_size_table
 
 MEANT = ((256, 64), (192, 0), (5, 7))
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench.errors import UserError
-from embbench.sources.size_tables import read_size_table
+from tests.support.helpers import read_size_table
 
 MATRIX = ((64, 2048), (1000, 0), (7, 12))
 CLEAN = "feature,r0,r1\nuser,64,2048\nitem,1000,0\ncafé,7,12\n"

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
 from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
+from embbench.errors import blaming
 from embbench.report.settings import Settings
+from embbench.sources.entries import Source
 from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.size_tables import parse_size_table
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Job
@@ -91,3 +94,8 @@ def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda:
     monkeypatch.setattr(core_waits, "perf_counter_ns", now_ns)
     monkeypatch.setattr(core_waits, "own_wait_ns", waited_ns)
     monkeypatch.setattr(core_waits, "process_time_ns", computed_ns)
+
+
+def read_size_table(path):
+    with blaming(path):
+        return parse_size_table(Source((path,)).text, path.suffix)

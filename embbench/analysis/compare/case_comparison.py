@@ -67,7 +67,7 @@ class CaseJudge:
         base = [case for case in base if case.status == "ok"]  # a pooled run may have failed it
         metrics = metrics_to_judge([*base, *head], self.judging.metric)
         if not metrics:
-            note = f"{_lacking_device_time(base, head)} has no device time; use --metric call"
+            note = f"{_side_without_device_time(head)} has no device time; use --metric call"
             return CaseComparison(head[0].id, "inconclusive", note=note, metric="device")
         each = [self._by(metric, base, head) for metric in metrics]
         gravest = min(each, key=lambda by_metric: _GRAVEST_FIRST.index(by_metric.verdict))
@@ -76,9 +76,7 @@ class CaseJudge:
         elif self.judging.metric == "both" and any(
             case.device_samples_us for case in (*base, *head)
         ):
-            note = (
-                f"{_lacking_device_time(base, head)} has no device time, so only calls are judged"
-            )
+            note = f"{_side_without_device_time(head)} has no device time, so only calls are judged"
             gravest = replace(gravest, note="; ".join(filter(None, [gravest.note, note])))
         return gravest
 
@@ -176,7 +174,7 @@ def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparis
     return None
 
 
-def _lacking_device_time(base: Sequence[Case], head: Sequence[Case]) -> str:
+def _side_without_device_time(head: Sequence[Case]) -> str:
     return "base" if all(case.device_samples_us for case in head) else "head"
 
 

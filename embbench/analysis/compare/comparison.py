@@ -70,6 +70,16 @@ class Side:
         return [case for report in self.reports for case in report.cases]
 
     @property
+    def commits(self) -> set[str | None]:
+        return {git.commit if (git := report.environment.git) else None for report in self.reports}
+
+    @property
+    def commit(self) -> str | None:
+        """None unless all its reports are of one commit."""
+        first, *others = self.commits
+        return None if others else first
+
+    @property
     def pairing(self) -> Pairing | None:
         return self.reports[0].pairing
 
@@ -143,8 +153,8 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         decide(cases, must_rule_out=is_paired, is_complete=complete, strict=judging.strict),
         list(unjudged.values()),
         mean,
-        _commit_of(base),
-        _commit_of(head),
+        base.commit,
+        head.commit,
         caveats,
     )
 
@@ -172,11 +182,6 @@ def check_commits_run(pairings: Sequence[Pairing | None]) -> None:
             f"no code of {labels} would run, since the backends import nothing from there. Name "
             "your kernel with --backend module:name, or build your library with --build"
         )
-
-
-def _commit_of(side: Side) -> str | None:
-    commits = {git.commit if (git := report.environment.git) else None for report in side.reports}
-    return commits.pop() if len(commits) == 1 else None
 
 
 def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
@@ -291,6 +296,5 @@ def _side_notes(side: Side) -> Iterator[Note]:
         yield from (note for record in report.workloads.values() for note in record.caveats)
     if not all(report.complete for report in side.reports):
         yield ComparisonNote.INCOMPLETE.note(side=side.label)
-    commits = {report.environment.git.commit for report in side.reports if report.environment.git}
-    if len(commits) > 1:
+    if len(commits := side.commits - {None}) > 1:
         yield ComparisonNote.SEVERAL_COMMITS.note(side=side.label, commits=len(commits))

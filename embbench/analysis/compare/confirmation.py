@@ -22,20 +22,12 @@ def suspects(stored: Comparison) -> list[str]:
     ]
 
 
-def commit_of(side: Side) -> str | None:
-    """The commit, if that is all of the code that the side measured."""
-    commits = {
-        (git.commit, git.dirty) if (git := r.environment.git) else None for r in side.reports
-    }
-    only = commits.pop() if len(commits) == 1 else None
-    return only[0] if only and not only[1] else None
-
-
 def why_not_confirmable(base: Side, head: Side) -> str | None:
     for side in (base, head):
         if any(report.sharding for report in side.reports):
             return f"{side.label} comes from `dist`, which cannot be measured in pairs"
-        if commit_of(side) is None:
+        is_dirty = any(git.dirty for report in side.reports if (git := report.environment.git))
+        if is_dirty or side.commit is None:
             return f"{side.label} has uncommitted changes, several commits or none"
     return None
 

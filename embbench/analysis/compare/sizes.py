@@ -3,7 +3,6 @@
 The means are counts over whole periods and not samples, so a verdict needs no interval.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +12,7 @@ from embbench.analysis.compare.options import Tolerances
 from embbench.formats import SIZE_COMPARISON_FORMAT
 from embbench.notes.note import Note
 from embbench.workload.summary import Params, Stats
+from embbench.workload.values import distinct_names
 
 SizeVerdict = Literal["grew", "shrank", "unchanged", "new", "missing"]
 
@@ -56,13 +56,12 @@ def feature_changes(
 
 
 def _by_name(workloads: Mapping[str, Params], with_workload: bool) -> dict[str, Stats]:
-    sizes, uses = {}, Counter[str]()
+    names, sizes = [], []
     for workload, params in workloads.items():
         for feature in params.per_feature:
-            name = f"{workload}/{feature.name}" if with_workload else feature.name
-            uses[name] += 1
-            sizes[name if uses[name] == 1 else f"{name}.{uses[name]}"] = feature.batch_size
-    return sizes
+            names.append(f"{workload}/{feature.name}" if with_workload else feature.name)
+            sizes.append(feature.batch_size)
+    return dict(zip(distinct_names(names), sizes, strict=True))
 
 
 def _change(name: str, base: Stats | None, head: Stats | None, tolerance: float) -> FeatureChange:

@@ -21,10 +21,9 @@ from embbench.notes.note import Note, sentences
 from embbench.notes.results import ComparisonNote
 from embbench.report.records import Case, Report
 from embbench.system.privacy import HIDDEN
-from embbench.units import counted
+from embbench.units import counted, first_few
 
 _Measured = tuple[Report, Case]
-_NAMED_COMMITS = 5
 
 
 @dataclass(frozen=True)
@@ -252,11 +251,9 @@ def _point(report: Report, runs: Sequence[Run]) -> Point:
 def _branch_notes(line: MainLine) -> list[Note]:
     if not line.on_branches:
         return []
-    names = [commit[:8] for commit in line.on_branches[:_NAMED_COMMITS]]
-    if len(line.on_branches) > _NAMED_COMMITS:
-        names.append("...")
+    names = first_few([commit[:8] for commit in line.on_branches])
     commits = counted(len(line.on_branches), "commit")
-    return [ComparisonNote.OTHER_BRANCHES.note(commits=commits, names=", ".join(names))]
+    return [ComparisonNote.OTHER_BRANCHES.note(commits=commits, names=names)]
 
 
 def _conclusion(series: Sequence[Series]) -> str:

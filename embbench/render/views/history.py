@@ -11,11 +11,10 @@ from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, label_column, without_columns
 from embbench.render.view import Row, View
 from embbench.render.views.comparison import VERDICT_TONES
-from embbench.units import counted, duration, listed, significant, times
+from embbench.units import counted, duration, first_few, listed, significant, times
 
 BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 24
-_LISTED_FAILURES = 5
 _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 
@@ -100,10 +99,7 @@ def _events(name: str, series: Series) -> list[Text]:
         text = f"{name}: drifted {drift.verdict} from {first} to {last}, {_size(drift)}"
         lines.append(Text(text, VERDICT_TONES[drift.verdict]))
     if failed := [point_label(point) for point in series.points if point.median_us is None]:
-        commits = ", ".join(failed[:_LISTED_FAILURES])
-        if len(failed) > _LISTED_FAILURES:
-            commits += ", ..."
-        lines.append(Text(f"{name}: failed at {commits}", "bad"))
+        lines.append(Text(f"{name}: failed at {first_few(failed)}", "bad"))
     return lines
 
 

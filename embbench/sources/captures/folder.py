@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
 from embbench.sources.traces.joined_tables import ranks_of, some
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_calls, read_capture_meta
-from embbench.units import listed
+from embbench.units import first_few, listed
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, StepWork
@@ -215,10 +216,8 @@ def _missing_ranks(files: list[_File], world_size: int) -> tuple[Note, ...]:
     count = world_size - len(ranks)
     if count <= 0:
         return ()
-    first = [
-        rank for rank in range(min(world_size, len(ranks) + _LISTED_RANKS)) if rank not in ranks
-    ]
-    named = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
+    missing = (rank for rank in range(world_size) if rank not in ranks)
+    named = first_few(list(islice(missing, _LISTED_RANKS + 1)), _LISTED_RANKS)
     return (InputNote.MISSING_RANKS.note(count=count, world_size=world_size, ranks=named),)
 
 
@@ -245,11 +244,8 @@ def with_hosts_joined(groups: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]
     return joined
 
 
-_APPLIES = ("owner", "name", "step")
-READER = Reader(lambda source: source.path.is_dir(), _read, _APPLIES)
-JOINING_READER = Reader(READER.takes, _read_joined)
-HOSTS_READER = Reader(
-    lambda source: len(source.paths) > 1 and all(map(is_capture_folder, source.paths)),
-    _read,
-    _APPLIES,
+READER = Reader(
+    lambda source: all(map(is_capture_folder, source.paths)), _read, ("owner", "name", "step")
 )
+JOINING_READER = Reader(READER.takes, _read_joined)
+ANY_FOLDER_READER = replace(READER, takes=lambda source: source.path.is_dir())

@@ -6,12 +6,8 @@ from typing import Any
 import torch
 
 from embbench.sources.captures.finding import LocatedModule, class_names
-from embbench.sources.entries import (
-    OPTIMIZERS,
-    OUTPUT_DTYPES,
-    POOLINGS,
-)
-from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS
+from embbench.sources.entries import OPTIMIZERS, OUTPUT_DTYPES
+from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, POOLINGS
 from embbench.workload.values import MAX_COUNT, distinct_names
 
 _PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached"}  # by FBGEMM's EmbeddingLocation

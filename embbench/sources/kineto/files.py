@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources.entries import Source
+from embbench.sources.entries import Source, joined_by_job
 from embbench.sources.kineto.events import Events, is_trace, read_events
 from embbench.sources.steps.labels import rank_in_path
 from embbench.textfile import content_suffix
@@ -38,7 +38,7 @@ class ProfileFile:
 
 def takes_several(source: Source) -> bool:
     if source.path.is_dir():
-        return not any(source.path.glob("*.npz")) and any(map(_is_profile, _json_in(source.path)))
+        return any(map(_is_profile, _json_in(source.path)))
     return len(source.paths) > 1 and _is_profile(source.path)
 
 
@@ -94,22 +94,10 @@ def of_one_profile(sources: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
             for first, second in combinations([files[name] for name in group], 2)
         )
 
-    profiles = defaultdict(list)
-    is_one_profile = belong_together(list(files))
-    for name in files:  # of several profiles, one's files have names that differ only in numbers
-        pattern = Path(name).parent, re.sub(r"\d+", "", Path(name).name)
-        profiles[None if is_one_profile else pattern].append(name)
-    together = {
-        name: tuple(group)
-        for group in profiles.values()
-        if belong_together(group)
-        for name in group
-    }
-    return [
-        together.get(source[0], source)
-        for source in sources
-        if together.get(source[0], source)[0] == source[0]
-    ]
+    def without_numbers(name: str) -> tuple[Path, str]:
+        return Path(name).parent, re.sub(r"\d+", "", Path(name).name)
+
+    return joined_by_job(sources, list(files), belong_together, without_numbers)
 
 
 def _rank_in_name(path: Path) -> int | None:

@@ -13,7 +13,6 @@ from embbench.notes.note import Note
 from embbench.sources.entries import (
     OPTIMIZERS,
     OUTPUT_DTYPES,
-    POOLINGS,
     Reader,
     Source,
     WorkloadEntry,
@@ -23,18 +22,19 @@ from embbench.sources.kineto.events import is_execution_trace, is_trace
 from embbench.sources.kineto.files import ProfileFile, files_by_rank, takes_several
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.sources.kineto.modules import Module, modules_of
-from embbench.sources.step_records import first_few
+from embbench.units import first_few
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
-from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
+from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, POOLINGS, Workload
 from embbench.workload.steps import StepSizes, StepWork, check_steps
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
 from embbench.workload.values import distinct_names
 
 _DIM_MULTIPLE = 4
+_POOLINGS: dict[int | None, str] = dict(enumerate(POOLINGS))
 
 
 def _takes(source: Source) -> bool:
@@ -157,10 +157,8 @@ def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:
     optimizer = "sgd" if kernel.module == "dense" else OPTIMIZERS.get(kernel.optimizer or "")
     recorded = {
         "weights_dtype": next(iter(kernel.weights_dtypes), None),
-        "pooling": dict(enumerate(POOLINGS)).get(-1 if kernel.pooling is None else kernel.pooling),
-        "output_dtype": OUTPUT_DTYPES.get(
-            -1 if kernel.output_dtype is None else kernel.output_dtype
-        ),
+        "pooling": _POOLINGS.get(kernel.pooling),
+        "output_dtype": OUTPUT_DTYPES.get(kernel.output_dtype),
     }
     for name, what in (
         ("weights_dtype", "rows"),

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from embbench.errors import UserError
 from embbench.sources.planner.statistics import PlannedTable, Statistics
-from embbench.sources.step_records import first_few
-from embbench.units import counted
+from embbench.units import counted, first_few
 from embbench.workload.build import Fields
 
 # However a table's ids are shared among its features, its lookups lie between those that its

@@ -4,18 +4,16 @@ Every number in the file is a size, a label or a summary that is checked. Labels
 the table runs, and without any a line is a feature. Anything else is refused with its place.
 """
 
-from pathlib import Path
 from typing import Any
 
-from embbench.errors import UserError, blaming
-from embbench.sources.documents import MAX_TEXT_BYTES
+from embbench.errors import UserError
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.size_tables.axes import find_axes
 from embbench.sources.size_tables.grid import Grid, grid_of_rows, grid_of_text
 from embbench.sources.size_tables.literals import STARTS_A_LITERAL, is_table, parse_literal, rows_of
 from embbench.sources.size_tables.sizes import SizeTable, check_limits, read_sizes
 from embbench.sources.size_tables.words import is_text
-from embbench.textfile import content_suffix, read_text
+from embbench.textfile import content_suffix
 from embbench.workload import values
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.steps import StepSizes, holds_steps
@@ -23,11 +21,6 @@ from embbench.workload.steps import StepSizes, holds_steps
 _KEYS = ("batch_size_per_feature_per_rank", "batch_sizes")
 _TOP_CHARACTERS = 3 * 10**6
 _LINES_OF_TITLES = 100
-
-
-def read_size_table(path: Path) -> SizeTable:
-    with blaming(path):
-        return parse_size_table(read_text(path, MAX_TEXT_BYTES), content_suffix(path))
 
 
 def parse_size_table(text: str, suffix: str) -> SizeTable:

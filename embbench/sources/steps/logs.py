@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +12,13 @@ from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import parse_document
-from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.step_records import first_few
+from embbench.sources.entries import Reader, Source, WorkloadEntry, joined_by_job
 from embbench.sources.steps.join import join
 from embbench.sources.steps.labels import rank_in_path
 from embbench.sources.steps.scan import Printed, Scan, printing_ranks, prints_sizes
 from embbench.sources.steps.series import Series, shape_of
 from embbench.textfile import content_suffix
+from embbench.units import first_few
 from embbench.workload.build import Fields, parse_fields
 
 _LOG_SUFFIX = re.compile(r"|\.(?:log|txt|out|err|stdout|stderr|jsonl|ndjson|(?:rank)?\d+)")
@@ -151,28 +151,18 @@ class _Logs:
 def of_one_job(arguments: Sequence[str]) -> list[tuple[str, ...]]:
     """The WORKLOAD arguments, with the logs of a job's different ranks put together."""
     ranks = {name: _ranks_of(Path(name)) for name in arguments} if len(arguments) > 1 else {}
-    logs = [name for name in arguments if ranks.get(name)]
 
     def are_different_ranks(names: list[str]) -> bool:
-        return max(Counter(rank for name in names for rank in ranks[name]).values()) == 1
+        printing = [rank for name in names for rank in ranks[name]]
+        return len(set(printing)) == len(printing)
 
-    jobs: dict[object, list[str]] = defaultdict(list)
-    is_one_job = logs and are_different_ranks(logs)
-    for name in logs:  # of several jobs, one's files have names that differ only in the rank
+    def without_its_rank(name: str) -> str:
         own = "|".join(map(str, ranks[name]))
-        pattern = re.sub(rf"(?<!\d)0*(?:{own})(?!\d)(?=\D*$)", "", name)
-        jobs[None if is_one_job else pattern].append(name)
-    together = {
-        name: tuple(names)
-        for names in jobs.values()
-        if are_different_ranks(names)
-        for name in names
-    }
-    return [
-        together.get(name, (name,))
-        for name in arguments
-        if name not in together or name == together[name][0]
-    ]
+        return re.sub(rf"(?<!\d)0*(?:{own})(?!\d)(?=\D*$)", "", name)
+
+    logs = [name for name in arguments if ranks.get(name)]
+    groups = [(name,) for name in arguments]
+    return joined_by_job(groups, logs, are_different_ranks, without_its_rank)
 
 
 def _ranks_of(path: Path) -> set[int]:
@@ -212,7 +202,7 @@ def _takes(source: Source) -> bool:
 
 def _takes_several(source: Source) -> bool:
     if source.path.is_dir():
-        return not any(source.path.glob("*.npz")) and bool(_logs_in(source.path))
+        return bool(_logs_in(source.path))
     return len(source.paths) > 1
 
 

@@ -28,8 +28,7 @@ def _modules(folder: Path) -> dict[str, dict[int, Path]]:
 
 
 def _takes(source: Source) -> bool:
-    is_folder = source.path.is_dir() and not any(source.path.glob("*.npz"))
-    return is_folder and bool(_modules(source.path))
+    return source.path.is_dir() and bool(_modules(source.path))
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:

@@ -49,7 +49,6 @@ class GrowingArchive:
 
     def _replace(self, arrays: Mapping[str, np.ndarray], comment: bytes) -> None:
         self._check_replaceable(self.path)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         self._written = {}
         with replacing(self.path) as file:
             self._write(file, arrays, comment)

@@ -103,7 +103,7 @@ class JoinedTrace:
         """Without VBE, a module is told only the sum of the ranks' batches."""
         if cells.shape[-1] == self.ranks:
             return cells
-        return split_evenly(cells.ravel(), self.ranks).reshape(*cells.shape[:-1], self.ranks)
+        return split_evenly(cells[..., 0], self.ranks)
 
     @cached_property
     def _steps_without_ids(self) -> dict[CaptureFile, set[int]]:

@@ -15,7 +15,6 @@ from embbench.sources.traces.replay import shaped_batches, wanted_ranks
 from embbench.units import listed
 from embbench.workload.batches import HostBatch, sizes_of, split_evenly
 from embbench.workload.build import Fields
-from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, StepWork, check_steps
 
 
@@ -69,12 +68,9 @@ def _shaped_job(trace: AnyTrace, job: StepSizes, given: Fields) -> StepSizes:
     ranks = wanted_ranks(given)
     if ranks and ranks != job.sizes.shape[2] and job.lookups is not None:
         check_steps(len(job), job.sizes.shape[1], ranks)
-        job = replace(job, sizes=_split(job.sizes, ranks), lookups=_split(job.lookups, ranks))
+        sizes = split_evenly(job.sizes.sum(axis=2), ranks)
+        job = replace(job, sizes=sizes, lookups=split_evenly(job.lookups.sum(axis=2), ranks))
     return job
-
-
-def _split(cells: Ints, ranks: int) -> Ints:
-    return split_evenly(cells.sum(axis=2).ravel(), ranks).reshape(*cells.shape[:2], ranks)
 
 
 def step_notes(trace: AnyTrace, timed: list[int]) -> Iterator[Note]:

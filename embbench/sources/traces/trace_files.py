@@ -120,14 +120,10 @@ def read_calls(path: Path) -> Ints:
 
 def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
     with reading(path):
-        status = path.stat()
-        _check_size(status.st_size, status.st_size)
-        if (
-            needs_all_batches and path.suffix.lower() == ".npz"
-        ):  # a zip lists them without unpacking
+        if needs_all_batches and path.suffix.lower() == ".npz":  # a zip lists them unread
             with zipfile.ZipFile(intact_part(path)) as archive:
                 _check_batches(len(keys_by_batch(archive.namelist())))
-        trace = _read(path, status.st_mtime_ns, status.st_size)
+        trace = _content(path)
         if not isinstance(trace, Trace):
             raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
         if needs_all_batches:
@@ -143,9 +139,7 @@ def saved_sizes(path: Path) -> Any:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
             if len(keys) != 1 and not has_only_sizes(dict.fromkeys(keys)):
                 return None
-        status = path.stat()
-        _check_size(status.st_size, status.st_size)
-        content = _read(path, status.st_mtime_ns, status.st_size)
+        content = _content(path)
         return None if isinstance(content, Trace) else content
 
 
@@ -180,9 +174,16 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
 
 
+def _content(path: Path) -> object:
+    """A Trace, or sizes as they were saved."""
+    status = path.stat()
+    _check_size(status.st_size, status.st_size)
+    return _read(path, status.st_mtime_ns, status.st_size)
+
+
 @lru_cache(maxsize=4)
 def _read(path: Path, *_version: int) -> object:
-    """A Trace, or sizes as saved. `_version` keys the cache, so a changed file is read again."""
+    """`_version` keys the cache, so a changed file is read again."""
     content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
     if has_only_sizes(content):
         return content
