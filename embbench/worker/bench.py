@@ -32,7 +32,9 @@ class Bench:
         self._device = device = devices.enter(job.settings)
         # A rank does not read its GPU's clock rate, because the other ranks would count that query
         # as time spent waiting.
-        self._clock = clock = devices.clock_for(device, job.settings.cache, watched=not member)
+        self._clock = clock = devices.clock_for(
+            device, job.settings.cache, watched=not member, cores=job.settings.threads
+        )
         self._memory_before = clock.memory_in_use()
         self._site: Site = (
             Rank(job, member, device, clock) if member else SingleProcess(job, device, clock)
@@ -135,14 +137,15 @@ class Bench:
         """Return the times, but only once the timed calls and the kernel's present state have
         passed their checks.
         """
-        if self._process == 0:  # a kernel might begin to defer only after its first calls
-            forward_is_untimed = any(phase.untimed for phase in self._phases)
-            self._verifier.check_nothing_is_deferred(with_forward=forward_is_untimed)
+        peak = self._peak_memory
+        measurements = self._sampler.measurements(peak and max(0, peak - self._memory_before))
+        shortest = min(self._phases, key=lambda phase: len(phase.timed))
+        samples_us = self._sampler.kernel_samples_us(shortest.name)
+        self._verifier.check_nothing_is_deferred(shortest, self._clock, samples_us)
         self._verifier.after_timing()
         if self._process == 0 and self._site.kernel:
             check_edges(self._site.kernel, self._lead)
-        peak = self._peak_memory
-        return self._sampler.measurements(peak and max(0, peak - self._memory_before))
+        return measurements
 
     def profile(self, keep_events: bool) -> Profiled:
         calls = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))

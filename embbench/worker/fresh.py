@@ -4,7 +4,7 @@ The new input must be the same work as the batch that it is made from. So each f
 bag lengths and its lookups, and only their order changes:
 
 - Bags are shuffled whole. In training each bag takes its gradient along, so every row gets the
-  gradient that the original batch gives it, and the reference need not follow the shuffle.
+  gradient that it would in the original order, and the reference need not follow the shuffle.
 - Drawn ids are independent of each other, so without training they are also dealt out to the bags
   anew. Then not even a single bag repeats. Real bags stay whole, since their contents matter.
 - A handful of bags has too few orders. One lookup, the salt, then reads another row in each call.

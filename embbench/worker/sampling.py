@@ -101,6 +101,15 @@ class Sampler:
             )
         return by_phase
 
+    def kernel_samples_us(self, phase: str) -> dict[int, list[float]]:
+        """For each batch, the kernel's own part of the samples."""
+        by_batch = defaultdict(list)
+        for place, iteration in enumerate(self._iterations):
+            sample = iteration[phase]
+            own_us = sample.stages_us["lookup"] if sample.stages_us else sample.elapsed_us
+            by_batch[place % self._batches].append(own_us)
+        return by_batch
+
     def _control_of(self, samples: list[Sample]) -> dict[str, float]:
         """The controls' time for the whole process. Each sample is divided by its own block's
         control, and this is the divisor that takes the median sample to the median of those ratios.

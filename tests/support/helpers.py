@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 from dataclasses import dataclass
@@ -88,6 +89,11 @@ def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settin
 def verified(backend, workload, phases=PHASES, device="cpu"):
     """The last phase's measurement."""
     return measured(backend, workload, phases, device).popitem()[1]
+
+
+def is_a_sample():
+    """A kernel can tell, and so no check may rest on its not knowing."""
+    return not gc.isenabled()
 
 
 def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda: 0):

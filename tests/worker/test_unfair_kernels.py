@@ -1,19 +1,14 @@
-"""Remembering inputs and finishing late gain a kernel nothing."""
+"""Remembering inputs and skipping unchecked work gain a kernel nothing."""
 
-import threading
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 import torch
 
 from embbench.backends.torch.bag import TorchBag
-from embbench.errors import UserError
-from embbench.worker.clocks.late_threads import finish_late_work_ns
 from embbench.worker.verify.tolerance import WrongResultError
-from tests.support.helpers import fake_cpu_clock, measured, tiny, workload
+from tests.support.helpers import is_a_sample, measured, tiny, workload
 
 SHAPES = [
     {"batch_sizes": [[20, 9], [0, 31]], "bag_size": 3, "bag_std": 2},
@@ -25,21 +20,24 @@ SHAPES = [
 
 
 class Records(TorchBag):
-    batches = []  # noqa: RUF012  # each test replaces it
+    batches = []  # noqa: RUF012  # each test replaces them
+    samples = []  # noqa: RUF012
 
     def forward(self, batch):
         self.batches.append((batch.indices.tolist(), batch.offsets.tolist()))
+        if is_a_sample():
+            self.samples.append(self.batches[-1])
         return super().forward(batch)
 
 
 def timed_inputs(monkeypatch, shape, phase, **settings):
     """All inputs that a kernel was given, and among them those of the 30 samples."""
     monkeypatch.setattr(Records, "batches", [])
+    monkeypatch.setattr(Records, "samples", [])
     fields = {"rows": 10_000, "dim": 4, "batches": 1} | shape
     target = f"{__name__}:Records"
     measured(target, workload(**fields), [phase], process=1, min_samples=30, **settings)
-    checks_afterwards = 2 if phase == "forward" else 1
-    return Records.batches, Records.batches[-30 - checks_afterwards : -checks_afterwards]
+    return Records.batches, Records.samples
 
 
 def bags_of(indices, offsets):
@@ -73,91 +71,48 @@ def test_two_sides_get_the_same_samples_however_long_they_warm_up(monkeypatch):
     assert quick == slow
 
 
-class PutsOff(TorchBag):
-    """An update takes 1,000 us on the fake clock, and is done only when its rows are needed."""
+def test_no_step_gives_its_rows_an_earlier_gradient_or_its_negative(monkeypatch):
+    sizes, row_gradients = [], TorchBag._row_gradients
 
-    now_ns = 0
-    pending = None
-    backwards = 0
+    def record(*arguments):
+        rows, sums = row_gradients(*arguments)
+        if is_a_sample():
+            sizes.append(sums.abs())
+        return rows, sums
 
-    def catch_up(self, *, is_charged=True):
-        if self.pending:
-            PutsOff.now_ns += 1_000_000 * is_charged
-            super().backward(*self.pending)
-        self.pending = None
-
-    def forward(self, batch):
-        self.catch_up()
-        return super().forward(batch)
-
-    def backward(self, *step):
-        self.pending = step
-        self.backwards += 1
-
-    def read_rows(self, table, rows):
-        self.catch_up()
-        return super().read_rows(table, rows)
+    monkeypatch.setattr(TorchBag, "_row_gradients", record)
+    timed_inputs(monkeypatch, SHAPES[0], "step")
+    sizes = torch.stack(sizes).flatten(1)
+    assert len(sizes) == 30 and torch.pdist(sizes, p=1).min() > 0.1 * sizes.shape[1]
 
 
-class PutsOffLater(PutsOff):
-    def backward(self, *step):
-        super().backward(*step)
-        if self.backwards < 10:
-            self.catch_up()
+@pytest.mark.parametrize("fields", [{}, {"max_gradient": 0.5}])
+def test_timed_steps_cancel_so_that_rows_stay_small(monkeypatch, fields):
+    largest, backward = [], TorchBag.backward
+
+    def record(self, *step):
+        backward(self, *step)
+        if is_a_sample():
+            largest.append(float(self.read_rows(0, torch.arange(50)).abs().max()))
+
+    monkeypatch.setattr(TorchBag, "backward", record)
+    fields = {"batch_sizes": [[40]], "batches": 1, "optimizer": "sgd"} | fields
+    measured("torch", tiny(**fields), ["step"], process=1, min_samples=300)
+    assert max(largest[200:]) < 1.5 * max(largest[:30])
 
 
-class ReadsCheaply(PutsOff):
-    """Stands for a kernel that updates only the rows that are read, and the rest in forward."""
+def test_reads_do_not_tell_a_kernel_which_rows_are_checked(monkeypatch):
+    asked, read_rows = set(), TorchBag.read_rows
 
-    owed_ns = 0
+    def record(self, table, rows):
+        if not Records.samples:
+            asked.update((table, row) for row in rows.tolist())
+        return read_rows(self, table, rows)
 
-    def forward(self, batch):
-        PutsOff.now_ns += self.owed_ns
-        self.owed_ns = 0
-        return super().forward(batch)
-
-    def backward(self, *step):
-        super().backward(*step)
-        self.catch_up(is_charged=False)
-        self.owed_ns = 1_000_000
-
-
-def test_an_update_that_is_put_off_is_charged_to_backward(monkeypatch):
-    fake_cpu_clock(monkeypatch, lambda: PutsOff.now_ns)
-    times = measured(f"{__name__}:PutsOff", tiny(), ["backward"])["backward"].samples_us
-    assert set(times) == {1000}
-
-
-@pytest.mark.parametrize("kernel", ["PutsOffLater", "ReadsCheaply"])
-def test_an_update_that_cannot_be_charged_fails(monkeypatch, kernel):
-    fake_cpu_clock(monkeypatch, lambda: PutsOff.now_ns)
-    with pytest.raises(UserError, match="of work to the next call"):
-        measured(f"{__name__}:{kernel}", tiny(), ["backward"], min_samples=12)
-
-
-def test_work_on_a_python_thread_is_waited_for():
-    done = threading.Event()
-
-    def work():
-        end = time.thread_time() + 0.02
-        while time.thread_time() < end:
-            pass
-        done.set()
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        pool.submit(work)
-        assert finish_late_work_ns() > 0 and done.is_set()
-
-
-class UsesAPool(TorchBag):
-    def forward(self, batch):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(super().forward, batch).result()
-
-
-def test_a_pool_that_is_waited_for_passes():
-    assert len(measured(f"{__name__}:UsesAPool", tiny(), threads=1)) == 3
+    monkeypatch.setattr(TorchBag, "read_rows", record)
+    shape = {"batch_sizes": [[30]] * 40, "bag_size": 5}  # more tables than the reference follows
+    indices, _ = timed_inputs(monkeypatch, shape, "step")[1][0]
+    assert {(place // 150, row) for place, row in enumerate(indices)} <= asked
 
 
 class HalfAnOutputWhenTimed(TorchBag):
@@ -173,3 +128,43 @@ class HalfAnOutputWhenTimed(TorchBag):
 def test_a_kernel_cannot_tell_timed_inputs_from_checked_ones():
     with pytest.raises(WrongResultError):
         measured(f"{__name__}:HalfAnOutputWhenTimed", tiny(batches=1), ["forward"])
+
+
+class SkipsSomeBags(TorchBag):
+    """In samples, leaves the bags that are empty or very long unwritten."""
+
+    def _pool(self, group, part):
+        pooled, lengths = super()._pool(group, part), part.offsets.diff()
+        if is_a_sample():
+            pooled[(lengths == 0) | (lengths > 1024)] = 9
+        return pooled
+
+
+@pytest.mark.parametrize(
+    "fields", [{"bag_size": 1500}, {"batch_sizes": [[30], [2]], "layout": "padded"}]
+)
+def test_long_and_empty_bags_of_samples_are_watched(fields):
+    with pytest.raises(WrongResultError, match="in a timed call"):
+        measured(f"{__name__}:SkipsSomeBags", tiny(**fields), ["forward"], min_samples=30)
+
+
+class FillsWhenRead(torch.overrides.TorchFunctionMode):
+    job = None
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        job, FillsWhenRead.job = FillsWhenRead.job, None
+        if job:
+            job()
+        return function(*arguments, **(keywords or {}))
+
+
+class LazyByMode(TorchBag):
+    def forward(self, batch):
+        output = torch.zeros(7 * 8)
+        FillsWhenRead.job = lambda: output.copy_(TorchBag.forward(self, batch))
+        return output
+
+
+def test_a_torch_mode_cannot_fill_in_the_output_off_the_clock():
+    with FillsWhenRead(), pytest.raises(WrongResultError, match="in a timed call"):
+        measured(f"{__name__}:LazyByMode", tiny(), ["forward"])

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import perf_counter_ns, process_time_ns
 
 from embbench.errors import UserError
-from embbench.worker.clocks.late_threads import finish_late_work_ns
+from embbench.worker.clocks.late_threads import cpu_ns, finish_late_work_ns
 
 _MOST_WAITING_IN_A_POOL = 0.3
 
@@ -32,6 +32,26 @@ def time_without_waits(call: Callable[[], object]) -> tuple[int, int]:
     # A wait for one of the kernel's own threads is its own doing, and shows in the CPU time.
     charged_ns = min(end - start, max(not_waiting_ns, computed_ns))
     return charged_ns, end - start - charged_ns
+
+
+def time_on_cores(call: Callable[[], object], cores: int) -> int:
+    """Nanoseconds that the call takes on so many cores. If it computed on more, through a pool of
+    its own or torch's, it is charged as if that work had been done on these.
+    """
+    start, computed_before = perf_counter_ns(), _computed_ns()
+    charged_ns, _ = time_without_waits(call)
+    computed_ns = _computed_ns() - computed_before
+    return charged_ns + max(0, computed_ns // cores - (perf_counter_ns() - start))
+
+
+def _computed_ns() -> int:
+    """The process's CPU time. Linux adds a running thread's share only every few milliseconds,
+    unless that thread's own clock is read.
+    """
+    with suppress(OSError):
+        for thread in os.listdir("/proc/self/task"):  # a Path takes thrice as long
+            cpu_ns(int(thread))
+    return process_time_ns()
 
 
 @contextmanager

@@ -7,19 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from embbench.worker.clocks.clock import Call, Sample
-from embbench.worker.clocks.core_waits import time_without_waits
+from embbench.worker.clocks.core_waits import time_on_cores, time_without_waits
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 
 
 class CpuClock:
-    def __init__(self, cold: bool) -> None:
+    def __init__(self, cold: bool, cores: int | None = None) -> None:
+        """`cores` is how many a call may compute on for free, or None for any number."""
+        self._cores = cores
         self._flush = np.ones(2 * last_level_cache_bytes() // 8, dtype=np.int64) if cold else None
 
     def time(self, call: Call) -> Sample:
         if self._flush is not None:
             self._flush += 1  # a plain fill may bypass the cache
-        return Sample(elapsed_us(call))
+        if self._cores is None:
+            return Sample(elapsed_us(call))
+        return Sample(max(time_on_cores(call, self._cores), 1) / 1000)
 
     def time_device(self, call: Call, hold_us: float) -> float | None:
         return None

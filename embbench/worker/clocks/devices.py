@@ -54,11 +54,13 @@ def enter(settings: Settings) -> torch.device:
     return cuda.select(device.index) if device.type == "cuda" else device
 
 
-def clock_for(device: torch.device, cache: str, *, watched: bool = True) -> Clock:
+def clock_for(
+    device: torch.device, cache: str, *, watched: bool = True, cores: int | None = None
+) -> Clock:
     cold = cache == "cold"
-    return (
-        cuda.CudaClock(device, cold, watched=watched) if device.type == "cuda" else CpuClock(cold)
-    )
+    if device.type == "cuda":
+        return cuda.CudaClock(device, cold, watched=watched)
+    return CpuClock(cold, cores)
 
 
 def loaded_versions() -> dict[str, str]:

@@ -7,9 +7,11 @@ which is read as soon as the call returns, or in the rows (`verify/deferred.py`)
 
 import os
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
+
+# By name, so that a kernel which replaces one of them in the module does not reach this clock.
+from time import clock_gettime_ns, perf_counter_ns, process_time_ns, thread_time_ns
 
 from embbench.errors import UserError
 
@@ -20,7 +22,7 @@ def finish_late_work_ns() -> int:
     """Wait until the other Python threads rest, and return how long they worked meanwhile."""
     if threading.active_count() == 1:
         return 0
-    began, computed_before = time.perf_counter_ns(), _others_cpu_ns()
+    began, computed_before = perf_counter_ns(), _others_cpu_ns()
     late_ns, progress = 0, _progress()
     while True:
         # Looking lets go of the interpreter's lock, which wakes a thread that was waiting for it.
@@ -29,7 +31,7 @@ def finish_late_work_ns() -> int:
         if not is_running and progress == earlier:
             return min(late_ns, max(0, _others_cpu_ns() - computed_before))
         os.sched_yield()  # the thread may need this core
-        late_ns = time.perf_counter_ns() - began
+        late_ns = perf_counter_ns() - began
         if late_ns > _LONGEST_WAIT_S * 1e9:
             raise UserError(
                 f"a thread was still working {_LONGEST_WAIT_S} s after the kernel's call returned. "
@@ -38,19 +40,22 @@ def finish_late_work_ns() -> int:
 
 
 def _others_cpu_ns() -> int:
-    return time.process_time_ns() - time.thread_time_ns()
+    return process_time_ns() - thread_time_ns()
 
 
 def _progress() -> dict[int, int]:
     """The CPU time of each other Python thread, by its id."""
-    times_ns = {}
-    for thread in threading.enumerate():
-        if thread.native_id and thread is not threading.current_thread():
-            # This is Linux's id for a thread's clock. pthread_getcpuclockid gives the same, but
-            # may crash on a thread that has just ended.
-            with suppress(OSError):
-                times_ns[thread.native_id] = time.clock_gettime_ns(~thread.native_id << 3 | 6)
-    return times_ns
+    others = (thread for thread in threading.enumerate() if thread != threading.current_thread())
+    return {thread.native_id: cpu_ns(thread.native_id) for thread in others if thread.native_id}
+
+
+def cpu_ns(thread: int) -> int:
+    """A thread's CPU time, or 0 once it has ended."""
+    # This is Linux's id for a thread's clock. pthread_getcpuclockid gives the same, but may crash
+    # on a thread that has just ended.
+    with suppress(OSError):
+        return clock_gettime_ns(~thread << 3 | 6)
+    return 0
 
 
 def _is_running(thread: int) -> bool:

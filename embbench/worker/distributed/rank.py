@@ -47,8 +47,8 @@ class Rank:
         self.batches = len(self._whole_batches)
         self.kernel = self._own_kernel(job.target)
         self.group = Group(member, device, job.settings.timeout_s)
-        unflushed = devices.clock_for(device, "warm", watched=False)
-        self.stages = Stages(clock, unflushed, self.group)
+        warm = partial(devices.clock_for, device, "warm", watched=False)
+        self.stages = Stages(clock, warm(cores=job.settings.threads), warm(), self.group)
         self.stopwatch: Stopwatch = self.stages
 
     def _own_kernel(self, target: str) -> LoadedBackend | None:

@@ -11,9 +11,11 @@ T = TypeVar("T")
 
 
 class Stages:
-    def __init__(self, clock: Clock, unflushed: Clock, group: Group) -> None:
+    def __init__(self, clock: Clock, unflushed: Clock, exchanges: Clock, group: Group) -> None:
+        """The first two time lookups. `exchanges` lets the collectives use threads of their own."""
         self._clock = clock
         self._unflushed = unflushed
+        self._exchanges = exchanges
         self._group = group
         self._times_us: dict[str, float] = defaultdict(float)
 
@@ -25,8 +27,9 @@ class Stages:
 
     def run(self, stage: str, call: Callable[[], T]) -> T:
         """A cold cache is flushed once in a call, before its first lookup."""
-        is_first_lookup = stage == "lookup" and stage not in self._times_us
-        clock = self._clock if is_first_lookup else self._unflushed
+        clock = self._exchanges
+        if stage == "lookup":
+            clock = self._unflushed if stage in self._times_us else self._clock
         results: list[T] = []
         self._times_us[stage] += clock.time(lambda: results.append(call())).elapsed_us
         return results[0]

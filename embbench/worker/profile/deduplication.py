@@ -49,7 +49,7 @@ def time_deduplication(job: Job, with_extremes: bool) -> DeduplicationTimes:
         ways |= {"no repeats": expanded(distinct.without_repeats()), "all repeats": expanded(alike)}
         _check_output(job, ways["no repeats"], ways["repeated"])
         _check_output(job, ways["all repeats"], Repeated(fixed_backend, alike.repeated()))
-    clock = devices.clock_for(device, job.settings.cache, watched=False)
+    clock = devices.clock_for(device, job.settings.cache, watched=False, cores=job.settings.threads)
     in_turns = partial(_in_turns, clock, len(ways) * _SHARE_OF_TIME * job.settings.time_s)
 
     samples_us = {}

@@ -6,33 +6,50 @@ backward takes much longer than a second one, however the work was put off.
 
 Such a kernel is timed with those reads as part of its backward. One that still leaves work for its
 next forward pass has no backward time that we could trust, and fails.
+
+A kernel could also finish at once whenever it notices a check, and put its work off only in the
+samples. So a step that is followed by reads must not take much longer than the samples did.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from statistics import median
 
 import torch
 
 from embbench.errors import UserError
 from embbench.units import duration
-from embbench.worker.clocks.clock import Call
+from embbench.worker.clocks.clock import Call, Stopwatch
+from embbench.worker.clocks.core_waits import keeping_their_cores
 from embbench.worker.clocks.cpu import elapsed_us
 from embbench.worker.clocks.cuda import wait_for
 from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.phases import PHASES, Phase
 
 NewLookup = Callable[[], AbstractContextManager[Lookup]]
 
 _MOST_TABLES = 8
 # A hiccup can slow one reading, so every try must agree.
-_TRIES = 5
+_TRIES_TO_CHARGE, _TRIES_TO_FAIL = 5, 20
 # An honest kernel's first read is slower too, since backward has pushed its code out of the caches.
 _COLD_READ_US = 100.0
+# A machine's own speed can change by half between the samples and the check.
+_MOST_OVER_THE_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class _Try:
+    timed_us: float
+    first_read_us: float
+    second_read_us: float
 
 
 class DeferredWork:
     def __init__(self, kernel: LoadedBackend, number: int, new_lookup: NewLookup) -> None:
         """`new_lookup` gives a training step on batch `number`, which the reference follows."""
         self._kernel = kernel
+        self._number = number
         self._new_lookup = new_lookup
         host, indices = kernel.host_batches[number], kernel.batches[number].indices
         starts = host.index_starts.tolist()
@@ -48,40 +65,52 @@ class DeferredWork:
         """Empty unless the kernel finishes its update when rows are read."""
         if self._kernel.workload.placement == "uvm-cached":  # whose reads write the cache back
             return []
-        for _ in range(_TRIES):
-            backward_us, first_us, second_us = self._try(with_forward=False)
-            if first_us <= 0.25 * backward_us + 3 * second_us + _COLD_READ_US:
+        for _ in range(_TRIES_TO_CHARGE):
+            step = self._try(PHASES["backward"], self._time, with_forward=False)
+            usual_us = 0.25 * step.timed_us + 3 * step.second_read_us + _COLD_READ_US
+            if step.first_read_us <= usual_us:
                 return []
         return self._reads
 
-    def check_none_is_left(self, *, with_forward: bool) -> None:
+    def check_none_is_left(
+        self, phase: Phase, clock: Stopwatch, samples_us: dict[int, list[float]]
+    ) -> None:
+        """`samples_us` are the phase's on that clock, by batch."""
         if self._kernel.workload.placement == "uvm-cached":
             return
-        for _ in range(_TRIES):
-            backward_us, first_us, second_us = self._try(with_forward)
-            if first_us <= backward_us + 1.5 * second_us + _COLD_READ_US:
-                return
-        raise UserError(
-            f"backward returned after {duration(backward_us)}, and left about "
-            f"{duration(first_us - second_us)} of work to the next call. "
-            "Finish the update inside backward"
-        )
 
-    def _try(self, with_forward: bool) -> tuple[float, float, float]:
-        """The times of a backward pass, of the first read after it, and of a second read."""
+        def why_unfinished() -> str | None:
+            step = self._try(
+                phase, lambda call: clock.time(call).elapsed_us, with_forward=bool(phase.untimed)
+            )
+            return _why_unfinished(step, phase, samples_us.get(self._number))
+
+        if not why_unfinished():
+            return
+        with keeping_their_cores(torch.get_num_threads()):  # if not, the machine is to blame
+            for _ in range(_TRIES_TO_FAIL):
+                if not (reason := why_unfinished()):
+                    break
+        if reason:
+            raise UserError(f"{reason}. Finish the update inside backward")
+
+    def _try(self, phase: Phase, time_us: Callable[[Call], float], *, with_forward: bool) -> _Try:
         backend = self._kernel.backend
         with self._new_lookup() as lookup:
-            self._time(lookup.forward)
-            backward_us = self._time(lookup.backward)
+            call = phase.prepare(lookup)
+            wait_for(self._kernel.device)
+            timed_us = time_us(call)
 
         def read() -> None:
-            lookup.output = lookup.gradient = torch.empty(0)  # freeing them could start work too
+            # Freeing the step's tensors could start work too.
+            lookup.output = lookup.gradient = torch.empty(0)
+            lookup.batch = self._kernel.batches[self._number]
             for table, rows in self._reads:
                 backend.read_rows(table, rows)
             if with_forward:
                 backend.forward(lookup.batch)
 
-        return backward_us, self._time(read), self._time(read)
+        return _Try(timed_us, self._time(read), self._time(read))
 
     def _time(self, call: Call) -> float:
         def to_its_end() -> None:
@@ -89,3 +118,17 @@ class DeferredWork:
             wait_for(self._kernel.device)
 
         return elapsed_us(to_its_end)
+
+
+def _why_unfinished(step: _Try, phase: Phase, samples_us: list[float] | None) -> str | None:
+    if step.first_read_us > step.timed_us + 1.5 * step.second_read_us + _COLD_READ_US:
+        return (
+            f"{phase.name} returned after {duration(step.timed_us)}, and left about "
+            f"{duration(step.first_read_us - step.second_read_us)} of work to the next call"
+        )
+    if samples_us and step.timed_us > _MOST_OVER_THE_SAMPLES * median(samples_us) + _COLD_READ_US:
+        return (
+            f"{phase.name} took {duration(median(samples_us))} in the samples, but "
+            f"{duration(step.timed_us)} whenever its rows were read afterwards"
+        )
+    return None

@@ -5,7 +5,7 @@ import math
 import torch
 
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE
-from embbench.worker.verify.gradients import RowGradients
+from embbench.worker.verify.row_gradients import RowGradients
 from embbench.worker.verify.tolerance import ULP
 from embbench.workload.spec import Workload
 
@@ -47,9 +47,9 @@ class RowModel:
             return [EPSILON]
         return [EPSILON, EPSILON / math.sqrt(1 - ADAM_BETAS[1])]
 
-    def step(self, gradients: RowGradients, sign: int = 1, epsilon: float = EPSILON) -> None:
+    def step(self, gradients: RowGradients, epsilon: float = EPSILON) -> None:
         self.steps += 1
-        sums, touched = sign * gradients.sums, gradients.touched
+        sums, touched = gradients.sums, gradients.touched
         if self._l2_decay:
             sums = sums + self._l2_decay * self.weights * touched
         numerator, divisor = self._quotient(sums, gradients, epsilon)

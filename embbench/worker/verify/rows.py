@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from embbench.worker.kernel import LoadedBackend
-from embbench.worker.verify.gradients import RowSet, Step, row_gradients
+from embbench.worker.verify.gradients import Step
 from embbench.worker.verify.inputs import Inputs, piece_elements, pieces
 from embbench.worker.verify.mistakes import Comparison, Mistakes
 from embbench.worker.verify.optimizer import RowModel
+from embbench.worker.verify.row_gradients import RowSet, row_gradients
 from embbench.worker.verify.tolerance import WrongResultError, wrong_values
+from embbench.workload.draws import Ints
 from embbench.workload.spec import Workload
 
 _UNTOUCHED_ROWS = 64
@@ -97,11 +99,42 @@ def _lookup_counts(steps: Collection[Step], features: list[int], row_set: RowSet
 
 
 def present_rows(kernel: LoadedBackend, table: int, rows: torch.Tensor) -> torch.Tensor:
+    return _read(kernel, table, rows).double()
+
+
+class HiddenRead:
+    """Reads some rows of a table among all that the batches look up. A kernel would otherwise learn
+    from `read_rows` which rows are checked, and could leave the others alone.
+    """
+
+    def __init__(
+        self, kernel: LoadedBackend, table: int, wanted: Ints, looked_up: list[Ints]
+    ) -> None:
+        """`wanted` is in rising order."""
+        self._kernel, self._table = kernel, table
+        is_read = np.zeros(kernel.workload.rows[table], dtype=bool)
+        for rows in (wanted, *looked_up):
+            is_read[rows] = True
+        self._wanted, self._bits = wanted, np.packbits(is_read)
+
+    def values(self) -> torch.Tensor:
+        kernel, dim = self._kernel, self._kernel.workload.dim[self._table]
+        rows = np.flatnonzero(np.unpackbits(self._bits).view(bool))
+        places = np.searchsorted(rows, self._wanted)
+        values = [torch.empty(0, dim, dtype=torch.float64, device=kernel.device)]
+        for piece in pieces(0, len(rows), max(1, _MOST_MODEL_ELEMENTS // dim)):
+            read = _read(kernel, self._table, torch.from_numpy(rows[piece]).to(kernel.device))
+            own = places[(piece.start <= places) & (places < piece.stop)] - piece.start
+            values.append(read[torch.from_numpy(own)].double())
+        return torch.cat(values)
+
+
+def _read(kernel: LoadedBackend, table: int, rows: torch.Tensor) -> torch.Tensor:
     actual = kernel.backend.read_rows(table, rows.clone())
     shape = (len(rows), kernel.workload.dim[table])
     if not isinstance(actual, torch.Tensor) or actual.shape != shape:
         raise WrongResultError(f"read_rows did not return a {list(shape)} tensor")
-    return actual.detach().to(rows.device, torch.float64)
+    return actual.detach().to(rows.device)
 
 
 def row_name(workload: Workload, table: int, row: int) -> str:

@@ -4,7 +4,8 @@ Training changes the tables with every call, so a row's right value depends on a
 it. A reference for whole tables would cost far more than the timing. But a row's update depends
 only on its own gradients and its own optimizer state, so a sample of rows can be followed exactly
 without the rest. The sample is seeded, and holds the rows where kernels tend to go wrong: the
-first, the last, the hottest, and some that are unlikely to be looked up.
+first, the last, the hottest, and some that are unlikely to be looked up. The kernel cannot
+tell which they are, since they are only ever read among all the rows that the batches look up.
 
 The copy is used in two ways. `check_rows` compares it with the backend's rows, which shows a
 skipped or wrong update. `check_spot` recomputes one bag of a timed call's output (a spot), which
@@ -21,10 +22,11 @@ import torch
 from torch.nn.functional import pad
 
 from embbench.worker.kernel import LoadedBackend
-from embbench.worker.verify.gradients import RowGradients, RowSet, Step, row_gradients
+from embbench.worker.verify.gradients import Step
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.optimizer import RowModel
-from embbench.worker.verify.rows import present_rows, row_name
+from embbench.worker.verify.row_gradients import RowGradients, RowSet, VisitGradients, row_gradients
+from embbench.worker.verify.rows import HiddenRead, row_name
 from embbench.worker.verify.spots import Spot, choose_spot
 from embbench.worker.verify.tolerance import check_close, sum_tolerance
 
@@ -65,10 +67,12 @@ class Shadow:
             table: RowSet(self._sample(table, list(sampled.values()), min(draws, _MOST_DRAWS), rng))
             for table in tables
         }
+        # Of every table, so that none is known to go unchecked.
+        self._reads = [self._hidden_read(table, batches) for table in range(workload.tables)]
         self._names = [(table, row) for table in tables for row in self._rows[table].rows.tolist()]
         first = [kernel.tables.exact_rows(table, rows.rows) for table, rows in self._rows.items()]
-        dims = torch.tensor([[workload.dim[table]] for table, _ in self._names])
-        self._model = RowModel(workload, self._stacked(first), dims)
+        self._dims = torch.tensor([[workload.dim[table]] for table, _ in self._names])
+        self._model = RowModel(workload, self._stacked(first), self._dims)
         self._slot_of = {name: slot for slot, name in enumerate(self._names)}
         self._bags = {number: _watched(spot, self._slot_of) for number, spot in self.spots.items()}
 
@@ -99,6 +103,15 @@ class Shadow:
                 rows.append(spot.inputs.host.indices[spot.lookups])
         return batches[0].tensor(np.unique(np.concatenate(rows)))
 
+    def _hidden_read(self, table: int, batches: dict[int, Inputs]) -> HiddenRead:
+        wanted = self._rows[table].rows.tolist() if table in self._rows else []
+        looked_up = [
+            inputs.host.indices[inputs.span(feature)]
+            for inputs in batches.values()
+            for feature in self._features[table]
+        ]
+        return HiddenRead(self._kernel, table, np.array(wanted, dtype=np.int64), looked_up)
+
     def _stacked(self, by_table: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([pad(rows, (0, self._width - rows.shape[1])) for rows in by_table]).cpu()
 
@@ -110,15 +123,22 @@ class Shadow:
             torch.cat([part.touched for part in each]).cpu(),
         )
 
-    def step(self, gradients: RowGradients, sign: int = 1) -> None:
-        self._model.step(gradients, sign)
+    def visit_gradients(self, step: Step) -> VisitGradients:
+        tables = [(self._features[table], rows) for table, rows in self._rows.items()]
+        return VisitGradients(step, tables, self._dims)
+
+    def step(self, gradients: RowGradients) -> None:
+        self._model.step(gradients)
 
     def first_step(self, step: Step) -> Step:
         """Take the first step with each allowed epsilon, keep the one nearest to the backend's
         rows, and return the step with that epsilon.
         """
-        gradients, actual = self.gradients(step), self._present_rows()
-        models = {epsilon: copy(self._model) for epsilon in self._model.epsilons()}
+        gradients, epsilons = self.gradients(step), self._model.epsilons()
+        if len(epsilons) == 1:
+            self._model.step(gradients)
+            return step
+        actual, models = self._present_rows(), {epsilon: copy(self._model) for epsilon in epsilons}
         for epsilon, model in models.items():
             model.step(gradients, epsilon=epsilon)
         epsilon = min(models, key=lambda value: float((models[value].weights - actual).abs().sum()))
@@ -126,8 +146,8 @@ class Shadow:
         return replace(step, epsilon=epsilon)
 
     def _present_rows(self) -> torch.Tensor:
-        each = [present_rows(self._kernel, table, rows.rows) for table, rows in self._rows.items()]
-        return self._stacked(each)
+        values = [read.values() for read in self._reads]
+        return self._stacked([values[table] for table in self._rows])
 
     def check_spot(self, number: int, kept: torch.Tensor) -> None:
         """A timed training forward must have read the rows as all earlier steps left them."""

@@ -1,7 +1,8 @@
 """One bag of each timed call, whose output is kept at once and checked afterwards."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -39,6 +40,15 @@ class Spot:
 
     def name(self) -> str:
         return f"in a timed call, {bag_name(self.inputs, self.feature, self.bag)}"
+
+
+@contextmanager
+def as_it_is() -> Iterator[None]:
+    """For reading a timed call's output. A torch mode that the kernel has left on could otherwise
+    fill it in only now.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 class KeptOutputs:
@@ -96,26 +106,37 @@ class RandomSpots:
             return None
         feature = self._random.choice(features)
         span, fresh = original.span(feature), replace(original, batch=batch)
-        position = self._random.randrange(span.start, span.stop)
-        bags, lengths = fresh.bags_at(feature, batch.indices.new_tensor([position]).long())
-        bag, length = int(bags), int(lengths)
-        if length > _LONGEST_BAG:
+        bag = position = self._random.randrange(span.start, span.stop)
+        length = 1
+        if original.workload.pooling == "none":
+            bag -= span.start
+        else:
+            # Half of the time a bag's chance is its share of the work. The other half reaches the
+            # empty ones.
+            if self._random.random() < 0.5:
+                bag = int(fresh.bags_at(feature, batch.indices.new_tensor([position]).long())[0])
+            else:
+                bag = self._random.randrange(original.bag_count(feature))
+            place = original.first_bag(feature) + bag
+            position, end = batch.offsets[place : place + 2].tolist()
+            length = end - position
+        # Long bags are watched less often, which bounds the cost, but the first one always is.
+        if length * self._random.random() > _LONGEST_BAG and self._noted:
             return None
-        if original.workload.pooling != "none":
-            position = int(batch.offsets[original.host.bag_starts[feature] + bag])
         lookups, weights = slice(position, position + length), batch.per_sample_weights
         return NotedBag(
             Spot(original, feature, bag, lookups),
-            int(original.output_starts(feature, bags)),
+            int(original.output_starts(feature, original.tensor(np.array([bag])))),
             batch.indices[lookups].tolist(),
             [] if weights is None else weights[lookups].tolist(),
         )
 
     def keep(self, original: Inputs, noted: NotedBag | None, output: torch.Tensor) -> None:
-        check_form(original, output)
-        if noted:
-            self._outputs.keep(len(self._noted), output, noted.start, noted.spot.dim)
-            self._noted.append(noted)
+        with as_it_is():
+            check_form(original, output)
+            if noted:
+                self._outputs.keep(len(self._noted), output, noted.start, noted.spot.dim)
+                self._noted.append(noted)
         if len(self._noted) == MOST_KEPT:
             self.check()
 
@@ -139,7 +160,7 @@ class RandomSpots:
         host = HostBatch(
             matrix,
             starts_of(np.array([len(bag.ids) for bag in bags])),
-            np.concatenate([bag.ids for bag in bags]),
+            np.concatenate([bag.ids for bag in bags]).astype(np.int64),
             weights if len(weights) else None,
         )
         batch = to_device(workload, host, self._kernel.device)

@@ -4,9 +4,9 @@ Before the timing, the kernel takes a step on a crafted batch (crafted.py). In a
 process it then takes steps on real batches, and every row that they touch is checked.
 
 During the timing, a check would disturb the caches and the clock. So we only note which batch each
-step's input was shuffled from (fresh.py) and the sign of its gradient, and keep one bag of its
-output. Later the sampled reference (shadow.py) replays the noted steps, and is compared with the
-kept bags and the backend's rows.
+step's input was shuffled from (fresh.py) and which visit to it this was, and keep one bag of
+its output. Later the sampled reference (shadow.py) replays the noted steps, and is compared with
+the kept bags and the backend's rows.
 
 After the timing, the kernel takes one more step, with other indices written into the memory of a
 batch that it has seen. A kernel that was fast because it reused earlier work fails there.
@@ -31,12 +31,13 @@ from embbench.worker.verify.checks import (
     share_of,
 )
 from embbench.worker.verify.deferred import DeferredWork
-from embbench.worker.verify.gradients import LARGEST_GRADIENT, Pattern, RowGradients, Step
+from embbench.worker.verify.gradients import LARGEST_GRADIENT, Pattern, Step
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import RowSource, check_form, check_output
+from embbench.worker.verify.row_gradients import VisitGradients
 from embbench.worker.verify.rows import check_rows, present_rows
 from embbench.worker.verify.shadow import Shadow
-from embbench.worker.verify.spots import MOST_KEPT, KeptOutputs, Spot
+from embbench.worker.verify.spots import MOST_KEPT, KeptOutputs, Spot, as_it_is
 from embbench.worker.verify.weight_gradients import expected_weight_gradients
 
 _SHADOW_ELEMENTS = 2**13
@@ -48,7 +49,7 @@ _STEPS_BETWEEN_READS = MOST_KEPT
 @dataclass(frozen=True, slots=True)
 class _TimedStep:
     number: int
-    sign: int
+    visit: int
     salts: tuple[int, ...]  # with -1 for a row that the sampled reference does not hold
     is_watched: bool
 
@@ -59,8 +60,8 @@ class TrainingChecks(PhaseChecks):
     def __init__(self, kernel: LoadedBackend, process: int, rank: int) -> None:
         super().__init__(kernel, process)
         self._pattern = Pattern.drawn(kernel.workload, kernel.device, seed=rank)
-        self._patterns = {1: self._pattern, -1: self._pattern.times(-1)}
-        self._signs = dict.fromkeys(self._batches, 1)
+        self._timed_pattern = self._pattern.cancelling(kernel.workload.max_gradient)
+        self._visits = dict.fromkeys(self._batches, 0)
         elements = _SHADOW_ELEMENTS if process else 4 * _SHADOW_ELEMENTS
         self._shadow = Shadow(kernel, self._batches, elements, seed=process)
         self._timed_steps: list[_TimedStep] = []
@@ -145,48 +146,50 @@ class TrainingChecks(PhaseChecks):
     def timed(self, number: int, call: int | None = None) -> Iterator[Lookup]:
         inputs, shuffler = self._batches[number], self._shufflers(number)
         call = self._call_number(call)
-        # A batch's gradient changes sign on every visit, so that its steps roughly cancel and the
-        # rows never overflow.
-        sign = self._signs[number] = -self._signs[number]
+        visit = self._visits[number] = self._visits[number] + 1
         spot = self._shadow.spots.get(number)
         if spot and spot.feature in shuffler.salted_features:
             spot = spot if spot.lookups.start > inputs.span(spot.feature).start else None
         # In a function of its own, so that no name here keeps the gradient alive. On real ranks the
         # all-to-all replaces it.
-        lookup, start = self._lookup(inputs, shuffler.draw(call), self._patterns[sign], spot)
+        lookup, start = self._lookup(inputs, shuffler.draw(call), visit, spot)
         yield lookup
-        check_form(inputs, lookup.output)
-        if spot:
-            self._outputs.keep(len(self._timed_steps), lookup.output, start, spot.dim)
+        with as_it_is():
+            check_form(inputs, lookup.output)
+            if spot:
+                self._outputs.keep(len(self._timed_steps), lookup.output, start, spot.dim)
         salts = tuple(map(self._shadow.row_if_held, shuffler.salted_features, shuffler.salts(call)))
         if salts:  # these rows are no longer touched by the crafted steps alone
             self._crafted_steps.clear()
-        self._timed_steps.append(_TimedStep(number, sign, salts, spot is not None))
+        self._timed_steps.append(_TimedStep(number, visit, salts, spot is not None))
         if len(self._timed_steps) == _STEPS_BETWEEN_READS:
             self._catch_up()
 
     def _lookup(
-        self, inputs: Inputs, fresh: FreshBatch, pattern: Pattern, spot: Spot | None
+        self, inputs: Inputs, fresh: FreshBatch, visit: int, spot: Spot | None
     ) -> tuple[Lookup, int]:
         """A step on the fresh input, and where in its output the watched bag now starts."""
         starts, dims = inputs.all_output_starts()
-        gradient = pattern.moved(inputs.layout.shape, starts, dims, fresh.origins)
+        gradient = self._timed_pattern.moved(
+            inputs.layout.shape, starts, dims, fresh.origins, visit
+        )
         lookup = Lookup(self._kernel.backend, fresh.batch, gradient, reads=self._charged_reads)
         if spot is None:
             return lookup, 0
         return lookup, int(starts[fresh.origins == inputs.first_bag(spot.feature) + spot.bag])
 
-    def _timed_gradients(self, number: int, salts: tuple[int, ...]) -> RowGradients:
+    def _timed_gradients(self, number: int, salts: tuple[int, ...]) -> VisitGradients:
         batch = self._shufflers(number).salted(list(salts))
         inputs = replace(self._batches[number], batch=batch)
-        return self._shadow.gradients(Step(inputs, self._pattern))
+        return self._shadow.visit_gradients(Step(inputs, self._timed_pattern))
 
     def _replay(self) -> None:
         for place, step in enumerate(self._timed_steps):
             if step.is_watched:
                 dim = self._shadow.spots[step.number].dim
-                self._shadow.check_spot(step.number, self._outputs.read([place], dim)[0])
-            self._shadow.step(self._gradients_of(step.number, step.salts), step.sign)
+                with during("in training", "; were its rows stale, or an earlier update wrong?"):
+                    self._shadow.check_spot(step.number, self._outputs.read([place], dim)[0])
+            self._shadow.step(self._gradients_of(step.number, step.salts).on(step.visit))
         self._timed_steps.clear()
 
     def _catch_up(self) -> None:

@@ -2,7 +2,9 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from embbench.worker.clocks.clock import Stopwatch
 from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.phases import Phase
 from embbench.worker.verify.checks import PhaseChecks
 from embbench.worker.verify.inference import InferenceChecks
 from embbench.worker.verify.training import TrainingChecks
@@ -38,9 +40,11 @@ class Verifier:
         if isinstance(self._checks, TrainingChecks):
             self._checks.charge_deferred_work()
 
-    def check_nothing_is_deferred(self, *, with_forward: bool) -> None:
+    def check_nothing_is_deferred(
+        self, phase: Phase, clock: Stopwatch, samples_us: dict[int, list[float]]
+    ) -> None:
         if isinstance(self._checks, TrainingChecks):
-            self._checks.deferred.check_none_is_left(with_forward=with_forward)
+            self._checks.deferred.check_none_is_left(phase, clock, samples_us)
 
     def after_timing(self) -> None:
         if self._checks:
