@@ -16,8 +16,10 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                storage = tensor.untyped_storage()
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                storage = part.untyped_storage()
                 if storage.data_ptr() not in self.sizes:
                     self.sizes[storage.data_ptr()] = storage.nbytes()
                     weakref.finalize(storage, self.sizes.pop, storage.data_ptr(), None)

@@ -7,6 +7,7 @@ import torch
 from embbench.backends.registry import target_of
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.failures import failure_of
+from embbench.worker.loading import load_backend
 from embbench.worker.survey import survey_backend
 from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.build import build
@@ -149,3 +150,21 @@ class ReturnsSparse(TorchBag):
 def test_only_a_plain_dense_tensor_is_an_output(kernel, words):
     with pytest.raises(WrongResultError, match=words):
         measured(f"{__name__}:{kernel}", tiny(), ["forward"])
+
+
+def bags_of_five(weight, indices, offsets):
+    if (offsets.diff() != 5).any():
+        raise NotImplementedError("five lookups in every bag")
+    return weight[indices].unflatten(0, (-1, 5)).sum(dim=1)
+
+
+def test_a_function_for_one_bag_length_declines_only_the_uneven_edge():
+    target, fixed = f"{__name__}:bags_of_five", tiny(bag_size=5)
+    assert len(measured(target, fixed)) == 3
+    backend, device = load_backend(target), torch.device("cpu")
+    reasons = [backend.unsupported(edge.workload, device, "forward") for edge in edges_of(fixed)]
+    assert reasons == [
+        "the function does not implement this case: five lookups in every bag",
+        None,
+        None,
+    ]

@@ -6,19 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import embedding_bag
 
 from embbench.backends.function.signature import KernelFunction
 from embbench.backends.function.training import differentiate, plain_tensor
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.workload.batches import HostBatch
+from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
 
 _ROWS = 16
 _BAGS = 2
 _BAG_SIZE = 3
+_LONGEST_BAG = 4096
 # What autograd says of an operator that has no backward.
 _NO_DERIVATIVE = re.compile("no autograd formula|derivative for .* is not implemented")
 
@@ -36,6 +38,15 @@ def why_not_callable(function: KernelFunction, workload: Workload) -> str | None
     return None
 
 
+def _lengths(workload: Workload, feature: int) -> list[int]:
+    """Bags like the feature's own, so that a function for bags of one length can decline others.
+    Under another pooling they are short, yet long enough to tell it from a sum.
+    """
+    usual = min(max(1, round(workload.bag_size[feature])), _LONGEST_BAG)
+    length = usual if workload.pooling == "sum" else _BAG_SIZE
+    return [0 if workload.bag_std[feature] else length] * (_BAGS - 1) + [length]
+
+
 class Trial:
     """A function that breaks here is not declined. Its cases run, and fail with the whole story."""
 
@@ -45,8 +56,8 @@ class Trial:
         self._tables = Tables(self._tiny, device)
         matrix = np.zeros((workload.features, workload.ranks), np.int64)
         matrix[:, 0] = _BAGS
-        lookups = np.arange(workload.features * _BAGS * _BAG_SIZE)
-        offsets = np.arange(0, len(lookups) + 1, _BAG_SIZE)
+        offsets = starts_of(np.concatenate([_lengths(workload, f) for f in range(len(matrix))]))
+        lookups = np.arange(offsets[-1])
         weights = np.ones(len(lookups), np.float32) if workload.weighted else None
         host = laid_out(workload, HostBatch(matrix, offsets, lookups % _ROWS, weights))
         self._batch = to_device(workload, host, device)
@@ -110,7 +121,7 @@ class Trial:
             sums = TorchBag(summing, self._tables, self._device).forward(self._batch)
         else:
             table = self._tables.tensor(self._workload.feature_tables[0])
-            sums = table[self._batch.indices].unflatten(0, (-1, _BAG_SIZE)).sum(dim=1)
+            sums = embedding_bag(self._batch.indices, table, self._batch.offsets[:-1], mode="sum")
         return output.shape == sums.shape and torch.allclose(output.to(sums), sums, atol=0.05)
 
     def _why_no_step(self) -> str | None:

@@ -29,7 +29,7 @@ def check_edges(kernel: LoadedBackend, phase: Phase) -> None:
         except WrongResultError as error:
             raise WrongResultError(f"{where}, {error}") from None
         except Exception as error:
-            error.add_note(where)
+            error.add_note(f"{where}. A kernel that is not meant for those can decline them")
             raise
 
 
