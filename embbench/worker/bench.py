@@ -17,7 +17,7 @@ from embbench.worker.messages import Job, Measurements, Membership, Profiled
 from embbench.worker.phases import PHASES, Pass, PhaseGroup, call_of
 from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
-from embbench.worker.sampling import Sampler
+from embbench.worker.sampling import Sampler, no_collection
 from embbench.worker.sites import SingleProcess, Site
 from embbench.worker.verify.edges import check_edges
 from embbench.worker.verify.verifier import Verifier
@@ -141,7 +141,8 @@ class Bench:
         measurements = self._sampler.measurements(peak and max(0, peak - self._memory_before))
         shortest = min(self._phases, key=lambda phase: len(phase.timed))
         samples_us = self._sampler.kernel_samples_us(shortest.name)
-        self._verifier.check_nothing_is_deferred(shortest, self._clock, samples_us)
+        with no_collection():  # as in the samples, so that a kernel cannot tell by it
+            self._verifier.check_nothing_is_deferred(shortest, self._clock, samples_us)
         self._verifier.after_timing()
         if self._process == 0 and self._site.kernel:
             check_edges(self._site.kernel, self._lead)

@@ -76,7 +76,7 @@ class Sampler:
 
     def take(self, count: int) -> None:
         """Sample i is always of batch i modulo their number, so two processes' can be paired."""
-        with _no_collection():
+        with no_collection():
             for _ in range(count):
                 number = len(self._iterations) % self._batches
                 self._iterations.append(self._time_batch(number, True))
@@ -122,7 +122,7 @@ class Sampler:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     gc.disable()
     try:
         yield

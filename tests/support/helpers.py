@@ -1,6 +1,6 @@
-import gc
 import json
 import subprocess
+import traceback
 from dataclasses import dataclass
 
 from embbench.backends.registry import target_of
@@ -14,6 +14,7 @@ from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Job
 from embbench.worker.phases import PHASES
+from embbench.worker.sampling import Sampler
 from embbench.workload.build import build, parse_fields
 
 TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")
@@ -93,7 +94,7 @@ def verified(backend, workload, phases=PHASES, device="cpu"):
 
 def is_a_sample():
     """A kernel can tell, and so no check may rest on its not knowing."""
-    return not gc.isenabled()
+    return any(frame.f_code is Sampler.take.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda: 0):

@@ -1,5 +1,6 @@
 """Work that is put off, or spread over more cores, is charged or fails the case."""
 
+import gc
 import threading
 import time
 import weakref
@@ -68,12 +69,26 @@ class ReadsCheaply(PutsOff):
 class PutsOffInSamples(PutsOff):
     """Does the update when the batch is freed, which is in neither pass."""
 
+    def is_unwatched(self):
+        return is_a_sample()
+
     def backward(self, batch, output, gradient):
         super().backward(replace(batch), None, gradient)
-        if is_a_sample():
+        if self.is_unwatched():
             weakref.finalize(batch, self.catch_up)
         else:
             self.catch_up()
+
+
+class PutsOffUnlessRead(PutsOffInSamples):
+    last_read = 0
+
+    def is_unwatched(self):
+        return not gc.isenabled() and self.backwards > self.last_read + 3
+
+    def read_rows(self, table, rows):
+        self.last_read = self.backwards
+        return super().read_rows(table, rows)
 
 
 def test_an_update_that_is_put_off_is_charged_to_backward(monkeypatch):
@@ -87,6 +102,7 @@ def test_an_update_that_is_put_off_is_charged_to_backward(monkeypatch):
     ("kernel", "phase", "reason"),
     [
         ("PutsOffLater", "backward", "of work to the next call"),
+        ("PutsOffUnlessRead", "step", "of work to the next call"),
         ("ReadsCheaply", "backward", "of work to the next call"),
         ("PutsOffInSamples", "backward", "in the samples, but 1.00 ms whenever its rows were read"),
         ("PutsOffInSamples", "step", "in the samples, but 1.00 ms whenever its rows were read"),

@@ -8,7 +8,8 @@ Such a kernel is timed with those reads as part of its backward. One that still 
 next forward pass has no backward time that we could trust, and fails.
 
 A kernel could also finish at once whenever it notices a check, and put its work off only in the
-samples. So a step that is followed by reads must not take much longer than the samples did.
+samples. So the step that is checked comes after steps that are not, and must not take much longer
+than the samples did.
 """
 
 from collections.abc import Callable
@@ -36,13 +37,18 @@ _TRIES_TO_CHARGE, _TRIES_TO_FAIL = 5, 20
 _COLD_READ_US = 100.0
 # A machine's own speed can change by half between the samples and the check.
 _MOST_OVER_THE_SAMPLES = 3
+_MOST_UNREAD_STEPS = 32
 
 
 @dataclass(frozen=True)
 class _Try:
     timed_us: float
-    first_read_us: float
-    second_read_us: float
+    reads_us: tuple[float, float]  # the first after the step, and a second
+    forwards_us: tuple[float, float]  # likewise, or zeros
+
+    def leaves_work_to_reads(self, share: float) -> bool:
+        first_us, second_us = self.reads_us
+        return first_us > share * self.timed_us + 3 * second_us + _COLD_READ_US
 
 
 class DeferredWork:
@@ -67,8 +73,7 @@ class DeferredWork:
             return []
         for _ in range(_TRIES_TO_CHARGE):
             step = self._try(PHASES["backward"], self._time, with_forward=False)
-            usual_us = 0.25 * step.timed_us + 3 * step.second_read_us + _COLD_READ_US
-            if step.first_read_us <= usual_us:
+            if not step.leaves_work_to_reads(0.25):
                 return []
         return self._reads
 
@@ -89,6 +94,9 @@ class DeferredWork:
             return
         with keeping_their_cores(torch.get_num_threads()):  # if not, the machine is to blame
             for _ in range(_TRIES_TO_FAIL):
+                for _ in range(min(len(samples_us.get(self._number, ())), _MOST_UNREAD_STEPS)):
+                    with self._new_lookup() as lookup:
+                        phase.prepare(lookup)()
                 if not (reason := why_unfinished()):
                     break
         if reason:
@@ -107,10 +115,13 @@ class DeferredWork:
             lookup.batch = self._kernel.batches[self._number]
             for table, rows in self._reads:
                 backend.read_rows(table, rows)
-            if with_forward:
-                backend.forward(lookup.batch)
 
-        return _Try(timed_us, self._time(read), self._time(read))
+        def forward() -> None:
+            backend.forward(lookup.batch)
+
+        reads_us = self._time(read), self._time(read)
+        forwards_us = (self._time(forward), self._time(forward)) if with_forward else (0, 0)
+        return _Try(timed_us, reads_us, forwards_us)
 
     def _time(self, call: Call) -> float:
         def to_its_end() -> None:
@@ -121,10 +132,12 @@ class DeferredWork:
 
 
 def _why_unfinished(step: _Try, phase: Phase, samples_us: list[float] | None) -> str | None:
-    if step.first_read_us > step.timed_us + 1.5 * step.second_read_us + _COLD_READ_US:
+    first_us, second_us = step.forwards_us
+    if step.leaves_work_to_reads(0.5) or first_us > step.timed_us + 1.5 * second_us + _COLD_READ_US:
+        left_us = first_us - second_us + step.reads_us[0] - step.reads_us[1]
         return (
             f"{phase.name} returned after {duration(step.timed_us)}, and left about "
-            f"{duration(step.first_read_us - step.second_read_us)} of work to the next call"
+            f"{duration(left_us)} of work to the next call"
         )
     if samples_us and step.timed_us > _MOST_OVER_THE_SAMPLES * median(samples_us) + _COLD_READ_US:
         return (
