@@ -15,7 +15,8 @@ from embbench.options import OptionGroup, flag_of, repeated
 from embbench.report.reading import decode_report
 from embbench.report.records import Report
 from embbench.sources.load import WorkloadOptions
-from embbench.workload.values import matrix, plain
+from embbench.workload.build import parse_fields
+from embbench.workload.values import plain
 
 
 def run_on_ranks(workloads: WorkloadOptions, options: DistOptions, output: str | None) -> Report:
@@ -40,7 +41,7 @@ def _workload_flags(workloads: WorkloadOptions, folder: Path) -> Iterator[str]:
     for name, value in workloads.overrides.items():
         if name == "batch_sizes" and not isinstance(value, str):  # too long for a command line
             sizes = folder / "sizes.json"
-            sizes.write_text(json.dumps(matrix(value)))
+            sizes.write_text(json.dumps(_as_lists(value)))
             value = sizes
         if isinstance(value, bool):
             yield flag_of(name if value else f"no_{name}")
@@ -49,6 +50,12 @@ def _workload_flags(workloads: WorkloadOptions, folder: Path) -> Iterator[str]:
     yield from (f"--sweep={sweep}" for sweep in workloads.sweeps)
     if workloads.plan:
         yield f"--plan={workloads.plan}"
+
+
+def _as_lists(batch_sizes: object) -> object:
+    """One matrix, or a matrix for each step of a job."""
+    fields = parse_fields({"batch_sizes": batch_sizes})
+    return fields["step_sizes"].sizes.tolist() if "step_sizes" in fields else fields["batch_sizes"]
 
 
 def _option_flags(options: DistOptions) -> Iterator[str]:

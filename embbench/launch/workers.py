@@ -146,7 +146,8 @@ def describe_exit(code: int | None, *, out_of_memory: bool) -> str:
     if code >= 0:
         return f"exited with code {code}"
     if code != -signal.SIGKILL:
-        return f"crashed with {signal.Signals(-code).name}"
+        names = {known.value: known.name for known in signal.Signals}
+        return "crashed with " + names.get(-code, f"signal {-code}")
     if out_of_memory:
         return "was killed for running out of memory (try --max-rows or a smaller batch)"
     return "was killed by SIGKILL, which most often means that memory ran out"

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.resources import files
 
+import numpy as np
 import psutil
 import pytest
 
@@ -128,5 +129,6 @@ def test_dist_takes_the_flags_as_keywords():
     result = embbench.dist(nproc=2, plan="round-robin", **shape, **quick)
     assert (result.sharding.owners, result.cases[0].status) == ([0, 1], "ok")
     assert result.workloads["custom"].spec.items() >= shape.items()
-    with pytest.raises(embbench.UserError, match=r"^the matrix has 2 ranks"):
-        embbench.dist(nproc=3, **shape)
+    steps = np.ones((5, 3, 4), int)
+    with pytest.raises(embbench.UserError, match=r"^the matrix has 4 ranks"):  # read as steps
+        embbench.dist(nproc=3, batch_sizes=steps, rows=9)
