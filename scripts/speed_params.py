@@ -1,12 +1,10 @@
 """The section of speed.py that sets `params` on a long job beside a NumPy script."""
 
-import statistics
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
+from speed_common import execute, in_turns
 
 _SHAPE = 10_000, 200, 16  # steps, features, ranks
 _NUMPY = """
@@ -30,19 +28,12 @@ _PRINT_PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()
 def params(folder: Path) -> None:
     sizes = np.random.default_rng(0).poisson(128, _SHAPE)
     np.save(folder / "job.npy", sizes)
-    seconds: dict[str, list[float]] = {_NUMPY: [], _EMBBENCH: []}
-    for _ in range(3):
-        for script, times in seconds.items():
-            command = [
-                sys.executable,
-                "-c",
-                f"import sys{script}{_PRINT_PEAK}",
-                str(folder / "job.npy"),
-            ]
-            start = time.perf_counter()
-            printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-            times.append(time.perf_counter() - start)
-    numpy_s, own_s = map(statistics.median, seconds.values())
+
+    def output_of(script: str) -> str:
+        return execute(sys.executable, "-c", f"import sys{script}{_PRINT_PEAK}", folder / "job.npy")
+
+    printed = output_of(_EMBBENCH)
+    numpy_s, own_s = in_turns(3, lambda: output_of(_NUMPY), lambda: output_of(_EMBBENCH))
     peak_bytes = 1024 * int(printed.split()[-1])
     print(
         f"params of {_SHAPE}: {own_s:.1f} s, {own_s / numpy_s:.2f}x NumPy's {numpy_s:.1f} s; "

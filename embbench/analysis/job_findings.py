@@ -24,8 +24,9 @@ def drifting_features(params: Params) -> list[FeatureParams]:
         sizes = feature.batch_size
         # One spike inflates the std, so the spread is judged by the percentiles where they show it.
         spread = ((sizes.p95 or 0) - (sizes.p50 or 0)) / _P95_IN_STDS or sizes.std
-        # The standard error of the ratio of two means. Many features have many chances to pass.
+        # The standard error of the ratio of two means.
         noise = spread / sizes.mean * math.sqrt(2 / cells)
+        # Among many features one will drift far by chance, so the bar rises with their number.
         beyond_chance = noise * math.sqrt(2 * math.log(20 * params.features))
         return distance(feature) >= max(math.log(_NOTABLE_DRIFT), beyond_chance)
 

@@ -99,7 +99,7 @@ def _only_reports(stored: Sequence[Stored]) -> list[Report]:
 
 
 def _ancestry(reports: Sequence[Report]) -> Ancestry:
-    """Reports name only their nearest parents, and the oldest name none."""
+    """Asks git for the commits' order, since a report names at most its nearest parents."""
     head_line = first_parent_line(Path.cwd(), "HEAD")
     known = set(head_line)
     commits = {report.environment.git for report in reports if report.environment.git}

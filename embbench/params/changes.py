@@ -13,7 +13,9 @@ from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import WorstStep
 
 _ERROR_RATE = 0.01  # of naming one of several ranks that are alike
-_TIMES_ITS_SHARE = 1.5  # in a long job, far less would be beyond chance and still not matter
+# A rank is named only if it is the busiest this many times as often as its share. In a long job a
+# much smaller excess is beyond chance, and does not matter.
+_TIMES_ITS_SHARE = 1.5
 
 
 def drifts(sizes: Ints) -> list[float | None]:

@@ -28,7 +28,10 @@ class _FeatureIds:
 
 
 def report_params(workload: Workload, typical: Ints, features: Iterable[FeatureInput]) -> Params:
-    """Of `workload.job`, or else of one matrix. The other two are the typical step's inputs."""
+    """The sizes of every step, and the bags and ids of the typical one.
+
+    `typical` is that step's matrix, and `features` are its inputs.
+    """
     return _params(workload, typical, list(_counted_ids(workload, features)))
 
 

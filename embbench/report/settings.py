@@ -46,8 +46,9 @@ class Settings:
         "SECONDS",
         keyword="timeout",
     )
-    min_samples: int = 1  # has no flag; FBGEMM's command lines set it
-    warmup_calls: int = 1  # the same
+    # These two have no flag. An FBGEMM command line that is given as a workload sets them.
+    min_samples: int = 1
+    warmup_calls: int = 1
 
     @property
     def warm_up_s(self) -> float:

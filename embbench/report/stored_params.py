@@ -33,7 +33,7 @@ class StoredParams:
         return keys | {"caveats": self.caveats}
 
     def models_first(self) -> dict[str, Params]:
-        """A model of one workload would only repeat it."""
+        """Each whole model, and then the workloads. A single workload is its own model."""
         models = self.models if len(self.workloads) > 1 else {}
         return {model_title(name): params for name, params in models.items()} | self.workloads
 

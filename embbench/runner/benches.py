@@ -30,7 +30,7 @@ def measure(worker: Worker, phases: PhaseGroup, process: int) -> Reply[Measureme
 
 
 def open_and_measure(worker: Worker, job: Job, process: int) -> Measurements:
-    """A whole job, in a worker that may have had others. On a GPU a worker is slow to start."""
+    """Measures a whole job in a worker that may be reused, since one is slow to start on a GPU."""
     worker.send(Service.open, job, None)
     measurements: Measurements = {}
     for phases in job.phase_groups():

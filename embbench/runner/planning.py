@@ -39,7 +39,8 @@ class Request:
     settings: Settings
     backends_were_named: bool = True
     allocated: list[Workload] | None = None  # the parts that a rank holds of the workloads
-    keeps_unloaded: bool = False  # as unsupported cases, so that two sides have the same jobs
+    # A backend that does not load keeps its cases, as unsupported, so `ab` can pair the jobs.
+    keeps_unloaded: bool = False
     copies: int = 1  # workers that hold the tables at the same time
 
 

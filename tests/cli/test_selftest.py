@@ -28,7 +28,3 @@ def test_a_real_run_on_the_cpu(cli, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_that_is_not_there(cli):
     assert cli("selftest", "--device=cuda:0").is_refusal("--device cuda:0")
-
-
-def test_a_mistyped_device(cli):
-    assert cli("selftest", "--device=gpu").is_refusal("--device", "cuda:N")

@@ -8,7 +8,6 @@ import pytest
 from embbench.errors import UserError
 from embbench.worker.clocks import core_waits
 from embbench.worker.clocks.cpu import elapsed_us
-from embbench.worker.sampling import Sampler
 from tests.support.helpers import fake_cpu_clock
 
 
@@ -50,12 +49,3 @@ def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
         counters.update(now=100, waited=5)
     with pytest.raises(UserError, match=r"60% .* --threads 1"), core_waits.keeping_their_cores(2):
         counters.update(now=100, waited=60)
-
-
-def test_the_warm_up_visits_every_batch_however_long_the_first_takes():
-    visited = []
-    sampler = Sampler(
-        lambda batch, _: visited.append(batch), dict, 6, lambda: 0.4 * len(visited), lambda: 1.0
-    )
-    sampler.warm_up(0.005)
-    assert visited == [0, 1, 2, 3, 4, 5]

@@ -198,7 +198,8 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
             "would cancel out"
         )
     or_in_turns = "" if is_paired else ", or --confirm"
-    # The noise falls with the root of the processes. Half as many again lets the estimate move.
+    # The noise falls with the root of the processes. The 1.5 is a margin, since the estimate will
+    # move too.
     times = 1.5 * (estimate.noise / gap) ** 2 if gap else math.inf
     if times * processes > _MOST_PROCESSES_ADVISED:
         return (

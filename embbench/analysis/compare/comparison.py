@@ -245,7 +245,11 @@ def _sets_a_field(base: Side, head: Side) -> bool:
 
 
 def _differences_between(first: Side, other: Side) -> list[Difference]:
-    """Each report of `other` against the first of `one`, and the first with the same workload."""
+    """How the machine and settings of each report of `other` differ from those of `first`.
+
+    A report is held against the first report of `first`, and against the first one that ran each of
+    its workloads.
+    """
     first_with = {name: report for report in reversed(first.reports) for name in report.workloads}
     unlike: list[Difference] = []
     for report in other.reports:

@@ -11,10 +11,11 @@ _JOBS_WORTH_A_RESTART = 3
 
 @dataclass(frozen=True)
 class PairDesign:
-    """Two servers differ in memory layout, which gives all the pairs forked from them one small
-    bias. So they are restarted, and the server is the unit that the interval counts.
+    """When `ab` restarts the servers that fork its workers, and when it judges a case.
 
-    Sides that share a server have no such bias, and each of their pairs counts.
+    Two servers differ in memory layout, which gives all the pairs forked from them the same small
+    bias. So they are restarted, and the interval counts servers and not pairs. Sides that share a
+    server have no such bias, and each of their pairs counts.
     """
 
     pairs_per_server: int
@@ -24,8 +25,9 @@ class PairDesign:
 
 
 def design_pairs(most_pairs: int, jobs: int, shares_a_server: bool) -> PairDesign:
-    """Few jobs can afford twice the pairs before they are first judged. They do not outweigh the
-    seconds that a restart costs, so a server of their own then takes two pairs.
+    """With few jobs, a pair is cheap and a restart is most of the time.
+
+    So twice the pairs are measured before the first verdict, and each server gives two of them.
     """
     has_few_jobs = jobs < _JOBS_WORTH_A_RESTART and most_pairs >= 2 * _FEWEST_SERVERS - 2
     pairs_per_server = 2 if has_few_jobs and not shares_a_server else 1

@@ -3,7 +3,6 @@
 A report holds every workload whole, so it stands in for whatever flags and files made them.
 """
 
-import re
 import shlex
 
 from embbench.render.blocks import Text
@@ -14,8 +13,7 @@ from embbench.system.privacy import HIDDEN, withheld_paths
 
 def rerun_lines(report: Report, case: Case, path: str, build: str | None = None) -> list[Text]:
     """`path` is where the report is stored, and `build` is the --build of its `ab`."""
-    stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
-    words = ["embbench", *_command(report, case, stored, build)]
+    words = ["embbench", *_command(report, case, as_argument(path), build)]
     backend = withheld_paths.get(case.backend, case.backend)
     words += ["--backend", backend, "--phase", case.phase, *_settings(report)]
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
@@ -23,6 +21,11 @@ def rerun_lines(report: Report, case: Case, path: str, build: str | None = None)
         Text(f"To run {case.id} again:"),
         Text(" ".join([*variables, shlex.join(words)]), "command"),
     ]
+
+
+def as_argument(path: str) -> str:
+    """A path that starts with a dash would be taken for a flag."""
+    return f"./{path}" if path.startswith("-") else path
 
 
 def _command(report: Report, case: Case, stored: str, build: str | None) -> list[str]:

@@ -1,6 +1,5 @@
 """A report's cases as one table."""
 
-import re
 import shlex
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +11,7 @@ from embbench.notes.note import sentences
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.ordering import by_phase
+from embbench.render.views.rerun import as_argument
 from embbench.render.views.sweeps import sweeps_of, unswept_name
 from embbench.report.records import Case, Interval, Report
 from embbench.units import duration, listed, rate, significant, size, times
@@ -110,7 +110,7 @@ def _first_of_each_sweep(report: Report) -> dict[str, Case]:
 
 
 def _in_order(report: Report) -> list[Case]:
-    """Backends lie together in a workload, and swept values in a sweep."""
+    """Keeps the cases of a workload, or of a sweep, together: by phase, then by backend."""
     sweep_of = {case.id: name for name, cases in sweeps_of(report).items() for case in cases}
     groups: dict[str, list[Case]] = {}
     for case in report.cases:
@@ -171,7 +171,7 @@ def marked_lines(report: Report, path: str | None) -> list[Text]:
     (meaning,) = sentences(note for note in marked.caveats if note.kind == CPU_VBE)
     if path is None:
         return [Text(f"* {meaning} --layout padded times it without VBE.", "warning")]
-    stored = re.sub("^-", "./-", path)  # or it would be taken for a flag
+    stored = as_argument(path)
     command = ["embbench", "run", stored, "--backend", marked.backend, "--layout", "padded"]
     return [
         Text(f"* {meaning} To time it without VBE:", "warning"),

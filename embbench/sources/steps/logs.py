@@ -18,7 +18,7 @@ from embbench.sources.steps.labels import rank_in_path
 from embbench.sources.steps.scan import Printed, Scan, printing_ranks, prints_sizes
 from embbench.sources.steps.series import Series, shape_of
 from embbench.textfile import content_suffix
-from embbench.units import first_few
+from embbench.units import by_number, first_few
 from embbench.workload.build import Fields, parse_fields
 
 _LOG_SUFFIX = re.compile(r"|\.(?:log|txt|out|err|stdout|stderr|jsonl|ndjson|(?:rank)?\d+)")
@@ -180,7 +180,7 @@ def _may_be_a_log(path: Path) -> bool:
 
 def _logs_in(folder: Path) -> list[Path]:
     files = [file for file in folder.rglob("*") if _may_be_a_log(file) and file.is_file()]
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda run: run[0].zfill(20), str(file)))
+    return sorted(files, key=by_number)
 
 
 def _text(source: Source) -> str:

@@ -1,6 +1,5 @@
 """The whole tables of which a capture's files hold the shards, or why they cannot be joined."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from embbench.errors import UserError
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import FeatureOrigin
-from embbench.units import listed
+from embbench.units import by_number, listed
 from embbench.workload.build import Fields
 from embbench.workload.spec import FIELDS, flag
 
@@ -64,11 +63,7 @@ def joined_tables(files: Sequence[CaptureFile], ranks: int) -> JoinedTables:
     if len(files) == 1:
         return dict(tables)
     # By name, with t2 before t10, so that the order does not depend on the captured plan.
-    return {name: tables[name] for name in sorted(tables, key=_with_numbers_padded)}
-
-
-def _with_numbers_padded(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+    return {name: tables[name] for name in sorted(tables, key=by_number)}
 
 
 def _table_name(shard: HeldShard) -> str:

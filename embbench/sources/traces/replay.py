@@ -54,7 +54,10 @@ def _drawn_numbers(workload: Workload) -> Sequence[int]:
 
 
 def typical_number(workload: Workload, batches: Mapping[int, HostBatch]) -> int:
-    """The typical step may have no kept ids, or no bags in this part. The batches then have one."""
+    """The job's typical step if it is among `batches`, and otherwise the most typical of those.
+
+    It is missing where its ids were not kept, or it has no bags in this part of the model.
+    """
     if not workload.has_steps:
         return min(batches)
     if workload.typical_step in batches:
