@@ -31,7 +31,7 @@ def command(
     Given two files of `params -o`, it says which features grew or shrank, and exits with 1 if
     any did.
     """
-    from embbench.analysis.compare.comparison import NotComparableError
+    from embbench.analysis.compare.comparable import NotComparableError
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import deliver_comparison
     from embbench.commands.compare import compare

@@ -9,13 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from embbench.analysis.compare.case_comparison import StoppingRule
-from embbench.analysis.compare.comparison import (
-    Comparison,
-    Side,
-    check_commits_run,
-    check_comparable,
-    compare,
-)
+from embbench.analysis.compare.comparable import Side, check_commits_run, check_comparable
+from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.plans import compares_plans
 from embbench.analysis.stats.metrics import NO_DEVICE_TIME

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from embbench.analysis.compare import confirmation
-from embbench.analysis.compare.comparison import CommitsNotRunError, Comparison, Side, compare
+from embbench.analysis.compare.comparable import CommitsNotRunError, Side
+from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.backends.registry import BUILT_IN
 from embbench.commands.ab import AbRequest, measure_sides

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from embbench.analysis.compare import comparison
+from embbench.analysis.compare.comparable import Side
 from embbench.analysis.compare.narrowing import narrowed, renamed, renames
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.earlier_releases import with_typed_notes
@@ -56,9 +56,7 @@ def read_given(given: object, name: str) -> Given:
     return Given(scrub(str(given)) if isinstance(given, str | os.PathLike) else name, stored)
 
 
-def matched_sides(
-    base: Given, head: Given, cases: CaseFilter
-) -> tuple[comparison.Side, comparison.Side]:
+def matched_sides(base: Given, head: Given, cases: CaseFilter) -> tuple[Side, Side]:
     before, after = (
         list(map(with_typed_notes, _only_reports(side.stored))) for side in (base, head)
     )
@@ -67,10 +65,7 @@ def matched_sides(
     cases.check_each_matches([case.id for report in (*after, *before) for case in report.cases])
     cases = _for_both_backends(cases, before[0], after[0])
     before, after = ([narrowed(report, cases) for report in side] for side in (before, after))
-    return (
-        comparison.Side(base.label, before, new_names),
-        comparison.Side(head.label, after),
-    )
+    return Side(base.label, before, new_names), Side(head.label, after)
 
 
 def _for_both_backends(cases: CaseFilter, base: Report, head: Report) -> CaseFilter:

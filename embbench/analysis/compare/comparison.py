@@ -1,17 +1,22 @@
 """Judges every case of two sets of reports."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from embbench import exits
 from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
-from embbench.analysis.compare.differences import Difference, differences, method_notes
+from embbench.analysis.compare.comparable import (
+    Side,
+    check_commits_run,
+    check_comparable,
+    shared_pairing,
+)
+from embbench.analysis.compare.differences import Difference, method_notes
 from embbench.analysis.compare.gate import Gate, decide
-from embbench.analysis.compare.options import JudgeOptions, Tolerances
+from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
-from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.analysis.compare.suite_mean import (
     GeometricMean,
     geometric_mean_of,
@@ -25,7 +30,7 @@ from embbench.errors import UserError
 from embbench.formats import COMPARISON_FORMAT
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import ComparisonNote
-from embbench.report.records import Case, Pairing, Report
+from embbench.report.records import Case, Report
 
 
 @dataclass(frozen=True)
@@ -59,39 +64,11 @@ class Comparison:
         return self.gate.exit_code == exits.OK
 
 
-@dataclass(frozen=True)
-class Side:
-    label: str
-    reports: Sequence[Report]
-    renamed: Mapping[str, str] = field(default_factory=dict)  # workloads, to the other side's names
-
-    @property
-    def cases(self) -> list[Case]:
-        return [case for report in self.reports for case in report.cases]
-
-    @property
-    def commits(self) -> set[str | None]:
-        return {git.commit if (git := report.environment.git) else None for report in self.reports}
-
-    @property
-    def commit(self) -> str | None:
-        """None unless all its reports are of one commit."""
-        first, *others = self.commits
-        return None if others else first
-
-    @property
-    def pairing(self) -> Pairing | None:
-        return self.reports[0].pairing
-
-    def declined(self) -> dict[str, str | None]:
-        return {case.id: case.reason for case in self.cases if case.status == "unsupported"}
-
-
 def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     base, head = (replace(side, reports=without_copies(side.reports)) for side in (base, head))
     between_sides = check_comparable(base, head, allow_different=judging.allow_different)
     check_available([*base.cases, *head.cases], judging.metric)
-    pairing = _shared_pairing(base, head)
+    pairing = shared_pairing(base, head)
     is_paired = pairing is not None
     if is_paired:
         check_commits_run([base.pairing, head.pairing])
@@ -163,27 +140,6 @@ def warnings_of(caveats: Sequence[Note], cases: Sequence[CaseComparison]) -> lis
     return sentences(caveats) + folded((case.id, note) for case in cases for note in case.caveats)
 
 
-class NotComparableError(UserError):
-    def __init__(self, message: str, sizes: SizeComparison | None = None) -> None:
-        super().__init__(message)
-        self.sizes = sizes  # how the batch sizes changed, if the inputs are what differs
-
-
-class CommitsNotRunError(UserError):
-    pass
-
-
-def check_commits_run(pairings: Sequence[Pairing | None]) -> None:
-    """Without code of their own, two commits would always come out the same."""
-    commits = [pairing for pairing in pairings if pairing and pairing.label.startswith("git:")]
-    if commits and all(pairing.checkout_unused for pairing in commits):
-        labels = " or ".join(pairing.label for pairing in commits)
-        raise CommitsNotRunError(
-            f"no code of {labels} would run, since the backends import nothing from there. Name "
-            "your kernel with --backend module:name, or build your library with --build"
-        )
-
-
 def _noting_early_stop(case: CaseComparison, head: Report) -> CaseComparison:
     if case.verdict != "inconclusive" or case.high is None or not head.complete:
         return case
@@ -201,70 +157,6 @@ def _with_reason(case: CaseComparison, base: Side, head: Side) -> CaseComparison
         reason = side.declined().get(case.id)
         return replace(case, note=f"{name} could not run it: {reason}") if reason else case
     return case
-
-
-def check_comparable(base: Side, head: Side, *, allow_different: bool) -> list[Difference]:
-    """Returns the differences between the sides. Each must agree within itself too."""
-    for first, other in ((base, base), (head, head), (base, head)):
-        unlike = _differences_between(first, other)
-        if _sets_a_field(first, other):
-            unlike = [replace(each, blocks=each.blocks and not each.is_of_work) for each in unlike]
-        blocking = [str(difference) for difference in unlike if difference.blocks]
-        if blocking and not allow_different:
-            who = (
-                f"the reports in {first.label}"
-                if first is other
-                else f"{first.label} and {other.label}"
-            )
-            raise NotComparableError(
-                f"{who} are not comparable ({'; '.join(blocking)}). "
-                "--allow-different judges them anyway",
-                None if first is other else _sizes_where_inputs_differ(base, head),
-            )
-    return unlike
-
-
-def _sizes_where_inputs_differ(base: Side, head: Side) -> SizeComparison | None:
-    before, after = (
-        {name: record for report in side.reports for name, record in report.workloads.items()}
-        for side in (base, head)
-    )
-    names = [n for n in before if n in after and before[n].inputs_sha256 != after[n].inputs_sha256]
-    if not names:
-        return None
-    params = [{name: side[name].params for name in names} for side in (before, after)]
-    return SizeComparison(
-        base.label, head.label, feature_changes(params[0], params[1], Tolerances())
-    )
-
-
-def _sets_a_field(base: Side, head: Side) -> bool:
-    """Whether a side is set:FIELD=VALUE, so that the work differs on purpose."""
-    labels = [side.pairing.label for side in (base, head) if side.pairing]
-    return bool(_shared_pairing(base, head)) and any(label.startswith("set:") for label in labels)
-
-
-def _differences_between(first: Side, other: Side) -> list[Difference]:
-    """How the machine and settings of each report of `other` differ from those of `first`.
-
-    A report is held against the first report of `first`, and against the first one that ran each of
-    its workloads.
-    """
-    first_with = {name: report for report in reversed(first.reports) for name in report.workloads}
-    unlike: list[Difference] = []
-    for report in other.reports:
-        counterparts = [first_with[name] for name in report.workloads if name in first_with]
-        for known in {id(known): known for known in (first.reports[0], *counterparts)}.values():
-            unlike += differences(known, report)
-    return list(dict.fromkeys(unlike))
-
-
-def _shared_pairing(base: Side, head: Side) -> Pairing | None:
-    """Their pairing, if the two are the sides of one `ab`."""
-    first, other = base.pairing, head.pairing
-    if len(base.reports) > 1 or len(head.reports) > 1 or not first or not other:
-        return None
-    return first if first.session == other.session and first.side != other.side else None
 
 
 def _key(case: Case, by_backend: bool) -> str:

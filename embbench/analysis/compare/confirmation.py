@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from embbench.analysis.compare.case_comparison import CaseComparison
-from embbench.analysis.compare.comparison import Comparison, Side, warnings_of
+from embbench.analysis.compare.comparable import Side
+from embbench.analysis.compare.comparison import Comparison, warnings_of
 from embbench.analysis.compare.differences import differences
 from embbench.analysis.compare.gate import decide
 from embbench.analysis.compare.suite_mean import geometric_mean_of
