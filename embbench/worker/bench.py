@@ -54,8 +54,7 @@ class Bench:
         if not self._is_exchange_checked:  # first, while the tables are as they began
             self._site.check_exchange(process)
             self._is_exchange_checked = True
-        self._lead.verify(self._verifier, process)
-        self._verifier.charge_deferred_work()
+        self._verifier.before_timing(self._lead, process)
         if self._has_device_time:
             self._device_timer = self._new_device_timer()
         site = self._site

@@ -1,4 +1,4 @@
-"""The phases: how each is prepared, verified and counted, in one process and on real ranks alike.
+"""The phases: how each is prepared and counted, in one process and on real ranks alike.
 
 To add one, add it to PHASES. Nothing here imports torch, since the runner plans with these too.
 """
@@ -19,12 +19,6 @@ class Iteration(Protocol):
     def forward(self) -> None: ...
 
     def backward(self) -> None: ...
-
-
-class Checks(Protocol):
-    def check_inference(self, process: int) -> None: ...
-
-    def check_training(self, process: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -54,12 +48,6 @@ class Phase:
                 call()
 
         return timed
-
-    def verify(self, checks: Checks, process: int) -> None:
-        if self.trains:
-            checks.check_training(process)
-        else:
-            checks.check_inference(process)
 
     def count(self, traffic: Mapping[Pass, Traffic]) -> Traffic:
         """The bytes that the timed passes move together."""

@@ -184,11 +184,6 @@ class CachesByVersion(_Caches):
         return batch.indices.data_ptr(), batch.indices._version
 
 
-class CachesByContent(_Caches):
-    def key(self, batch):
-        return batch.indices.numpy().tobytes()
-
-
 class CachesItsSort(TorchBag):
     def backward(self, batch, output, gradient):
         cache = vars(self).setdefault("cache", {})

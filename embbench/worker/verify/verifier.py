@@ -19,26 +19,23 @@ class Verifier:
         self._rank = rank
         self._checks: PhaseChecks | None = None
 
-    def check_inference(self, process: int) -> None:
-        if self._kernel:
+    def before_timing(self, phase: Phase, process: int) -> None:
+        if not self._kernel:
+            return
+        if not phase.trains:
             self._checks = InferenceChecks(self._kernel, process)
             self._checks.before_timing()
-
-    def check_training(self, process: int) -> None:
-        if self._kernel:
-            # One reference follows the optimizer's state through all phases of a process.
-            if not isinstance(self._checks, TrainingChecks):
-                self._checks = TrainingChecks(self._kernel, process, self._rank)
-            self._checks.before_timing()
+            return
+        # One reference follows the optimizer's state through all phases of a process.
+        if not isinstance(self._checks, TrainingChecks):
+            self._checks = TrainingChecks(self._kernel, process, self._rank)
+        self._checks.before_timing()
+        self._checks.charge_deferred_work()
 
     def timed(self, number: int, call: int | None) -> AbstractContextManager[Lookup | None]:
         if self._checks and self._kernel and self._kernel.has_bags(number):
             return self._checks.timed(number, call)
         return nullcontext()
-
-    def charge_deferred_work(self) -> None:
-        if isinstance(self._checks, TrainingChecks):
-            self._checks.charge_deferred_work()
 
     def check_nothing_is_deferred(
         self, phase: Phase, clock: Stopwatch, samples_us: dict[int, list[float]]
