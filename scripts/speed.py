@@ -20,6 +20,7 @@ from embbench.launch.fork_server import worker_environment
 # Each section is a function of that name, which takes a scratch folder, in a file beside this one.
 SECTIONS = {
     "turnaround": "speed_commands",
+    "explain": "speed_commands",
     "big_run": "speed_commands",
     "zipf": "speed_calls",
     "torch_forward": "speed_calls",
@@ -43,7 +44,7 @@ def main(names: list[str]) -> None:
         # allocator.
         environment = (
             os.environ
-            if name in ("turnaround", "big_run", "params")
+            if name in ("turnaround", "explain", "big_run", "params", "planner")
             else worker_environment(threads=1)
         )
         subprocess.run([sys.executable, __file__, "--section", name], env=environment, check=True)

@@ -30,6 +30,17 @@ def turnaround(folder: Path) -> None:
     print(f"--help: {in_turns(11, partial(execute, *EMBBENCH, '--help'))[0]:.2f} s")
 
 
+def explain(folder: Path) -> None:
+    for arguments in (["small"], ["small", "--backend=fbgemm"], ["small", "--backend=torch"]):
+        rest = [*arguments, "--device=cpu", "-o", str(folder / "r.json")]
+        calls = (partial(execute, *EMBBENCH, name, *rest) for name in ("explain", "run"))
+        explained, ran = in_turns(3, *calls)
+        print(
+            f"explain {' '.join(arguments)}: {explained:.1f} s, run {ran:.1f} s, "
+            f"ratio {explained / ran:.2f}"
+        )
+
+
 def big_run(folder: Path) -> None:
     """Ten million lookups a batch, beside the first release, which checks far less."""
     root = Path(__file__).parents[1]

@@ -31,7 +31,7 @@ from embbench.analysis.stats.estimates import paired
 
 RANKS = 2
 BATCHES = 6
-ROUNDS = 6  # each builds the three sharded models anew, and gives one ratio
+ROUNDS = 8  # each builds the three sharded models anew, and gives one ratio
 WARM_UP_STEPS = 2
 PLANS = ("default", "informed", "measured")
 

@@ -21,7 +21,7 @@ from embbench.report.explanation import (
     TableTime,
 )
 from embbench.report.records import Case, Report
-from embbench.units import listed, significant
+from embbench.units import duration, listed, significant
 
 _FORWARD = "forward"  # the phase that the findings on bandwidth and on padding are about
 _DOMINANT_SHARE = 0.4
@@ -126,12 +126,15 @@ def costliest_tables(explanation: Explanation) -> Iterator[str]:
                 f"{backend}: the tables' costs cannot be trusted, since their model is off by "
                 f"{worst.error:.0%}. Try a quieter machine or a longer --time."
             )
-        elif len(tables) > 1:
+        else:
             yield f"{backend}: {_costliest(tables, max(worst.error, _LEAST_ERROR))}."
 
 
 def _costliest(tables: Sequence[TableTime], error: float) -> str:
     """A table is named alone only if the model's error could not put another above it."""
+    if len(tables) == 1:
+        (only,) = tables
+        return f"the only table adds about {duration(only.median_us)} to a {only.phase} call"
     least_us = tables[0].median_us * (1 - error)
     leaders = [table for table in tables if table.median_us * (1 + error) >= least_us]
     share = sum(table.share for table in leaders)

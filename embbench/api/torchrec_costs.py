@@ -51,7 +51,10 @@ class MeasuredCosts:
     ) -> None:
         self._explanation = explanation
         self._is_on_cpu = topology.compute_device == "cpu"
-        self._topology, self._constraints = topology, constraints
+        self._torchrecs = {
+            is_inference: EmbeddingPerfEstimator(topology, constraints, is_inference)
+            for is_inference in (False, True)
+        }
         self._tables: dict[str, list[TableTime]] = defaultdict(list)
         for table in explanation.tables:
             if table.backend == backend:
@@ -70,11 +73,10 @@ class MeasuredCosts:
                     f"the report has no backward cost for table {table.table}; run `embbench "
                     "explain` on training steps, and without --phase forward"
                 )
-            measured = deepcopy(option)
-            kernel = "quant" if is_quantised else "fused"
-            measured.compute_kernel = kernel + _KERNEL_ENDINGS[model.placement]
-            theirs = EmbeddingPerfEstimator(self._topology, self._constraints, is_quantised)
-            theirs.estimate([option, measured], *args, **keywords)
+            kernel = ("quant" if is_quantised else "fused") + _KERNEL_ENDINGS[model.placement]
+            measured = option if option.compute_kernel == kernel else deepcopy(option)
+            measured.compute_kernel = kernel
+            self._torchrecs[is_quantised].estimate([option, measured], *args, **keywords)
             for shard, as_measured in zip(option.shards, measured.shards, strict=True):
                 # A kernel that was not measured, as for UVM, is slower by TorchRec's own factor.
                 factor = (shard.perf.fwd_compute or 1) / (as_measured.perf.fwd_compute or 1)

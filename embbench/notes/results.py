@@ -48,6 +48,7 @@ class RunNote(Wording):
     TABLES_EXTRAPOLATED = (
         "Only some shards of {tables} were seen, so the others are assumed to be as busy."
     )
+    NO_REPEATS = "No sample is known to repeat, so VBE has no lookups to save here."
     REPEATS_NOT_TIMED = "{name} was not compared with repeated lookups: {reason}"
     NOT_PROFILED = "{case} was not profiled: {reason}"
     NO_BANDWIDTH = "The machine's bandwidth was not measured: {reason}"

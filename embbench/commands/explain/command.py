@@ -39,8 +39,8 @@ from embbench.workload.traffic import row_bytes
 
 # The two passes get these shares of the time that the run took, so that `explain` takes less than
 # twice as long as `run`. What the first leaves goes to the second.
-_SHARE_FOR_VBE = 0.4
-_SHARE_FOR_BOTH = 0.75
+_SHARE_FOR_VBE = 0.35
+_SHARE_FOR_BOTH = 0.6
 
 
 def explain(

@@ -21,6 +21,7 @@ from embbench.sources.traces.replay import captured_inverse_indices
 from embbench.worker.messages import DeduplicationTimes, Job, Service
 
 _FEWEST_PROCESSES = 3
+_IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"  # which takes a second
 _ASSUMED = (
     "assumed: a rank's full batch is as large as its largest feature, "
     "and each other feature's bags repeat evenly to fill it"
@@ -39,7 +40,10 @@ def compare_deduplication(
 ) -> list[Deduplication]:
     """Beyond a few processes for each job, it goes on only while that fits into `seconds`."""
     timed = {case.id for case in report.cases if case.is_timed}
-    jobs = [job for job in jobs if _has_repeats(job, report)]
+    pooled = [job for job in jobs if job.workload.pooling != "none"]
+    jobs = [job for job in pooled if _has_repeats(job, report)]
+    if pooled and not jobs:
+        setbacks.notes.append(RunNote.NO_REPEATS.note())
     comparisons: list[Deduplication] = []
     end = time.monotonic() + seconds
     for number, job in enumerate(jobs):
@@ -60,6 +64,8 @@ def compare_deduplication(
 
 def _processes(client: Client, job: Job, seconds: float, details: bool) -> list[DeduplicationTimes]:
     start = time.monotonic()
+    if job.settings.device == "cpu" and "step" in job.phases:
+        client.preload(_IMPORTED_BY_BACKWARD)
     processes: list[DeduplicationTimes] = []
     for done in range(job.settings.processes):
         if done >= _FEWEST_PROCESSES and (time.monotonic() - start) * (1 + 1 / done) > seconds:
@@ -72,7 +78,7 @@ def _processes(client: Client, job: Job, seconds: float, details: bool) -> list[
 def _has_repeats(job: Job, report: Report) -> bool:
     """Where every feature has a bag for each sample, the two ways make the same lookups."""
     params = report.workloads[job.workload.name].params
-    if not params.indices or job.workload.pooling == "none":
+    if not params.indices:
         return False
     matrix = np.array(params.batch_size_per_feature_per_rank)
     if (matrix < np.maximum(matrix.max(axis=0), job.workload.planned_batch_size)).any():
