@@ -139,14 +139,12 @@ def _costliest(tables: Sequence[TableTime], error: float) -> str:
     leaders = [table for table in tables if table.median_us * (1 + error) >= least_us]
     share = sum(table.share for table in leaders)
     names = table_labels(tables)[: len(leaders)]
+    every = "both tables" if len(tables) == 2 else f"all {len(tables):,} tables"
     if len(leaders) == len(tables):
-        return f"the {len(tables):,} tables cost about the same"
+        return f"of its {len(tables):,} tables, none clearly costs most"
     if len(leaders) == 1:
-        return f"table {names[0]} costs most, about {share:.0%} of the time of all {len(tables):,}"
-    return (
-        f"{listed(names, 'tables')} cost most, together about {share:.0%} of the time of all "
-        f"{len(tables):,}"
-    )
+        return f"table {names[0]} costs most, about {share:.0%} of the time of {every}"
+    return f"{listed(names, 'tables')} cost most, together about {share:.0%} of the time of {every}"
 
 
 def does_vbe_pay(

@@ -126,7 +126,7 @@ class MeasuredCosts:
                 f"the report has a table {option.name} in each of {modules}, and which of them "
                 f"is the one in {option.path or 'this module'} cannot be told"
             )
-        if namesakes[0].is_extrapolated:
+        if namesakes[0].is_partial:
             raise UserError(
                 f"the report has only some shards of table {option.name}. Run `embbench explain` "
                 "on every rank of this model, without --owner"

@@ -45,9 +45,7 @@ class RunNote(Wording):
         "side, which runs the working tree."
     )
     NO_COSTS = "{backend} has no costs for the tables of {workloads}: {reason}"
-    TABLES_EXTRAPOLATED = (
-        "Only some shards of {tables} were seen, so the others are assumed to be as busy."
-    )
+    PARTIAL_TABLES = "Only some shards of {tables} were seen, so only those are in the costs."
     NO_REPEATS = "No sample is known to repeat, so VBE has no lookups to save here."
     REPEATS_NOT_TIMED = "{name} was not compared with repeated lookups: {reason}"
     NOT_PROFILED = "{case} was not profiled: {reason}"

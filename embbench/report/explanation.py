@@ -136,7 +136,7 @@ class TableTime:
     dim: int | None = None
     owners: list[int] = field(default_factory=list)  # the ranks that were seen to hold it
     work: TableWork | None = None
-    is_extrapolated: bool = False  # from only some of its row shards or copies
+    is_partial: bool = False  # only some of its row shards or copies were seen, and count here
 
 
 @dataclass(frozen=True)

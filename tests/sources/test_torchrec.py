@@ -109,7 +109,7 @@ def check_each_table_is_costed_whole(monkeypatch):
         assert len(tables) == len(report.explanation.tables) == 3
         for name, bag_size in BAG_SIZES.items():
             table = tables[f"{name}_table"]
-            assert table.dim == 16 and table.backward_us and not table.is_extrapolated
+            assert table.dim == 16 and table.backward_us and not table.is_partial
             expected = bags[name], bags[name] * bag_size
             assert (table.work.bags, table.work.lookups) == pytest.approx(expected, rel=0.001)
     one_rank = embbench.explain("mixed", owner=0, backend="fbgemm", processes=1)

@@ -18,6 +18,7 @@ from embbench.worker.phases import grouped
 
 _MOST_CALLS = 32
 _SHARE_OF_TIME = 0.05  # of --time, for each call
+_LEAST_TIME_S = 0.008  # any less times little but the first calls
 _FEWEST_SAMPLES = 3
 
 
@@ -42,9 +43,8 @@ def observe(
 ) -> list[Observation]:
     """One worker takes all the calls. Each is built, verified and timed as a run's case is."""
     end, job = time.monotonic() + seconds, kind.job
-    settings = replace(
-        job.settings, time_s=job.settings.time_s * _SHARE_OF_TIME, min_samples=_FEWEST_SAMPLES
-    )
+    time_s = max(job.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
+    settings = replace(job.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
     cases = {case.id: case for case in report.cases if case.is_timed}
     controls_us = [us for case in cases.values() for us in case.probes_us.get(CONTROL, ())]
     usual_control_us = median(controls_us) if controls_us else None

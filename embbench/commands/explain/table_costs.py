@@ -52,8 +52,8 @@ def cost_tables(
             models.append(model)
             priced[backend] |= dict.fromkeys(kind.priced, model)
     times = [table for own in priced.values() for table in _ranked(own)]
-    if guessed := list(dict.fromkeys(table.table for table in times if table.is_extrapolated)):
-        setbacks.notes.append(RunNote.TABLES_EXTRAPOLATED.note(tables=listed(guessed, "tables")))
+    if partial := list(dict.fromkeys(table.table for table in times if table.is_partial)):
+        setbacks.notes.append(RunNote.PARTIAL_TABLES.note(tables=listed(partial, "tables")))
     return models, times
 
 
@@ -149,7 +149,7 @@ def _priced(table: WholeTable, model: CostModel) -> TableTime:
         dim=dim,
         owners=table.owners,
         work=work,
-        is_extrapolated=table.is_extrapolated,
+        is_partial=table.is_partial,
     )
 
 

@@ -94,7 +94,7 @@ class WholeTable:
     origin: TableOrigin
     work: TableWork
     owners: list[int]
-    is_extrapolated: bool
+    is_partial: bool
 
 
 @dataclass(frozen=True)
@@ -124,15 +124,16 @@ def _joined(shards: list[_Shard]) -> WholeTable:
     """Every column shard sees the table's whole work. Row shards share its lookups, and copies its
     bags too. Dividing by the shares that were seen counts each of them once.
     """
-    total, is_extrapolated = np.zeros(4), False
+    total, is_partial = np.zeros(4), False
     for tag in dict.fromkeys(shard.call.tag for shard in shards):
         own = [shard for shard in shards if shard.call.tag == tag]
         seen = sum(shard.origin.share for shard in own)
-        bags_seen = seen if own[0].origin.is_copy else len(own)
+        times_seen = max(1, seen)
+        bags_seen = times_seen if own[0].origin.is_copy else len(own)
         sums = np.sum([astuple(shard.work) for shard in own], axis=0)
-        total += sums / [len(own), bags_seen, seen, seen]
-        is_extrapolated |= round(seen, 3) < 1
+        total += sums / [len(own), bags_seen, times_seen, times_seen]
+        is_partial |= round(seen, 3) < 1
     parts = [shard.call.workload.part for shard in shards]
     owners = sorted({part.owner for part in parts if part and part.owner is not None})
     work = TableWork(*total.round(3).tolist())
-    return WholeTable(shards[0].call, shards[0].origin, work, owners, is_extrapolated)
+    return WholeTable(shards[0].call, shards[0].origin, work, owners, is_partial)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.findings import table_labels
-from embbench.render.blocks import Column, Table, Text, label_column
+from embbench.render.blocks import Column, Table, Text, as_text, label_column
 from embbench.render.views.explain_details import ratio_interval
 from embbench.render.views.results_table import interval_text, marked_backend
 from embbench.report.explanation import Deduplication, Explanation, TableTime
@@ -20,7 +20,7 @@ _ROWS_IN_DETAIL = 40
 _MOST_OWNERS = 4
 # Without --details, the tables and notes are cut to this many lines of a pipe's width. That leaves
 # room within 50 for the machine's line and for the messages on progress.
-_MOST_LINES = 42
+_MOST_LINES = 43
 _WIDTH = 118
 _LINES_KEPT_FOR_NOTES = 5
 
@@ -52,7 +52,12 @@ def shortened(
 
 
 def _lines(texts: Sequence[Text | str]) -> int:
-    return sum(len(wrap(text if isinstance(text, str) else text.text, _WIDTH)) for text in texts)
+    """At most. A text that is longer than a line is broken between its sentences first."""
+    lines = 0
+    for text in (as_text(each).text for each in texts):
+        sentences = text.split(". ") if len(text) > _WIDTH else [text]
+        lines += sum(len(wrap(sentence, _WIDTH)) for sentence in sentences)
+    return lines
 
 
 def _short_tables(report: Report, most_rows: int) -> Iterator[Table]:
@@ -111,7 +116,7 @@ def _table_costs(explanation: Explanation, most_rows: int) -> Table:
     count = max(map(len, by_backend.values()))
     shown = max(1, most_rows // len(by_backend))
     if explanation.cost_models:
-        title = _titled("What each table adds to the mean step", shown, count)
+        title = _titled("What each whole table adds to the mean step", shown, count)
         notes = [_accuracy(explanation)]
     else:
         title = _titled("Each table in a call of its own", shown, count)
