@@ -74,7 +74,6 @@ def save_profiler_trace(path: Path, events_by_case: dict[str, list[Event]]) -> N
             if isinstance(event.get("id"), int):  # arrows of different cases must not join
                 moved["id"] += number << 32
             merged.append(moved)
-    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(json.dumps({"format": TRACE_FORMAT, "traceEvents": merged}).encode())
 
