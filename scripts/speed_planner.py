@@ -31,7 +31,7 @@ from embbench.analysis.stats.estimates import paired
 
 RANKS = 2
 BATCHES = 6
-ROUNDS = 8  # each builds the three sharded models anew, and gives one ratio
+ROUNDS = 9  # each builds the three sharded models anew, and gives one ratio
 WARM_UP_STEPS = 2
 PLANS = ("default", "informed", "measured")
 
@@ -68,11 +68,14 @@ def compare_plans(name: str, model: Model, folder: Path) -> None:
     report = explained(sharded(model, default), batches, folder)
     ours = embbench.planner(report, topology, batch_size=size, constraints=model.allowed())
     plans = [default, informed, planned(model, ours)]
-    seconds = torch.tensor([one_round(model, plans, batches) for _ in range(ROUNDS)])
+    seconds = torch.tensor([one_round(model, plans, batches, first) for first in range(ROUNDS)])
     of_ranks = [torch.empty_like(seconds) for _ in range(RANKS)]
     dist.all_gather(of_ranks, seconds)
     if dist.get_rank() == 0:
         print_figures(f"{name} ({model.description})", report, torch.stack(of_ranks).numpy())
+        for label, plan in zip(PLANS[1:], plans[1:], strict=True):
+            if str(plan) == str(default):
+                print(f"  {label} is the same plan as the default, so its ratio shows the noise")
 
 
 def planned(model: Model, planner: Any) -> Any:
@@ -101,15 +104,19 @@ def explained(module: Any, batches: list[Any], folder: Path) -> embbench.Report:
     return embbench.load_report(report)
 
 
-def one_round(model: Model, plans: list[Any], batches: list[Any]) -> list[list[list[float]]]:
+def one_round(
+    model: Model, plans: list[Any], batches: list[Any], first: int
+) -> list[list[list[float]]]:
     """For each plan and batch: a step's seconds on the wall, and this rank's on its core."""
-    modules = [sharded(model, plan) for plan in plans]
-    for module in modules:
+    # The model that is built first gets other memory than the last, so that too goes in turns.
+    order = np.roll(range(len(plans)), first)
+    modules = {number: sharded(model, plans[number]) for number in order}
+    for module in modules.values():
         for batch in batches[:WARM_UP_STEPS]:
             module(batch).backward()
     seconds: list[list[list[float]]] = [[] for _ in plans]
     for turn, batch in enumerate(batches):
-        for number in np.roll(range(len(plans)), turn):
+        for number in np.roll(order, turn):
             dist.barrier()
             wall, cpu = time.perf_counter(), time.process_time()
             modules[number](batch).backward()
