@@ -78,7 +78,8 @@ def _for_workers(workload: Workload) -> Workload:
     notes, job = workload.notes, workload.job
     if job and len(job) > len(workload.steps) > 0:
         worst = job.numbers[StepWork(job, workload.bag_size).worst()]
-        timed = listed(list(map(str, workload.steps)))
+        noun = "step" if len(workload.steps) == 1 else "steps"
+        timed = f"{noun} {listed(list(map(str, workload.steps)))}"
         facts = {"typical": workload.typical_step, "worst": worst}
         notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
     elif len(workload.steps) == 1:

@@ -20,7 +20,7 @@ class InputNote(Wording):
 
     # Jobs.
     STEPS_TIMED = (
-        "Steps {timed} are timed as a sample of all {steps:,}. Step {typical} is the typical "
+        "Of all {steps:,} steps, embbench times {timed} as a sample. Step {typical} is the typical "
         "one, and --step worst times step {worst}."
     )
     STEP_TIMED = "Step {step} of the job is timed."
