@@ -1,6 +1,7 @@
 """Runs the manual.
 
 A block under a line such as `name.toml`: is that file; python and sh blocks are run in order.
+A command must succeed, unless its comment says "exits with 1".
 """
 
 import re
@@ -37,15 +38,14 @@ def run_command(cli, folder, line):
     if ">" in words:
         (folder / words[words.index(">") + 1]).write_text(result.out)
     # One process gives no interval, so a gate is undecided.
-    assert (
-        result.code == (3 if arguments[0] in ("ab", "compare") and "week" not in line else 0)
-        and result.out
-    ), f"{line}\n{result.err}"
+    usual_code = 3 if arguments[0] in ("ab", "compare") else 0
+    expected_code = 1 if line.endswith("# exits with 1") else usual_code
+    assert result.code == expected_code and result.out, f"{line}\n{result.err}"
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if re.search("\n(scripts/|import )embbench", page.read_text())],
+    [page for page in PAGES if re.search("```(sh|python)\n", page.read_text())],
     ids=lambda p: p.name,
 )
 def test_the_commands_run(cli, tmp_path, monkeypatch, page):
@@ -61,11 +61,23 @@ def test_the_commands_run(cli, tmp_path, monkeypatch, page):
         elif language == "python":
             exec(text, {})
         for line in text.replace("\\\n", "").splitlines() if language == "sh" else []:
-            if line.startswith("scripts/embbench "):
+            if line.startswith(("embbench ", "scripts/embbench ")):
                 run_command(cli, tmp_path, line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
