@@ -1,6 +1,7 @@
-"""Five TorchRec models of different shapes, for speed_planner.py.
+"""Six TorchRec models of different shapes, for speed_planner.py.
 
-Shapes that are not taken from a published model are drawn from wide ranges, with seed 0.
+Shapes that are not taken from a published model are drawn from wide ranges, with seed 0. The
+last model is made by hand, to show a default plan that is far from balanced.
 """
 
 from dataclasses import dataclass
@@ -137,5 +138,11 @@ MODELS = {
         "VBE: 60 tables whose batch sizes differ a hundredfold",
         256,
         _drawn(60, [16, 32, 64], (1, 30), (0.01, 1)),
+    ),
+    # The default planner sees eight equal tables and deals them out in turn.
+    "histories": Model(
+        "8 equal tables, with 100 ids a bag in the first and third, and one in the rest",
+        1024,
+        [Table(50_000, 64, bag_size) for bag_size in (100, 1, 100, 1, 1, 1, 1, 1)],
     ),
 }
