@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Batch
+from embbench.worker.repeats import repeated
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import GPU_PIECE_ELEMENTS
@@ -102,7 +103,7 @@ class Shuffler:
             lookups = self._shuffled(run.lookup_groups).add_(run.lookups.start)
         else:
             count = run.lookups.stop - run.lookups.start
-            lookups = (old_ends - new_ends).repeat_interleave(lengths, output_size=count)
+            lookups = repeated(old_ends - new_ends, lengths, count)
             lookups += torch.arange(count, device=lookups.device)
         new.indices[run.lookups] = old.indices.index_select(0, lookups)
         if new.per_sample_weights is not None and old.per_sample_weights is not None:
@@ -114,7 +115,7 @@ class Shuffler:
         """A permutation in which each group of consecutive places is shuffled within itself."""
         generator, device = self._generator, self._batch.indices.device
         sizes, total = torch.tensor(groups, device=device), sum(groups)
-        starts = (sizes.cumsum(0) - sizes).repeat_interleave(sizes, output_size=total)
+        starts = repeated(sizes.cumsum(0) - sizes, sizes, total)
         if device.type != "cpu":  # one sort costs a GPU less than a launch for each group
             keys = torch.rand(total, generator=generator, dtype=torch.float64, device=device)
             return keys.add_(starts).argsort()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Batch
+from embbench.worker.repeats import repeated
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS
@@ -94,9 +95,10 @@ class Inputs:
 
     def all_output_starts(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For the bags of all features: their first elements in the output, and their dims."""
-        counts, shifts, strides, dims = map(self.tensor, self.layout.all_blocks())
-        blocks = torch.repeat_interleave(counts)
-        bags = torch.arange(len(blocks), device=self.device)
+        on_host = self.layout.all_blocks()
+        counts, shifts, strides, dims = map(self.tensor, on_host)
+        bags = torch.arange(int(on_host[0].sum()), device=self.device)
+        blocks = repeated(torch.arange(len(counts), device=self.device), counts, len(bags))
         return bags.mul_(strides[blocks]).add_(shifts[blocks]), dims[blocks]
 
     def factors(self, positions: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
