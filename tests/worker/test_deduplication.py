@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.analysis.break_even import break_even
+from embbench.analysis.break_even import Contest, break_even
 from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.registry import target_of
 from embbench.backends.tables import TORCH_DTYPES, Tables
@@ -21,9 +21,8 @@ SETTINGS = Settings(device="cpu", cache="warm", time_s=0)
 
 
 def timed(backend, workload):
-    return time_deduplication(
-        Job(workload, backend, target_of(backend), ("forward", "step"), SETTINGS)
-    )
+    job = Job(workload, backend, target_of(backend), ("forward", "step"), SETTINGS)
+    return time_deduplication(job, with_extremes=True)
 
 
 def test_the_full_batch_repeats_each_bag_and_fills_an_absent_feature_with_empty_ones():
@@ -89,7 +88,11 @@ def test_a_difference_gets_no_time(monkeypatch, method, words):
     ],
 )
 def test_the_break_even_lies_where_the_times_cross(relative_times, expected):
-    assert break_even(relative_times, 1000) == pytest.approx(expected)
+    exact = {
+        lookups: Contest(time, 1, low=1 / time, high=1 / time)
+        for lookups, time in relative_times.items()
+    }
+    assert break_even(exact, 1000) == (expected and pytest.approx((expected,) * 3))
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
