@@ -6,17 +6,33 @@ from typing import Any
 import msgspec
 
 from embbench.errors import UserError, blaming
-from embbench.formats import PARAMS_FORMAT, REPORT_FORMAT, check_version
+from embbench.formats import (
+    COMPARISON_FORMAT,
+    HISTORY_FORMAT,
+    PARAMS_FORMAT,
+    REPORT_FORMAT,
+    SIZE_COMPARISON_FORMAT,
+    TRACE_FORMAT,
+    check_version,
+)
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams, decode_params
 from embbench.textfile import read_text
 
 _MAX_REPORT_BYTES = 2**31
+_OTHER_FORMATS = (
+    PARAMS_FORMAT,
+    TRACE_FORMAT,
+    COMPARISON_FORMAT,
+    SIZE_COMPARISON_FORMAT,
+    HISTORY_FORMAT,
+)
 
 
 class _Header(msgspec.Struct):
     format: Any = None
     version: Any = None
+    shard_owners: Any = None  # only in a file of `params --plan`
 
 
 def read_report(path: Path) -> Report:
@@ -31,15 +47,26 @@ def read_stored(path: Path) -> Report | StoredParams:
 
 
 def read_all(path: Path, *, recursive: bool = False) -> list[Report | StoredParams]:
-    """What a file holds, or the reports in a folder. Params beside those are passed over."""
+    """What a file holds, or the reports in a folder. What else embbench wrote there is passed over,
+    but a folder without reports gives its params.
+    """
     if not path.is_dir():
         return [read_stored(path)]
     pattern = "**/*.json" if recursive else "*.json"
     files = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
-    if not files:
+    reports: list[Report | StoredParams] = []
+    params_files = []
+    for file in files:
+        with blaming(file):
+            text = read_text(file, _MAX_REPORT_BYTES)
+            header = _header(text)
+            if header.format not in _OTHER_FORMATS:
+                reports.append(decode_report(text))
+            elif header.format == PARAMS_FORMAT and header.shard_owners is None:
+                params_files.append(file)
+    if not (reports or params_files):
         raise UserError(f"{path}: the folder holds no .json reports")
-    stored = list(map(read_stored, files))
-    return [item for item in stored if isinstance(item, Report)] or stored
+    return reports or list(map(read_stored, params_files))
 
 
 def decode_report(text: str) -> Report:

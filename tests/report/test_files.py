@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 from embbench.atomic import replacing
+from embbench.commands.explain.profiles import save_profiler_trace
 from embbench.errors import UserError
 from embbench.report.reading import read_report, report_schema
 from embbench.report.writing import ReportFile, to_json
-from tests.support.reports import case, report
+from tests.support.helpers import TINY
+from tests.support.reports import case, report, saved
 
 REPORT = report(case([10, 11], workload="größe 😀"))
 TEXT = to_json(REPORT, indent=None)
@@ -69,3 +71,20 @@ def test_the_published_schema_is_current():
     published = Path(__file__).parents[2] / "docs" / "report.schema.json"
     current = json.loads(json.dumps(report_schema()))  # a tuple's default becomes a list
     assert json.loads(published.read_text()) == current, "see docs/contributing.md to regenerate it"
+
+
+def test_other_files_of_embbenchs_in_a_folder_are_passed_over(cli, tmp_path):
+    assert cli("params", *TINY, "--plan=balanced", "-o", "runs/plan.json").code == 0
+    save_profiler_trace(tmp_path / "runs/trace.json", {"case": [{"pid": 1, "ts": 0}]})
+    assert cli("history", "runs").is_refusal("holds no .json reports")
+    assert cli("params", *TINY, "-o", "runs/params.json").code == 0
+    assert cli("compare", "runs", "runs/params.json").code == 0
+
+    saved(tmp_path / "runs/r.json", report(case([100, 101, 102])))
+    for command in (("history", "runs"), ("compare", "runs", "runs")):
+        result = cli(*command, "--format=json")
+        assert result.code == 0, result.err
+        (tmp_path / f"runs/{command[0]}.json").write_text(result.out)
+    assert cli("history", "runs").code == 0
+    (tmp_path / "runs/foreign.json").write_text('{"format": "another tool"}')
+    assert cli("history", "runs").is_refusal("foreign.json", "not an embbench report")
