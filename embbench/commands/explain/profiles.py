@@ -18,6 +18,7 @@ from embbench.worker.messages import Job, Profiled, Service
 
 # The profiler keeps every operator, and FBGEMM's CPU VBE calls several for each bag.
 _LONGEST_PROFILED_CPU_CALL_US = 1e6
+_IMPORTED_BY_THE_PROFILER = "torch._inductor"  # which takes a second
 
 Event = dict[str, Any]
 
@@ -32,6 +33,8 @@ def profile_cases(
     client: Client, jobs: list[Job], report: Report, setbacks: Setbacks, *, keep_events: bool
 ) -> Profiles:
     profiles = Profiles()
+    if report.settings.device == "cpu":
+        client.preload(_IMPORTED_BY_THE_PROFILER)
     times_us = {case.id: case.median_us or 0 for case in report.cases if case.is_timed}
     for job in jobs:
         timed = [phase for phase in job.phases if job.case_id(phase) in times_us]
