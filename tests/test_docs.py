@@ -15,7 +15,6 @@ from embbench.worker.profile import bandwidth
 from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import git
-from tests.support.processes import EMBBENCH, finish, start
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,13 +27,11 @@ def run_command(cli, folder, line):
     arguments = words[1 : words.index(">")] if ">" in words else words[1:]
     if arguments[0] in MEASURING:
         arguments += ["--processes=1", "--time=0.001"]
-    if arguments[0] == "dist":
-        result = finish(start(folder, *EMBBENCH, *arguments))
-    else:
-        with pytest.MonkeyPatch.context() as patch:
-            if ":" not in line:  # a side or a plug-in needs a worker process of its own
-                serve_in_process(patch, WorkerService)
-            result = cli(*arguments)
+    with pytest.MonkeyPatch.context() as patch:
+        # A side, a plug-in or a rank needs a worker process of its own.
+        if ":" not in line and arguments[0] != "dist":
+            serve_in_process(patch, WorkerService)
+        result = cli(*arguments)
     if ">" in words:
         (folder / words[words.index(">") + 1]).write_text(result.out)
     # One process gives no interval, so a gate is undecided.

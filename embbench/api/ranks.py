@@ -1,4 +1,4 @@
-"""`dist` from Python. torchrun takes over its process's signals, so it gets one of its own."""
+"""`dist` from Python. It forks its ranks, which is safe only in a process of its own."""
 
 import json
 import os

@@ -12,14 +12,14 @@ from embbench.commands.saving import Outcome, claimed, collect, report_path
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server, torchrun
-from embbench.launch.client import Client
-from embbench.launch.peers import Peers, PeersLostError
+from embbench.launch.client import Client, Interpreter
+from embbench.launch.local_ranks import run_local_ranks
+from embbench.launch.peers import Peers, PeersLostError, Place
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits, check_params_fit, uses_of
 from embbench.runner.planning import Request, Schedule, announce, make_schedule, survey_backends
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import Ranks
-from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.sources.load import WorkloadOptions, load_for_ranks
@@ -48,28 +48,21 @@ class _DistJob:
 def dist(
     workloads: WorkloadOptions,
     options: DistOptions,
-    arguments: tuple[str, ...],
     output: str | None,
     progress: Progress,
     deliver: Deliver,
 ) -> int:
-    """Returns the exit code, since the ranks must agree on it before any of them leaves.
-
-    `arguments` are this command line, for the ranks that it launches.
-    """
+    """Returns the exit code, since the ranks must agree on it before any of them leaves."""
     measuring = options.measuring
     place = torchrun.own_place()
     world_size = place.world_size if place else options.nproc
     job = _prepared(workloads, measuring, world_size, output)
+    run_rank = partial(_run_rank, job, measuring.verbose, progress, deliver)
     if place:
-        return _run_rank(job, place, measuring.verbose, progress, deliver)
+        return run_rank(place, None)
     with claimed(report_path(output, job.request.workloads[0].name), job.inputs):
-        pass  # a bad -o is refused here once, not by every rank
-    try:
-        return torchrun.launch_ranks(job.sharding.world_size, arguments)
-    except PeersLostError as error:
-        progress.fail(str(error))
-        return exits.FAILED
+        pass  # a bad -o is refused before any rank has started
+    return run_local_ranks(job.sharding.world_size, run_rank)
 
 
 def _prepared(
@@ -101,10 +94,16 @@ def _prepared(
 
 
 def _run_rank(
-    job: _DistJob, place: torchrun.Place, verbose: bool, progress: Progress, deliver: Deliver
+    job: _DistJob,
+    verbose: bool,
+    progress: Progress,
+    deliver: Deliver,
+    place: Place,
+    peers: Peers | None,
 ) -> int:
-    with fork_server.start_client(job.request.settings.threads, verbose=verbose) as client:
-        peers = torchrun.join_peers()
+    threads, interpreter = job.request.settings.threads, Interpreter(variables=place.variables)
+    with fork_server.start_client(threads, verbose=verbose, interpreter=interpreter) as client:
+        peers = peers or torchrun.join_peers()  # it imports torch while the fork server does
         try:
             outcome = _measure(
                 client, peers, place, job, progress if peers.rank == 0 else Progress()
@@ -126,20 +125,16 @@ def _run_rank(
 
 
 def _agreed_exit_code(peers: Peers, code: int) -> int:
-    is_ours = torchrun.is_launched_by_embbench()
-    if is_ours and peers.rank == 0:
-        torchrun.leave_exit_code(code)
     if code == exits.INTERRUPTED:
         return code
     # No rank leaves before rank 0 has printed, or torchrun would stop it.
     with suppress(PeersLostError):
-        code = peers.gather(code, _PARTING_S if code else _SCHEDULING_S)[0]
-        return exits.OK if is_ours else code
+        return int(peers.gather(code, _PARTING_S if code else _SCHEDULING_S)[0])
     return code or exits.FAILED
 
 
 def _measure(
-    client: Client, peers: Peers, place: torchrun.Place, job: _DistJob, progress: Progress
+    client: Client, peers: Peers, place: Place, job: _DistJob, progress: Progress
 ) -> Outcome:
     with ExitStack() as stack:
         progress.begin("Starting the ranks")
@@ -156,21 +151,22 @@ def _measure(
         results = Results(_agreed_schedule(peers, own, job.sharding))
         results.check_something_can_run()
         announce(results.schedule, job.request, progress)
-        work = partial(run_rounds, client, results, Ranks(peers, job.sharding.shard_owners))
+        team = Ranks(peers, job.sharding.shard_owners, place.meeting_folder)
+        work = partial(run_rounds, client, results, team)
         return collect([results], files, work, progress)
 
 
-def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJob) -> Schedule:
+def _own_schedule(client: Client, rank: int, place: Place, job: _DistJob) -> Schedule:
     request = job.request
     shards = split_columns(request.workloads[0], job.sharding.shard_owners)
     workload = shards.workload
     owned = features_by_owner(workload, shards.owners)
     settings = request.settings
     # Asked without opening a device, or every rank would take memory on the first GPU.
-    is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu)
+    is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu, 0)
     if is_on_gpu:
         settings = replace(settings, device=f"cuda:{place.local_rank}")
-        _check_own_gpu(client, settings.device, place)
+        _check_own_gpu(client, place)
     own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
     schedule = make_schedule(client, replace(request, settings=settings, allocated=own))
     first_here = rank - place.local_rank
@@ -186,18 +182,13 @@ def _own_schedule(client: Client, rank: int, place: torchrun.Place, job: _DistJo
     return schedule
 
 
-def _check_own_gpu(client: Client, device: str, place: torchrun.Place) -> None:
-    if place.local_rank == 0:  # its GPU is known to work
-        return
-    try:
-        find_device(client, device)
-    except UserError as error:
-        reason = str(error).removeprefix(f"--device {device}: ").partition(". Use ")[0]
+def _check_own_gpu(client: Client, place: Place) -> None:
+    if reason := client.call(_SCHEDULING_S, Service.why_no_gpu, place.local_rank):
         fitting = place.local_rank  # the lowest rank's error is the one that is printed
         raise UserError(
             f"each of the {place.local_world_size} ranks on this machine needs a GPU of its own, "
             f"and {reason}. Use --device cpu, or --nproc {fitting} --ranks {fitting}"
-        ) from None
+        )
 
 
 def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedule:

@@ -1,11 +1,24 @@
-"""The runners of all ranks, agreeing through torchrun's store."""
+"""The runners of all ranks, agreeing through a store: torchrun's, or a folder on one machine."""
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 _POLL_S = 0.02
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where this process stands among the ranks. The last two are not needed under torchrun."""
+
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    meeting_folder: Path | None = None  # where the ranks' workers find each other
+    variables: Mapping[str, str] = field(default_factory=dict)  # of the workers' environment
 
 
 class Store(Protocol):
@@ -25,7 +38,16 @@ def named(ranks: Sequence[int]) -> str:
 class Peers:
     """Every rank makes the same calls in the same order."""
 
-    def __init__(self, store: Store, rank: int, world_size: int, prefix: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        world_size: int,
+        prefix: str,
+        ended: Callable[[], Mapping[int, str]] = dict,
+    ) -> None:
+        """`ended` says which ranks are known to have ended, and how."""
+        self._ended = ended
         self.rank, self.world_size = rank, world_size
         self._store, self._prefix, self._round = store, prefix, 0
 
@@ -41,12 +63,22 @@ class Peers:
         try:
             self._store.set(keys[self.rank], json.dumps(value))
             while not self._store.check(keys):
+                self._check_none_ended(keys)
                 if time.monotonic() > deadline:
                     self._check_all_answered(keys)
                 time.sleep(_POLL_S)
             return [json.loads(self._store.get(key)) for key in keys]
         except RuntimeError:
             raise PeersLostError("the node of rank 0 stopped answering") from None
+        except OSError as error:
+            raise PeersLostError(
+                f"the ranks cannot use their temporary folder: {error.strerror}"
+            ) from None
+
+    def _check_none_ended(self, keys: list[str]) -> None:
+        for rank, how in self._ended().items():
+            if not self._store.check([keys[rank]]):
+                raise PeersLostError(f"rank {rank} {how}, which ended the job")
 
     def _check_all_answered(self, keys: list[str]) -> None:
         if silent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
@@ -57,6 +89,6 @@ class Peers:
 
     def is_alarmed(self) -> bool:
         try:
-            return self._store.check([self.key("alarm")])
+            return self._store.check([self.key("alarm")]) or bool(self._ended())
         except RuntimeError:  # the store is gone, as the next gather will say
             return True

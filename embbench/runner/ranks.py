@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -32,7 +33,10 @@ class RankOutcome:
 class Ranks(Team):
     """A rank that dies or hangs ends the job. A wrong result fails only its case."""
 
-    def __init__(self, peers: Peers, shard_owners: list[list[int]]) -> None:
+    def __init__(
+        self, peers: Peers, shard_owners: list[list[int]], meeting_folder: Path | None
+    ) -> None:
+        self._meeting_folder = meeting_folder
         self._peers = peers
         self._shard_owners = shard_owners
 
@@ -46,7 +50,12 @@ class Ranks(Team):
             self._counter.truncate(8)
             group = peers.key("group")
             yield Membership(
-                peers.rank, peers.world_size, self._shard_owners, group, self._counter.name
+                peers.rank,
+                peers.world_size,
+                self._shard_owners,
+                group,
+                self._counter.name,
+                self._meeting_folder,
             )
 
     def collect(self, worker: Worker, reply: Reply[Measurements], job: Job) -> Measurements:
@@ -73,7 +82,7 @@ class Ranks(Team):
                     return RankOutcome("stopped")
             return RankOutcome("ok", measurements=reply.result())
         except CASE_FAILURES as error:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, OSError):
                 self._peers.raise_alarm()
             if isinstance(error, WorkerDiedError):
                 return RankOutcome("died", str(error))

@@ -121,6 +121,7 @@ class Membership:
     shard_owners: list[list[int]]  # of each table's column shards
     group: str  # a name that only this round's workers use
     progress_file: str
+    meeting_folder: Path | None  # without one, the workers meet in torchrun's store
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Service(ABC):
         """If so, this side needs a server of its own."""
 
     @abstractmethod
-    def why_no_gpu(self) -> str | None:
+    def why_no_gpu(self, index: int) -> str | None:
         """Answered without opening a device."""
 
     @abstractmethod

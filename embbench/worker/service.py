@@ -36,8 +36,8 @@ class WorkerService(Service):
     def replaces_loaded_modules(self, import_path: tuple[Path, ...]) -> bool:
         return users_code.replaces_loaded_modules(import_path)
 
-    def why_no_gpu(self) -> str | None:
-        return cuda.why_no_gpu()
+    def why_no_gpu(self, index: int) -> str | None:
+        return cuda.why_no_gpu(index) or cuda.why_absent(index)
 
     def find_device(self, wanted: str) -> DeviceFacts:
         return devices.find_device(wanted)

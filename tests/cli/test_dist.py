@@ -1,12 +1,18 @@
 """Real gloo ranks on loopback."""
 
+import itertools
 import json
+import multiprocessing
+import signal
 import socket
 import sys
+import time
+from types import SimpleNamespace
 
-import pytest
+import psutil
 
-from embbench.runner.ranks import RankOutcome, blame
+from embbench.launch import workers
+from embbench.runner.ranks import RankOutcome, Ranks, blame
 from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 
 BRIEF = (
@@ -19,15 +25,10 @@ BRIEF = (
     "r.json",
 )
 SKEWED = ("--batch-sizes=9,9;1,1;8,8;1,1", "--dim=8")
+TWO_RANKS = ("dist", "--nproc=2", "--processes=1", *BRIEF)
 
 
-def dist(folder, *flags, processes=1):
-    return finish(
-        start(folder, *EMBBENCH, "dist", "--nproc=2", f"--processes={processes}", *BRIEF, *flags)
-    )
-
-
-def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
+def test_two_ranks_write_one_ordinary_report(cli):
     shape = (
         "--features=4",
         "--ranks=2",
@@ -36,15 +37,15 @@ def test_two_ranks_write_one_ordinary_report(cli, tmp_path):
         "--redraw",
         "--feature-tables=0,0,1,2",
     )
-    result = dist(
-        tmp_path,
+    result = cli(
+        *TWO_RANKS,
         *shape,
         "--dim=8,4,16",
         "--plan=column-wise",
         "--backend=fbgemm",
         "--backend=faulty:WrongOnRankOne",
         "--backend=wrong_kernels:CachesByAddress",
-        processes=2,
+        "--processes=2",
     )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
@@ -105,28 +106,63 @@ def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_s
     assert traffic == [([0], 1280, 0), ([], 0, 1280)]
 
 
-@pytest.mark.parametrize(
-    ("backend", "reason"),
-    [
-        ("DiesOnRankOne", "rank 1: the worker crashed with SIGABRT"),
-        ("HangsOnRankOne", "rank 1 hung"),
-    ],
-)
-def test_a_lost_rank_is_named_and_ends_the_job(tmp_path, backend, reason):
-    # A short timeout only where it is the subject: a slow machine cannot make a crash a hang.
-    timeout = "--timeout=10" if "hung" in reason else "--timeout=200"
-    result = dist(tmp_path, *SKEWED, f"--backend=faulty:{backend}", timeout)
-    (case,) = json.loads((tmp_path / "r.json").read_text())["cases"]
+def ended_the_job(result, folder, reason):
+    (case,) = json.loads((folder / "r.json").read_text())["cases"]
     assert (result.code, result.json["complete"]) == (1, False), result.err
-    assert case["reason"].startswith(reason)
     assert (case["status"], case["median_us"]) == ("failed", None)
-    assert (tmp_path / "hung").exists() == (backend == "HangsOnRankOne")
+    return case["reason"].startswith(reason)
+
+
+def test_a_crash_is_named_and_leaves_nothing_running(tmp_path):
+    flags = (*TWO_RANKS, *SKEWED, "--backend=faulty:DiesOnRankOne")
+    result = finish(start(tmp_path, *EMBBENCH, *flags))
+    assert ended_the_job(result, tmp_path, "rank 1: the worker crashed with SIGABRT")
+    assert "Warning" not in result.err and "Traceback" not in result.err
     assert eventually(lambda: not marked(tmp_path), 10)
 
 
-def test_memory_is_checked_for_each_rank(tmp_path):
+def test_a_hang_is_named_and_leaves_nothing_running(cli, tmp_path, monkeypatch):
+    hung = tmp_path / "hung"
+
+    def clock():
+        """It runs fast from the hang on, so a slow start cannot use up the timeout."""
+        since_the_hang = time.time() - hung.stat().st_mtime if hung.exists() else 0
+        return time.monotonic() + 100 * since_the_hang
+
+    monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=clock))
+    result = cli(*TWO_RANKS, *SKEWED, "--backend=faulty:HangsOnRankOne", "--timeout=200")
+    assert ended_the_job(result, tmp_path, "rank 1 hung")
+    assert eventually(lambda: not psutil.pid_exists(int(hung.read_text())), 10)
+
+
+def in_the_second_round(monkeypatch, rank, act):
+    membership, rounds = Ranks.membership, itertools.count(1)
+
+    def joining(self):
+        if self._peers.rank == rank and next(rounds) == 2:
+            act()
+        return membership(self)
+
+    monkeypatch.setattr(Ranks, "membership", joining)
+    return (*TWO_RANKS, *SKEWED, "--backend=torch", "--phase=forward", "--processes=3")
+
+
+def test_a_rank_that_is_killed_outright_is_named(cli, tmp_path, monkeypatch):
+    flags = in_the_second_round(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGKILL))
+    assert ended_the_job(cli(*flags), tmp_path, "rank 1 was killed by SIGKILL")
+
+
+def test_ctrl_c_keeps_the_samples_and_stops_the_other_ranks(cli, monkeypatch):
+    flags = in_the_second_round(monkeypatch, 0, lambda: signal.default_int_handler(0, None))
+    result = cli(*flags)
+    assert (result.code, result.json["complete"]) == (130, False)
+    assert len(result.cases["torch/forward"]["samples_us"]) == 1
+    assert not multiprocessing.active_children()
+
+
+def test_memory_is_checked_for_each_rank(cli):
     flags = ("--batch-sizes=1,1;1,1", "--plan=round-robin", "--rows=100000000000,5")
-    assert dist(tmp_path, *flags, "--backend=torch").is_refusal("rank 0", "TB")
+    assert cli(*TWO_RANKS, *flags, "--backend=torch").is_refusal("rank 0", "TB")
 
 
 def test_the_rank_that_others_wait_for_is_blamed():

@@ -12,7 +12,7 @@ from embbench.commands.dist import dist
 from embbench.commands.options import DistOptions, MeasureOptions
 from embbench.launch import torchrun
 from embbench.launch.client import WorkerDiedError, WorkerError
-from embbench.launch.peers import Peers
+from embbench.launch.peers import Peers, Place
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
 from tests.support.fake_client import scripted
@@ -146,7 +146,7 @@ def test_an_interrupted_ab_gives_no_verdict(cli, monkeypatch, tmp_path):
 def two_ranks(monkeypatch):
     """Each rank's runner in a thread. Gives their exit codes and rank 0's report."""
     store, own, reports = HashStore(), threading.local(), []
-    monkeypatch.setattr(torchrun, "own_place", lambda: torchrun.Place(2, own.rank, 2))
+    monkeypatch.setattr(torchrun, "own_place", lambda: Place(2, own.rank, 2))
     monkeypatch.setattr(torchrun, "join_peers", lambda: Peers(store, own.rank, 2, "test"))
 
     def deliver(outcome):
@@ -159,7 +159,7 @@ def two_ranks(monkeypatch):
             overrides={"batch_sizes": "2,1;1,3", "rows": 50}, plan="round-robin"
         )
         options = DistOptions(measuring=MeasureOptions(backends=("torch",)))
-        return dist(workloads, options, (), None, Progress(), deliver)
+        return dist(workloads, options, None, Progress(), deliver)
 
     def run(time_us):
         scripted(monkeypatch, time_us)

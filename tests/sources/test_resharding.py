@@ -21,7 +21,6 @@ from embbench.worker.service import WorkerService
 from tests.sources.test_capture_job import Model
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK
-from tests.support.processes import EMBBENCH, finish, start
 
 HEAVY, LIGHT = [[[20, 20], [19, 19]]] * 3, [[[1, 2], [2, 1]]] * 3
 STEP = ("--backend=torch", "--phase=step")
@@ -91,8 +90,8 @@ def test_a_printed_plan_says_its_finding_first_and_can_be_edited(cli, job):
     assert cli("params", "job", "--plan=plan.toml").is_refusal("no table 'bug'", "'big'")
 
 
-def test_dist_needs_neither_a_plan_nor_a_world_size(cli, job, tmp_path):
-    result = finish(start(tmp_path, *EMBBENCH, "dist", "job", *STEP, *QUICK, "-o", "r.json"))
+def test_dist_needs_neither_a_plan_nor_a_world_size(cli, job):
+    result = cli("dist", "job", *STEP, *QUICK, "-o", "r.json")
     assert result.code == 0 and "small, tiny" in result.out, result.err
     stored = embbench.load_report("r.json")
     assert (stored.sharding.plan, stored.sharding.owners) == ("captured", [0, 1, 1, 0])

@@ -118,7 +118,7 @@ class ScriptedService(WorkerService):
     def __init__(self, script):
         self.script = script
 
-    def why_no_gpu(self):
+    def why_no_gpu(self, index):
         return "scripted"
 
     def find_device(self, wanted):

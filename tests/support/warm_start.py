@@ -5,11 +5,13 @@ is still a process of its own, which runs bootstrap.py under the environment and
 the product chose. The helper imports nothing of embbench, so no test can leave state in it.
 """
 
+import fcntl
 import gc
 import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import traceback
 from importlib import import_module
 from multiprocessing import Pipe
@@ -37,9 +39,8 @@ class WarmStarter:
         self.environment = {
             name: value for name, value in environment.items() if name != "PYTHONPATH"
         }
-        self.helper = None
-
-    def start_helper(self):
+        # The ranks of `dist` are forks of the test, and take turns on the one connection.
+        self.turn = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, theirs = Pipe()
         with theirs:
             self.helper = subprocess.Popen(
@@ -50,9 +51,9 @@ class WarmStarter:
             )
 
     def close(self):
-        if self.helper:
-            self.helper.kill()
-            self.helper.wait()
+        self.helper.kill()
+        self.helper.wait()
+        self.turn.close()
 
     def suits(self, python, environment):
         folders = import_path(environment)
@@ -66,17 +67,20 @@ class WarmStarter:
         python, _, script, channel = command
         if not self.suits(python, options["env"]):
             return subprocess.Popen(command, **options)
-        if not self.helper:
-            self.start_helper()
-        self.connection.send(("start", (script, options["env"], os.getcwd())))
-        for descriptor in (int(channel), options["stdout"]):
-            send_handle(self.connection, descriptor, self.helper.pid)
-        pid = self.connection.recv()
-        return SimpleNamespace(pid=pid, wait=lambda: self.wait(pid))
+        pid = self.ask(
+            "start", (script, options["env"], os.getcwd()), int(channel), options["stdout"]
+        )
+        return SimpleNamespace(pid=pid, wait=lambda: self.ask("wait", pid))
 
-    def wait(self, pid):
-        self.connection.send(("wait", pid))
-        return self.connection.recv()
+    def ask(self, request, argument, *descriptors):
+        fcntl.lockf(self.turn, fcntl.LOCK_EX)
+        try:
+            self.connection.send((request, argument))
+            for descriptor in descriptors:
+                send_handle(self.connection, descriptor, self.helper.pid)
+            return self.connection.recv()
+        finally:
+            fcntl.lockf(self.turn, fcntl.LOCK_UN)
 
 
 def become_server(connection, channel, log, script, environment, folder):

@@ -14,7 +14,7 @@ from embbench.commands.options import MeasureOptions
 from embbench.commands.selection import select
 from embbench.errors import UserError
 from embbench.launch import fork_server
-from embbench.launch.torchrun import Place
+from embbench.launch.peers import Place
 from embbench.system import cards, gpu_code, toolchain
 from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose
@@ -207,7 +207,7 @@ def test_doctor_names_what_triton_lacks(cli, gpu, tmp_path, monkeypatch):
 def test_two_ranks_on_one_gpu_are_told_what_to_do(gpu):
     request = select([tiny()], MeasureOptions()).request
     job = SimpleNamespace(request=request, sharding=SimpleNamespace(shard_owners=[[0], [1]]))
-    advice = r"sees 1 GPU\. Use --device cpu, or --nproc 1 --ranks 1$"
+    advice = r"a GPU of its own, and torch sees 1 GPU\. Use --device cpu, or --nproc 1 --ranks 1$"
     with fork_server.start_client(1) as client, pytest.raises(UserError, match=advice):
         dist._own_schedule(client, 1, Place(2, 1, 2), job)
 

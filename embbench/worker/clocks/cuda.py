@@ -41,11 +41,14 @@ def architecture(index: int) -> str:
     return f"sm_{card.major}{card.minor}"
 
 
+def why_absent(index: int) -> str | None:
+    count = torch.cuda.device_count()
+    return f"torch sees {counted(count, 'GPU')}" if index >= count else None
+
+
 def select(index: int) -> torch.device:
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"--device cuda:{index}: torch sees {counted(torch.cuda.device_count(), 'GPU')}"
-        )
+    if reason := why_absent(index):
+        raise UserError(f"--device cuda:{index}: {reason}")
     device = torch.device("cuda", index)
     torch.cuda.set_device(device)  # kernels and NCCL launch on the current device
     return device

@@ -15,6 +15,17 @@ from torch import distributed
 from embbench.worker.messages import Membership
 
 
+def _store(member: Membership, timeout: timedelta) -> distributed.Store:
+    if member.meeting_folder:
+        store = distributed.FileStore(str(member.meeting_folder / member.group.replace("/", "-")))
+        store.set_timeout(timeout)
+        return store
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return distributed.PrefixStore(
+        member.group, distributed.TCPStore(address, port, timeout=timeout)
+    )
+
+
 class Group:
     def __init__(self, member: Membership, device: torch.device, timeout_s: float) -> None:
         self._device = device
@@ -25,12 +36,9 @@ class Group:
         # The runner's own deadline comes first, and names the rank.
         timeout = timedelta(seconds=2 * timeout_s + 60)
         with self._collective():
-            store = distributed.TCPStore(
-                os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout
-            )
             distributed.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=distributed.PrefixStore(member.group, store),
+                store=_store(member, timeout),
                 rank=member.rank,
                 world_size=member.world_size,
                 timeout=timeout,
