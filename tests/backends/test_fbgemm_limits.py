@@ -17,7 +17,7 @@ from tests.support.helpers import tiny, verified
         ("cpu", "forward", {"optimizer": "adam"}, "Adam"),
         ("cpu", "forward", {"pooling": "none"}, "--layout padded"),
         ("cpu", "forward", {"dim": 6}, "multiple of 4"),
-        ("cpu", "backward", {"feature_tables": [1, 0]}, "rising order"),
+        ("cpu", "backward", {"features": 3, "feature_tables": [0, 1, 0]}, "list f2 right after f0"),
         ("cuda", "backward", {"index_dtype": "int32", "rows": 2**30}, "all tables"),
         ("cuda", "forward", {"dim": 2052}, "2,048"),
         ("cuda", "forward", {"batch_sizes": [2**30, 1]}, "1,073,741,823"),
@@ -39,7 +39,12 @@ def test_cuda_limits_are_not_too_tight(fields):
 
 def test_what_is_just_allowed_on_cpu_runs():
     assert verified("fbgemm", tiny(dim=CPU_MAX_ADAGRAD_DIM)).samples_us
-    assert verified("fbgemm", tiny(feature_tables=[1, 0]), ["forward"]).samples_us
+    assert verified("fbgemm", tiny(features=3, feature_tables=[0, 1, 0]), ["forward"]).samples_us
+
+
+def test_features_train_in_another_order_than_their_tables():
+    workload = tiny(features=4, feature_tables=[2, 2, 0, 1], rows=[30, 40, 50], dim=[4, 8, 16])
+    assert verified("fbgemm", workload, ["backward"]).samples_us
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "rowwise-adagrad", "adam"])

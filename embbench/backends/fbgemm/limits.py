@@ -2,6 +2,8 @@
 beforehand.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from embbench.workload.batches import distinct_matrices
@@ -31,14 +33,25 @@ def training_limit(workload: Workload, device_type: str, phase: str) -> str | No
         return f"FBGEMM needs every dim to be a multiple of 4, and {odd[0]} is not"
     if workload.weighted and workload.pooling == "mean":
         return "FBGEMM computes a weighted mean wrongly, without an error"
-    if phase == "backward" and list(workload.feature_tables) != sorted(workload.feature_tables):
-        return "FBGEMM's backward needs --feature-tables in rising order"
+    if phase == "backward" and (reason := _separated_features(workload)):
+        return reason
     if phase == "backward" and workload.index_dtype == "int32" and sum(workload.rows) >= 2**31:
         return (
             f"with int32 indices FBGEMM's backward takes fewer than {2**31:,} rows in all tables "
             "together; use --index-dtype int64"
         )
     return _cuda_limit(workload) if device_type == "cuda" else _cpu_limit(workload, phase)
+
+
+def _separated_features(workload: Workload) -> str | None:
+    for features in workload.features_by_table():
+        for earlier, later in pairwise(features):
+            if later != earlier + 1:
+                return (
+                    "FBGEMM's backward needs a table's features side by side; list "
+                    f"{workload.feature_name(later)} right after {workload.feature_name(earlier)}"
+                )
+    return None
 
 
 def _cpu_limit(workload: Workload, phase: str) -> str | None:

@@ -64,14 +64,20 @@ def _overruled_mode(workload: Workload) -> str | None:
     )
 
 
+def _places(workload: Workload) -> dict[int, int]:
+    """Each table's place in the module, whose backward needs them in their features' order."""
+    in_order = dict.fromkeys([*workload.feature_tables, *range(workload.tables)])
+    return {table: place for place, table in enumerate(in_order)}
+
+
 def build_module(workload: Workload, device: torch.device) -> Any:
-    place = location(workload, device)
+    memory = location(workload, device)
     compute = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
-    shapes = zip(workload.rows, workload.dim, strict=True)
+    places = _places(workload)
     decay_mode = workload.weight_decay_mode if workload.weight_decay else "none"
     return SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, dim, place, compute) for rows, dim in shapes],
-        feature_table_map=list(workload.feature_tables),
+        [(workload.rows[table], workload.dim[table], memory, compute) for table in places],
+        feature_table_map=[places[table] for table in workload.feature_tables],
         weights_precision=SparseType(workload.weights_dtype),
         output_dtype=SparseType(workload.output_dtype),
         pooling_mode=PoolingMode[workload.pooling.upper()],
@@ -136,7 +142,8 @@ class FbgemmTraining(Backend):
         super().__init__(workload, tables, device)
         with PrefaultedZeros() if device.type == "cpu" else nullcontext():
             self._module = build_module(workload, device)
-        self._weights: list[torch.Tensor] = self._module.split_embedding_weights()
+        placed: list[torch.Tensor] = self._module.split_embedding_weights()
+        self._weights = [placed[place] for _, place in sorted(_places(workload).items())]
         for table, weights in enumerate(self._weights):
             tables.fill(table, weights)
         self._feature_dims = workload.feature_dims
