@@ -17,11 +17,10 @@ def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
         by_kind[note.kind, note.side, "" if note.size else note.text].setdefault(case_id, note)
     lines = []
     for by_case in by_kind.values():
-        (first_id, *other_ids), (largest, *others) = by_case, by_case.values()
+        first_id, (largest, *others) = next(iter(by_case)), by_case.values()
         cases = named(list(by_case))
         if any(note != largest for note in others):
-            rest = other_ids[0] if len(others) == 1 else f"{len(others):,} other cases"
-            cases = f"{first_id} and, less so, {rest}"
+            cases = f"{first_id} (the worst of {len(by_case):,} cases)"
         side = f", in {largest.side} only" if largest.side else ""
         lines.append(f"{cases}{side}: {largest.text}")
     return lines

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @options.command(
     "ab",
-    "git:main git:HEAD suite.toml --backend my_kernel:Fused",
+    "git:main git:HEAD suite.toml --backend my_kernel.py:pooled",
     "set:weights_dtype=fp32 set:weights_dtype=fp16 --backend torch",
     common="--backend --phase --batch-sizes --tolerance --processes --build --format -o",
 )

@@ -57,7 +57,7 @@ class _LazyGroup(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=(
         "\b\nExamples:\n  embbench run --batch-sizes '512,64;8,2048'\n  embbench ab git:main "
-        "git:HEAD --backend my_kernel:Fused"
+        "git:HEAD --backend my_kernel.py:pooled"
     ),
 )
 @click.version_option(VERSION, prog_name="embbench")

@@ -79,8 +79,14 @@ def _model_params(
         for call in calls
     }
     described = reporter.report_params(model.workload, model.matrix, model.inputs)
-    described = replace(described, tables=model.tables, table_bytes=sum(held_bytes.values()))
-    return described, changes.steps_of(model.workload)
+    job = changes.steps_of(model.workload)
+    described = replace(
+        described,
+        tables=model.tables,
+        table_bytes=sum(held_bytes.values()),
+        per_owner=changes.owner_loads(job, model.owners, described),
+    )
+    return described, job
 
 
 def describe_plan(options: WorkloadOptions, output: str | None, progress: Progress) -> Sharding:
@@ -109,8 +115,13 @@ def _checked_paths(output: str | None, name: str, inputs: list[Path]) -> list[Pa
 def _params_of(workload: Workload) -> Params:
     if not workload.is_whole_model:
         check_params_fit(workload)
-    from embbench.params import reporter  # imports torch; bad input is refused first
+    from embbench.params import changes, reporter  # imports torch; bad input is refused first
 
     if workload.is_whole_model:
         return reporter.expected_params(workload)
-    return reporter.report_params(workload, *typical_inputs(workload))
+    params = reporter.report_params(workload, *typical_inputs(workload))
+    job = workload.job
+    if job and job.by_owner is not None and job.by_owner.shape[1] == 1:  # one file of a capture
+        owner = (workload.part.owner or 0) if workload.part else 0
+        return replace(params, per_owner=changes.owner_loads(job, [owner], params))
+    return params

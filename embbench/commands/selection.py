@@ -81,7 +81,10 @@ def _for_workers(workload: Workload) -> Workload:
         noun = "step" if len(workload.steps) == 1 else "steps"
         timed = f"{noun} {listed(list(map(str, workload.steps)))}"
         facts = {"typical": workload.typical_step, "worst": worst}
-        notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
+        if list(workload.steps) == [worst]:
+            notes += (InputNote.WORST_STEP_TIMED.note(step=worst, steps=len(job)),)
+        else:
+            notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
     elif len(workload.steps) == 1:
         notes += (InputNote.STEP_TIMED.note(step=workload.steps[0]),)
     return replace(workload, job=None, notes=tuple(dict.fromkeys(notes)))

@@ -20,10 +20,11 @@ class InputNote(Wording):
 
     # Jobs.
     STEPS_TIMED = (
-        "Of all {steps:,} steps, embbench times {timed} as a sample. Step {typical} is the typical "
-        "one, and --step worst times step {worst}."
+        "The times are of {timed}, out of the job's {steps:,}. Step {typical} is the typical one, "
+        "and --step worst picks step {worst}."
     )
-    STEP_TIMED = "Step {step} of the job is timed."
+    WORST_STEP_TIMED = "The times are of step {step}, and none of the job's {steps:,} is worse."
+    STEP_TIMED = "The times are of the job's step {step}."
     STEPS_LEFT_OUT = "Left out, as not every rank has them: {count:,} of {steps:,} steps ({named})."
     STEPS_REPEATED = (
         "{count:,} steps are given more than once, as after a restart ({named}). "
@@ -70,8 +71,8 @@ class InputNote(Wording):
     )
     EARLIER_CAPTURE = "Left out, as they remain from an earlier capture to the same path: {files}."
     FIXED_BATCH_SPLIT = (
-        "Without VBE, a sharded module sees only the sum of the ranks' batch sizes, "
-        "so the ranks are assumed to have equal shares."
+        "Without VBE, a capture sees only the sum of the ranks' batch sizes, "
+        "so they are assumed to be equal."
     )
     NO_WHOLE_MODEL = "{model} is not described as a whole: {why}."
     INDICES_WRAPPED = (

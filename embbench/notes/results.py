@@ -8,7 +8,7 @@ class CaseNote(Wording):
 
     SIMULATED = "verified under an interpreter, so its times are meaningless"
     ONE_PROCESS = "one process gives no interval; use --processes 5"
-    NOISY = "noisy: times vary {size:.2f}x between processes; try more --processes"
+    NOISY = "noisy times, {size:.2f}x apart between processes; raise --processes"
     DRIFT = "the time drifted by {change:+.0%} during sampling; a longer --time may steady it"
     LAUNCH_BOUND = (
         "launch-bound: the CPU needs about as long to launch the work as the whole call takes"

@@ -10,7 +10,7 @@ from embbench.workload.batches import distinct_matrices
 from embbench.workload.draws import Ints
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork
-from embbench.workload.summary import WorstStep
+from embbench.workload.summary import OwnerLoad, Params, WorstStep
 
 _ERROR_RATE = 0.01  # of naming one of several ranks that are alike
 # A rank is named only if it is the busiest this many times as often as its share. In a long job a
@@ -61,6 +61,16 @@ def often_busiest(times: list[int], steps: int) -> int | None:
     spread = math.sqrt(expected * (1 - 1 / ranks))
     beyond_chance = expected + 0.5 + spread * NormalDist().inv_cdf(1 - _ERROR_RATE / ranks)
     return times.index(most) if most >= max(beyond_chance, _TIMES_ITS_SHARE * expected) else None
+
+
+def owner_loads(job: StepSizes, owners: list[int], params: Params) -> list[OwnerLoad]:
+    """`owners` are the ranks that the columns of `job.by_owner` stand for."""
+    assert job.by_owner is not None
+    is_typical, is_worst = job.numbers == params.typical_step, job.numbers == params.worst_step
+    return [
+        OwnerLoad(rank, int(own.sum()), int(own[is_typical].sum()), int(own[is_worst].sum()))
+        for rank, own in zip(owners, job.by_owner.T, strict=True)
+    ]
 
 
 def columns_by_step(workload: Workload) -> dict[str, np.ndarray]:

@@ -23,7 +23,7 @@ class Settings:
     processes: int = option(
         5,
         whole(1, 10_000),
-        "Processes that time each case; more narrow the interval. "
+        "Processes that time each case. More give a narrower interval. "
         "`ab` stops sooner once it is sure.",
     )
     time_s: float = option(

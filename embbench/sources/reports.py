@@ -17,7 +17,11 @@ from embbench.workload.build import Fields, parse_fields
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import swept_model
 
-_OF_THAT_RUN = (InputNote.STEPS_TIMED.kind, InputNote.STEP_TIMED.kind)
+_OF_THAT_RUN = (
+    InputNote.STEPS_TIMED.kind,
+    InputNote.STEP_TIMED.kind,
+    InputNote.WORST_STEP_TIMED.kind,
+)
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:

@@ -48,6 +48,16 @@ class WorstStep:
 
 
 @dataclass(frozen=True)
+class OwnerLoad:
+    """The lookups in the tables that one rank holds, whichever rank's samples they are for."""
+
+    rank: int
+    lookups: int  # in all steps
+    in_typical_step: int
+    in_worst_step: int
+
+
+@dataclass(frozen=True)
 class FeatureParams:
     name: str
     table: int
@@ -87,6 +97,7 @@ class Params:
     work: Literal["bags", "lookups"] | None = None  # what those two go by
     worst: WorstStep | None = None
     busiest_rank: int | None = None  # if one is the busiest far more often than chance allows
+    per_owner: list[OwnerLoad] = field(default_factory=list)  # of a captured model
 
 
 @dataclass(frozen=True)

@@ -65,9 +65,7 @@ def test_the_command_for_fbgemms_fixed_batch_time_runs(cli):
 def test_a_suite_is_one_table_and_says_each_thing_once(cli):
     out = cli("run", *THIRTY, "-o", "r.json").out
     assert len(out.splitlines()) < 90 and out.count("Results for") == 1
-    assert (
-        out.count("noisy") == 1 and "custom[seed=29]/torch/step and, less so, 29 other cases" in out
-    )
+    assert out.count("noisy") == 1 and "custom[seed=29]/torch/step (the worst of 30 cases)" in out
     assert f"{30 * 178 / 120:.1f}x" in out  # the last seed over the first
     details = cli("show", "r.json", "--details").out
     assert details.count("noisy") == details.count("Per feature") == 30

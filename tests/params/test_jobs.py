@@ -70,7 +70,7 @@ def test_params_describe_every_step(cli, file, stride):
         1,
     )
     assert cli("params", file).out.startswith(
-        f"Step {17 * stride} is the worst of 24: rank 1 has 383"
+        f"Step {17 * stride} is the worst of 24: rank 1's batch has 383"
     )
 
 
@@ -83,7 +83,7 @@ def test_work_is_lookups_where_they_are_known(cli):
 def test_steady_noise_is_no_finding_and_500_features_fit_a_log():
     sizes = np.random.default_rng(0).poisson(5, (40, 500, 4))
     lines = repr(embbench.describe(batch_sizes=sizes, bag_size=1)).splitlines()
-    assert "No feature clearly grows or shrinks over the job. No rank is consistently" in lines[2]
+    assert "No feature clearly grows or shrinks over the job. No rank's own batch is" in lines[2]
     assert len(lines) < 60 and max(map(len, lines)) <= 120
 
 
@@ -94,7 +94,7 @@ def test_a_long_job_is_timed_on_three_steps_and_its_report_repeats_them(cli, fil
     assert record["spec"]["steps"] == [4 * stride, 11 * stride, 21 * stride]
     assert len(report["cases"][0]["samples_us"][0]) % 3 == 0
     assert record["params"]["batch_size"]["mean"] == SIZES[[4, 11, 21]].mean()
-    assert f"--step worst times step {17 * stride}" in record["notes"][-1]
+    assert f"--step worst picks step {17 * stride}" in record["notes"][-1]
     (again,) = cli("run", "r.json", *RUN).json["workloads"].values()
     assert (again["inputs_sha256"], again["params"]) == (record["inputs_sha256"], record["params"])
 

@@ -36,7 +36,17 @@ def check_the_whole_model(cli):
     worst = load_workloads(["mixed"], {"step": "worst"})
     assert {workload.steps for workload in worst} == {(3,)} and len(worst) >= 3
     assert "kept no ids" not in str([workload.notes for workload in worst])
-    assert cli("show", "mixed.json").out.startswith("capture (whole model): Step 3 is the worst")
+    assert cli("show", "mixed.json").out.startswith("Step 3 is the worst")
+
+    # Both ranks have the same batches, but only rank 1 holds item_table.
+    said = cli("params", "captures").said
+    shared, item = 2 * (3 * 1 + 4 * 30), 2 * 24 * 2
+    ratio = (shared + item) / (shared + item / 2)
+    assert "No rank's own batch is consistently the largest." in said
+    assert f"Rank 1's tables serve the most lookups, {ratio:.2f}x the mean of 2 ranks." in said
+    # Rank 0 holds every table. The spike is in rank 1's batch, and lands on rank 0.
+    lookups = sum(bags * BAG_SIZES[name] for r in (0, 1) for name, bags in sizes_at(3, r).items())
+    assert f"worst of 6: rank 0's tables serve {lookups} lookups" in cli("params", "tables").said
 
     fixed = cli("params", "fixed", "--format=json").json["model"]
     assert fixed["batch_size_per_feature_per_rank"] == [[24, 24]] * 3
@@ -155,7 +165,7 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
 
     scripted(monkeypatch, lambda call: 100 + call.process)
     result = cli("run", "captures", "--backend=torch", "--phase=step", "-o", "r.json")
-    assert "rank 1 is the slowest of the 2 measured, at 204 us" in result.said
+    assert "rank 1 is the slowest of the 2 measured. Its tables take 204 us" in result.said
     (model,) = cli("show", "r.json", "--format=json").json["models"]
     assert [(rank["calls"], rank["median_us"]) for rank in model["ranks"]] == [(1, 102), (2, 204)]
     two_calls = [f"--case={workload.name}/*" for workload in (workloads[0], workloads[-1])]

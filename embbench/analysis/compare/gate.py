@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from embbench import exits
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.folding import named
-from embbench.units import change
+from embbench.units import change, times
 
 _FAILING = ("slower", "failed", "missing")
 
@@ -32,7 +32,8 @@ def decide(
     largest = max(highs, default=None)
     unseen = ""
     if largest and largest > 1:
-        unseen = f" A slowdown of up to {largest - 1:.1%} could have gone unseen."
+        slowdown = times(largest) if largest >= 2 else f"{largest - 1:.1%}"
+        unseen = f" A slowdown of up to {slowdown} could have gone unseen."
     if any(case.verdict in _FAILING for case in cases):
         return Gate(exits.FAILED, f"Fails: {'; '.join(_faults(cases))}.", largest)
     if doubt := _doubt(cases, must_rule_out, is_complete, strict):

@@ -29,7 +29,7 @@ _LIST_WIDTH = 72
 def plan_view(sharding: Sharding) -> View:
     """It ends in TOML, so that what is printed can be given back as a --plan."""
     blocks: list[Text | Table] = [Text(_balance(sharding), "strong"), _load_table(sharding)]
-    blocks.append(Text("Save this output, and --plan takes the file. A list splits the columns."))
+    blocks.append(Text("Save this output as a file for --plan. A list of ranks splits a table."))
     blocks.append(Text(OWNERS_HEADING, "command"))
     for name, ranks in zip(sharding.table_names, sharding.shard_owners, strict=True):
         key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name)

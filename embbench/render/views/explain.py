@@ -136,7 +136,7 @@ def _accuracy(explanation: Explanation) -> str:
         for backend, model in sorted(worst.items())
     ]
     return (
-        "These come from a cost model that is fitted to measured fused calls. "
+        "These come from a cost model, and leave out the fixed cost of a call. "
         f"On calls held back from the fit, its median error is {listed(errors)}."
     )
 
@@ -164,7 +164,7 @@ def _measured_times(report: Report, explanation: Explanation, most_rows: int) ->
         [backend, name, phase, duration(median_us), interval_text(interval)]
         for backend, (_, phase, name, median_us, interval) in _first_of_each(by_backend, most_rows)
     ]
-    columns = [label_column("backend"), label_column("calls of"), label_column("phase")]
+    columns = [label_column("backend"), label_column("timed"), label_column("phase")]
     columns += [Column("median"), Column("interval")]
     title = _titled("Measured time", len(rows), sum(map(len, by_backend.values())))
     return Table(title, columns, rows)

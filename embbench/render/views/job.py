@@ -16,11 +16,12 @@ from embbench.render.views.params import (
 )
 from embbench.report.stored_params import StoredParams
 from embbench.units import counted, figure, listed, percent, times
-from embbench.workload.summary import Params, Stats
+from embbench.workload.summary import OwnerLoad, Params, Stats, WorstStep
 
 _LISTED_FEATURES, _LISTED_RANKS, _GRID_ROWS = 16, 8, 8
 _NAMED_DRIFTS = 2
 _MOST_WITH_FINDINGS = 8
+_CALLS = "Batch sizes that each rank's tables receive"
 _SIZE_COLUMNS = [
     Column("mean"),
     Column("std"),
@@ -35,16 +36,17 @@ _SIZE_COLUMNS = [
 def params_page(stored: StoredParams, *, details: bool = False) -> View:
     workloads, described = stored.workloads, stored.models_first()
     models = {name: params for name, params in described.items() if name not in workloads}
+    summed_up = described if details else models or workloads
     findings = [
-        Text(f"{name}: {sentence}" if len(workloads) > 1 else sentence, "strong")
-        for name, params in list((described if details else models or workloads).items())[
-            :_MOST_WITH_FINDINGS
-        ]
+        Text(f"{name}: {sentence}" if len(summed_up) > 1 else sentence, "strong")
+        for name, params in list(summed_up.items())[:_MOST_WITH_FINDINGS]
         # The table of a suite says as much of a single matrix.
         if params.worst or details or len(workloads) == 1
         for sentence in _findings(params)
     ]
-    blocks: list[Block] = [suite_table(workloads)]
+    blocks: list[Block] = [
+        suite_table(workloads, title=_CALLS) if models else suite_table(workloads)
+    ]
     if len(workloads) == 1 or details:
         blocks = [block for item in workloads.items() for block in _blocks(*item, details)]
     blocks[:0] = [block for item in models.items() for block in _blocks(*item, details)]
@@ -55,20 +57,42 @@ def params_page(stored: StoredParams, *, details: bool = False) -> View:
 
 
 def _findings(params: Params) -> Iterator[str]:
-    if (worst := params.worst) is None:
+    if params.worst is None:
         yield _spread(params)
-        return
-    unit = params.work
-    if worst.work <= worst.typical_work:
-        yield f"No step is worse than the typical one, step {params.typical_step}."
     else:
-        yield (
-            f"Step {params.worst_step} is the worst of {params.steps:,}: rank {worst.rank} has "
-            f"{worst.work:,.0f} {unit}, against {worst.typical_work:,.0f} on the busiest rank of a "
-            f"typical step. Feature {worst.feature} rose most, from its usual "
-            f"{worst.usual_feature_work:,.0f} {unit} to {worst.feature_work:,.0f}."
-        )
-    yield f"{_drift(params)} {_busiest_rank(params)}".rstrip()
+        yield _worst_step(params, params.worst)
+        yield f"{_drift(params)} {_busiest_rank(params)}".rstrip()
+    if len(params.per_owner) > 1:
+        yield _busiest_owner(params.per_owner)
+
+
+def _worst_step(params: Params, worst: WorstStep) -> str:
+    unit = params.work
+    who, work, typical_work = f"rank {worst.rank}'s batch has", worst.work, worst.typical_work
+    # A sharded model's worst step is chosen by the ranks that hold the tables.
+    if params.per_owner:
+        owner = max(params.per_owner, key=lambda own: own.in_worst_step)
+        who, work = f"rank {owner.rank}'s tables serve", owner.in_worst_step
+        typical_work = max(own.in_typical_step for own in params.per_owner)
+    if work <= typical_work:
+        return f"No step is worse than the typical one, step {params.typical_step}."
+    return (
+        f"Step {params.worst_step} is the worst of {params.steps:,}: {who} {work:,.0f} {unit}, "
+        f"against {typical_work:,.0f} on the busiest rank of a typical step. "
+        f"In rank {worst.rank}'s batch, feature {worst.feature} rose most, from its usual "
+        f"{worst.usual_feature_work:,.0f} {unit} to {worst.feature_work:,.0f}."
+    )
+
+
+def _busiest_owner(owners: list[OwnerLoad]) -> str:
+    busiest = max(owners, key=lambda own: own.lookups)
+    if all(own.lookups == busiest.lookups for own in owners):
+        return f"The tables of all {len(owners):,} ranks serve the same number of lookups."
+    mean = sum(own.lookups for own in owners) / len(owners)
+    return (
+        f"Rank {busiest.rank}'s tables serve the most lookups, {times(busiest.lookups / mean)} "
+        f"the mean of {len(owners):,} ranks. `embbench explain` times them."
+    )
 
 
 def _spread(params: Params) -> str:
@@ -100,9 +124,12 @@ def _drift(params: Params) -> str:
 
 def _busiest_rank(params: Params) -> str:
     if params.busiest_rank is None:
-        return "No rank is consistently the busiest." if params.ranks > 1 else ""
+        return "No rank's own batch is consistently the largest." if params.ranks > 1 else ""
     steps = params.per_rank[params.busiest_rank].busiest_in
-    return f"Rank {params.busiest_rank} is the busiest in {steps:,} of {params.steps:,} steps."
+    return (
+        f"Rank {params.busiest_rank}'s own batch has the most {params.work} in {steps:,} of "
+        f"{params.steps:,} steps."
+    )
 
 
 def _blocks(name: str, params: Params, details: bool) -> list[Block]:

@@ -97,6 +97,6 @@ def _slowest(model: ModelTimes) -> str:
     if (slowest := clear_slowest(model)) is None:
         return f"no rank is clearly the slowest of the {measured} measured."
     return (
-        f"rank {slowest.owner} is the slowest of the {measured} measured, at "
-        f"{duration(slowest.median_us or 0)}, or {over_the_mean(slowest, model):.2f}x their mean."
+        f"rank {slowest.owner} is the slowest of the {measured} measured. Its tables take "
+        f"{duration(slowest.median_us or 0)}, or {over_the_mean(slowest, model):.2f}x the mean."
     )

@@ -19,8 +19,8 @@ def overall_table(name: str, alike: Sequence[Params], *, with_unevenness: bool =
     notes = [sentence] if with_unevenness and (sentence := unevenness(params)) else []
     if params.worst:
         notes.append(
-            f"Batch sizes are over all {params.steps:,} steps. The other figures are from the "
-            f"typical step, number {params.typical_step}."
+            f"Batch sizes are over the {params.steps:,} timed steps. The other figures are from "
+            f"the typical step, number {params.typical_step}."
         )
     elif len(totals := {batch.batch_size.total for batch in params.per_batch}) > 1:
         notes.append(
@@ -63,7 +63,12 @@ def params_view(
     return [overall, size_grid(params), features, _ranks(params)]
 
 
-def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None = None) -> Table:
+def suite_table(
+    params: Mapping[str, Params],
+    kernels: Mapping[str, str] | None = None,
+    *,
+    title: str = "Batch sizes of each workload",
+) -> Table:
     """A line for each workload. `kernels` are the settings in which they differ."""
     columns = [label_column("workload"), Column("features x ranks", expendable=1)]
     columns += [
@@ -92,7 +97,7 @@ def suite_table(params: Mapping[str, Params], kernels: Mapping[str, str] | None 
     if kernels and any(kernels.values()):
         columns.append(label_column("kernel", expendable=1))
         rows = [[*row, kernels[name]] for name, row in zip(params, rows, strict=True)]
-    return Table("Batch sizes of each workload", columns, rows)
+    return Table(title, columns, rows)
 
 
 def _stats(stats: Stats) -> list[str]:

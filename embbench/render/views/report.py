@@ -163,8 +163,10 @@ def _failures(report: Report, details: bool, path: str | None) -> list[Text]:
 def _notes(report: Report, details: bool) -> list[Text]:
     unsupported = [case for case in report.cases if case.status == "unsupported"]
     counts = Counter(note.text for record in report.workloads.values() for note in record.caveats)
+    total = len(report.workloads)
     of_workloads = [
-        note if count == 1 else f"{count} workloads: {note}" for note, count in counts.items()
+        note if count in (1, total) else f"{note} This applies to {count:,} of {total:,} workloads."
+        for note, count in counts.items()
     ]
     if not details and len(of_workloads) > _MOST_NOTES:
         more = counted(len(of_workloads) - _MOST_NOTES, "more note")

@@ -52,6 +52,7 @@ class WholeModel:
     matrix: Ints  # of the typical step
     inputs: list[FeatureInput]
     tables: int
+    owners: list[int]  # the ranks whose files were given
 
 
 def calls_by_model(workloads: Sequence[Workload]) -> dict[str, list[CapturedCall]]:
@@ -109,7 +110,7 @@ def whole_model(name: str, calls: list[CapturedCall]) -> WholeModel:
     )
     all_tables = {origin.table for call in calls for origin in _origins(call, ranks)}
     inputs = list(_inputs(features, workload.typical_step, typical))
-    return WholeModel(workload, job.sizes[typical], inputs, len(all_tables))
+    return WholeModel(workload, job.sizes[typical], inputs, len(all_tables), owners)
 
 
 def _origins(call: CapturedCall, ranks: int) -> list[FeatureOrigin]:
