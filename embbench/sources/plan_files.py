@@ -57,11 +57,11 @@ def read_owners(path: Path, workload: Workload) -> ShardOwners:
 
 def _document(text: str, suffix: str) -> Any:
     """What `params --plan` prints is a table of loads, and then TOML."""
-    printed = re.search(rf"^ *{re.escape(OWNERS_HEADING)}$", text, re.M)
+    printed = re.search(rf"^ *{re.escape(OWNERS_HEADING)}[ \t]*$", text, re.M)
     if not printed:
         return parse_document(text, suffix)
     blank_lines = "\n" * text.count("\n", 0, printed.start())  # so that an error has the right line
-    owners = text[printed.start() :].replace(" \\\n", " ")  # as a narrow log continues a line
+    owners = re.sub(r" \\[ \t]*\n", " ", text[printed.start() :])  # a narrow log continues lines
     return parse_document(blank_lines + owners, ".toml")
 
 

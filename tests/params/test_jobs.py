@@ -111,6 +111,7 @@ def test_one_step(cli, file, step, position):
 def test_steps_elsewhere(cli):
     assert cli("params", "job.npz", "--step=17").is_refusal("no step 17", "0 to 230")
     assert cli("params", "small", "--step=3").is_refusal("one matrix")
+    assert "job: step 17, 2 features" in cli("params", "job.json", "--step=worst").out
     assert cli("params", "job.json", "--step=last").is_refusal("typical, worst")
     assert cli("params", "job.json", "--batches=5", "--format=json").json["steps"] == 5
     worst = cli("params", "job.json", "--plan=round-robin", "--step=worst", "--format=json").json

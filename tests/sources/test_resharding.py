@@ -75,7 +75,7 @@ def test_what_is_printed_can_be_given_back(cli, job, shape):
 def test_a_long_list_of_shards_survives_its_line_breaks(cli, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", columns)
     wide = ("params", "--features=2", "--ranks=64", "--batch-size=1", "--dim=256", "--plan")
-    Path("plan.txt").write_text(cli(*wide, "column-wise").out)
+    Path("plan.txt").write_text(cli(*wide, "column-wise").out.replace("\n", " \n"))
     given_back = cli(*wide, "plan.txt", "--format=json").json["shard_owners"]
     assert given_back == cli(*wide, "column-wise", "--format=json").json["shard_owners"]
     assert list(map(len, given_back)) == [64, 64]

@@ -28,9 +28,11 @@ def overall_table(name: str, alike: Sequence[Params], *, with_unevenness: bool =
             f"{max(totals):,} bags."
         )
     shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
+    if params.steps == 1 and params.typical_step:  # one step was picked from a job
+        shape = f"step {params.typical_step}, {shape}"
     table_bytes = [own.table_bytes for own in alike]
     ends = dict.fromkeys(map(size, (min(table_bytes), max(table_bytes))))
-    tables = f"{counted(params.tables, 'table')} of {' to '.join(ends)} in all"
+    tables = f"{counted(params.tables, 'table')} ({' to '.join(ends)} in all)"
     return Table(
         f"Workload {name}: {shape}, {tables}",
         [label_column(""), *_STATS_COLUMNS],
@@ -79,7 +81,7 @@ def suite_table(
     ]
     columns += [
         Column("bags"),
-        Column("indices"),
+        Column("lookups"),
         Column("tables", expendable=4),
         Column("size", expendable=2),
     ]
@@ -162,7 +164,7 @@ def feature_table(params: Params, *, details: bool) -> Table:
         Column("total"),
         Column("bag mean"),
         Column("bag std", expendable=1),
-        Column("indices"),
+        Column("lookups"),
         Column("unique rows"),
         Column("zipf"),
         Column(f"top {HOTTEST_ROWS}"),

@@ -150,5 +150,5 @@ def _reference(workload: Workload) -> str:
         optimizer += f", gradients clipped at {workload.max_gradient:g}"
     return (
         f"The reference uses {pooling} pooling of {workload.weights_dtype} rows, "
-        f"and trains with {optimizer}"
+        f"and its optimizer is {optimizer}"
     )
