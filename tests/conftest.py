@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import closing
 from pathlib import Path
@@ -25,6 +26,12 @@ torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+
+
+def pytest_collection_finish():
+    """With torch imported, each full garbage collection would take a fifth of a second."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

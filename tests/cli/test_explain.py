@@ -26,7 +26,7 @@ from tests.support.reports import case, summarise_case
 
 def test_explain_end_to_end(cli, tmp_path):
     flags = (
-        "--batch-sizes=300,200;20,0",
+        "--batch-sizes=30,20;2,0",
         "--rows=500",
         "--dim=8",
         "--bag-size=2",
@@ -53,8 +53,8 @@ def test_explain_end_to_end(cli, tmp_path):
     for one in explanation["deduplication"]:
         assert one["ratio"] == pytest.approx(one["repeated_us"] / one["vbe_us"])
         assert one["low"] < one["ratio"] < one["high"]
-    assert sorted(one["lookups"] for one in explanation["tables"]) == [40, 40, 1000, 1000]
-    assert [one["repeated_lookups"] for one in explanation["deduplication"]] == [1000 + 600] * 4
+    assert sorted(one["lookups"] for one in explanation["tables"]) == [4, 4, 100, 100]
+    assert [one["repeated_lookups"] for one in explanation["deduplication"]] == [100 + 60] * 4
     operators = {
         name: [one["name"] for one in found["operators"]]
         for name, found in explanation["profiles"].items()
@@ -66,8 +66,8 @@ def test_explain_end_to_end(cli, tmp_path):
         assert profile["parts"]["lookup" if name.endswith("forward") else "optimizer"] > 0
     for loads in (explanation["loads"]["by_feature"], explanation["loads"]["by_rank"]):
         assert sum(load["bytes"] for load in loads) + 8 == forward["bytes"]["total"]
-    assert [load["lookups"] for load in explanation["loads"]["by_rank"]] == [640, 400]
-    assert sum(one["lookups"] for one in explanation["loads"]["reuse"]) == 1040
+    assert [load["lookups"] for load in explanation["loads"]["by_rank"]] == [64, 40]
+    assert sum(one["lookups"] for one in explanation["loads"]["reuse"]) == 104
     assert (
         sum(one["rows"] for one in explanation["loads"]["reuse"]) * 32
         == forward["bytes"]["unique_weights"]
@@ -76,8 +76,8 @@ def test_explain_end_to_end(cli, tmp_path):
         explanation["padding"][0]["vbe_output_bytes"],
         explanation["padding"][0]["padded_output_bytes"],
     ) == (
-        16640,
-        32000,
+        1664,
+        3200,
     )
     assert report["limits"]["row_bytes"] == 32
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]

@@ -88,7 +88,9 @@ class OverwritesItsGradient(TorchBag):
 
 @pytest.mark.parametrize("kernel", ["Defers", "ReusesItsOutputBuffer", "OverwritesItsGradient"])
 def test_other_ways_to_be_right(kernel):
-    assert list(measured(f"{__name__}:{kernel}", tiny(), min_samples=9)) == list(PHASES)
+    # An update of about 100 us could be taken for a cold read in one check and not in the next.
+    workload = tiny(rows=5000, bag_size=2000) if kernel == "Defers" else tiny()
+    assert list(measured(f"{__name__}:{kernel}", workload, min_samples=9)) == list(PHASES)
 
 
 class Autograd(Backend):
