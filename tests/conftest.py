@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     for name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):

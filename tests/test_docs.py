@@ -27,6 +27,7 @@ def run_command(cli, folder, line):
     arguments = words[1 : words.index(">")] if ">" in words else words[1:]
     if arguments[0] in MEASURING:
         arguments += ["--processes=1", "--time=0.001"]
+        arguments += ["--batches=1"] if ".toml" in line and "--batches" not in line else []
     with pytest.MonkeyPatch.context() as patch:
         # A side, a plug-in or a rank needs a worker process of its own.
         if ":" not in line and arguments[0] != "dist":

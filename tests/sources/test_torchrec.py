@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +13,8 @@ from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.service import WorkerService
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, load_workloads
-from tests.support.sharded_model import BAG_SIZES, batch_at, sizes_at
-
-SCRIPT = Path(__file__).parents[1] / "support" / "sharded_model.py"
+from tests.support.processes import eventually
+from tests.support.sharded_model import BAG_SIZES, batch_at, sizes_at, train
 
 
 def check_the_whole_model(cli):
@@ -127,8 +124,11 @@ def check_each_table_is_costed_whole(monkeypatch):
 
 
 def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypatch):
-    ranks = [subprocess.Popen([sys.executable, SCRIPT, str(rank), tmp_path]) for rank in (0, 1)]
-    assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    # Forked, so that they need not import TorchRec again.
+    ranks = torch.multiprocessing.start_processes(
+        train, (tmp_path,), nprocs=2, join=False, daemon=True, start_method="fork"
+    )
+    assert eventually(lambda: ranks.join(1), 200)
     check_the_whole_model(cli)
     check_every_id_survives_a_new_plan()
     with monkeypatch.context() as patch:

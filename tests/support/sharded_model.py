@@ -1,6 +1,5 @@
 """One rank of a real TorchRec model with VBE, trained under captures."""
 
-import sys
 from pathlib import Path
 
 import torch
@@ -70,7 +69,8 @@ def sharded_model(**placed):
     )
 
 
-def main(rank, folder):
+def train(rank, folder):
+    torch.set_num_threads(1)  # a fork does not have its parent's pool
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     columns = column_wise([0, 1])
     sharded = sharded_model(user_table=columns, history_table=columns, item_table=table_wise(1))
@@ -109,7 +109,3 @@ def main(rank, folder):
             for step in range(6):
                 sharded(batch_at(step, rank)).backward()
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
