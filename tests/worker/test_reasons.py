@@ -96,7 +96,7 @@ def test_wrong_rows_are_not_taken_for_another_order(dtype):
         ("SkipsUpdate", {}, "all of them not updated"),
         ("DecaysEveryRow", {"rows": [300, 10**5], "batch_sizes": [[2], [0]]}, "never looked up"),
         ("DropsDuplicates", {}, "looked up more than once"),
-        ("GradientTimes2", {"optimizer": "adam", "max_gradient": 2}, "with adam, gradients clip"),
+        ("GradientTimes2", {"optimizer": "adam", "max_gradient": 2}, "is adam, gradients clip"),
     ],
 )
 def test_what_wrong_rows_share(kernel, fields, words):
