@@ -46,9 +46,9 @@ class _Try:
     reads_us: tuple[float, float]  # the first after the step, and a second
     forwards_us: tuple[float, float]  # likewise, or zeros
 
-    def leaves_work_to_reads(self, share: float) -> bool:
+    def leaves_work_to_reads(self, margin: float = 1) -> bool:
         first_us, second_us = self.reads_us
-        return first_us > share * self.timed_us + 3 * second_us + _COLD_READ_US
+        return first_us > margin * (0.25 * self.timed_us + 3 * second_us + _COLD_READ_US)
 
 
 class DeferredWork:
@@ -73,7 +73,7 @@ class DeferredWork:
             return []
         for _ in range(_TRIES_TO_CHARGE):
             step = self._try(PHASES["backward"], self._time, with_forward=False)
-            if not step.leaves_work_to_reads(0.25):
+            if not step.leaves_work_to_reads():
                 return []
         return self._reads
 
@@ -133,7 +133,9 @@ class DeferredWork:
 
 def _why_unfinished(step: _Try, phase: Phase, samples_us: list[float] | None) -> str | None:
     first_us, second_us = step.forwards_us
-    if step.leaves_work_to_reads(0.5) or first_us > step.timed_us + 1.5 * second_us + _COLD_READ_US:
+    leaves_work_to_forward = first_us > step.timed_us + 1.5 * second_us + _COLD_READ_US
+    # The margin keeps a kernel that was just short of being charged from failing here.
+    if step.leaves_work_to_reads(margin=2) or leaves_work_to_forward:
         left_us = first_us - second_us + step.reads_us[0] - step.reads_us[1]
         return (
             f"{phase.name} returned after {duration(step.timed_us)}, and left about "
