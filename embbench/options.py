@@ -18,6 +18,7 @@ class Option:
     keyword: str | None = None  # where it is not the field's name
     repeatable: bool = False
     shown_default: str | None = None  # for --help, where the field's default does not say it
+    switches_off: str | None = None  # a field that becomes False when this option is given
 
 
 def option(
@@ -64,7 +65,8 @@ def _parsed(defaults: Any, given: Mapping[str, Any]) -> Any:
     for item in fields(defaults):
         default, declaration = getattr(defaults, item.name), item.metadata.get("option")
         if declaration is None:
-            changes[item.name] = _parsed(default, given) if is_dataclass(default) else default
+            if is_dataclass(default):
+                changes[item.name] = _parsed(default, given)
             continue
         keyword = declaration.keyword or item.name
         value = given.get(keyword)
@@ -73,6 +75,8 @@ def _parsed(defaults: Any, given: Mapping[str, Any]) -> Any:
         if value is not None:
             with blaming(flag_of(keyword)):
                 changes[item.name] = declaration.parse(value)
+            if declaration.switches_off:
+                changes[declaration.switches_off] = False
     return replace(defaults, **changes)
 
 

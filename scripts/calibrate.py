@@ -60,7 +60,7 @@ TRIALS = [
     Trials("ab", "1.1", 5, 20),
     Trials("confirm", "same", 5, 40),
     Trials("confirm", "1.1", 5, 20),
-    Trials("ab", "1.03", 1, 8),
+    Trials("ab", "1.03", 1, 10),
 ]
 
 

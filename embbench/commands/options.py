@@ -43,7 +43,7 @@ class MeasureOptions:
         repeatable=True,
         shown_default="all",
     )
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = field(default_factory=lambda: Settings(stops_when_steady=True))
     cases: CaseFilter = case_option()
     verbose: bool = option(False, boolean, "Show what the kernels and their libraries print.")
 

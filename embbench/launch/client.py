@@ -5,15 +5,17 @@ A call names a method of `Service`, as in `worker.call(Service.describe, workloa
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from embbench.errors import UserError
 from embbench.worker.messages import Failure, Service
 
+LIFE_CHECK_S = 0.2  # how often a silent worker is checked for death and timeout
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -72,6 +74,10 @@ class Worker(ABC):
         return self.send(method, *args, **kwargs).result()
 
     @abstractmethod
+    def fileno(self) -> int:
+        """Of the connection that its answers arrive on."""
+
+    @abstractmethod
     def restart_timeout(self) -> None: ...
 
     @abstractmethod
@@ -82,8 +88,8 @@ class Worker(ABC):
         """Does not wait, so that several workers can free their memory at the same time."""
 
     @abstractmethod
-    def end(self) -> int | None:
-        """Kill the worker, wait until it is gone, and return its exit code if that is known."""
+    def paused(self) -> AbstractContextManager[None]:
+        """The worker uses no core meanwhile, and the time does not count towards its timeout."""
 
     @abstractmethod
     def pinned(self, core: int) -> AbstractContextManager[None]:
@@ -108,6 +114,10 @@ class Client(ABC):
         """One call in a worker of its own."""
         with self.worker(timeout_s) as worker:
             return worker.call(method, *args, **kwargs)
+
+    def wait_for_any(self, workers: Sequence[Worker]) -> None:
+        """Returns when one of them has an answer, or else soon."""
+        wait(cast(list[Connection], workers), LIFE_CHECK_S)
 
     @abstractmethod
     def preload(self, module: str) -> None:

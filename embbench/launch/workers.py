@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Protocol
 import psutil
 
 from embbench.launch.client import (
+    LIFE_CHECK_S,
     P,
     Reply,
     T,
@@ -23,7 +24,8 @@ from embbench.launch.client import (
 from embbench.system import host
 from embbench.worker.messages import Failure, Service
 
-_LIFE_CHECK_S = 0.2
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+_STOPPING_S = 0.0005
 
 
 class Parent(Protocol):
@@ -76,7 +78,7 @@ class WorkerProcess(Worker):
 
     def _check_alive_and_in_time(self) -> None:
         # A child of the worker keeps the connection open after the worker's death.
-        if not _is_running(self._pid) and not self._connection.poll():
+        if _status(self._pid) == psutil.STATUS_ZOMBIE and not self._connection.poll():
             raise EOFError
         if not self.seconds_left():
             raise WorkerTimeoutError(
@@ -102,10 +104,29 @@ class WorkerProcess(Worker):
             with suppress(OSError):
                 os.sched_setaffinity(self._pid, cores)
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._signal(signal.SIGSTOP)
+        # Linux first finishes a long call, such as one that gives a table its pages.
+        while _status(self._pid) in _BUSY and self.seconds_left():
+            time.sleep(_STOPPING_S)
+        left_s = self.seconds_left()
+        try:
+            yield
+        finally:
+            self._deadline = time.monotonic() + left_s
+            self._signal(signal.SIGCONT)
+
     def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
         if not self._has_ended:
             with suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
+                os.kill(self._pid, number)
 
     def end(self) -> int | None:
         if self._has_ended:
@@ -128,16 +149,16 @@ class _Reply:
         return self.worker.has_answered(self.call, wait_s)
 
     def result(self) -> Any:
-        while not self.is_ready(_LIFE_CHECK_S):
+        while not self.is_ready(LIFE_CHECK_S):
             pass
         return self.worker.answers[self.call]
 
 
-def _is_running(pid: int) -> bool:
+def _status(pid: int) -> str:
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return str(psutil.Process(pid).status())
     except psutil.NoSuchProcess:
-        return False
+        return psutil.STATUS_ZOMBIE
 
 
 def describe_exit(code: int | None, *, out_of_memory: bool) -> str:

@@ -29,9 +29,11 @@ class Settings:
     time_s: float = option(
         0.2,
         number(0, 86_400),
-        "How long each process times each case.",
+        "How long each process times each case. Without this flag, `run` stops sooner once a "
+        "process's median is steady.",
         "SECONDS",
         keyword="time",
+        switches_off="stops_when_steady",
     )
     cache: str = option(
         "auto",
@@ -46,6 +48,7 @@ class Settings:
         "SECONDS",
         keyword="timeout",
     )
+    stops_when_steady: bool = False  # if so, `time_s` is only the most
     # These two have no flag. An FBGEMM command line that is given as a workload sets them.
     min_samples: int = 1
     warmup_calls: int = 1

@@ -23,9 +23,11 @@ def verify(worker: Worker, phases: PhaseGroup, process: int) -> Reply[None]:
     return worker.send(Service.verify, phases, process)
 
 
-def measure(worker: Worker, phases: PhaseGroup, process: int) -> Reply[Measurements]:
+def measure(
+    worker: Worker, phases: PhaseGroup, process: int, steady_errors: dict[str, float] | None = None
+) -> Reply[Measurements]:
     verify(worker, phases, process)
-    worker.send(Service.sample)
+    worker.send(Service.sample, steady_errors or {})
     return worker.send(Service.finish)
 
 

@@ -28,7 +28,7 @@ from embbench.worker.messages import BackendSurvey, Description, DeviceFacts, Jo
 from embbench.worker.phases import trains
 from embbench.workload.spec import Workload
 
-_LARGEST_WAVE = 5
+_MOST_AT_ONCE = 5
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Schedule:
     descriptions: dict[str, Description]  # by workload name
     surveys: dict[str, BackendSurvey]  # by backend
     not_loaded: dict[str, str]  # why, by case id, for backends that the user named
-    wave_sizes: dict[tuple[str, str], int]  # by workload name and backend; see rounds.py
+    most_at_once: dict[tuple[str, str], int]  # processes, by workload name and backend
 
 
 def make_schedule(client: Client, request: Request) -> Schedule:
@@ -96,18 +96,18 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         method=METHOD,
     )
     declined, not_loaded = _declined(jobs, surveys), _not_loaded(jobs, surveys)
-    waves = {(job.workload.name, job.backend): _wave_size(job, surveys) for job in jobs}
-    return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded, waves)
+    at_once = {(job.workload.name, job.backend): _most_at_once(job, surveys) for job in jobs}
+    return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded, at_once)
 
 
-def _wave_size(job: Job, surveys: dict[str, BackendSurvey]) -> int:
-    """A plug-in's processes run alone: two might race to build one file, and one might leave a
-    thread running while the other samples.
+def _most_at_once(job: Job, surveys: dict[str, BackendSurvey]) -> int:
+    """A plug-in's processes run alone: two might race to build one file, and one could not be
+    paused with all its child processes while the other samples.
     """
     if job.settings.device != "cpu" or job.settings.threads > 1 or job.backend not in BUILT_IN:
         return 1
     use = surveys[job.backend].use(job.workload, trains(job.phases))
-    return max(1, min(int(host.cores()), _LARGEST_WAVE, copies_that_fit(job.workload, use)))
+    return max(1, min(int(host.cores()), _MOST_AT_ONCE, copies_that_fit(job.workload, use)))
 
 
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:

@@ -15,6 +15,7 @@ from embbench.launch.peers import Peers, PeersLostError, named
 from embbench.report.records import CONTROL
 from embbench.runner.benches import CASE_FAILURES
 from embbench.runner.planning import Schedule
+from embbench.runner.results import Results
 from embbench.runner.rounds import JobEndedError, Team
 from embbench.worker.messages import Job, Measurement, Measurements, Membership
 
@@ -40,8 +41,11 @@ class Ranks(Team):
         self._peers = peers
         self._shard_owners = shard_owners
 
-    def wave_size(self, schedule: Schedule, job: Job) -> int:
+    def most_at_once(self, schedule: Schedule, job: Job) -> int:
         return 1
+
+    def steady_errors(self, results: Results, job: Job) -> dict[str, float]:
+        return {}  # a rank cannot stop on its own
 
     @contextmanager
     def membership(self) -> Iterator[Membership]:

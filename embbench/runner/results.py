@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from embbench.analysis.earlier_releases import with_backend_notes
+from embbench.analysis.stats.medians import steady_error
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
 from embbench.notes.note import Note, sentences
@@ -49,6 +50,15 @@ class Results:
     def add(self, job: Job, measurements: Measurements) -> None:
         for phase, measurement in measurements.items():
             self._measurements[job.case_id(phase)].append(measurement)
+
+    def steady_errors(self, job: Job) -> dict[str, float]:
+        """For each phase, the relative error of a median at which more samples would add little."""
+        if not job.settings.stops_when_steady:
+            return {}
+        return {
+            phase: steady_error([m.samples_us for m in self._measurements[job.case_id(phase)]])
+            for phase in job.phases
+        }
 
     def fail(self, job: Job, phases: Iterable[str], reason: str) -> None:
         for phase in phases:

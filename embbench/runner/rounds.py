@@ -1,13 +1,14 @@
 """Measures in rounds of one fresh process a job, so that a slow minute is spread over all cases.
 
-Most of a process's life is set-up and checks, which are not timed. So a few processes may form a
-wave: they are set up and checked side by side, and sample one at a time while the others sleep.
+Most of a process's life is set-up and checks, which are not timed. So a few processes may run at
+once. While one of them samples, the others are paused.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from embbench.launch.client import Client, Reply, Worker, WorkerError
 from embbench.runner import benches
@@ -27,8 +28,11 @@ class JobEndedError(WorkerError):
 class Team:
     """The workers that measure a case together. This one is a single worker."""
 
-    def wave_size(self, schedule: Schedule, job: Job) -> int:
-        return schedule.wave_sizes[job.workload.name, job.backend]
+    def most_at_once(self, schedule: Schedule, job: Job) -> int:
+        return schedule.most_at_once[job.workload.name, job.backend]
+
+    def steady_errors(self, results: Results, job: Job) -> dict[str, float]:
+        return results.steady_errors(job)
 
     def membership(self) -> AbstractContextManager[Membership | None]:
         return nullcontext()
@@ -37,115 +41,124 @@ class Team:
         return reply.result()
 
 
-@dataclass
-class _Process:
+@dataclass(frozen=True)
+class _Waiting:
     job: Job
     round: int
     share_done: float  # of the run, when this process starts
-    groups: list[PhaseGroup]  # still to measure
+
+
+@dataclass(eq=False)
+class _Running:
+    process: _Waiting
+    worker: Worker
+    resources: ExitStack
+    groups: list[PhaseGroup]  # the first is being measured
+    is_alone: bool
+    has_sampled: bool = False
+    reply: Reply[Any] = field(init=False)
 
 
 def run_rounds(client: Client, results: Results, team: Team, advance: Advance) -> None:
-    jobs, rounds = results.schedule.jobs, results.schedule.blank.settings.processes
-    waiting = deque(
-        _Process(job, round_number, (round_number + place / len(jobs)) / rounds, job.phase_groups())
-        for round_number in range(rounds)
-        for place, job in enumerate(jobs)
-    )
     try:
-        while processes := _next_wave(waiting, results, team):
-            _Wave(results, team, advance).run(client, processes)
-            # A failure ends its worker, so a fresh one takes the phases that are left.
-            waiting.extendleft(reversed(processes))
+        _Rounds(client, results, team, advance).run()
     except JobEndedError:
         return
     results.complete = True
 
 
-def _next_wave(waiting: deque[_Process], results: Results, team: Team) -> list[_Process]:
-    wave: list[_Process] = []
-    while waiting:
-        process = waiting[0]
-        left = [phase for group in process.groups for phase in group]
-        phases = tuple(phase for phase in results.open_phases(process.job) if phase in left)
-        process.job = replace(process.job, phases=phases)
-        process.groups = process.job.phase_groups()
-        if not process.groups:
-            waiting.popleft()
-        elif all(team.wave_size(results.schedule, p.job) > len(wave) for p in (*wave, process)):
-            wave.append(waiting.popleft())
-        else:
-            break
-    return wave
-
-
-@dataclass
-class _Member:
-    process: _Process
-    worker: Worker
-    phases: PhaseGroup = ()  # that it is measuring
-    has_failed: bool = False
-
-
-class _Wave:
-    def __init__(self, results: Results, team: Team, advance: Advance) -> None:
+class _Rounds:
+    def __init__(self, client: Client, results: Results, team: Team, advance: Advance) -> None:
+        self._client = client
         self._results = results
         self._team = team
         self._advance = advance
+        jobs, rounds = results.schedule.jobs, results.schedule.blank.settings.processes
+        self._waiting = deque(
+            _Waiting(job, number, (number + place / len(jobs)) / rounds)
+            for number in range(rounds)
+            for place, job in enumerate(jobs)
+        )
+        self._running: list[_Running] = []
 
-    def run(self, client: Client, processes: list[_Process]) -> None:
-        with ExitStack() as stack:
-            members = []
-            for process in processes:
-                membership = stack.enter_context(self._team.membership())
-                worker = stack.enter_context(benches.opened(client, process.job, membership))
-                members.append(_Member(process, worker))
-            for member in members:
-                stack.callback(member.worker.kill)
-            while members:
-                for member in members:
-                    member.phases = member.process.groups.pop(0)
-                self._announce(members[0])
-                self._measure(members)
-                members = [m for m in members if m.process.groups and not m.has_failed]
+    def run(self) -> None:
+        with ExitStack() as self._resources:
+            while self._waiting or self._running:
+                while self._waiting and self._has_room_for(self._waiting[0].job):
+                    self._start(self._waiting.popleft())
+                if len(self._running) > 1:
+                    self._client.wait_for_any([running.worker for running in self._running])
+                for running in list(self._running):
+                    self._go_on(running)
 
-    def _announce(self, member: _Member) -> None:
-        process = member.process
-        stage = f"round {process.round + 1} of {process.job.settings.processes}"
-        self._advance(stage, process.job.case_id(member.phases[0]), process.share_done)
+    def _has_room_for(self, job: Job) -> bool:
+        jobs = [job, *(running.process.job for running in self._running)]
+        return all(len(jobs) <= self._most_at_once(each) for each in jobs)
 
-    def _measure(self, members: list[_Member]) -> None:
-        if len(members) == 1:
-            (alone,) = members
-            self._collect(alone, benches.measure(alone.worker, alone.phases, alone.process.round))
+    def _most_at_once(self, job: Job) -> int:
+        return self._team.most_at_once(self._results.schedule, job)
+
+    def _start(self, process: _Waiting) -> None:
+        job = replace(process.job, phases=self._results.open_phases(process.job))
+        if not job.phases:
             return
-        verified = [benches.verify(m.worker, m.phases, m.process.round) for m in members]
-        for member, reply in zip(members, verified, strict=True):
-            with self._failing(member):
-                reply.result()
-        for member in [member for member in members if not member.has_failed]:
-            member.worker.restart_timeout()  # waiting for the others is not its own time
-            with self._failing(member):
-                member.worker.call(Service.sample)
-        sampled = [member for member in members if not member.has_failed]
-        for member in sampled:
-            member.worker.restart_timeout()
-        finished = [member.worker.send(Service.finish) for member in sampled]
-        for member, measured in zip(sampled, finished, strict=True):
-            self._collect(member, measured)
+        resources = self._resources.enter_context(ExitStack())
+        membership = resources.enter_context(self._team.membership())
+        worker = resources.enter_context(benches.opened(self._client, job, membership))
+        running = _Running(
+            process, worker, resources, job.phase_groups(), is_alone=self._most_at_once(job) == 1
+        )
+        self._running.append(running)
+        self._begin_group(running)
 
-    def _collect(self, member: _Member, reply: Reply[Measurements]) -> None:
-        job = member.process.job
-        with self._failing(member):
-            self._results.add(job, self._team.collect(member.worker, reply, job))
+    def _begin_group(self, running: _Running) -> None:
+        process, phases = running.process, running.groups[0]
+        stage = f"round {process.round + 1} of {process.job.settings.processes}"
+        self._advance(stage, process.job.case_id(phases[0]), process.share_done)
+        running.has_sampled = running.is_alone
+        if running.is_alone:
+            steady = self._team.steady_errors(self._results, process.job)
+            running.reply = benches.measure(running.worker, phases, process.round, steady)
+        else:
+            running.reply = benches.verify(running.worker, phases, process.round)
 
-    @contextmanager
-    def _failing(self, member: _Member) -> Iterator[None]:
+    def _go_on(self, running: _Running) -> None:
+        """Take the process's next step, if it has finished the last."""
+        job = running.process.job
         try:
-            yield
+            if len(self._running) > 1 and not running.reply.is_ready(0):
+                return
+            if not running.has_sampled:
+                self._sample(running)
+                return
+            self._results.add(job, self._team.collect(running.worker, running.reply, job))
         except benches.CASE_FAILURES as error:
-            self._results.fail(member.process.job, member.phases, str(error))
-            member.has_failed = True
-            member.worker.end()  # one that hangs would disturb the others' samples
+            self._results.fail(job, running.groups[0], str(error))
             if isinstance(error, JobEndedError):
                 raise
+            self._end(running)
+            # A failure ends its worker, so a fresh one takes the phases that are left.
+            left = tuple(phase for group in running.groups[1:] for phase in group)
+            self._waiting.appendleft(replace(running.process, job=replace(job, phases=left)))
+            return
+        running.groups.pop(0)
+        if running.groups:
+            self._begin_group(running)
+        else:
+            self._end(running)
+
+    def _sample(self, running: _Running) -> None:
+        running.reply.result()
+        steady = self._team.steady_errors(self._results, running.process.job)
+        with ExitStack() as pauses:
+            for other in self._running:
+                if other is not running:
+                    pauses.enter_context(other.worker.paused())
+            running.worker.restart_timeout()
+            running.worker.call(Service.sample, steady)
+        running.has_sampled = True
+        running.reply = running.worker.send(Service.finish)
+
+    def _end(self, running: _Running) -> None:
+        self._running.remove(running)
+        running.resources.close()

@@ -117,9 +117,9 @@ class Bench:
         passes = {name: stopwatch.time(call_of(iteration, name)) for name in self._lead.passes}
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
-    def sample(self) -> None:
+    def sample(self, steady_errors: dict[str, float] | None = None) -> None:
         with self._clock.labelled(self._label):
-            self._sampler.run(self._job.settings)
+            self._sampler.run(self._job.settings, steady_errors)
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
     def warm_up(self) -> float:

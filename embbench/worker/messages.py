@@ -195,8 +195,10 @@ class Service(ABC):
         """Check these phases, and make them the ones to time."""
 
     @abstractmethod
-    def sample(self) -> None:
-        """Warm up, and take samples for as long as the settings say."""
+    def sample(self, steady_errors: dict[str, float]) -> None:
+        """Warm up, and take samples for as long as the settings say, or until each phase's median
+        has no more than its relative error in `steady_errors`.
+        """
 
     @abstractmethod
     def warm_up(self) -> float:

@@ -1,6 +1,7 @@
 """Takes samples: a warm-up by time, then whole rotations of the batches, with probes in between."""
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from embbench.worker.clocks.clock import Sample
 from embbench.worker.messages import Measurement, Measurements
 
 _BLOCKS = 4
+_FEWEST_TO_STOP = 3  # samples
 # The machine's speed changes within a process's life, so the controls are timed again after each
 # block of samples this long.
 _CONTROLLED_BLOCK_S = 0.003
@@ -38,7 +40,7 @@ class Sampler:
         self.iteration_s = 0.0  # known after the warm-up
         self._probes: dict[str, list[float]] = defaultdict(list)
 
-    def run(self, settings: Settings) -> None:
+    def run(self, settings: Settings, steady_errors: dict[str, float] | None = None) -> None:
         self.warm_up(settings.warm_up_s, settings.warmup_calls)
         seconds, min_samples = settings.time_s, settings.min_samples
         end = self._now() + seconds
@@ -49,7 +51,17 @@ class Sampler:
             while self._now() < block_end:
                 self._take_controlled_rotation()
             self.probe()
+            if steady_errors and self._is_steady(steady_errors):
+                break
         self._control()
+
+    def _is_steady(self, errors: dict[str, float]) -> bool:
+        return len(self._iterations) >= _FEWEST_TO_STOP and all(
+            _error_of_median([each[phase].elapsed_us for each in self._iterations]) <= errors[phase]
+            and _error_of_median([each[phase].device_us or 1 for each in self._iterations])
+            <= errors[phase]
+            for phase in self._iterations[0]
+        )
 
     def _take_controlled_rotation(self) -> None:
         for _ in range(self._batches):
@@ -128,6 +140,13 @@ def no_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _error_of_median(times: list[float]) -> float:
+    """Its relative standard error. A median's rank among n samples is uncertain by sqrt(n) / 2."""
+    ordered = sorted(times)
+    outside = int((len(times) - math.sqrt(len(times))) / 2)
+    return math.log(ordered[-1 - outside] / ordered[outside]) / 2
 
 
 def _device_samples(samples: list[Sample]) -> list[float]:

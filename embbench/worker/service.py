@@ -67,9 +67,9 @@ class WorkerService(Service):
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._bench.verify(phases, process)
 
-    def sample(self) -> None:
+    def sample(self, steady_errors: dict[str, float]) -> None:
         with core_waits.keeping_their_cores(self._settings.threads):
-            self._bench.sample()
+            self._bench.sample(steady_errors)
 
     def warm_up(self) -> float:
         return self._bench.warm_up()

@@ -56,8 +56,11 @@ class InProcessWorker(Worker):
     def kill(self):
         pass
 
-    def end(self):
-        pass
+    def fileno(self):
+        raise NotImplementedError
+
+    def paused(self):
+        return nullcontext()
 
     def pinned(self, core):
         return nullcontext()
@@ -73,6 +76,9 @@ class InProcessClient(Client):
         service = self.make_service()
         service.interpreter = self.interpreter
         yield InProcessWorker(service)
+
+    def wait_for_any(self, workers):
+        pass
 
     def preload(self, module):
         pass
@@ -153,7 +159,7 @@ class ScriptedService(WorkerService):
             for phase in phases
         }
 
-    def sample(self):
+    def sample(self, steady_errors=None):
         assert self.times_us, "sampled before it was verified"
 
     def warm_up(self):

@@ -1,3 +1,7 @@
+from itertools import cycle
+
+import pytest
+
 from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.sampling import Sampler
@@ -63,3 +67,16 @@ def test_controls_cancel_a_slow_spell_block_by_block():
     found = sampler.measurements(None)["phase"]
     assert set(found.samples_us) == {100, 200}
     assert found.probes_us == {"control": 20, "cpu": 20}
+
+
+@pytest.mark.parametrize(("jitter", "stops"), [(0.001, True), (0.3, False)])
+def test_sampling_stops_once_the_median_is_steady(jitter, stops):
+    now, signs = [0.0], cycle([1, -1])
+
+    def time_batch(number, is_sample):
+        now[0] += 0.01
+        return {"phase": Sample(100 * (1 + jitter * next(signs) * (1 + now[0])))}
+
+    sampler = Sampler(time_batch, dict, 3, lambda: now[0], lambda: 2.0)
+    sampler.run(Settings(time_s=0.2), {"phase": 0.005})
+    assert len(sampler.measurements(None)["phase"].samples_us) == (6 if stops else 21)

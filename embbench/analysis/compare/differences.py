@@ -76,7 +76,16 @@ def differences(base: Report, head: Report) -> Iterator[Difference]:
 
 def _other_settings(report: Report) -> dict[str, str]:
     """Any setting that `machine` does not hold, and that does more than gather more samples."""
-    known = ("device", "threads", "cache", "processes", "time_s", "timeout_s", "min_samples")
+    known = (
+        "device",
+        "threads",
+        "cache",
+        "processes",
+        "time_s",
+        "timeout_s",
+        "min_samples",
+        "stops_when_steady",
+    )
     return {name: str(value) for name, value in vars(report.settings).items() if name not in known}
 
 

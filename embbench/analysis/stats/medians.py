@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from statistics import median
+from statistics import median, stdev
 
 from embbench.report.records import Case, Interval
 
 _CONFIDENCE = 0.95
+_QUIET_SPREAD = 0.01
 
 
 def process_medians(case: Case) -> list[float]:
@@ -29,3 +30,13 @@ def median_interval(medians: Sequence[float]) -> Interval | None:
     confidence = confidences[trimmed]
     ordered = sorted(medians)
     return Interval(round(ordered[trimmed], 4), round(ordered[-1 - trimmed], 4), confidence)
+
+
+def steady_error(processes: Sequence[Sequence[float]]) -> float:
+    """Half the relative spread of the processes' medians, which is what sets a case's interval.
+
+    Until two processes show that spread, it is taken to be as small as on a quiet machine.
+    """
+    if len(processes) < 2:
+        return _QUIET_SPREAD / 2
+    return stdev(math.log(median(samples)) for samples in processes) / 2
