@@ -24,7 +24,7 @@ def turnaround(folder: Path) -> None:
         folder / "r.json",
     )
     mine, theirs = in_turns(
-        9, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py"))
+        7, ours, partial(execute, sys.executable, Path(__file__).with_name("fbgemm_vbe.py"))
     )
     print(f"turnaround: embbench {mine:.1f} s, FBGEMM {theirs:.1f} s, ratio {mine / theirs:.2f}")
     print(f"--help: {in_turns(11, partial(execute, *EMBBENCH, '--help'))[0]:.2f} s")
