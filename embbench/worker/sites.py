@@ -8,6 +8,7 @@ import torch
 from embbench.backends.tables import Tables
 from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
+from embbench.worker.clocks.core_waits import own_wait_ns
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job
@@ -40,7 +41,9 @@ class SingleProcess:
         self.stopwatch: Stopwatch = clock
 
     def now(self) -> float:
-        return time.monotonic()
+        # Without waits for a core, or a crowded machine would get a shorter warm-up and fewer
+        # samples, and so colder caches.
+        return time.monotonic() - own_wait_ns() / 1e9
 
     def check_exchange(self, process: int) -> None:
         """The output goes nowhere."""

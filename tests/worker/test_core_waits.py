@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from embbench.errors import UserError
+from embbench.worker import sites
 from embbench.worker.clocks import core_waits
 from embbench.worker.clocks.cpu import elapsed_us
 from tests.support.helpers import fake_cpu_clock
@@ -49,3 +50,9 @@ def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
         counters.update(now=100, waited=5)
     with pytest.raises(UserError, match=r"60% .* --threads 1"), core_waits.keeping_their_cores(2):
         counters.update(now=100, waited=60)
+
+
+def test_waiting_for_a_core_does_not_use_up_the_sampling_time(monkeypatch):
+    monkeypatch.setattr(sites.time, "monotonic", lambda: 10.0)
+    monkeypatch.setattr(sites, "own_wait_ns", lambda: 4 * 10**9)
+    assert sites.SingleProcess.now(None) == 6.0
