@@ -1,6 +1,5 @@
 """Where a kernel runs: alone in its process, or as one of several ranks."""
 
-import time
 from typing import Protocol
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from embbench.backends.tables import Tables
 from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
-from embbench.worker.clocks.core_waits import own_wait_ns
+from embbench.worker.clocks.core_waits import seconds_without_waits
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job
@@ -43,7 +42,7 @@ class SingleProcess:
     def now(self) -> float:
         # Without waits for a core, or a crowded machine would get a shorter warm-up and fewer
         # samples, and so colder caches.
-        return time.monotonic() - own_wait_ns() / 1e9
+        return seconds_without_waits()
 
     def check_exchange(self, process: int) -> None:
         """The output goes nowhere."""

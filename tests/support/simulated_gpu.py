@@ -186,7 +186,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "perf_counter_ns", lambda: card.host_us * 1000)
     monkeypatch.setattr(cuda, "own_wait_ns", lambda: card.core_waits_us * 1000)
     monkeypatch.setattr(cuda, "elapsed_us", lambda call: 100.0)
-    monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=card.seconds))
+    monkeypatch.setattr(sites, "seconds_without_waits", card.seconds)
     for module, name in ((cuda, "_MIN_FLUSH_BYTES"), (cuda, "_PROBE_BYTES")):
         monkeypatch.setattr(module, name, _LARGE_BYTES)
     monkeypatch.setattr(bandwidth, "_LEAST_COPY_BYTES", _LARGE_BYTES)

@@ -53,6 +53,5 @@ def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
 
 
 def test_waiting_for_a_core_does_not_use_up_the_sampling_time(monkeypatch):
-    monkeypatch.setattr(sites.time, "monotonic", lambda: 10.0)
-    monkeypatch.setattr(sites, "own_wait_ns", lambda: 4 * 10**9)
+    fake_cpu_clock(monkeypatch, lambda: 10 * 10**9, waited_ns=lambda: 4 * 10**9)
     assert sites.SingleProcess.now(None) == 6.0

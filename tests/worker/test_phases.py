@@ -1,11 +1,8 @@
 """What each phase times, on a clock that only the kernel moves."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from embbench.backends.torch.bag import TorchBag
-from embbench.worker import sites
 from embbench.worker.clocks import cpu
 from embbench.worker.phases import PHASES, grouped
 from embbench.worker.survey import describe
@@ -36,7 +33,6 @@ class Spends(TorchBag):
 @pytest.fixture(autouse=True)
 def kernel_clock(monkeypatch):
     fake_cpu_clock(monkeypatch, lambda: Spends.now_ns)
-    monkeypatch.setattr(sites, "time", SimpleNamespace(monotonic=lambda: Spends.now_ns / 1e9))
     monkeypatch.setattr(cpu, "last_level_cache_bytes", lambda: 1024)
 
 

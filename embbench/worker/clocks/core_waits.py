@@ -81,6 +81,14 @@ def _other_threads_wait_ns() -> int:
     return max(waits_ns)
 
 
+def seconds_without_waits() -> float:
+    """A clock that stands still while this thread waits for a core."""
+    while True:
+        waited_ns, now_ns = own_wait_ns(), perf_counter_ns()
+        if own_wait_ns() == waited_ns:  # a wait between the readings would make the clock jump
+            return (now_ns - waited_ns) / 1e9
+
+
 def own_wait_ns() -> int:
     file = _own_schedstat(threading.get_native_id())
     return 0 if file is None else int(os.pread(file, 64, 0).split()[1])
