@@ -147,6 +147,9 @@ class Case:
     device_median_us: float | None = None
     device_interval: Interval | None = None
     device_samples_us: list[list[float]] = field(default_factory=list)
+    # How much of its sampling each process spent waiting for a core. The waits are not in the
+    # samples, but the caches cooled meanwhile.
+    core_wait_share: list[float] = field(default_factory=list)
 
     @property
     def is_timed(self) -> bool:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count
 
 from embbench.errors import UserError
-from embbench.worker.clocks import devices
+from embbench.worker.clocks import core_waits, devices
 from embbench.worker.clocks.clock import Call, Sample, total
 from embbench.worker.clocks.controls import Controls
 from embbench.worker.clocks.device_time import DeviceTimer
@@ -42,9 +41,11 @@ class Bench:
         self._verifier = Verifier(self._site.kernel, member.rank if member else 0)
         self._is_exchange_checked = False
         self._has_device_time = device.type == "cuda" and not member
+        # Ranks must all keep the same samples, and a GPU's caches do not cool while the host waits.
+        self._leaves_out_disturbed = device.type == "cpu" and not member
         self._passes_that_wait: set[Pass] = set()
-        # Both sides of a pair take as many samples, so these numbers give them the same inputs.
-        self._sample_calls = count(1)
+        self._last_sample_call = 0
+        self._core_wait_share: float | None = None
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
@@ -59,7 +60,13 @@ class Bench:
             self._device_timer = self._new_device_timer()
         site = self._site
         self._sampler = Sampler(
-            self._time_batch, site.stopwatch.probes, site.batches, site.now, Controls().time_us
+            self._time_batch,
+            site.stopwatch.probes,
+            site.batches,
+            site.now,
+            Controls().time_us,
+            self._draw_ahead,
+            core_waits.own_wait_ns if self._leaves_out_disturbed else int,
         )
         self._clock.reset_peak_memory()
 
@@ -75,15 +82,24 @@ class Bench:
             self._passes_that_wait.update(timed)
         return timer
 
+    def _next_sample_call(self) -> int:
+        """Both sides of a pair take as many samples, so these numbers give them the same inputs."""
+        self._last_sample_call += 1
+        return self._last_sample_call
+
+    def _draw_ahead(self, numbers: list[int]) -> None:
+        if self._device.type == "cpu":  # on a GPU, the inputs would add to the peak memory
+            self._verifier.draw_ahead(dict(enumerate(numbers, self._last_sample_call + 1)))
+
     def _time_batch(self, number: int, is_sample: bool) -> dict[str, Sample]:
         with self._verifier.timed(
-            number, next(self._sample_calls) if is_sample else None
+            number, self._next_sample_call() if is_sample else None
         ) as lookup:
             samples = self._time(number, lookup)
         del lookup
         if not self._has_device_time:
             return samples
-        calls = [next(self._sample_calls)] if is_sample else []
+        calls = [self._next_sample_call()] if is_sample else []
         if self._device_timer.backend_waits:
             return samples
         lead = samples[self._lead.name]  # on a GPU, a group is one phase
@@ -119,7 +135,8 @@ class Bench:
 
     def sample(self, steady_errors: dict[str, float] | None = None) -> None:
         with self._clock.labelled(self._label):
-            self._sampler.run(self._job.settings, steady_errors)
+            run = partial(self._sampler.run, self._job.settings, steady_errors)
+            self._core_wait_share = core_waits.share_spent_waiting(run)
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
     def warm_up(self) -> float:
@@ -137,7 +154,8 @@ class Bench:
         passed their checks.
         """
         peak = self._peak_memory
-        measurements = self._sampler.measurements(peak and max(0, peak - self._memory_before))
+        own_peak = peak and max(0, peak - self._memory_before)
+        measurements = self._sampler.measurements(own_peak, self._core_wait_share)
         shortest = min(self._phases, key=lambda phase: len(phase.timed))
         samples_us = self._sampler.kernel_samples_us(shortest.name)
         with no_collection():  # as in the samples, so that a kernel cannot tell by it

@@ -95,6 +95,7 @@ class Measurement:
     gpu_activity: GpuActivity | None = _measured(list, default=None)
     ranks: list[RankTimes] | None = _measured(list, default=None)
     device_samples_us: list[float] = _measured(list, default_factory=list)
+    core_wait_share: float | None = _measured(list, default=None)
 
 
 def combined(processes: list[Measurement]) -> dict[str, Any]:

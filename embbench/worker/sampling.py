@@ -11,13 +11,17 @@ from statistics import median
 from embbench.report.records import CONTROL, CPU_PROBE, GpuActivity, RankTimes
 from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
+from embbench.worker.interruptions import places_to_keep
 from embbench.worker.messages import Measurement, Measurements
 
 _BLOCKS = 4
 _FEWEST_TO_STOP = 3  # samples
 # The machine's speed changes within a process's life, so the controls are timed again after each
 # block of samples this long.
-_CONTROLLED_BLOCK_S = 0.003
+_CONTROLLED_BLOCK_US, _MOST_IN_A_BLOCK = 3000, 16
+# Samples are taken in bursts this long, whose inputs are all drawn first. A draw between every two
+# calls would let the caches cool, and add a quarter to a lookup of half a millisecond.
+_BURST_S = 0.05
 
 
 class Sampler:
@@ -28,13 +32,22 @@ class Sampler:
         batches: int,
         now: Callable[[], float],
         time_control: Callable[[], float],
+        draw_ahead: Callable[[list[int]], None] = lambda numbers: None,
+        waited_ns: Callable[[], int] = int,
     ) -> None:
-        """`time_batch(number, is_sample)` times each phase, in one iteration on that batch."""
+        """`time_batch(number, is_sample)` times each phase, in one iteration on that batch.
+
+        `draw_ahead` is told the batches of the samples that come next. `waited_ns` counts the
+        waits for a core, where they are a reason to leave a sample out.
+        """
         self._time_batch = time_batch
         self._time_probes = time_probes
         self._batches = batches
         self._now = now
         self._time_control = time_control
+        self._draw_ahead = draw_ahead
+        self._waited_ns = waited_ns
+        self._waits_ns: list[int] = []  # for each iteration, since the one before
         self._controls_us: list[float] = []  # for each iteration, the next one taken after it
         self._iterations: list[dict[str, Sample]] = []
         self.iteration_s = 0.0  # known after the warm-up
@@ -47,13 +60,24 @@ class Sampler:
         self.probe()
         while len(self._iterations) < min_samples or self._now() < end:
             block_end = min(end, self._now() + seconds / _BLOCKS)
-            self._take_controlled_rotation()
-            while self._now() < block_end:
-                self._take_controlled_rotation()
+            self._take_burst(seconds / _BLOCKS)
+            while (left_s := block_end - self._now()) > 0:
+                self._take_burst(left_s)
             self.probe()
-            if steady_errors and self._is_steady(steady_errors):
+            if steady_errors and not self._is_crowded() and self._is_steady(steady_errors):
                 break
         self._control()
+        self._leave_out_disturbed(min_samples)
+
+    def _leave_out_disturbed(self, fewest: int) -> None:
+        times_us = list(map(_longest_us, self._iterations))
+        places = places_to_keep(times_us, self._waits_ns, self._batches, fewest)
+        self._iterations = [self._iterations[place] for place in places]
+        self._controls_us = [self._controls_us[place] for place in places]
+
+    def _is_crowded(self) -> bool:
+        """If so, it takes the whole time to collect enough samples that were not disturbed."""
+        return sum(self._waits_ns) / 1000 > sum(map(_longest_us, self._iterations)) / 2
 
     def _is_steady(self, errors: dict[str, float]) -> bool:
         return len(self._iterations) >= _FEWEST_TO_STOP and all(
@@ -63,12 +87,16 @@ class Sampler:
             for phase in self._iterations[0]
         )
 
-    def _take_controlled_rotation(self) -> None:
-        for _ in range(self._batches):
-            self.take(1)
-            since = len(self._iterations) - len(self._controls_us)
-            if since * self.iteration_s >= _CONTROLLED_BLOCK_S:
-                self._control()
+    def _take_burst(self, most_s: float) -> None:
+        """At least one rotation of the batches."""
+        rotation_s = self.iteration_s * self._batches
+        rotations = int(min(most_s, _BURST_S) / rotation_s) if rotation_s else 0
+        self.take(max(1, rotations) * self._batches, self._control_if_due)
+
+    def _control_if_due(self) -> None:
+        since = self._iterations[len(self._controls_us) :]
+        if len(since) == _MOST_IN_A_BLOCK or sum(map(_longest_us, since)) >= _CONTROLLED_BLOCK_US:
+            self._control()
 
     def _control(self) -> None:
         if since := len(self._iterations) - len(self._controls_us):
@@ -86,19 +114,28 @@ class Sampler:
         self.iteration_s = median(end - start for start, end in pairwise(ends))
         return self.iteration_s
 
-    def take(self, count: int) -> None:
+    def take(self, count: int, after_each: Callable[[], None] = lambda: None) -> None:
         """Sample i is always of batch i modulo their number, so two processes' can be paired."""
+        taken = len(self._iterations)
+        numbers = [place % self._batches for place in range(taken, taken + count)]
+        waited_before = self._waited_ns()
+        self._draw_ahead(numbers)
         with no_collection():
-            for _ in range(count):
-                number = len(self._iterations) % self._batches
+            for number in numbers:
                 self._iterations.append(self._time_batch(number, True))
+                waited = self._waited_ns()
+                self._waits_ns.append(waited - waited_before)
+                waited_before = waited
+                after_each()
 
     def probe(self) -> None:
         probes_us = self._time_probes() or {CPU_PROBE: self._time_control()}
         for name, elapsed_us in probes_us.items():
             self._probes[name].append(elapsed_us)
 
-    def measurements(self, peak_memory_bytes: int | None) -> Measurements:
+    def measurements(
+        self, peak_memory_bytes: int | None, core_wait_share: float | None = None
+    ) -> Measurements:
         probes_us = {name: round(median(times), 3) for name, times in self._probes.items()}
         by_phase = {}
         for phase in self._iterations[0]:
@@ -110,6 +147,7 @@ class Sampler:
                 _gpu_activity(samples),
                 _rank_times(samples),
                 _device_samples(samples),
+                core_wait_share,
             )
         return by_phase
 
@@ -140,6 +178,10 @@ def no_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _longest_us(iteration: dict[str, Sample]) -> float:
+    return max(sample.elapsed_us for sample in iteration.values())
 
 
 def _error_of_median(times: list[float]) -> float:

@@ -1,4 +1,5 @@
 from itertools import cycle
+from statistics import median
 
 import pytest
 
@@ -80,3 +81,44 @@ def test_sampling_stops_once_the_median_is_steady(jitter, stops):
     sampler = Sampler(time_batch, dict, 3, lambda: now[0], lambda: 2.0)
     sampler.run(Settings(time_s=0.2), {"phase": 0.005})
     assert len(sampler.measurements(None)["phase"].samples_us) == (6 if stops else 21)
+
+
+def crowded_samples(time_us, waits, **settings):
+    """Calls take 1 ms of the sampling time, and `waits` says which of them lose their core."""
+    calls, waited_ns, drawn = [0], [0], []
+
+    def time_batch(number, is_sample):
+        calls[0] += 1
+        waited_ns[0] += 8_000_000 * waits(calls[0])
+        assert not is_sample or drawn.pop(0) == number
+        return {"phase": Sample(time_us(calls[0]) + number)}
+
+    clocks = (lambda: calls[0] / 1000, lambda: 2.0)
+    sampler = Sampler(time_batch, dict, 3, *clocks, drawn.extend, lambda: waited_ns[0])
+    sampler.run(Settings(**settings), {"phase": 1.0})
+    assert not drawn
+    return sampler.measurements(None)["phase"].samples_us
+
+
+def test_an_interrupted_sample_and_the_next_are_left_out():
+    samples = crowded_samples(lambda call: 900 if call % 4 < 2 else 500, lambda call: call % 4 == 0)
+    assert samples == [500, 501, 502] * (len(samples) // 3)
+    assert len(samples) > 90  # it did not stop early, though any median counted as steady
+
+
+def test_calls_that_are_always_interrupted_are_all_kept():
+    assert len(crowded_samples(lambda call: 900, lambda call: True)) >= 198
+
+
+def test_a_kernels_quick_calls_do_not_stand_for_its_long_ones():
+    def is_long(call):
+        return call % 7 < 4
+
+    assert median(crowded_samples(lambda call: 9000 if is_long(call) else 100, is_long)) >= 9000
+
+
+def test_as_many_samples_are_kept_as_were_asked_for():
+    samples = crowded_samples(
+        lambda call: 500, lambda call: call % 4 == 0, time_s=0, min_samples=60
+    )
+    assert len(samples) == 60

@@ -71,6 +71,13 @@ def keeping_their_cores(threads: int) -> Iterator[None]:
         )
 
 
+def share_spent_waiting(work: Callable[[], None]) -> float:
+    """Do the work, and return the share of its time in which this thread waited for a core."""
+    start, waited_before = perf_counter_ns(), own_wait_ns()
+    work()
+    return round((own_wait_ns() - waited_before) / max(1, perf_counter_ns() - start), 3)
+
+
 def _other_threads_wait_ns() -> int:
     """The longest that any thread beside this one has waited so far."""
     waits_ns = [0]

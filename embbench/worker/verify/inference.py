@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import torch
 
+from embbench.backends.protocol import Batch
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.verify import crafted
 from embbench.worker.verify.checks import (
@@ -17,7 +18,9 @@ from embbench.worker.verify.checks import (
 )
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import check_output
-from embbench.worker.verify.spots import RandomSpots
+from embbench.worker.verify.spots import NotedBag, RandomSpots
+
+_MOST_DRAWN_AHEAD = 2**20  # indices and offsets
 
 
 class InferenceChecks(PhaseChecks):
@@ -25,20 +28,33 @@ class InferenceChecks(PhaseChecks):
         super().__init__(kernel, process)
         self._shufflers = cache(partial(kernel.shuffler, trains=False))
         self._spots = RandomSpots(kernel, process)
+        self._drawn: dict[int | None, tuple[Batch, NotedBag | None]] = {}  # by call
 
     def before_timing(self) -> None:
         for number in self._chosen:
             inputs = self._batches[number]
             self._check_call(inputs, share_of(inputs, self._elements) if self._process else 1)
 
+    def draw_ahead(self, numbers_by_call: dict[int, int]) -> None:
+        """Makes the inputs of the next samples, as far as they fit in a few megabytes."""
+        room = _MOST_DRAWN_AHEAD
+        for call, number in numbers_by_call.items():
+            if original := self._batches.get(number):
+                room -= len(original.batch.indices) + len(original.batch.offsets)
+                if room < 0:
+                    return
+                self._drawn[call] = self._draw(number, call)
+
+    def _draw(self, number: int, call: int | None) -> tuple[Batch, NotedBag | None]:
+        batch = self._shufflers(number).draw(self._call_number(call)).batch
+        return batch, self._spots.note(self._batches[number], batch)
+
     @contextmanager
     def timed(self, number: int, call: int | None = None) -> Iterator[Lookup]:
-        original = self._batches[number]
-        batch = self._shufflers(number).draw(self._call_number(call)).batch
-        noted = self._spots.note(original, batch)
+        batch, noted = self._drawn.pop(call) if call in self._drawn else self._draw(number, call)
         lookup = Lookup(self._kernel.backend, batch)
         yield lookup
-        self._spots.keep(original, noted, lookup.output)
+        self._spots.keep(self._batches[number], noted, lookup.output)
 
     def after_timing(self) -> None:
         self._check_inputs_unchanged()

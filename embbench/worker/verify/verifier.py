@@ -32,6 +32,11 @@ class Verifier:
         self._checks.before_timing()
         self._checks.charge_deferred_work()
 
+    def draw_ahead(self, numbers_by_call: dict[int, int]) -> None:
+        """Training gains nothing by it, since its gradients are made between the calls anyway."""
+        if isinstance(self._checks, InferenceChecks):
+            self._checks.draw_ahead(numbers_by_call)
+
     def timed(self, number: int, call: int | None) -> AbstractContextManager[Lookup | None]:
         if self._checks and self._kernel and self._kernel.has_bags(number):
             return self._checks.timed(number, call)
