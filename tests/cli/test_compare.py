@@ -98,6 +98,19 @@ def test_a_slow_machine_is_not_blamed_on_the_commit(compare):
     assert "the machine itself ran 40.0% slower for head" in result.said
 
 
+def test_caches_that_cooled_on_a_crowded_machine_are_not_blamed_on_the_commit(compare):
+    def run(slowdown, share):
+        return report(case(STEADY * slowdown, core_wait_share=[share] * 5))
+
+    result = compare(run(1.35, 0.6), base=run(1, 0))
+    assert result.code == 0 and "head ran on a more crowded machine" in result.said
+    assert compare(run(1.35, 0), base=run(1, 0)).code == 1
+    assert compare(run(1.35, 0.6), base=run(1, 0.6)).code == 1
+    assert compare(run(1.7, 0.6), base=run(1, 0)).code == 1
+    hidden = compare(run(1, 0), "--format=json", base=run(1.25, 0.6)).json["cases"][0]
+    assert hidden["verdict"] == "inconclusive"
+
+
 def test_more_cases_widen_every_interval(compare):
     many = report(*(case(STEADY, f"b{number}") for number in range(20)), case(STEADY))
     alone = compare(report(case(STEADY)), "--format=json").json["cases"][0]

@@ -192,6 +192,12 @@ def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) ->
     if processes < enough:
         return f"{processes} processes a side are too few, so use --processes {enough} or more"
     gap = abs(math.log(estimate.ratio / (1 + tolerance)))
+    if abs(estimate.crowding) > estimate.noise / 2:
+        side = "head" if estimate.crowding > 0 else "base"
+        return (
+            f"{side} ran on a more crowded machine, which --confirm or `embbench ab` would "
+            "cancel out"
+        )
     if (shift := estimate.machine_shift) and abs(math.log(shift)) >= gap:
         return (
             f"the machine itself ran {change(shift)} for head, which --confirm or `embbench ab` "

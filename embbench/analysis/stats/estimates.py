@@ -21,6 +21,9 @@ _SENSITIVITY_SD = 0.35
 _BETWEEN_RUN_SD = 0.05
 _BETWEEN_RUN_SD_WITHOUT_CONTROLS = 0.10
 _FEWEST_DEGREES_TO_MEASURE_IT = 4
+# Waits for a core are not in the times, but the caches cool during them, which the controls do not
+# show. A run that waited for this share of its time or more may read this much slower.
+_CROWDED_SHARE, _MOST_FROM_CROWDING = 0.5, math.log(1.25)
 _TRIMMED_SHARE = 0.2
 _FEWEST_SERVERS_TO_TRIM = 10
 
@@ -35,6 +38,7 @@ class Estimate:
     processes: int = 1  # on the side with fewer
     noise: float = 0.0  # half the interval's width, in logs
     machine_shift: float | None = None  # the probes' own ratio
+    crowding: float = 0.0  # how much slower head may read for its waits than base, in logs
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Run:
     medians_us: list[float]
     times: Floats  # the log of each process's median
     probes: dict[str, Floats]  # the log of each process's probe, by name
+    crowding: float = 0.0  # how much slower it may read for its waits for a core, in logs
 
     @classmethod
     def of(cls, case: Case) -> Self:
@@ -53,7 +58,8 @@ class Run:
             for name, times_us in case.probes_us.items()
             if len(times_us) == len(medians)
         }
-        return cls(medians, np.log(medians), probes)
+        crowded = np.clip(np.array(case.core_wait_share or [0]) / _CROWDED_SHARE, 0, 1)
+        return cls(medians, np.log(medians), probes, _MOST_FROM_CROWDING * float(crowded.mean()))
 
     def typical_us(self) -> float:
         return math.exp(self.times.mean())
@@ -76,7 +82,7 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     """An interval for times over their probes, in which the unit is the run.
 
     It always reaches the plain ratio too, so the probes can clear a commit but never call it
-    slower alone.
+    slower alone. Where one side was more crowded, it reaches further in that side's favour.
     """
     probes = shared_probes([*base, *head])
     sides = [_SideOfRuns(runs, probes) for runs in (base, head)]
@@ -94,10 +100,18 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     if variance:
         degrees *= (total / variance) ** 2
     noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(total)
-    low, high = min(change - shift - noise, change), max(change - shift + noise, change)
+    crowding = sides[1].crowding - sides[0].crowding
+    low = min(change - shift - noise - max(crowding, 0), change)
+    high = max(change - shift + noise - min(crowding, 0), change)
     machine_shift = math.exp(shift) if probes else None
     return Estimate(
-        finite_exp(change), finite_exp(low), finite_exp(high), fewest, noise, machine_shift
+        finite_exp(change),
+        finite_exp(low),
+        finite_exp(high),
+        fewest,
+        noise,
+        machine_shift,
+        crowding,
     )
 
 
@@ -109,6 +123,7 @@ class _SideOfRuns:
         self.means = np.array([levels.mean() for levels in self.levels])
         self.time = sum(float(run.times.mean()) for run in runs) / len(runs)
         self.machine = self.time - float(self.means.mean())
+        self.crowding = sum(run.crowding for run in runs) / len(runs)
         self.processes = sum(map(len, self.levels))
 
 

@@ -55,4 +55,4 @@ def by_metric(case: Case, metric: Metric) -> Case:
         return case
     samples_us = case.samples_us if metric == "call" else case.device_samples_us
     probes_us = {name: times for name, times in case.probes_us.items() if name == _GPU_PROBE}
-    return replace(case, samples_us=samples_us, probes_us=probes_us)
+    return replace(case, samples_us=samples_us, probes_us=probes_us, core_wait_share=[])
