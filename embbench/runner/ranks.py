@@ -123,4 +123,5 @@ def _combined(ranks: list[Measurement]) -> Measurement:
         {name: time for name, time in ranks[0].probes_us.items() if name != CONTROL},
         max(peaks, default=None),
         ranks=[times for rank in ranks for times in rank.ranks or []],
+        core_wait_share=max(rank.core_wait_share or 0.0 for rank in ranks),
     )

@@ -38,13 +38,13 @@ def time_on_cores(call: Callable[[], object], cores: int) -> int:
     """Nanoseconds that the call takes on so many cores. If it computed on more, through a pool of
     its own or torch's, it is charged as if that work had been done on these.
     """
-    start, computed_before = perf_counter_ns(), _computed_ns()
+    start, computed_before = perf_counter_ns(), process_cpu_ns()
     charged_ns, _ = time_without_waits(call)
-    computed_ns = _computed_ns() - computed_before
+    computed_ns = process_cpu_ns() - computed_before
     return charged_ns + max(0, computed_ns // cores - (perf_counter_ns() - start))
 
 
-def _computed_ns() -> int:
+def process_cpu_ns() -> int:
     """The process's CPU time. Linux adds a running thread's share only every few milliseconds,
     unless that thread's own clock is read.
     """
@@ -80,12 +80,17 @@ def share_spent_waiting(work: Callable[[], None]) -> float:
 
 def _other_threads_wait_ns() -> int:
     """The longest that any thread beside this one has waited so far."""
-    waits_ns = [0]
+    waits_ns = waits_by_thread_ns()
+    waits_ns.pop(threading.get_native_id(), None)
+    return max(waits_ns.values(), default=0)
+
+
+def waits_by_thread_ns() -> dict[int, int]:
+    waits_ns = {}
     for task in Path("/proc/self/task").glob("*"):
-        if int(task.name) != threading.get_native_id():
-            with suppress(OSError):  # the thread has ended
-                waits_ns.append(int((task / "schedstat").read_text().split()[1]))
-    return max(waits_ns)
+        with suppress(OSError):  # the thread has ended
+            waits_ns[int(task.name)] = int((task / "schedstat").read_bytes().split()[1])
+    return waits_ns
 
 
 def seconds_without_waits() -> float:

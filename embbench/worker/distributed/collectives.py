@@ -28,6 +28,7 @@ def _store(member: Membership, timeout: timedelta) -> distributed.Store:
 
 class Group:
     def __init__(self, member: Membership, device: torch.device, timeout_s: float) -> None:
+        self.rank = member.rank
         self._device = device
         self._started = time.monotonic()
         with Path(member.progress_file).open("r+b") as file:
@@ -68,6 +69,13 @@ class Group:
                 self._scalar.fill_(time.monotonic() - self._started), distributed.ReduceOp.MAX
             )
             return self._scalar.item()
+
+    def gather(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, stacked."""
+        everyone = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+        with self._collective():
+            distributed.all_gather(everyone, own)
+        return torch.stack(everyone)
 
     def exchange(self, blocks: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         arrived = blocks.new_empty(sum(received))

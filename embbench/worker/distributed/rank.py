@@ -12,7 +12,7 @@ from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.distributed.blocks import from_blocks, to_blocks
 from embbench.worker.distributed.collectives import Group
-from embbench.worker.distributed.stages import Stages
+from embbench.worker.distributed.stages import CpuStages, Stages
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job, Membership
@@ -47,8 +47,8 @@ class Rank:
         self.batches = len(self._whole_batches)
         self.kernel = self._own_kernel(job.target)
         self.group = Group(member, device, job.settings.timeout_s)
-        warm = partial(devices.clock_for, device, "warm", watched=False)
-        self.stages = Stages(clock, warm(cores=job.settings.threads), warm(), self.group)
+        warm = devices.clock_for(device, "warm", watched=False, cores=job.settings.threads)
+        self.stages = (CpuStages if device.type == "cpu" else Stages)(clock, warm, self.group)
         self.stopwatch: Stopwatch = self.stages
 
     def _own_kernel(self, target: str) -> LoadedBackend | None:
