@@ -210,6 +210,9 @@ def report_crowd() -> None:
         f"crowded over idle: {min(ratios):.2f}x to {max(ratios):.2f}x, by each case's median; "
         f"{alarms} false alarms in {len(judged)} pairs of {len(idle) + len(busy)} runs"
     )
+    judged = [embbench.compare(base, head) for base, head in permutations(busy, 2)]
+    alarms = sum(not comparison.passed for comparison in judged)
+    print(f"crowded over crowded: {alarms} false alarms in {len(judged)} pairs")
 
 
 def report_pairs() -> None:

@@ -1,9 +1,12 @@
 import torch
 
 from embbench.backends.protocol import to_device
+from embbench.backends.torch.bag import TorchBag
 from embbench.worker.fresh import Shuffler
+from embbench.worker.verify import inference
 from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
+from tests.support.helpers import is_a_sample, measured, tiny
 
 
 def test_a_large_feature_keeps_its_lookups_and_repeats_no_bag():
@@ -17,3 +20,23 @@ def test_a_large_feature_keeps_its_lookups_and_repeats_no_bag():
         assert all(torch.equal(ids[span].sort()[0], drawn[0][span].sort()[0]) for ids in drawn)
     bags = torch.cat(drawn).view(-1, 8).sort()[0]
     assert len(set(map(tuple, bags.tolist()))) == len(bags)
+
+
+class Records(TorchBag):
+    inputs = None
+
+    def forward(self, batch):
+        if is_a_sample():
+            self.inputs.append(tuple(batch.indices.tolist()))
+        return super().forward(batch)
+
+
+def test_samples_get_the_same_inputs_however_many_are_drawn_ahead(monkeypatch):
+    def inputs(room):
+        monkeypatch.setattr(inference, "_MOST_DRAWN_AHEAD", room)
+        monkeypatch.setattr(Records, "inputs", [])
+        measured(f"{__name__}:Records", tiny(), ["forward"], min_samples=9)
+        return Records.inputs
+
+    assert inputs(0) == inputs(60) == inputs(10**6)
+    assert len(set(inputs(10**6))) == 9
