@@ -6,7 +6,7 @@ one would load each other's binaries.
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _VARIABLES = (
@@ -25,6 +25,7 @@ _VARIABLES = (
     "XDG_CACHE_HOME",
     "TMPDIR",
 )
+_IN_THE_HOME = (".cache", ".pyxbld")  # the second is that of Cython's pyximport
 
 
 @contextmanager
@@ -34,4 +35,15 @@ def private_caches() -> Iterator[dict[str, str]]:
         folders = {name: Path(root, name.lower()) for name in _VARIABLES}
         for folder in folders.values():
             folder.mkdir()
+        folders["HOME"] = _home_without_caches(Path(root, "home"))
         yield {name: str(folder) for name, folder in folders.items()}
+
+
+def _home_without_caches(home: Path) -> Path:
+    """For a tool that spells out ~/.cache. All else in the user's home is reached by links."""
+    home.mkdir()
+    with suppress(OSError, RuntimeError):  # there may be no home
+        for entry in Path.home().absolute().iterdir():
+            if entry.name not in _IN_THE_HOME:
+                (home / entry.name).symlink_to(entry)
+    return home

@@ -115,3 +115,24 @@ def test_each_side_has_its_own_build_caches(cli, monkeypatch):
     for name in ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"):
         folders = {side[name] for side in variables.values()}
         assert len(folders) == 2 and not any(Path(folder).exists() for folder in folders)
+
+
+def test_a_cache_that_is_spelled_out_in_the_home_is_not_shared(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    (home / ".cache").mkdir(parents=True)
+    (home / ".cache/kernel.so").write_text("stale")
+    (home / "data").write_text("kept")
+    binaries = {}
+
+    def time_us(call):
+        own = Path(call.interpreter.variables["HOME"])
+        if not (binary := own / ".cache/kernel.so").exists():
+            binary.parent.mkdir()
+            binary.write_text(call.backend)
+        binaries[call.backend] = binary.read_text(), (own / "data").read_text()
+        return 100
+
+    scripted(monkeypatch, time_us)
+    cli(*AB, "--processes=1")
+    assert len(binaries) == 2 and all(seen == (name, "kept") for name, seen in binaries.items())
+    assert (home / "data").read_text() == "kept"
