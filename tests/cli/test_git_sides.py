@@ -286,6 +286,21 @@ def test_confirm_measures_under_the_reports_switches(cli, repository, monkeypatc
     assert "measured with FBGEMM_NEW" in cli("params", "base.json").err
 
 
+@pytest.mark.parametrize("switched", [("head",), ("base", "head"), ()])
+def test_confirm_clears_a_doubt_only_in_the_reports_conditions(
+    cli, timed_by_commit, monkeypatch, switched
+):
+    _, speed = timed_by_commit
+    for name, speed[0] in (("base", 1), ("head", 1.12)):
+        commit(name, time_us="100", side=name)
+        with monkeypatch.context() as during_the_run:
+            if name in switched:
+                during_the_run.setenv("FBGEMM_NEW", "1" if len(switched) == 1 else "/a/path")
+            cli("run", *TINY, "--backend=torch", "--phase=forward", "-o", f"{name}.json")
+    assert "inconclusive" in cli("compare", "base.json", "head.json").out
+    assert cli("compare", "base.json", "head.json", "--confirm").code == (3 if switched else 0)
+
+
 def test_one_commit_does_not_clear_a_plug_in_that_it_may_not_hold(cli, timed_by_commit):
     _, speed = timed_by_commit
     commit("only", time_us="100")

@@ -113,9 +113,9 @@ def _settled(
     stored: CaseComparison, paired: CaseComparison, others: str, unlike: str
 ) -> CaseComparison:
     is_cleared = paired.verdict != "slower" and paired.rules_out_twice_the_tolerance
-    if paired.verdict == "fixed":  # base worked when its report was made, so this clears nothing
+    if paired.verdict in ("fixed", "new"):  # base ran for its report, so this clears nothing
         return replace(stored, note=f"the pairs could not be measured: {paired.note}")
-    if stored.verdict != "slower" or not is_cleared:
+    if not is_cleared or (stored.verdict != "slower" and not (unlike or others)):
         return replace(paired, confirmed=True)
     if unlike:
         note = f"measured again it is {paired.ratio:.2f}x, but in other conditions, so this stands"
