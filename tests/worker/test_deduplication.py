@@ -78,6 +78,23 @@ def test_a_difference_gets_no_time(monkeypatch, method, words):
         timed("torch", tiny())
 
 
+@pytest.mark.parametrize("layout", ["vbe", "padded"])
+@pytest.mark.parametrize("phase", ["forward", "step"])
+def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(monkeypatch, phase, layout):
+    right, calls = TorchBag.forward, []
+
+    def wrong_after_a_while(self, batch):
+        calls.append(self.workload.layout)
+        is_wrong = self.workload.layout == layout and calls.count(layout) > 3
+        return right(self, batch) * (1.1 if is_wrong else 1)
+
+    monkeypatch.setattr(TorchBag, "forward", wrong_after_a_while)
+    job = Job(tiny(), "torch", target_of("torch"), (phase,), SETTINGS)
+    with pytest.raises(WrongResultError):
+        time_deduplication(job, with_extremes=False)
+    assert calls.count(layout) > 4
+
+
 @pytest.mark.parametrize(
     ("relative_times", "expected"),
     [

@@ -56,6 +56,7 @@ def time_deduplication(job: Job, with_extremes: bool) -> DeduplicationTimes:
     if "forward" in job.phases:
         calls = {name: partial(_forward, way) for name, way in ways.items()}
         samples_us["forward"] = in_turns(calls)
+        _check_output(job, ways["vbe"], ways["repeated"])
     if "step" in job.phases:
         gradient = _gradient(expected.shape, job, device)
         _check_a_step(ways, vbe_backend, fixed_backend, gradient, batch)
@@ -63,6 +64,8 @@ def time_deduplication(job: Job, with_extremes: bool) -> DeduplicationTimes:
         samples_us["step"] = in_turns(
             {name: partial(_step, way, gradients) for name, way in ways.items()}
         )
+        _check_after_steps(ways["vbe"], vbe_backend, full)
+        _check_after_steps(ways["repeated"], fixed_backend, full)
     lookups = {name: way.lookups for name, way in ways.items()}
     captured_rank = captured[0] if captured else None
     return DeduplicationTimes(lookups, samples_us, batch.matrix.shape[1], captured_rank)
@@ -88,9 +91,15 @@ def _gradient(shape: torch.Size, job: Job, device: torch.device) -> torch.Tensor
 
 def _check_output(job: Job, vbe: Way, repeated: Way) -> torch.Tensor:
     """Returns the full batch's pooled rows."""
-    actual, expected = (torch.cat(way.forward()).detach() for way in (vbe, repeated))
-    _check_equal("output", actual, expected, coarsest_ulp(job.workload))
+    actual, expected = _output(vbe), _output(repeated)
+    what = "the outputs of VBE and of the repeated lookups"
+    _check_equal(what, actual, expected, coarsest_ulp(job.workload))
     return expected
+
+
+def _output(way: Way) -> torch.Tensor:
+    way.shuffle(None)
+    return torch.cat(way.forward()).detach()
 
 
 def _check_a_step(
@@ -106,17 +115,39 @@ def _check_a_step(
         actual, expected = (backend.read_rows(table, rows).detach() for backend in (vbe, fixed))
         # A hot row's gradient is a long sum, which the two add up differently.
         ulp = coarsest_ulp(vbe.workload) + len(batch.indices) ** 0.5 * 2.0**-23
-        _check_equal(f"table {table} after a step", actual, expected, ulp)
+        what = f"table {table}'s rows after a step with VBE and with the repeated lookups"
+        _check_equal(what, actual, expected, ulp)
 
 
-def _check_equal(what: str, vbe: torch.Tensor, repeated: torch.Tensor, ulp: float) -> None:
-    if vbe.shape != repeated.shape:
-        raise WrongResultError(f"the two ways give {what} different shapes")
-    if not vbe.numel():
+def _check_after_steps(way: Way, backend: Backend, full: HostBatch) -> None:
+    """The timed steps move the two ways' rows apart, so each is held against its own rows, in the
+    longest bag of each feature.
+    """
+    workload = backend.workload
+    outputs = _output(way).split(list(workload.feature_dims), dim=1)
+    for feature, table in enumerate(workload.feature_tables):
+        offsets = full.offsets_of(feature)
+        sample = int(np.diff(offsets).argmax())
+        bag = slice(*offsets[sample : sample + 2])
+        if not len(ids := torch.tensor(full.indices[bag], device=backend.device)):
+            continue
+        rows = backend.read_rows(table, ids).detach().double().cpu()
+        if workload.weighted and full.weights is not None:
+            rows = rows * torch.tensor(full.weights[bag])[:, None]
+        expected = rows.mean(0) if workload.pooling == "mean" else rows.sum(0)
+        what = f"after the timed steps, feature {feature}'s output and its pooled rows"
+        ulp = coarsest_ulp(workload) + len(ids) ** 0.5 * 2.0**-23
+        _check_equal(what, outputs[feature][sample].cpu(), expected, ulp)
+
+
+def _check_equal(what: str, actual: torch.Tensor, expected: torch.Tensor, ulp: float) -> None:
+    if actual.shape != expected.shape:
+        raise WrongResultError(f"{what} have different shapes")
+    if not actual.numel():
         return
-    difference = float((vbe.float() - repeated.float()).abs().max())
-    if not difference <= min(_ULPS * ulp, 0.05) * max(1.0, float(repeated.abs().max())):
-        raise WrongResultError(f"VBE and the repeated lookups differ by {difference:.3g} in {what}")
+    difference = float((actual.float() - expected.float()).abs().max())
+    if not difference <= min(_ULPS * ulp, 0.05) * max(1.0, float(expected.abs().max())):
+        raise WrongResultError(f"{what} differ by {difference:.3g}")
 
 
 def _forward(way: Way, turn: int) -> Call:
