@@ -28,7 +28,7 @@ class Outcome:
 
     def check_saved(self) -> None:
         if self.save_error:
-            raise UserError(f"the results are not saved: {self.save_error}")
+            raise UserError(self.save_error)
 
 
 def report_path(output: str | None, label: str) -> list[Path]:
@@ -84,7 +84,7 @@ def save(
         # An earlier file is not replaced until there is something to put in its place.
         if report.complete or any(case.status != "unsupported" for case in report.cases):
             file.save(report)
-    errors = [file.error for file in files if file.error]
+    errors = [f"the results are not saved: {file.error}" for file in files if file.error]
     saved = [file.path for file in files if file.saved]
     return Outcome(reports, is_interrupted, saved, errors[0] if errors else None)
 

@@ -6,6 +6,7 @@ import pytest
 import embbench
 from embbench.analysis import findings
 from embbench.analysis.break_even import Contest, break_even, contest, never_pays
+from embbench.formats import TRACE_FORMAT
 from embbench.report.explanation import (
     Deduplication,
     Limits,
@@ -180,6 +181,14 @@ def test_a_gpu_trace_without_kernels_is_no_profile(cli, gpu):
         "forward was not profiled: the profiler recorded no GPU kernels" in warning
         for warning in report["warnings"]
     )
+
+
+def test_a_trace_that_could_not_be_made_is_an_error_and_replaces_none(cli, gpu, tmp_path):
+    (trace := tmp_path / "t.json").write_text(earlier := json.dumps({"format": TRACE_FORMAT}))
+    flags = ("--backend=tests.support.simulated_gpu:Kernel", "--phase=forward", "--processes=1")
+    result = cli("explain", *TINY, *flags, "--time=0.001", "--trace=t.json")
+    assert result.code == 2 and "no case was profiled" in result.err
+    assert trace.read_text() == earlier
 
 
 def said(lines):

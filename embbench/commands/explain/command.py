@@ -80,13 +80,22 @@ def explain(
             finally:
                 progress.end_stage()
             outcome = save([report], files)
-    if profiler_trace:
+    return _with_trace(outcome, profiler_trace, profiles) if profiler_trace else outcome
+
+
+def _with_trace(outcome: Outcome, path: Path, profiles: Profiles) -> Outcome:
+    """An earlier trace is not replaced by an empty one."""
+    if profiles.events:
         try:
-            save_profiler_trace(profiler_trace, profiles.events)
-            return replace(outcome, saved=[*outcome.saved, profiler_trace])
+            save_profiler_trace(path, profiles.events)
+            return replace(outcome, saved=[*outcome.saved, path])
         except OSError as error:
-            return replace(outcome, save_error=f"cannot write {profiler_trace}: {error.strerror}")
-    return outcome
+            why = error.strerror
+    elif any(case.status == "failed" for case in outcome.reports[0].cases):
+        return outcome  # the failure is what the exit code must tell
+    else:
+        why = "no case was profiled"
+    return replace(outcome, save_error=outcome.save_error or f"cannot write {path}: {why}")
 
 
 def _looked_up_elements(workload: Workload) -> int:
