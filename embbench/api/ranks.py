@@ -43,6 +43,8 @@ def _workload_flags(workloads: WorkloadOptions, folder: Path) -> Iterator[str]:
             sizes = folder / "sizes.json"
             sizes.write_text(json.dumps(_as_lists(value)))
             value = sizes
+        elif not isinstance(value, str):
+            parse_fields({name: value})  # a huge array is refused before it is spelled out
         if isinstance(value, bool):
             yield flag_of(name if value else f"no_{name}")
         else:

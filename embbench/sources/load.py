@@ -25,7 +25,7 @@ from embbench.system.privacy import scrub
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
 from embbench.workload.spec import Workload, flag
-from embbench.workload.sweeps import combinations, swept_name
+from embbench.workload.sweeps import check_swept_so_far, combinations, swept_name
 from embbench.workload.values import label
 
 
@@ -40,10 +40,15 @@ class WorkloadOptions:
 
 def load(options: WorkloadOptions) -> list[Workload]:
     loaded = []
+    swept_count = 0
     for arguments in _grouped(options.sources or [""]):
         own = []
         for swept in combinations(options.sweeps):
-            own += _with_swept_values(arguments, options, swept)
+            calls = _with_swept_values(arguments, options, swept)
+            own += calls
+            if swept:  # a model counts once, however many kernel calls it makes
+                swept_count += len({call.part.model if call.part else call.name for call in calls})
+                check_swept_so_far(swept_count)
         loaded.append((arguments[0], own))
     workloads = _told_apart(loaded)
     if not workloads:
@@ -188,4 +193,6 @@ def _from_source(
         errors_name_the_file = entry.fields.get("trace") == str(source.place)
         with nullcontext() if errors_name_the_file else blaming(source.place):
             workloads += workloads_of(entry, changes)
+            if entry.sweeps:
+                check_swept_so_far(len(workloads))
     return workloads

@@ -58,6 +58,15 @@ def _check_count(count: int) -> None:
         raise UserError(f"--sweep makes {count:,} workloads, above the limit of {MAX_SWEEP:,}")
 
 
+def check_swept_so_far(count: int) -> None:
+    """A sweep applies to each workload of a suite, so the limit holds for them together."""
+    if count > MAX_SWEEP:
+        raise UserError(
+            f"the sweep makes more than the limit of {MAX_SWEEP:,} workloads out of these; "
+            "sweep fewer values, or fewer workloads"
+        )
+
+
 def _split(text: str) -> list[str]:
     """Splits at the commas that are outside brackets."""
     items, depth = [""], 0

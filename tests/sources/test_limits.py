@@ -69,6 +69,18 @@ def test_features_in_a_file(cli, name, text):
     assert cli("params", name).is_refusal("limit", "131,072")
 
 
+def test_a_sweep_is_counted_over_a_whole_suite(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("embbench.workload.sweeps.MAX_SWEEP", 3)
+    suite = {"workloads": [{"name": name, "batch_sizes": [[1]]} for name in "abcd"]}
+    Path("plain.json").write_text(json.dumps(suite))
+    Path("swept.json").write_text(json.dumps(suite | {"sweep": {"seed": [1, 2]}}))
+    assert len(embbench.describe("plain.json").workloads) == 4
+    for source, sweep in (("swept.json", None), ("plain.json", "seed=1,2")):
+        with pytest.raises(UserError, match="limit of 3"):
+            embbench.describe(source, sweep=sweep)
+
+
 @pytest.mark.parametrize("suffix", [".yaml", ".toml"])
 def test_values_are_counted_before_they_are_parsed(monkeypatch, suffix):
     monkeypatch.setattr(documents, "MAX_CELLS", 3)
@@ -139,6 +151,7 @@ def test_arrays_are_refused_by_their_shape(shape):
         lambda: embbench.unpack_batches([BATCH] * 10_001),
         lambda: embbench.unpack_batches((torch.ones(()).half().expand(10**11), [0, 1])),
         lambda: embbench.describe(dim=np.broadcast_to(4, 10**10)),
+        lambda: embbench.dist(dim=np.broadcast_to(4, 10**10), nproc=2),
         lambda: parse_fields({"select_features": "0-131071," * 1000 + "0"}),
         lambda: sweep_texts({"seed": range(10**12)}),
     ],
