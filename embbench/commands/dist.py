@@ -90,7 +90,9 @@ def _prepared(
         )
     check_params_fit(workload)
     request = select([workload], measuring).request
-    return _DistJob(request, plan_sharding(workload, workloads.plan), output, inputs)
+    with listing_reads() as plan_files:
+        sharding = plan_sharding(workload, workloads.plan)
+    return _DistJob(request, sharding, output, [*inputs, *plan_files])
 
 
 def _run_rank(

@@ -45,6 +45,26 @@ def test_a_report_is_replaced_unless_the_command_reads_it(cli):
     assert Path("link.json").read_text() == stored
 
 
+def test_dist_does_not_replace_the_report_that_holds_its_plan(cli):
+    stored = (Path(__file__).parents[1] / "fixtures/report-v1-dist.json").read_text()
+    Path("dist.json").write_text(stored)
+    Path("workload.json").write_text(stored)
+    result = cli("dist", "workload.json", "--nproc=2", "--plan=dist.json", "-o", "dist.json")
+    assert result.is_refusal("input") and Path("dist.json").read_text() == stored
+
+
+def test_the_command_in_a_summary_leaves_the_home_folder_to_the_shell(cli, monkeypatch, tmp_path):
+    def fail(call):
+        raise WorkerError("it broke")
+
+    scripted(monkeypatch, fail)
+    monkeypatch.setenv("HOME", str(home := tmp_path.parent))
+    flags = (f"--backend={home}/k.py:f", "--phase=forward", "--format=markdown")
+    result = cli("run", *TINY, *flags, "-o", tmp_path / "my report.json")
+    assert str(home) not in result.out
+    assert f"run ~/'{tmp_path.name}/my report.json' --backend ~/k.py:f " in result.out
+
+
 @pytest.mark.parametrize("output_format", ["table", "markdown", "json", "csv"])
 def test_a_sides_value_reaches_no_report_and_no_summary(cli, monkeypatch, output_format):
     def fail_with_the_value(call):
@@ -81,3 +101,8 @@ def test_a_name_is_no_command_to_a_ci_log(cli, monkeypatch, name, output_format)
     assert not re.search(r"^\s*::|##\[", result.out + result.err, re.MULTILINE)
     if output_format == "json":
         assert list(result.json["workloads"]) == [name]
+
+
+def test_a_name_is_no_command_when_python_prints_a_result():
+    report = embbench.run(batch_sizes=[1], name="::error::x", backend=["torch"], processes=1)
+    assert "\n\\::error::x" in repr(report) and "\n::" not in repr(report)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from embbench.render.blocks import Block, Grid, Table, Text, as_text, grid_as_table, printable
 from embbench.render.formats import terminal
+from embbench.render.formats.ci_logs import inert
 
 
 def to_text(blocks: Iterable[Block]) -> str:
@@ -13,7 +14,7 @@ def to_text(blocks: Iterable[Block]) -> str:
     console.is_jupyter = False  # or rich would display it there and then
     with console.capture() as captured:
         terminal.print_blocks(console, blocks)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    return inert("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def to_html(blocks: Iterable[Block]) -> str:

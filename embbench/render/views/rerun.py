@@ -3,6 +3,7 @@
 A report holds every workload whole, so it stands in for whatever flags and files made them.
 """
 
+import os
 import shlex
 
 from embbench.render.blocks import Text
@@ -19,8 +20,19 @@ def rerun_lines(report: Report, case: Case, path: str, build: str | None = None)
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
     return [
         Text(f"To run {case.id} again:"),
-        Text(" ".join([*variables, shlex.join(words)]), "command"),
+        Text(" ".join([*variables, shell_line(words)]), "command"),
     ]
+
+
+def shell_line(words: list[str]) -> str:
+    """The home folder is left to the shell, since the line may end up in a public summary."""
+    home = os.path.expanduser("~/")
+    return " ".join(
+        f"~/{shlex.quote(word.removeprefix(home))}"
+        if word.startswith(home) and home != "/"
+        else shlex.quote(word)
+        for word in words
+    )
 
 
 def as_argument(path: str) -> str:

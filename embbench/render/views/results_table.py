@@ -1,6 +1,5 @@
 """A report's cases as one table."""
 
-import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from embbench.notes.note import sentences
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.views.ordering import by_phase
-from embbench.render.views.rerun import as_argument
+from embbench.render.views.rerun import as_argument, shell_line
 from embbench.render.views.sweeps import sweeps_of, unswept_name
 from embbench.report.records import Case, Interval, Report
 from embbench.units import duration, listed, rate, significant, size, times
@@ -175,7 +174,7 @@ def marked_lines(report: Report, path: str | None) -> list[Text]:
     command = ["embbench", "run", stored, "--backend", marked.backend, "--layout", "padded"]
     return [
         Text(f"* {meaning} To time it without VBE:", "warning"),
-        Text(shlex.join(command), "command"),
+        Text(shell_line(command), "command"),
     ]
 
 
