@@ -10,7 +10,7 @@ from embbench.errors import UserError
 from embbench.render.blocks import Block, Text, Tone
 from embbench.render.formats import terminal
 from embbench.render.formats.ci_logs import inert
-from embbench.render.formats.exports import EXPORTS
+from embbench.render.formats.exports import EXPORTS, notes_left_out
 from embbench.render.formats.markdown import to_markdown
 from embbench.render.formats.spreadsheet import to_csv
 from embbench.render.view import Row, View
@@ -64,6 +64,8 @@ def emit_report(report: Report, printing: OutputOptions, path: str | None) -> No
     view = partial(report_view, report, details=printing.details, path=path)
     if export := EXPORTS.get(printing.format):
         emit(OutputOptions("json"), export(report), view)
+        for note in notes_left_out(report, printing.format):
+            say(note, "warning")
     else:
         emit(printing, report, view, lambda: report_rows(report))
 

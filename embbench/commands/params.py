@@ -94,9 +94,8 @@ def describe_plan(options: WorkloadOptions, output: str | None, progress: Progre
         workload = load_for_ranks(options)
         if not workload.is_whole_model:
             check_params_fit(workload)
-        sharding = with_texts_scrubbed(plan_sharding(workload, options.plan))
-    for note in workload.notes:
-        progress.say(note.text, "warning")
+        sharding = plan_sharding(workload, options.plan)
+    sharding = with_texts_scrubbed(replace(sharding, caveats=list(workload.notes)))
     for path in _checked_paths(output, workload.name, inputs):
         save_json(path, {"format": PARAMS_FORMAT} | vars(sharding))
         progress.say(f"Saved {path}")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from embbench.notes.note import Note
+
 HOTTEST_ROWS = 20  # as many as FBGEMM's reporter keeps
 
 
@@ -144,6 +146,7 @@ class Sharding:
     basis: str = "counted, not timed"
     shard_owners: list[list[int]] = field(default_factory=list)  # of each table's column shards
     table_names: list[str] = field(default_factory=list)
+    caveats: list[Note] = field(default_factory=list)  # in a report, its workload has them
 
 
 @dataclass(frozen=True)

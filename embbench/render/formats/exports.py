@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.notes.note import sentences
-from embbench.report.records import Interval, Report
+from embbench.analysis.folding import folded
+from embbench.notes.note import Note, sentences
+from embbench.report.records import Case, Interval, Report
 
 
 def _times(report: Report) -> Iterator[tuple[str, float, Interval | None]]:
@@ -17,12 +18,21 @@ def _times(report: Report) -> Iterator[tuple[str, float, Interval | None]]:
                 yield f"{case.id} (device)", case.device_median_us, case.device_interval
 
 
+def _notes(case: Case, report: Report) -> list[Note]:
+    """Without those on noise, which the interval shows."""
+    notes = [*case.caveats, *report.workloads[case.workload].caveats]
+    return [note for note in notes if note.kind not in NOISE_KINDS]
+
+
+def notes_left_out(report: Report, output_format: str) -> list[str]:
+    """Bencher's formats have no place for a sentence."""
+    cases = report.cases if output_format.startswith("bencher") else []
+    return folded((case.id, note) for case in cases for note in _notes(case, report))
+
+
 def _github_benchmark(report: Report) -> list[dict[str, Any]]:
     """github-action-benchmark's customSmallerIsBetter."""
-    caveats = {
-        case.id: sentences(note for note in case.caveats if note.kind not in NOISE_KINDS)
-        for case in report.cases
-    }
+    caveats = {case.id: sentences(_notes(case, report)) for case in report.cases}
     entries = []
     for name, median_us, interval in _times(report):
         entry = {"name": name, "unit": "us", "value": median_us}

@@ -10,9 +10,9 @@ from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.compare.comparison import Comparison, warnings_of
 from embbench.analysis.compare.differences import Difference
 from embbench.analysis.folding import named
-from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, Tone, label_column, without_columns
 from embbench.render.view import Row, View
+from embbench.render.views.rows import in_one_cell
 from embbench.units import change, counted, duration, significant
 
 VERDICT_TONES: dict[str, Tone] = {
@@ -205,7 +205,7 @@ def lines_of(comparison: Comparison) -> list[CaseComparison]:
 
 
 def comparison_rows(comparison: Comparison) -> list[Row]:
-    rows = []
+    rows, notes = [], in_one_cell(comparison.caveats)
     for case in comparison.cases:
         row = asdict(case)
         for by_metric in row.pop("metrics"):
@@ -213,7 +213,7 @@ def comparison_rows(comparison: Comparison) -> list[Row]:
                 f"{by_metric['metric']}_{key}": by_metric[key] for key in ("ratio", "low", "high")
             }
         del row["caveats"]
-        rows.append(row | {"warnings": "; ".join(sentences(case.caveats))})
+        rows.append(row | {"warnings": in_one_cell(case.caveats), "notes": notes})
     return rows
 
 

@@ -17,6 +17,7 @@ from embbench.formats import OWNERS_HEADING
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.view import View
 from embbench.render.views.params import cut_note, largest
+from embbench.render.views.rows import in_one_cell
 from embbench.report.records import Case, Report
 from embbench.units import duration, size
 from embbench.workload.summary import Shard, Sharding
@@ -29,6 +30,7 @@ _LIST_WIDTH = 72
 def plan_view(sharding: Sharding) -> View:
     """It ends in TOML, so that what is printed can be given back as a --plan."""
     blocks: list[Text | Table] = [Text(_balance(sharding), "strong"), _load_table(sharding)]
+    blocks += [Text(note.text, "warning") for note in sharding.caveats]
     blocks.append(Text("Save this output as a file for --plan. A list of ranks splits a table."))
     blocks.append(Text(OWNERS_HEADING, "command"))
     for name, ranks in zip(sharding.table_names, sharding.shard_owners, strict=True):
@@ -107,6 +109,7 @@ def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
             "tables": len(rank.tables),
             "heaviest_features": ", ".join(rank.heaviest_features),
             "table_names": ", ".join(_held(rank, sharding)),
+            "notes": in_one_cell(sharding.caveats),
         }
         for rank in sharding.ranks
     ]

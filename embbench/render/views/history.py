@@ -7,10 +7,10 @@ from itertools import pairwise
 from statistics import median
 
 from embbench.analysis.history.series import Drift, History, Point, Series, StepChange
-from embbench.notes.note import sentences
 from embbench.render.blocks import Column, Table, Text, label_column, without_columns
 from embbench.render.view import Row, View
 from embbench.render.views.comparison import VERDICT_TONES
+from embbench.render.views.rows import in_one_cell
 from embbench.units import counted, duration, first_few, listed, significant, times
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -131,9 +131,9 @@ def history_rows(history: History) -> list[Row]:
         steps = {step.point: step.verdict for step in series.steps}
         names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
         names |= {"metric": series.metric}
-        warnings = "; ".join(sentences(series.caveats))
+        notes = {"warnings": in_one_cell(series.caveats), "notes": in_one_cell(history.caveats)}
         rows += [
-            names | asdict(point) | {"step": steps.get(number), "warnings": warnings}
+            names | asdict(point) | {"step": steps.get(number)} | notes
             for number, point in enumerate(series.points)
         ]
     return rows

@@ -1,8 +1,9 @@
 """Results as rows, for CSV and for pandas."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from embbench.notes.note import sentences
+from embbench.notes.note import Note, sentences
 from embbench.render.view import Row
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams
@@ -18,10 +19,10 @@ def report_rows(report: Report) -> list[Row]:
         name: {f"swept_{key}": record.swept[key] for key in record.swept}
         for name, record in report.workloads.items()
     }
-    return [_case_row(case) | where | swept[case.workload] for case in report.cases]
+    return [_case_row(case, report) | where | swept[case.workload] for case in report.cases]
 
 
-def _case_row(case: Case) -> Row:
+def _case_row(case: Case, report: Report) -> Row:
     """Every field that is one number or word, and the chief figures of the others."""
     nested = ("interval", "device_interval", "bytes", "straggler")
     row = {
@@ -33,7 +34,16 @@ def _case_row(case: Case) -> Row:
         name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")
     }
     row |= {f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")}
-    return row | {"processes": len(case.samples_us), "warnings": "; ".join(sentences(case.caveats))}
+    return row | {
+        "processes": len(case.samples_us),
+        "warnings": in_one_cell(case.caveats),
+        "extra_work": in_one_cell(case.extra_work),
+        "notes": in_one_cell([*report.workloads[case.workload].caveats, *report.caveats]),
+    }
+
+
+def in_one_cell(notes: Iterable[Note]) -> str:
+    return "; ".join(sentences(notes))
 
 
 def params_rows(stored: StoredParams) -> list[Row]:
@@ -42,6 +52,7 @@ def params_rows(stored: StoredParams) -> list[Row]:
     for name, params in stored.workloads.items():
         job = {key: getattr(params, key) for key in _OF_THE_JOB}
         job |= {f"all_{key}": value for key, value in _flat(params.batch_size).items()}
+        job["notes"] = in_one_cell(stored.caveats)
         rows += [{"workload": name} | _flat(feature) | job for feature in params.per_feature]
     return rows
 

@@ -7,6 +7,7 @@ from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
 from embbench.render.blocks import Column, Table, Text, label_column
 from embbench.render.view import Row, View
 from embbench.render.views.params import cut_note, largest
+from embbench.render.views.rows import in_one_cell
 from embbench.units import counted, figure, times
 
 _LISTED_FEATURES = 30
@@ -51,6 +52,7 @@ def size_comparison_rows(comparison: SizeComparison) -> list[Row]:
     return [
         {"name": feature.name, "verdict": feature.verdict, "ratio": feature.ratio}
         | _figures(feature)
+        | {"notes": in_one_cell(comparison.caveats)}
         for feature in comparison.features
     ]
 
