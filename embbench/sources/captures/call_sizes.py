@@ -8,8 +8,8 @@ import numpy as np
 from embbench.sources.traces.captured_steps import CALLS_KEY, SIZES_KEY
 from embbench.workload.steps import MAX_CELLS_OF_ALL_STEPS, MAX_STEPS
 
-# A call's step, its lookups, its bags, and its matrix if it has one.
-Call = tuple[int, int, int, tuple[tuple[int, ...], ...] | None]
+# A call's step, its lookups, its bags, and the cells of its matrix if it has one.
+Call = tuple[int, int, int, list[int] | None]
 _CELLS_AT_ONCE = 2**14  # converting them keeps other threads out of Python for about 0.3 ms
 
 
@@ -54,13 +54,9 @@ class CallSizes:
 
     def _matrices(self, queued: list[Call]) -> np.ndarray:
         """Zeros for a call that has no matrix of the first call's shape."""
-        features, ranks = self._shape
-        zeros = ((0,) * ranks,) * features
-        rows = chain.from_iterable(
-            matrix if matrix and list(map(len, matrix)) == [ranks] * features else zeros
-            for _, _, _, matrix in queued
-        )
-        return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, features, ranks)
+        zeros = [0] * self._cells
+        cells = (own if own and len(own) == self._cells else zeros for *_, own in queued)
+        return np.fromiter(chain.from_iterable(cells), np.int64).reshape(-1, *self._shape)
 
     def _append(self, calls: np.ndarray, matrices: np.ndarray) -> None:
         """Chunks merge as the digits of a binary counter do, so they are few and seldom change."""

@@ -96,10 +96,7 @@ def _tap(
             "change the compiled graph; capture some steps under "
             'torch.compiler.set_stance("force_eager")'
         )
-        record, when_compiled = (
-            partial(recorder.record, watched),
-            partial(_report, result, compiled),
-        )
+        record, when_compiled = recorder.recorder_of(watched), partial(_report, result, compiled)
         stack.callback(Tap(watched.located.module, record, when_compiled).remove)
 
 

@@ -28,11 +28,19 @@ class Steps:
     number: int = -1  # of the current one
     model_call: int = -1
     lookups: int = 0
-    calls: dict[WatchedModule, int] = field(default_factory=dict)
-    # The step's calls so far. A later one may show that it is the largest step.
-    held: list[tuple[Recording, Arguments]] = field(default_factory=list)
     most_lookups: int = -1
     largest: int = -1
+
+
+@dataclass(slots=True)
+class _Turns:
+    """One module's calls in one kind of step."""
+
+    trains: bool
+    steps: Steps
+    step: int = -2  # of its last call
+    calls: int = 0  # in that step
+    recordings: dict[int, Recording] = field(default_factory=dict)  # by the calls before
 
 
 class Recorder:
@@ -45,62 +53,84 @@ class Recorder:
         self.is_stopped = False
         self._stride, self._max_bytes, self._statistics_only = every, max_bytes, statistics_only
         self._report = report
-        self._steps_of: dict[Recording, Steps] = {}
+        self._turns_of: dict[Recording, _Turns] = {}
         self._kept_bytes: dict[tuple[Recording, int], int] = {}  # by recording and step
         self._used_bytes = 0
         self._lock = threading.Lock()  # a server may call its model from several threads
 
-    def record(self, watched: WatchedModule, arguments: Arguments) -> None:
-        """This runs for every call. Unless ids are kept, it reads nothing on the device."""
-        try:
-            indices = arguments.get("indices")
-            offsets = arguments.get("offsets")
-            is_plain = type(indices) is Tensor and offsets is not None and not indices.is_cuda
-            if self.is_stopped or not (is_plain or _is_real_call(arguments)):
-                return
-            bags = arguments["lengths"].numel() if offsets is None else offsets.numel() - 1
-            lookups, matrix = arguments["indices"].numel(), arguments.get(MATRIX_KEY)
-            trains = is_grad_enabled() and not watched.facts.is_inference
-            steps, model = self.steps[trains], self.model_calls
-            with self._lock:
-                # A step is a call of the model. Outside one, it ends when a module is called again.
-                earlier = steps.calls.get(watched, 0)
-                if steps.model_call != model.count or (earlier and not model.is_running):
-                    steps.number += 1
-                    steps.model_call = model.count
-                    steps.lookups = earlier = 0
-                    steps.calls, steps.held = {}, []
-                steps.calls[watched] = earlier + 1
-                recording = watched.recordings.get((trains, earlier))
-                if recording is None:
-                    if bags <= 0:
-                        return
-                    recording = self._begin(watched, trains, earlier, arguments)
-                # The caller may fill the same lists again for its next call.
-                rows = tuple(map(tuple, matrix)) if matrix else None
-                recording.sizes.queue.append((steps.number, lookups, bags, rows))
-                if bags > 0:
-                    steps.lookups += lookups
-                    steps.held.append((recording, arguments))
-                    if (
-                        lookups > recording.most_lookups
-                        or steps.lookups > steps.most_lookups
-                        or steps.number == steps.largest
-                        or not steps.number % self._stride
-                    ):
-                        self._keep_wanted(steps, recording, lookups)
-        except Exception as error:
-            self._report(f"cannot record a call of {watched.located.name}: {error}")
+    def recorder_of(self, watched: WatchedModule) -> Callable[[Arguments], None]:
+        """The function that runs for every call. Unless ids are kept, it reads no device memory.
+
+        The model has emptied the processor's caches by then, so that even a `with` statement costs
+        half a microsecond. After a change, run `scripts/speed.py capture`.
+        """
+        model, lock = self.model_calls, self._lock
+        validating = _Turns(False, self.steps[False])
+        training = validating if watched.facts.is_inference else _Turns(True, self.steps[True])
+
+        def record(arguments: Arguments) -> None:
+            try:
+                if (
+                    "indices" in arguments
+                    and "offsets" in arguments
+                    and type(indices := arguments["indices"]) is Tensor
+                    and not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+                ):
+                    lookups, bags = indices.numel(), arguments["offsets"].numel() - 1
+                elif _is_real_call(arguments):
+                    lookups, bags = arguments["indices"].numel(), _bags(arguments)
+                else:
+                    return
+                if self.is_stopped:
+                    return
+                cells: list[int] | None = None
+                if MATRIX_KEY in arguments and (matrix := arguments[MATRIX_KEY]):
+                    cells = []  # a copy, as the caller may fill its lists again for the next call
+                    for row in matrix:
+                        cells += row
+                turns = training if is_grad_enabled() else validating
+                steps = turns.steps
+                lock.acquire()
+                try:
+                    # A step is a call of the model. Outside one, a module's next call ends it.
+                    step = steps.number
+                    earlier = turns.calls if turns.step == step else 0
+                    if (earlier and not model.is_running) or steps.model_call != model.count:
+                        steps.number = step = step + 1
+                        steps.model_call = model.count
+                        steps.lookups = earlier = 0
+                    turns.step, turns.calls = step, earlier + 1
+                    if earlier not in turns.recordings:
+                        if bags <= 0:
+                            return
+                        self._begin(watched, turns, earlier, arguments)
+                    recording = turns.recordings[earlier]
+                    recording.sizes.queue.append((step, lookups, bags, cells))
+                    if bags > 0:
+                        steps.lookups += lookups
+                        recording.held, recording.held_step = arguments, step
+                        if (
+                            lookups > recording.most_lookups
+                            or steps.lookups > steps.most_lookups
+                            or step == steps.largest
+                            or not step % self._stride
+                        ):
+                            self._keep_wanted(steps, recording, lookups)
+                finally:
+                    lock.release()
+            except Exception as error:
+                self._report(f"cannot record a call of {watched.located.name}: {error}")
+
+        return record
 
     def _begin(
-        self, watched: WatchedModule, trains: bool, earlier: int, arguments: Arguments
-    ) -> Recording:
+        self, watched: WatchedModule, turns: _Turns, earlier: int, arguments: Arguments
+    ) -> None:
         if earlier >= _MOST_CALLS_IN_A_STEP:
             raise ValueError(f"it is called more than {_MOST_CALLS_IN_A_STEP} times in a step")
         recording = Recording(watched, arguments, self._statistics_only)
-        self._steps_of[recording] = self.steps[trains]
-        watched.recordings[trains, earlier] = recording
-        return recording
+        self._turns_of[recording] = turns
+        turns.recordings[earlier] = watched.recordings[turns.trains, earlier] = recording
 
     def _keep_wanted(self, steps: Steps, latest: Recording, lookups: int) -> None:
         outdone = []
@@ -109,19 +139,21 @@ class Recorder:
             latest.most_lookups, latest.largest_step = lookups, steps.number
         if steps.lookups > steps.most_lookups:
             if steps.largest != steps.number:
-                outdone += [(recording, steps.largest) for recording in self._steps_of]
+                outdone += [(recording, steps.largest) for recording in self._turns_of]
             steps.most_lookups, steps.largest = steps.lookups, steps.number
         for recording, step in outdone:
             if step % self._stride and not self._is_largest(recording, step):
                 self._drop(recording, step)
-        waiting = steps.held if steps.largest == steps.number else steps.held[-1:]
-        steps.held = steps.held[: -len(waiting)]
-        # The hook remembers only the inverse indices of each module's last call.
-        for recording, arguments in reversed(waiting):
-            watched = recording.watched
-            is_last = recording is latest or steps.calls[watched] == 1
-            inverse = self.inverse.of(watched.located) if is_last else None
-            self._keep(recording, steps.number, arguments, inverse)
+        # This call may have shown that the step is the largest, and its earlier calls are wanted.
+        others = self._turns_of if steps.largest == steps.number else ()
+        for recording in (latest, *others):
+            turns, arguments = self._turns_of[recording], recording.held
+            if arguments and turns.steps is steps and recording.held_step == steps.number:
+                recording.held = None
+                # The hook remembers only the inverse indices of each module's last call.
+                is_last = recording is latest or turns.calls == 1
+                inverse = self.inverse.of(recording.watched.located) if is_last else None
+                self._keep(recording, steps.number, arguments, inverse)
 
     def _keep(
         self, recording: Recording, step: int, arguments: Arguments, inverse: Tensor | None
@@ -138,7 +170,7 @@ class Recorder:
             )
 
     def _is_largest(self, recording: Recording, step: int) -> bool:
-        return step in (recording.largest_step, self._steps_of[recording].largest)
+        return step in (recording.largest_step, self._turns_of[recording].steps.largest)
 
     def _make_room(self, recording: Recording, step: int, needed_bytes: int) -> bool:
         is_largest = self._is_largest(recording, step)
@@ -174,3 +206,8 @@ def _is_real_call(arguments: Arguments) -> bool:
     if torch.compiler.is_compiling() or not isinstance(indices, Tensor):
         return False
     return not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _bags(arguments: Arguments) -> int:
+    offsets = arguments.get("offsets")
+    return int(arguments["lengths"].numel() if offsets is None else offsets.numel() - 1)

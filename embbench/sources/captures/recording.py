@@ -52,7 +52,8 @@ class Recording:
             self._fields["index_dtype"] = "int32"
         self.sizes = CallSizes(shape, is_vbe)
         self.kept: dict[int, dict[str, np.ndarray]] = {}  # by step
-        self.most_lookups = self.largest_step = -1
+        self.held: Arguments | None = None  # the last call, while its ids may yet be wanted
+        self.held_step = self.most_lookups = self.largest_step = -1
         self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
         self._reuse = [(0, 0)] * len(self._feature_rows)

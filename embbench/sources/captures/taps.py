@@ -56,6 +56,9 @@ class Tap(_Forward):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
             _note_compiled(self._key)
+        elif len(arguments) == 2 and len(self._names) >= 2:  # the usual call, and zip is slow
+            names = self._names
+            self._record({names[0]: arguments[0], names[1]: arguments[1], **keywords})
         elif arguments:
             self._record(dict(zip(self._names, arguments), **keywords))  # noqa: B905
         else:
