@@ -17,12 +17,6 @@ from embbench.workload.spec import flag
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
-OPTIMIZERS = {  # by FBGEMM's name, without its prefix "exact_"
-    "sgd": "sgd",
-    "rowwise_adagrad": "rowwise-adagrad",
-    "adagrad": "adagrad",
-    "adam": "adam",
-}
 OUTPUT_DTYPES: dict[int | None, str] = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType
 
 

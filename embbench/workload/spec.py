@@ -212,6 +212,12 @@ class Workload:
         "Round updated fp16 rows stochastically, as FBGEMM does by default.",
         group="kernel",
     )
+    experimental_tbe: bool = _field(
+        False, values.boolean, "FBGEMM's use_experimental_tbe, a forward for CUDA.", group="kernel"
+    )
+    row_alignment: int = _field(
+        1, whole(1, 4096), "fbgemm-nbit pads each row to a multiple of N bytes.", group="kernel"
+    )
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     notes: tuple[Note, ...] = field(default=(), compare=False)

@@ -21,6 +21,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
+from embbench.backends.fbgemm import nbit
 from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.registry import target_of
 from embbench.sources.captures.finding import LocatedModule
@@ -62,6 +63,19 @@ def placed(*locations, cache_rows=0):
 
 
 @pytest.fixture
+def profiled(tmp_path):
+    def path_of(module, *more):
+        is_inference = isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen)
+        ids = torch.arange(3, dtype=torch.int32 if is_inference else torch.int64)
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            module(ids[:2], ids, *more)
+        profiler.export_chrome_trace(str(tmp_path / "p.json"))
+        return tmp_path / "p.json"
+
+    return path_of
+
+
+@pytest.fixture
 def captured(tmp_path):
     def path_of(module):
         is_inference = isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen)
@@ -100,10 +114,11 @@ def check_declined_until(path, phases, flag, value):
         {"weight_decay": 0.01, "weight_decay_mode": WeightDecayMode.DECOUPLE, **ROWWISE},
         {"gradient_clipping": True, "max_gradient": 0.25},
         {"optimizer": EmbOptimType.EXACT_ADAGRAD},
+        {"use_experimental_tbe": True, "stochastic_rounding": False},
         *({"bounds_check_mode": mode} for mode in BoundsCheckMode),
     ],
 )
-def test_the_replayed_module_has_the_captured_ones_settings(captured, options):
+def test_the_replayed_module_has_the_captured_ones_settings(captured, profiled, options):
     def settings(module):
         names = ("weight_decay", "weight_decay_mode", "gradient_clipping", "max_gradient")
         arguments = [getattr(module.optimizer_args, name) for name in names]
@@ -111,6 +126,8 @@ def test_the_replayed_module_has_the_captured_ones_settings(captured, options):
             module.optimizer,
             module.bounds_check_mode_int,
             module.bounds_check_version,
+            module.is_experimental,
+            module.stochastic_rounding,
             arguments,
         )
 
@@ -119,6 +136,26 @@ def test_the_replayed_module_has_the_captured_ones_settings(captured, options):
     assert not workload.notes and not declined(workload)
     assert settings(build_module(workload, CPU)) == settings(module)
     assert verified("fbgemm", workload, ["step"]).samples_us
+    assert settings(build_module(loaded(profiled(module)), CPU)) == settings(module)
+
+
+def test_aligned_rows_are_replayed_aligned(captured, profiled):
+    module = inference("int8", "int8", row_alignment=16)
+    for workload in (loaded(captured(module)), loaded(profiled(module))):
+        assert nbit.build_module(workload, CPU).row_alignment == 16
+        assert workload.rows == pytest.approx((10, 10), abs=1)  # a profile counts padding too
+        assert nbit.FbgemmNbit.scratch_bytes(workload, CPU, False) == sum(workload.rows) * (80 - 68)
+        assert verified("fbgemm-nbit", workload, ["forward"]).samples_us
+
+
+def test_the_dense_module_is_replayed_without_a_bounds_check(captured, profiled):
+    module = DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True)
+    assert {loaded(path(module)).bounds_check_mode for path in (captured, profiled)} == {"none"}
+
+
+def test_a_profile_says_that_the_weights_get_a_gradient(profiled):
+    path = profiled(training(), torch.ones(2))
+    assert loaded(path).weight_gradients and not loaded(path, weighted=False).weight_gradients
 
 
 @pytest.mark.parametrize("options", [{"max_norm": 1.0}, {"max_gradient": 0.1}, ROWWISE])
@@ -127,10 +164,11 @@ def test_settings_that_fbgemm_ignored_are_not_replayed(captured, options):
     assert (workload.weight_decay, workload.max_gradient, workload.notes) == (0, 0, ())
 
 
-def test_another_optimizer_does_not_inherit_the_decay(captured):
-    path = captured(training(weight_decay=0.1, weight_decay_mode=WeightDecayMode.L2, **ROWWISE))
-    assert loaded(path, optimizer="rowwise-adagrad").weight_decay == 0.1
-    assert not declined(loaded(path, optimizer="sgd"))
+def test_another_optimizer_does_not_inherit_the_decay(captured, profiled):
+    module = training(weight_decay=0.1, weight_decay_mode=WeightDecayMode.L2, **ROWWISE)
+    for path in (captured(module), profiled(module)):
+        assert loaded(path, optimizer="rowwise-adagrad").weight_decay == 0.1
+        assert not declined(loaded(path, optimizer="sgd"))
 
 
 def test_the_cache_keeps_its_share_of_the_rows():
@@ -138,8 +176,33 @@ def test_the_cache_keeps_its_share_of_the_rows():
     facts = module_facts(LocatedModule("", module, ()))
     assert (facts.fields["placement"], facts.fields["cache_ratio"]) == ("uvm-cached", 0.25)
     assert not facts.notes
-    module.prefetch_pipeline = True
-    assert "prefetch" in module_facts(LocatedModule("", module, ())).notes["placement"]
+
+
+@pytest.mark.parametrize(
+    ("location", "attributes", "words"),
+    [
+        ("MANAGED", {"uvm_host_mapped": True}, "uvm_host_mapped"),
+        ("DEVICE", {"uvm_host_mapped": True, "gather_uvm_cache_stats": True}, None),
+        ("MANAGED", {"weights_uvm": torch.ones(1)}, "enforce_hbm"),
+        ("MANAGED", {"weights_uvm": torch.ones(1), "_uvm_tensors_log": ["weights_uvm"]}, None),
+        ("MANAGED_CACHING", {"prefetch_pipeline": True}, "prefetch"),
+        ("MANAGED_CACHING", {"cache_assoc": 1}, "direct-mapped"),
+        ("MANAGED_CACHING", {"record_cache_metrics": (True, False)}, "statistics"),
+        ("MANAGED_CACHING", {"enable_raw_embedding_streaming": True}, "streaming"),
+    ],
+)
+def test_what_only_a_gpu_module_has_is_named_where_it_acts(location, attributes, words):
+    module = placed(location, location)
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    notes = module_facts(LocatedModule("", module, ())).notes
+    assert words in notes["placement"] if words else not notes
+
+
+def state_in_uvm():
+    module = training(optimizer=EmbOptimType.EXACT_ADAGRAD)
+    module.momentum1_physical_placements = [EmbeddingLocation.MANAGED] * 2
+    return module
 
 
 def counter_based():
@@ -167,6 +230,7 @@ def counter_based():
             "--optimizer",
             "rowwise-adagrad",
         ),
+        (state_in_uvm, TRAINING, "--optimizer adagrad", "adagrad"),
         (counter_based, TRAINING, "--optimizer", "rowwise-adagrad"),
         (
             lambda: DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True),
@@ -194,6 +258,28 @@ def counter_based():
 )
 def test_the_rest_is_declined_until_its_flag_is_given(captured, make, phases, flag, value):
     check_declined_until(captured(make()), phases, flag, value)
+
+
+@pytest.mark.parametrize(
+    ("make", "phases", "flag", "value"),
+    [
+        (lambda: training(max_norm=1.0, **ROWWISE), TRAINING, "--optimizer", "rowwise-adagrad"),
+        (
+            lambda: inference("int8", "int8", output_dtype=SparseType.INT8),
+            ["forward"],
+            "--output-dtype fp16",
+            "fp16",
+        ),
+        (
+            lambda: inference("int8", "int8", index_remapping=[torch.arange(10).int()] * 2),
+            ["forward"],
+            "--index-remapping none",
+            "none",
+        ),
+    ],
+)
+def test_so_it_is_for_a_profile(profiled, make, phases, flag, value):
+    check_declined_until(profiled(make()), phases, flag, value)
 
 
 def earlier_capture(folder, notes, **fields):

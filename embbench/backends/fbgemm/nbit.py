@@ -1,5 +1,6 @@
 """FBGEMM's inference module, with float or quantised rows. It has no VBE and no backward pass."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,8 +15,14 @@ from embbench.backends.fbgemm.training import BOUNDS_CHECK, bounds_check_mode, b
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
+from embbench.workload.traffic import row_bytes
 
 _PIECE_ELEMENTS = 2**20
+_CUDA_ROW_ALIGNMENT = 16  # its kernels load that many bytes at once
+
+
+def _row_alignment(workload: Workload, device: torch.device) -> int:
+    return math.lcm(workload.row_alignment, 1 if device.type == "cpu" else _CUDA_ROW_ALIGNMENT)
 
 
 def build_module(workload: Workload, device: torch.device) -> Any:
@@ -29,6 +36,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         output_dtype=SparseType(workload.output_dtype),
         bounds_check_mode=bounds_check_mode(workload),
         cache_load_factor=workload.cache_ratio,
+        row_alignment=_row_alignment(workload, device),
         indices_dtype=TORCH_DTYPES[workload.index_dtype],
         device=device,
     )
@@ -46,7 +54,12 @@ class FbgemmNbit(Backend):
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
-        return 0
+        """The padding of its rows."""
+        alignment, shapes = (
+            _row_alignment(workload, device),
+            zip(workload.rows, workload.dim, strict=True),
+        )
+        return sum(rows * (-row_bytes(workload, dim) % alignment) for rows, dim in shapes)
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:

@@ -83,6 +83,7 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         pooling_mode=PoolingMode[workload.pooling.upper()],
         optimizer=_OPTIMIZERS[workload.optimizer],
         stochastic_rounding=workload.stochastic_rounding,
+        use_experimental_tbe=workload.experimental_tbe,
         weight_decay=workload.weight_decay,
         weight_decay_mode=WeightDecayMode[decay_mode.upper()],
         gradient_clipping=workload.max_gradient > 0,

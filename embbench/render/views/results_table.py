@@ -22,7 +22,11 @@ _KERNEL_FIELDS = {
     "optimizer": "{}",
 }
 _USUAL = {"index_dtype": "int64", "layout": "vbe", "placement": "device"}
-_SWITCHES = {"weighted": "weighted", "weight_gradients": "weight gradients"}
+_SWITCHES = {
+    "weighted": "weighted",
+    "weight_gradients": "weight gradients",
+    "experimental_tbe": "experimental TBE",
+}
 _COLUMNS = [
     label_column("backend"),
     label_column("phase"),
@@ -52,6 +56,8 @@ def kernel_parts(spec: dict[str, Any]) -> list[str]:
         parts.append(f"clipped at {bound:g}")
     if (mode := spec.get("bounds_check_mode", "warning")) != "warning":
         parts.append(f"bounds check {mode}")
+    if (alignment := spec.get("row_alignment", 1)) > 1:
+        parts.append(f"rows aligned to {alignment} bytes")
     return parts + [text for name, text in _SWITCHES.items() if spec.get(name)]
 
 

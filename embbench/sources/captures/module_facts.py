@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from embbench.sources.captures.finding import LocatedModule, class_names
-from embbench.sources.entries import OPTIMIZERS, OUTPUT_DTYPES
+from embbench.sources.entries import OUTPUT_DTYPES
+from embbench.sources.fbgemm_optimizer import OptimizerArguments, Settings, optimizer_settings
 from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, POOLINGS
-from embbench.workload.values import MAX_COUNT, distinct_names
+from embbench.workload.values import distinct_names
 
 _PLACEMENTS = {"MANAGED": "uvm", "MANAGED_CACHING": "uvm-cached"}  # by FBGEMM's EmbeddingLocation
-_DECAY_MODES = {"L2": "l2", "DECOUPLE": "decouple"}  # by its WeightDecayMode
-
-Settings = tuple[dict[str, Any], dict[str, str]]  # some fields, and notes on what they lack
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,8 @@ def module_facts(located: LocatedModule) -> ModuleFacts:
         "output_dtype": OUTPUT_DTYPES.get(module.output_dtype),
         "bounds_check_mode": _bounds_check_mode(module, is_inference),
         "stochastic_rounding": getattr(module, "stochastic_rounding", None),
+        "experimental_tbe": getattr(module, "is_experimental", None),
+        "row_alignment": getattr(module, "row_alignment", None),
         "table_names": _names(_table_names(located, is_inference), len(specs)),
         "feature_names": _names(_feature_names(located), len(feature_tables)),
     }
@@ -93,9 +93,9 @@ def _names(names: list[str] | None, count: int) -> list[str] | None:
     return distinct_names(names) if names and is_usable else None
 
 
-def _bounds_check_mode(module: Any, is_inference: bool) -> str | None:
-    if not hasattr(module, "bounds_check_mode_int"):  # the dense module has no setting
-        return None
+def _bounds_check_mode(module: Any, is_inference: bool) -> str:
+    if not hasattr(module, "bounds_check_mode_int"):  # the dense module checks nothing
+        return "none"
     mode = BOUNDS_CHECK_MODES[module.bounds_check_mode_int]
     # The training module splits a v2 mode into the plain one and a version.
     is_v2 = not is_inference and getattr(module, "bounds_check_version", 1) == 2
@@ -108,53 +108,51 @@ def _placement(module: Any, is_inference: bool) -> Settings:
     if len(places) > 1:
         return {}, {"placement": f"The module mixes {' and '.join(places)} tables"}
     fields: dict[str, Any] = {"placement": places[0]}
-    if places != ["uvm-cached"]:
+    if places == ["device"]:
         return fields, {}
-    # The load factor is not kept, and FBGEMM shrinks a cache that would not fit the GPU.
-    if slots := len(module.lxu_cache_weights):
-        fields["cache_ratio"] = min(1.0, slots / int(module.total_cache_hash_size))
+    # The training module does not keep enforce_hbm, but lists the tensors that are really in UVM.
+    in_uvm = getattr(module, "_uvm_tensors_log", ["weights_uvm"])
+    is_in_hbm = module.weights_uvm.numel() and "weights_uvm" not in in_uvm
     oddities = {
+        "uvm_host_mapped": getattr(module, "uvm_host_mapped", False),
+        "enforce_hbm": getattr(module, "enforce_hbm", is_in_hbm),
+    }
+    if places == ["uvm-cached"]:
+        # The load factor is not kept, and FBGEMM shrinks a cache that would not fit the GPU.
+        if slots := len(module.lxu_cache_weights):
+            fields["cache_ratio"] = min(1.0, slots / int(module.total_cache_hash_size))
+        oddities |= _cache_oddities(module, is_inference)
+    if odd := " and ".join(name for name, applies in oddities.items() if applies):
+        return fields, {"placement": f"The module is {places[0]} with {odd}"}
+    return fields, {}
+
+
+def _cache_oddities(module: Any, is_inference: bool) -> dict[str, Any]:
+    return {
         "an LFU cache": module.cache_algorithm.name != "LRU",
+        "a direct-mapped cache": getattr(module, "cache_assoc", None) == 1,
         "a prefetch pipeline": getattr(module, "prefetch_pipeline", False),
         "a cache of another type than its rows": not is_inference
         and module.lxu_cache_weights.dtype != module.weights_precision.as_dtype(),
+        "cache statistics": module.gather_uvm_cache_stats or any(module.record_cache_metrics),
+        "raw embedding streaming": getattr(module, "enable_raw_embedding_streaming", False),
     }
-    if odd := [name for name, applies in oddities.items() if applies]:
-        return fields, {"placement": f"The module is uvm-cached with {' and '.join(odd)}"}
-    return fields, {}
 
 
 def _optimizer(module: Any) -> Settings:
-    """A setting that FBGEMM ignores under this optimizer was no part of the job, and is dropped."""
-    name, arguments = module.optimizer.name.lower(), module.optimizer_args
-    optimizer = OPTIMIZERS.get(name.removeprefix("exact_"))
-    fields: dict[str, Any] = {"optimizer": optimizer or _nearest_optimizer(name)}
-    if arguments.gradient_clipping:
-        fields["max_gradient"] = min(float(arguments.max_gradient), MAX_COUNT)  # it may be infinite
-    if optimizer is None:
-        return fields, {"optimizer": f"The module's optimizer is {name}, which embbench lacks"}
-    is_rowwise, mode = optimizer == "rowwise-adagrad", module.weight_decay_mode.name
-    if is_rowwise and mode == "DECOUPLE_GLOBAL":
-        return fields, {"global decay": "The module has global weight decay"}
-    has_decay = optimizer == "adam" or (is_rowwise and mode in _DECAY_MODES)
-    decay = float(arguments.weight_decay) if has_decay else 0.0
-    if 0 < decay <= 1:
-        fields["weight_decay"] = decay
-        fields["weight_decay_mode"] = _DECAY_MODES[mode] if is_rowwise else "decouple"
-    extras = {
-        "a max_norm": is_rowwise and arguments.max_norm,
-        "counter-based weight decay": is_rowwise and mode in ("COUNTER", "COWCLIP"),
-        f"a weight decay of {decay:g}": not 0 <= decay <= 1,
-        "a max_gradient of 0": fields.get("max_gradient") == 0,
-        "rowwise bias correction": getattr(module, "use_rowwise_bias_correction", False),
+    given = module.optimizer_args
+    arguments = OptimizerArguments(
+        module.optimizer.name.lower(),
+        float(given.max_gradient) if given.gradient_clipping else None,
+        float(given.weight_decay),
+        int(module.weight_decay_mode),
+        given.max_norm,
+        getattr(module, "use_rowwise_bias_correction", False),
+    )
+    state_places = getattr(module, "momentum1_physical_placements", ())  # SGD has no state
+    has_state_in_uvm = any(place.name == "MANAGED" for place in state_places)
+    others = {
         "a writeback hook": getattr(module, "use_writeback_bwd_prehook", False),
+        "uvm_non_rowwise_momentum": has_state_in_uvm and not module.weights_uvm.numel(),
     }
-    if lacking := " and ".join(extra for extra, applies in extras.items() if applies):
-        return fields, {"optimizer": f"The module's optimizer has {lacking}, which embbench lacks"}
-    return fields, {}
-
-
-def _nearest_optimizer(name: str) -> str:
-    if "adam" in name or "lamb" in name:
-        return "adam"
-    return "sgd" if "sgd" in name or name == "none" else "rowwise-adagrad"
+    return optimizer_settings(arguments, others)

@@ -49,6 +49,7 @@ class _Trace(msgspec.Struct):
 class LookupEvent:
     event: Event
     inside: list[Event]  # FBGEMM's operators and annotations
+    before: list[Event]  # those since its thread's last lookup, such as its bounds check
     step: int | None  # None where the profiler had no schedule, and so marked no steps
     next_backward: int | None  # which of the file's backward events is the first to follow
 
@@ -102,6 +103,7 @@ def read_events(text: str) -> Events:
     steps = [event for event in events if _STEP.fullmatch(event.name)]
     outermost: list[LookupEvent] = []
     nested: set[int] = set()  # an operator may dispatch to another of the same kind
+    ends: dict[tuple[object, object], int] = {}  # in each thread, of the last lookup
     for event in lookups:
         if id(event) not in nested:
             thread = by_thread[event.pid, event.tid]
@@ -111,7 +113,10 @@ def read_events(text: str) -> Events:
             nested.update(id(other) for other in inside if other.ts < event.ts + event.dur)
             passed = bisect_right(backwards, event.ts, key=_start)
             next_backward = passed if passed < len(backwards) else None
-            outermost.append(LookupEvent(event, inside, _step_at(event.ts, steps), next_backward))
+            before = thread[ends.get((event.pid, event.tid), 0) : first]
+            ends[event.pid, event.tid] = bisect_left(thread, event.ts + event.dur, key=_start)
+            step = _step_at(event.ts, steps)
+            outermost.append(LookupEvent(event, inside, before, step, next_backward))
     has_embedding_bag = any(event.name == "aten::embedding_bag" for event in events)
     job = trace.distributed
     return Events(outermost, backwards, job.rank, job.world_size, has_embedding_bag)

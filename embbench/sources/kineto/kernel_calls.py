@@ -11,17 +11,18 @@ from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import (
-    OPTIMIZERS,
     OUTPUT_DTYPES,
     Reader,
     Source,
     WorkloadEntry,
     lacking_note,
 )
+from embbench.sources.fbgemm_optimizer import OPTIMIZERS, optimizer_settings
 from embbench.sources.kineto.events import is_execution_trace, is_trace
 from embbench.sources.kineto.files import ProfileFile, files_by_rank, takes_several
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.sources.kineto.modules import Module, modules_of
+from embbench.sources.traces.capture_substitutes import substitute_notes
 from embbench.units import first_few
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
@@ -102,7 +103,10 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
         widths = (call.gradient_width for call in module.calls.values())
         kernel = replace(kernel, total_dim=next(filter(None, widths), None))
     assumed = {"zipf": "uniform indices"}
-    fields = _kernel_fields(kernel, assumed)
+    training_fields, training_notes = _training(kernel, changes, assumed)
+    fields = _kernel_fields(kernel, assumed) | training_fields
+    if changes.get("weighted") is False:
+        fields["weight_gradients"] = False
     dims = _dims(kernel, assumed)
     # So that tables of a given dim still add up to the recorded size.
     mean_dim = fmean(changes.get("dim", dims))
@@ -133,6 +137,7 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
         fields |= {"batch_sizes": job.matrix(0), "steps": [step] if step else None}
 
     notes = [*lacking_note(f"the trace of {name}", assumed, changes), *_substitutions(kernel)]
+    notes += training_notes
     if call.lookup.step is None and len(job) > 1:
         notes.append(InputNote.NO_STEP_MARKS.note())
     return WorkloadEntry(
@@ -159,23 +164,48 @@ def _kernel_fields(kernel: KernelSettings, assumed: dict[str, str]) -> Fields:
         "weights_dtype": next(iter(kernel.weights_dtypes), None),
         "pooling": _POOLINGS.get(kernel.pooling),
         "output_dtype": OUTPUT_DTYPES.get(kernel.output_dtype),
+        "bounds_check_mode": kernel.bounds_check_mode,
     }
     for name, what in (
         ("weights_dtype", "rows"),
         ("pooling", "pooling"),
         ("output_dtype", "output"),
+        ("bounds_check_mode", "as the bounds check"),
     ):
         if recorded[name] is None:
             recorded[name] = getattr(Workload, name)
             assumed[name] = f"{recorded[name]} {what}"
     is_weighted = kernel.is_weighted and recorded["pooling"] != "none"
-    if is_weighted and not kernel.is_inference:
+    if is_weighted and not kernel.is_inference and kernel.has_weight_gradients is None:
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
     return recorded | {
         "optimizer": optimizer,
         "weighted": is_weighted,
+        "weight_gradients": is_weighted and kernel.has_weight_gradients,
+        "row_alignment": kernel.row_alignment,
         "index_dtype": "int32" if kernel.has_int32_indices else "int64",
     }
+
+
+def _training(
+    kernel: KernelSettings, changes: Fields, assumed: dict[str, str]
+) -> tuple[Fields, list[Note]]:
+    optimizer, options = OPTIMIZERS.get(kernel.optimizer or ""), kernel.training
+    if not options:
+        if optimizer:
+            assumed["max_gradient"] = "no clipping"
+        if optimizer in ("rowwise-adagrad", "adam"):
+            assumed["weight_decay"] = "no weight decay"
+        return {}, []
+    fields, lacking = optimizer_settings(options.optimizer, {})
+    del fields["optimizer"]
+    if changes.get("optimizer", optimizer) != optimizer:  # the decay belongs to the optimizer
+        fields.pop("weight_decay", None)
+    fields["experimental_tbe"] = options.is_experimental
+    fields["stochastic_rounding"] = options.rounds_stochastically
+    if not optimizer:  # which has a note of its own
+        return fields, []
+    return fields, [note for item in lacking.items() for note in substitute_notes(*item, optimizer)]
 
 
 def _dims(kernel: KernelSettings, assumed: dict[str, str]) -> list[int]:
@@ -199,6 +229,7 @@ def _rows(kernel: KernelSettings, dim: float, dtype: str) -> int:
     row_elements = dim
     if kernel.is_inference:  # whose weights are bytes, with a scale and a bias in integer rows
         row_elements = dim * DTYPE_BITS[dtype] / 8 + (4 if dtype in INTEGER_ROW_DTYPES else 0)
+        row_elements += -row_elements % (kernel.row_alignment or 1)
     return max(1, round(kernel.weight_elements / row_elements / kernel.features))
 
 
@@ -219,6 +250,10 @@ def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
         yield InputNote.OTHER_PLACEMENT.note(tables="The trace has rows on SSD, behind a cache")
     elif kernel.has_uvm:
         yield InputNote.OTHER_PLACEMENT.note(tables="The trace has rows in UVM")
+    if kernel.output_dtype is not None and kernel.output_dtype not in OUTPUT_DTYPES:
+        yield InputNote.CAPTURED_OUTPUT.note()
+    if kernel.is_remapped:
+        yield InputNote.CAPTURED_REMAPPING.note()
     if len(kernel.weights_dtypes) > 1:
         dtypes = " and ".join(kernel.weights_dtypes)
         yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")

@@ -1,16 +1,25 @@
 """What one lookup operator's recorded inputs say of its call."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 from embbench.errors import UserError
+from embbench.sources.fbgemm_optimizer import OptimizerArguments
 from embbench.sources.kineto.events import BACKWARD, LOOKUP, Event, LookupEvent
+from embbench.workload.spec import BOUNDS_CHECK_MODES
 
 _FLOATS = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
 _QUANTISED = ("int2", "int4", "int8", "fp16", "fp32")  # in the order of their max_D arguments
 _FP8_MAX_DIM = 15  # the position of fp8's max_D, counted from D_offsets
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    optimizer: OptimizerArguments
+    is_experimental: bool
+    rounds_stochastically: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class KernelSettings:
     has_int32_indices: bool
     is_weighted: bool
     has_uvm: bool
+    has_weight_gradients: bool | None
+    bounds_check_mode: str | None
+    is_remapped: bool
+    row_alignment: int | None
+    training: TrainingOptions | None
 
     @property
     def is_inference(self) -> bool:
@@ -65,6 +79,12 @@ class _Input:
     def number(self) -> int | None:
         """Releases before torch 2.1 recorded no values."""
         return int(self.value) if str(self.value).isdecimal() else None
+
+    @property
+    def numbers(self) -> list[float]:
+        """Of a list, such as [0., 0.5] or [True, False]."""
+        text = str(self.value or "").replace("True", "1").replace("False", "0")
+        return [float(item) for item in re.findall(r"[^][,\s]+", text)]
 
 
 def read_call(lookup: LookupEvent, backwards: list[Event]) -> Call:
@@ -135,9 +155,46 @@ def _call(lookup: LookupEvent, backwards: list[Event]) -> Call:
         has_int32_indices=indices.type == "int",
         is_weighted=bool(weights.dims),
         has_uvm=_weight_elements(before)[1] > 0,
+        # Unless it is given a feature_requires_grad, whose values are not recorded.
+        has_weight_gradients=None if is_inference or rest[0].dims else True,
+        bounds_check_mode=None if pooling.number is None else _bounds_check(lookup, is_inference),
+        is_remapped=any(event.name.startswith("fbgemm::pruned_") for event in lookup.before),
+        row_alignment=rest[3].number if is_inference and len(rest) > 3 else None,
+        training=_training_options(name["optimizer"] or "", rest),
     )
     most_bags = most_bags if is_vbe else None
     return Call(lookup, kernel, bags, indices.length, is_vbe, ranks, most_bags, gradient_width)
+
+
+def _bounds_check(lookup: LookupEvent, is_inference: bool) -> str | None:
+    checks = [event for event in lookup.before if event.name == "fbgemm::bounds_check_indices"]
+    if not checks:
+        return "none"
+    numbers = [argument.number for argument in _inputs(checks[-1])]
+    if len(numbers) < 4 or numbers[3] is None:
+        return None
+    is_v2 = numbers[11:12] == [2] and not is_inference
+    return ("v2-" if is_v2 else "") + BOUNDS_CHECK_MODES[numbers[3]]
+
+
+def _training_options(optimizer: str, rest: list[_Input]) -> TrainingOptions | None:
+    """Recent releases pass them in lists: three for any optimizer, and then the optimizer's own."""
+    lists = [argument.numbers for argument in rest if argument.type == "ScalarList"]
+    match lists:
+        case [_, [_, max_gradient], [is_experimental, _, _, _, clips, is_stochastic, *_], *own]:
+            arguments = OptimizerArguments(optimizer, max_gradient if clips else None)
+        case _:
+            return None
+    match optimizer, own:
+        case "rowwise_adagrad", [[mode], [_, decay, max_norm]]:
+            arguments = replace(
+                arguments, weight_decay=decay, weight_decay_mode=int(mode), max_norm=max_norm
+            )
+        case "adam", [[_, _, _, decay], *switches]:
+            arguments = replace(arguments, weight_decay=decay, has_bias_correction=[1] in switches)
+        case (("rowwise_adagrad" | "adam"), _):
+            return None
+    return TrainingOptions(arguments, bool(is_experimental), bool(is_stochastic))
 
 
 def _annotation(lookup: LookupEvent) -> dict[str, str]:

@@ -32,7 +32,7 @@ def as_captured(capture: CaptureMeta, given: Fields) -> tuple[Fields, list[Note]
     if given.get("optimizer", optimizer) != optimizer:  # the decay belongs to the optimizer
         fields |= {name: getattr(Workload, name) for name in ("weight_decay", "weight_decay_mode")}
     for key, text in capture.notes.items():
-        notes += _notes_of(key, text, optimizer or Workload.optimizer)
+        notes += substitute_notes(key, text, optimizer or Workload.optimizer)
     if not capture.table_dtypes and not optimizer:  # the earliest captures have no notes
         fact = "The module's optimizer is one that embbench lacked at capture"
         notes.append(InputNote.CAPTURED_OPTIMIZER.note(fact=fact, nearest=Workload.optimizer))
@@ -42,7 +42,7 @@ def as_captured(capture: CaptureMeta, given: Fields) -> tuple[Fields, list[Note]
     )
 
 
-def _notes_of(key: str, text: str, optimizer: str) -> Iterator[Note]:
+def substitute_notes(key: str, text: str, optimizer: str) -> Iterator[Note]:
     fact = text.partition(";")[0]
     if key in _FIXED_WORDINGS:
         yield _FIXED_WORDINGS[key].note()
