@@ -78,6 +78,15 @@ def test_a_difference_gets_no_time(monkeypatch, method, words):
         timed("torch", tiny())
 
 
+def test_an_output_of_another_type_gets_no_time(monkeypatch):
+    right, dtypes = TorchBag.forward, {"vbe": torch.float32, "padded": torch.float64}
+    monkeypatch.setattr(
+        TorchBag, "forward", lambda self, batch: right(self, batch).to(dtypes[self.workload.layout])
+    )
+    with pytest.raises(WrongResultError, match="float64"):
+        timed("torch", tiny())
+
+
 @pytest.mark.parametrize("layout", ["vbe", "padded"])
 @pytest.mark.parametrize("phase", ["forward", "step"])
 def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(monkeypatch, phase, layout):

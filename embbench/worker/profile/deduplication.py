@@ -93,6 +93,8 @@ def _check_output(job: Job, vbe: Way, repeated: Way) -> torch.Tensor:
     """Returns the full batch's pooled rows."""
     actual, expected = _output(vbe), _output(repeated)
     what = "the outputs of VBE and of the repeated lookups"
+    if actual.dtype != expected.dtype:
+        raise WrongResultError(f"{what} are {actual.dtype} and {expected.dtype}")
     _check_equal(what, actual, expected, coarsest_ulp(job.workload))
     return expected
 
