@@ -47,7 +47,7 @@ def command(
 def _print_sharding(
     workloads: "WorkloadOptions", printing: options.OutputOptions, output: str | None
 ) -> None:
-    from embbench.cli.output import emit
+    from embbench.cli.output import emit, say
     from embbench.cli.progress import PrintedProgress
     from embbench.commands.params import describe_plan
     from embbench.render.views.dist import plan_view, sharding_rows
@@ -55,6 +55,9 @@ def _print_sharding(
     sharding = describe_plan(workloads, output, PrintedProgress())
     keys = {"format": PARAMS_FORMAT} | vars(sharding)
     emit(printing, keys, lambda: plan_view(sharding), lambda: sharding_rows(sharding))
+    if printing.format in ("json", "csv"):  # which a program reads, and not the user
+        for note in sharding.caveats:
+            say(note.text, "warning")
 
 
 def _print_config(described: "Described") -> None:
