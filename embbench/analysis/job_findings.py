@@ -33,10 +33,20 @@ def drifting_features(params: Params) -> list[FeatureParams]:
     return sorted(filter(is_notable, params.per_feature), key=distance, reverse=True)
 
 
+def late_features(params: Params) -> list[FeatureParams]:
+    """Those that have no drift, as the first tenth of the job lacks them, but are usual later."""
+    return [
+        feature
+        for feature in params.per_feature
+        if params.worst and feature.drift is None and feature.batch_size.p95
+    ]
+
+
 def notable_features(params: Params, most: int) -> list[int]:
     """The worst step's feature, those that drifted, and then the largest; in the matrix's order."""
     names = [params.worst.feature] if params.worst else []
-    names += [feature.name for feature in drifting_features(params)[: most // 2]]
+    changing = late_features(params) + drifting_features(params)
+    names += [feature.name for feature in changing[: most // 2]]
     features = params.per_feature
     ranked = sorted(
         range(len(features)),

@@ -8,6 +8,7 @@ from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.commands.options import ConfirmOptions
 from embbench.commands.stored import Given, matched_sides, read_given
 from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
 from embbench.report.stored_params import StoredParams
 from embbench.runner.progress import Progress
 
@@ -49,6 +50,9 @@ def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeCompa
         for side, stored in ((base, before), (head, after))
         for note in stored.caveats
     ]
+    ranks = [max(params.ranks for params in side.values()) for side in sides]
+    if ranks[0] != ranks[1]:
+        caveats.append(InputNote.OTHER_RANKS.note(base=ranks[0], head=ranks[1]))
     return SizeComparison(base.label, head.label, features, list(dict.fromkeys(caveats)))
 
 

@@ -36,6 +36,9 @@ class InputNote(Wording):
         "{count:,} ({named})."
     )
     SOME_RANKS = "Only some of the job's ranks printed their sizes: {ranks}."
+    OTHER_RANKS = (
+        "The number of ranks went from {base} to {head}. The batch sizes are those of one rank."
+    )
     BAGS_OF_ONE_STEP = "Bag sizes and skew are those of step {step}."
     NOT_DRAWN = (
         "No ids are drawn for a whole model, so its bag sizes and unique rows are estimates."

@@ -42,6 +42,10 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         entries = []
     if not entries:
         raise UserError("the report is damaged: it holds no workload spec")
+    if changes.get("step") == "worst" and any(map(_lacks_steps, report["workloads"].values())):
+        raise UserError(
+            "--step worst: the report holds only the steps that were timed; give the job's own file"
+        )
     for spec in (entry.fields for entry in entries if "trace" in entry.fields):
         # A report and its trace may have been moved together.
         places = [Path(spec["trace"]).expanduser(), path.parent / Path(spec["trace"]).name]
@@ -51,6 +55,11 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     return [
         replace(entry, part=entry.part and replace(entry.part, is_scaled=True)) for entry in entries
     ]
+
+
+def _lacks_steps(record: dict[str, Any]) -> bool:
+    kinds = [note["kind"] for note in record.get("caveats") or ()]
+    return "trace" not in record["spec"] and InputNote.STEPS_TIMED.kind in kinds
 
 
 def _stored_notes(record: dict[str, Any]) -> tuple[Note, ...]:

@@ -11,6 +11,7 @@ from embbench.notes.note import Note
 from embbench.sources import size_tables
 from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.steps import arrays, logs, reporter_folder
+from embbench.workload.build import parse_fields
 
 _STEP_READERS = (reporter_folder.READER, logs.RANKS_READER, arrays.READER, logs.READER)
 
@@ -26,10 +27,10 @@ def with_size_table(raw: dict[str, Any], folder: Path) -> tuple[dict[str, Any], 
     looks_like_a_path = os.path.exists(path) or re.search(r"/|\.[A-Za-z]\w*$", raw[key])
     if is_typed_matrix or not looks_like_a_path:
         return raw, []
-    source = Source((path,))
+    source, step = Source((path,)), parse_fields({"step": raw.get("step")}, as_flags=True)
     with blaming(path):
         reader = next((each for each in _STEP_READERS if each.takes(source)), size_tables.READER)
-        sizes, names, notes = _sizes_alone(reader.read(source, {}))
+        sizes, names, notes = _sizes_alone(reader.read(source, step))
     return names | raw | {key: sizes}, notes
 
 

@@ -151,7 +151,7 @@ def _checked_array(matrices: Any) -> Ints:
     array = np.asarray(matrices)
     if array.dtype.kind not in "iuf":
         raise UserError(f"it holds {array.dtype} values, not numbers")
-    is_in_range = array.min() >= 0 and array.max() <= values.MAX_COUNT  # false for NaN too
+    is_in_range = array.min() >= 0 and float(array.max()) <= values.MAX_COUNT  # not NaN
     sizes = array.astype(np.int64, copy=False) if is_in_range else array
     if not is_in_range or (array.dtype.kind == "f" and not np.array_equal(sizes, array)):
         _stacked(array)  # which names the first cell that is no batch size

@@ -153,6 +153,34 @@ def test_two_periods(cli):
     )
 
 
+def test_stored_params_give_the_step_that_is_asked_for(cli):
+    embbench.describe("job.json", feature_names=["a", "b"], output="week.json")
+    for given_as in (["week.json"], ["--batch-sizes=week.json"]):
+        for step, position in (("worst", 17), ("typical", 11), (17, 17)):
+            params = cli("params", *given_as, f"--step={step}", "--format=json").json
+            assert (params[KEY], params["typical_step"]) == (SIZES[position].tolist(), position)
+            assert [feature["name"] for feature in params["per_feature"]] == ["a", "b"]
+    with pytest.raises(embbench.UserError, match="only two of the job's 24 steps"):
+        embbench.describe("week.json")
+
+
+def test_a_report_does_not_pass_off_a_timed_step_as_the_worst(cli):
+    cli("run", "job.json", *RUN, "-o", "report.json")
+    with pytest.raises(embbench.UserError, match="only the steps that were timed"):
+        embbench.describe("report.json", step="worst")
+
+
+def test_a_feature_that_starts_empty_is_a_finding():
+    sizes = np.full((30, 2, 2), 50)
+    sizes[:10, 1] = 0
+    assert "f1 grows from no samples" in repr(embbench.describe(batch_sizes=sizes))
+
+
+def test_a_comparison_says_that_the_ranks_changed():
+    two, three = (embbench.describe(batch_sizes=[[8] * ranks]) for ranks in (2, 3))
+    assert "ranks went from 2 to 3" in repr(embbench.compare(two, three))
+
+
 def test_reports_of_other_inputs_are_refused_with_their_sizes(cli):
     for name, sizes in (("base", "4,4;6,6"), ("head", "8,8;6,6")):
         cli("run", "--batch-sizes", sizes, "--rows=50", *RUN, "-o", f"{name}.json")

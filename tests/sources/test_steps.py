@@ -2,6 +2,7 @@ import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
@@ -58,6 +59,18 @@ def column(step, rank):
         '{{"step": {n}, "batch_sizes": {list}}}',
         "[rank0]: step={n} {key}={list}\n[rank1]: step={n} {key}={list}",
         "{list}",
+        "iter {n} | optimizer step: 35 ms | {key}={list}",
+        "INFO | trainer:step:88 - iter {n} {key}={list}",
+        "step={n} {key}={list}, next evaluation at step 500",
+        '{{"trainer/global_step": {n}, "{key}": {list}}}',
+        '{{"log": "{{\\"step\\": {n}, \\"{key}\\": {list}}}\\n"}}',
+        "Step {n} loss 0.69\n{key}={list}",
+        "{key}={list}\nStep 7 is the next to be saved",
+        "step={n} {key}={list}\n    {key}=[[size] for size in sizes],",
+        "step_idx={n} {key}={scalars}",
+        "step={n} {key}={rows}",
+        "step={n} {key}={tuples}",
+        "step={n} {key}={named}",
     ],
 )
 def test_a_log_gives_every_step(line):
@@ -67,6 +80,10 @@ def test_a_log_gives_every_step(line):
             key=KEY,
             list=sizes.tolist(),
             array=sizes,
+            scalars=list(map(list, sizes)),
+            rows=list(torch.tensor(sizes).int()),
+            tuples=tuple(map(tuple, sizes.tolist())),
+            named=dict(zip(NAMES, sizes.tolist(), strict=True)),
             tensor=torch.tensor(sizes).int(),
             floats=torch.tensor(sizes).float(),
         )
@@ -77,7 +94,13 @@ def test_a_log_gives_every_step(line):
     assert not workload.notes
 
 
-@pytest.mark.parametrize("prefix", ["[rank{}]:", "[default{}]:", "{}: ", "03:04:05 [rank{}]: "])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        *("[rank{}]:", "[default{}]:", "{}: ", "03:04:05 [rank{}]: ", "trainer/0 [{}]:"),
+        *("[1,{}]<stdout>:", "2026-01-02T03:04:05.678Z stdout F [trainer{}]:"),
+    ],
+)
 def test_wrapped_columns_of_ranks_are_interleaved(prefix):
     lines = []
     for n, _ in STEPS:
@@ -85,6 +108,46 @@ def test_wrapped_columns_of_ranks_are_interleaved(prefix):
         for pair in zip(*printed, strict=True):
             lines += [prefix.format(rank) + pair[rank] for rank in (1, 0)] + ["[INFO] 3 saved"]
     check(load(write("job.log", lines)))
+
+
+@pytest.mark.parametrize("tag", ["[GPU {}]", "worker {}", "rank_id={}", "rank {} node-rank 0"])
+def test_ranks_without_step_numbers_are_not_taken_for_steps(tag):
+    lines = [
+        f"{tag.format(rank)} {KEY}={column(n, rank).tolist()}" for n, _ in STEPS for rank in (1, 0)
+    ]
+    check(load(write("job.log", lines)))
+
+
+def test_steps_below_their_matrices_are_not_taken_for_the_next_ones():
+    lines = [f"{KEY}={sizes.tolist()}\nstep {n + 100} done" for n, sizes in STEPS]
+    check(load(write("job.log", ["Resuming from step 100", *lines])))
+
+
+def test_names_are_read_as_json_wrote_them():
+    names = ("café", "a[0]", "a[1]")
+    lines = [json.dumps({"features": names, KEY: sizes.tolist()}) for sizes in SIZES]
+    assert load(write("job.jsonl", lines)).feature_names == names
+
+
+@pytest.mark.parametrize("after_the_cut", ["slurmstepd: error: JOB 12 CANCELLED\n", ""])
+def test_a_job_that_is_killed_in_a_line_and_restarted(after_the_cut):
+    lines = [f"step={n} {KEY}={sizes.tolist()}" for n, sizes in STEPS]
+    cut = lines[8][:-9] + after_the_cut + lines[6]
+    workload = load(write("job.log", [*lines[:7], f"step=7 {KEY}={[[9, 9]] * 3}", cut, *lines[7:]]))
+    check(workload)
+    assert "restart (6, 7)" in notes(workload)
+    assert "cut off are left out: 1 (line 9)" in notes(workload)
+
+
+@pytest.mark.parametrize("name", ["gpu8_rank{}.log", "r{}.log", "rank{}.json", "attempt_0/{}.log"])
+def test_the_rank_comes_from_the_files_name(tmp_path, name):
+    files = []
+    for attempt, steps in enumerate([range(8), range(6, 12)] if "/" in name else [range(12)]):
+        (tmp_path / f"attempt_{attempt}").mkdir()
+        for rank in (0, 1):
+            lines = [json.dumps({"step": n, KEY: column(n, rank).tolist()}) for n in steps]
+            files.append(write(name.replace("_0", f"_{attempt}").format(rank), lines))
+    check(load(*files))
 
 
 def jagged_line(step, names, matrix):
@@ -152,6 +215,13 @@ def test_steps_that_begin_anew_in_each_epoch_are_all_kept():
     assert workload.feature_names == NAMES
 
 
+def test_an_epoch_on_its_own_line_counts_only_where_the_steps_begin_anew():
+    lines = [f"Epoch {n // 4}\nloading\nstep {n % 4} {KEY}={sizes.tolist()}" for n, sizes in STEPS]
+    check(load(write("epochs.log", lines)))
+    lines = [f"step {n} {KEY}={sizes.tolist()}" for n, sizes in STEPS]
+    check(load(write("restart.log", [*lines[:9], "Resuming in epoch 1", *lines[6:]])))
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
@@ -170,6 +240,9 @@ def test_steps_that_begin_anew_in_each_epoch_are_all_kept():
         (["rank=0 K=[[1]]", "rank=1 K=[[3]]", "rank=0 K=[[1]]"], "print step=N"),
         (["rank=0 K=[[1],", "rank=1 K=[[3],", "[2]]", "[4]]"], "line 3 may belong"),
         (["{", '  "rank": 0,', '  "K": [[1]]', "}"], "line 3: its step or rank is on another"),
+        (["[0] K=[[1]]", "[1] K=[[2]]", "[0] K=[[3]]"], "lines 2 and 3 may be of different"),
+        ([f"step={n % 3} K=[[{n}]]" for n in range(6)], "line 4 goes back from step 2 to step 0"),
+        ([f"step={step} K=[[{n}]]" for n, step in enumerate("012301456")], "or an evaluation"),
         (["keys=['a'] K=[[1],[2]]"], "line 1 has 1 keys, but 2 rows"),
     ],
 )
@@ -216,6 +289,75 @@ def test_saved_arrays_give_every_step(tmp_path):
     assert load("batches.pt").trace
 
 
+def test_steps_are_saved_as_records_or_by_number():
+    torch.save([{"step": n + 5, KEY: sizes.tolist(), "keys": NAMES} for n, sizes in STEPS], "a.pt")
+    torch.save({n + 5: torch.tensor(sizes) for n, sizes in STEPS}, "b.pt")
+    np.savez("c.npz", *SIZES)
+    check(load("a.pt"), first=5)
+    check(load("b.pt"), first=5)
+    check(load("c.npz"))
+
+
+@pytest.mark.parametrize("name", ["job.npy", "job.pt"])
+def test_a_file_that_was_saved_to_in_each_step_is_refused(name):
+    with open(name, "wb") as file:
+        for sizes in SIZES:
+            np.save(file, sizes) if name == "job.npy" else torch.save(sizes.tolist(), file)
+    with pytest.raises(UserError, match="saved to several times"):
+        load(name)
+
+
+LONG = pd.DataFrame(
+    [(n, NAMES[feature], rank, size) for (n, feature, rank), size in np.ndenumerate(SIZES)],
+    columns=["step", "feature", "rank", "batch_size"],
+)
+
+
+def pivoted(frame):
+    return frame.pivot_table("batch_size", ["step", "feature"], "rank", sort=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "lacking"),
+    [
+        (LONG.to_json(orient="records", lines=True), None),
+        (LONG.to_markdown(tablefmt="grid"), None),
+        (LONG.to_markdown(tablefmt="fancy_grid"), None),
+        (LONG.astype({"step": float}).to_csv(sep=";", decimal=","), None),
+        (LONG.rename(columns={"step": "batch_idx"}).to_csv(), None),
+        (LONG[:48].to_csv(index=False) + LONG[36:].to_csv(index=False), None),
+        (LONG[:-1].to_csv(), 11),
+        (pivoted(LONG)[:-1].to_csv(), 11),
+        (pivoted(LONG.query("step != 4 or rank == 0")).to_csv(), 4),
+    ],
+    ids=lambda value: "",
+)
+def test_a_table_gives_every_step(text, lacking):
+    workload = load(write("job.txt", [text]))
+    check(workload, [n for n, _ in STEPS if n != lacking])
+    assert (f"1 of 12 steps ({lacking})" in notes(workload)) == (lacking is not None)
+
+
+@pytest.mark.parametrize("mark", ",.")
+def test_a_spreadsheet_groups_the_digits_of_steps(mark):
+    lines = ["step;feature;rank0", "500;a;5", f"1{mark}000;a;6", f"1{mark}500;a;7"]
+    assert load(write("job.csv", lines)).job.numbers.tolist() == [500, 1000, 1500]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# step 0\n5 6\n7 8\n# step 1\n5 6\n7 9", "comments number several steps"),
+        ("5 6\n7 8\n\n" * 3, "3 blocks of 2 lines could be steps"),
+        ("step,a/rank0,a/rank1,b/rank0,b/rank1\n0,5,6,7,8", "a feature or a rank"),
+        ("step,feature,rank0,rank1\n0,a,5,\n1,a,6,", "no step has sizes for all 2 ranks"),
+    ],
+)
+def test_a_table_that_hides_steps_or_ranks_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        load(write("job.txt", [text]))
+
+
 def test_an_array_past_the_limit_is_refused_by_its_header():
     np.lib.format.open_memmap("job.npy", "w+", np.int8, (2**24 + 1, 1, 1))
     with pytest.raises(UserError, match="steps are above the limit"):
@@ -239,5 +381,7 @@ def test_the_reporters_folder_has_a_workload_for_each_module(tmp_path):
     first, second = load_workloads(["reports"], {})
     assert (first.name, second.name, first.rows) == ("tbe-a", "tbe-b", (500,) * 3)
     assert first.job.sizes[:, :, 0].tolist() == SIZES.sum(axis=2).tolist()
+    split = load_workloads(["reports"], {"ranks": "2"})[0].job.sizes
+    assert set((split[:, :, 0] - split[:, :, 1]).flat) == {-1, 0, 1}
     worst, _ = load_workloads(["reports"], {"step": "worst", "ranks": "2"})
     assert (worst.steps, worst.bag_size, worst.ranks) == ((10,), (9,) * 3, 2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from embbench.analysis.job_findings import drifting_features, notable_features
+from embbench.analysis.job_findings import drifting_features, late_features, notable_features
 from embbench.render.blocks import Block, Column, Table, Text, label_column
 from embbench.render.view import View
 from embbench.render.views.params import (
@@ -109,17 +109,19 @@ def _spread(params: Params) -> str:
 
 
 def _drift(params: Params) -> str:
-    drifting = drifting_features(params)
+    drifting = late_features(params) + drifting_features(params)
     if not drifting:
         return "No feature clearly grows or shrinks over the job."
-    changes = [
-        f"{each.name} {'grows' if drift > 1 else 'shrinks'} to {times(drift)} its size"
-        for each in drifting[:_NAMED_DRIFTS]
-        if (drift := each.drift) is not None
-    ]
+    changes = [f"{each.name} {_change(each.drift)}" for each in drifting[:_NAMED_DRIFTS]]
     if others := len(drifting) - len(changes):
         changes.append(counted(others, "other feature drifts", "other features drift"))
     return f"Over the job, {listed(changes)}."
+
+
+def _change(drift: float | None) -> str:
+    if drift is None:
+        return "grows from no samples"
+    return f"{'grows' if drift > 1 else 'shrinks'} to {times(drift)} its size"
 
 
 def _busiest_rank(params: Params) -> str:

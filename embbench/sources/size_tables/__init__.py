@@ -7,6 +7,7 @@ the table runs, and without any a line is a feature. Anything else is refused wi
 from typing import Any
 
 from embbench.errors import UserError
+from embbench.report.stored_params import decode_params
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.size_tables.axes import find_axes
 from embbench.sources.size_tables.grid import Grid, grid_of_rows, grid_of_text
@@ -59,6 +60,26 @@ def _from_grid(grid: Grid) -> SizeTable:
     return read_sizes(grid, find_axes(grid))
 
 
+def _from_params(source: Source, step: int | str | None) -> SizeTable:
+    """Of a job's steps, stored params hold the typical one and the worst."""
+    if "version" not in source.document:  # as the first release printed them
+        return from_document(source.document)
+    params, *_ = decode_params(source.text).workloads.values()
+    names = tuple(feature.name for feature in params.per_feature)
+    if not params.worst:
+        return SizeTable(values.matrix(params.batch_size_per_feature_per_rank), names)
+    if step in ("worst", params.worst_step):
+        matrix, number = params.worst.batch_size_per_feature_per_rank, params.worst_step
+    elif step in ("typical", params.typical_step):
+        matrix, number = params.batch_size_per_feature_per_rank, params.typical_step
+    else:
+        raise UserError(
+            f"these params hold only two of the job's {params.steps:,} steps; give --step typical "
+            "or --step worst. `embbench show` prints the statistics of all"
+        )
+    return SizeTable(StepSizes.checked([matrix], [number]), names)
+
+
 def _takes(source: Source) -> bool:
     if not source.is_document or isinstance(source.document, list):
         return True
@@ -67,7 +88,9 @@ def _takes(source: Source) -> bool:
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    if source.is_document:
+    if "per_feature" in source.top_level():
+        table = _from_params(source, changes.get("step"))
+    elif source.is_document:
         table = from_document(source.document)
     else:
         table = parse_size_table(source.text, content_suffix(source.path))

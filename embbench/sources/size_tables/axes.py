@@ -7,7 +7,7 @@ import numpy as np
 
 from embbench.errors import UserError, brief
 from embbench.sources.size_tables import words
-from embbench.sources.size_tables.grid import ADD_A_HEADER, Grid
+from embbench.sources.size_tables.grid import ADD_A_HEADER, ADD_STEPS, Grid
 from embbench.sources.size_tables.words import all_are, counts_up, is_a, is_text
 
 _TITLES = {"step": words.STEP, "feature": words.FEATURE, "rank": f"{words.RANK}|{words.DEVICE}"}
@@ -153,7 +153,7 @@ def _across(
             re.match(r"[A-Z]|.* ", head) or is_a("batch|sizes", head) for head in heads
         )
         are_alike = len({re.sub(r"\d+", "0", head) for head in heads}) == 1
-        are_machines = all_are(r"(rank|gpu|worker|trainer|host|node).+", heads)
+        are_machines = all_are(r"(rank|gpu|worker|trainer|host|node).+|.+rank\d+", heads)
         is_one_cell = len(heads) == 1 and "step" in down
         if not is_one_cell and (is_sentence or are_alike or are_machines):
             raise refuse(sizes[0], either_way)
@@ -181,6 +181,12 @@ def _check_no_labels_among(grid: Grid, sizes: list[int], *, is_indexed: bool) ->
     """Numbers that count up may be pandas' labels, or may be sizes."""
     if len(grid.cells) < 2:
         return
+    blocks = np.diff([-1, *np.flatnonzero(np.diff(grid.lines) > 1), len(grid.lines) - 1])
+    if not is_indexed and len(blocks) > 2 and blocks.min() == blocks.max() > 1:
+        raise UserError(
+            f"line {grid.lines[blocks[0]]}: its {len(blocks):,} blocks of {blocks[0]:,} lines "
+            f"could be steps. If they are, {ADD_STEPS}; if not, remove the lines between them"
+        )
     top = [grid.texts[cell] for cell in grid.cells[0, sizes[:1000]]]
     if grid.header_line is None and counts_up(top) and (len(top) > 1 or not is_indexed):
         raise UserError(

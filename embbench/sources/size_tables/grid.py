@@ -16,11 +16,13 @@ from embbench.workload.draws import Ints
 TUPLE = r"\(((?:'[^',|]*'|\d+)(?:, (?:'[^',|]*'|\d+))+)\)"  # a label of pandas' MultiIndex
 ELIDED = "the print leaves sizes out ('...'); write all of them, as to_csv or numpy.savetxt do"
 ADD_A_HEADER = "add a header such as feature,rank0,rank1 or rank,user,item"
+ADD_STEPS = "give them a column titled step, or save an array of [steps, features, ranks]"
 _TOP_LINES = 50
+_STEP_COMMENT = re.compile(r"(?im)^#+ *(?:global_)?(?:step|iter|iteration)\W*\d+ *$")
 _MOST_BLANKS_AT_AN_END = 8
 _COMMENT = r"#+ +[^\d\s].*"  # unlike #DIV/0!
 _DECORATION = re.compile(
-    rf"(?m)^(?:{_COMMENT}|```\w*|(?=.{{3}})[ |+:=]*-[-|+:= ]*"
+    rf"(?m)^(?:{_COMMENT}|```\w*|(?=.{{3}})[ |+:]*[-=][-|+:= ]*"
     r"|(Name: .*, )?dtype: \w+|\[\d+ rows x .*)$"
 )
 
@@ -54,11 +56,16 @@ def grid_of_text(text: str) -> Grid:
         # Spreadsheets group digits with no-break and thin spaces; pasted text has zero-width ones.
         text = re.sub(r"(?<=\d)[\xa0\u202f\u2009](?=\d)", "'", unicodedata.normalize("NFC", text))
         text = re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ")
+        text = re.sub("[\u2500-\u257f]", "-", re.sub("[\u2502\u2503\u2551]", "|", text))  # boxes
+    if len(_STEP_COMMENT.findall(text) if "#" in text else ()) > 1:
+        raise UserError(f"its comments number several steps; {ADD_STEPS}")
     if hint := re.match(r'"?sep=(.)"?[^\n]*', text):  # Excel's way to state the delimiter
         text = text[hint.end() :]
     delimiter = hint[1] if hint else _delimiter(text[:100_000])
     text = _with_commented_header(text, delimiter)
-    if any(mark in text for mark in ("#", "`", "--", ":-", "-:", "-|", "dtype: ", " rows x ")):
+    if any(
+        mark in text for mark in ("#", "`", "--", "==", ":-", "-:", "-|", "dtype: ", " rows x ")
+    ):
         text = _DECORATION.sub("", text)
     if delimiter == "|":
         text = re.sub(rf"(?m)^\| {TUPLE}", lambda label: "|" + "|".join(parts(label[0][2:])), text)
@@ -159,6 +166,11 @@ def _grid(texts: list[str], flat: Ints, delimiter: str) -> Grid:
     titles = titles or [""] * width
     column_axis = titles[len(index_names) - 1] if index_names else None
     titles[: len(index_names)] = index_names
+    if header is not None:  # again where a restart appended to the file, or files were joined
+        is_header = (cells == flat.take(starts[header] + np.arange(width), mode="clip")).all(axis=1)
+        if is_header.any() and any(is_a(words.STEP, title) for title in titles):
+            cells = cells[~is_header]
+            lines = np.append(lines[:first], lines[first:][~is_header])
     header_line = int(lines[first - 1 if header is None else header])
     has_header = header is not None or bool(index_names)
     return Grid(

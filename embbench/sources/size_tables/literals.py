@@ -27,6 +27,8 @@ _SPEC_KEYS = (
 
 
 def parse_literal(text: str, suffix: str) -> Any:
+    if re.match(r'\s*{".*}\s*\n\s*{', text):  # JSON lines
+        text = "[" + re.sub(r"}(?=\s*\n\s*{)", "},", text) + "]"
     try:
         return parse_document(text, ".json")
     except UserError:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from embbench.errors import UserError, brief
 from embbench.notes.note import Note
@@ -13,12 +14,14 @@ from embbench.sources.size_tables import words
 from embbench.sources.size_tables.axes import Axes
 from embbench.sources.size_tables.grid import Grid
 from embbench.sources.size_tables.words import is_a
-from embbench.sources.step_records import assemble_steps
+from embbench.sources.steps.join import step_notes
 from embbench.workload import values
 from embbench.workload.draws import Floats, Ints
 from embbench.workload.steps import StepSizes, check_steps
 
 _MOST_SUMMARIES = 10
+_STEP_PREFIX = re.compile(r"(?i)^step\D?")
+_LAST_STEP = 10**15
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def read_sizes(grid: Grid, axes: Axes) -> SizeTable:
     check_limits(grid, axes, len(grid.cells))
     steps, features, ranks = (_labels(grid, axes, axis) for axis in ("step", "feature", "rank"))
     is_job = "step" in (*axes.down, axes.across)
-    step_numbers = _step_numbers(steps)
+    step_numbers = _step_numbers(steps, grid.delimiter)
     shape = len(steps.names), len(features.names), len(ranks.names)
     check_steps(shape[0], max(1, shape[1] - _MOST_SUMMARIES), max(1, shape[2] - _MOST_SUMMARIES))
     written = grid.cells[:, axes.sizes]
@@ -80,20 +83,22 @@ def read_sizes(grid: Grid, axes: Axes) -> SizeTable:
             f"{place(sources[target])}: {named(target)} is given a second time; "
             "a long table has the header feature,rank,batch_size, and step if it has steps"
         )
-    is_given = counts.any(axis=1, keepdims=True) if is_job else np.True_
+    cells = written.ravel()[sources].reshape(shape)
+    is_given = _ranks_in_steps(counts, cells) if is_job else np.True_
+    counts *= is_given
     if (is_missing := is_given & (counts == 0)).any():
         raise UserError(
             f"there is no line for {named(int(is_missing.argmax()))}; write 0 for no samples"
         )
 
     numbers, faults = _numbers(grid, written)
-    cells = written.ravel()[sources].reshape(shape)
     cube = np.where(counts > 0, numbers[cells], 0)
     is_by_hand = bool(grid.delimiter) and axes.across is not None
     kept_ranks = [at for at, name in enumerate(ranks.names) if not is_a(words.SUMMARY, name)]
     kept_features = _features(features, cube[:, :, kept_ranks], is_by_hand)
     # Every line counts here, also one that a restart replaced.
     is_size = np.isin(features.of_cells, kept_features) & np.isin(ranks.of_cells, kept_ranks)
+    is_size = is_size & (counts.ravel()[targets] > 0).reshape(written.shape)
     is_whole = (numbers == np.floor(numbers)) & (numbers <= values.MAX_COUNT)
     for source in np.flatnonzero(is_size & ~is_whole[written])[:1]:
         cell = written.flat[source]
@@ -114,10 +119,21 @@ def read_sizes(grid: Grid, axes: Axes) -> SizeTable:
     sizes = cube[:, kept_features][:, :, rank_order].astype(np.int64)
     if not is_job:
         return SizeTable(values.matrix(sizes[0]), () if is_numbered else tuple(names))
-    times = np.minimum(counts.max(axis=1)[:, rank_order], 2)
-    step, rank = np.divmod(np.repeat(np.arange(times.size), times.ravel()), len(rank_order))
-    job, notes = assemble_steps(step_numbers[step], rank, sizes[step, :, rank])
+    times = counts.max(axis=1)[:, rank_order]
+    has_all_ranks = times.all(axis=1)
+    if not has_all_ranks.any():
+        raise UserError(f"no step has sizes for all {len(rank_order)} ranks")
+    job = StepSizes.checked(sizes[has_all_ranks], step_numbers[has_all_ranks])
+    notes = step_notes(step_numbers, has_all_ranks, (times > 1).any(axis=1))
     return SizeTable(job, () if is_numbered else tuple(names), tuple(notes))
+
+
+def _ranks_in_steps(counts: Ints, cells: Ints) -> NDArray[np.bool_]:
+    """By [step, 1, rank], whether it has sizes. A pivot table leaves the others blank."""
+    is_given = np.asarray(((counts > 0) & (cells > 0)).any(axis=1, keepdims=True))
+    if len(counts) > 2:  # the job may have been killed while it wrote the last step
+        is_given[-1] &= (counts[-1] > 0).all(axis=0)
+    return is_given
 
 
 def _labels(grid: Grid, axes: Axes, axis: str) -> _Labels:
@@ -235,11 +251,13 @@ def _rank_order(ranks: _Labels, kept: list[int], *, may_start_at_one: bool) -> l
     return [at for _, at in in_order]
 
 
-def _step_numbers(steps: _Labels) -> Ints:
+def _step_numbers(steps: _Labels, delimiter: str) -> Ints:
+    names = [_STEP_PREFIX.sub("", name) for name in steps.names]
+    marks = words.thousands_marks(names, delimiter)
     numbers = []
-    for at, name in enumerate(steps.names):
-        step = re.fullmatch(r"(?i)(?:step\D?)?(\d{1,15}(?:\.0*)?|\d\.?\d*e\+0\d)", name)
-        if not step or not float(step[1]).is_integer():
+    for at, name in enumerate(names):
+        number = float(name) if name.isdecimal() else words.number_or_fault(name, marks)
+        if isinstance(number, str) or number % 1 or number > _LAST_STEP:
             raise steps.fault(at, "is not the number of a step")
-        numbers.append(int(float(step[1])))
+        numbers.append(int(number))
     return np.array(numbers, dtype=np.int64)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 # `is_a` matches these against a cell in lower case and without punctuation.
-STEP = r"(global|train|training)?(step|iteration|iter)(id|index|idx|no|number)?"
+STEP = r"(train(er|ing)?)?(global)?(steps?|iteration|iter)(id|index|idx|no|num|number)?|batchidx"
 FEATURE = r"(feature|table|key)s?(name|id|index|idx)?|featurerank"
 RANK = r"(source|src|global)?ranks?(id|index|idx|no|number)?"
 DEVICE = r"(gpu|device|worker|trainer|process|proc)s?(id|index|idx|no|number)?"

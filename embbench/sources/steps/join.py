@@ -6,11 +6,13 @@ two series fill the same cell they must agree, and a step with an unfilled cell 
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.step_records import step_notes
 from embbench.sources.steps.series import Series
+from embbench.units import first_few
 from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, check_steps
 
@@ -29,6 +31,7 @@ def join(all_series: list[Series], ranks: int) -> tuple[StepSizes, tuple[str, ..
     is_repeated = np.zeros(len(numbers), dtype=bool)
     for series, steps in zip(all_series, steps_of_series, strict=True):
         series.check_one_a_step(steps)
+        series.check_restarts(steps)
         positions = np.searchsorted(numbers, steps)
         is_repeated |= np.bincount(positions, minlength=len(numbers)) > 1
         latest = len(steps) - 1 - np.unique(steps[::-1], return_index=True)[1]
@@ -55,6 +58,16 @@ def join(all_series: list[Series], ranks: int) -> tuple[StepSizes, tuple[str, ..
         )
     job = StepSizes.checked(sizes if is_whole.all() else sizes[is_whole], numbers[is_whole])
     return job, names, step_notes(numbers, is_whole, is_repeated)
+
+
+def step_notes(numbers: Ints, is_whole: ArrayLike, is_repeated: ArrayLike) -> list[Note]:
+    notes = []
+    if lacking := numbers[np.logical_not(is_whole)].tolist():
+        facts = {"count": len(lacking), "steps": len(numbers), "named": first_few(lacking)}
+        notes.append(InputNote.STEPS_LEFT_OUT.note(0, **facts))
+    if repeated := numbers[np.asarray(is_repeated)].tolist():
+        notes.append(InputNote.STEPS_REPEATED.note(count=len(repeated), named=first_few(repeated)))
+    return notes
 
 
 def _feature_names(all_series: list[Series]) -> tuple[str, ...]:
@@ -97,8 +110,6 @@ def _step_numbers(all_series: list[Series]) -> list[Ints]:
     """Where each epoch numbers its steps anew, they are counted from 0 through all epochs."""
     steps = np.concatenate([series.steps for series in all_series])
     epochs = np.concatenate([series.epochs for series in all_series])
-    if epochs.any():
-        pairs, counted = np.unique(np.stack([epochs, steps]), axis=1, return_inverse=True)
-        if pairs.shape[1] > len(np.unique(steps)):
-            steps = counted.ravel()
+    if any(series.begins_anew() for series in all_series):
+        steps = np.unique(np.stack([epochs, steps]), axis=1, return_inverse=True)[1].ravel()
     return np.split(steps, np.cumsum([len(series.steps) for series in all_series])[:-1])

@@ -23,6 +23,8 @@ from embbench.workload.build import Fields, parse_fields
 
 _LOG_SUFFIX = re.compile(r"|\.(?:log|txt|out|err|stdout|stderr|jsonl|ndjson|(?:rank)?\d+)")
 
+_ATTEMPT = re.compile(r"attempt_\d+")  # torchrun's folder for each restart. They continue one log
+
 
 class _Logs:
     """Sorts the matrices of a job's logs into series."""
@@ -38,10 +40,14 @@ class _Logs:
 
     def add_file(self, source: Source, file: str) -> None:
         files_rank = rank_in_path(source.path)
-        scan, printed = Scan(_text(source), files_rank), None
-        for printed in scan:
-            self._add(printed, file)
-        if files_rank is not None and not (printed and printed.matrix):
+        scan = Scan(_text(source), files_rank)
+        matrices = list(scan)
+        above = [printed.step_above for printed in matrices if printed.step_above is not None]
+        # If a later step ends the log, each may as well be printed below its matrix.
+        has_steps_above = len(above) == len(matrices) and scan.last_step_below() <= max([0, *above])
+        for printed in matrices:
+            self._add(printed, printed.step_above if has_steps_above else printed.labels.step, file)
+        if files_rank is not None and not (matrices and matrices[-1].matrix):
             self.ranks.add(files_rank)  # so that a rank is missed if it printed nothing
         for series in self.series.values():
             if series.file == file and not series.names:
@@ -49,14 +55,13 @@ class _Logs:
                 fitting = [names for names in lone if len(names) == series.shape[0]]
                 series.names = fitting[0] if len(fitting) == 1 else ()
 
-    def _add(self, printed: Printed, file: str) -> None:
-        line, (step, epoch, rank, world_size, names), matrix = printed
+    def _add(self, printed: Printed, step: int | None, file: str) -> None:
+        line, (_, epoch, rank, world_size, names), matrix, _ = printed
         kind = "step", step is None
-        # torchrun gives each restart a folder. Those continue one log.
-        log = re.sub(r"attempt_\d+", "", file) if "attempt_" in file else file
+        log = _ATTEMPT.sub("", file) if "attempt_" in file else file
         if step is None:
             counter = log, rank, frozenset(names)
-            step, epoch = self._counted[counter], 0
+            step, epoch = self._counted[counter], None
             self._counted[counter] += 1
         if matrix is None:
             self.cut_off.append(f"{file}line {line}")
@@ -75,7 +80,7 @@ class _Logs:
                 self._first_place.setdefault(label, f"{file}line {line}")
         series.lines.append(line)
         series.steps.append(step)
-        series.epochs.append(epoch)
+        series.epochs.append(-1 if epoch is None else epoch)
         series.matrices.append(matrix)
 
     def check_labels(self) -> None:
@@ -153,7 +158,7 @@ def of_one_job(arguments: Sequence[str]) -> list[tuple[str, ...]]:
     ranks = {name: _ranks_of(Path(name)) for name in arguments} if len(arguments) > 1 else {}
 
     def are_different_ranks(names: list[str]) -> bool:
-        printing = [rank for name in names for rank in ranks[name]]
+        printing = [(*_ATTEMPT.findall(name), rank) for name in names for rank in ranks[name]]
         return len(set(printing)) == len(printing)
 
     def without_its_rank(name: str) -> str:
@@ -168,8 +173,9 @@ def of_one_job(arguments: Sequence[str]) -> list[tuple[str, ...]]:
 def _ranks_of(path: Path) -> set[int]:
     source = Source((path,))
     with suppress(UserError):  # its own reader says what is wrong with it
-        if os.path.isfile(path) and _may_be_a_log(path) and prints_sizes(source.text):
-            ranks = printing_ranks(source.text, rank_in_path(path))
+        is_text = _may_be_a_log(path) or content_suffix(path) == ".json"
+        if os.path.isfile(path) and is_text and _takes(source):
+            ranks = printing_ranks(_text(source), rank_in_path(path))
             return {rank for rank in ranks if rank is not None}
     return set()
 

@@ -12,6 +12,7 @@ from embbench.notes.inputs import InputNote
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.fbgemm_config import reader as config
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, StepWork, check_steps
 
 _FILE_NAME = re.compile(r"(tbe-.*)-config-estimation-(\d{1,15})\.json(?:\.gz)?")
@@ -40,12 +41,14 @@ def _module(name: str, files: dict[int, Path], changes: Fields) -> WorkloadEntry
     paths = list(files.values())
     first = _step(paths[0], changes).fields
     check_steps(len(paths), *np.shape(first["batch_sizes"]))
-    matrices, bag_sizes, is_fixed = [], [], True
+    matrices: list[Ints] = []
+    bag_sizes, is_fixed = [], True
     for path in paths:
         fields = _step(path, changes).fields
         if any(fields[key] != first[key] for key in _TABLE_FIELDS):
             raise UserError(f"{path.name} has other tables than {paths[0].name}")
-        matrices.append(fields["batch_sizes"])
+        # The ranks take turns at the rest of an even split, or rank 0 would seem the busiest.
+        matrices.append(np.roll(fields["batch_sizes"], len(matrices), axis=1))
         bag_sizes.append(fields["bag_size"])
         is_fixed &= "layout" in fields
     lookups = np.rint(np.array(matrices) * np.array(bag_sizes)[:, :, None]).astype(np.int64)

@@ -40,6 +40,29 @@ class Series:
                 "from different ranks, or keys=[...] if they hold different features"
             )
 
+    def begins_anew(self) -> bool:
+        """Whether a new epoch takes the steps back to the start, unlike a restart."""
+        is_early = np.array(self.steps[1:]) <= np.unique(self.steps)[:2].max()
+        return bool(((np.diff(self.epochs) > 0) & (np.diff(self.steps) <= 0) & is_early).any())
+
+    def check_restarts(self, steps: Ints) -> None:
+        """Epochs and evaluations go back to the first step too, but replace no steps."""
+        places = np.unique(steps, return_inverse=True)[1]
+        moves, highest = np.diff(places), np.maximum.accumulate(places)[:-1]
+        returns = np.flatnonzero((moves < 0) & (places[1:] == 0))
+        if not len(returns) or len(set(self.matrices)) <= places.max() + 1:
+            return
+        # A restarted job does every step again. After an evaluation, it goes on where it was.
+        skips_ahead = ((moves > 1) & (places[:-1] < highest) & (places[1:] > highest)).any()
+        whole_passes = np.count_nonzero(places[[*returns, -1]] == places.max())
+        if skips_ahead or whole_passes > 1:
+            at = returns[0]
+            raise UserError(
+                f"{self.place(at + 1)} goes back from step {steps[at]} to step {steps[at + 1]}, "
+                "more like a new epoch or an evaluation than a restart; print epoch=N or "
+                "global_step=N, and keep only the lines of training"
+            )
+
     def parsed(self, records: Ints) -> Iterator[tuple[Ints, Ints]]:
         """Some of the records at a time, with their sizes by record, row and column."""
         count = max(1, _CELLS_AT_A_TIME // (self.shape[0] * self.shape[1]))

@@ -137,7 +137,8 @@ def saved_sizes(path: Path) -> Any:
         if path.suffix.lower() == ".npz":
             with zipfile.ZipFile(intact_part(path)) as archive:
                 keys = [name.removesuffix(".npy") for name in archive.namelist()]
-            if len(keys) != 1 and not has_only_sizes(dict.fromkeys(keys)):
+            has_names = len(keys) != 1 and "arr_0" not in keys
+            if has_names and not has_only_sizes(dict.fromkeys(keys)):
                 return None
         content = _content(path)
         return None if isinstance(content, Trace) else content

@@ -75,10 +75,14 @@ def listed_batches(source: Any) -> Sequence[Any] | None:
 def has_only_sizes(source: Any) -> bool:
     """Whether this is a matrix or a list of them, alone or in a dict, rather than batches."""
     if isinstance(source, Mapping):
+        if source and all(isinstance(key, int) for key in source):  # by step
+            return has_only_sizes(list(source.values()))
         has_ids = any(key in source for key in ("batches", "offsets", "lengths", *_KEYS["indices"]))
         return not has_ids and any(key in source for key in SIZES_KEYS)
     if not isinstance(source, list | tuple) or not source:
         return getattr(source, "ndim", 0) > 1
+    if all(isinstance(item, Mapping) for item in source):
+        return all(map(has_only_sizes, source))
     are_tensors = all(getattr(item, "ndim", 0) == 2 for item in source)
     return are_tensors or _is_matrix(source) or _is_matrix(source[0])
 
