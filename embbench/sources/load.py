@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources.captures.folder import is_capture_folder, with_hosts_joined
+from embbench.sources.captures.folder import is_capture_folder, with_hosts_joined, written_to
 from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.kineto.files import of_one_profile
 from embbench.sources.overlay import workloads_of
@@ -160,16 +160,12 @@ def _with_swept_values(
 def _from_arguments(
     arguments: tuple[str, ...], changes: Fields, is_swept: bool, is_for_a_plan: bool
 ) -> list[Workload]:
+    if len(arguments) == 1 and arguments[0] not in PRESETS and not os.path.exists(arguments[0]):
+        arguments = tuple(map(str, written_to(Path(arguments[0])))) or arguments
     if len(arguments) > 1:
-        logs = tuple(Path(os.path.abspath(argument)) for argument in arguments)
-        return _from_source(Source(logs), changes, is_swept, is_for_a_plan)
+        paths = tuple(Path(os.path.abspath(argument)) for argument in arguments)
+        return _from_source(Source(paths), changes, is_swept, is_for_a_plan)
     (argument,) = arguments
-    if (
-        argument not in PRESETS
-        and not os.path.exists(argument)
-        and os.path.isfile(f"{argument}.npz")
-    ):
-        argument += ".npz"  # as a capture to that path did
     looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
     if looks_like_a_file and argument not in PRESETS:
         return _from_source(Source((Path(argument),)), changes, is_swept, is_for_a_plan)

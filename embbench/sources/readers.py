@@ -11,7 +11,7 @@ from embbench.sources.traces import reader as traces
 
 # The first that takes a source reads it, so a narrow reader goes above a broad one.
 _READERS = (
-    capture_folder.READER,  # a capture's folder, or those of one job's hosts
+    capture_folder.READER,  # a capture's folder or files, or the folders of one job's hosts
     reporter_folder.READER,
     kineto.FILES_READER,  # several profiles, or their folder
     logs.RANKS_READER,  # several logs, or their folder

@@ -88,8 +88,14 @@ def test_a_file_per_module_and_rank_with_an_interval_and_a_cap(tmp_path, monkeyp
     with embbench.capture(model, tmp_path / "p.npz", every=2) as captured:
         train(first), train(second)
     assert [file.name for file in captured.files] == ["p.user.rank3.npz", "p.lookups.0.rank3.npz"]
-    with pytest.raises(embbench.UserError, match=r"p\.user\.rank3\.npz"):
-        replayed(tmp_path / "p.npz")
+    with embbench.capture(second._module, tmp_path / "p.other.npz"):
+        train(second)
+    for path in ("p.npz", "p"):
+        workloads = load_workloads([str(tmp_path / path)], {})
+        assert [(one.name, one.part.calls) for one in workloads] == [
+            ("p.lookups.0.rank3", 2),
+            ("p.user.rank3", 2),
+        ]
     assert embbench.describe(captured.files[0]).per_batch == describe(LIVE).record.params.per_batch
     with embbench.capture(second._module, tmp_path / "c.npz", max_bytes=500) as captured:
         train(second)

@@ -3,6 +3,7 @@
 For a plan to place its tables, it is read as one workload instead, which joins those calls.
 """
 
+import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -68,7 +69,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 
 
 def _last_run(source: Source, owner: int | None) -> tuple[list[_File], tuple[Note, ...]]:
-    every_file = [file for folder in source.paths for file in _files(folder)]
+    every_file = [file for place in source.paths for file in _files(place)]
     if not every_file:
         raise UserError("the folder holds no .npz file of a capture")
     files = [file for file in every_file if _is_of_the_last_run(file, every_file)]
@@ -163,9 +164,24 @@ def _step_number(files: list[_File], step: int | str) -> int:
     return int(numbers[position])
 
 
-def _files(folder: Path) -> list[_File]:
-    paths = sorted(path for path in folder.glob("*.npz") if not path.name.startswith("."))
+def _files(place: Path) -> list[_File]:
+    if not place.is_dir():
+        return [_file(place)]
+    paths = sorted(path for path in place.glob("*.npz") if not path.name.startswith("."))
     return list(map(_file, paths))
+
+
+def written_to(path: Path) -> tuple[Path, ...]:
+    """The files of a capture that was given this path, and added modules and ranks to its name."""
+    stem = path.name.removesuffix(".npz")
+    files = sorted(path.parent.glob(f"{glob.escape(stem)}.*npz")) if stem else []
+    return tuple(file for file in files if _is_named(file, stem))
+
+
+def _is_named(path: Path, stem: str) -> bool:
+    with blaming(path.name):
+        meta = read_capture_meta(path)
+    return path.stem == stem + (meta.place.name_ending if meta else "")
 
 
 def _file(path: Path) -> _File:
@@ -244,8 +260,11 @@ def with_hosts_joined(groups: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]
     return joined
 
 
-READER = Reader(
-    lambda source: all(map(is_capture_folder, source.paths)), _read, ("owner", "name", "step")
-)
+def _takes(source: Source) -> bool:
+    are_its_files = len(source.paths) > 1 and source.path.suffix == ".npz"  # from `written_to`
+    return are_its_files or all(map(is_capture_folder, source.paths))
+
+
+READER = Reader(_takes, _read, ("owner", "name", "step"))
 JOINING_READER = Reader(READER.takes, _read_joined)
 ANY_FOLDER_READER = replace(READER, takes=lambda source: source.path.is_dir())
