@@ -62,6 +62,7 @@ def _print_sharding(
 
 def _print_config(described: "Described") -> None:
     from embbench.cli.output import emit, say
+    from embbench.commands.params import typical_step_notes
     from embbench.sources.fbgemm_config.writer import to_config, what_is_lost
 
     workload, *others = described.workloads
@@ -71,6 +72,7 @@ def _print_config(described: "Described") -> None:
             "give one module's file"
         )
     (params,) = described.stored.workloads.values()
-    for note in (*described.stored.caveats, *what_is_lost(workload, params)):
+    lost = [*typical_step_notes(workload), *what_is_lost(workload, params)]
+    for note in (*described.stored.caveats, *lost):
         say(note.text, "warning")
     emit(options.OutputOptions("json"), to_config(workload, params), lambda: View([]))

@@ -95,11 +95,19 @@ def describe_plan(options: WorkloadOptions, output: str | None, progress: Progre
         if not workload.is_whole_model:
             check_params_fit(workload)
         sharding = plan_sharding(workload, options.plan)
-    sharding = with_texts_scrubbed(replace(sharding, caveats=list(workload.notes)))
+    notes = [*workload.notes, *typical_step_notes(workload)]
+    sharding = with_texts_scrubbed(replace(sharding, caveats=notes))
     for path in _checked_paths(output, workload.name, inputs):
         save_json(path, {"format": PARAMS_FORMAT} | vars(sharding))
         progress.say(f"Saved {path}")
     return sharding
+
+
+def typical_step_notes(workload: Workload) -> list[Note]:
+    """For an output that is made from one step of a job."""
+    if not workload.job or len(workload.job) == 1:
+        return []
+    return [InputNote.OF_THE_TYPICAL_STEP.note(step=workload.typical_step, steps=len(workload.job))]
 
 
 def _checked_paths(output: str | None, name: str, inputs: list[Path]) -> list[Path]:

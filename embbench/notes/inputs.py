@@ -25,6 +25,9 @@ class InputNote(Wording):
     )
     WORST_STEP_TIMED = "The times are of step {step}, and none of the job's {steps:,} is worse."
     STEP_TIMED = "The times are of the job's step {step}."
+    OF_THE_TYPICAL_STEP = (
+        "This is for step {step}, the typical one of the job's {steps:,}. --step picks another."
+    )
     STEPS_LEFT_OUT = "Left out, as not every rank has them: {count:,} of {steps:,} steps ({named})."
     STEPS_REPEATED = (
         "{count:,} steps are given more than once, as after a restart ({named}). "

@@ -170,6 +170,12 @@ def test_a_report_does_not_pass_off_a_timed_step_as_the_worst(cli):
         embbench.describe("report.json", step="worst")
 
 
+@pytest.mark.parametrize("flags", [["--plan=balanced", "--format=json"], ["--format=fbgemm"]])
+def test_what_is_made_from_one_step_names_it(cli, flags):
+    assert "step 11, the typical one of the job's 24" in cli("params", "job.json", *flags).err
+    assert "typical one" not in cli("params", "job.json", *flags, "--step=worst").err
+
+
 def test_a_feature_that_starts_empty_is_a_finding():
     sizes = np.full((30, 2, 2), 50)
     sizes[:10, 1] = 0
