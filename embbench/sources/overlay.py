@@ -60,7 +60,7 @@ def _checked(base: Fields, changes: Fields) -> Workload:
         )
     workload = build_with_steps(override(base, changes))
     is_redrawn = "batch_sizes" in base and workload.batch_sizes is None
-    if is_redrawn and "step_sizes" in base and "step" in changes:
+    if is_redrawn and "step_sizes" in base and "step" in base | changes:
         raise UserError(
             "--step picks one step's real batch sizes, but other flags ask for a drawn one. Use "
             "one or the other"

@@ -107,6 +107,16 @@ def test_the_worst_step_has_its_own_bags(cli):
     assert (job.bag_size, worst.bag_size, worst.steps) == ((2, 2), (20, 20), (2,))
 
 
+def test_a_named_step_is_the_same_in_every_module(cli):
+    forward = lookups(2)
+    steps = [(9, 1), (1, 9), (7, 7), (1, 1)]
+    record("p.json", lambda scales: sum(forward(scale=n) for n in scales).backward(), steps)
+    worst = load_workloads(["p.json"], {"step": "worst"})
+    assert [(module.steps, module.bag_size) for module in worst] == [((3,), (14, 14))] * 2
+    assert cli("params", "p.json", "--step=9").is_refusal("9")
+    assert cli("params", "p.json", "--step=3", "--batch-std=2").is_refusal("--step")
+
+
 @pytest.mark.parametrize("is_marked", [True, False])
 def test_validation_is_kept_apart_and_runs_forward_only(cli, is_marked):
     forward = lookups(3)

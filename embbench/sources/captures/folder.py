@@ -12,21 +12,19 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
+from embbench.sources.traces.captured_steps import step_of_job
 from embbench.sources.traces.joined_tables import ranks_of, some
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_calls, read_capture_meta
 from embbench.units import first_few, listed
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints
-from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
@@ -132,7 +130,9 @@ def _entries(model: str, files: list[_File], changes: Fields) -> Iterator[Worklo
     files = [file for file in files if changes.get("owner") in (None, file.rank)]
     fields: Fields = {}
     if "step" in changes and files:
-        fields["step"] = number = _step_number(files, changes["step"])
+        complete = min(file.job.steps for file in files)
+        each = [(file.rank, file.calls) for file in files]
+        fields["step"] = number = step_of_job(each, changes["step"], complete)
         files = [file for file in files if number in file.calls[file.calls[:, 2] > 0, 0]]
     calls = Counter(file.rank for file in files)
     for file in files:
@@ -146,22 +146,6 @@ def _entries(model: str, files: list[_File], changes: Fields) -> Iterator[Worklo
             notes=tuple(notes),
             part=ModelPart(prefix + model, file.rank, calls[file.rank]),
         )
-
-
-def _step_number(files: list[_File], step: int | str) -> int:
-    """The step of the whole job, by the lookups of all the calls that each rank makes."""
-    numbers = np.unique(np.concatenate([file.calls[:, 0] for file in files]))
-    if steps_of_all := min(file.job.steps for file in files):
-        numbers = numbers[numbers < steps_of_all]
-    ranks = sorted({file.rank for file in files})
-    lookups, bags = np.zeros((2, len(numbers), 1, len(ranks)), dtype=np.int64)
-    for file in files:
-        calls = file.calls[np.isin(file.calls[:, 0], numbers)]
-        cells = np.searchsorted(numbers, calls[:, 0]), 0, ranks.index(file.rank)
-        lookups[cells] += calls[:, 1]
-        bags[cells] += calls[:, 2]
-    (position,) = StepWork(StepSizes(bags, numbers, lookups)).to_time(step, takes_all=False)
-    return int(numbers[position])
 
 
 def _files(place: Path) -> list[_File]:

@@ -23,6 +23,7 @@ from embbench.sources.kineto.files import ProfileFile, files_by_rank, takes_seve
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.sources.kineto.modules import Module, modules_of
 from embbench.sources.traces.capture_substitutes import substitute_notes
+from embbench.sources.traces.captured_steps import step_of_job
 from embbench.units import first_few
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
@@ -36,6 +37,7 @@ from embbench.workload.values import distinct_names
 
 _DIM_MULTIPLE = 4
 _POOLINGS: dict[int | None, str] = dict(enumerate(POOLINGS))
+_ByRank = dict[int, list[Module]]
 
 
 def _takes(source: Source) -> bool:
@@ -51,11 +53,17 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     model = changes.get("name", source.model_name if is_one_file else source.job_name)
     has_ranks = len(by_rank) > 1
     notes = _missing_ranks(by_rank) if has_ranks and owner is None else ()
+    held = {
+        rank: modules_of([call for file in by_rank[rank] for call in _calls(file)])
+        for rank in (by_rank if owner is None else [owner])
+    }
+    if not any(held.values()):
+        raise UserError("its lookups hold no bags")
+    if "step" in changes:
+        step, held = _in_one_step(held, changes["step"])
+        changes = changes | {"step": step}
     entries: list[WorkloadEntry] = []
-    for rank in by_rank if owner is None else [owner]:
-        modules = modules_of([call for file in by_rank[rank] for call in _calls(file)])
-        if isinstance(step := changes.get("step"), int):  # which need not call every module
-            modules = [module for module in modules if step in module.calls] or modules
+    for rank, modules in held.items():
         if (count := len(entries) + len(modules)) > MAX_SWEEP:
             raise UserError(f"it has {count:,} modules or more, above the limit of {MAX_SWEEP:,}")
         prefix = f"{model}.rank{rank}" if has_ranks else model
@@ -69,9 +77,24 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
             )
             entry = _entry(name, module, changes)
             entries.append(replace(entry, part=part, notes=entry.notes + notes))
-    if not entries:
-        raise UserError("its lookups hold no bags")
     return entries
+
+
+def _in_one_step(held: _ByRank, step: int | str) -> tuple[int, _ByRank]:
+    """The step's number, which is the same for the whole job, and the modules that it calls."""
+    trained = {rank: [at for at in own if not at.is_validation] for rank, own in held.items()}
+    if not any(trained.values()):
+        trained = held
+    calls = [
+        (rank, np.array([(number, call.indices, call.bags) for number, call in at.calls.items()]))
+        for rank, own in trained.items()
+        for at in own
+    ]
+    number = step_of_job(calls, step)
+    return number, {
+        rank: [at for at in own if number in at.calls and at.calls[number].bags]
+        for rank, own in trained.items()
+    }
 
 
 def _calls(file: ProfileFile) -> list[Call]:
@@ -126,6 +149,7 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
             assumed["batch_sizes"] += ", except for the largest feature, which is put first"
     fields |= {
         "name": name,
+        "step": changes.get("step"),
         "rows": rows,
         "dim": dims,
         "bag_size": call.bag_size,
@@ -259,5 +283,5 @@ def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
         yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")
 
 
-READER = Reader(_takes, _read, applies=("name", "owner"))
+READER = Reader(_takes, _read, applies=("name", "owner", "step"))
 FILES_READER = replace(READER, takes=takes_several)

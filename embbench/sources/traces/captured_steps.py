@@ -1,6 +1,6 @@
 """A capture has the sizes of every step, and the ids of some. This fills in the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +89,26 @@ def at_steps(numbers: Ints, job: StepSizes, by_step: Ints) -> Ints:
     rows = np.zeros((len(numbers), *by_step.shape[1:]), dtype=np.int64)
     rows[np.isin(numbers, job.numbers)] = by_step[np.isin(job.numbers, numbers)]
     return rows
+
+
+def step_of_job(modules: Sequence[tuple[int, Ints]], step: int | str, complete: int = 0) -> int:
+    """The number of the step that --step names, by the lookups of all the calls of each rank.
+
+    Each module has its rank, and a row for each call: its step, its lookups and its bags. If
+    `complete` is given, only so many steps count.
+    """
+    numbers = np.unique(np.concatenate([calls[:, 0] for _, calls in modules]))
+    if complete:
+        numbers = numbers[numbers < complete]
+    ranks = sorted({rank for rank, _ in modules})
+    lookups, bags = np.zeros((2, len(numbers), 1, len(ranks)), dtype=np.int64)
+    for rank, all_calls in modules:
+        calls = all_calls[np.isin(all_calls[:, 0], numbers)]
+        cells = np.searchsorted(numbers, calls[:, 0]), 0, ranks.index(rank)
+        lookups[cells] += calls[:, 1]
+        bags[cells] += calls[:, 2]
+    (position,) = StepWork(StepSizes(bags, numbers, lookups)).to_time(step, takes_all=False)
+    return int(numbers[position])
 
 
 def stand_ins(work: StepWork, wanted: list[int], kept: list[int]) -> list[int]:
