@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -44,6 +45,8 @@ class AbRequest:
     selections: Sequence[Selection]  # one for each side
     build: str | None
     verbose: bool
+    named_phases: Sequence[str] = ()
+    named_backends: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,14 @@ def ab(
                 sides, reversed(sides), workloads_of_sides(sides, workloads), strict=True
             )
         ]
-    request = AbRequest(sides, selections, pairs.build, measuring.verbose)
+    request = AbRequest(
+        sides,
+        selections,
+        pairs.build,
+        measuring.verbose,
+        measuring.phases,
+        bool(measuring.backends),
+    )
     with (
         claimed(_report_paths(output), inputs) as files,
         privacy.hiding([variable for side in sides for variable in side.variables.items()]),
@@ -95,6 +105,7 @@ def measure_sides(
         design = design_pairs(settings.processes, len(schedules[1].jobs), is_shared)
         base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
         _check_something_can_be_judged(sides, base.results, head.results)
+        _check_named_cases_run(request, schedules)
         check_comparable(
             Side(sides[0].label, [base.results.schedule.blank]),
             Side(sides[1].label, [head.results.schedule.blank]),
@@ -261,3 +272,19 @@ def _check_something_can_be_judged(sides: Sequence[SideSpec], base: Results, hea
         for case_id, reason in base.schedule.not_loaded.items():
             raise UserError(f"{case_id}: {reason}")
     check_commits_run([side.schedule.blank.pairing for side in (base, head)])
+
+
+def _check_named_cases_run(request: AbRequest, schedules: Sequence[Schedule]) -> None:
+    """Or the gate would pass on the other cases, without judging what a flag asked for."""
+    reasons_by_flag: dict[str, list[str | None]] = defaultdict(list)
+    for schedule in schedules:
+        for job in schedule.jobs:
+            for phase in job.phases:
+                reason = schedule.declined.get(job.case_id(phase))
+                if phase in request.named_phases:
+                    reasons_by_flag[f"--phase {phase}"].append(reason)
+                if request.named_backends:
+                    reasons_by_flag[f"--backend {job.backend}"].append(reason)
+    for flag, reasons in reasons_by_flag.items():
+        if None not in reasons:
+            raise UserError(f"{flag} cannot be judged, since neither side runs it: {reasons[0]}")

@@ -136,3 +136,12 @@ def test_a_cache_that_is_spelled_out_in_the_home_is_not_shared(cli, monkeypatch,
     cli(*AB, "--processes=1")
     assert len(binaries) == 2 and all(seen == (name, "kept") for name, seen in binaries.items())
     assert (home / "data").read_text() == "kept"
+
+
+def test_ab_does_not_pass_on_the_other_cases_when_a_named_one_cannot_run(cli, monkeypatch):
+    declined = [("k:Declines", "forward"), ("k:Declines", "step"), ("k:Runs", "step")]
+    scripted(monkeypatch, lambda call: 100, declined)
+    sides = ("ab", "set:seed=1", "set:seed=1", *TINY, "--backend=k:Runs")
+    assert cli(*sides, "--backend=k:Declines").code == 0
+    assert cli(*sides, "--backend=k:Declines", "--phase=forward").is_refusal("--backend k:Declines")
+    assert cli(*sides, "--phase=forward", "--phase=step").is_refusal("--phase step", "neither side")
