@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from torch.utils.checkpoint import checkpoint
 
 import embbench
 from embbench.notes.inputs import substitute_needed
@@ -221,3 +223,33 @@ def test_a_compiled_call_is_named_at_once_and_compiles_as_it_did(tmp_path):
         with torch.compiler.set_stance("force_eager"):
             model(torch.tensor([0, 2]))
     assert graphs[0] == graphs[-1] and captured.files
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("wraps_the_model", [False, True])
+def test_call_that_checkpointing_repeats_is_one_step(tmp_path, is_reentrant, wraps_the_model):
+    class Checkpointed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = module()
+
+        def loss(self, scale, bags):
+            inputs = torch.arange(bags + 1), torch.arange(bags + 2)
+            pooled = self.tables(*inputs, batch_size_per_feature_per_rank=[[bags], [1]])
+            return (pooled * scale).sum()
+
+        def forward(self, scale, bags):
+            if wraps_the_model:
+                return self.loss(scale, bags)
+            return checkpoint(self.loss, scale, bags, use_reentrant=is_reentrant)
+
+    model, scale = Checkpointed(), torch.ones(1, requires_grad=True)
+    step = partial(checkpoint, model, use_reentrant=is_reentrant) if wraps_the_model else model
+    with embbench.capture(model, tmp_path / "p.npz") as captured:
+        for bags in (3, 4, 5):
+            step(scale, bags).backward()
+    assert not captured.problems
+    # The reentrant kind makes its first call without gradients.
+    assert [file.name for file in captured.files] == ["p.npz", "p.eval.npz"][: 1 + is_reentrant]
+    batches = dict(numbered_batches(loaded(tmp_path / "p.npz")[0]))
+    assert {number: batch.matrix[0, 0] for number, batch in batches.items()} == {0: 3, 1: 4, 2: 5}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _current_graph_task_id  # -1 outside a backward pass
 
 from embbench.sources.captures.recording import Recording, WatchedModule
 from embbench.sources.captures.taps import Arguments, InverseIndices, ModelCalls
@@ -40,6 +41,7 @@ class _Turns:
     steps: Steps
     step: int = -2  # of its last call
     calls: int = 0  # in that step
+    is_called_in_forward: bool = False
     recordings: dict[int, Recording] = field(default_factory=dict)  # by the calls before
 
 
@@ -89,6 +91,12 @@ class Recorder:
                     for row in matrix:
                         cells += row
                 turns = training if is_grad_enabled() else validating
+                # Activation checkpointing repeats a call during backward. Its reentrant kind has
+                # gradients only then, and otherwise the call has been recorded already.
+                if _current_graph_task_id() < 0:
+                    turns.is_called_in_forward = True
+                elif turns.is_called_in_forward:
+                    return
                 steps = turns.steps
                 lock.acquire()
                 try:
