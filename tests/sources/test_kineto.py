@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from embbench.backends.fbgemm.nbit import FbgemmNbit
 from embbench.backends.fbgemm.training import FbgemmTraining
@@ -204,3 +205,19 @@ def test_an_optimizer_that_embbench_lacks_is_not_timed_as_another(cli):
     assert "lamb" in substitute_needed(read.notes, ["backward"])
     (asked,) = load_workloads(["p.json"], {"optimizer": "sgd"})
     assert not substitute_needed(asked.notes, ["backward"])
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_lookup_that_checkpointing_repeats_is_one_module(cli, is_reentrant, is_marked):
+    forward, scale = lookups(5), torch.ones(1, requires_grad=True)
+
+    def train(samples):
+        loss = checkpoint(lambda by: forward(samples) * by, scale, use_reentrant=is_reentrant)
+        loss.backward()
+
+    record("p.json", train, [3, 4, 5], is_marked)
+    trained, *others = sorted(load_workloads(["p.json"], {}), key=lambda workload: workload.name)
+    assert trained.job.sizes[:, 0, 0].tolist() == [3, 4, 5]
+    # The reentrant kind makes its first call without gradients.
+    assert [other.name for other in others] == ["p.adagrad.validation"] * is_reentrant

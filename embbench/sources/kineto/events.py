@@ -15,6 +15,7 @@ LOOKUP = re.compile(
     r"(?:(?P<optimizer>\w+?)_)?function(?:_cpu|_pt2)?"
 )
 BACKWARD = re.compile(r"torch::autograd::CppNode<.*LookupFunction_(?P<optimizer>\w+?)_Op\w*>")
+_BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})")
 
 
@@ -91,7 +92,7 @@ def read_events(text: str) -> Events:
     events = sorted(
         (event for event in trace.events if not event.cat.startswith("gpu_")), key=_start
     )
-    lookups = [event for event in events if LOOKUP.fullmatch(event.name)]
+    lookups = _first_lookups(events)
     if not all(event.args and event.args.dims for event in lookups):
         raise UserError("this profile has no input shapes; record it with record_shapes=True")
 
@@ -120,6 +121,22 @@ def read_events(text: str) -> Events:
     has_embedding_bag = any(event.name == "aten::embedding_bag" for event in events)
     job = trace.distributed
     return Events(outermost, backwards, job.rank, job.world_size, has_embedding_bag)
+
+
+def _first_lookups(events: list[Event]) -> list[Event]:
+    """Leaves out the lookups that activation checkpointing repeats during backward.
+
+    Those of its reentrant kind stay, since only the repeat has gradients.
+    """
+    lookups = []
+    node_ends: dict[tuple[object, object], float] = {}  # in each thread, of the last backward node
+    for event in events:
+        thread = event.pid, event.tid
+        if event.name.startswith(_BACKWARD_NODE) and "CheckpointFunction" not in event.name:
+            node_ends[thread] = event.ts + event.dur
+        elif LOOKUP.fullmatch(event.name) and event.ts >= node_ends.get(thread, event.ts):
+            lookups.append(event)
+    return lookups
 
 
 def _step_at(time: float, steps: list[Event]) -> int | None:
