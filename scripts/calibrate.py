@@ -4,7 +4,7 @@
 
 The real kernels run on the preset `small`, in a repository with a commit for each slowdown. Every
 third trial has a memory-hungry neighbour, and some runs a crowded machine.
-All trials take about 100 minutes. They are kept in FOLDER, so a calibration that is interrupted or
+All trials take about an hour. They are kept in FOLDER, so a calibration that is interrupted or
 out of MINUTES goes on where it stopped.
 PATTERN keeps to the trials whose files it matches, such as "crowd-*".
 """
