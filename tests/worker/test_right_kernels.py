@@ -68,6 +68,18 @@ def test_long_sampling(backend, fields):
     assert len(measured(backend, workload, ["step"], min_samples=600)["step"].samples_us) == 600
 
 
+@pytest.mark.parametrize(
+    ("backend", "fields"),
+    [
+        ("torch", {"bag_size": 1000, "pooling": "mean", "seed": 92}),
+        ("fbgemm", {"bag_size": 5000, "rows": 100_000, "zipf": 2.5}),
+        ("torch", {"bag_size": 600, "bag_std": 100, "pooling": "mean", "weights_dtype": "bf16"}),
+    ],
+)
+def test_long_bags_that_repeat_one_row(backend, fields):
+    assert measured(backend, tiny(**{"batch_sizes": [[4, 2]], "rows": 2, "dim": 64} | fields))
+
+
 class Defers(DefersWithoutCatchingUp):
     def forward(self, batch):
         self.catch_up()

@@ -37,7 +37,13 @@ def sum_tolerance(
     to it then fails wherever they nearly cancel.
     """
     root = lengths.sqrt()
-    of_the_sum = sums.abs() * (coarsest_ulp(workload) + 2 * ULP["fp32"] * root)
+    # The roundings of distinct terms mostly cancel. When a long bag repeats one row, they can all
+    # go one way, each by half a unit of the sum so far.
+    additions = ULP["fp32"] * torch.maximum(2 * root, lengths / 4)
+    relative = coarsest_ulp(workload) + additions
+    if workload.pooling == "mean":  # embedding_bag also rounds the length to the table's type
+        relative = relative + (lengths > 2 / _rows_ulp(workload)) * _rows_ulp(workload) / 2
+    of_the_sum = sums.abs() * relative
     return of_the_sum + largest_term * root * (_rows_ulp(workload) + ULP["fp32"] * lengths)
 
 
