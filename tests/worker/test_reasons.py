@@ -6,7 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
+from embbench.sources.traces.replay import numbered_batches
+from embbench.worker.kernel import LoadedBackend
+from embbench.worker.verify.inputs import Inputs
+from embbench.worker.verify.outputs import check_output
 from embbench.worker.verify.tolerance import WrongResultError, check_close
 from tests.support import wrong_kernels
 from tests.support.helpers import measured, tiny
@@ -95,12 +100,41 @@ def test_wrong_rows_are_not_taken_for_another_order(dtype):
     [
         ("SkipsUpdate", {}, "all of them not updated"),
         ("DecaysEveryRow", {"rows": [300, 10**5], "batch_sizes": [[2], [0]]}, "never looked up"),
+        ("GradientTimes2", {}, "all of them moved the right way by a wrong amount"),
         ("DropsDuplicates", {}, "looked up more than once"),
         ("GradientTimes2", {"optimizer": "adam", "max_gradient": 2}, "is adam, gradients clip"),
     ],
 )
 def test_what_wrong_rows_share(kernel, fields, words):
     assert words in reason(kernel, "backward", **fields)
+
+
+class MissesTheLastRow(TorchBag):
+    def forward(self, batch):
+        return super().forward(replace(batch, indices=batch.indices.clamp(max=10**5 - 2)))
+
+
+class Ascends(TorchBag):
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, -gradient)
+
+
+def test_a_reason_blames_a_cache_or_a_scale_only_if_that_is_the_fault():
+    said = reason("MissesTheLastRow", rows=10**5)
+    assert "both ends of each table" in said and not re.search("reused|same memory", said)
+    assert "no work is reused" in reason("CachesByAddress", rows=10**5)
+    assert not re.search("scale|amount", reason("Ascends", "backward"))
+
+
+def test_one_ranks_samples_are_not_taken_for_whole_features():
+    workload, device = tiny(batch_sizes=[[6], [4]]), torch.device("cpu")
+    tables = Tables(workload, device)
+    kernel = LoadedBackend(TorchBag, workload, tables, [numbered_batches(workload)[0]], device)
+    inputs = Inputs(workload, kernel.host_batches[0], kernel.layouts[0], kernel.batches[0])
+    output = kernel.backend.forward(inputs.batch)
+    output[[0, 6 * 8]] += 1
+    with pytest.raises(WrongResultError, match=r"first on their rank.* rank 1, sample 0"):
+        check_output(inputs, output, tables.exact_rows, 1, 0, only_rank=1)
 
 
 def test_a_value_and_its_reference_never_read_alike():

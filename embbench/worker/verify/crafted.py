@@ -10,6 +10,7 @@ as small as epsilon shows that a kernel has scaled it wrongly.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from embbench.worker.verify.gradients import Probe
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.tolerance import uses_fp16
 
+IDS = "made-up ids that repeat rows and reach both ends of each table"  # as a message names them
 _MOST_HOT_LOOKUPS = 256
 _PROBED_BAGS, _BAGS_TO_CHOOSE_FROM = 4, 1024
 _NEAR_EPSILON, _LEAST_FP16 = 2.0**-27, 2.0**-24
@@ -65,6 +67,10 @@ def crafted(inputs: Inputs, probes: dict[int, Probe]) -> Inputs:
         if weights is not None:  # any other weight would round the least fp16 gradient away
             weights[probe.positions] = 1
     return replace(inputs, batch=replace(inputs.batch, indices=indices, per_sample_weights=weights))
+
+
+def in_new_memory(inputs: Inputs) -> Inputs:
+    return replace(inputs, batch=deepcopy(inputs.batch))
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from embbench.worker.verify.checks import (
 from embbench.worker.verify.inputs import Inputs
 from embbench.worker.verify.outputs import check_output
 from embbench.worker.verify.spots import NotedBag, RandomSpots
+from embbench.worker.verify.tolerance import WrongResultError
 
 _MOST_DRAWN_AHEAD = 2**20  # indices and offsets
 
@@ -64,14 +65,19 @@ class InferenceChecks(PhaseChecks):
         with during("after the timing"):
             self._check_call(self._fresh_inputs(self._chosen[0]), share)
         decoy = crafted.crafted(inputs, crafted.find_probes(inputs))
-        with (
-            during(
-                "with other indices in the same memory",
-                ". Check that no work is reused from an earlier call",
-            ),
-            crafted.in_the_memory_of(inputs, decoy),
-        ):
-            self._check_call(inputs, share)
+        with crafted.in_the_memory_of(inputs, decoy):
+            self._check_crafted(inputs, share)
+
+    def _check_crafted(self, inputs: Inputs, share: float) -> None:
+        hint = ". Check that no work is reused from an earlier call"
+        try:
+            with during("with other indices in the same memory", hint):
+                self._check_call(inputs, share)
+        except WrongResultError:
+            # If these ids fail in new memory too, then they are the cause, and no cache is.
+            with during(f"on {crafted.IDS}"):
+                self._check_call(crafted.in_new_memory(inputs), share)
+            raise
 
     def _fresh_inputs(self, number: int) -> Inputs:
         """An input that the kernel cannot tell from a timed one."""

@@ -44,16 +44,16 @@ def check_output(
     rows_of: RowSource,
     share: float,
     seed: int,
-    first_rank: int = 0,
+    only_rank: int | None = None,
 ) -> None:
     """Compare every value of that share of each feature's bags with the reference.
 
-    `first_rank` is the rank that the batch's first column of sizes belongs to.
+    `only_rank` is for a batch that holds just that rank's samples.
     """
     check_form(inputs, output)
     for _, _, comparison in _compared(inputs, output, rows_of, share, seed):
         if wrong_values(inputs.workload, *comparison).any():
-            raise WrongResultError(_diagnosis(inputs, output, rows_of, first_rank))
+            raise WrongResultError(_diagnosis(inputs, output, rows_of, only_rank))
 
 
 def _compared(
@@ -71,9 +71,12 @@ def _compared(
             yield feature, bags, (actual, *expected_bags(inputs, feature, bags, rows_of))
 
 
-def _diagnosis(inputs: Inputs, output: torch.Tensor, rows_of: RowSource, first_rank: int) -> str:
+def _diagnosis(
+    inputs: Inputs, output: torch.Tensor, rows_of: RowSource, only_rank: int | None
+) -> str:
     """Looks at every bag, even if the check that failed took a sample."""
     workload, mistakes = inputs.workload, Mistakes(inputs.workload)
+    first_rank, has_whole_features = only_rank or 0, only_rank is None
     for feature, bags, comparison in _compared(inputs, output, rows_of):
         ranks, samples = _ranks_and_samples(inputs, feature, bags)
         lengths = inputs.bag_bounds(feature, bags)[1]
@@ -81,8 +84,8 @@ def _diagnosis(inputs: Inputs, output: torch.Tensor, rows_of: RowSource, first_r
             "feature": feature,
             "rank": ranks + first_rank,
             "length": lengths,
-            "first in their feature": bags == 0,
-            "last in their feature": bags == inputs.bag_count(feature) - 1,
+            "first in their feature": has_whole_features & (bags == 0),
+            "last in their feature": has_whole_features & (bags == inputs.bag_count(feature) - 1),
             "first on their rank": samples == 0,
             "last on their rank": samples == inputs.host.matrix[feature][ranks] - 1,
         }

@@ -19,6 +19,7 @@ from embbench.workload.spec import Workload
 _UNTOUCHED_ROWS = 64
 # Each piece of rows costs a scan of the indices, so with many indices the pieces grow up to this.
 _MOST_MODEL_ELEMENTS = 2**20
+_WRONG_AMOUNT = "moved the right way by a wrong amount"
 _ROW_TRAITS = (
     "never looked up",
     "looked up more than once in a batch",
@@ -63,20 +64,24 @@ def _diagnosis(
     readers = workload.features_by_table()
     for table, row_set, comparison in compared:
         rows, lookups = row_set.rows, _lookup_counts(steps, readers[table], row_set)
-        is_as_it_began = (comparison[0] == kernel.tables.exact_rows(table, rows)).all(dim=1)
+        (actual, expected, _), initial = comparison, kernel.tables.exact_rows(table, rows)
+        is_wrong = wrong_values(workload, *comparison)
+        is_as_it_began = (actual == initial).all(dim=1)
+        is_right_way = (actual - initial) * (expected - initial) > 0
         traits: dict[str, np.ndarray | int] = {
             "table": table,
             "row": rows.cpu().numpy(),
             "not updated": is_as_it_began.cpu().numpy(),
+            _WRONG_AMOUNT: (is_right_way | ~is_wrong).all(dim=1).cpu().numpy(),
             "never looked up": lookups == 0,
             "looked up more than once in a batch": lookups > 1,
             "the last row of a table": rows.cpu().numpy() == workload.rows[table] - 1,
         }
         name = partial(_row_name, workload, table, rows)
-        mistakes.add(comparison, wrong_values(workload, *comparison), name, traits)
+        mistakes.add(comparison, is_wrong, name, traits)
     if not mistakes.wrong_items:
         return "read_rows gave wrong rows, and right ones when it was asked again"
-    shared = ["not updated"] if mistakes.always("not updated") else []
+    shared = list(filter(mistakes.always, ["not updated", _WRONG_AMOUNT]))
     shared += [trait for trait in _ROW_TRAITS if mistakes.shared(trait)]
     if mistakes.wrong_items > 1:
         if (only_table := mistakes.shared("table")) is not None:

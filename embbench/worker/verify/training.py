@@ -95,7 +95,7 @@ class TrainingChecks(PhaseChecks):
             step = Step(real, self._pattern.signs(), probes)
             self._take(step, self._kernel.tables.exact_rows)
             step = self._shadow.first_step(step)
-            with during("after a step with a tiny gradient, which tests the gradient's scale"):
+            with during(f"after a step with a tiny gradient, on {crafted.IDS}"):
                 if self._process == 0:  # first, since its reason says more
                     check_rows(self._kernel, {0: step})
                 self._shadow.check_rows()
