@@ -39,6 +39,12 @@ def load_backend(target: str) -> type[Backend]:
     for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
         if not isinstance(inspect.getattr_static(kernel, method), classmethod | staticmethod):
             raise UserError(f"--backend {place}:{name}: {name}.{method} must be a @classmethod")
+    for choices in ("weights_dtypes", "poolings", "optimizers", "placements", "honours"):
+        # A string would also admit its parts, as "rowwise-adagrad" would "adagrad".
+        if isinstance(text := getattr(kernel, choices, ()), str):
+            raise UserError(
+                f'--backend {place}:{name}: {name}.{choices} is a string; write ("{text}",)'
+            )
     return kernel
 
 

@@ -58,7 +58,10 @@ def test_edge_shapes(name, shape):
         ("compiled", {}),
         ("fused_sums", {}),
         ("fused", {"pooling": "none"}),
+        ("gather", {"pooling": "none"}),
         ("means", {"pooling": "mean"}),
+        ("specialised", {"pooling": "mean", "bag_size": 5}),
+        ("fixed_batch", {"batch_sizes": [[40, 40], [40, 40]]}),
         ("module", {"pooling": "mean"}),
         ("compiled_module", {"pooling": "mean"}),
         ("Manual.apply", {"pooling": "mean"}),
@@ -80,13 +83,20 @@ def test_kinds_of_callable(name, fields):
         ("fused_sums", {"pooling": "mean"}, "add a mode parameter"),
         ("fused_sums", {"pooling": "none"}, "add a mode parameter"),
         ("fused_sums", {"layout": "padded"}, "add a workload parameter"),
+        ("specialised", {"bag_size": 5, "dim": [8, 12]}, "dims in eights"),
+        ("specialised", {"bag_size": 4.5}, "bags of 5"),
+        ("specialised", {"bag_size": 5, "layout": "padded"}, "bags of 5"),
+        ("fixed_batch", {"batch_sizes": [[40, 40], [40, 90]]}, "one batch size"),
+        ("fixed_batch", {"features": 2, "batch_std": 9}, "one batch size"),
     ],
 )
 def test_a_case_that_it_is_not_written_for(name, fields, words):
     assert words in why(name, "forward", **fields)
 
 
-@pytest.mark.parametrize("name", ["detached", "through_numpy", "NoBackward.apply"])
+@pytest.mark.parametrize(
+    "name", ["detached", "through_numpy", "NoBackward.apply", "sized_by_workload"]
+)
 def test_without_a_gradient_it_is_forward_only(name):
     assert why(name, "forward") is None
     assert "forward only" in why(name, "backward")
@@ -101,6 +111,7 @@ def test_without_a_gradient_it_is_forward_only(name):
         ("stray", ValueError, "rows that were not looked up"),
         ("subclassed", TypeError, "Subclass, not a plain tensor"),
         ("fused_subclassed", TypeError, "Subclass, not a plain tensor"),
+        ("misspelt_in_training", AttributeError, "contigous"),
         ("one_bag_more", ValueError, "include_last_offset"),
     ],
 )
@@ -114,6 +125,15 @@ def test_a_wrong_function_fails(name, error, words):
 def test_what_is_no_kernel(name):
     with pytest.raises(embbench.UserError, match="subclass of embbench"):
         load_backend(HERE + name)
+
+
+class OneOptimizer(embbench.Backend):
+    optimizers = "rowwise-adagrad"
+
+
+def test_a_string_is_not_taken_for_a_tuple_of_choices():
+    with pytest.raises(embbench.UserError, match=r'write \("rowwise-adagrad",\)'):
+        load_backend(f"{__name__}:OneOptimizer")
 
 
 def test_an_object_is_named_so_that_a_worker_finds_it():

@@ -115,6 +115,32 @@ def fused_subclassed(weights, batch):
     return fused_sums(weights, batch).as_subclass(Subclass)
 
 
+def specialised(weight, indices, offsets, mode):
+    if weight.shape[1] % 8 or (offsets.diff() != 5).any():
+        raise NotImplementedError("bags of 5, and dims in eights")
+    return sparse(weight, indices, offsets, mode)
+
+
+def fixed_batch(weights, batch, workload):
+    if len({size for sizes in batch.batch_size_per_feature_per_rank for size in sizes}) > 1:
+        raise NotImplementedError("one batch size")
+    return fused(weights, batch, workload=workload)
+
+
+def sized_by_workload(weights, batch, workload):
+    tables = [weight.detach().view(workload.rows[0], -1) for weight in weights]
+    return fused(tables, batch, workload=workload)
+
+
+def misspelt_in_training(weight, indices, offsets):
+    return plain(weight, indices.contigous() if weight.requires_grad else indices, offsets)
+
+
+def gather(weights, batch):
+    by_feature = batch.indices.tensor_split(batch.offset_per_feature[1:-1])
+    return torch.cat([weight[ids] for weight, ids in zip(weights, by_feature, strict=True)])
+
+
 def one_bag_more(weight, indices, offsets):
     return embedding_bag(indices, weight, offsets, mode="sum")
 

@@ -1,8 +1,10 @@
 """Which cases a function can run. It declares nothing, so it is tried on a few tiny bags."""
 
+import math
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,15 +12,17 @@ from torch.nn.functional import embedding_bag
 
 from embbench.backends.function.signature import KernelFunction
 from embbench.backends.function.training import differentiate, plain_tensor
-from embbench.backends.protocol import to_device
+from embbench.backends.protocol import Batch, to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.workload.batches import HostBatch, starts_of
+from embbench.workload.draws import Ints
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
 
 _ROWS = 16
-_BAGS = 2
+_MOST_BAGS = 16  # of a feature
+_MOST_RANKS = 4
 _BAG_SIZE = 3
 _LONGEST_BAG = 4096
 # What autograd says of an operator that has no backward.
@@ -38,13 +42,38 @@ def why_not_callable(function: KernelFunction, workload: Workload) -> str | None
     return None
 
 
-def _lengths(workload: Workload, feature: int) -> list[int]:
-    """Bags like the feature's own, so that a function for bags of one length can decline others.
-    Under another pooling they are short, yet long enough to tell it from a sum.
+def _matrix(workload: Workload) -> Ints:
+    """A few samples, with the workload's own zeros and unequal sizes, so that a function can
+    decline those. An edge batch is small enough to keep its sizes.
     """
-    usual = min(max(1, round(workload.bag_size[feature])), _LONGEST_BAG)
-    length = usual if workload.pooling == "sum" else _BAG_SIZE
-    return [0 if workload.bag_std[feature] else length] * (_BAGS - 1) + [length]
+    drawn = [[math.ceil(size)] * workload.ranks for size in workload.batch_size]
+    matrix = np.array(workload.batch_sizes or drawn, dtype=np.int64)
+    if not workload.batch_sizes and any(workload.batch_std):
+        matrix[0, 0] += 1
+    if matrix.sum(axis=1).max() <= _MOST_BAGS:
+        return matrix
+    has_samples = matrix > 0
+    is_kept = has_samples & (has_samples.cumsum(axis=1) <= _MOST_RANKS)
+    return np.where(is_kept, np.where(matrix == matrix.max(), 2, 1), 0)
+
+
+def _lengths(workload: Workload, feature: int, bags: int, *, is_told_pooling: bool) -> Ints:
+    """Bags like the feature's own, so that a function for bags of one length can decline others.
+    If it is not told the pooling they are short, yet long enough to tell that from a sum.
+    """
+    size = min(workload.bag_size[feature], _LONGEST_BAG)
+    lengths = np.full(bags, max(1, math.ceil(size)) if is_told_pooling else _BAG_SIZE)
+    if bags > 1 and (workload.bag_std[feature] or size < 1):
+        lengths[0] = 0
+    elif bags > 1 and size % 1:
+        lengths[0] -= 1
+    return lengths
+
+
+@dataclass(frozen=True)
+class _Call:
+    tables: Sequence[int]  # one for each feature, or the one that all the bags read
+    batch: Batch
 
 
 class Trial:
@@ -52,42 +81,67 @@ class Trial:
 
     def __init__(self, function: KernelFunction, workload: Workload, device: torch.device) -> None:
         self._function, self._workload, self._device = function, workload, device
-        self._tiny = replace(workload, rows=(_ROWS,) * workload.tables)
+        is_told = workload.pooling == "sum" or bool(function.keywords & {"mode", "workload"})
+        self._is_told_pooling = is_told
+        matrix = _matrix(workload)
+        sizes = tuple(map(tuple, matrix.tolist()))
+        self._tiny = replace(workload, rows=(_ROWS,) * workload.tables, batch_sizes=sizes)
         self._tables = Tables(self._tiny, device)
-        matrix = np.zeros((workload.features, workload.ranks), np.int64)
-        matrix[:, 0] = _BAGS
-        offsets = starts_of(np.concatenate([_lengths(workload, f) for f in range(len(matrix))]))
+        lengths = [
+            _lengths(workload, feature, bags, is_told_pooling=is_told)
+            for feature, bags in enumerate(matrix.sum(axis=1))
+        ]
+        host = laid_out(workload, self._host_batch(matrix, lengths))
+        if function.takes_batch:
+            self._calls = [_Call(workload.feature_tables, to_device(workload, host, device))]
+        else:
+            self._calls = list(self._calls_by_dim(host))
+
+    def _host_batch(self, matrix: Ints, lengths: list[Ints]) -> HostBatch:
+        offsets = starts_of(np.concatenate(lengths))
         lookups = np.arange(offsets[-1])
-        weights = np.ones(len(lookups), np.float32) if workload.weighted else None
-        host = laid_out(workload, HostBatch(matrix, offsets, lookups % _ROWS, weights))
-        self._batch = to_device(workload, host, device)
+        weights = np.ones(len(lookups), np.float32) if self._workload.weighted else None
+        return HostBatch(matrix, offsets, lookups % _ROWS, weights)
+
+    def _calls_by_dim(self, host: HostBatch) -> Iterator[_Call]:
+        """As in a real run, the function gets the bags of each dim that has any."""
+        workload, dims = self._workload, np.array(self._workload.feature_dims)
+        for dim in dict.fromkeys(workload.dim):
+            features = np.flatnonzero(dims == dim).tolist()
+            if host.matrix[features].any():
+                lengths = [np.diff(host.offsets_of(feature)) for feature in features]
+                own = self._host_batch(host.matrix[features], lengths)
+                yield _Call([workload.dim.index(dim)], to_device(workload, own, self._device))
 
     def why_declined(self, phase: str) -> str | None:
+        return next(filter(None, (self._why_declined(call, phase) for call in self._calls)), None)
+
+    def _why_declined(self, call: _Call, phase: str) -> str | None:
         try:
-            output, _ = self._call(trains=False)
+            output, _ = self._make(call, trains=False)
         except NotImplementedError as error:
             return f"the function does not implement this case: {_first_line(error)}"
         except Exception:
             return None
-        return self._why_unaware(output) or (self._why_no_step() if phase == "backward" else None)
+        reason = self._why_unaware(call, output)
+        return reason or (self._why_no_step(call) if phase == "backward" else None)
 
     def has_dense_gradient(self) -> bool:
         with suppress(Exception):
-            gradient = _gradients(*self._call(trains=True))[0]
-            return gradient is not None and not gradient.is_sparse
+            gradients = _gradients(*self._make(self._calls[0], trains=True))
+            return not next(each for each in gradients if each is not None).is_sparse
         return False
 
     def keeps_row_type(self) -> bool:
         with suppress(Exception):
-            output, inputs = self._call(trains=False)
+            output, inputs = self._make(self._calls[0], trains=False)
             return output.dtype == inputs[0].dtype
         return False
 
-    def _call(self, *, trains: bool) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def _make(self, call: _Call, *, trains: bool) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The output, and the inputs that must have a gradient: tables, then per-sample weights."""
-        workload, batch, takes_batch = self._workload, self._batch, self._function.takes_batch
-        read = workload.feature_tables if takes_batch else workload.feature_tables[:1]
-        tables = [self._tables.tensor(table).requires_grad_(trains) for table in read]
+        workload, batch, takes_batch = self._workload, call.batch, self._function.takes_batch
+        tables = [self._tables.tensor(table).requires_grad_(trains) for table in call.tables]
         followed, weights = list(tables), batch.per_sample_weights
         if weights is not None:
             weights = weights.to(weights.dtype if takes_batch else followed[0].dtype, copy=True)
@@ -96,16 +150,22 @@ class Trial:
         inputs: tuple[object, ...] = (followed[0], batch.indices, batch.offsets)
         if takes_batch:
             inputs = (tables, replace(batch, per_sample_weights=weights))
-        return plain_tensor(self._function(workload, inputs, weights), "output"), followed
+        try:
+            output = self._function(workload, inputs, weights)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) or "workload" not in self._function.keywords:
+                raise
+            # It may size its work by the workload's rows or batch sizes, which these inputs lack.
+            output = self._function(self._tiny, inputs, weights)
+        return plain_tensor(output, "output"), followed
 
-    def _why_unaware(self, output: torch.Tensor) -> str | None:
+    def _why_unaware(self, call: _Call, output: torch.Tensor) -> str | None:
         """A function that is not told the pooling or the layout may be written for this one. If it
         gives the usual result instead, it is right for another case, and not wrong.
         """
         workload, keywords = self._workload, self._function.keywords
-        is_told_pooling = workload.pooling == "sum" or bool(keywords & {"mode", "workload"})
         is_told_layout = workload.layout == "vbe" or "workload" in keywords
-        if not is_told_pooling and self._is_sum(output):
+        if not self._is_told_pooling and self._is_sum(call, output):
             return (
                 f"the function sums its bags; for --pooling {workload.pooling}, "
                 "add a mode parameter"
@@ -114,20 +174,23 @@ class Trial:
             return "the function gives a VBE output; for --layout padded, add a workload parameter"
         return None
 
-    def _is_sum(self, output: torch.Tensor) -> bool:
+    def _is_sum(self, call: _Call, output: torch.Tensor) -> bool:
+        batch = call.batch
         if self._function.takes_batch:
-            layout = "vbe" if output.dim() == 1 else "padded"
+            layout = "vbe" if output.dim() == 1 else self._workload.layout
             summing = replace(self._tiny, pooling="sum", layout=layout)
-            sums = TorchBag(summing, self._tables, self._device).forward(self._batch)
+            sums = TorchBag(summing, self._tables, self._device).forward(batch)
         else:
-            table = self._tables.tensor(self._workload.feature_tables[0])
-            sums = embedding_bag(self._batch.indices, table, self._batch.offsets[:-1], mode="sum")
+            table = self._tables.tensor(call.tables[0])
+            sums = embedding_bag(batch.indices, table, batch.offsets[:-1], mode="sum")
         return output.shape == sums.shape and torch.allclose(output.to(sums), sums, atol=0.05)
 
-    def _why_no_step(self) -> str | None:
+    def _why_no_step(self, call: _Call) -> str | None:
         forward_only = "the function is forward only"
         try:
-            output, inputs = self._call(trains=True)
+            output, inputs = self._make(call, trains=True)
+        except (NameError, AttributeError, LookupError):  # a bug, and no refusal of autograd
+            return None
         except Exception as error:
             return f"{forward_only}: under autograd, {_first_line(error)}"
         try:
