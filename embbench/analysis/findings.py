@@ -34,10 +34,7 @@ _ADVICE = {
     "metadata": "that is bookkeeping, so smaller rows or faster memory will not help",
     "bounds check": ("if the indices are known to be valid, --bounds-check-mode none turns it off"),
     "layout": "that is copying blocks into the output's order, which a fused kernel avoids",
-    "optimizer": (
-        "that grows with the distinct rows touched, "
-        "and --optimizer sgd shows how much of it is state"
-    ),
+    "optimizer": "that grows with the distinct rows touched, and with any state kept for them",
     "host overhead": "that is Python and launches, which larger batches spread over more work",
 }
 
