@@ -17,9 +17,9 @@ from torchrec.distributed.planner.shard_estimators import (
 from embbench.analysis.cost_model import cost_us
 from embbench.errors import UserError
 from embbench.report.explanation import CostModel, Explanation, TableTime, TableWork
+from embbench.sources.planner.statistics import KERNEL_ENDINGS
 from embbench.units import listed
 
-_KERNEL_ENDINGS = {"device": "", "uvm": "_uvm", "uvm-cached": "_uvm_caching"}  # by placement
 _MOST_NAMES = 5
 _ONLY_IF_FORCED_MS = 1e6
 
@@ -63,6 +63,7 @@ class MeasuredCosts:
     def estimate(self, sharding_options: list[Any], *args: Any, **keywords: Any) -> None:
         """The other arguments describe the sharders, in a way that differs by release."""
         self._check_none_is_missing(sharding_options)
+        self._check_each_has_its_own_cost(sharding_options)
         for option in sharding_options:
             table = self._table_of(option)
             model = self._explanation.model_of(table)
@@ -73,7 +74,7 @@ class MeasuredCosts:
                     f"the report has no backward cost for table {table.table}; run `embbench "
                     "explain` on training steps, and without --phase forward"
                 )
-            kernel = ("quant" if is_quantised else "fused") + _KERNEL_ENDINGS[model.placement]
+            kernel = ("quant" if is_quantised else "fused") + KERNEL_ENDINGS[model.placement]
             measured = option if option.compute_kernel == kernel else deepcopy(option)
             measured.compute_kernel = kernel
             self._torchrecs[is_quantised].estimate([option, measured], *args, **keywords)
@@ -115,6 +116,18 @@ class MeasuredCosts:
             f"the report has no cost for {'tables' if missing[1:] else 'table'} {which}. Run "
             "`embbench explain` on a capture of every rank of this model, without --owner"
         )
+
+    def _check_each_has_its_own_cost(self, options: list[Any]) -> None:
+        """A table that the report lacks must not borrow the cost of its namesake elsewhere."""
+        paths: dict[int, str] = {}  # by the identity of the report's table
+        for option in options:
+            other_path = paths.setdefault(id(self._table_of(option)), option.path)
+            if other_path != option.path:
+                raise UserError(
+                    f"{other_path} and {option.path} each have a table {option.name}, and the "
+                    "report has a cost for only one of them. Run `embbench explain` on a capture "
+                    "of every rank of this model, without --owner or --plan"
+                )
 
     def _table_of(self, option: Any) -> TableTime:
         namesakes = self._tables[option.name]

@@ -158,6 +158,14 @@ def test_what_the_planner_refuses(report, monkeypatch):
         placed(embbench.planner(four_tables(monkeypatch, phase="forward"), cpu))
 
 
+def test_a_table_does_not_borrow_the_cost_of_its_namesake(report):
+    tables = [EmbeddingBagConfig(100, 16, "a")]
+    modules = {name: EmbeddingBagCollection(tables, device="meta") for name in ("old", "new")}
+    planner = embbench.planner(report, Topology(2, "cpu"))
+    with pytest.raises(embbench.UserError, match=r"each have a table a.*only one of them"):
+        planner.plan(torch.nn.ModuleDict(modules), [EmbeddingBagCollectionSharder()])
+
+
 def test_a_model_that_is_far_off_gives_no_finding_and_no_plan(monkeypatch):
     def erratic(call):
         return time_us(call) * random.Random(call.workload.name).lognormvariate(0, 1)

@@ -23,6 +23,8 @@ SHARDINGS = {
     "DP": "data-parallel",
 }
 MAX_RANKS = 2**16
+# How the names of TorchRec's compute kernels end, by --placement.
+KERNEL_ENDINGS = {"device": "", "uvm": "_uvm", "uvm-cached": "_uvm_caching"}
 _TITLE = "--- Planner Statistics ---"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _NO_BREAK_SPACE = "\u00a0"  # as copied from a web page
