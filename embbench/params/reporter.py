@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from embbench.notes.inputs import InputNote
 from embbench.params import changes
 from embbench.params.skew import RowUse, row_use
 from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each
@@ -91,11 +92,15 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
     )
     if len(job) == 1:
         return params
+    worst = changes.worst_step(workload, work, position)
+    if any(note.kind == InputNote.FIXED_BATCH_SPLIT.kind for note in workload.notes):
+        # The ranks got even shares of a sum, so only rounding would set one apart.
+        return replace(params, worst=replace(worst, rank=None))
     times = changes.times_busiest(work)
     return replace(
         params,
         per_rank=list(map(RankParams, sizes.per_rank, times)),
-        worst=changes.worst_step(workload, work, position),
+        worst=worst,
         busiest_rank=changes.often_busiest(times, len(job)),
     )
 

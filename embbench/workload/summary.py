@@ -40,7 +40,7 @@ class RankParams:
 class WorstStep:
     """What made the worst step so: its busiest rank, and the feature that rose most there."""
 
-    rank: int
+    rank: int | None  # None if the input does not tell the ranks' batches apart
     work: float  # of that rank
     typical_work: float  # of the busiest rank in the typical step
     feature: str

@@ -68,7 +68,8 @@ def _findings(params: Params) -> Iterator[str]:
 
 def _worst_step(params: Params, worst: WorstStep) -> str:
     unit = params.work
-    who, work, typical_work = f"rank {worst.rank}'s batch has", worst.work, worst.typical_work
+    whose = "the mean rank" if worst.rank is None else f"rank {worst.rank}"
+    who, work, typical_work = f"{whose}'s batch has", worst.work, worst.typical_work
     # A sharded model's worst step is chosen by the ranks that hold the tables.
     if params.per_owner:
         owner = max(params.per_owner, key=lambda own: own.in_worst_step)
@@ -76,10 +77,12 @@ def _worst_step(params: Params, worst: WorstStep) -> str:
         typical_work = max(own.in_typical_step for own in params.per_owner)
     if work <= typical_work:
         return f"No step is worse than the typical one, step {params.typical_step}."
+    # A single column may be the sum of all ranks' batches, or any one rank's.
+    subject = f"In {whose}'s batch, feature" if params.ranks > 1 else "Feature"
     return (
         f"Step {params.worst_step} is the worst of {params.steps:,}: {who} {work:,.0f} {unit}, "
         f"against {typical_work:,.0f} on the busiest rank of a typical step. "
-        f"In rank {worst.rank}'s batch, feature {worst.feature} rose most, from its usual "
+        f"{subject} {worst.feature} rose most, from its usual "
         f"{worst.usual_feature_work:,.0f} {unit} to {worst.feature_work:,.0f}."
     )
 
@@ -125,8 +128,10 @@ def _change(drift: float | None) -> str:
 
 
 def _busiest_rank(params: Params) -> str:
+    if params.ranks == 1 or params.per_rank[0].busiest_in is None:
+        return ""
     if params.busiest_rank is None:
-        return "No rank's own batch is consistently the largest." if params.ranks > 1 else ""
+        return "No rank's own batch is consistently the largest."
     steps = params.per_rank[params.busiest_rank].busiest_in
     return (
         f"Rank {params.busiest_rank}'s own batch has the most {params.work} in {steps:,} of "
@@ -149,7 +154,9 @@ def _blocks(name: str, params: Params, details: bool) -> list[Block]:
     )
     blocks: list[Block] = [overall, _features(params)]
     if params.ranks > 1:
-        blocks += [_ranks(params), size_grid(params, _GRID_ROWS)]
+        if params.worst.rank is not None:
+            blocks.append(_ranks(params))
+        blocks.append(size_grid(params, _GRID_ROWS))
     return [*blocks, feature_table(params, details=True)] if details else blocks
 
 
