@@ -51,6 +51,13 @@ def check_the_whole_model(cli):
         name: 48 * bag_size for name, bag_size in BAG_SIZES.items()
     }
 
+    # Without VBE, nothing says that the spike was in rank 1's batch.
+    spike = cli("params", "spike", "--format=json").json["model"]
+    assert (spike["worst_step"], spike["worst"]["rank"]) == (1, None)
+    said = cli("params", "spike").said
+    assert "In the mean rank's batch, feature history rose most" in said
+    assert "own batch" not in said and "busiest in" not in said
+
     cli("params", "captures", "-o", "other-plan.json")
     changes = cli("compare", "other-plan.json", "mixed.json", "--format=json").json["features"]
     verdicts = {change["name"]: change["verdict"] for change in changes}
@@ -87,6 +94,7 @@ def check_plans_are_known_by_table_name(cli):
 
     by_columns = {"user_table": [1, 0], "history_table": [1, 1, 0, 1], "item_table": [0]}
     assert owners("columns", "captured") == owners("tables", "columns-0.txt") == by_columns
+    assert owners("replanned", "captured") == by_columns
     # Rank 1 had no table, and so wrote no file.
     assert owners("tables", "captured") == {name: [0] for name in by_columns}
     assert "nothing of" not in cli("params", "tables").err

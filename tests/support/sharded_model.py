@@ -53,6 +53,12 @@ def batch(sizes=DISTINCT):
     )
 
 
+def fixed_batch(times=1):
+    lengths = times * torch.tensor(list(BAG_SIZES.values())).repeat_interleave(FULL_BATCH)
+    ids = torch.randint(500, (int(lengths.sum()),))
+    return KeyedJaggedTensor(list(BAG_SIZES), ids, lengths=lengths)
+
+
 def batch_at(step, rank):
     torch.manual_seed(2 * step + rank)
     return batch(sizes_at(step, rank))
@@ -93,10 +99,11 @@ def train(rank, folder):
         user_table=data_parallel(), history_table=columns, item_table=table_wise(1)
     )
     with embbench.capture(sharded, f"{folder}/fixed/") as captured:
-        lengths = torch.tensor(list(BAG_SIZES.values())).repeat_interleave(FULL_BATCH)
-        ids = torch.randint(500, (int(lengths.sum()),))
-        sharded(KeyedJaggedTensor(list(BAG_SIZES), ids, lengths=lengths)).backward()
+        sharded(fixed_batch()).backward()
     assert not captured.problems, captured
+    with embbench.capture(sharded, f"{folder}/spike/"):
+        for step in range(3):
+            sharded(fixed_batch(times=3 if (step, rank) == (1, 1) else 1)).backward()
 
     plans = {
         "tables": {"user_table": table_wise(0), "history_table": table_wise(0)},
@@ -108,4 +115,8 @@ def train(rank, folder):
         with embbench.capture(sharded, f"{folder}/{name}/prod.npz"):
             for step in range(6):
                 sharded(batch_at(step, rank)).backward()
+        # The second capture replaces one in which rank 1 held nothing.
+        with embbench.capture(sharded, f"{folder}/replanned/") as captured:
+            sharded(batch()).backward()
+        assert not captured.problems, captured
     dist.destroy_process_group()

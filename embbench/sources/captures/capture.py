@@ -12,7 +12,7 @@ import torch
 
 from embbench.sources.captures.finding import LocatedModule, common_holders, embedding_modules
 from embbench.sources.captures.module_facts import module_facts
-from embbench.sources.captures.naming import free_stem, places_of, stem_of
+from embbench.sources.captures.naming import free_stem, is_idle_rank, places_of, stem_of
 from embbench.sources.captures.recorder import Recorder
 from embbench.sources.captures.recording import WatchedModule
 from embbench.sources.captures.saving import Saver
@@ -53,9 +53,11 @@ def capture(
         with _reporting(result, "cannot start"):
             report = partial(_report, result)
             recorder = Recorder(whole(1)(every), whole()(max_bytes), statistics_only, report)
-            if not (modules := embedding_modules(model)):
+            modules = embedding_modules(model)
+            # A rank without tables writes nothing, but must count this capture as the others do.
+            if not modules and not is_idle_rank(model):
                 raise LookupError("the model holds no FBGEMM embedding module")
-            places = places_of(modules)
+            places = places_of(model, modules)
             watched = list(_watchable(modules, places, result))
             wanted = stem_of(path)
             stem = free_stem(wanted, places, _running)

@@ -72,10 +72,9 @@ def embedding_modules(model: torch.nn.Module) -> list[LocatedModule]:
     return list(_below(LocatedModule("", model, ()), set()))
 
 
-def idle_ranks(located: LocatedModule, world_size: int) -> tuple[int, ...]:
-    """The ranks on which TorchRec's plan puts no table of the model that holds this module."""
-    holders = located.holders[0].modules() if located.holders else ()
-    plans = [getattr(holder, "module_sharding_plan", None) for holder in holders]
+def idle_ranks(model: torch.nn.Module, world_size: int) -> tuple[int, ...]:
+    """The ranks on which TorchRec's plan puts no table of the model."""
+    plans = [getattr(holder, "module_sharding_plan", None) for holder in model.modules()]
     tables = [table for plan in plans if isinstance(plan, dict) for table in plan.values()]
     everyone = range(world_size)
     busy = {rank for table in tables for rank in getattr(table, "ranks", None) or everyone}

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from embbench.errors import UserError
@@ -21,14 +22,18 @@ _LONGEST_MODULE_BYTES = 160  # a file's name has room for 255
 _captures_so_far: Counter[Path] = Counter()  # by stem
 
 
-def places_of(modules: list[LocatedModule]) -> list[CapturePlace]:
+def is_idle_rank(model: torch.nn.Module) -> bool:
+    return _has_process_group() and dist.get_rank() in idle_ranks(model, dist.get_world_size())
+
+
+def places_of(model: torch.nn.Module, modules: list[LocatedModule]) -> list[CapturePlace]:
     rank_text, world_size = os.environ.get("RANK", ""), None
     rank = int(rank_text) if rank_text.isdecimal() else None
     if _has_process_group():
         rank, world_size = dist.get_rank(), dist.get_world_size()
-    paths = _in_file_names([located.path for located in modules]) if len(modules) > 1 else [""]
+    paths = [""] if len(modules) == 1 else _in_file_names([located.path for located in modules])
     short_paths = _in_file_names([located.short_path for located in modules])
-    idle = idle_ranks(modules[0], world_size or 0)
+    idle = idle_ranks(model, world_size or 0)
     return [
         CapturePlace(path, short_path, rank, world_size, len(modules), idle_ranks=idle)
         for path, short_path in zip(paths, short_paths, strict=True)
