@@ -81,7 +81,10 @@ def _for_workers(workload: Workload) -> Workload:
         noun = "step" if len(workload.steps) == 1 else "steps"
         timed = f"{noun} {listed(list(map(str, workload.steps)))}"
         facts = {"typical": workload.typical_step, "worst": worst}
-        if list(workload.steps) == [worst]:
+        if workload.part and not workload.trace_files:
+            # --step goes by the whole model, whose typical and worst steps are not this call's.
+            notes += (InputNote.STEPS_OF_A_CALL_TIMED.note(0, timed=timed, steps=len(job)),)
+        elif list(workload.steps) == [worst]:
             notes += (InputNote.WORST_STEP_TIMED.note(step=worst, steps=len(job)),)
         else:
             notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)

@@ -23,6 +23,10 @@ class InputNote(Wording):
         "The times are of {timed}, out of the job's {steps:,}. Step {typical} is the typical one, "
         "and --step worst picks step {worst}."
     )
+    STEPS_OF_A_CALL_TIMED = (
+        "The times are of {timed}, out of the job's {steps:,}. "
+        "--step typical or --step worst times every call at the same step."
+    )
     WORST_STEP_TIMED = "The times are of step {step}, and none of the job's {steps:,} is worse."
     STEP_TIMED = "The times are of the job's step {step}."
     OF_THE_TYPICAL_STEP = (

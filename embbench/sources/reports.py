@@ -19,6 +19,7 @@ from embbench.workload.sweeps import swept_model
 
 _OF_THAT_RUN = (
     InputNote.STEPS_TIMED.kind,
+    InputNote.STEPS_OF_A_CALL_TIMED.kind,
     InputNote.STEP_TIMED.kind,
     InputNote.WORST_STEP_TIMED.kind,
 )
