@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
-from embbench.formats import OWNERS_HEADING
+from embbench.formats import OWNERS_HEADING, PARAMS_FORMAT, REPORT_FORMAT
 from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
 from embbench.sources.planner import statistics
 from embbench.sources.traces.joined_trace import read_joined
@@ -16,9 +16,10 @@ from embbench.workload.spec import Workload
 from embbench.workload.values import distinct_names, listed, whole
 
 # TorchRec prints a ShardingPlan as two tables for each module: its tables, and their shards.
-_TORCHREC_TABLE = re.compile(r"^(\S.*?) *\| (\w+) *\| \w+ *\| (\[[\d, ]*\]|None) *$", re.M)
-_TORCHREC_SHARD = re.compile(r"^(\S.*?) *\| \[\d+, \d+\] *\| \[\d+, (\d+)\] *\|", re.M)
+_TORCHREC_TABLE = re.compile(r"^ *(\S.*?) *\| (\w+) *\| (\w+) *\| (\[[\d, ]*\]|None) *$", re.M)
+_TORCHREC_SHARD = re.compile(r"^ *(\S.*?) *\| \[\d+, \d+\] *\| \[\d+, (\d+)\] *\|", re.M)
 _TORCHREC_WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
+_WHAT_TO_SAVE = "save what `embbench params --plan` prints, or TorchRec's str(plan)"
 
 
 def was_captured_on_ranks(workload: Workload) -> bool:
@@ -52,13 +53,16 @@ def read_owners(path: Path, workload: Workload) -> ShardOwners:
         return _owners(_in_statistics(text, workload), workload)
     if _TORCHREC_TABLE.search(text):
         return _owners(_in_torchrec_plan(text, workload), workload)
-    return _owners(_document(text, content_suffix(path)), workload)
+    return _owners(_placed(_document(text, content_suffix(path)), workload), workload)
 
 
 def _document(text: str, suffix: str) -> Any:
     """What `params --plan` prints is a table of loads, and then TOML."""
     printed = re.search(rf"^ *{re.escape(OWNERS_HEADING)}[ \t]*$", text, re.M)
     if not printed:
+        is_json = text.lstrip()[:1] in ("", "[", "{")
+        if not is_json and suffix not in (".json", ".toml", ".yaml", ".yml"):
+            raise UserError(f"it holds no plan; {_WHAT_TO_SAVE}")
         return parse_document(text, suffix)
     blank_lines = "\n" * text.count("\n", 0, printed.start())  # so that an error has the right line
     owners = re.sub(r" \\[ \t]*\n", " ", text[printed.start() :])  # a narrow log continues lines
@@ -72,6 +76,7 @@ def _in_statistics(text: str, workload: Workload) -> dict[str, Any]:
     for name in by_name.keys() & set(_names(workload)):
         if not by_name[name].has_whole_rows:
             raise UserError(f"table {name} is {by_name[name].sharding}, not table- or column-wise")
+        _check_kernel(name, by_name[name].kernel, workload)
         owners[name] = by_name[name].ranks
     return owners
 
@@ -81,7 +86,7 @@ def _in_torchrec_plan(text: str, workload: Workload) -> dict[str, Any]:
     names, owners, dims = set(_names(workload)), {}, defaultdict(list)
     for name, dim in _TORCHREC_SHARD.findall(text):
         dims[name].append(int(dim))
-    for name, sharding, ranks in _TORCHREC_TABLE.findall(text):
+    for name, sharding, kernel, ranks in _TORCHREC_TABLE.findall(text):
         if name not in names:
             continue
         if name in owners:
@@ -91,9 +96,21 @@ def _in_torchrec_plan(text: str, workload: Workload) -> dict[str, Any]:
                 f"table {name} is {sharding}, not table- or column-wise; the planner's "
                 "ParameterConstraints(sharding_types=...) can keep it to those"
             )
+        _check_kernel(name, kernel, workload)
         _check_even(name, dims[name])
         owners[name] = ranks
     return owners
+
+
+def _check_kernel(table: str, kernel: str, workload: Workload) -> None:
+    """A table that a plan moves to slower memory would otherwise be timed in the faster one."""
+    ending = statistics.KERNEL_ENDINGS[workload.placement]
+    if kernel not in (f"fused{ending}", f"quant{ending}", f"dense{ending}"):
+        raise UserError(
+            f"it runs table {table} on {kernel}, but the workload has --placement "
+            f"{workload.placement}, and --plan changes only ranks; the planner's "
+            f"ParameterConstraints(compute_kernels=...) can keep the table to fused{ending}"
+        )
 
 
 def _check_even(table: str, dims: list[int]) -> None:
@@ -112,6 +129,9 @@ def _placed(document: Any, workload: Workload) -> Any:
     """The ranks in a document: bare, under `owners`, or as `params` and `dist` store them."""
     if not isinstance(document, dict):
         return document
+    is_result = document.get("format") in (REPORT_FORMAT, PARAMS_FORMAT)
+    if is_result and not (document.get("sharding") or document.get("shard_owners")):
+        raise UserError(f"it is a result that holds no plan; {_WHAT_TO_SAVE}")
     stored = document["sharding"] if isinstance(document.get("sharding"), dict) else document
     placed = stored.get("shard_owners") or stored.get("owners", stored)
     names = stored.get("table_names")
@@ -120,9 +140,9 @@ def _placed(document: Any, workload: Workload) -> Any:
     return dict(zip(map(str, names), placed, strict=False))
 
 
-def _owners(document: Any, workload: Workload) -> ShardOwners:
+def _owners(placed: Any, workload: Workload) -> ShardOwners:
     """A rank or a list of ranks for each table: in order, or by name."""
-    placed, names = _placed(document, workload), _names(workload)
+    names = _names(workload)
     if isinstance(placed, list):
         if len(placed) != len(names):
             raise UserError(f"it places {len(placed)} tables, but the workload has {len(names)}")

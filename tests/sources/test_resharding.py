@@ -1,13 +1,14 @@
 """Captures of plain FBGEMM modules under other plans. TorchRec's are in test_torchrec.py."""
 
 import shutil
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
@@ -220,3 +221,79 @@ def test_torchrecs_other_shardings_are_refused_in_its_printed_plan(cli):
         )
         Path("plan.txt").write_text(str(plan))
         assert cli("params", "--batch-sizes=1,1;", "--dim=12", "--plan=plan.txt").is_refusal(words)
+
+
+def torchrecs_plan(ranks, **options):
+    """As TorchRec prints a table-wise plan with these ranks, by table name."""
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+    from torchrec.distributed import sharding_plan
+
+    configs = [EmbeddingBagConfig(100, 8, name) for name in ranks]
+    tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
+    placed = {name: sharding_plan.table_wise(rank, **options) for name, rank in ranks.items()}
+    return str(
+        sharding_plan.construct_module_sharding_plan(
+            tables, placed, local_size=2, world_size=2, device_type="cpu"
+        )
+    )
+
+
+def test_tables_may_have_the_names_of_a_plan_files_keys(cli, capture):
+    capture(0, ["owners", "sharding"], HEAVY)
+    capture(1, ["shard_owners", "format"], LIGHT)
+    ranks = {"owners": 0, "sharding": 0, "shard_owners": 1, "format": 1}
+    Path("printed.txt").write_text(cli("params", "job", "--plan=captured").out)
+    Path("torchrec.txt").write_text(textwrap.indent(torchrecs_plan(ranks), "  "))
+    for plan in ("captured", "printed.txt", "torchrec.txt"):
+        assert owners(cli, plan) == {name: [rank] for name, rank in ranks.items()}
+
+
+def test_a_table_that_a_plan_puts_in_other_memory_is_refused(cli):
+    plan = torchrecs_plan({"t0": 1}, device="cpu", compute_kernel="fused_uvm")
+    Path("plan.txt").write_text(plan)
+    flags = ("params", "--batch-sizes=1,1;", "--dim=8", "--plan=plan.txt")
+    assert cli(*flags).is_refusal("t0 on fused_uvm", "--placement device")
+    assert cli(*flags, "--placement=uvm", "--format=json").json["shard_owners"] == [[1]]
+
+
+def test_a_file_that_holds_no_plan_is_called_so(cli, job):
+    cli("params", "job", "-o", "sizes.json")
+    Path("sizes.txt").write_text(cli("params", "job").out)
+    for file in ("sizes.json", "sizes.txt"):
+        assert cli("params", "job", "--plan", file).is_refusal("holds no plan")
+
+
+def test_sequence_tables_are_refused_since_they_may_make_the_slowest_rank(
+    cli, capture, monkeypatch
+):
+    def module(name, **options):
+        specs = [(100, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)]
+        return SplitTableBatchedEmbeddingBagsCodegen(specs, table_names=[name], **options)
+
+    def capture_rank_1(**modules):
+        monkeypatch.setenv("RANK", "1")
+        with embbench.capture(torch.nn.ModuleDict(modules), "job/prod.npz"):
+            for held in modules.values():
+                held(torch.arange(4), torch.arange(5))
+
+    capture(0, ["first"], [[[2, 2]]])
+    history = module("history", pooling_mode=PoolingMode.NONE)
+    capture_rank_1(sequences=history)
+    refusal = cli("params", "job", "--plan=balanced")
+    assert refusal.is_refusal("history is a sequence table", "embbench explain")
+
+    # Now the folder still has a file of each rank once the sequences are gone.
+    capture_rank_1(sequences=history, pooled=module("second"))
+    refusal = cli("params", "job", "--plan=balanced")
+    assert refusal.is_refusal("history is a sequence table", "without prod.sequences.rank1.npz")
+    Path("job/prod.sequences.rank1.npz").unlink()
+    found = cli("params", "job", "--plan=captured", "--layout=vbe", "--format=json").json
+    assert (found["table_names"], found["owners"]) == (["first", "second"], [0, 1])
+
+
+def test_a_note_names_the_worst_step_only_if_it_is_the_whole_jobs(cli, capture, monkeypatch):
+    for rank, spike in ((0, 5), (1, 7)):
+        capture(rank, [f"t{rank}"], [[[40 + rank if n == spike else 10, 10]] for n in range(12)])
+    scripted(monkeypatch, lambda call: 100)
+    assert "picks step 5" not in cli("run", "job", *STEP).said
+    assert "--step worst picks step 7" in cli("run", "job", "--plan=captured", *STEP).said

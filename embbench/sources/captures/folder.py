@@ -38,7 +38,6 @@ class _File:
     place: CapturePlace
     job: CapturedJob
     model: str  # captures under different names are different models
-    is_pooled: bool
 
     @property
     def rank(self) -> int:
@@ -82,17 +81,14 @@ def _read_joined(source: Source, changes: Fields) -> list[WorkloadEntry]:
     files = [file for file in files if file.job.trains] or files
     _check_one_model(files)
     _check_every_rank(files)
-    if sequences := sorted({file.place.short_module for file in files if not file.is_pooled}):
-        notes += (InputNote.SEQUENCES_LEFT_OUT.note(modules=", ".join(sequences)),)
     notes += tuple(filter(None, (_missing_modules(file, files) for file in files)))
-    pooled = [file for file in files if file.is_pooled] or files
-    for file in pooled:
+    for file in files:
         if "call" in file.place.tag:
             raise UserError(
                 f"{file.path.name} is a further call of its module in the same step, and a plan "
                 "makes one call; to reshard the first calls, copy the folder without such files"
             )
-    names = tuple(str(file.path.relative_to(source.place)) for file in pooled)
+    names = tuple(str(file.path.relative_to(source.place)) for file in files)
     fields = {"name": files[0].model, "trace": str(source.place), "trace_files": names}
     return [WorkloadEntry(fields, notes=notes)]
 
@@ -179,8 +175,7 @@ def _file(path: Path) -> _File:
     if place.rank is None and (in_the_name := re.search(r"\.rank(\d{1,9})$", path.stem)):
         place = replace(place, rank=int(in_the_name[1]))
         model = model.replace(in_the_name[0], "")
-    is_pooled = meta.fields.get("pooling") != "none"
-    return _File(path, place, meta.job or CapturedJob(), label(model), is_pooled)
+    return _File(path, place, meta.job or CapturedJob(), label(model))
 
 
 def _is_of_the_last_run(file: _File, files: list[_File]) -> bool:

@@ -83,15 +83,26 @@ def _check_whole_rows(tables: JoinedTables, ranks: int) -> None:
     if not others:
         return
     named = some([f"{name} is {kind}" for name, kind in others.items()])
-    files = sorted({shard.file.path.name for name in others for shard in tables[name]})
+    problem = f"a plan moves pooled tables, whole or in column shards, but {named}"
+    files = {shard.file for shards in tables.values() for shard in shards}
+    unwanted = {shard.file for name in others for shard in tables[name]}
+    # A folder that lacks a rank is refused, so the copy must keep a file of each.
+    if {file.rank for file in files - unwanted} != {file.rank for file in files}:
+        raise UserError(
+            f"{problem}. Without a plan, `embbench explain` times every rank, and "
+            "embbench.planner takes its report"
+        )
+    names = sorted(file.path.name for file in unwanted)
     raise UserError(
-        f"a plan moves whole tables and column shards, but {named}. To reshard the other tables, "
-        f"copy the folder without {some(files)}"
+        f"{problem}. To reshard and time only the other tables, copy the folder without "
+        f"{some(names)}"
     )
 
 
 def _other_kind(shards: list[HeldShard], ranks: int) -> str | None:
     for shard in shards:
+        if shard.file.module.pooling == "none":
+            return "a sequence table"
         if origin := shard.origin:
             if origin.first_row is None:
                 return "data-parallel" if ranks > 1 else None
