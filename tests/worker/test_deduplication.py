@@ -46,6 +46,7 @@ def test_a_fixed_batch_of_deduplicated_ranks_is_taken_apart_again():
     [
         {},
         {"weighted": True, "optimizer": "sgd"},
+        {"optimizer": "sgd", "max_gradient": 0.01},
         {"pooling": "mean", "weights_dtype": "fp16", "output_dtype": "fp16"},
     ],
 )

@@ -1,5 +1,6 @@
 """Times VBE with its expansion against the repeated lookups, once they are seen to agree."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,6 +29,7 @@ _SHARE_OF_TIME = 0.25  # of --time, for each way
 _CHECKED_ROWS = 256  # of each feature
 _ULPS = 64  # the two sum in different orders
 _GRADIENT_UNIT = 2.0**-8
+_MOST_UNITS = 7  # in one value of the gradient
 
 Way = Repeated | Expanded
 
@@ -59,7 +61,8 @@ def time_deduplication(job: Job, with_extremes: bool) -> DeduplicationTimes:
         _check_output(job, ways["vbe"], ways["repeated"])
     if "step" in job.phases:
         gradient = _gradient(expected.shape, job, device)
-        _check_a_step(ways, vbe_backend, fixed_backend, gradient, batch)
+        unclipped = gradient * _scale_under(job.workload.max_gradient, distinct)
+        _check_a_step(ways, vbe_backend, fixed_backend, unclipped, batch)
         gradients = (-gradient, gradient)  # alternating signs keep the rows from overflowing
         samples_us["step"] = in_turns(
             {name: partial(_step, way, gradients) for name, way in ways.items()}
@@ -85,8 +88,19 @@ def _backend(job: Job, layout: str, full: HostBatch, device: torch.device) -> Ba
 def _gradient(shape: torch.Size, job: Job, device: torch.device) -> torch.Tensor:
     """Positive, so that no sum of them is near zero, where Adagrad's step could go either way."""
     samples, columns = (torch.arange(size, device=device) for size in shape)
-    steps = (samples[:, None] * 3 + columns) % 7 + 1
+    steps = (samples[:, None] * 3 + columns) % _MOST_UNITS + 1
     return (steps * _GRADIENT_UNIT).to(TORCH_DTYPES[job.workload.output_dtype])
+
+
+def _scale_under(bound: float, distinct: duplicates.Deduplicated) -> float:
+    """A power of two that keeps the gradient from being clipped. The two ways would rightly
+    differ if it were, since VBE clips the sum over a bag's repeats, and not each of them.
+    """
+    if not bound:
+        return 1
+    rows = (row for of_a_rank in distinct.inverse_indices for row in of_a_rank)
+    repeats = max(int(np.bincount(row).max(initial=1)) for row in rows)
+    return 2.0 ** min(0, math.floor(math.log2(bound / (repeats * _MOST_UNITS * _GRADIENT_UNIT))))
 
 
 def _check_output(job: Job, vbe: Way, repeated: Way) -> torch.Tensor:
