@@ -60,6 +60,11 @@ def test_a_failure_in_a_pass_that_only_explain_makes(cli):
     assert pasted(cli, shown.out)[0]["reason"] in shown.said
 
 
+def test_a_wrong_step_in_such_a_pass_is_run_again_although_forward_is_listed_first(cli):
+    shown = cli("explain", "--backend=faulty:UpdatesWronglyOnOtherSizes", *TINY, *QUICK)
+    assert "after a step" in pasted(cli, shown.out)[0]["reason"]
+
+
 def test_a_commit_is_named_and_a_hidden_variable_is_asked_for():
     failed = case([1, 2])
     stored = report(failed, switches={"FBGEMM_A": "1", "CACHE": "(set)"})

@@ -103,6 +103,17 @@ class WrongOnOtherSizes(TorchBag):
         return super().forward(batch) + is_other
 
 
+class UpdatesWronglyOnOtherSizes(TorchBag):
+    def backward(self, batch, output, gradient):
+        is_other = self.workload.layout == "vbe" and self.workload.batch_sizes == ((2, 3), (2, 3))
+        super().backward(batch, output, -gradient if is_other else gradient)
+
+
+class RightButStrided(TorchBag):
+    def forward(self, batch):
+        return super().forward(batch).repeat_interleave(2, dim=-1)[..., ::2]
+
+
 class DeclinesOneTable(WrongOnOneTable):
     @classmethod
     def unsupported(cls, workload, device, phase):

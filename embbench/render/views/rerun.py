@@ -5,6 +5,7 @@ A report holds every workload whole, so it stands in for whatever flags and file
 
 import os
 import shlex
+from operator import attrgetter
 
 from embbench.render.blocks import Text
 from embbench.report.records import Case, Report
@@ -16,7 +17,11 @@ def rerun_lines(report: Report, case: Case, path: str, build: str | None = None)
     """`path` is where the report is stored, and `build` is the --build of its `ab`."""
     words = ["embbench", *_command(report, case, as_argument(path), build)]
     backend = withheld_paths.get(case.backend, case.backend)
-    words += ["--backend", backend, "--phase", case.phase, *_settings(report)]
+    words += ["--backend", backend]
+    # A pass that only `explain` makes fails all the phases at once, and may need any of them.
+    for failed in _failed_alike(report, case) if words[1] == "explain" else [case]:
+        words += ["--phase", failed.phase]
+    words += _settings(report)
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
     return [
         Text(f"To run {case.id} again:"),
@@ -38,6 +43,11 @@ def shell_line(words: list[str]) -> str:
 def as_argument(path: str) -> str:
     """A path that starts with a dash would be taken for a flag."""
     return f"./{path}" if path.startswith("-") else path
+
+
+def _failed_alike(report: Report, case: Case) -> list[Case]:
+    fault = attrgetter("workload", "backend", "reason")
+    return [other for other in report.cases if fault(other) == fault(case)]
 
 
 def _command(report: Report, case: Case, stored: str, build: str | None) -> list[str]:
