@@ -44,11 +44,13 @@ def test_two_ranks_write_one_ordinary_report(cli):
         "--plan=column-wise",
         "--backend=fbgemm",
         "--backend=faulty:WrongOnRankOne",
+        "--backend=faulty:RightButStrided",
         "--backend=wrong_kernels:CachesByAddress",
         "--processes=2",
     )
     assert (result.code, result.json["complete"]) == (1, True), result.err
     assert "wrong result" in result.cases["faulty:WrongOnRankOne/forward"]["reason"]
+    assert result.cases["faulty:RightButStrided/forward"]["status"] == "ok"
     assert "work is reused" in result.cases["wrong_kernels:CachesByAddress/forward"]["reason"]
     for case in (result.cases[f"fbgemm/{phase}"] for phase in ("forward", "backward", "step")):
         assert [len(process) for process in case["ranks"]] == [2, 2]

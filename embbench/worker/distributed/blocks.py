@@ -11,7 +11,7 @@ from embbench.workload.spec import Workload
 
 def to_blocks(workload: Workload, matrix: Ints, output: torch.Tensor) -> torch.Tensor:
     if workload.layout == "vbe":  # which is those blocks already
-        return output
+        return output.contiguous()
     return torch.cat([view.reshape(-1) for view in _views(workload, matrix, output.detach())])
 
 
