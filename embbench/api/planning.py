@@ -44,6 +44,13 @@ def planner(
 
 
 def _explanation(report: Report) -> Explanation:
+    for record in report.workloads.values():
+        # --plan selects features too, but it gives each rank whole tables and records which.
+        if record.spec.get("select_features") and not (record.part and record.part.origins):
+            raise UserError(
+                "the report's costs are of only some features; "
+                "run `embbench explain` without --select-features"
+            )
     if report.explanation and report.explanation.cost_models:
         return report.explanation
     failed = [case.id for case in report.cases if case.status == "failed"]

@@ -112,6 +112,16 @@ def test_a_rank_is_explained_and_its_report_runs_again(cli, job, monkeypatch):
     assert cli("params", "r.json").code == 2
 
 
+def test_the_planner_refuses_the_costs_of_some_features(cli, job, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    cli("run", "job/prod.rank0.npz", "--select-features=0", *STEP, "-o", "some.json")
+    cli("run", "job", "--plan=balanced", *STEP, "-o", "planned.json")
+    with pytest.raises(embbench.UserError, match="without --select-features"):
+        embbench.planner("some.json", None)
+    with pytest.raises(embbench.UserError, match="holds no costs"):
+        embbench.planner("planned.json", None)
+
+
 def test_two_plans_are_judged_by_their_slowest_ranks(cli, job, monkeypatch):
     def judged(*sides):
         result = cli("ab", *sides, "job", *STEP, "--format=json", "-o", "pair")
