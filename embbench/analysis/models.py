@@ -11,6 +11,7 @@ from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.sweeps import swept_model
 
 _FEWEST_RANKS_TO_CORRELATE = 3
+_BY_CHANCE = 1 / 16  # as often as the interval of five processes misses
 
 _Calls = list[tuple[ModelPart, Case]]
 
@@ -83,8 +84,11 @@ def _with_prediction(times: ModelTimes, timed: Sequence[OwnerTotal]) -> ModelTim
 
 
 def clear_slowest(model: ModelTimes) -> OwnerTotal | None:
-    """The slowest rank, if it was so in every round of several."""
-    if not model.slowest_in == model.rounds > 1:
+    """The slowest rank, if it was so in every round, and equal ranks would seldom show that."""
+    ranks = sum(total.median_us is not None for total in model.ranks)
+    if model.slowest_rank is None or model.slowest_in != model.rounds:
+        return None
+    if ranks ** (1 - model.rounds) > _BY_CHANCE:
         return None
     return next(total for total in model.ranks if total.owner == model.slowest_rank)
 
