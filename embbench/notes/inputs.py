@@ -133,7 +133,6 @@ class InputNote(Wording):
     EVEN_ROW_SHARDS = "A table's ids are assumed to fall evenly over its row shards."
     MODULES_JOINED = "Under a plan, each rank looks up all its tables in one kernel call."
     IDLE_RANK = "{name} has no work under {side}."
-    SEQUENCES_LEFT_OUT = "Left out, as a plan can place only pooled tables: {modules}."
 
     # Kineto traces.
     NO_STEP_MARKS = (

@@ -17,7 +17,7 @@ from embbench.sources.captures.folder import is_capture_folder, with_hosts_joine
 from embbench.sources.entries import Source, WorkloadEntry
 from embbench.sources.kineto.files import of_one_profile
 from embbench.sources.overlay import workloads_of
-from embbench.sources.plans import owned_parts, pooled_together
+from embbench.sources.plans import joined_modules, owned_parts
 from embbench.sources.readers import reader_for
 from embbench.sources.size_files import with_size_table
 from embbench.sources.steps.logs import of_one_job
@@ -119,7 +119,7 @@ def _load_one_source(options: WorkloadOptions) -> list[Workload]:
 def _as_one(workloads: list[Workload]) -> Workload:
     is_one_plan = all(workload.is_whole_model and not workload.swept for workload in workloads)
     if is_one_plan and len(workloads) > 1:
-        return pooled_together(workloads)
+        return joined_modules(workloads)
     _check_just_one(workloads)
     return workloads[0]
 

@@ -13,7 +13,7 @@ from embbench.notes.inputs import InputNote
 from embbench.sources.plan_files import captured_owners, read_owners, was_captured_on_ranks
 from embbench.sources.traces.replay import typical_inputs
 from embbench.system import host
-from embbench.units import size
+from embbench.units import first_few, size
 from embbench.workload import sharding
 from embbench.workload.batches import distinct_matrices
 from embbench.workload.sharding import ShardOwners
@@ -104,40 +104,41 @@ def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Worklo
     return parts
 
 
-def pooled_together(modules: list[Workload]) -> Workload:
-    """A model's pooled modules as one workload."""
-    pooled = [module for module in modules if module.pooling != "none"] or modules[:1]
-    check_cells(sum(module.features for module in pooled), pooled[0].ranks)
-    _check_settings_agree(pooled)
-    first_tables = accumulate((module.tables for module in pooled), initial=0)
+def joined_modules(modules: list[Workload]) -> Workload:
+    """A model's modules as one workload."""
+    if sequences := [name for own in modules if own.pooling == "none" for name in own.table_names]:
+        raise UserError(
+            f"a plan moves only pooled tables, not the sequences of {first_few(sequences)}. "
+            "`embbench run` with --owner N and no --plan times a rank as the planner placed it. "
+            "To place only the other tables, delete the sequence tables' lines in a copy of the log"
+        )
+    check_cells(sum(module.features for module in modules), modules[0].ranks)
+    _check_settings_agree(modules)
+    first_tables = accumulate((module.tables for module in modules), initial=0)
     feature_tables = [
         first + table
-        for module, first in zip(pooled, first_tables, strict=False)
+        for module, first in zip(modules, first_tables, strict=False)
         for table in module.feature_tables
     ]
 
     def joined(name: str) -> Any:
-        return tuple(item for module in pooled for item in getattr(module, name))
+        return tuple(item for module in modules for item in getattr(module, name))
 
-    notes = list(dict.fromkeys(joined("notes")))
-    if len(pooled) > 1:
-        notes.append(InputNote.MODULES_JOINED.note())
-    if left_out := [module.name for module in modules if module not in pooled]:
-        notes.append(InputNote.SEQUENCES_LEFT_OUT.note(modules=", ".join(left_out)))
+    notes = (*dict.fromkeys(joined("notes")), InputNote.MODULES_JOINED.note())
     lists = {name: joined(name) for name, info in FIELDS.items() if info.per}
     return replace(
-        pooled[0],
+        modules[0],
         **lists,
-        name=pooled[0].part.model if pooled[0].part else pooled[0].name,
+        name=modules[0].part.model if modules[0].part else modules[0].name,
         features=len(feature_tables),
         batch_sizes=joined("batch_sizes"),
         feature_tables=tuple(feature_tables),
         table_names=tuple(distinct_names(joined("table_names"))),
         feature_names=tuple(distinct_names(joined("feature_names"))),
-        layout="vbe" if any(module.layout == "vbe" for module in pooled) else "padded",
-        notes=tuple(notes),
+        layout="vbe" if any(module.layout == "vbe" for module in modules) else "padded",
+        notes=notes,
         planned_owners=joined("planned_owners")
-        if all(module.planned_owners for module in pooled)
+        if all(module.planned_owners for module in modules)
         else (),
     )
 

@@ -114,12 +114,21 @@ def test_params_of_the_whole_model(cli, log):
 
 
 def test_a_plan_places_the_pooled_modules(cli, log):
+    assert cli("params", log, "--plan=column-wise").is_refusal("sequences of events")
+    Path(log).write_text(re.sub(r".*events.*\n", "", planned()[1]))
     result = cli("params", log, "--plan=column-wise", "--format=json")
-    assert len(result.json["owners"]) == len(TABLES) and "Left out" in result.err
+    assert len(result.json["owners"]) == len(TABLES)
     assert cli("params", log, "--plan", log).is_refusal("not table- or column-wise")
     Path("own.toml").write_text("ranks = 4\n[tables]\nwide = { dim = 256 }\nplain = {}")
     found = cli("params", "own.toml", "--plan", log, "--format=json").json["shard_owners"]
     assert found == [sorted(planned()[0]["bags"][name].ranks) for name in ("wide", "plain")]
+
+
+@pytest.mark.parametrize(("processes", "is_named"), [(2, False), (3, True)])
+def test_no_rank_is_named_the_slowest_on_too_few_rounds(cli, log, monkeypatch, processes, is_named):
+    scripted(monkeypatch, lambda call: 500 if call.workload.part.owner == 2 else 10 + call.process)
+    result = cli("run", log, "--sweep=owner=0-3", "--backend=torch", f"--processes={processes}")
+    assert ("rank 2 is the slowest" in result.said) == is_named
 
 
 def test_a_sweep_names_the_slowest_rank_beside_the_prediction(cli, log, monkeypatch):
@@ -248,7 +257,7 @@ def test_tables_planned_in_uvm_are_placed_there(log):
 
 
 def test_a_plan_does_not_join_modules_that_differ(cli, log):
-    lines = planned()[1].splitlines()
+    lines = [line for line in planned()[1].splitlines() if "events" not in line]
     weighted = [
         line.replace("unweighted", "weighted") if "bags.plain" in line else line for line in lines
     ]
