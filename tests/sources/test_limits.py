@@ -130,7 +130,7 @@ def test_a_long_trace_needs_batches(cli, monkeypatch, name):
 
 def test_an_npz_array_is_measured_by_its_header(cli, monkeypatch):
     monkeypatch.setattr(trace_files, "MAX_INDICES", 1)
-    monkeypatch.setattr("embbench.sources.traces.unpack.MAX_INDICES", 1)
+    monkeypatch.setattr("embbench.sources.traces.batch_checks.MAX_INDICES", 1)
     np.savez("t.npz", **BATCH)
     assert cli("params", "t.npz").is_refusal("indices.npy has 2 entries")
 

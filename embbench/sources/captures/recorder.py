@@ -15,7 +15,7 @@ from torch._C import _current_graph_task_id  # -1 outside a backward pass
 
 from embbench.sources.captures.recording import Recording, WatchedModule
 from embbench.sources.captures.taps import Arguments, InverseIndices, ModelCalls
-from embbench.sources.traces.unpack import MATRIX_KEY
+from embbench.sources.traces.batch_checks import MATRIX_KEY
 from embbench.units import size
 
 _MOST_KEPT_STEPS = 1000  # of one recording; each write lists them all

@@ -12,8 +12,8 @@ from embbench.sources.captures.finding import LocatedModule
 from embbench.sources.captures.ids import is_remapping, looked_up
 from embbench.sources.captures.module_facts import ModuleFacts
 from embbench.sources.captures.taps import Arguments
+from embbench.sources.traces.batch_checks import MATRIX_KEY, check_matrix, check_offsets
 from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta, CapturePlace
-from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, check_offsets
 from embbench.units import counted
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.build import build, parse_fields

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from embbench.errors import UserError, blaming
+from embbench.sources.traces.batch_checks import UnpackedBatch
 from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta
 from embbench.sources.traces.captured_steps import SIZES_KEY
 from embbench.sources.traces.growing_archive import intact_part
@@ -24,7 +25,7 @@ from embbench.sources.traces.trace_files import (
     reading,
     stored_shape,
 )
-from embbench.sources.traces.unpack import UnpackedBatch, unpack_batches
+from embbench.sources.traces.unpack import unpack_batches
 from embbench.workload.build import build, parse_fields
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes

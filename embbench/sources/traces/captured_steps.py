@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.sources.traces.unpack import UnpackedBatch
+from embbench.sources.traces.batch_checks import UnpackedBatch
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Floats, Ints
 from embbench.workload.spec import MAX_INDICES

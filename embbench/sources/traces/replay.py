@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 
 from embbench.errors import UserError, blaming
+from embbench.sources.traces.batch_checks import UnpackedBatch, check_matrix
 from embbench.sources.traces.joined_trace import AnyTrace, open_trace
-from embbench.sources.traces.unpack import UnpackedBatch, check_matrix
 from embbench.workload.batches import (
     FeatureInput,
     HostBatch,

@@ -20,6 +20,7 @@ import numpy as np
 
 from embbench.errors import UserError
 from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
+from embbench.sources.traces.batch_checks import UnpackedBatch, check_entries
 from embbench.sources.traces.capture_meta import CaptureMeta
 from embbench.sources.traces.captured_steps import (
     SIZES_KEY,
@@ -29,13 +30,7 @@ from embbench.sources.traces.captured_steps import (
 )
 from embbench.sources.traces.growing_archive import intact_part
 from embbench.sources.traces.torch_files import load_tensors
-from embbench.sources.traces.unpack import (
-    UnpackedBatch,
-    check_entries,
-    has_only_sizes,
-    listed_batches,
-    unpack_batches,
-)
+from embbench.sources.traces.unpack import has_only_sizes, listed_batches, unpack_batches
 from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
