@@ -11,6 +11,7 @@ from embbench.workload.values import MAX_CELLS, MAX_FEATURES
 
 MAX_TEXT_BYTES = 256 * 10**6
 MAX_NESTING = 32
+KIND_BY_SUFFIX = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 _MAX_VALUES = 4 * MAX_CELLS
 _MAX_LISTS = MAX_CELLS // 4
 _SEPARATORS = (string.whitespace + ",;:=[]{}-").encode()
@@ -22,7 +23,7 @@ _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 def parse_document(text: str, suffix: str) -> Any:
     if not text.strip():
         raise UserError("the file is empty")
-    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(suffix, "JSON")
+    kind = KIND_BY_SUFFIX.get(suffix, "JSON")
     _check_unparsed(text.encode(), kind)
     try:
         document = _parse(text, kind)

@@ -10,7 +10,7 @@ from typing import Any
 
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields
 from embbench.workload.spec import flag
@@ -54,7 +54,7 @@ class Source:
 
     @property
     def is_document(self) -> bool:
-        return content_suffix(self.path) in (".toml", ".yaml", ".yml", ".json")
+        return content_suffix(self.path) in KIND_BY_SUFFIX
 
     @cached_property
     def text(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import OWNERS_HEADING, PARAMS_FORMAT, REPORT_FORMAT
-from embbench.sources.documents import MAX_TEXT_BYTES, parse_document
+from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
 from embbench.sources.planner import statistics
 from embbench.sources.traces.joined_trace import read_joined
 from embbench.textfile import content_suffix, read_text
@@ -61,7 +61,7 @@ def _document(text: str, suffix: str) -> Any:
     printed = re.search(rf"^ *{re.escape(OWNERS_HEADING)}[ \t]*$", text, re.M)
     if not printed:
         is_json = text.lstrip()[:1] in ("", "[", "{")
-        if not is_json and suffix not in (".json", ".toml", ".yaml", ".yml"):
+        if not is_json and suffix not in KIND_BY_SUFFIX:
             raise UserError(f"it holds no plan; {_WHAT_TO_SAVE}")
         return parse_document(text, suffix)
     blank_lines = "\n" * text.count("\n", 0, printed.start())  # so that an error has the right line
