@@ -69,6 +69,12 @@ def listed(names: Sequence[str], plural: str = "", most: int = 3) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def listed_up_to(names: Sequence[str], most: int = 4) -> str:
+    """As "a, b and 7 more"."""
+    more = [f"{len(names) - most:,} more"] if len(names) > most else []
+    return listed([*names[:most], *more])
+
+
 def first_few(items: Sequence[object], most: int = 5) -> str:
     """As "1, 2, 3, ...", for a list whose length is said beside it or does not matter."""
     more = ", ..." if len(items) > most else ""

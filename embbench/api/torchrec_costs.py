@@ -18,7 +18,7 @@ from embbench.analysis.cost_model import cost_us
 from embbench.errors import UserError
 from embbench.report.explanation import CostModel, Explanation, TableTime, TableWork
 from embbench.sources.planner.statistics import KERNEL_ENDINGS
-from embbench.units import listed
+from embbench.units import listed, listed_up_to
 
 _MOST_NAMES = 5
 _ONLY_IF_FORCED_MS = 1e6
@@ -110,8 +110,7 @@ class MeasuredCosts:
         missing = list(dict.fromkeys(own.name for own in options if own.name not in self._tables))
         if not missing:
             return
-        names, others = missing[:_MOST_NAMES], len(missing) - _MOST_NAMES
-        which = listed([*names, f"{others:,} more"] if others > 0 else names)
+        which = listed_up_to(missing, _MOST_NAMES)
         raise UserError(
             f"the report has no cost for {'tables' if missing[1:] else 'table'} {which}. Run "
             "`embbench explain` on a capture of every rank of this model, without --owner"

@@ -19,10 +19,10 @@ from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
 from embbench.sources.traces.captured_steps import step_of_job
-from embbench.sources.traces.joined_tables import ranks_of, some
+from embbench.sources.traces.joined_tables import ranks_of
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_calls, read_capture_meta
-from embbench.units import first_few, listed
+from embbench.units import first_few, listed, listed_up_to
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints
 from embbench.workload.summary import ModelPart
@@ -96,7 +96,7 @@ def _read_joined(source: Source, changes: Fields) -> list[WorkloadEntry]:
 def _check_one_model(files: list[_File]) -> None:
     if len(models := sorted({file.model for file in files})) > 1:
         raise UserError(
-            f"a plan places one model, and the folder holds {some(models)}; "
+            f"a plan places one model, and the folder holds {listed_up_to(models)}; "
             "give each a folder of its own"
         )
 

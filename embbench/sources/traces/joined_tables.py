@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from embbench.errors import UserError
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import FeatureOrigin
-from embbench.units import by_number, listed
+from embbench.units import by_number, listed_up_to
 from embbench.workload.build import Fields
 from embbench.workload.spec import FIELDS, flag
-
-_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def _check_whole_rows(tables: JoinedTables, ranks: int) -> None:
     others = {name: kind for name, shards in tables.items() if (kind := _other_kind(shards, ranks))}
     if not others:
         return
-    named = some([f"{name} is {kind}" for name, kind in others.items()])
+    named = listed_up_to([f"{name} is {kind}" for name, kind in others.items()])
     problem = f"a plan moves pooled tables, whole or in column shards, but {named}"
     files = {shard.file for shards in tables.values() for shard in shards}
     unwanted = {shard.file for name in others for shard in tables[name]}
@@ -95,7 +93,7 @@ def _check_whole_rows(tables: JoinedTables, ranks: int) -> None:
     names = sorted(file.path.name for file in unwanted)
     raise UserError(
         f"{problem}. To reshard and time only the other tables, copy the folder without "
-        f"{some(names)}"
+        f"{listed_up_to(names)}"
     )
 
 
@@ -160,8 +158,3 @@ def _as_flag(field: str, value: object) -> str:
     if isinstance(value, bool):
         return flag(field) if value else flag(field).replace("--", "--no-")
     return f"{flag(field)} {value:g}" if isinstance(value, float) else f"{flag(field)} {value}"
-
-
-def some(names: Sequence[str]) -> str:
-    more = [f"{len(names) - _NAMED:,} more"] if len(names) > _NAMED else []
-    return listed([*names[:_NAMED], *more])

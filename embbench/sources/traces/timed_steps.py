@@ -9,10 +9,9 @@ from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.traces.captured_steps import stand_ins
-from embbench.sources.traces.joined_tables import some
 from embbench.sources.traces.joined_trace import AnyTrace, JoinedTrace
 from embbench.sources.traces.replay import shaped_batches, wanted_ranks
-from embbench.units import listed
+from embbench.units import listed, listed_up_to
 from embbench.workload.batches import HostBatch, sizes_of, split_evenly
 from embbench.workload.build import Fields
 from embbench.workload.steps import StepSizes, StepWork, check_steps
@@ -48,7 +47,7 @@ def _check_kept(trace: JoinedTrace, work: StepWork, position: int, kept: list[in
     if position in kept:
         return
     numbers = work.steps.numbers
-    lacking = some(trace.files_without_ids(int(numbers[position])))
+    lacking = listed_up_to(trace.files_without_ids(int(numbers[position])))
     problem = f"the ids of step {numbers[position]} were not kept in {lacking}"
     if not kept:
         raise UserError(f"{problem}; capture the job again with a larger max_bytes")
