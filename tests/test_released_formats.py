@@ -55,6 +55,36 @@ def test_specs_and_captures_give_the_same_inputs(name, digest):
     assert describe(workload).record.inputs_sha256.startswith(digest)
 
 
+CAPTURED_JOBS = {
+    "capture-v2-killed.npz": (15, ["7718115e2670"]),
+    "capture-v2-two-ranks": (6, ["1db276dfb241", "ae674210533e", "64d5fc70f4d4"]),
+    "capture-v2-data-parallel": (
+        1,
+        ["66b618526a15", "9ce2447295cc", "42252cf85638", "9ce2447295cc", "c8823e6ffa85"],
+    ),
+    "capture-v2-row-wise": (
+        6,
+        ["7c97f9ce8d9e", "6dff6de9240a", "8b45d5a31b93", "3dffa7280ef3", "8b45d5a31b93"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CAPTURED_JOBS)
+def test_captured_jobs_keep_their_steps_and_inputs(name):
+    steps, digests = CAPTURED_JOBS[name]
+    calls = load_workloads([str(FIXTURES / name)], {})
+    training = [call for call in calls if ".eval" not in call.name]
+    assert [describe(call).record.inputs_sha256[:12] for call in training] == digests
+    params = embbench.describe(FIXTURES / name)
+    assert (params.model if len(calls) > 1 else params).steps == steps
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("params-*.json")), ids=lambda path: path.name)
+def test_params_open_whole(cli, path):
+    assert holds(cli("show", path, "--format=json").json, json.loads(path.read_text()))
+    assert cli("show", path).code == 0
+
+
 def test_the_public_names():
     functions = {"batch_size_stats", "capture", "unpack_batches"}
     for_backends = {"Backend", "Batch", "LEARNING_RATE", "EPSILON", "ADAM_BETAS"}

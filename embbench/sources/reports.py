@@ -49,7 +49,8 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         )
     for spec in (entry.fields for entry in entries if "trace" in entry.fields):
         # A report and its trace may have been moved together.
-        places = [Path(spec["trace"]).expanduser(), path.parent / Path(spec["trace"]).name]
+        stored = Path(spec["trace"]).expanduser()
+        places = [stored, path.parent / stored, path.parent / stored.name]
         spec["trace"] = str(next(filter(os.path.exists, places), places[0]))
     if not changes:
         return entries
