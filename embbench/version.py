@@ -1,5 +1,5 @@
 """The release, and the way that it measures."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 # Raise this whenever a change to embbench can move a time. Reports without one have method 1.
 METHOD = 4
