@@ -1,4 +1,4 @@
-"""The one error type that carries a user's mistake to the edge of the CLI."""
+"""The errors whose messages are written for users, and parts of those messages."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,10 @@ from contextlib import contextmanager
 
 class UserError(ValueError):
     """Bad usage or bad input. The CLI prints the message and exits with 2."""
+
+
+class UnfairKernelError(Exception):
+    """A kernel does something that leaves it without a time. It fails its case."""
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -114,9 +114,13 @@ def run_path(commit: str, trial: int) -> Path:
     return Path(f"run-{commit}-{trial}.json")
 
 
+def has_a_neighbour(commit: str, trial: int) -> bool:
+    return (trial + list(RUNS).index(commit)) % 3 == 2
+
+
 def stored_run(commit: str, trial: int) -> None:
     git("checkout", commit)
-    with beside_a_neighbour((trial + list(RUNS).index(commit)) % 3 == 2):
+    with beside_a_neighbour(has_a_neighbour(commit, trial)):
         embbench.run("small", backend=BACKENDS, device="cpu").save(run_path(commit, trial))
 
 
@@ -177,22 +181,27 @@ def work() -> Iterator[tuple[Path, Callable[[], None]]]:
 
 
 def report_compare() -> None:
-    runs = {name: list(map(embbench.load_report, Path().glob(f"run-{name}-*"))) for name in RUNS}
+    runs = {
+        name: [embbench.load_report(path) for path in filter(Path.exists, paths)]
+        for name, count in RUNS.items()
+        if (paths := [run_path(name, trial) for trial in range(count)])
+    }
+    disturbed = [
+        run
+        for name in ("base", "same")
+        for trial, run in enumerate(runs[name])
+        if has_a_neighbour(name, trial)
+    ]
     unslowed = runs.pop("base") + runs.pop("same")
-    judged = [embbench.compare(base, head) for base, head in permutations(unslowed, 2)]
-    alarms = sum(not comparison.passed for comparison in judged)
-    print(
-        f"compare, identical: {alarms} false alarms in {len(judged)} pairs of {len(unslowed)} runs"
-    )
+    print_exit_codes("identical", permutations(unslowed, 2))
     for name, heads in runs.items():
-        judged = [embbench.compare(base, head) for base, head in product(unslowed, heads)]
-        if not judged:
-            continue
-        pairs = statistics.mean(not comparison.passed for comparison in judged)
-        cases = statistics.mean(case.verdict == "slower" for each in judged for case in each.cases)
-        print(
-            f"compare, {name}x: caught in {pairs:.0%} of {len(judged)} pairs, {cases:.0%} of cases"
-        )
+        print_exit_codes(f"{name}x", product(unslowed, heads))
+    print_exit_codes("1.5x, base beside a neighbour", product(disturbed, runs["1.5"]))
+
+
+def print_exit_codes(name: str, pairs: Iterable[tuple[embbench.Report, ...]]) -> None:
+    codes = Counter(embbench.compare(base, head).gate.exit_code for base, head in pairs)
+    print(f"compare, {name}: {codes.total()} pairs, by exit code {dict(sorted(codes.items()))}")
 
 
 def report_crowd() -> None:
@@ -205,14 +214,10 @@ def report_crowd() -> None:
         return
     by_case = zip(*(comparison.cases for comparison in judged), strict=True)
     ratios = [statistics.median(case.ratio or 1 for case in cases) for cases in by_case]
-    alarms = sum(not comparison.passed for comparison in judged)
-    print(
-        f"crowded over idle: {min(ratios):.2f}x to {max(ratios):.2f}x, by each case's median; "
-        f"{alarms} false alarms in {len(judged)} pairs of {len(idle) + len(busy)} runs"
-    )
-    judged = [embbench.compare(base, head) for base, head in permutations(busy, 2)]
-    alarms = sum(not comparison.passed for comparison in judged)
-    print(f"crowded over crowded: {alarms} false alarms in {len(judged)} pairs")
+    print(f"crowded over idle: {min(ratios):.2f}x to {max(ratios):.2f}x, by each case's median")
+    print_exit_codes("head crowded", product(idle, busy))
+    print_exit_codes("base crowded", product(busy, idle))
+    print_exit_codes("both crowded", permutations(busy, 2))
 
 
 def report_pairs() -> None:

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,13 +14,14 @@ from embbench.options import OptionGroup, flag_of, repeated
 from embbench.report.reading import decode_report
 from embbench.report.records import Report
 from embbench.sources.load import WorkloadOptions
+from embbench.system import scratch
 from embbench.workload.build import parse_fields
 from embbench.workload.values import plain
 
 
 def run_on_ranks(workloads: WorkloadOptions, options: DistOptions, output: str | None) -> Report:
-    with tempfile.TemporaryDirectory(prefix="embbench-") as folder:
-        flags = [*_workload_flags(workloads, Path(folder)), *_option_flags(options)]
+    with scratch.folder() as folder:
+        flags = [*_workload_flags(workloads, folder), *_option_flags(options)]
         flags += ["--format=json", f"--output={output or Path(folder, 'report.json')}"]
         done = subprocess.run(
             [sys.executable, "-m", "embbench", "dist", *flags, "--", *workloads.sources],

@@ -26,7 +26,7 @@ def command(
 
     BASE and HEAD may be folders of reports, which are pooled. --confirm measures the doubtful cases
     again, side by side. The exit code is 1 if a case is slower, fails or is missing in HEAD, and 3
-    if the reports are too incomplete to tell.
+    if one looks slower without proof, or the reports are too incomplete to tell.
 
     Given two files of `params -o`, it says which features grew or shrank, and exits with 1 if
     any did.

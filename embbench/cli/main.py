@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from importlib import import_module
 from itertools import pairwise
 
@@ -74,6 +75,8 @@ def invoke(arguments: list[str]) -> int:
     except (click.ClickException, UserError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         return _refuse(message, arguments)
+    except (OSError, MemoryError) as error:  # such as a full disk
+        return _refuse(str(error) or "the memory ran out", arguments)
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         _tell_the_summary("it was interrupted", arguments)
@@ -111,7 +114,13 @@ def main() -> None:
         if signal.getsignal(name) is signal.SIG_DFL:  # nohup's choice stands
             signal.signal(name, signal.default_int_handler)
     stdout = replace_standard_streams()
-    code = invoke(sys.argv[1:])
+    try:
+        code = invoke(sys.argv[1:])
+    except Exception as error:  # Python would exit with 1, which a gate takes for "slower"
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(place.filename)}, line {place.lineno}"
+        cause = "a file that was read is damaged, or embbench has a bug"
+        code = _refuse(f"{cause}: {error!r} ({where})", sys.argv[1:])
     sys.stdout.flush()
     if stdout.error and code != INTERRUPTED:
         code = _refuse(f"cannot write to stdout: {stdout.error}", sys.argv[1:])

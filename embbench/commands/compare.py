@@ -34,7 +34,8 @@ def compare(
 
     from embbench.commands.confirm import confirm  # judging alone needs none of its slow imports
 
-    return confirm(before, after, judging, confirming.pairs, progress)
+    folders = [*given[1].folders, *given[0].folders]
+    return confirm(before, after, folders, judging, confirming.pairs, progress)
 
 
 def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeComparison:

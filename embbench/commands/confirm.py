@@ -1,6 +1,7 @@
 """`compare --confirm`: stored reports find the suspects, and pairs at their commits judge them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from embbench.analysis.compare import confirmation
 from embbench.analysis.compare.comparable import CommitsNotRunError, Side
@@ -20,14 +21,25 @@ from embbench.system import privacy
 
 
 def confirm(
-    before: Side, after: Side, judging: JudgeOptions, options: PairOptions, progress: Progress
+    before: Side,
+    after: Side,
+    folders: list[Path],
+    judging: JudgeOptions,
+    options: PairOptions,
+    progress: Progress,
 ) -> Comparison:
-    comparison = _confirmed(before, after, judging, options, progress)
+    """The reports lie in `folders`, and so may their traces."""
+    comparison = _confirmed(before, after, folders, judging, options, progress)
     return confirmation.gated_as_pairs(comparison, strict=judging.strict)
 
 
 def _confirmed(
-    before: Side, after: Side, judging: JudgeOptions, options: PairOptions, progress: Progress
+    before: Side,
+    after: Side,
+    folders: list[Path],
+    judging: JudgeOptions,
+    options: PairOptions,
+    progress: Progress,
 ) -> Comparison:
     stored = compare(before, after, judging)
     if not (suspects := confirmation.suspects(stored)):
@@ -43,7 +55,7 @@ def _confirmed(
         known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
         commits = [Git.shortened(str(side.commit)) for side in (before, after)]
         sides = [replace(parse_side(f"git:{commit}"), switches=known) for commit in commits]
-        selection = _selection(after, suspects, options.measuring)
+        selection = _selection(after, folders, suspects, options.measuring)
         tolerances = judging.tolerances.among(suspects)
         request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
         try:
@@ -58,11 +70,13 @@ def _confirmed(
     return confirmation.confirmed(stored, result.comparison, unlike)
 
 
-def _selection(head: Side, suspects: list[str], measuring: MeasureOptions) -> Selection:
+def _selection(
+    head: Side, folders: list[Path], suspects: list[str], measuring: MeasureOptions
+) -> Selection:
     cases = [case for case in head.cases if case.id in suspects]
     records = {name: record for report in head.reports for name, record in report.workloads.items()}
     names = dict.fromkeys(case.workload for case in cases)
-    workloads = [replace(stored_workload(records[name].spec), name=name) for name in names]
+    workloads = [replace(stored_workload(records[name].spec, folders), name=name) for name in names]
     stored = head.reports[0].settings
     settings = replace(
         measuring.settings, device=stored.device, threads=stored.threads, cache=stored.cache

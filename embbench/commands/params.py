@@ -16,7 +16,7 @@ from embbench.sources.captures.whole_model import CapturedCall, calls_by_model, 
 from embbench.sources.load import WorkloadOptions, load, load_for_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.sources.traces.replay import lacks_some_ids, typical_inputs
-from embbench.system.privacy import with_texts_scrubbed
+from embbench.system.privacy import scrub
 from embbench.textfile import listing_reads
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
@@ -57,8 +57,8 @@ def describe(options: WorkloadOptions, output: str | None, progress: Progress) -
         try:
             models[name], model_jobs[name] = _model_params(name, calls, params, notes)
         except UserError as error:
-            notes.append(InputNote.NO_WHOLE_MODEL.note(model=name, why=str(error)))
-    stored = with_texts_scrubbed(StoredParams(params, list(dict.fromkeys(notes)), models))
+            notes.append(InputNote.NO_WHOLE_MODEL.note(model=name, why=scrub(str(error))))
+    stored = StoredParams(params, list(dict.fromkeys(notes)), models)
     progress.end_stage()
     for path in paths:
         save_json(path, stored.json_keys())
@@ -96,7 +96,7 @@ def describe_plan(options: WorkloadOptions, output: str | None, progress: Progre
             check_params_fit(workload)
         sharding = plan_sharding(workload, options.plan)
     notes = [*workload.notes, *typical_step_notes(workload)]
-    sharding = with_texts_scrubbed(replace(sharding, caveats=notes))
+    sharding = replace(sharding, caveats=notes)
     for path in _checked_paths(output, workload.name, inputs):
         save_json(path, {"format": PARAMS_FORMAT} | vars(sharding))
         progress.say(f"Saved {path}")

@@ -1,7 +1,6 @@
 """`run`: load, schedule, measure in rounds, save."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from embbench.commands.options import MeasureOptions
 from embbench.commands.saving import Outcome, claimed, collect, report_path
@@ -12,7 +11,7 @@ from embbench.report.writing import ReportFile
 from embbench.runner.planning import announce, make_schedule
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
-from embbench.runner.rounds import Team, run_rounds
+from embbench.runner.rounds import Advance, Team, run_rounds
 from embbench.sources.load import WorkloadOptions, load
 from embbench.textfile import listing_reads
 
@@ -37,6 +36,17 @@ def scheduled(client: Client, selection: Selection, progress: Progress) -> Resul
 
 
 def measure(
-    client: Client, results: Results, files: Sequence[ReportFile], progress: Progress
+    client: Client,
+    results: Results,
+    files: Sequence[ReportFile],
+    progress: Progress,
+    *,
+    goes_on: bool = False,
 ) -> Outcome:
-    return collect([results], files, partial(run_rounds, client, results, Team()), progress)
+    """With `goes_on`, the caller has more to add, so the report is saved as incomplete."""
+
+    def work(advance: Advance) -> None:
+        run_rounds(client, results, Team(), advance)
+        results.complete &= not goes_on
+
+    return collect([results], files, work, progress)

@@ -14,7 +14,6 @@ from embbench.report.writing import ReportFile, check_not_an_input, new_path
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.runner.rounds import Advance
-from embbench.system.privacy import scrubbed
 
 
 @dataclass(frozen=True)
@@ -79,13 +78,12 @@ def collect(
 def save(
     reports: list[Report], files: Sequence[ReportFile], is_interrupted: bool = False
 ) -> Outcome:
-    reports = list(map(scrubbed, reports))
     for report, file in zip(reports, files, strict=False):
         # An earlier file is not replaced until there is something to put in its place.
         if report.complete or any(case.status != "unsupported" for case in report.cases):
             file.save(report)
     errors = [f"the results are not saved: {file.error}" for file in files if file.error]
-    saved = [file.path for file in files if file.saved]
+    saved = [file.saved_to for file in files if file.saved_to]
     return Outcome(reports, is_interrupted, saved, errors[0] if errors else None)
 
 

@@ -12,6 +12,7 @@ from embbench.runner.planning import Request, Schedule
 from embbench.units import listed
 from embbench.worker.messages import case_id
 from embbench.worker.phases import PHASES, parse_phases
+from embbench.workload.batches import timed_steps
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepWork
 
@@ -74,7 +75,7 @@ def _own_phases(workload: Workload) -> tuple[str, ...]:
 
 
 def _for_workers(workload: Workload) -> Workload:
-    """Without the sizes of the whole job, and with a note on which of its steps are timed."""
+    """With the sizes of only the timed steps, and a note on which those are."""
     notes, job = workload.notes, workload.job
     if job and len(job) > len(workload.steps) > 0:
         worst = job.numbers[StepWork(job, workload.bag_size).worst()]
@@ -90,4 +91,4 @@ def _for_workers(workload: Workload) -> Workload:
             notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
     elif len(workload.steps) == 1:
         notes += (InputNote.STEP_TIMED.note(step=workload.steps[0]),)
-    return replace(workload, job=None, notes=tuple(dict.fromkeys(notes)))
+    return replace(workload, job=timed_steps(workload), notes=tuple(dict.fromkeys(notes)))

@@ -70,7 +70,7 @@ def parse_side(text: str) -> SideSpec:
         value = worktree.resolve(value)
     elif kind == "backend":
         text = f"backend:{shown_name(value)}"
-    return SideSpec(privacy.scrub(text), kind, value)
+    return SideSpec(privacy.without_folders_of_user(text), kind, value)
 
 
 def _assignment(kind: str, text: str) -> SideSpec:
@@ -83,7 +83,7 @@ def _assignment(kind: str, text: str) -> SideSpec:
         raise UserError("name a plan or its file, as --plan does")
     if name != "plan" and (name := field_name(name, ["plan"])) == "name":
         raise UserError("a side cannot set the name, since cases are matched by it")
-    return SideSpec(privacy.scrub(f"set:{text}"), kind, value, name)
+    return SideSpec(privacy.without_folders_of_user(f"set:{text}"), kind, value, name)
 
 
 def leaves_out_uncommitted_work(side: SideSpec) -> bool:

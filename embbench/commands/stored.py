@@ -18,7 +18,7 @@ from embbench.report.reading import read_all, read_stored
 from embbench.report.records import Git, Report
 from embbench.report.stored_params import StoredParams
 from embbench.system.git import first_parent_line
-from embbench.system.privacy import scrub
+from embbench.system.privacy import without_folders_of_user
 
 Stored = Report | StoredParams
 
@@ -39,21 +39,28 @@ class Given:
 
     label: str
     stored: list[Stored]
+    folders: list[Path]  # that its files lie in
 
 
 def read_given(given: object, name: str) -> Given:
     """A side is a report, params, a file or a folder, or a list of reports to pool."""
     stored: list[Stored] = []
+    folders = [Path()]
     for item in repeated(given):
         if isinstance(item, Stored):
             stored.append(item)
         elif isinstance(item, str | os.PathLike):
             stored += read_all(Path(item))
+            folders.append(Path(item) if os.path.isdir(item) else Path(item).parent)
         else:
             raise UserError(f"{name}: {brief(item)} is neither a report nor a path")
     if not stored:
         raise UserError(f"{name} holds no report")
-    return Given(scrub(str(given)) if isinstance(given, str | os.PathLike) else name, stored)
+    return Given(
+        without_folders_of_user(str(given)) if isinstance(given, str | os.PathLike) else name,
+        stored,
+        folders,
+    )
 
 
 def matched_sides(base: Given, head: Given, cases: CaseFilter) -> tuple[Side, Side]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from embbench.errors import UserError
+from embbench.system.privacy import scrub
 from embbench.worker.messages import Failure, Service
 
 LIFE_CHECK_S = 0.2  # how often a silent worker is checked for death and timeout
@@ -22,25 +23,28 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class WorkerError(Exception):
-    """A worker raised, died or hung."""
+    """A worker raised, died or hung. Its words are scrubbed here, before anything stores them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(scrub(reason))
 
 
 class WorkerDiedError(WorkerError):
     pass
 
 
+class WorkerKilledError(WorkerDiedError):
+    """By another process, or by Linux for want of memory. The kernel may not be to blame."""
+
+
 class WorkerTimeoutError(WorkerError):
     pass
 
 
-class WrongKernelError(WorkerError):
-    """The kernel ran, and failed verification."""
-
-
 def error_of(failure: Failure) -> Exception:
     if failure.is_users_mistake:
-        return UserError(failure.reason)
-    return (WrongKernelError if failure.is_wrong_result else WorkerError)(failure.reason)
+        return UserError(scrub(failure.reason))
+    return WorkerError(failure.reason)
 
 
 @dataclass(frozen=True)

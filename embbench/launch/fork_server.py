@@ -18,6 +18,7 @@ from typing import Any, Self
 from embbench.errors import UserError
 from embbench.launch.client import Client, Interpreter, Worker
 from embbench.launch.workers import WorkerProcess
+from embbench.system import scratch
 from embbench.worker.messages import Service
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
@@ -104,6 +105,7 @@ class ForkServer(Client):
         self._log = None if verbose else _scratch_file()
         self._preparations: dict[tuple[str, str], None] = {}
         self._start()
+        scratch.remove_abandoned()  # while the server imports torch
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,6 +18,7 @@ from urllib.parse import quote
 from embbench import exits
 from embbench.launch.peers import Peers, Place
 from embbench.launch.workers import describe_exit
+from embbench.system import scratch
 
 _PR_SET_PDEATHSIG = 1
 _PARTING_S = 10.0
@@ -48,7 +48,7 @@ class _FolderStore:
 def run_local_ranks(ranks: int, run_rank: RunRank) -> int:
     """Returns rank 0's exit code. No rank outlives the call."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="embbench-")))
+        folder = stack.enter_context(scratch.folder())
         peers_of = partial(Peers, _FolderStore(folder), world_size=ranks, prefix="embbench")
         others: dict[int, BaseProcess] = {}
         stack.callback(_stop, others)

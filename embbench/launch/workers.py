@@ -18,6 +18,7 @@ from embbench.launch.client import (
     T,
     Worker,
     WorkerDiedError,
+    WorkerKilledError,
     WorkerTimeoutError,
     error_of,
 )
@@ -25,6 +26,7 @@ from embbench.system import host
 from embbench.worker.messages import Failure, Service
 
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _STOPPING_S = 0.0005
 
 
@@ -68,7 +70,7 @@ class WorkerProcess(Worker):
                     return False
                 self._take(self._connection.recv())
         except (EOFError, OSError):
-            raise WorkerDiedError(self._cause_of_death()) from None
+            raise self._death() from None
         return True
 
     def _take(self, answer: object) -> None:
@@ -134,10 +136,13 @@ class WorkerProcess(Worker):
         self._has_ended = True
         return self._parent.reap(self._pid)
 
-    def _cause_of_death(self) -> str:
-        cause = describe_exit(self.end(), out_of_memory=host.oom_kills() > self._oom_kills)
+    def _death(self) -> WorkerDiedError:
+        code = self.end()
+        cause = describe_exit(code, out_of_memory=host.oom_kills() > self._oom_kills)
         last_words = self._parent.last_words(self._log_start)
-        return f"the worker {cause}: {last_words}" if last_words else f"the worker {cause}"
+        is_from_outside = code is None or -code in _SENT_BY_OTHERS
+        kind = WorkerKilledError if is_from_outside else WorkerDiedError
+        return kind(f"the worker {cause}: {last_words}" if last_words else f"the worker {cause}")
 
 
 @dataclass(frozen=True)

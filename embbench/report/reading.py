@@ -1,11 +1,12 @@
 """Opens stored reports, and says what is wrong with a file that is not one."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from embbench.errors import UserError, blaming
+from embbench.errors import UserError, blaming, brief
 from embbench.formats import (
     COMPARISON_FORMAT,
     HISTORY_FORMAT,
@@ -16,10 +17,12 @@ from embbench.formats import (
     check_version,
 )
 from embbench.report.records import Case, Report
-from embbench.report.stored_params import StoredParams, decode_params
+from embbench.report.stored_params import StoredParams, decode_params, is_whole
 from embbench.textfile import read_text
 
 _MAX_REPORT_BYTES = 2**31
+_HUGE_NUMBER = re.compile(r"[ \[,:]-?(\d{25,}|\d[\d.]*e\+?(?:[3-9]\d|\d{3,}))[,}\]\n]")
+_SHORTEST_US = 1e-6
 _OTHER_FORMATS = (
     PARAMS_FORMAT,
     TRACE_FORMAT,
@@ -82,12 +85,17 @@ def decode_report(text: str) -> Report:
         raise UserError("the report is damaged: two cases have the same id")
     if report.pairing and min(report.pairing.looks, report.pairing.pairs_per_server) < 1:
         raise UserError("the report is damaged: its pairing has a count below 1")
+    for name, record in report.workloads.items():
+        if not is_whole(record.params) or None in record.spec.values():
+            raise UserError(f"the report is damaged: {name} lacks a feature, a rank or a field")
     for case in report.cases:
         _check_case(case, report)
     return report
 
 
 def _header(text: str) -> _Header:
+    if (huge := _HUGE_NUMBER.search(text)) and '"embbench.' in text[:256]:
+        raise UserError(f"the file is damaged: nothing in it can be as large as {brief(huge[1])}")
     try:
         return msgspec.json.decode(text, type=_Header)
     except msgspec.ValidationError:
@@ -114,16 +122,18 @@ def _check_case(case: Case, report: Report) -> None:
     if case.status != "ok":
         return
     has_samples = bool(case.samples_us) and all(case.samples_us + case.device_samples_us)
-    has_median = case.median_us is not None and case.median_us > 0
-    if not (has_samples and has_median):
+    if not (has_samples and case.median_us):
         raise UserError(
             f"the report is damaged: case {case.id} is ok but has no samples or no median"
         )
-    if any(
-        min(times, default=1) <= 0
-        for times in (*case.samples_us, *case.device_samples_us, *case.probes_us.values())
-    ):
+    intervals = filter(None, (case.interval, case.device_interval))
+    summary = [case.median_us, *(end for one in intervals for end in (one.low_us, one.high_us))]
+    times = (summary, *case.samples_us, *case.device_samples_us, *case.probes_us.values())
+    if any(min(times_us, default=1) < _SHORTEST_US for times_us in times):
         raise UserError(f"the report is damaged: case {case.id} has a time that is not positive")
+    world_size = report.sharding.world_size if report.sharding else 0
+    if any(len(ranks) != world_size for ranks in case.ranks):
+        raise UserError(f"the report is damaged: case {case.id} lacks the times of a rank")
 
 
 def report_schema() -> dict[str, Any]:

@@ -59,12 +59,13 @@ def decode_params(text: str) -> StoredParams:
     except msgspec.ValidationError as error:
         raise UserError(f"the params are damaged: {error}") from None
     every = [*stored.workloads.values(), *stored.models.values()]
-    if not stored.workloads or not all(map(_is_whole, every)):
+    if not stored.workloads or not all(map(is_whole, every)):
         raise UserError("the params are damaged: they lack a workload, a feature or a rank")
     return stored
 
 
-def _is_whole(params: Params) -> bool:
+def is_whole(params: Params) -> bool:
     matrix = params.batch_size_per_feature_per_rank
     has_features = len(params.per_feature) == len(matrix) == params.features > 0
-    return has_features and {*map(len, matrix), len(params.per_rank)} == {params.ranks}
+    has_ranks = {*map(len, matrix), len(params.per_rank)} == {params.ranks}
+    return has_features and has_ranks and params.ranks > 0

@@ -1,28 +1,25 @@
 """Saves reports, so that the file always holds a whole one."""
 
-import hashlib
 import json
 import os
 import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from embbench.atomic import replacing
+from embbench import atomic
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT
 from embbench.report.records import Report
 
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
-
 DEFAULT_FOLDER = Path("results")
+_LONGEST_NAME = 200  # which leaves room for an ending
 _FORMAT_KEY_BYTES = 256  # every file that embbench writes begins with its format
 
 
@@ -55,9 +52,8 @@ def check_writable(path: Path, kind: str) -> None:
     if os.path.exists(path) and not (path.is_file() and os.access(path, os.W_OK)):
         raise UserError(f"cannot write {path}: it is not a writable file")
     try:
-        with tempfile.TemporaryFile(dir=folder), suppress(FileNotFoundError):
-            with path.open("rb") as file:  # a name that is too long fails here
-                start = file.read(_FORMAT_KEY_BYTES)
+        with tempfile.TemporaryFile(dir=folder):
+            start = _start_of(path)  # a name that is too long fails here
             if start and not re.match(rb'\s*{\s*"format":\s*"%b"' % kind.encode(), start):
                 raise UserError(
                     f"{path} is there already, and is not an {kind.replace('.', ' ')} file. "
@@ -75,7 +71,7 @@ def save_json(path: Path, keys: dict[str, Any]) -> None:
 
 def _write(path: Path, text: str) -> None:
     try:
-        with replacing(path) as file:
+        with atomic.replacing(path) as file:
             file.write(text.encode() + b"\n")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
@@ -88,12 +84,19 @@ class ReportFile:
     """
 
     def __init__(self, path: Path) -> None:
+        self._path = path
+        # An unfinished report waits here rather than replace a complete one. Its name does not
+        # end in .json, so it is no part of a folder of reports.
+        self._aside = path.with_name(f"{path.name[:_LONGEST_NAME]}.incomplete")
         check_writable(path, REPORT_FORMAT)
-        self.path = path
+        check_writable(self._aside, REPORT_FORMAT)
         self.error: str | None = None
-        self.saved = False
-        self._lock = _claim(path)
+        self.saved_to: Path | None = None
         self._next_save = 0.0
+        self._claim = ExitStack()
+        self._claim.enter_context(_only_writer(path))
+        start = _start_of(path)
+        self._holds_complete = bool(start) and not re.search(rb'"complete":\s*false', start)
 
     def is_due(self) -> bool:
         """Whether to save now, given that saving may take at most a thirtieth of the run."""
@@ -101,32 +104,48 @@ class ReportFile:
 
     def save(self, report: Report) -> None:
         started = time.monotonic()
+        path = self._aside if self._holds_complete and not report.complete else self._path
         try:
             # Indented, each sample would take a line and more than double the file.
-            _write(self.path, to_json(report, indent=None))
-            self.saved, self.error = True, None
+            _write(path, to_json(report, indent=None))
+            self.saved_to, self.error = path, None
+            if path != self._aside:
+                self._aside.unlink(missing_ok=True)
         except UserError as error:
             self.error = str(error)
         self._next_save = started + 30 * (time.monotonic() - started)
 
     def close(self) -> None:
-        if self._lock:
-            Path(self._lock.lock_file).unlink(missing_ok=True)
-            self._lock.release()
-            self._lock = None
+        self._claim.close()
 
 
-def _claim(path: Path) -> "BaseFileLock | None":
-    """A lock that ends with this process, however it ends."""
-    import filelock  # slow to import, and commands that only print need no lock
-
-    key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-    lock_path = Path(tempfile.gettempdir(), f"embbench-{os.getuid()}-{key}.lock")
-    lock = filelock.FileLock(lock_path, blocking=False, thread_local=False)
+def _start_of(path: Path) -> bytes:
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"another run is writing {path}") from None
-    except OSError:
-        return None  # an unusable temporary folder is no reason to refuse the run
-    return lock
+        with path.open("rb") as file:
+            return file.read(_FORMAT_KEY_BYTES)
+    except FileNotFoundError:
+        return b""
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    """The lock lies beside the report, which is the one place that all its writers share."""
+    lock_path = atomic.side_file(path.resolve(), "lock")
+    new_folders = [folder for folder in lock_path.parents if not folder.exists()]
+    for leftover in atomic.abandoned(lock_path.parent, f"{atomic.SIDE_FILE_PREFIX}*"):
+        leftover.unlink()
+    while True:
+        lock_path.parent.mkdir(parents=True, exist_ok=True)
+        with lock_path.open("ab") as file:
+            if not atomic.lock(file.fileno()):
+                raise UserError(f"another run is writing {path}")
+            if not atomic.is_still_there(file.fileno(), lock_path):
+                continue
+            try:
+                yield
+            finally:
+                lock_path.unlink(missing_ok=True)
+                with suppress(OSError):  # they stay if they hold anything
+                    for folder in new_folders:
+                        folder.rmdir()
+            return

@@ -21,7 +21,7 @@ from typing import TypeVar
 
 from embbench.analysis.compare.case_comparison import StoppingRule
 from embbench.analysis.compare.verdicts import Verdict
-from embbench.launch.client import Client, Worker
+from embbench.launch.client import Client, Worker, WorkerError
 from embbench.runner import benches
 from embbench.runner.results import Results
 from embbench.runner.rounds import Advance
@@ -85,8 +85,8 @@ class _Player:
     def failing(self) -> Iterator[None]:
         try:
             yield
-        except benches.CASE_FAILURES as error:
-            self.side_job.side.results.fail(self.side_job.job, self.phases, str(error))
+        except WorkerError as error:  # a UserError is no commit's doing, and ends the command
+            self.side_job.side.results.fail(self.side_job.job, self.phases, error)
             raise _SideFailedError from None
 
 
@@ -161,7 +161,8 @@ def _measure(players: Sequence[_Player], pair: int) -> None:
     iteration_s = fmean(_at_once(players, Service.warm_up))
     with _on_one_core(players):
         _take_turns(players, iteration_s)
-    measured = _at_once(players, Service.finish)
+    # The last checks time the kernel too, so the sides take them in turn.
+    measured = [_at_once([player], Service.finish)[0] for player in players]
     # Both sides' samples are kept, or neither's, so that process p of each is the same pair.
     for player, measurements in zip(players, measured, strict=True):
         player.side_job.side.results.add(player.side_job.job, measurements)

@@ -10,7 +10,7 @@ from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.client import Client, WorkerError
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import RunNote
-from embbench.report.records import Environment, Report
+from embbench.report.records import Environment, Report, WorkloadRecord
 from embbench.report.settings import Settings
 from embbench.runner.memory import check_fits, copies_that_fit, uses_of
 from embbench.runner.progress import Progress
@@ -79,7 +79,7 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         _check_cache_misses(workload, descriptions[workload.name])
     folder = client.interpreter.checkout or Path.cwd()
     if reason := why_git_declines(folder):
-        caveats.append(RunNote.NO_COMMIT.note(reason=reason))
+        caveats.append(RunNote.NO_COMMIT.note(reason=privacy.scrub(reason)))
     blank = Report(
         REPORT_FORMAT,
         VERSIONS["report"],
@@ -88,7 +88,7 @@ def make_schedule(client: Client, request: Request) -> Schedule:
         environment=_environment(settings, device, list(surveys.values()), folder),
         settings=settings,
         workloads={
-            name: privacy.without_paths(description.record)
+            name: _with_stored_path(description.record)
             for name, description in descriptions.items()
         },
         cases=[],
@@ -98,6 +98,12 @@ def make_schedule(client: Client, request: Request) -> Schedule:
     declined, not_loaded = _declined(jobs, surveys), _not_loaded(jobs, surveys)
     at_once = {(job.workload.name, job.backend): _most_at_once(job, surveys) for job in jobs}
     return Schedule(blank, device, jobs, declined, descriptions, surveys, not_loaded, at_once)
+
+
+def _with_stored_path(record: WorkloadRecord) -> WorkloadRecord:
+    if trace := record.spec.get("trace"):
+        return replace(record, spec=record.spec | {"trace": privacy.stored_path(trace)})
+    return record
 
 
 def _most_at_once(job: Job, surveys: dict[str, BackendSurvey]) -> int:
@@ -113,7 +119,7 @@ def _most_at_once(job: Job, surveys: dict[str, BackendSurvey]) -> int:
 def announce(schedule: Schedule, request: Request, progress: Progress) -> None:
     notes = [note for workload in request.workloads for note in workload.notes]
     for warning in sentences([*notes, *schedule.blank.caveats]):
-        progress.warn_early(privacy.scrub(warning))
+        progress.warn_early(warning)
     if request.settings.device == "auto":
         progress.say(f"--device auto chose {schedule.device.device}: {schedule.device.why}.")
 
@@ -172,7 +178,7 @@ def survey_backends(
 
 def _declined(jobs: list[Job], surveys: dict[str, BackendSurvey]) -> dict[str, str]:
     return {
-        job.case_id(phase): reason
+        job.case_id(phase): privacy.scrub(reason)
         for job in jobs
         for phase in job.phases
         if (reason := surveys[job.backend].declined.get((job.workload.name, phase)))

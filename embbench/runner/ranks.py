@@ -1,7 +1,7 @@
 """Measuring across ranks: each rank's runner forks a fresh worker, and those form a group."""
 
+import os
 import struct
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from embbench.runner.benches import CASE_FAILURES
 from embbench.runner.planning import Schedule
 from embbench.runner.results import Results
 from embbench.runner.rounds import JobEndedError, Team
+from embbench.system import scratch
 from embbench.worker.messages import Job, Measurement, Measurements, Membership
 
 _WATCH_S = 0.25
@@ -50,7 +51,7 @@ class Ranks(Team):
     @contextmanager
     def membership(self) -> Iterator[Membership]:
         peers = self._peers
-        with tempfile.NamedTemporaryFile(prefix="embbench-") as self._counter:
+        with scratch.folder() as folder, (folder / "progress").open("w+b") as self._counter:
             self._counter.truncate(8)
             group = peers.key("group")
             yield Membership(
@@ -95,8 +96,7 @@ class Ranks(Team):
             return RankOutcome("raised", str(error))
 
     def _progress(self) -> int:
-        self._counter.seek(0)
-        return int(struct.unpack("q", self._counter.read(8))[0])
+        return int(struct.unpack("q", os.pread(self._counter.fileno(), 8, 0))[0])
 
 
 def blame(outcomes: Sequence[RankOutcome], timeout_s: float) -> str:

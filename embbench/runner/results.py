@@ -8,6 +8,7 @@ from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.stats.medians import steady_error
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
+from embbench.launch.client import WorkerKilledError, WorkerTimeoutError
 from embbench.notes.note import Note, sentences
 from embbench.report.records import Case, Report
 from embbench.runner.planning import Schedule
@@ -23,6 +24,7 @@ class Results:
         self.complete = False
         self._measurements: dict[str, list[Measurement]] = defaultdict(list)
         self._failures = dict(schedule.not_loaded)
+        self._failed_once: set[str] = set()
 
     def check_something_can_run(self) -> None:
         if self.open_case_ids():
@@ -32,7 +34,7 @@ class Results:
             first_case_with.setdefault(reason, case_id)
         reasons = [f"{case_id}: {reason}" for reason, case_id in first_case_with.items()]
         reasons = reasons or sentences(self.schedule.blank.caveats)
-        raise UserError(scrub("nothing can run. " + "; ".join(reasons[:_MOST_REASONS])))
+        raise UserError("nothing can run. " + "; ".join(reasons[:_MOST_REASONS]))
 
     def open_phases(self, job: Job) -> tuple[str, ...]:
         """Those that were neither declined nor have failed."""
@@ -50,6 +52,8 @@ class Results:
     def add(self, job: Job, measurements: Measurements) -> None:
         for phase, measurement in measurements.items():
             self._measurements[job.case_id(phase)].append(measurement)
+            if self._is_base:
+                self._failed_once.discard(job.case_id(phase))
 
     def steady_errors(self, job: Job) -> dict[str, float]:
         """For each phase, the relative error of a median at which more samples would add little."""
@@ -60,9 +64,22 @@ class Results:
             for phase in job.phases
         }
 
-    def fail(self, job: Job, phases: Iterable[str], reason: str) -> None:
-        for phase in phases:
-            self._failures.setdefault(job.case_id(phase), reason)
+    def fail(self, job: Job, phases: Iterable[str], error: Exception) -> None:
+        """A failure that the kernel may not have caused counts only if it repeats. Until then the
+        case stays open, and the process is to be tried again.
+
+        Any failure of a base must repeat at once, since it lets head pass without being timed.
+        """
+        must_repeat = self._is_base or isinstance(error, WorkerKilledError | WorkerTimeoutError)
+        for case_id in map(job.case_id, phases):
+            if case_id in self._failed_once or not must_repeat:
+                self._failures.setdefault(case_id, str(error))
+            self._failed_once.add(case_id)
+
+    @property
+    def _is_base(self) -> bool:
+        pairing = self.schedule.blank.pairing
+        return pairing is not None and pairing.side == "base"
 
     def report(self) -> Report:
         """Every case that has a result so far."""
@@ -89,11 +106,16 @@ class Results:
             simulated=survey.simulated,
             lookups=description.lookups,
             bytes=description.traffic[phase],
-            caveats=[Note(kind, text) for kind, text in caveats.items()],
-            extra_work=[Note(kind, f"{job.backend} {text}") for kind, text in extra_work.items()],
+            caveats=[Note(kind, scrub(text)) for kind, text in caveats.items()],
+            extra_work=[
+                Note(kind, f"{job.backend} {scrub(text)}") for kind, text in extra_work.items()
+            ],
             **combined(processes),
         )
         if survey.is_earlier_release and not (caveats or extra_work):
             case = with_backend_notes(case, self.schedule.blank)
         edge_notes = survey.edge_notes.get((job.workload.name, phase), [])
-        return replace(case, caveats=[*case.caveats, *edge_notes])
+        return replace(
+            case,
+            caveats=[*case.caveats, *(replace(note, text=scrub(note.text)) for note in edge_notes)],
+        )

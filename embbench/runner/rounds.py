@@ -133,12 +133,12 @@ class _Rounds:
                 return
             self._results.add(job, self._team.collect(running.worker, running.reply, job))
         except benches.CASE_FAILURES as error:
-            self._results.fail(job, running.groups[0], str(error))
+            self._results.fail(job, running.groups[0], error)
             if isinstance(error, JobEndedError):
                 raise
             self._end(running)
-            # A failure ends its worker, so a fresh one takes the phases that are left.
-            left = tuple(phase for group in running.groups[1:] for phase in group)
+            # A failure ends its worker, so a fresh one takes the phases that are still open.
+            left = tuple(phase for group in running.groups for phase in group)
             self._waiting.appendleft(replace(running.process, job=replace(job, phases=left)))
             return
         running.groups.pop(0)

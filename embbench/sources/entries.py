@@ -11,6 +11,7 @@ from typing import Any
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
+from embbench.system.privacy import file_name
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields
 from embbench.workload.spec import flag
@@ -41,16 +42,16 @@ class Source:
     @property
     def job_name(self) -> str:
         if len(self.paths) == 1 and not self.path.is_dir():
-            return label(Path(self.path.name.removesuffix(".gz")).stem)
+            return named_after(self.path)
         # The logs of ranks are named by what they share, such as "train" of train.rank0.log.
-        names = [str(path.relative_to(self.place)) for path in self.paths]
+        names = [file_name(str(path.relative_to(self.place))) for path in self.paths]
         shared = os.path.commonprefix(names)  # noqa: RUF071
         shared = shared.rstrip("0123456789._-").removesuffix("rank").rstrip("._-")
-        return label(shared or self.place.resolve().name or "job")
+        return label(shared or file_name(self.place.resolve().name) or "job")
 
     @property
     def model_name(self) -> str:
-        return label(self.path.name.lstrip(".").partition(".")[0] or "model")
+        return label(file_name(self.path.name).lstrip(".").partition(".")[0] or "model")
 
     @property
     def is_document(self) -> bool:
@@ -87,6 +88,11 @@ class Reader:
     takes: Callable[[Source], bool]
     read: Callable[[Source, Fields], list[WorkloadEntry]]  # also gets the fields that flags set
     applies: tuple[str, ...] = ()  # flags that `read` applies, so they are not laid over again
+
+
+def named_after(path: Path) -> str:
+    """A workload's name, where its file gives none."""
+    return label(Path(file_name(path.name).removesuffix(".gz")).stem)
 
 
 def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tuple[Note, ...]:

@@ -21,7 +21,7 @@ from embbench.sources.plans import joined_modules, owned_parts
 from embbench.sources.readers import reader_for
 from embbench.sources.size_files import with_size_table
 from embbench.sources.steps.logs import of_one_job
-from embbench.system.privacy import scrub
+from embbench.system.privacy import file_name, without_folders_of_user
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
 from embbench.workload.spec import Workload, flag
@@ -83,7 +83,9 @@ def _told_apart(loaded: list[tuple[str, list[Workload]]]) -> list[Workload]:
         for call in calls:
             if is_ambiguous and argument in folders and call.part:
                 shared = os.path.commonpath([Path(name).resolve().parent for name in folders])
-                prefix = label(".".join(Path(argument).resolve().relative_to(shared).parts))
+                prefix = label(
+                    file_name(".".join(Path(argument).resolve().relative_to(shared).parts))
+                )
                 part = replace(call.part, model=f"{prefix}.{call.part.model}")
                 call = replace(call, name=f"{prefix}.{call.name}", part=part)
             workloads.append(call)
@@ -139,7 +141,9 @@ def _with_swept_values(
     if both := sorted(overrides.keys() & swept.keys()):
         raise UserError(f"{flag(both[0])} is both set and swept")
     raw, notes = with_size_table({**overrides, **swept}, Path())
-    shown = {name: scrub(value) for name, value in swept.items()}  # a value may be a path
+    shown = {
+        name: without_folders_of_user(value) for name, value in swept.items()
+    }  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
     is_for_a_plan = bool(options.plan) or options.is_for_ranks
@@ -149,7 +153,7 @@ def _with_swept_values(
     return [
         replace(
             workload,
-            name=swept_name(scrub(workload.name), shown),
+            name=swept_name(without_folders_of_user(workload.name), shown),
             swept=tuple(shown.items()) or workload.swept,
             notes=(*notes, *workload.notes),
         )

@@ -1,13 +1,14 @@
 """The last step of loading: flags are laid over a reader's entry, and the result is checked."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote, is_settled
 from embbench.sources.entries import WorkloadEntry
+from embbench.sources.reports import trace_of
 from embbench.sources.traces.trace_workload import trace_workload
 from embbench.workload.build import Fields, field_name, override, parse_fields
 from embbench.workload.spec import Workload
@@ -36,11 +37,11 @@ def workloads_of(entry: WorkloadEntry, changes: Fields) -> Iterator[Workload]:
         )
 
 
-def stored_workload(spec: dict[str, Any]) -> Workload:
+def stored_workload(spec: dict[str, Any], report_folders: Sequence[Path]) -> Workload:
     """The workload of a spec that a report holds."""
     fields = parse_fields(spec)
     if "trace" in fields:
-        fields["trace"] = os.path.expanduser(fields["trace"])
+        fields["trace"] = trace_of(fields["trace"], report_folders)
     return _checked(fields, {})
 
 

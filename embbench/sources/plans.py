@@ -13,6 +13,7 @@ from embbench.notes.inputs import InputNote
 from embbench.sources.plan_files import captured_owners, read_owners, was_captured_on_ranks
 from embbench.sources.traces.replay import typical_inputs
 from embbench.system import host
+from embbench.system.privacy import file_name
 from embbench.units import first_few, size
 from embbench.workload import sharding
 from embbench.workload.batches import distinct_matrices
@@ -66,7 +67,7 @@ def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
     else:
         with blaming(plan):
             owners = read_owners(Path(plan), workload)
-    return sharding.count_sharding(workload, Path(plan).name, owners, matrix, lookups)
+    return sharding.count_sharding(workload, file_name(Path(plan).name), owners, matrix, lookups)
 
 
 def _check_bags_fit(workload: Workload) -> None:

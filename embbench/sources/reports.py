@@ -1,6 +1,7 @@
 """A stored report as a WORKLOAD, to run its workloads again."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,15 +49,17 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
             "--step worst: the report holds only the steps that were timed; give the job's own file"
         )
     for spec in (entry.fields for entry in entries if "trace" in entry.fields):
-        # A report and its trace may have been moved together.
-        stored = Path(spec["trace"]).expanduser()
-        places = [stored, path.parent / stored, path.parent / stored.name]
-        spec["trace"] = str(next(filter(os.path.exists, places), places[0]))
+        spec["trace"] = trace_of(spec["trace"], [path.parent])
     if not changes:
         return entries
     return [
         replace(entry, part=entry.part and replace(entry.part, is_scaled=True)) for entry in entries
     ]
+
+
+def trace_of(stored: str, report_folders: Iterable[Path]) -> str:
+    places = (place for folder in report_folders for place in privacy.places_of(stored, folder))
+    return str(next(filter(os.path.exists, places), stored))
 
 
 def _lacks_steps(record: dict[str, Any]) -> bool:

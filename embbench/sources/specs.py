@@ -9,7 +9,7 @@ from embbench.backends.registry import relative_to
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
-from embbench.sources.entries import Reader, Source, WorkloadEntry
+from embbench.sources.entries import Reader, Source, WorkloadEntry, named_after
 from embbench.sources.size_files import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
@@ -34,7 +34,7 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Work
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
-        return [_entry(_workload(shared, path, {"name": label(path.stem)}, notes), shared, path)]
+        return [_entry(_workload(shared, path, {"name": named_after(path)}, notes), shared, path)]
     defaults = _workload(shared | {"preset": None}, path, {}, notes)
     suite = []
     for number, entry in enumerate(_listed_keys(document["workloads"], "workloads")):
@@ -42,7 +42,7 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Work
             if "workloads" in entry:
                 raise UserError("a suite cannot hold another suite")
             unnamed = {
-                "name": entry.get("preset", f"{path.stem}-{number}"),
+                "name": entry.get("preset", f"{named_after(path)}-{number}"),
                 "preset": shared.get("preset"),
             }
             suite.append(

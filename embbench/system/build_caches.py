@@ -4,10 +4,11 @@ Many of these caches go by a kernel's name or path and not by its source, so two
 one would load each other's binaries.
 """
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from embbench.system import scratch
 
 _VARIABLES = (
     "TORCH_EXTENSIONS_DIR",
@@ -31,7 +32,7 @@ _IN_THE_HOME = (".cache", ".pyxbld")  # the second is that of Cython's pyximport
 @contextmanager
 def private_caches() -> Iterator[dict[str, str]]:
     """The variables that name them. They start empty, and are removed afterwards."""
-    with tempfile.TemporaryDirectory(prefix="embbench-caches-", ignore_cleanup_errors=True) as root:
+    with scratch.folder() as root:
         folders = {name: Path(root, name.lower()) for name in _VARIABLES}
         for folder in folders.values():
             folder.mkdir()

@@ -1,17 +1,18 @@
-"""Keeps secrets, the user's name and their home folder out of reports."""
+"""Keeps secrets, and the names of hosts and users, out of reports.
+
+Names and data are stored as they are. Only two kinds of text are changed: a path, which may say
+who ran what where, and a message from a kernel or a tool, which may quote a secret as well.
+"""
 
 import getpass
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import socket
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from pathlib import Path
 
-from embbench.report.records import Report, WorkloadRecord
-
-T = TypeVar("T")
 HIDDEN = "(set)"  # in place of a variable's value
 _SECRET = "(secret)"
 _SECRET_NAME = re.compile(
@@ -23,6 +24,11 @@ _PLAIN_VALUE = re.compile(
 )
 _LOGIN_IN_A_URL = re.compile(r"(?<=://)[^\s/@]+(?=@)")
 _SHORTEST_SECRET = 8  # a shorter value would match ordinary words and numbers
+_NOBODY_IN_PARTICULAR = ("root", "user", "localhost")
+# Libraries that put the job's host into a file's name: glog, with the user, and torch's profiler.
+_GLOG_ENDING = re.compile(r"\..+\.log\.(INFO|WARNING|ERROR|FATAL)\.\d{8}-\d{6}\.\d+")
+_PROFILER_BEGINNING = re.compile(r"^[\w.-]+_\d+(?=\.\d{13,}\.pt\.trace\.json)")
+_FILE_NAME = re.compile(r"[\w.-]+\.[A-Za-z][\w.-]*")
 _hidden_values: ContextVar[tuple[str, ...]] = ContextVar("hidden_values", default=())
 # The paths that reports leave out, by what stands for them there. The command that was given a path
 # prints it in the line that runs a case again.
@@ -41,7 +47,7 @@ def shown_value(name: str, value: str) -> str:
     be a path or a secret.
     """
     is_plain = _PLAIN_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
-    return value if is_plain and scrub(value) == value else HIDDEN
+    return value if is_plain and _without_identity(value) == value else HIDDEN
 
 
 @contextmanager
@@ -55,67 +61,67 @@ def hiding(variables: list[tuple[str, str]]) -> Iterator[None]:
         _hidden_values.reset(token)
 
 
-def scrub(text: str) -> str:
-    """A message as a report may hold it."""
-    return _scrubber(_hidden_values.get())(text)
-
-
-def scrubbed(report: Report) -> Report:
-    """The report with every text in it scrubbed, wherever that came from."""
-    # A hidden value may well be a name of the run, so it is looked for only in workers' messages.
-    cases = [replace(case, reason=case.reason and scrub(case.reason)) for case in report.cases]
-    return replace(with_texts_scrubbed(replace(report, cases=cases)), format=report.format)
-
-
-def with_texts_scrubbed(record: T) -> T:
-    clean: T = _each_text(record, _scrubber(()))
-    return clean
-
-
-def _scrubber(hidden_values: tuple[str, ...]) -> Callable[[str], str]:
+def scrub(message: str) -> str:
+    """A kernel's or a tool's message, as a report may hold it."""
     secrets = [
         value
         for name, value in os.environ.items()
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET
     ]
-    for value in hidden_values:  # an error may quote only the password in an address
+    for value in _hidden_values.get():  # an error may quote only the password in an address
         passwords = [login.rpartition(":")[2] for login in _LOGIN_IN_A_URL.findall(value)]
         secrets += [secret for secret in (value, *passwords) if len(secret) > 3]
-    secrets.sort(key=len, reverse=True)
-    rules = [(_LOGIN_IN_A_URL, _SECRET)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, _SECRET)
+    message = _FILE_NAME.sub(lambda name: file_name(name[0]), without_folders_of_user(message))
+    return _without_word(message, _identity()["HOST"], "HOST")
+
+
+def without_folders_of_user(text: str) -> str:
+    """For a label that may be a path."""
+    text = _LOGIN_IN_A_URL.sub(_SECRET, text)
     if len(home := os.path.expanduser("~").rstrip("/")) > 1:
-        rules.append((re.compile(rf"(?<![\w\]]){re.escape(home)}\b"), "~"))
-    with suppress(KeyError, OSError):  # only within a path, since a case's id has slashes too
-        user = re.escape(getpass.getuser())
-        rules.append((re.compile(rf"(?<![\w\]/])(/(?:[^\s/]*/)*?){user}\b"), r"\1USER"))
+        text = re.sub(rf"(?<![\w\]]){re.escape(home)}\b", "~", text)
+    if user := re.escape(_identity()["USER"]):  # only in a path, since a case's id has slashes too
+        text = re.sub(rf"(?<![\w\]/])(/(?:[^\s/]*/)*?){user}\b", r"\1USER", text)
+    return text
 
-    def scrub_text(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, _SECRET)
-        for pattern, replacement in rules if "/" in text else ():
-            text = pattern.sub(replacement, text)
+
+def file_name(name: str) -> str:
+    """A file's name, as a workload may be named after it."""
+    name = _PROFILER_BEGINNING.sub("profile", _GLOG_ENDING.sub(".log", name))
+    return _without_identity(name)
+
+
+def stored_path(path: str) -> str:
+    """Relative if it lies in the current folder. `places_of` leads back to it."""
+    relative = os.path.relpath(path)
+    shown = os.path.abspath(path) if relative.startswith("..") else relative
+    return _without_identity(without_folders_of_user(shown))
+
+
+def places_of(stored: str, report_folder: Path) -> Iterator[Path]:
+    """Where to look for a file that a report names. The two may have been moved together."""
+    identity = _identity()
+    for text in (stored, re.sub("USER|HOST", lambda word: identity[word[0]], stored)):
+        path = Path(os.path.expanduser(text))
+        yield from (path, report_folder / path, report_folder / path.name)
+
+
+def _identity() -> dict[str, str]:
+    identity = {"HOST": socket.gethostname().partition(".")[0], "USER": ""}
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        identity["USER"] = getpass.getuser()
+    return identity
+
+
+def _without_identity(text: str) -> str:
+    for placeholder, word in _identity().items():
+        text = _without_word(text, word, placeholder)
+    return text
+
+
+def _without_word(text: str, word: str, placeholder: str) -> str:
+    if not word or word in _NOBODY_IN_PARTICULAR:
         return text
-
-    return scrub_text
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {change(key): _each_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-        return type(value)(_each_text(item, change) for item in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        each = {item.name: _each_text(getattr(value, item.name), change) for item in fields(value)}
-        return replace(value, **each)
-    return value
-
-
-def without_paths(record: WorkloadRecord) -> WorkloadRecord:
-    """Makes a trace's path relative if it lies in the current folder."""
-    if "trace" not in record.spec:
-        return record
-    relative = os.path.relpath(record.spec["trace"])
-    path = os.path.abspath(relative) if relative.startswith("..") else relative
-    return replace(record, spec=record.spec | {"trace": path})
+    return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", placeholder, text)

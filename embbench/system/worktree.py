@@ -1,18 +1,16 @@
 """Temporary git worktrees. The user's own working tree, index and branches are never touched."""
 
 import os
-import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from embbench.errors import UserError
+from embbench.system import scratch
 from embbench.system.git import GitError, git, run_git, why_git_declines
 
-_PREFIX = "embbench-ab-"
 _WITHOUT_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 _SUBMODULE_MODE = "160000"
 # Runs $1 beside a watcher, which kills both once the caller's end of stdin closes, as it does even
@@ -46,15 +44,10 @@ def working_tree() -> Path:
 
 @contextmanager
 def temporary(commit: str) -> Iterator[Path]:
-    _remove_abandoned()
-    holder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-    tree = holder / "tree"
-    with _lock(holder):
-        try:
-            _check_out(commit, tree)
-            yield tree
-        finally:
-            _remove(holder)
+    with scratch.folder() as holder:
+        _forget_vanished()
+        _check_out(commit, holder / scratch.WORKTREE)
+        yield holder / scratch.WORKTREE
 
 
 def _check_out(commit: str, tree: Path) -> None:
@@ -82,33 +75,12 @@ def _check_out_submodules(source: Path, tree: Path) -> None:
         _check_out_submodules(source / name, tree / name)
 
 
-def _lock(holder: Path) -> AbstractContextManager[object]:
-    """Held while the worktree is in use. Entering it raises OSError if another run holds it."""
-    import filelock  # slow to import, and only git: sides need it
-
-    return filelock.FileLock(holder / "lock", blocking=False, thread_local=False)
-
-
-def _remove(holder: Path) -> None:
-    git(Path.cwd(), "worktree", "remove", "--force", "--force", str(holder / "tree"))
-    shutil.rmtree(holder, ignore_errors=True)
-
-
-def _remove_abandoned() -> None:
-    """Remove the worktrees of runs that were killed outright, whose locks nothing holds."""
-    listing = git(Path.cwd(), "worktree", "list", "--porcelain") or ""
-    for line in listing.splitlines():
-        if not line.startswith("worktree "):
-            continue
+def _forget_vanished() -> None:
+    """Git still lists the worktree of a killed run once the system has cleared its folder."""
+    for line in (git(Path.cwd(), "worktree", "list", "--porcelain") or "").splitlines():
         tree = Path(line.removeprefix("worktree "))
-        holder = tree.parent
-        if tree.name != "tree" or not holder.name.startswith(_PREFIX):
-            continue
-        if holder.exists():
-            with suppress(OSError), _lock(holder):
-                _remove(holder)
-        else:  # the system has cleared its temporary folder
-            _remove(holder)
+        if tree.parent.name.startswith(scratch.PREFIX) and not tree.exists():
+            git(Path.cwd(), "worktree", "remove", "--force", "--force", str(tree))
 
 
 def build(command: str, folder: Path, label: str, variables: dict[str, str]) -> None:

@@ -50,6 +50,7 @@ class Bench:
     def verify(self, phases: PhaseGroup, process: int) -> None:
         self._phases = [PHASES[name] for name in phases]
         self._process = process
+        self._pool = core_waits.PoolWatch(self._job.settings.threads)
         self._lead = self._phases[0]  # the phases of a group make the same passes
         self._label = f"embbench {self._job.case_id('+'.join(phases))}"
         if not self._is_exchange_checked:  # first, while the tables are as they began
@@ -134,7 +135,7 @@ class Bench:
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
     def sample(self, steady_errors: dict[str, float] | None = None) -> None:
-        with self._clock.labelled(self._label):
+        with self._clock.labelled(self._label), self._pool.watching():
             run = partial(self._sampler.run, self._job.settings, steady_errors)
             self._core_wait_share = core_waits.share_spent_waiting(run)
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
@@ -143,7 +144,7 @@ class Bench:
         return self._sampler.warm_up(self._job.settings.warm_up_s)
 
     def take_turn(self, samples: int, is_last: bool) -> None:
-        with self._clock.labelled(self._label):
+        with self._clock.labelled(self._label), self._pool.watching():
             self._sampler.take(samples)
         if is_last:
             self._sampler.probe()
@@ -153,6 +154,7 @@ class Bench:
         """Return the times, but only once the timed calls and the kernel's present state have
         passed their checks.
         """
+        self._pool.check()
         peak = self._peak_memory
         own_peak = peak and max(0, peak - self._memory_before)
         measurements = self._sampler.measurements(own_peak, self._core_wait_share)

@@ -4,7 +4,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from embbench.errors import UserError
+from embbench.errors import UnfairKernelError, UserError
 from embbench.worker.messages import Failure
 from embbench.worker.verify.tolerance import WrongResultError
 
@@ -18,8 +18,10 @@ _LIBRARIES = (
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, UserError):
         return Failure(str(error), is_users_mistake=True)
+    if isinstance(error, UnfairKernelError):
+        return Failure(str(error))
     if isinstance(error, WrongResultError):
-        return Failure(f"wrong result: {error}", is_wrong_result=True)
+        return Failure(f"wrong result: {error}")
     message = _one_line(error)
     if error.__cause__ and _one_line(error.__cause__) not in message:
         message += (

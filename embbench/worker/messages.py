@@ -145,7 +145,6 @@ class DeduplicationTimes:
 class Failure:
     reason: str
     is_users_mistake: bool = False
-    is_wrong_result: bool = False
 
 
 class Service(ABC):

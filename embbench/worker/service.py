@@ -11,7 +11,7 @@ from embbench.report.selftest import TimerReading
 from embbench.report.settings import Settings
 from embbench.worker import own_code, survey, users_code
 from embbench.worker.bench import Bench
-from embbench.worker.clocks import core_waits, cuda, devices, timer_check
+from embbench.worker.clocks import cuda, devices, timer_check
 from embbench.worker.failures import failure_of
 from embbench.worker.messages import (
     BackendSurvey,
@@ -68,8 +68,7 @@ class WorkerService(Service):
         self._bench.verify(phases, process)
 
     def sample(self, steady_errors: dict[str, float]) -> None:
-        with core_waits.keeping_their_cores(self._settings.threads):
-            self._bench.sample(steady_errors)
+        self._bench.sample(steady_errors)
 
     def warm_up(self) -> float:
         return self._bench.warm_up()

@@ -96,6 +96,22 @@ def distinct_matrices(workload: Workload) -> list[Ints]:
     return draw_matrices(workload if workload.redraw else replace(workload, batches=1))
 
 
+def timed_steps(workload: Workload) -> StepSizes | None:
+    job = workload.job
+    return job.at(np.searchsorted(job.numbers, workload.steps)) if job and workload.steps else job
+
+
+def batch_counts(workload: Workload) -> list[tuple[Ints, Ints]]:
+    """The bags and the lookups of each feature, for each timed batch that differs in them."""
+    if workload.trace and (steps := timed_steps(workload)) and steps.lookups is not None:
+        return list(zip(steps.sizes.sum(axis=2), steps.lookups.sum(axis=2), strict=True))
+    each_bags = [matrix.sum(axis=1) for matrix in distinct_matrices(workload)]
+    return [
+        (bags, np.minimum(bags * workload.bag_size, 2**62).round().astype(np.int64))
+        for bags in each_bags
+    ]
+
+
 def draw_matrix_rows(workload: Workload, batch: int) -> Iterator[Ints]:
     bits = stream(workload.seed, Purpose.MATRIX, batch)
     for mean, std in zip(workload.batch_size, workload.batch_std, strict=True):

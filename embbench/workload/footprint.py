@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from embbench.workload.batches import distinct_matrices
+import numpy as np
+
+from embbench.workload.batches import batch_counts
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
 
@@ -57,9 +59,11 @@ def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
 
 
 def footprint(workload: Workload) -> Footprint:
-    largest_matrix = max(distinct_matrices(workload), key=lambda matrix: matrix.sum())
-    bags = [int(total) for total in largest_matrix.sum(axis=1)]
-    lookups = [round(count * mean) for count, mean in zip(bags, workload.bag_size, strict=True)]
+    counts = batch_counts(workload)
+    bags, lookups = (
+        max(each, key=lambda count: count @ np.array(workload.feature_dims, float)).tolist()
+        for each in zip(*counts, strict=True)
+    )
     lookup_bytes = 12 if workload.weighted else 8  # an int64 index, and a float32 weight
     batch_bytes = workload.batches * (8 * sum(bags) + lookup_bytes * sum(lookups))
     if workload.layout == "padded":

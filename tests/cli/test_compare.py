@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embbench.report.records import Git, Hardware, Pairing
+from embbench.report.records import Git, Gpu, Hardware, Pairing
 from tests.support.reports import case, report, saved
 
 STEADY = np.array([100, 101, 99, 100, 100.5])
@@ -27,15 +27,15 @@ def compare(cli, tmp_path):
     ("head", "flags", "verdicts", "code"),
     [
         ([case(STEADY)], ["--strict"], ["inconclusive"], 3),
-        ([case(STEADY)], ["--strict", "--tolerance=20"], ["unchanged"], 0),
+        ([case(STEADY)], ["--strict", "--tolerance=25"], ["unchanged"], 0),
         ([case(STEADY * 1.5)], [], ["slower"], 1),
-        ([case(STEADY * 1.5)], ["--tolerance", "*/torch/*=80"], ["unchanged"], 0),
+        ([case(STEADY * 1.5)], ["--tolerance", "*/torch/*=90"], ["unchanged"], 0),
         ([case(STEADY / 2)], ["--strict"], ["faster"], 0),
         ([case(STEADY * 1.05)], [], ["inconclusive"], 0),
         ([case([500])], [], ["inconclusive"], 3),
         ([case([], status="failed", reason="crash")], [], ["failed"], 1),
         ([case([], status="unsupported", reason="no")], [], ["missing"], 1),
-        ([case(STEADY), case(STEADY, "other")], ["--tolerance=20"], ["unchanged", "new"], 0),
+        ([case(STEADY), case(STEADY, "other")], ["--tolerance=25"], ["unchanged", "new"], 0),
     ],
 )
 def test_verdicts_and_exit_codes(compare, head, flags, verdicts, code):
@@ -232,7 +232,32 @@ def test_a_step_names_what_else_changed_there(cli, tmp_path):
         commit = Git(f"{depth:08d}", False, depth=depth)
         one = report(case(STEADY * (3 if switches else 1)), git=commit, switches=switches)
         saved(tmp_path / "h" / f"{depth}.json", one)
-    assert "more than the code changed: FBGEMM_NEW: none -> 1" in cli("history", "h").said
+    assert "changed: FBGEMM_NEW: none -> 1" in cli("history", "h").said
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+@pytest.mark.parametrize("what", ["switches", "versions"])
+def test_a_change_of_software_at_one_commit_is_a_point(cli, tmp_path, what, factor):
+    for night in range(6):
+        software = {what: {"FBGEMM_NEW": "2" if night > 2 else "1"}}
+        times = STEADY * (factor if night > 2 else 1)
+        one = report(case(times), created=f"2026-01-0{night + 1}", **software)
+        saved(tmp_path / "h" / f"{night}.json", one)
+    (series,) = cli("history", "h", "--format=json").json["series"]
+    points = [(point["median_us"], point["changed"]) for point in series["points"]]
+    assert points == [(100, []), (100 * factor, ["FBGEMM_NEW: 1 -> 2"])]
+    assert len(series["steps"]) == (factor > 1)
+    assert "FBGEMM_NEW: 1 -> 2" in cli("history", "h").said
+
+
+def test_a_failed_commit_stays_in_the_history_of_device_times(cli, tmp_path):
+    hardware = Hardware("CPU", "x86_64", 2, 1, Gpu("GPU", 1, 1, 1, "9.0"))
+    timed = case(STEADY, device_samples_us=[[50.0]] * 5)
+    for depth, one in enumerate([timed, case([], status="failed", reason="crash"), timed]):
+        commit = Git(f"{depth:08d}", False, depth=depth)
+        saved(tmp_path / "h" / f"{depth}.json", report(one, git=commit, hardware=hardware))
+    (series,) = cli("history", "h", "--metric=device", "--format=json").json["series"]
+    assert [point["median_us"] for point in series["points"]] == [50, None, 50]
 
 
 def test_history_keeps_machines_apart(cli, tmp_path):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -324,3 +325,17 @@ def test_a_wrong_result_in_any_pass_fails_its_case(cli, monkeypatch, kernel, whe
     assert (result.code, own["status"], own["median_us"]) == (1, "failed", None)
     assert where in own["reason"]
     assert not (explanation["tables"] or explanation["deduplication"] or explanation["profiles"])
+
+
+def test_a_crash_in_a_later_pass_fails_its_case(cli):
+    Path("k.py").write_text(
+        "import os, torch\n"
+        "def pooled(weight, indices, offsets):\n"
+        "    weight.shape[1] == 8 or os.abort()  # on a column shard\n"
+        "    return torch.nn.functional.embedding_bag(indices, weight, offsets[:-1], mode='sum')\n"
+    )
+    result = cli(
+        "explain", *TINY, *QUICK, "--backend=k.py:pooled", "--phase=forward", "--format=json"
+    )
+    (case,) = result.json["cases"]
+    assert (result.code, case["status"]) == (1, "failed") and "SIGABRT" in case["reason"]

@@ -119,9 +119,8 @@ def test_an_installed_copy_that_is_imported_late_gets_no_verdict(
     (tmp_path / "site" / "mylib").mkdir(parents=True)
     (tmp_path / "site" / "mylib" / "__init__.py").touch()
     on_the_path(monkeypatch, tmp_path / "site")
-    flags = ("--backend=k:K", "--phase=forward", "--format=json")
-    (case,) = cli("ab", "git:HEAD~1", "git:HEAD", *flags, *TINY, *QUICK).json["cases"]
-    assert case["verdict"] == "failed" and "code of mylib differs" in case["note"]
+    result = cli("ab", "git:HEAD~1", "git:HEAD", "--backend=k:K", "--phase=forward", *TINY, *QUICK)
+    assert result.code == 2 and "code of mylib differs" in result.said
 
 
 @pytest.mark.parametrize(
@@ -246,6 +245,16 @@ def test_confirm_settles_what_reports_cannot(cli, timed_by_commit, head_us, mach
     assert (result.code, case["verdict"], case["confirmed"]) == (code, verdict, True)
     assert list(script.measured) == ["custom/torch/step"]
     assert machine == 1 or "code is not what differs" in case["note"]
+
+
+def test_confirm_finds_a_trace_beside_its_report(cli, timed_by_commit):
+    np.savez("t.npz", indices=np.arange(6), offsets=np.array([0, 2, 6]))
+    for name, time_us in (("base", "100"), ("head", "200")):
+        commit(name, time_us=time_us)
+        cli("run", "t.npz", "--backend=torch", "--phase=forward", "-o", f"nightly/{name}.json")
+    Path("t.npz").rename("nightly/t.npz")
+    result = cli("compare", "nightly/base.json", "nightly/head.json", "--confirm", "--format=json")
+    assert (result.code, result.json["cases"][0]["confirmed"]) == (1, True)
 
 
 def test_confirm_says_when_the_code_is_not_what_differs(cli, timed_by_commit, monkeypatch):

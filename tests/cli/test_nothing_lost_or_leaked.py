@@ -1,13 +1,17 @@
 import re
+import socket
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import embbench
 from embbench.launch.client import WorkerError
+from embbench.system import scratch
 from embbench.system.privacy import scrub
 from tests.support.fake_client import scripted
-from tests.support.helpers import TINY
+from tests.support.helpers import TINY, git
 
 TORCH = ("--backend=torch", "--phase=forward")
 SIDES = ("ab", "env:A=1", "env:A=2")
@@ -78,13 +82,74 @@ def test_a_sides_value_reaches_no_report_and_no_summary(cli, monkeypatch, output
     assert not re.search("made.up", "".join([*written, result.out, result.err]))
 
 
-def test_names_go_through_the_same_rule(cli, monkeypatch):
-    monkeypatch.setenv("HOME", "/home/someone")
-    monkeypatch.setenv("MY_TOKEN", "made-up-token")
-    Path("sizes.csv").write_text("feature,rank0\n/home/someone/f,3\nmade-up-token,4\n")
-    cli("run", "sizes.csv", *TORCH, "--name=/home/someone/made-up-token", "-o", "r.json")
-    assert not re.search("someone|made-up", Path("r.json").read_text())
-    assert cli("show", "r.json").code == 0
+def test_names_and_data_are_stored_as_they_are(cli, monkeypatch):
+    git("init", "-q")
+    git("commit", "--allow-empty", "-m", "first")
+    commit = git("rev-parse", "HEAD").strip()
+    values = {"CACHE_KEY": commit, "SORT_KEY": "user_history", "A_KEY": "rowwise-adagrad"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    Path("user_history.csv").write_text("feature,rank0\nuser_history,3\nitem,4\n")
+    assert cli("run", "user_history.csv", *TORCH, "-o", "r.json").code == 0
+    stored = embbench.load_report("r.json")
+    spec = stored.workloads["user_history"].spec
+    found = stored.environment.git.commit, spec["feature_names"][0], spec["optimizer"]
+    assert found == tuple(values.values())
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("train.py.far-host.example.bob.log.INFO.20270102-063603.4711", "train"),
+        ("train-node17-alice.log", "train-HOST-USER"),
+        ("malice_node170.log", "malice_node170"),
+        ("alice/node17.npz", "HOST"),
+    ],
+)
+def test_no_host_or_user_reaches_a_report(cli, monkeypatch, file, name):
+    monkeypatch.setenv("LOGNAME", "alice")
+    monkeypatch.setattr(socket, "gethostname", lambda: "node17.example")
+    Path("alice").mkdir()
+    if file.endswith(".npz"):
+        np.savez(file, indices=np.arange(6), offsets=np.array([0, 2, 6]))
+    else:
+        Path(file).write_text("step=0 stride_per_key_per_rank=[[8, 4], [2, 16]]\n")
+    assert list(cli("run", file, *TORCH, "-o", "r.json", "--format=json").json["workloads"]) == [
+        name
+    ]
+    assert not re.search(r"\b(alice|bob|node17|far-host)\b", Path("r.json").read_text())
+    assert cli("run", "r.json", *TORCH).code == 0
+
+
+def test_an_unfinished_run_leaves_a_complete_report_alone(cli, monkeypatch):
+    def interrupted(call):
+        if call.process == 4:
+            raise KeyboardInterrupt
+        return 100
+
+    command = ("run", *TINY, *TORCH, "-o", "out/r.json")
+    cli(*command)
+    Path("out/r.json").chmod(0o600)
+    complete = Path("out/r.json").read_text()
+    with monkeypatch.context() as patch:
+        scripted(patch, interrupted)
+        assert cli(*command).code == 130
+    assert Path("out/r.json").read_text() == complete
+    assert not embbench.load_report("out/r.json.incomplete").complete
+    Path("out/.embbench-0123.4567.tmp").write_text("the draft of a killed run")
+    cli(*command)
+    assert [(path.name, path.stat().st_mode & 0o777) for path in Path("out").iterdir()] == [
+        ("r.json", 0o600)
+    ]
+
+
+def test_only_the_folders_of_killed_runs_are_removed(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with scratch.folder() as in_use:
+        (tmp_path / f"{scratch.PREFIX}killed/cache").mkdir(parents=True)
+        scratch.remove_abandoned()
+        assert list(tmp_path.iterdir()) == [in_use]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_user_is_hidden_in_a_path_and_not_in_a_cases_id(monkeypatch):

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -33,6 +35,8 @@ def test_a_report_reads_back_however_it_was_saved(tmp_path, encoding):
         (TEXT.replace("[10.0,", "[NaN,"), "NaN"),
         (TEXT.replace("[10.0,", "[null,"), "samples_us"),
         (TEXT.replace("[10.0,", "[-1,"), "not positive"),
+        (TEXT.replace("[10.0,", "[1e308,"), "as large as"),
+        (TEXT.replace('"features": 2', '"features": 3'), "lacks a feature"),
         (TEXT.replace("[10.0, 10.0, 10.0]", "[]"), "no samples"),
     ],
     ids=lambda value: value[:20],
@@ -88,3 +92,15 @@ def test_other_files_of_embbenchs_in_a_folder_are_passed_over(cli, tmp_path):
     assert cli("history", "runs").code == 0
     (tmp_path / "runs/foreign.json").write_text('{"format": "another tool"}')
     assert cli("history", "runs").is_refusal("foreign.json", "not an embbench report")
+
+
+def test_damage_that_no_check_foresees_exits_with_2(tmp_path):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/params-v1-log.json").read_text())
+    stored["per_feature"][0]["drift"] = -1
+    (tmp_path / "p.json").write_text(json.dumps(stored))
+    done = subprocess.run(
+        [sys.executable, "-m", "embbench", "show", tmp_path / "p.json"],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "damaged" in done.stderr

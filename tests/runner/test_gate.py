@@ -1,13 +1,15 @@
 """A gate passes only what it has judged, and a caveat follows its number."""
 
 import json
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import embbench
-from embbench.launch.client import WorkerError
+from embbench.errors import UserError
+from embbench.launch.client import WorkerError, WorkerKilledError, WorkerTimeoutError
 from tests.support.fake_client import scripted
 from tests.support.helpers import TINY
 from tests.support.reports import case, report, saved
@@ -55,6 +57,85 @@ def test_only_a_failure_in_head_fails(cli, monkeypatch, wrong, verdict, code):
     assert (result.code, result.json["cases"][0]["verdict"]) == (code, verdict)
 
 
+@pytest.mark.parametrize(
+    ("side", "error", "failing_tries", "verdict"),
+    [
+        ("k:Old", WorkerKilledError, {0}, "slower"),
+        ("k:Old", WorkerError, {0, 2, 4}, "slower"),
+        ("k:Old", WorkerKilledError, {0, 1}, "fixed"),
+        ("k:New", WorkerKilledError, {1}, "slower"),
+        ("k:New", WorkerTimeoutError, {1}, "slower"),
+        ("k:New", WorkerKilledError, {1, 4}, "failed"),
+        ("k:New", WorkerError, {1}, "failed"),
+    ],
+)
+def test_only_a_failure_that_repeats_is_the_commits(
+    cli, monkeypatch, side, error, failing_tries, verdict
+):
+    tries = count()
+
+    def time_us(call):
+        if call.backend == side and next(tries) in failing_tries:
+            raise error("it ended")
+        return 300 if call.backend == "k:New" else 100
+
+    scripted(monkeypatch, time_us)
+    assert cli(*AB, "--format=json").json["cases"][0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("kills", "code"), [(1, 0), (2, 1)])
+def test_a_run_replaces_a_worker_that_was_killed_once(cli, monkeypatch, kills, code):
+    tries = count()
+
+    def time_us(call):
+        if next(tries) < kills:
+            raise WorkerKilledError("it was killed")
+        return 100
+
+    scripted(monkeypatch, time_us)
+    result = cli("run", *TINY, "--backend=k:K", "--phase=forward", "--format=json")
+    assert (result.code, len(result.json["cases"][0]["samples_us"])) == (code, 0 if code else 5)
+
+
+def test_a_base_that_the_machine_starves_is_not_fixed(cli, monkeypatch):
+    def time_us(call):
+        if call.backend == "k:Old":
+            raise UserError("other processes kept the kernel's threads from their cores")
+        return 100
+
+    scripted(monkeypatch, time_us)
+    assert cli(*AB).code == 2
+
+
+@pytest.mark.parametrize(
+    ("factors", "machine", "code"),
+    [
+        ([1.0] * 6, 1.0, 0),
+        ([1.25] * 6, 1.0, 3),
+        ([1.25, 1, 1, 1, 1, 1], 1.0, 3),
+        ([1.14] * 6, 1.0, 3),
+        ([1.14, 1, 1, 1, 1, 1], 1.0, 0),
+        ([1.2, 1.6, 1.2, 1.5, 1.5, 1.5], 1.25, 0),  # head ran beside a neighbour
+        ([1.5 / 1.2] * 6, 1 / 1.2, 1),  # base did
+        ([1.25 / 1.2] * 6, 1 / 1.2, 3),
+    ],
+)
+def test_separate_runs_that_look_slower_are_undecided(cli, factors, machine, code):
+    for name, scales, control_us in (("base", [1] * 6, 100.0), ("my head", factors, 100 * machine)):
+        probes = {"control": [control_us] * 5}
+        cases = [
+            case(np.array(STEADY) * scale, f"k{number}", probes_us=probes)
+            for number, scale in enumerate(scales)
+        ]
+        saved(Path(f"{name}.json"), report(*cases))
+    gate = cli("compare", "base.json", "my head.json", "--format=json").json["gate"]
+    assert gate["exit_code"] == code
+    assert gate["reason"].startswith({0: "No case was", 1: "Fails", 3: "Undecided"}[code])
+    assert gate["reason"].endswith("embbench compare base.json 'my head.json' --confirm") == (
+        code == 3
+    )
+
+
 def test_a_mistyped_base_is_not_fixed(cli):
     result = cli("ab", "backend:absent:K", "backend:torch", *TINY, "--format=markdown")
     assert result.code == 2 and "No module named 'absent'" in result.out
@@ -64,7 +145,9 @@ def test_separate_runs_say_what_they_cannot_see(cli, tmp_path):
     base = saved(tmp_path / "base.json", report(case(STEADY)))
     stopped = saved(tmp_path / "stopped.json", report(case(STEADY), complete=False))
     result = cli("compare", base, base)
-    assert result.code == 0 and result.out.endswith("up to 14.9% could have gone unseen.\n")
+    assert result.code == 0 and result.out.splitlines()[-1] == (
+        "No case was shown slower. These runs could hide a slowdown of up to 21.4%."
+    )
     assert cli("compare", base, stopped).code == cli("compare", stopped, base).code == 3
 
 

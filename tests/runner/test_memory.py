@@ -131,3 +131,12 @@ def test_the_advised_row_cap_fits_every_backend(a_gigabyte_free):
         check_fits(tiny(**fields), uses)
     cap = int(re.search(r"Try --max-rows (\d+)", str(refusal.value))[1])
     check_fits(tiny(**fields, max_rows=cap), uses)
+
+
+def test_every_timed_batch_must_fit(cli, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 2 * 10**9)
+    batches = [(torch.zeros(bags).long(), torch.arange(bags + 1)) for bags in (2, 100_000)]
+    torch.save(batches, "batches.pt")
+    assert cli("run", "batches.pt", "--rows=10", "--dim=8192", "--backend=torch").is_refusal(
+        "needs"
+    )

@@ -157,7 +157,7 @@ def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):
     capture(1, ["zero"], [[[1, 1]]] * 2)
     Path("plan.json").write_text('{"late": 0, "steady": 1, "zero": 1}')
     late, _ = parts("plan.json")
-    (step, batch), *others = numbered_batches(stored_workload(late.to_spec())).items()
+    (step, batch), *others = numbered_batches(stored_workload(late.to_spec(), [])).items()
     assert (step, others) == (1, []) and np.array_equal(batch.indices, ids[1][:12])
 
 

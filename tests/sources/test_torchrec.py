@@ -71,7 +71,7 @@ def check_every_id_survives_a_new_plan():
         for plan in ("captured", "round-robin", "column-wise"):
             columns = dict.fromkeys(BAG_SIZES, 0)
             for part in load(WorkloadOptions((folder,), plan=plan)):
-                batches = numbered_batches(stored_workload(part.to_spec()))
+                batches = numbered_batches(stored_workload(part.to_spec(), []))
                 assert list(batches) == list(fed) and set(part.rows) == {500}
                 for feature, shard in enumerate(part.feature_names):
                     name = shard.partition("[")[0]

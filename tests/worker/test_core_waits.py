@@ -46,10 +46,15 @@ def test_a_pool_that_lost_its_cores_is_refused(monkeypatch):
     counters = Counter()
     monkeypatch.setattr(core_waits, "perf_counter_ns", lambda: counters["now"])
     monkeypatch.setattr(core_waits, "_other_threads_wait_ns", lambda: counters["waited"])
-    with core_waits.keeping_their_cores(2):
+    pool = core_waits.PoolWatch(2)
+    with pool.watching():
         counters.update(now=100, waited=5)
-    with pytest.raises(UserError, match=r"60% .* --threads 1"), core_waits.keeping_their_cores(2):
-        counters.update(now=100, waited=60)
+    pool.check()
+    counters.update(now=1000)  # the other side's turn
+    with pool.watching():
+        counters.update(now=100, waited=115)
+    with pytest.raises(UserError, match=r"60% .* --threads 1"):
+        pool.check()
 
 
 def test_waiting_for_a_core_does_not_use_up_the_sampling_time(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from embbench.backends.torch.bag import TorchBag
-from embbench.errors import UserError
+from embbench.errors import UnfairKernelError
 from embbench.worker.clocks import core_waits
 from embbench.worker.clocks.late_threads import finish_late_work_ns
 from tests.support.helpers import fake_cpu_clock, is_a_sample, measured, tiny
@@ -110,7 +110,7 @@ def test_an_update_that_is_put_off_is_charged_to_backward(monkeypatch):
 )
 def test_an_update_that_cannot_be_charged_fails(monkeypatch, kernel, phase, reason, process):
     fake_cpu_clock(monkeypatch, lambda: PutsOff.now_ns)
-    with pytest.raises(UserError, match=reason):
+    with pytest.raises(UnfairKernelError, match=reason):
         measured(f"{__name__}:{kernel}", tiny(), [phase], process=process, min_samples=12)
 
 

@@ -34,7 +34,7 @@ def test_an_owner_replays_a_traces_own_ids_in_each_shard(cli):
     Path("plan.json").write_text("[0, [1, 1]]")
     (part,) = load(WorkloadOptions(("t.pt",), {"owner": 1}, plan="plan.json"))
     assert part.dim == (32, 32)
-    for workload in (part, stored_workload(part.to_spec())):
+    for workload in (part, stored_workload(part.to_spec(), [])):
         assert np.array_equal(load_batches(workload)[0].indices, [3, 4, 5, 6] * 2)
     assert embbench.describe("t.pt", plan="plan.json", owner=0).indices == 3
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.verdicts import Verdict, judge
-from embbench.analysis.stats.estimates import Estimate, Run, paired, unpaired
+from embbench.analysis.stats.estimates import Estimate, Run, finite_exp, paired, unpaired
 from embbench.analysis.stats.medians import process_medians
 from embbench.analysis.stats.metrics import Metric, by_metric, metrics_to_judge
 from embbench.analysis.stats.sequential import (
@@ -22,6 +22,7 @@ from embbench.units import change
 
 _MOST_PROCESSES_ADVISED = 200
 _LARGE_SUITE_CASES = 20  # from here, five more pairs of every case take about a minute
+_FEWEST_TO_AGREE, _MARGIN_OF_ONE_CASE, _LEAST_COMMON_MARGIN = 3, 0.13, 0.05
 _GRAVEST_FIRST = ("slower", "inconclusive", "faster", "unchanged")
 
 
@@ -41,6 +42,8 @@ class CaseComparison:
     metrics: "list[CaseComparison]" = field(default_factory=list)
     confirmed: bool = False  # the figures are of pairs that `compare --confirm` measured
     caveats: list[Note] = field(default_factory=list)  # of either side's time
+    corrected_ratio: float | None = None  # of separate runs: less what the machine's speed explains
+    suspect: bool = False  # separate runs make it look clearly slower, but do not prove it
 
     @property
     def upper_ends(self) -> list[float | None]:
@@ -70,7 +73,7 @@ class CaseJudge:
             note = f"{_side_without_device_time(head)} has no device time; use --metric call"
             return CaseComparison(head[0].id, "inconclusive", note=note, metric="device")
         each = [self._by(metric, base, head) for metric in metrics]
-        gravest = min(each, key=lambda by_metric: _GRAVEST_FIRST.index(by_metric.verdict))
+        gravest = min(each, key=lambda one: (_GRAVEST_FIRST.index(one.verdict), not one.suspect))
         if len(each) > 1:
             gravest = replace(gravest, metrics=each)
         elif self.judging.metric == "both" and any(
@@ -112,7 +115,27 @@ class CaseJudge:
             tolerance,
             note,
             metric,
+            corrected_ratio=estimate.least and estimate.corrected,
+            suspect=verdict == "inconclusive" and _is_halfway_to_proof(estimate, tolerance),
         )
+
+
+def _is_halfway_to_proof(estimate: Estimate, tolerance: float) -> bool:
+    return (estimate.least or 0) > (1 + tolerance) * finite_exp(estimate.noise / 2)
+
+
+def with_common_slowdown(cases: list[CaseComparison]) -> list[CaseComparison]:
+    """If every case is slower, a smaller slowdown makes them suspects than would one alone."""
+    judged = [case for case in cases if case.corrected_ratio]
+    if len(judged) < _FEWEST_TO_AGREE:
+        return cases
+    margin = max(_LEAST_COMMON_MARGIN, _MARGIN_OF_ONE_CASE / math.sqrt(len(judged)))
+    if any((case.corrected_ratio or 0) <= 1 + (case.tolerance or 0) + margin for case in judged):
+        return cases
+    return [
+        replace(case, suspect=bool(case.corrected_ratio) and case.verdict == "inconclusive")
+        for case in cases
+    ]
 
 
 class StoppingRule:

@@ -1,12 +1,17 @@
 """Judges every case of two sets of reports."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from embbench import exits
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.analysis.compare.case_comparison import CaseComparison, CaseJudge
+from embbench.analysis.compare.case_comparison import (
+    CaseComparison,
+    CaseJudge,
+    with_common_slowdown,
+)
 from embbench.analysis.compare.comparable import (
     Side,
     check_commits_run,
@@ -97,6 +102,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     if pairing:
         judge = replace(judge, analyses=pairing.looks, pairs_per_server=pairing.pairs_per_server)
     cases = [judge.compare(before.get(key, []), after.get(key, [])) for key in ids]
+    cases = with_common_slowdown(cases)
     if pairing and any(case.verdict == "slower" for case in cases):
         cases = [_noting_early_stop(case, head.reports[0]) for case in cases]
     cases = [
@@ -119,6 +125,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         for case in (*base.cases, *head.cases)
         if _key(case, by_backend) not in ids
     }
+    confirm = None if is_paired else f"embbench compare {_paths(base, head)} --confirm"
     return Comparison(
         base.label,
         head.label,
@@ -127,12 +134,20 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         between_sides,
         warnings_of(caveats, cases),
         complete,
-        decide(cases, must_rule_out=is_paired, is_complete=complete, strict=judging.strict),
+        decide(cases, confirm=confirm, is_complete=complete, strict=judging.strict),
         list(unjudged.values()),
         mean,
         base.commit,
         head.commit,
         caveats,
+    )
+
+
+def _paths(*sides: Side) -> str:
+    """As the shell takes them, with the home folder left for it to expand."""
+    return " ".join(
+        f"~/{shlex.quote(side.label[2:])}" if side.label[:2] == "~/" else shlex.quote(side.label)
+        for side in sides
     )
 
 

@@ -51,7 +51,7 @@ def _revised(stored: Comparison, cases: list[CaseComparison], notes: list[Note])
 def gated_as_pairs(comparison: Comparison, *, strict: bool) -> Comparison:
     """--confirm promises what `ab` does, also where it could measure nothing."""
     cases, is_complete = comparison.cases, comparison.complete
-    gate = decide(cases, must_rule_out=True, is_complete=is_complete, strict=strict)
+    gate = decide(cases, confirm=None, is_complete=is_complete, strict=strict)
     return replace(comparison, gate=gate)
 
 

@@ -2,7 +2,8 @@
 
 Pairs can be measured until they rule a slowdown out, so there a pass needs that of every case. It
 need not rule out the tolerance itself, or noise would fail identical code. Separate runs cannot
-rule out a small slowdown at all, so they pass unless they show one, and say what they cannot see.
+rule out a small slowdown at all, so they exit with 0 unless they show or suggest one, and say
+what they could hide.
 """
 
 import math
@@ -26,24 +27,36 @@ class Gate:
 
 
 def decide(
-    cases: Sequence[CaseComparison], *, must_rule_out: bool, is_complete: bool, strict: bool
+    cases: Sequence[CaseComparison], *, confirm: str | None, is_complete: bool, strict: bool
 ) -> Gate:
+    """Separate runs come with `confirm`, the command that measures them in pairs."""
     highs = [high for case in cases if case.verdict != "slower" for high in case.upper_ends if high]
     largest = max(highs, default=None)
     unseen = ""
     if largest and largest > 1:
         slowdown = times(largest) if largest >= 2 else f"{largest - 1:.1%}"
-        unseen = f" A slowdown of up to {slowdown} could have gone unseen."
+        unseen = f" These runs could hide a slowdown of up to {slowdown}."
     if any(case.verdict in _FAILING for case in cases):
         return Gate(exits.FAILED, f"Fails: {'; '.join(_faults(cases))}.", largest)
-    if doubt := _doubt(cases, must_rule_out, is_complete, strict):
+    if confirm and (suspects := [case for case in cases if case.suspect]):
+        worst = max(suspects, key=lambda case: case.corrected_ratio or 1)
+        others = f", and {len(suspects) - 1:,} more look slower too" if suspects[1:] else ""
+        reason = (
+            f"Undecided: {worst.id} looks {change(worst.corrected_ratio or 1)} at the same machine "
+            f"speed{others}, which separate runs cannot prove. To settle it: {confirm}"
+        )
+        return Gate(exits.INCONCLUSIVE, reason, largest)
+    if doubt := _doubt(cases, not confirm, is_complete, strict):
         return Gate(exits.INCONCLUSIVE, f"Undecided: {doubt}.{unseen}", largest)
     findings = ["no case was shown slower"]
     if faster := [case for case in cases if case.verdict == "faster"]:
         findings.append(_changes(faster, "faster"))
     if fixed := [case.id for case in cases if case.verdict == "fixed"]:
         findings.append(f"head fixed {named(fixed)}")
-    return Gate(exits.OK, f"Passes: {'; '.join(findings)}.{unseen}", largest)
+    is_ruled_out = all(case.rules_out_twice_the_tolerance for case in cases if case.ratio)
+    said = "; ".join(findings)
+    said = f"Passes: {said}" if is_ruled_out else said[0].upper() + said[1:]
+    return Gate(exits.OK, f"{said}.{unseen}", largest)
 
 
 def _faults(cases: Sequence[CaseComparison]) -> Iterator[str]:

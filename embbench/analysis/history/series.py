@@ -35,6 +35,7 @@ class Point:
     processes: int
     low_us: float | None = None  # the range of its processes' medians
     high_us: float | None = None
+    changed: list[str] = field(default_factory=list)  # libraries and switches, since the last point
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,11 @@ class _SeriesKey:
 
 
 def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: Ancestry) -> History:
-    """Reports of one clean commit are pooled."""
+    """Reports of one clean commit are pooled, until a library or a switch changes."""
     check_available([case for report in reports for case in report.cases], judging.metric)
     line = main_line(filter(None, (report.environment.git for report in reports)), ancestry)
     by_series = _by_series(_in_order(without_copies(reports), line), judging.metric)
-    grouped = {key: _by_commit(cases) for key, cases in by_series.items()}
+    grouped = {key: _by_point(cases) for key, cases in by_series.items()}
     if grouped:
         judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
     boundaries = sum(len(points) - 1 for points in grouped.values())
@@ -145,7 +146,14 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
             if case.status == "unsupported" or case.simulated:
                 continue
             same_work = tuple(work(report.workloads[case.workload]).values())
-            for metric in metrics_to_judge([case], wanted_metric):
+            metrics = metrics_to_judge([case], wanted_metric)
+            if (
+                case.status == "failed"
+                and wanted_metric != "call"
+                and report.environment.hardware.gpu
+            ):
+                metrics.append("device")  # it has no times, and is a point in both series
+            for metric in metrics:
                 key = _SeriesKey(case.id, case.workload, where, same_work, metric)
                 by_series[key].append((report, by_metric(case, metric)))
     return by_series
@@ -169,25 +177,27 @@ def _machine_label(report: Report, names_method: bool) -> str:
     return ", ".join(parts)
 
 
-def _by_commit(measurements: Sequence[_Measured]) -> list[list[_Measured]]:
-    points = defaultdict(list)
+def _by_point(measurements: Sequence[_Measured]) -> list[list[_Measured]]:
+    points: list[list[_Measured]] = []
     for report, case in measurements:
-        git = report.environment.git
-        points[git.commit if git and not git.dirty else report.created].append((report, case))
-    return list(points.values())
+        git, last = report.environment.git, points[-1][0][0] if points else report
+        is_same_code = git and not git.dirty and not any(software_differences(last, report))
+        if not (points and is_same_code):
+            points.append([])
+        points[-1].append((report, case))
+    return points
 
 
 def _series(
-    key: _SeriesKey, by_commit: list[list[_Measured]], tolerance: float, error_rate: float
+    key: _SeriesKey, by_point: list[list[_Measured]], tolerance: float, error_rate: float
 ) -> Series:
-    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in by_commit]
-    points = [
-        _point(pooled[0][0], measured) for pooled, measured in zip(by_commit, runs, strict=True)
-    ]
+    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in by_point]
+    firsts = [pooled[0][0] for pooled in by_point]
+    points = list(map(_point, firsts, runs, [firsts[0], *firsts]))
     timed = [number for number, measured in enumerate(runs) if measured]
     trend = Trend([runs[number] for number in timed], tolerance, error_rate)
     splits = trend.steps()
-    reports = [by_commit[number][0][0] for number in timed]
+    reports = [firsts[number] for number in timed]
     steps = []
     for at, by in splits.items():
         verdict, others = judge(by, tolerance), _also_changed(reports[at - 1], reports[at])
@@ -209,7 +219,7 @@ def _series(
         drift,
         levelled.smallest_visible(len(timed) // 2),
         levelled.smallest_visible(len(timed) - 1),
-        _caveats([measured for pooled in by_commit for measured in pooled]),
+        _caveats([measured for pooled in by_point for measured in pooled]),
     )
 
 
@@ -234,7 +244,7 @@ def _also_changed(before: Report, after: Report) -> list[str]:
     ]
 
 
-def _point(report: Report, runs: Sequence[Run]) -> Point:
+def _point(report: Report, runs: Sequence[Run], earlier: Report) -> Point:
     git = report.environment.git
     medians = [time for run in runs for time in run.medians_us]
     return Point(
@@ -245,6 +255,7 @@ def _point(report: Report, runs: Sequence[Run]) -> Point:
         len(medians),
         min(medians, default=None),
         max(medians, default=None),
+        _also_changed(earlier, report),
     )
 
 

@@ -12,13 +12,13 @@ from embbench.analysis.stats.medians import process_medians
 from embbench.report.records import CONTROL, CPU_PROBE, Case
 from embbench.workload.draws import Floats
 
-# When the whole machine is slow, the probes slow down too, so times are divided by them. Kernels do
-# not follow them exactly, so the interval widens by this share of the correction.
-_SENSITIVITY_SD = 0.35
+# When the whole machine is slow, the probes slow down too. A kernel that is bound by the processor
+# slows less than they do, and one that is bound by the caches more: in logs, by these factors.
+_SENSITIVITIES = (0.75, 2.25)
 # All processes of one run share an offset, which their spread does not show, however small it is.
 # This is its sd on a shared machine, in logs, once the machine's speed is taken out: by the
 # controls between the samples, or by the few probes that are all that other reports have.
-_BETWEEN_RUN_SD = 0.05
+_BETWEEN_RUN_SD = 0.07
 _BETWEEN_RUN_SD_WITHOUT_CONTROLS = 0.10
 _FEWEST_DEGREES_TO_MEASURE_IT = 4
 # Waits for a core are not in the times, but the caches cool during them, which the controls do not
@@ -39,6 +39,12 @@ class Estimate:
     noise: float = 0.0  # half the interval's width, in logs
     machine_shift: float | None = None  # the probes' own ratio
     crowding: float = 0.0  # how much slower head may read for its waits than base, in logs
+    least: float | None = None  # the ratio, with as much put down to the machine as could be
+
+    @property
+    def corrected(self) -> float:
+        """The ratio if the kernel follows the probes exactly, and less any crowding of head."""
+        return self.ratio / (self.machine_shift or 1) / math.exp(max(self.crowding, 0))
 
 
 @dataclass(frozen=True)
@@ -94,15 +100,12 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     assumed_sd = _BETWEEN_RUN_SD_WITHOUT_CONTROLS if has_few_probes else _BETWEEN_RUN_SD
     variance, degrees = _variance_of_a_run(sides, assumed_sd)
     variance *= 1 / len(base) + 1 / len(head)
-    total = variance + (shift * _SENSITIVITY_SD) ** 2
-    # Only the measured part of the variance is uncertain, so by Satterthwaite's rule the assumed
-    # part raises the degrees of freedom.
-    if variance:
-        degrees *= (total / variance) ** 2
-    noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(total)
+    noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(variance)
     crowding = sides[1].crowding - sides[0].crowding
-    low = min(change - shift - noise - max(crowding, 0), change)
-    high = max(change - shift + noise - min(crowding, 0), change)
+    by_the_machine = [shift * sensitivity for sensitivity in _SENSITIVITIES]
+    least = change - max(by_the_machine) - max(crowding, 0)
+    most = change - min(by_the_machine) - min(crowding, 0)
+    low, high = min(least - noise, change), max(most + noise, change)
     machine_shift = math.exp(shift) if probes else None
     return Estimate(
         finite_exp(change),
@@ -112,6 +115,7 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
         noise,
         machine_shift,
         crowding,
+        finite_exp(least),
     )
 
 

@@ -4,9 +4,7 @@ beforehand.
 
 from itertools import pairwise
 
-import numpy as np
-
-from embbench.workload.batches import distinct_matrices
+from embbench.workload.batches import batch_counts
 from embbench.workload.footprint import footprint
 from embbench.workload.spec import DTYPE_BITS, Workload
 from embbench.workload.traffic import row_bytes
@@ -91,8 +89,7 @@ def _cuda_limit(workload: Workload) -> str | None:
         return f"FBGEMM's CUDA kernels take at most {CUDA_MAX_GRID:,} features and as many ranks"
     # FBGEMM packs a bag's feature and its sample number into 32 bits.
     max_bags = 2 ** (32 - workload.features.bit_length()) - 1
-    for matrix in distinct_matrices(workload):
-        bags = matrix.sum(axis=1)
+    for bags, lookups in batch_counts(workload):
         if bags.max() > max_bags:
             return (
                 f"with {workload.features:,} features FBGEMM's CUDA kernels take at most "
@@ -105,7 +102,7 @@ def _cuda_limit(workload: Workload) -> str | None:
                 "CUDA forward "
                 "returns uninitialised output"
             )
-        if bags @ np.array(workload.bag_size) >= 2**31:
+        if lookups.sum(dtype=float) >= 2**31:
             return f"FBGEMM's CUDA kernels take fewer than {2**31:,} indices in a batch"
     return None
 

@@ -56,14 +56,14 @@ def observe(
             if len(observations) >= FEWEST_CALLS and time.monotonic() > end:
                 break
             own_job = replace(job, workload=call.workload, settings=settings)
-            if reason := _why_declined(worker, own_job):
-                declined = reason
-                continue
             at_work[:] = [
                 case.id
                 for case in cases.values()
                 if (case.workload, case.backend) == (call.source, job.backend)
             ]
+            if reason := _why_declined(worker, own_job):
+                declined = reason
+                continue
             # As a later process, since the run's first one has checked every batch in full.
             measured = benches.open_and_measure(worker, own_job, process=1)
             times_us = {phase: _time_us(own, usual_control_us) for phase, own in measured.items()}

@@ -64,13 +64,12 @@ def explain(
         selection = select([*calls, *twins], measuring)
         with claimed(report_path(output, workload.name), inputs) as files:
             results = scheduled(client, selection, progress)
-            outcome = measure(client, results, files, progress)
+            outcome = measure(client, results, files, progress, goes_on=True)
             if outcome.is_interrupted:
                 return outcome
-            (report,) = outcome.reports
-            unexplained = replace(report, complete=False)
+            (unexplained,) = outcome.reports
+            report = replace(unexplained, complete=True)
             try:
-                save([unexplained], files)
                 names = {call.name for call in calls}
                 jobs = [job for job in results.schedule.jobs if job.workload.name in names]
                 run_s = time.monotonic() - start

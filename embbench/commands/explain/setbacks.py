@@ -1,11 +1,11 @@
 """What goes wrong in the passes that `explain` makes after its run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from embbench.analysis.summary import summarise
-from embbench.launch.client import WrongKernelError
+from embbench.launch.client import WorkerError
 from embbench.notes.note import Note
 from embbench.notes.results import RunNote
 from embbench.report.records import Case, Report
@@ -19,15 +19,18 @@ class Setbacks:
 
     @contextmanager
     def attempt(
-        self, case_ids: Iterable[str], where: str, otherwise: RunNote, **facts: str
+        self, case_ids: Sequence[str], where: str, otherwise: RunNote, **facts: str
     ) -> Iterator[None]:
-        """A wrong result fails these cases. Any other trouble costs only the pass, with a note."""
+        """A kernel that is wrong, crashes or hangs fails these cases. If the pass cannot be made,
+        or has no case to blame, it is left out with a note.
+        """
         try:
             yield
-        except WrongKernelError as error:
-            self.wrong |= dict.fromkeys(case_ids, f"{error} ({where})")
         except CASE_FAILURES as error:
-            self.notes.append(otherwise.note(0, reason=error, **facts))
+            if isinstance(error, WorkerError) and case_ids:
+                self.wrong |= dict.fromkeys(case_ids, f"{error} ({where})")
+            else:
+                self.notes.append(otherwise.note(0, reason=error, **facts))
 
     def applied_to(self, report: Report) -> Report:
         cases = [

@@ -19,7 +19,7 @@ _LEAST_RANGE = math.log(1.25)  # so that a flat series looks flat
 
 
 def history_view(history: History, *, details: bool = False) -> View:
-    columns = [label_column("case"), Column("commits", expendable=3), Column("first", expendable=1)]
+    columns = [label_column("case"), Column("points", expendable=3), Column("first", expendable=1)]
     columns += [
         Column("last"),
         Column("range of last", expendable=2),
@@ -35,6 +35,8 @@ def history_view(history: History, *, details: bool = False) -> View:
         tables.append(table if details else without_columns(table, ["range of last"]))
         where = f" on {machine}" if len(machines) > 1 else ""
         events += [line for name, series in here for line in _events(name + where, series)]
+    changes = (point for series in history.series for point in series.points if point.changed)
+    events += map(Text, dict.fromkeys(map(_change_of_software, changes)))
     workloads = dict.fromkeys(series.workload.partition("[")[0] for series in history.series)
     return View(
         tables,
@@ -46,6 +48,10 @@ def history_view(history: History, *, details: bool = False) -> View:
             f"{counted(history.reports, 'report')}"
         ),
     )
+
+
+def _change_of_software(point: Point) -> str:
+    return f"Changed on {point.created[:10]}, at {point_label(point)}: {'; '.join(point.changed)}"
 
 
 def named_series(history: History) -> list[tuple[str, Series]]:
@@ -108,7 +114,7 @@ def _size(event: StepChange | Drift) -> str:
     if event.low and event.high:
         said += f" ({significant(event.low)} - {significant(event.high)})"
     if event.also_changed:
-        said += f"; but more than the code changed: {'; '.join(event.also_changed)}"
+        said += f", when this changed: {'; '.join(event.also_changed)}"
     return said
 
 
@@ -133,7 +139,10 @@ def history_rows(history: History) -> list[Row]:
         names |= {"metric": series.metric}
         notes = {"warnings": in_one_cell(series.caveats), "notes": in_one_cell(history.caveats)}
         rows += [
-            names | asdict(point) | {"step": steps.get(number)} | notes
+            names
+            | asdict(point)
+            | {"changed": "; ".join(point.changed), "step": steps.get(number)}
+            | notes
             for number, point in enumerate(series.points)
         ]
     return rows

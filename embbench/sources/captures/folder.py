@@ -22,6 +22,7 @@ from embbench.sources.traces.captured_steps import step_of_job
 from embbench.sources.traces.joined_tables import ranks_of
 from embbench.sources.traces.reader import short_name
 from embbench.sources.traces.trace_files import read_calls, read_capture_meta
+from embbench.system.privacy import file_name
 from embbench.units import first_few, listed, listed_up_to
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints
@@ -169,9 +170,9 @@ def _file(path: Path) -> _File:
         meta = read_capture_meta(path)
         if meta is None:
             raise UserError("it is not a capture; give other traces as files")
-    place, model = meta.place, path.stem.removesuffix(meta.place.name_ending)
+    place, model = meta.place, file_name(path.stem.removesuffix(meta.place.name_ending))
     if place.modules is None:  # the earliest captures say their rank and module only in the name
-        model = path.stem.partition(".")[0]
+        model = file_name(path.stem).partition(".")[0]
     if place.rank is None and (in_the_name := re.search(r"\.rank(\d{1,9})$", path.stem)):
         place = replace(place, rank=int(in_the_name[1]))
         model = model.replace(in_the_name[0], "")

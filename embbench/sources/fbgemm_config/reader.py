@@ -9,7 +9,7 @@ import numpy as np
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
-from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note
+from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note, named_after
 from embbench.workload import values
 from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
@@ -67,9 +67,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         assumed["weight_gradients"] = "no gradient for the per-sample weights"
     reading.notes += lacking_note("a TBEDataConfig", assumed, changes)
     fields = parse_fields(reading.fields | {"weighted": config.get("weighted")})
-    return [
-        WorkloadEntry({"name": values.label(source.path.stem)} | fields, notes=tuple(reading.notes))
-    ]
+    return [WorkloadEntry({"name": named_after(source.path)} | fields, notes=tuple(reading.notes))]
 
 
 def _section(section: Any, name: str) -> dict[str, Any]:

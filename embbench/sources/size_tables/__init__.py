@@ -8,7 +8,7 @@ from typing import Any
 
 from embbench.errors import UserError
 from embbench.report.stored_params import decode_params
-from embbench.sources.entries import Reader, Source, WorkloadEntry
+from embbench.sources.entries import Reader, Source, WorkloadEntry, named_after
 from embbench.sources.size_tables.axes import find_axes
 from embbench.sources.size_tables.grid import Grid, grid_of_rows, grid_of_text
 from embbench.sources.size_tables.literals import STARTS_A_LITERAL, is_table, parse_literal, rows_of
@@ -95,7 +95,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     else:
         table = parse_size_table(source.text, content_suffix(source.path))
     fields = {
-        "name": source.path.stem,
+        "name": named_after(source.path),
         "batch_sizes": table.matrix,
         "feature_names": table.names or None,
     }

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from embbench.sources.entries import Reader, Source, WorkloadEntry
+from embbench.sources.entries import Reader, Source, WorkloadEntry, named_after
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.sources.traces.trace_files import holds_batches, read_capture_meta
 from embbench.workload.build import Fields
@@ -16,7 +16,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 
 
 def short_name(path: Path, place: CapturePlace) -> str:
-    stem = Path(path.name.removesuffix(".gz")).stem
+    stem = named_after(path)
     return label(
         stem.replace(f".{place.module}", f".{place.short_module}") if place.module else stem
     )

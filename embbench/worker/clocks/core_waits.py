@@ -54,21 +54,34 @@ def process_cpu_ns() -> int:
     return process_time_ns()
 
 
-@contextmanager
-def keeping_their_cores(threads: int) -> Iterator[None]:
-    """Refuses the times of a thread pool that lost its cores for much of the block.
+class PoolWatch:
+    """Refuses the times of a thread pool that lost its cores for much of its sampling.
 
     While one thread of a pool waits for a core, the others spin until it is done, and no counter
     tells that from work. So these waits cannot be taken off.
     """
-    start, waited_before = perf_counter_ns(), _other_threads_wait_ns()
-    yield
-    share = (_other_threads_wait_ns() - waited_before) / (perf_counter_ns() - start)
-    if threads > 1 and share > _MOST_WAITING_IN_A_POOL:
-        raise UserError(
-            f"other processes kept the kernel's {threads} threads from their cores for {share:.0%} "
-            "of the time, so it cannot be timed. Use --threads 1, or a quieter machine"
-        )
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._watched_ns = self._waited_ns = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._threads == 1:
+            yield
+            return
+        start, waited_before = perf_counter_ns(), _other_threads_wait_ns()
+        yield
+        self._waited_ns += _other_threads_wait_ns() - waited_before
+        self._watched_ns += perf_counter_ns() - start
+
+    def check(self) -> None:
+        if (share := self._waited_ns / max(1, self._watched_ns)) > _MOST_WAITING_IN_A_POOL:
+            raise UserError(
+                f"other processes kept the kernel's {self._threads} threads from their cores for "
+                f"{share:.0%} of the time, so it cannot be timed. Use --threads 1, or a quieter "
+                "machine"
+            )
 
 
 def share_spent_waiting(work: Callable[[], None]) -> float:

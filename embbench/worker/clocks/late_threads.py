@@ -13,7 +13,7 @@ from pathlib import Path
 # By name, so that a kernel which replaces one of them in the module does not reach this clock.
 from time import clock_gettime_ns, perf_counter_ns, process_time_ns, thread_time_ns
 
-from embbench.errors import UserError
+from embbench.errors import UnfairKernelError
 
 _LONGEST_WAIT_S = 10
 
@@ -33,7 +33,7 @@ def finish_late_work_ns() -> int:
         os.sched_yield()  # the thread may need this core
         late_ns = perf_counter_ns() - began
         if late_ns > _LONGEST_WAIT_S * 1e9:
-            raise UserError(
+            raise UnfairKernelError(
                 f"a thread was still working {_LONGEST_WAIT_S} s after the kernel's call returned. "
                 "Wait for it inside the call"
             )

@@ -19,10 +19,10 @@ from statistics import median
 
 import torch
 
-from embbench.errors import UserError
+from embbench.errors import UnfairKernelError
 from embbench.units import duration
 from embbench.worker.clocks.clock import Call, Stopwatch
-from embbench.worker.clocks.core_waits import keeping_their_cores
+from embbench.worker.clocks.core_waits import PoolWatch
 from embbench.worker.clocks.cpu import elapsed_us
 from embbench.worker.clocks.cuda import wait_for
 from embbench.worker.kernel import LoadedBackend, Lookup
@@ -92,15 +92,17 @@ class DeferredWork:
 
         if not why_unfinished():
             return
-        with keeping_their_cores(torch.get_num_threads()):  # if not, the machine is to blame
+        pool = PoolWatch(torch.get_num_threads())
+        with pool.watching():
             for _ in range(_TRIES_TO_FAIL):
                 for _ in range(min(len(samples_us.get(self._number, ())), _MOST_UNREAD_STEPS)):
                     with self._new_lookup() as lookup:
                         phase.prepare(lookup)()
                 if not (reason := why_unfinished()):
                     break
+        pool.check()  # if its threads were starved, the machine is to blame
         if reason:
-            raise UserError(f"{reason}. Finish the update inside backward")
+            raise UnfairKernelError(f"{reason}. Finish the update inside backward")
 
     def _try(self, phase: Phase, time_us: Callable[[Call], float], *, with_forward: bool) -> _Try:
         backend = self._kernel.backend
