@@ -3,8 +3,7 @@ import torch
 
 from embbench.backends.fbgemm import nbit as fbgemm_nbit
 from embbench.backends.fbgemm.limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
-from embbench.backends.fbgemm.training import FbgemmTraining, build_module
-from embbench.backends.tables import Tables
+from embbench.backends.fbgemm.training import build_module
 from tests.support.helpers import tiny, verified
 
 
@@ -63,14 +62,6 @@ def test_cuda_arguments_construct_on_meta(optimizer):
     assert [(w.shape, w.dtype) for w in module.split_embedding_weights()] == [
         ((50, d), torch.half) for d in (8, 16)
     ]
-
-
-def test_adams_step_count_starts_with_training():
-    workload, meta = tiny(optimizer="adam"), torch.device("meta")
-    backend = FbgemmTraining(workload, Tables(workload, meta), meta)
-    backend._module.iter_cpu += 9  # as nine forward calls leave it
-    backend.start_training()
-    assert backend._module.iter_cpu.item() == 0
 
 
 def test_uvm_and_inference_arguments_construct_on_meta():

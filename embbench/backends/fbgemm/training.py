@@ -149,6 +149,8 @@ class FbgemmTraining(Backend):
             tables.fill(table, weights)
         self._feature_dims = workload.feature_dims
         self._needs_flush = False
+        self._trains_with_adam = False
+        self._steps = 0
         self._feature_requires_grad = None
         if workload.weighted and not workload.weight_gradients:
             # Without these zeros FBGEMM computes the gradient, whatever requires_grad says.
@@ -157,6 +159,10 @@ class FbgemmTraining(Backend):
             )
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        # The module counts every forward call as one of Adam's steps, even if no backward follows.
+        if self._trains_with_adam and self._module.iter_cpu.item() != self._steps:
+            self._module.set_optimizer_step(self._steps)
+            self._module.iter_cpu.fill_(self._steps)  # the copy that its kernel is given
         matrix = batch.batch_size_per_feature_per_rank if self.workload.layout == "vbe" else None
         sample_weights = batch.per_sample_weights
         if self.workload.weight_gradients and sample_weights is not None:
@@ -172,13 +178,11 @@ class FbgemmTraining(Backend):
         return output
 
     def start_training(self) -> None:
-        # The module counts every forward call as one of Adam's steps.
-        if self.workload.optimizer == "adam":
-            self._module.set_optimizer_step(0)
-            self._module.iter_cpu.zero_()  # the copy that its kernel is given
+        self._trains_with_adam = self.workload.optimizer == "adam"
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         output.backward(gradient)
+        self._steps += 1
         self._needs_flush = True
         if self.workload.weight_gradients:
             self._weight_gradients = self._leaf.grad
