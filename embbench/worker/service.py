@@ -1,5 +1,6 @@
 """A worker process: answers the runner's calls until the connection closes."""
 
+import gc
 import signal
 import traceback
 from contextlib import suppress
@@ -30,6 +31,8 @@ from embbench.workload.spec import Workload
 
 
 class WorkerService(Service):
+    _bench: Bench
+
     def enter_side(self, variables: dict[str, str], import_path: tuple[Path, ...]) -> None:
         users_code.enter_side(variables, import_path)
 
@@ -61,6 +64,9 @@ class WorkerService(Service):
         return timer_check.read_timers(settings)
 
     def open(self, job: Job, member: Membership | None) -> None:
+        if hasattr(self, "_bench"):  # its tables must be gone before the next ones are made
+            del self._bench
+            gc.collect()
         self._bench = Bench(job, member)
         self._settings = job.settings
 
