@@ -22,6 +22,8 @@ TORCH_DTYPES = {
 }
 _PERIOD = 1021
 _EXACT_BITS = {"fp16": 10, "bf16": 7}  # on a grid this fine the sum needs no rounding
+_VECTOR_BYTES = 16
+_LEAST_BYTES_FOR_A_BLOCK = 256  # which is a vector for half the threads of a warp
 
 
 class Tables:
@@ -109,6 +111,26 @@ class Tables:
             // 1
         )
         return torch.from_numpy(drawn / steps - 0.5).view(shape).to(self._device, torch.float32)
+
+
+def gather_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """index_select of a table's rows.
+
+    Where rows are whole, aligned vectors of 16 bytes, CUDA's launches a block of threads for each
+    row, which a narrow row leaves nearly idle. `take` gives every vector one thread instead.
+    """
+    row_bytes = table.shape[1] * table.element_size()
+    if (
+        table.is_cpu
+        or row_bytes >= _LEAST_BYTES_FOR_A_BLOCK
+        or row_bytes % _VECTOR_BYTES
+        or table.data_ptr() % _VECTOR_BYTES
+        or not table.is_contiguous()
+    ):
+        return table.index_select(0, rows)
+    vectors = row_bytes // _VECTOR_BYTES
+    places = torch.arange(vectors, device=rows.device).add(rows.unsqueeze(1), alpha=vectors)
+    return table.view(torch.complex128).take(places).view(table.dtype)
 
 
 def _quantised(

@@ -66,6 +66,7 @@ def test_edge_shapes(name, shape):
         ("compiled_module", {"pooling": "mean"}),
         ("Manual.apply", {"pooling": "mean"}),
         ("NonzeroRows", {"optimizer": "adam"}),
+        ("Reversed", {"optimizer": "adam", "weight_decay": 0.1}),
     ],
 )
 def test_kinds_of_callable(name, fields):
@@ -109,6 +110,7 @@ def test_without_a_gradient_it_is_forward_only(name):
         ("means", WrongResultError, None),
         ("doubled", WrongResultError, None),
         ("stray", ValueError, "rows that were not looked up"),
+        ("ListsTheNextRows", ValueError, "rows that were not looked up"),
         ("subclassed", TypeError, "Subclass, not a plain tensor"),
         ("fused_subclassed", TypeError, "Subclass, not a plain tensor"),
         ("misspelt_in_training", AttributeError, "contigous"),

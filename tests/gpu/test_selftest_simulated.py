@@ -7,18 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from embbench.backends.fbgemm.training import FbgemmTraining
-from embbench.backends.protocol import to_device
-from embbench.backends.registry import BackendEntry
+from embbench.backends.protocol import decline, to_device
+from embbench.backends.registry import BUILT_IN, BackendEntry
 from embbench.backends.tables import Tables
 from embbench.commands.selftest import backends as selftest_backends
 from embbench.commands.selftest import command as selftest
 from embbench.commands.selftest.workloads import edge_cases
 from embbench.worker.clocks import timer_check
 from embbench.worker.clocks.cuda import CudaClock
+from embbench.worker.loading import load_backend
 from embbench.worker.service import WorkerService
 from embbench.workload.batches import draw_batches
 from tests.support import simulated_gpu
+from tests.support.gpu_tensors import CUDA, GB_PER_S
 from tests.support.helpers import tiny
 from tests.support.simulated_gpu import Kernel
 
@@ -75,7 +76,7 @@ def test_the_known_durations_come_back(run):
     report = json.loads(Path("r.json").read_text())
     forward = report["cases"][0]
     assert (forward["median_us"], forward["device_median_us"]) == pytest.approx((3010, 10))
-    assert report["limits"]["stream_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
+    assert report["limits"]["stream_gb_per_s"] == pytest.approx(GB_PER_S, rel=0.001)
 
 
 def test_events_that_run_fast_fail_both_timers(run, monkeypatch):
@@ -149,9 +150,26 @@ def test_without_a_gpu_or_a_backend_the_summary_says_so(run, monkeypatch):
     assert run("--device=cuda", right=RIGHT).is_refusal("--device cuda")
 
 
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_edge_cases_reach_all_that_a_backend_declares(name, monkeypatch):
+    backend = load_backend(BUILT_IN[name].target)
+    if name.startswith("fbgemm"):
+        monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda", raising=False)
+
+    def first_taken(phase):
+        for case in edge_cases():
+            yield from [each for each in case if not decline(backend, each, CUDA, phase)][:1]
+
+    for field in ("weights_dtype", "pooling", "placement"):
+        reached = {getattr(workload, field) for workload in first_taken("forward")}
+        assert reached == set(getattr(backend, f"{field}s"))
+    trained = {workload.optimizer for workload in first_taken("backward")}
+    assert trained == (set() if name == "fbgemm-nbit" else set(backend.optimizers))
+
+
 def test_fbgemm_flushes_its_cache_once_for_each_backward(monkeypatch):
     workload, device, flushes = tiny(), torch.device("cpu"), []
-    backend = FbgemmTraining(workload, Tables(workload, device), device)
+    backend = load_backend(BUILT_IN["fbgemm"].target)(workload, Tables(workload, device), device)
     monkeypatch.setattr(backend._module, "flush", lambda: flushes.append(1))
     batch = to_device(workload, draw_batches(workload)[0], device)
     for steps in (1, 2):

@@ -7,6 +7,7 @@ import pytest
 
 from embbench.report.records import CONTROL, Git, GpuActivity
 from tests.support import simulated_gpu
+from tests.support.gpu_tensors import GB_PER_S
 from tests.support.helpers import TINY
 from tests.support.reports import case, report, saved
 from tests.support.simulated_gpu import Kernel
@@ -93,8 +94,8 @@ def test_running_out_of_memory(cli, gpu):
 def test_explain_measures_its_limits_on_the_device(cli, gpu):
     result = cli("explain", "--details", *FORWARD, f"--backend={KERNEL}Kernel", "--processes=1")
     limits = result.json["limits"]
-    assert limits["stream_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
-    assert limits["random_row_gb_per_s"] == pytest.approx(simulated_gpu.GB_PER_S, rel=0.001)
+    assert limits["stream_gb_per_s"] == pytest.approx(GB_PER_S, rel=0.001)
+    assert limits["random_row_gb_per_s"] == pytest.approx(GB_PER_S, rel=0.001)
     assert times(result.json["cases"][0]) == pytest.approx((310, 10, 300))
 
 

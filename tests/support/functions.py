@@ -95,6 +95,29 @@ class NonzeroRows(NoBackward):
         return Manual.backward(ctx, gradient)[0].to_sparse(1), None, None, None, None
 
 
+class Reversed(torch.autograd.Function):
+    """Its sparse gradient lists the lookups backwards, and then row 1 with zeros, as padding."""
+
+    shift = 0
+
+    @staticmethod
+    def forward(ctx, weight, indices, offsets):
+        ctx.call = (weight.shape, indices, offsets)
+        return sparse(weight, indices, offsets)
+
+    @classmethod
+    def backward(cls, ctx, gradient):
+        shape, indices, offsets = ctx.call
+        terms = gradient.repeat_interleave(offsets.diff(), dim=0, output_size=len(indices))
+        rows = torch.cat([indices.flip(0) + cls.shift, indices.new_ones(1)]) % shape[0]
+        terms = torch.cat([terms.flip(0), terms.new_zeros(1, shape[1])])
+        return torch.sparse_coo_tensor(rows[None], terms, shape, check_invariants=False), None, None
+
+
+class ListsTheNextRows(Reversed):
+    shift = 1
+
+
 def detached(weight, indices, offsets):
     return sparse(weight.detach(), indices, offsets)
 

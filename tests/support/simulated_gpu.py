@@ -1,6 +1,6 @@
 """A GPU in place of torch.cuda and NVML: streams with queues, on a clock that only it moves.
 
-Tensors stay on the CPU, so values are real and verified. Durations are whatever a test says.
+Values are real and verified, in the tensors of gpu_tensors.py. Durations are whatever a test says.
 """
 
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker import sites
@@ -18,11 +17,9 @@ from embbench.worker.clocks import cuda
 from embbench.worker.profile import bandwidth
 from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
+from tests.support.gpu_tensors import LARGE_BYTES, Generator, GpuTensors
 
 CLOCK_MHZ = 1500
-GB_PER_S = 2000
-LAUNCH_US = 5  # the host's time for one of torch's own operators that the GPU is charged for
-_LARGE_BYTES = 2**20
 CARD = SimpleNamespace(
     name="Simulated GPU",
     total_memory=8 * 10**9,
@@ -45,6 +42,10 @@ class Gpu:
     flushes: int = 0
     core_waits_us: float = 0.0  # of the host, so far
     hiccups_us: list = field(default_factory=list)  # added to the host's time in the next calls
+    is_timing: bool = False  # the host is inside a call that the clock times
+    timed_calls: int = 0
+    timed_waits: list = field(default_factory=list)  # the operations in which those calls waited
+    mostly_idle_blocks: int = 0  # of threads, that those calls launched to copy one narrow row
 
     def __post_init__(self):
         self.current = Stream(self)
@@ -58,6 +59,20 @@ class Gpu:
 
     def wait(self):
         self.host_us = max(stream.free_at_us() for stream in self.streams) + self.waiting_us
+
+    def wait_in(self, operation):
+        if self.is_timing:
+            self.timed_waits.append(operation)
+        self.wait()
+
+    @contextmanager
+    def timing(self):
+        self.is_timing = True
+        self.timed_calls += 1
+        try:
+            yield
+        finally:
+            self.is_timing = False
 
     @contextmanager
     def on(self, stream):
@@ -104,43 +119,13 @@ class Event:
         return self.gpu.host_us >= self.fires_at_us
 
     def synchronize(self):
+        if self.gpu.is_timing:
+            self.gpu.timed_waits.append("Event.synchronize")
         self.gpu.host_us = max(self.gpu.host_us, self.fires_at_us)
 
     def elapsed_time(self, end):
         assert end.query(), "CUDA refuses to read an event that has not fired"
         return (end.fires_at_us - self.fires_at_us) / 1000
-
-
-class OnTheCpu(TorchFunctionMode):
-    """Puts CUDA tensors on the CPU, and charges the stream for moving large ones."""
-
-    def __init__(self, gpu):
-        super().__init__()
-        self.gpu = gpu
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is not torch.device:
-            args = [self.mapped(value) for value in args]
-            kwargs = {name: self.mapped(value) for name, value in (kwargs or {}).items()}
-        result = func(*args, **kwargs or {})
-        if moved_bytes := self.moved_bytes(getattr(func, "__name__", ""), args, result):
-            self.gpu.host_us += LAUNCH_US
-            self.gpu.launch(moved_bytes / GB_PER_S / 1000)
-        return result
-
-    def mapped(self, value):
-        is_cuda = isinstance(value, torch.device) and value.type == "cuda"
-        return torch.device("cpu") if is_cuda else value
-
-    def moved_bytes(self, name, args, result):
-        if name == "embedding_bag" and args[1].nbytes >= _LARGE_BYTES:
-            return args[0].nbytes + args[0].numel() * args[1][0].nbytes + result.nbytes
-        if name not in ("zero_", "copy_", "index_select") or args[0].nbytes < _LARGE_BYTES:
-            return 0
-        if name == "zero_":
-            self.gpu.flushes += 1
-            return result.nbytes
-        return 2 * result.nbytes + (args[2].nbytes if name == "index_select" else 0)
 
 
 @pytest.fixture
@@ -160,7 +145,7 @@ def gpu(monkeypatch):
         "set_stream": lambda stream: setattr(card, "current", stream),
         "stream": card.on,
         "is_current_stream_capturing": lambda: False,
-        "synchronize": lambda device=None: card.wait(),
+        "synchronize": lambda device=None: card.wait_in("synchronize"),
         "Event": lambda enable_timing=False: Event(card),
         "_sleep": card.spin,
         "memory_allocated": lambda device: 0,
@@ -182,16 +167,25 @@ def gpu(monkeypatch):
     for holder, fakes in ((torch.cuda, torch_cuda), (pynvml, nvml)):
         for name, fake in fakes.items():
             monkeypatch.setattr(holder, name, fake)
+    between_events = cuda.CudaClock._between_events
+
+    @contextmanager
+    def watched(clock, stream):
+        with between_events(clock, stream), card.timing():
+            yield
+
+    monkeypatch.setattr(cuda.CudaClock, "_between_events", watched)
+    monkeypatch.setattr(torch, "Generator", Generator)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(cuda, "perf_counter_ns", lambda: card.host_us * 1000)
     monkeypatch.setattr(cuda, "own_wait_ns", lambda: card.core_waits_us * 1000)
     monkeypatch.setattr(cuda, "elapsed_us", lambda call: 100.0)
     monkeypatch.setattr(sites, "seconds_without_waits", card.seconds)
     for module, name in ((cuda, "_MIN_FLUSH_BYTES"), (cuda, "_PROBE_BYTES")):
-        monkeypatch.setattr(module, name, _LARGE_BYTES)
-    monkeypatch.setattr(bandwidth, "_LEAST_COPY_BYTES", _LARGE_BYTES)
+        monkeypatch.setattr(module, name, LARGE_BYTES)
+    monkeypatch.setattr(bandwidth, "_LEAST_COPY_BYTES", LARGE_BYTES)
     serve_in_process(monkeypatch, WorkerService)
-    with OnTheCpu(card):
+    with GpuTensors(card):
         yield card
 
 

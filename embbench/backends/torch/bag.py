@@ -15,7 +15,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embbench.backends.protocol import Backend, Batch, Region
-from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.backends.tables import TORCH_DTYPES, Tables, gather_rows
 from embbench.backends.torch.optimizer import SparseOptimizer
 from embbench.backends.torch.repeats import repeat
 from embbench.backends.torch.row_sums import sum_by_row
@@ -24,6 +24,9 @@ from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
+
+# Moving a block on its own costs the host microseconds, which only blocks of this many units repay.
+_LONG_BLOCK = 10_000
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class TorchBag(Backend):
         matrix, lookups = self._split(batch)
         if self.workload.pooling == "none":  # without pooling all tables have one dim
             weights = self._groups[self._unit].weights
-            return weights.index_select(0, lookups[0].rows).to(self._output_dtype)
+            return gather_rows(weights, lookups[0].rows).to(self._output_dtype)
         pooled = [
             self._pool(group, part)
             for group, part in zip(self._groups.values(), lookups, strict=True)
@@ -179,14 +182,19 @@ class TorchBag(Backend):
         sizes = matrix * (self._dims // self._unit)[:, None]
         grouped = np.empty_like(sizes)
         grouped[self._order] = starts_of(sizes[self._order].ravel())[:-1].reshape(sizes.shape)
-        moves = grouped - block_starts(matrix, self._dims // self._unit)
+        # Where each block lies now, and its size, in the order in which the blocks are wanted.
         if to_rank_major:
-            moves, sizes = moves.T, sizes.T
+            starts, sizes = grouped.T.ravel(), sizes.T.ravel()
         else:
-            moves, sizes = -moves[self._order], sizes[self._order]
-        sources = repeat(moves.ravel(), sizes.ravel(), self.device)
+            starts = block_starts(matrix, self._dims // self._unit)[self._order].ravel()
+            sizes = sizes[self._order].ravel()
+        units = flat.view(-1, self._unit)
+        if len(units) >= _LONG_BLOCK * len(sizes):
+            blocks = zip(starts.tolist(), sizes.tolist(), strict=True)
+            return torch.cat([units[start : start + size] for start, size in blocks]).view(-1)
+        sources = repeat(starts - starts_of(sizes)[:-1], sizes, self.device)
         sources += torch.arange(len(sources), device=self.device)
-        return flat.view(-1, self._unit).index_select(0, sources).view(-1)
+        return gather_rows(units, sources).view(-1)
 
     def start_training(self) -> None:
         self._optimizers = [
@@ -252,7 +260,8 @@ class TorchBag(Backend):
         if self.workload.pooling == "mean":
             per_bag = _over_lengths(per_bag, part.offsets)
         offsets = None if self.workload.pooling == "none" else part.offsets
-        return sum_by_row(part.rows, per_bag, offsets, part.weights)
+        table_rows = self._groups[per_bag.shape[1]].weights.shape[0]
+        return sum_by_row(part.rows, per_bag, table_rows, offsets, part.weights)
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
         group = self._groups[self.workload.dim[table]]

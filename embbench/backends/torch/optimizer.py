@@ -3,6 +3,7 @@
 import torch
 
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE
+from embbench.backends.tables import gather_rows
 from embbench.workload.spec import Workload
 
 
@@ -17,9 +18,11 @@ class SparseOptimizer:
         self._state = torch.zeros(moments, len(weights), columns, device=weights.device).unbind()
 
     def step(self, rows: torch.Tensor, gradient: torch.Tensor) -> None:
-        """`rows` are distinct. `gradient` is their float32 gradient, and is overwritten."""
+        """`gradient` has each row's float32 sum, and is overwritten. A row that is listed several
+        times has its whole sum each time, and takes one step.
+        """
         self._steps += 1
-        moved = self._weights.index_select(0, rows).float()
+        moved = gather_rows(self._weights, rows).float()
         if self._decay and self._decay_mode == "l2":
             gradient.add_(moved, alpha=self._decay)
         elif self._decay:
@@ -42,14 +45,14 @@ class SparseOptimizer:
         return gradient.div_(squares.sqrt_().add_(EPSILON))
 
     def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        squares = self._state[0].index_select(0, rows).addcmul_(gradient, gradient)
+        squares = gather_rows(self._state[0], rows).addcmul_(gradient, gradient)
         self._state[0].index_copy_(0, rows, squares)
         return gradient.div_(squares.sqrt_().add_(EPSILON))
 
     def _adam(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         beta1, beta2 = ADAM_BETAS
-        first = self._state[0].index_select(0, rows).lerp_(gradient, 1 - beta1)
-        second = self._state[1].index_select(0, rows).lerp_(gradient.square_(), 1 - beta2)
+        first = gather_rows(self._state[0], rows).lerp_(gradient, 1 - beta1)
+        second = gather_rows(self._state[1], rows).lerp_(gradient.square_(), 1 - beta2)
         self._state[0].index_copy_(0, rows, first)
         self._state[1].index_copy_(0, rows, second)
         divisor = second.div_(1 - beta2**self._steps).sqrt_().add_(EPSILON)

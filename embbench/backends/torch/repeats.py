@@ -17,7 +17,9 @@ def searches(device: torch.device) -> bool:
 def repeat(values: Ints, counts: Ints, device: torch.device) -> torch.Tensor:
     if not searches(device):
         return torch.from_numpy(np.repeat(values, counts))
-    both = torch.from_numpy(np.stack([values, counts.cumsum()])).to(device, non_blocking=True)
+    # A copy from pageable memory may wait for the stream.
+    pinned = torch.from_numpy(np.stack([values, counts.cumsum()])).pin_memory()
+    both = pinned.to(device, non_blocking=True)
     entries = _entries(both[1], int(counts.sum()))
     return both[0].index_select(0, entries)
 

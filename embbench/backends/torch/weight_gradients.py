@@ -2,6 +2,7 @@
 
 import torch
 
+from embbench.backends.tables import gather_rows
 from embbench.backends.torch.repeats import bag_of_each_lookup
 
 # Rows are gathered in pieces, which stay in a CPU's cache and are few launches on a GPU.
@@ -23,6 +24,6 @@ def weight_gradients(
     step = max(1, elements // table.shape[1])
     for start in range(0, len(rows), step):
         piece = slice(start, start + step)
-        products = per_bag.index_select(0, bags[piece]).mul_(table.index_select(0, rows[piece]))
+        products = gather_rows(per_bag, bags[piece]).mul_(gather_rows(table, rows[piece]))
         torch.sum(products, dim=1, out=gradients[piece])
     return gradients

@@ -56,11 +56,10 @@ EDGE_OPTIONS: dict[str, Fields] = {
 
 def edge_cases() -> list[list[Workload]]:
     """A backend runs the first workload of each case that it takes: some take only padded ones."""
-    shapes = [
+    return [
         [_tiny(name, fields), _tiny(f"{name}, padded", fields | {"layout": "padded"})]
-        for name, fields in EDGE_SHAPES.items()
+        for name, fields in (EDGE_SHAPES | EDGE_OPTIONS).items()
     ]
-    return shapes + [[_tiny(name, fields)] for name, fields in EDGE_OPTIONS.items()]
 
 
 def _tiny(name: str, fields: Fields) -> Workload:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch.nn.functional import embedding_bag
 
+from embbench.backends.tables import gather_rows
 from embbench.report.explanation import Limits
 from embbench.report.settings import Settings
 from embbench.worker.clocks import cuda, devices
@@ -37,7 +38,7 @@ def measure_limits(settings: Settings, row_bytes: int) -> Limits:
     draws = torch.randint(2 * half, (_REPEATS, bags, _BAG), device=device)
     read_bytes = bags * _BAG * (row_bytes + draws.element_size())
     pooling = [partial(embedding_bag, rows, table, mode="sum") for rows in draws]
-    gathering = [partial(table.index_select, 0, rows.view(-1)) for rows in draws[:3]]
+    gathering = [partial(gather_rows, table, rows.view(-1)) for rows in draws[:3]]
     random_rows = max(
         (read_bytes + bags * row_bytes) / _best_us(clock, pooling),
         (read_bytes + bags * _BAG * row_bytes) / _best_us(clock, gathering),
