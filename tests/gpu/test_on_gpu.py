@@ -24,10 +24,11 @@ def test_selftest_passes(cli):
     assert result.code == 0
 
 
-def test_triton_never_waits_for_the_device(request):
-    pytest.importorskip("triton")
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_our_backends_never_wait_for_the_device(request, name):
+    pytest.importorskip(name)
     workload = tiny(bag_size=40)
-    backend = load_backend(BUILT_IN["triton"].target)(workload, Tables(workload, DEVICE), DEVICE)
+    backend = load_backend(BUILT_IN[name].target)(workload, Tables(workload, DEVICE), DEVICE)
     batch = to_device(workload, draw_batches(workload)[0], DEVICE)
     backend.start_training()
     torch.cuda.set_sync_debug_mode("error")
