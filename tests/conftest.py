@@ -13,6 +13,8 @@ from tests.support.helpers import Outcome
 from tests.support.simulated_gpu import gpu  # noqa: F401  # a fixture
 from tests.support.warm_start import WarmStarter
 
+pytest_plugins = ["tests.support.libraries"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

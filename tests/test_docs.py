@@ -19,12 +19,15 @@ from tests.support.helpers import git
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-MEASURING = ("run", "ab", "explain", "dist", "vbe", "device", "nbit-cpu")
+FBGEMMS_COMMANDS = ("vbe", "device", "nbit-cpu")
+MEASURING = ("run", "ab", "explain", "dist", *FBGEMMS_COMMANDS)
 
 
 def run_command(cli, folder, line):
     words = shlex.split(line, comments=True)
     arguments = words[1 : words.index(">")] if ">" in words else words[1:]
+    if "fbgemm" in line or arguments[0] in FBGEMMS_COMMANDS:
+        pytest.importorskip("fbgemm_gpu")
     if arguments[0] in MEASURING:
         arguments += ["--processes=1", "--time=0.001"]
         arguments += ["--batches=1"] if ".toml" in line and "--batches" not in line else []

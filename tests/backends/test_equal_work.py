@@ -3,23 +3,24 @@
 import pytest
 import torch
 
-from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import Backend, Batch, decline
+from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch import weight_gradients as torch_weight_gradients
 from embbench.backends.torch.bag import TorchBag
 from embbench.errors import UserError
+from embbench.worker.loading import load_backend
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 CPU = torch.device("cpu")
 WITH_GRADIENTS = {"weighted": True, "weight_gradients": True}
 
 
-def stepped(backend_type, **fields):
+def stepped(name, **fields):
     """A backend and its batch after one step, and the weight gradients that belong to it."""
     workload = tiny(batch_sizes=[[1], [1], [1]], dim=[4, 8, 4], weighted=True, **fields)
     tables = Tables(workload, CPU)
-    backend = backend_type(workload, tables, CPU)
+    backend = load_backend(target_of(name))(workload, tables, CPU)
     indices, starts = torch.tensor([3, 3, 7, 1, 2, 9]), [0, 2, 3, 6]
     batch = Batch(indices, torch.tensor(starts), torch.linspace(0.3, 1, 6), [[1]] * 3, starts)
     backend.start_training()
@@ -35,13 +36,13 @@ def stepped(backend_type, **fields):
     return backend, batch, torch.cat(expected)
 
 
-@pytest.mark.parametrize("backend_type", [FbgemmTraining, TorchBag])
+@pytest.mark.parametrize("name", ["fbgemm", "torch"])
 @pytest.mark.parametrize("layout", ["vbe", "padded"])
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
-def test_weight_gradients_are_of_the_rows_before_the_step(backend_type, layout, dtype, monkeypatch):
+def test_weight_gradients_are_of_the_rows_before_the_step(name, layout, dtype, monkeypatch):
     monkeypatch.setattr(torch_weight_gradients, "CPU_PIECE_ELEMENTS", 8)
     backend, batch, expected = stepped(
-        backend_type, weight_gradients=True, layout=layout, weights_dtype=dtype
+        name, weight_gradients=True, layout=layout, weights_dtype=dtype
     )
     torch.testing.assert_close(backend.read_weight_gradients(), expected)
     assert not batch.per_sample_weights.requires_grad
@@ -49,7 +50,7 @@ def test_weight_gradients_are_of_the_rows_before_the_step(backend_type, layout, 
 
 @pytest.mark.parametrize("layout", ["vbe", "padded"])
 def test_fbgemm_skips_weight_gradients_by_default(layout):
-    backend, batch, _ = stepped(FbgemmTraining, layout=layout)
+    backend, batch, _ = stepped("fbgemm", layout=layout)
     output = backend.forward(batch)
     assert output.requires_grad
     batch.per_sample_weights.requires_grad_()  # so that whatever FBGEMM computes is kept
@@ -95,17 +96,16 @@ def test_adagrad(backend, layout, dtype, pooling):
 
 
 def test_fbgemm_declines_adagrad_where_the_library_refuses_it():
-    assert "--layout padded" in decline(FbgemmTraining, tiny(optimizer="adagrad"), CPU, "forward")
+    fbgemm = load_backend(target_of("fbgemm"))
+    assert "--layout padded" in decline(fbgemm, tiny(optimizer="adagrad"), CPU, "forward")
     with pytest.raises(AssertionError, match="Variable batch size"):
-        stepped(FbgemmTraining, optimizer="adagrad")
+        stepped("fbgemm", optimizer="adagrad")
 
 
 def test_stochastic_rounding_changes_nothing_on_a_cpu():
     """Which is why the note on unequal work leaves it out there."""
     rows = []
     for is_stochastic in (True, False):
-        backend, _, _ = stepped(
-            FbgemmTraining, weights_dtype="fp16", stochastic_rounding=is_stochastic
-        )
+        backend, _, _ = stepped("fbgemm", weights_dtype="fp16", stochastic_rounding=is_stochastic)
         rows.append(torch.cat([backend.read_rows(t, torch.arange(10)) for t in range(3)], dim=1))
     assert torch.equal(*rows)

@@ -28,6 +28,7 @@ class Mine(TorchBag):
 """
 
 
+@pytest.mark.needs_fbgemm
 def test_backends_are_paired_and_the_saved_sides_judge_alike(cli, tmp_path):
     result = cli("ab", "backend:fbgemm", "backend:torch", *BRIEF)
     assert (result.code, result.json["paired"], list(result.cases)) == (

@@ -10,6 +10,7 @@ import time
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
 from embbench.launch import workers
 from embbench.runner.ranks import RankOutcome, Ranks, blame
@@ -28,6 +29,7 @@ SKEWED = ("--batch-sizes=9,9;1,1;8,8;1,1", "--dim=8")
 TWO_RANKS = ("dist", "--nproc=2", "--processes=1", *BRIEF)
 
 
+@pytest.mark.needs_fbgemm
 def test_two_ranks_write_one_ordinary_report(cli):
     shape = (
         "--features=4",
@@ -65,6 +67,7 @@ def test_two_ranks_write_one_ordinary_report(cli):
     assert "Warning" not in result.err and "Traceback" not in result.err
 
 
+@pytest.mark.needs_fbgemm
 def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_samples(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

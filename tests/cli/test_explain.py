@@ -26,6 +26,7 @@ from tests.support.helpers import QUICK, TINY
 from tests.support.reports import case, summarise_case
 
 
+@pytest.mark.needs_fbgemm
 def test_explain_end_to_end(cli, tmp_path):
     flags = (
         "--batch-sizes=30,20;2,0",
@@ -286,6 +287,7 @@ def test_a_break_even_has_an_interval_or_is_not_given():
     assert not never_pays(at(1.2, none=0.2, real=0.3, all=0.9))
 
 
+@pytest.mark.needs_fbgemm
 def test_only_what_was_asked_for_is_measured_and_it_fits_a_screen(cli, monkeypatch):
     script = scripted(monkeypatch, lambda call: 100 * call.workload.tables * (1 + call.process))
     shape = ("--features=40", "--ranks=8", "--batch-size=2", "--batch-std=1", "--rows=9", "--dim=4")

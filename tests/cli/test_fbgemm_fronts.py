@@ -16,6 +16,7 @@ def spec_of(result):
     return record["spec"]
 
 
+@pytest.mark.needs_fbgemm
 def test_device_has_fbgemms_defaults(cli):
     result = cli("device", *SMALL)
     spec = spec_of(result)
@@ -29,6 +30,7 @@ def test_device_has_fbgemms_defaults(cli):
     assert spec["bounds_check_mode"] == "none" and not result.json["environment"]["switches"]
 
 
+@pytest.mark.needs_fbgemm
 def test_device_honours_its_flags(cli):
     flags = "--mixed --alpha 1.15 --no-row-wise --weighted --weights-precision fp16 --iters 50"
     result = cli("device", *SMALL, *flags.split(), "--bounds-check-mode=1", "--reuse=0.0")
@@ -44,6 +46,7 @@ def test_device_honours_its_flags(cli):
     assert result.json["settings"]["min_samples"] == 10
 
 
+@pytest.mark.needs_fbgemm
 def test_device_takes_the_newer_scripts_names(cli):
     flags = "--tbe-num-tables 3 --tbe-batch-size=2 --tbe-num-embeddings 9 --emb-pooling-mode mean"
     spec = spec_of(cli("device", *flags.split(), "--tbe-indices-zipf", 2, 1.2, "--format=json"))
@@ -51,6 +54,7 @@ def test_device_takes_the_newer_scripts_names(cli):
     assert (spec["zipf_offset"], spec["zipf"]) == ([2] * 3, [1.2] * 3)
 
 
+@pytest.mark.needs_fbgemm
 def test_nbit_cpu_is_the_inference_modules_forward(cli):
     result = cli("nbit-cpu", *SMALL)
     spec = spec_of(result)

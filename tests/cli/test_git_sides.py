@@ -156,6 +156,7 @@ def test_an_installed_copy_is_refused_if_the_commits_can_change_it(
     assert result.is_refusal("code of mylib") if is_refused else "no interval" in result.said
 
 
+@pytest.mark.needs_fbgemm
 def test_sides_share_a_server_unless_a_commit_has_one_of_its_modules(cli, repository):
     commit("first", **{"k.py": KERNEL_THAT_TELLS})
     commit("second")

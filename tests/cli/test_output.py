@@ -34,6 +34,7 @@ def noisy_kernels(monkeypatch):
     scripted(monkeypatch, time_us)
 
 
+@pytest.mark.needs_fbgemm
 def test_a_terminal_ends_with_the_results_and_a_page_starts_with_them(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     lines = cli("run", "criteo-kaggle", "--max-rows=100", "-o", "r.json").out.splitlines()
@@ -47,6 +48,7 @@ def test_a_terminal_ends_with_the_results_and_a_page_starts_with_them(cli, monke
     )
 
 
+@pytest.mark.needs_fbgemm
 def test_the_readmes_run_prints_at_most_30_lines(cli):
     result = cli("run", "--batch-sizes", "512,64;8,2048", "-o", "sizes.json")
     # Two lines are kept for a note on drift, and for progress on a slow machine.
@@ -55,6 +57,7 @@ def test_the_readmes_run_prints_at_most_30_lines(cli):
     assert len(re.findall(r"(?m)^(fbgemm\*|torch) +(forward|backward|step) ", result.out)) == 6
 
 
+@pytest.mark.needs_fbgemm
 def test_the_command_for_fbgemms_fixed_batch_time_runs(cli):
     out = cli("run", *TINY, "-o", "my report.json").out
     command = shlex.split(out.partition("without VBE:\n  embbench")[2].splitlines()[0])

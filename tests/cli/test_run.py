@@ -14,6 +14,7 @@ SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 
 
 @pytest.mark.cold_start
+@pytest.mark.needs_fbgemm
 def test_a_default_run_measures_both_backends_in_five_processes(cli, tmp_path):
     result = cli("run", *TINY, "--time", "0.001", "--device", "cpu", "--format", "json")
     (saved,) = (tmp_path / "results").iterdir()
@@ -72,6 +73,7 @@ def test_a_kernel_that_never_returns_times_out(cli):
     assert eventually(lambda: not psutil.pid_exists(pid), 10)
 
 
+@pytest.mark.needs_fbgemm
 def test_unsupported_is_fine_beside_a_case_that_ran_and_an_error_alone(cli):
     flags = (*TINY, *QUICK, "--index-dtype", "int32")
     result = cli("run", *flags, "--format", "json")

@@ -3,17 +3,20 @@ import json
 import pytest
 import torch
 
+from tests.support.libraries import HAS_FBGEMM
+
 
 def test_a_real_run_on_the_cpu(cli, tmp_path):
     done = cli("selftest", "--device", "cpu", "--format=json", "-o", "r.json")
     result = done.json
     statuses = {check["name"]: check["status"] for check in result["checks"]}
     assert (done.code, result["passed"]) == (0, True)
+    with_fbgemm = "ok" if HAS_FBGEMM else "skipped"
     assert statuses == {
         "call time": "ok",
         "device time": "skipped",
-        "fbgemm": "ok",
-        "fbgemm-nbit": "ok",
+        "fbgemm": with_fbgemm,
+        "fbgemm-nbit": with_fbgemm,
         "triton": "skipped",
         "torch": "ok",
         "benchmark": "ok",
@@ -21,7 +24,7 @@ def test_a_real_run_on_the_cpu(cli, tmp_path):
     assert result["why_no_gpu"] == "--device cpu was given"
     report = json.loads((tmp_path / "r.json").read_text())
     timed = {case["backend"] for case in report["cases"] if case["status"] == "ok"}
-    assert timed == {"fbgemm", "fbgemm-nbit", "torch"}
+    assert timed == ({"fbgemm", "fbgemm-nbit", "torch"} if HAS_FBGEMM else {"torch"})
     assert "How far from the limit" in cli("show", "r.json").out
 
 

@@ -33,12 +33,14 @@ def test_a_note_on_the_workload(cli, stored, output_format):
         assert NOTE in cli(*command, "--format", output_format).out, command
 
 
+@pytest.mark.needs_fbgemm
 def test_trackers(cli, stored):
     assert NOTE in cli("show", "runs/r.json", "--format=github-benchmark").json[0]["extra"]
     bencher = cli("show", "runs/r.json", "--format=bencher")
     assert NOTE in bencher.err and "metadata" in bencher.err and len(bencher.json) == 2
 
 
+@pytest.mark.needs_fbgemm
 def test_unequal_work_in_a_spreadsheet(cli, stored):
     assert "checks" in cli("show", "runs/r.json", "--format=csv").out
     sides = ("backend:fbgemm", "backend:torch")

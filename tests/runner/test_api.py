@@ -44,6 +44,7 @@ def test_a_frame_has_a_row_for_each_case_with_its_workloads_fields(monkeypatch):
     assert (set(frame.rows), set(frame.ranks), set(frame.pooling)) == ({(50, 60)}, {2}, {"sum"})
 
 
+@pytest.mark.needs_fbgemm
 def test_ab_and_compare_agree_with_the_command(cli, monkeypatch, tmp_path):
     scripted(monkeypatch, lambda call: (100 if call.backend == "torch" else 50) + call.process / 9)
     found = embbench.ab("backend:fbgemm", "backend:torch", "small", output=tmp_path / "out")

@@ -152,6 +152,7 @@ def test_separate_runs_say_what_they_cannot_see(cli, tmp_path):
 
 
 @pytest.mark.parametrize("output_format", ["table", "markdown", "csv", "json"])
+@pytest.mark.needs_fbgemm
 def test_the_note_on_fbgemms_cpu_vbe_follows_its_time(cli, monkeypatch, output_format):
     scripted(monkeypatch, lambda call: 100 + call.process)
     fbgemm = (*TINY, "--backend=fbgemm", "--phase=forward")

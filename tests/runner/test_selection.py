@@ -52,11 +52,13 @@ def ids(result):
         (["--case=a[dim=16]/*/s???", "--case=b/*"], "a[dim=16]/torch/step b/fbgemm/backward"),
     ],
 )
+@pytest.mark.needs_fbgemm
 def test_a_suite_says_what_runs_unless_flags_do(cli, script, flags, expected):
     assert ids(cli("run", "suite.toml", *flags, "--format=json")) == expected.split()
     assert set(script.measured) == set(expected.split())
 
 
+@pytest.mark.needs_fbgemm
 def test_stored_reports_narrow_to_a_case(cli, script):
     cli("run", "suite.toml", "-o", "h/r.json")
     only = ("--case=b/*", "--format=json")
@@ -67,6 +69,7 @@ def test_stored_reports_narrow_to_a_case(cli, script):
         assert cli(*command.split(), "--case=c/*").is_refusal("--case", "'c/*' matches no case")
 
 
+@pytest.mark.needs_fbgemm
 def test_a_case_of_either_backend_side_brings_its_counterpart(cli, script):
     only = ("--case=*/fbgemm/step", "--format=json")
     measured = cli("ab", "backend:fbgemm", "backend:torch", *TINY, *only, "-o", "o")

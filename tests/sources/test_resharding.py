@@ -113,6 +113,7 @@ def test_a_rank_is_explained_and_its_report_runs_again(cli, job, monkeypatch):
 
 
 def test_the_planner_refuses_the_costs_of_some_features(cli, job, monkeypatch):
+    pytest.importorskip("torchrec")
     scripted(monkeypatch, lambda call: 10)
     cli("run", "job/prod.rank0.npz", "--select-features=0", *STEP, "-o", "some.json")
     cli("run", "job", "--plan=balanced", *STEP, "-o", "planned.json")

@@ -187,6 +187,7 @@ VBE = (
 )
 
 
+@pytest.mark.needs_fbgemm
 def test_fbgemms_vbe_flags(cli, tmp_path):
     (tmp_path / "r.json").touch()
     more = (

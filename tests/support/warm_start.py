@@ -14,6 +14,7 @@ import sys
 import tempfile
 import traceback
 from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
@@ -100,7 +101,8 @@ def become_server(connection, channel, log, script, environment, folder):
 def serve(connection):
     gc.disable()
     for module in IMPORTED:
-        import_module(module)
+        if find_spec(module.partition(".")[0]):  # FBGEMM is optional
+            import_module(module)
     while True:
         request, argument = connection.recv()
         if request == "wait":

@@ -67,6 +67,7 @@ def test_a_source_build_that_loads_is_left_alone():
     assert diagnose(Installation("2.15.0a0", {"fbgemm-gpu": "2026.12.1"}, True, None)) is None
 
 
+@pytest.mark.needs_fbgemm
 def test_doctor_on_a_sound_installation(cli):
     result = cli("doctor")
     assert (result.code, result.out.splitlines()[-1]) == (0, "Nothing to fix.")

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import decline
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.verify.tolerance import WrongResultError
@@ -73,6 +72,8 @@ def test_a_kernel_that_leaves_it_out_fails(kernel, fields):
 
 
 def test_fbgemms_fp32_cpu_step_ignores_decay_and_is_declined():
+    from embbench.backends.fbgemm.training import FbgemmTraining
+
     workload = tiny(weight_decay=0.1)
     assert "--weight-decay 0" in decline(FbgemmTraining, workload, CPU, "backward")
     assert decline(FbgemmTraining, workload, CPU, "forward") is None

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from embbench.analysis.break_even import Contest, break_even
-from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.registry import target_of
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import TorchBag
@@ -124,7 +123,7 @@ def test_the_break_even_lies_where_the_times_cross(relative_times, expected):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_fbgemm_expands_only_what_its_gpu_operator_takes(monkeypatch, dtype):
-    import fbgemm_gpu  # noqa: F401  # registers the operator
+    from embbench.backends.fbgemm.training import FbgemmTraining  # registers the operator
 
     expand, blocks = torch.ops.fbgemm.batch_index_select_dim0, []
 
