@@ -125,7 +125,7 @@ def test_trainings_own_error_passes_through_and_a_copy_is_not_tapped(tmp_path):
         duplicate = copy.deepcopy(backend._module)
         train(backend)
         raise ZeroDivisionError
-    assert captured.files and duplicate.forward.args[0] is duplicate
+    assert captured.files and duplicate.forward.__self__ is duplicate
 
 
 def test_the_inference_module_and_a_fixed_batch(tmp_path):

@@ -1,6 +1,5 @@
 """Records the real calls of a model's FBGEMM modules. Nothing here may raise into training."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,18 +9,17 @@ from pathlib import Path
 
 import torch
 
-from embbench.sources.captures.finding import LocatedModule, common_holders, embedding_modules
+from embbench.sources.captures.finding import LocatedModule, all_modules, common_holders
 from embbench.sources.captures.module_facts import module_facts
 from embbench.sources.captures.naming import free_stem, is_idle_rank, places_of, stem_of
+from embbench.sources.captures.problems import Problems
 from embbench.sources.captures.recorder import Recorder
 from embbench.sources.captures.recording import WatchedModule
 from embbench.sources.captures.saving import Saver
-from embbench.sources.captures.taps import ModelTap, Tap
+from embbench.sources.captures.taps import ModelTap, ShardedTap, Tap
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.workload.values import whole
 
-_log = logging.getLogger("embbench")
-_MOST_PROBLEMS = 100
 _running: dict[Path, Recorder] = {}  # by the stem of their files
 
 
@@ -49,61 +47,65 @@ def capture(
     Trouble is logged and listed in the result's `problems`, never raised.
     """
     result = Captured()
+    problems = Problems(result.problems)
     with ExitStack() as stack:
-        with _reporting(result, "cannot start"):
-            report = partial(_report, result)
-            recorder = Recorder(whole(1)(every), whole()(max_bytes), statistics_only, report)
-            modules = embedding_modules(model)
+        with problems.reporting("cannot start"):
+            recorder = Recorder(whole(1)(every), whole()(max_bytes), statistics_only, problems)
+            everything = all_modules(model)
+            modules = [located for located in everything if located.is_embedding]
             # A rank without tables writes nothing, but must count this capture as the others do.
             if not modules and not is_idle_rank(model):
                 raise LookupError("the model holds no FBGEMM embedding module")
             places = places_of(model, modules)
-            watched = list(_watchable(modules, places, result))
+            watched = list(_watchable(modules, places, problems))
             wanted = stem_of(path)
             stem = free_stem(wanted, places, _running)
             if stem != wanted:
-                report(
+                problems.report(
                     f"{path} is not a capture and is left as it is; writing to {stem}*.npz instead"
                 )
-            saver = Saver(stem, recorder, watched, result.files, report)
+            saver = Saver(stem, recorder, watched, result.files, problems)
             _running[stem] = recorder
-            stack.callback(_finish, stem, recorder, saver, watched, result)
-            _tap(watched, recorder, result, stack)
+            stack.callback(_finish, stem, recorder, saver, watched, problems)
+            for tap in _taps(everything, watched, recorder, problems):
+                stack.callback(tap.remove)
         yield result
 
 
 def _watchable(
-    modules: list[LocatedModule], places: list[CapturePlace], result: Captured
+    modules: list[LocatedModule], places: list[CapturePlace], problems: Problems
 ) -> Iterator[WatchedModule]:
     for located, place in zip(modules, places, strict=True):
-        with _reporting(result, f"cannot watch {located.name}"):
+        with problems.reporting(f"cannot watch {located.name}"):
             if not located.can_be_recorded:
                 raise TypeError(f"embbench does not replay {type(located.module).__name__}")
             yield WatchedModule(located, module_facts(located), place)
 
 
-def _tap(
-    modules: list[WatchedModule], recorder: Recorder, result: Captured, stack: ExitStack
-) -> None:
+def _taps(
+    everything: list[LocatedModule],
+    modules: list[WatchedModule],
+    recorder: Recorder,
+    problems: Problems,
+) -> Iterator[ModelTap | ShardedTap | Tap]:
     for depth, holder in enumerate(common_holders([watched.located for watched in modules])):
-        stack.callback(ModelTap(holder, depth, recorder.model_calls).remove)
-    sharded = [watched.located for watched in modules if watched.located.config]
-    for holder in {id(holder): holder for at in sharded for holder in at.holders}.values():
-        if not isinstance(holder, torch.jit.ScriptModule):  # which takes no hooks
-            hook = holder.register_forward_pre_hook(recorder.inverse, with_kwargs=True)
-            stack.enter_context(hook)
+        yield ModelTap(holder, depth, recorder.model_calls)
+    # Also those with no table on this rank, so that all ranks give a batch the same step.
+    for sharded in (located.module for located in everything if located.is_sharded):
+        for stage in ShardedTap.STAGES:
+            yield ShardedTap(sharded, stage, recorder.model_calls)
     for watched in modules:
         compiled = (
             f"cannot record the calls of {watched.located.name} under torch.compile, as that would "
             "change the compiled graph; capture some steps under "
             'torch.compiler.set_stance("force_eager")'
         )
-        record, when_compiled = recorder.recorder_of(watched), partial(_report, result, compiled)
-        stack.callback(Tap(watched.located.module, record, when_compiled).remove)
+        when_compiled = partial(problems.report, compiled)
+        yield Tap(watched.located.module, recorder.recorder_of(watched), when_compiled)
 
 
 def _finish(
-    stem: Path, recorder: Recorder, saver: Saver, modules: list[WatchedModule], result: Captured
+    stem: Path, recorder: Recorder, saver: Saver, modules: list[WatchedModule], problems: Problems
 ) -> None:
     if _running.get(stem) is not recorder:  # this is a forked child, and the files are its parent's
         return
@@ -111,16 +113,15 @@ def _finish(
     saver.finish()
     for watched in modules:
         name = watched.located.name
-        if not watched.recordings and not any(f" {name}" in said for said in result.problems):
-            _report(
-                result,
+        if not watched.recordings and not any(f" {name}" in said for said in problems.listed):
+            problems.report(
                 f"recorded nothing of {name}: it was never called with a batch that holds bags, "
                 "or only by code that torch.compile or a CUDA graph had recorded before the "
-                "capture began",
+                "capture began"
             )
         for recording in watched.recordings.values():
             for problem in recording.problems():
-                _report(result, f"{name}: {problem}")
+                problems.report(f"{name}: {problem}")
 
 
 def _stop_in_child() -> None:
@@ -130,17 +131,3 @@ def _stop_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_stop_in_child)
-
-
-@contextmanager
-def _reporting(result: Captured, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _report(result, f"{what}: {error}")
-
-
-def _report(result: Captured, problem: str) -> None:
-    if problem not in result.problems and len(result.problems) < _MOST_PROBLEMS:
-        result.problems.append(problem)
-        _log.warning("embbench.capture %s", problem)

@@ -14,6 +14,7 @@ _RECORDED = {
     "DenseTableBatchedEmbeddingBagsCodegen",
 }
 _NOT_RECORDED = {"SSDTableBatchedEmbeddingBags", "SSDIntNBitTableBatchedEmbeddingBags"}
+_WITH_OWNED_FORWARD = {"ShardedModule", "ScriptModule", "GraphModule"}
 _LONGEST_LIST = 10_000
 
 
@@ -26,6 +27,14 @@ class LocatedModule:
     @property
     def name(self) -> str:
         return self.path or "the module"
+
+    @property
+    def is_embedding(self) -> bool:
+        return bool(class_names(self.module) & (_RECORDED | _NOT_RECORDED))
+
+    @property
+    def is_sharded(self) -> bool:
+        return "ShardedModule" in class_names(self.module)
 
     @property
     def can_be_recorded(self) -> bool:
@@ -68,7 +77,7 @@ def class_names(module: object) -> set[str]:
     return {kind.__name__ for kind in type(module).__mro__}
 
 
-def embedding_modules(model: torch.nn.Module) -> list[LocatedModule]:
+def all_modules(model: torch.nn.Module) -> list[LocatedModule]:
     return list(_below(LocatedModule("", model, ()), set()))
 
 
@@ -82,10 +91,11 @@ def idle_ranks(model: torch.nn.Module, world_size: int) -> tuple[int, ...]:
 
 
 def common_holders(modules: list[LocatedModule]) -> Iterator[torch.nn.Module]:
-    """The modules that hold them all, from the model down, as far as Python runs their calls."""
+    """The modules that hold them all, from the model down, whose `forward` is free to wrap."""
     for holder, *others in zip(*(located.holders for located in modules), strict=False):
-        is_compiled = isinstance(holder, torch.jit.ScriptModule) or holder._compiled_call_impl
-        if is_compiled or any(other is not holder for other in others):
+        is_shared = all(other is holder for other in others)
+        # TorchRec's pipelines, TorchScript and torch.fx each put in a `forward` that they rely on.
+        if not is_shared or holder._compiled_call_impl or class_names(holder) & _WITH_OWNED_FORWARD:
             return
         yield holder
         if "OptimizedModule" in class_names(holder):  # torch.compile's wrapper
@@ -97,8 +107,8 @@ def _below(located: LocatedModule, seen: set[int]) -> Iterator[LocatedModule]:
     if id(holder) in seen:
         return
     seen.add(id(holder))
-    if class_names(holder) & (_RECORDED | _NOT_RECORDED):
-        yield located
+    yield located
+    if located.is_embedding:
         return
     # TorchRec keeps its lookups in plain lists, where named_modules() does not look.
     lists = {key: items for key, items in vars(holder).items() if isinstance(items, list | tuple)}

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _current_graph_task_id  # -1 outside a backward pass
 
+from embbench.sources.captures.problems import Problems
 from embbench.sources.captures.recording import Recording, WatchedModule
-from embbench.sources.captures.taps import Arguments, InverseIndices, ModelCalls
+from embbench.sources.captures.taps import Arguments, InverseIndices, ModelCalls, current_inverse
 from embbench.sources.traces.batch_checks import MATRIX_KEY
 from embbench.units import size
 
@@ -47,24 +48,24 @@ class _Turns:
 
 class Recorder:
     def __init__(
-        self, every: int, max_bytes: int, statistics_only: bool, report: Callable[[str], None]
+        self, every: int, max_bytes: int, statistics_only: bool, problems: Problems
     ) -> None:
         self.model_calls = ModelCalls()
-        self.inverse = InverseIndices()
         self.steps = {True: Steps(), False: Steps()}  # by whether they train
         self.is_stopped = False
         self._stride, self._max_bytes, self._statistics_only = every, max_bytes, statistics_only
-        self._report = report
+        self._problems = problems
         self._turns_of: dict[Recording, _Turns] = {}
         self._kept_bytes: dict[tuple[Recording, int], int] = {}  # by recording and step
         self._used_bytes = 0
-        self._lock = threading.Lock()  # a server may call its model from several threads
+        # A server may call its model from several threads, and a job from a signal handler.
+        self._lock = threading.RLock()
 
     def recorder_of(self, watched: WatchedModule) -> Callable[[Arguments], None]:
         """The function that runs for every call. Unless ids are kept, it reads no device memory.
 
-        The model has emptied the processor's caches by then, so that even a `with` statement costs
-        half a microsecond. After a change, run `scripts/speed.py capture`.
+        The model has emptied the processor's caches by then, so that every call of a function shows.
+        After a change, run `scripts/speed.py capture`.
         """
         model, lock = self.model_calls, self._lock
         validating = _Turns(False, self.steps[False])
@@ -83,7 +84,9 @@ class Recorder:
                     lookups, bags = arguments["indices"].numel(), _bags(arguments)
                 else:
                     return
-                if self.is_stopped:
+                if model.is_out_of_step and model.calls_out_of_step > 1:
+                    raise ValueError("the pipeline looks the other modules up two batches ahead")
+                if self.is_stopped or model.is_out_of_step:
                     return
                 cells: list[int] | None = None
                 if MATRIX_KEY in arguments and (matrix := arguments[MATRIX_KEY]):
@@ -98,8 +101,7 @@ class Recorder:
                 elif turns.is_called_in_forward:
                     return
                 steps = turns.steps
-                lock.acquire()
-                try:
+                with lock:
                     # A step is a call of the model. Outside one, a module's next call ends it.
                     step = steps.number
                     earlier = turns.calls if turns.step == step else 0
@@ -116,7 +118,10 @@ class Recorder:
                     recording.sizes.queue.append((step, lookups, bags, cells))
                     if bags > 0:
                         steps.lookups += lookups
-                        recording.held, recording.held_step = arguments, step
+                        recording.held, recording.held_step = (
+                            (arguments, current_inverse.get()),
+                            step,
+                        )
                         if (
                             lookups > recording.most_lookups
                             or steps.lookups > steps.most_lookups
@@ -124,10 +129,10 @@ class Recorder:
                             or not step % self._stride
                         ):
                             self._keep_wanted(steps, recording, lookups)
-                finally:
-                    lock.release()
             except Exception as error:
-                self._report(f"cannot record a call of {watched.located.name}: {error}")
+                self._problems.report_error(
+                    f"cannot record a call of {watched.located.name}", error
+                )
 
         return record
 
@@ -155,24 +160,22 @@ class Recorder:
         # This call may have shown that the step is the largest, and its earlier calls are wanted.
         others = self._turns_of if steps.largest == steps.number else ()
         for recording in (latest, *others):
-            turns, arguments = self._turns_of[recording], recording.held
-            if arguments and turns.steps is steps and recording.held_step == steps.number:
-                recording.held = None
-                # The hook remembers only the inverse indices of each module's last call.
-                is_last = recording is latest or turns.calls == 1
-                inverse = self.inverse.of(recording.watched.located) if is_last else None
-                self._keep(recording, steps.number, arguments, inverse)
+            is_of_this_step = recording.held_step == steps.number
+            if recording.held and is_of_this_step and self._turns_of[recording].steps is steps:
+                call, recording.held = recording.held, None
+                self._keep(recording, steps.number, *call)
 
     def _keep(
-        self, recording: Recording, step: int, arguments: Arguments, inverse: Tensor | None
+        self, recording: Recording, step: int, arguments: Arguments, named: InverseIndices | None
     ) -> None:
+        inverse = recording.rows_of(named)
         needed_bytes = recording.bytes_to_keep(arguments, inverse)
         if self._make_room(recording, step, needed_bytes):
             recording.keep(step, arguments, inverse)
             self._kept_bytes[recording, step] = needed_bytes
             self._used_bytes += needed_bytes
         elif self._is_largest(recording, step):
-            self._report(
+            self._problems.report(
                 f"{recording.watched.located.name}: the ids of a large step do not fit in "
                 f"max_bytes ({size(self._max_bytes)}), so only its sizes are kept"
             )

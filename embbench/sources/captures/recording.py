@@ -11,7 +11,7 @@ from embbench.sources.captures.call_sizes import CallSizes
 from embbench.sources.captures.finding import LocatedModule
 from embbench.sources.captures.ids import is_remapping, looked_up
 from embbench.sources.captures.module_facts import ModuleFacts
-from embbench.sources.captures.taps import Arguments
+from embbench.sources.captures.taps import Arguments, InverseIndices
 from embbench.sources.traces.batch_checks import MATRIX_KEY, check_matrix, check_offsets
 from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta, CapturePlace
 from embbench.units import counted
@@ -52,7 +52,8 @@ class Recording:
             self._fields["index_dtype"] = "int32"
         self.sizes = CallSizes(shape, is_vbe)
         self.kept: dict[int, dict[str, np.ndarray]] = {}  # by step
-        self.held: Arguments | None = None  # the last call, while its ids may yet be wanted
+        # The last call, while its ids may yet be wanted.
+        self.held: tuple[Arguments, InverseIndices | None] | None = None
         self.held_step = self.most_lookups = self.largest_step = -1
         self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
@@ -70,6 +71,15 @@ class Recording:
     def _weights(self, arguments: Arguments) -> torch.Tensor | None:
         is_sequence = self._facts.fields["pooling"] == "none"  # such a lookup ignores weights
         return None if is_sequence else arguments.get("per_sample_weights")
+
+    def rows_of(self, inverse: InverseIndices | None) -> torch.Tensor | None:
+        """A row for each of the module's features."""
+        config = self.watched.located.config
+        if inverse is None or not config:
+            return None
+        rows = {key: row for row, key in enumerate(inverse[0])}
+        wanted = [name.partition("@")[0] for name in config.feature_names()]
+        return inverse[1][[rows[name] for name in wanted]] if rows.keys() >= set(wanted) else None
 
     def bytes_to_keep(self, arguments: Arguments, inverse: torch.Tensor | None) -> int:
         tensors = [arguments.get("offsets", arguments.get("lengths")), inverse]

@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from embbench.sources.captures.naming import file_for, may_replace, run_token
+from embbench.sources.captures.problems import Problems
 from embbench.sources.captures.recorder import Recorder
 from embbench.sources.captures.recording import Recording, WatchedModule
 from embbench.sources.traces.capture_meta import CapturedJob
@@ -24,10 +24,10 @@ class Saver:
         recorder: Recorder,
         modules: list[WatchedModule],
         files: list[Path],
-        report: Callable[[str], None],
+        problems: Problems,
     ) -> None:
         self._stem, self._recorder, self._modules = stem, recorder, modules
-        self._files, self._report = files, report
+        self._files, self._problems = files, problems
         self._run, self._started_ns = run_token(stem), time.time_ns()
         self._archives: dict[Path, GrowingArchive] = {}
         self._saved: dict[Path, object] = {}  # what tells whether a file is up to date
@@ -57,11 +57,9 @@ class Saver:
             for trains, earlier in sorted(recordings):
                 tags = ["eval"] if has_trained and not trains else []
                 tags += [f"call{earlier + 1}"] if earlier else []
-                try:
+                with self._problems.reporting(f"cannot save {watched.located.name}"):
                     file = self._save(recordings[trains, earlier], trains, ".".join(tags), is_final)
                     saved.append((not trains, earlier, file))
-                except Exception as error:
-                    self._report(f"cannot save {watched.located.name}: {error}")
             files += [file for *_, file in sorted(saved)]
         self._files[:] = dict.fromkeys(files + self._files)
 
@@ -72,8 +70,9 @@ class Saver:
         current_step = self._recorder.steps[trains].number
         arrays = recording.arrays()
         self._recorder.is_stopped |= sizes.is_full
-        # The current step may yet call this module.
-        is_over = is_final or sizes.last_step >= current_step
+        # The current step may yet call this module, or would have if it had not been cut short.
+        has_ended = is_final and not self._recorder.model_calls.is_unfinished
+        is_over = has_ended or sizes.last_step >= current_step
         steps = max(current_step + is_over, sizes.last_step + 1)
         state = recording, sizes.count, steps, len(arrays)
         if not is_final and self._saved.get(file) == state:

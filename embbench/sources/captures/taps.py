@@ -2,43 +2,58 @@
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from embbench.sources.captures.finding import LocatedModule, class_names
-
 Arguments = dict[str, Any]  # of a call, by name
+InverseIndices = tuple[list[str], torch.Tensor]  # feature names, and a row for each
+# Those of the batch that a sharded module is looking up right now.
+current_inverse: ContextVar[InverseIndices | None] = ContextVar("inverse", default=None)
 _WHEN_COMPILED: dict[str, Callable[[], None]] = {}  # by the key of each tap
 
 
-class _Forward:
-    """Stands in for a module's `forward`. A hook would miss calls of `module.forward(...)`."""
+class _StandIn:
+    """Stands in for a method of one module. A hook would miss calls of `module.forward(...)`."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self._forward = self.__wrapped__ = module.forward
-        self._had_own_forward = "forward" in vars(module)
-        vars(module)["forward"] = self
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        self._module, self._name = module, name
+        self._method = self.__wrapped__ = getattr(module, name)
+        self._was_on_the_instance = name in vars(module)
+        self._is_removed = False
+        vars(module)[name] = self
+
+    # TorchScript and torch.export take this for the method, and read its code.
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._method.__class__  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model gets its own plain forward."""
-        if self._had_own_forward:
-            return partial, (self._forward,)
-        return partial, (type(self._module).forward, self._module)
+        """A copied or pickled model gets the plain method, and does not need embbench."""
+        if self._was_on_the_instance:
+            return operator.getitem, ([self._method], 0)
+        return getattr, (self._module, self._name)
 
     def remove(self) -> None:
-        if vars(self._module).get("forward") is self:
-            del vars(self._module)["forward"]
-            if self._had_own_forward:
-                vars(self._module)["forward"] = self._forward
+        """One that lies under another capture's stand-in goes when that one does."""
+        self._is_removed = True
+        attributes = vars(self._module)
+        while isinstance(top := attributes.get(self._name), _StandIn) and top._is_removed:
+            if top._was_on_the_instance:
+                attributes[self._name] = top._method
+            else:
+                del attributes[self._name]
 
 
-class Tap(_Forward):
+class Tap(_StandIn):
     """Hands over the arguments of each call of an embedding module."""
 
     def __init__(
@@ -51,7 +66,7 @@ class Tap(_Forward):
         self._record = record
         self._key = str(id(self))
         _WHEN_COMPILED[self._key] = when_compiled
-        super().__init__(module)
+        super().__init__(module, "forward")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
@@ -63,7 +78,7 @@ class Tap(_Forward):
             self._record(dict(zip(self._names, arguments), **keywords))  # noqa: B905
         else:
             self._record(keywords)
-        return self._forward(*arguments, **keywords)
+        return self._method(*arguments, **keywords)
 
     def remove(self) -> None:
         self._record = _do_nothing  # in case something wrapped this tap, and goes on calling it
@@ -71,38 +86,100 @@ class Tap(_Forward):
         super().remove()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _note_compiled(key: str) -> bool:
     """The compiler runs this as it traces, and puts nothing of it into the graph."""
     _WHEN_COMPILED.get(key, _do_nothing)()
     return True
 
 
+# This is all that torch.compiler.assume_constant_result does, but that imports torch._dynamo, whose
+# exit handler makes Python exit with 1 after Ctrl-C instead of dying of the signal.
+vars(_note_compiled)["_dynamo_marked_constant"] = True
+
+
 @dataclass(slots=True)
 class ModelCalls:
-    count: int = 0
+    """A batch is one call of the model, with the lookups that a pipeline made ahead of it."""
+
+    count: int = 0  # of the batches begun
     is_running: bool = False
+    is_ahead: bool = False  # the last batch has had lookups, but not yet its call
+    is_unfinished: bool = False  # the last batch's call has not returned
+    # The running call is not for the batch that was last seen looked up. The first is not if its
+    # lookups came before the capture, and none is if the pipeline is two batches ahead.
+    is_out_of_step: bool = False
+    calls_out_of_step: int = 0
+    # For each sharded module, the id of its context in the last lookup that was made ahead.
+    last_contexts: dict[torch.nn.Module, int | None] = field(default_factory=dict)
     depth: float = math.inf  # of the outermost holder that has been called
 
 
-class ModelTap(_Forward):
+class ModelTap(_StandIn):
     """Counts the calls of a module that holds all the embedding modules."""
 
     def __init__(self, holder: torch.nn.Module, depth: int, calls: ModelCalls) -> None:
         self._depth = depth
         self._calls = calls
-        super().__init__(holder)
+        super().__init__(holder, "forward")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling() or self._depth > self._calls.depth:
-            return self._forward(*arguments, **keywords)
+            return self._method(*arguments, **keywords)
         calls = self._calls
-        calls.count += 1
-        calls.depth, calls.is_running = self._depth, True
+        calls.count += not calls.is_ahead
+        calls.depth, calls.is_ahead = self._depth, False
+        calls.is_running = calls.is_unfinished = True
+        calls.is_out_of_step = any(
+            calls.calls_out_of_step > 1 or last not in map(id, batch.module_contexts.values())
+            for sharded, last in calls.last_contexts.items()
+            if (batch := _batch_looked_up_ahead(sharded))
+        )
+        calls.calls_out_of_step += calls.is_out_of_step
         try:
-            return self._forward(*arguments, **keywords)
+            output = self._method(*arguments, **keywords)
         finally:
-            calls.is_running = False
+            calls.is_running = calls.is_out_of_step = False
+        calls.is_unfinished = False
+        return output
+
+
+class ShardedTap(_StandIn):
+    """Follows a batch through one stage of a module that TorchRec has sharded.
+
+    A train pipeline owns such a module's `forward`, and runs the stages of several batches in turn.
+    Only the context, which each stage takes first, says which batch a lookup belongs to.
+    """
+
+    STAGES = ("input_dist", "compute", "compute_and_output_dist")
+
+    def __init__(self, module: torch.nn.Module, stage: str, calls: ModelCalls) -> None:
+        self._calls = calls
+        calls.last_contexts[module] = None
+        super().__init__(module, stage)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._method(*arguments, **keywords)
+        context, features, *_ = *arguments, *keywords.values(), None, None
+        # An EmbeddingCollection's context does not keep the inverse indices by itself.
+        kept, calls = getattr(context, "__dict__", {}), self._calls
+        if self._name == "input_dist":
+            kept["embbench_inverse"] = getattr(features, "_inverse_indices", None)
+        elif _batch_looked_up_ahead(self._module):
+            calls.count += not calls.is_ahead
+            calls.is_ahead = calls.is_unfinished = True
+            calls.last_contexts[self._module] = id(context)
+        token = current_inverse.set(kept.get("inverse_indices") or kept.get("embbench_inverse"))
+        try:
+            return self._method(*arguments, **keywords)
+        finally:
+            current_inverse.reset(token)
+
+
+def _batch_looked_up_ahead(sharded: torch.nn.Module) -> Any:
+    """The pipeline's context for the model's next call. None unless the pipeline looks up ahead."""
+    batch = getattr(sharded.forward, "_context", None)
+    return batch if hasattr(batch, "embedding_a2a_requests") else None
 
 
 def _positional_names(module: torch.nn.Module) -> list[str]:
@@ -119,35 +196,6 @@ def _positional_names(module: torch.nn.Module) -> list[str]:
             if all(parameter.kind != parameter.VAR_POSITIONAL for parameter in parameters):
                 break
     return names
-
-
-class InverseIndices:
-    """A hook that notes the inverse_indices of the KeyedJaggedTensor on its way to a lookup."""
-
-    def __init__(self) -> None:
-        self._by_holder: dict[int, tuple[list[str], torch.Tensor] | None] = {}
-
-    def __call__(
-        self, holder: torch.nn.Module, arguments: tuple[Any, ...], keywords: Arguments
-    ) -> None:
-        if torch.compiler.is_compiling():
-            return
-        for argument in (*arguments, *keywords.values()):
-            if "KeyedJaggedTensor" in class_names(argument):
-                self._by_holder[id(holder)] = getattr(argument, "_inverse_indices", None)
-
-    def of(self, located: LocatedModule) -> torch.Tensor | None:
-        """A row for each of the module's features, from the nearest holder that saw any."""
-        seen = (self._by_holder.get(id(holder)) for holder in reversed(located.holders))
-        inverse = next(filter(None, seen), None)
-        if inverse is None or not located.config:
-            return None
-        rows = {key: row for row, key in enumerate(inverse[0])}
-        wanted = [name.partition("@")[0] for name in located.config.feature_names()]
-        return inverse[1][[rows[name] for name in wanted]] if rows.keys() >= set(wanted) else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (_do_nothing,)
 
 
 def _do_nothing(*_: object) -> None:
