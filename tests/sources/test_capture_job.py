@@ -173,6 +173,12 @@ def test_natural_paths(tmp_path, monkeypatch, path, file):
     assert len(loaded(os.path.expanduser(path))) == 1
 
 
+def test_a_private_capture_stays_private(tmp_path):
+    (file,) = capture_a_call(tmp_path).files
+    file.chmod(0o600)
+    assert capture_a_call(tmp_path).files == [file] and file.stat().st_mode & 0o777 == 0o600
+
+
 def test_nothing_is_overwritten_or_mixed(tmp_path):
     np.savez(tmp_path / "data.npz", labels=np.arange(5))
     captured = capture_a_call(tmp_path / "data.npz")

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from embbench.sources.traces.captured_steps import CALLS_KEY, SIZES_KEY
+from embbench.sources.traces.capture_meta import CALLS_KEY, SIZES_KEY
 from embbench.workload.steps import MAX_CELLS_OF_ALL_STEPS, MAX_STEPS
 
 # A call's step, its lookups, its bags, and the cells of its matrix if it has one.

@@ -64,7 +64,7 @@ class Recorder:
     def recorder_of(self, watched: WatchedModule) -> Callable[[Arguments], None]:
         """The function that runs for every call. Unless ids are kept, it reads no device memory.
 
-        The model has emptied the processor's caches by then, so that every call of a function shows.
+        The model has emptied the processor's caches by then, so that every function call shows.
         After a change, run `scripts/speed.py capture`.
         """
         model, lock = self.model_calls, self._lock

@@ -109,8 +109,8 @@ class ModelCalls:
     # lookups came before the capture, and none is if the pipeline is two batches ahead.
     is_out_of_step: bool = False
     calls_out_of_step: int = 0
-    # For each sharded module, the id of its context in the last lookup that was made ahead.
-    last_contexts: dict[torch.nn.Module, int | None] = field(default_factory=dict)
+    # For each sharded module, the id of its context in the last lookup made ahead, or 0.
+    last_contexts: dict[torch.nn.Module, int] = field(default_factory=dict)
     depth: float = math.inf  # of the outermost holder that has been called
 
 
@@ -154,7 +154,7 @@ class ShardedTap(_StandIn):
 
     def __init__(self, module: torch.nn.Module, stage: str, calls: ModelCalls) -> None:
         self._calls = calls
-        calls.last_contexts[module] = None
+        calls.last_contexts[module] = 0
         super().__init__(module, stage)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

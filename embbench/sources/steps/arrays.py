@@ -9,7 +9,8 @@ import numpy as np
 
 from embbench.errors import UserError, blaming
 from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.traces.trace_files import holds_batches, reading, saved_sizes
+from embbench.sources.traces.archives import reading
+from embbench.sources.traces.trace_files import holds_batches, saved_sizes
 from embbench.sources.traces.unpack import SIZES_KEYS
 from embbench.workload import values
 from embbench.workload.build import Fields, parse_fields

@@ -7,24 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.sources.traces.batch_checks import UnpackedBatch
-from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta
-from embbench.sources.traces.captured_steps import SIZES_KEY
-from embbench.sources.traces.growing_archive import intact_part
-from embbench.sources.traces.trace_files import (
-    add_blank_ids,
-    keys_by_batch,
-    read_calls,
-    read_capture_meta,
-    read_trace,
-    reading,
-    stored_shape,
-)
+from embbench.sources.traces.archives import Archive, open_archive
+from embbench.sources.traces.batch_checks import MATRIX_KEY, UnpackedBatch
+from embbench.sources.traces.capture_meta import SIZES_KEY, CapturedJob, CaptureMeta
+from embbench.sources.traces.trace_files import add_blank_ids, keys_by_batch, read_calls, read_trace
 from embbench.sources.traces.unpack import unpack_batches
 from embbench.workload.build import build, parse_fields
 from embbench.workload.spec import Workload
@@ -43,11 +34,9 @@ class CaptureFile:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with blaming(path.name):
-            meta = read_capture_meta(path)
         with _opened(path) as archive:
-            members = archive.zip.infolist()
-            sizes = [member for member in members if member.filename.startswith(SIZES_KEY)]
+            meta = CaptureMeta.of(archive)
+            sizes = [key for key in archive if key.startswith(SIZES_KEY)]
             if not (meta and meta.job and sizes):
                 raise UserError(
                     "captures before embbench 0.3 do not say which step a call belongs to, so "
@@ -58,9 +47,9 @@ class CaptureFile:
                 meta,
                 meta.job,
                 build(parse_fields(meta.fields)),
-                stored_shape(archive.zip, sizes[0])[-1],
-                keys_by_batch(archive.files),
-                str([(member.filename, member.CRC) for member in members]),
+                archive.shape(sizes[0])[-1],
+                keys_by_batch(archive),
+                str([(member.filename, member.CRC) for member in archive.file.infolist()]),
             )
 
     @property
@@ -81,19 +70,22 @@ class CaptureFile:
 
     def batch(self, step: int) -> UnpackedBatch:
         """It has no bags if the module was not called in that step."""
+        shape = self.module.features, self.source_ranks
         if step in self.kept:
             with _opened(self.path) as archive:
                 arrays = {name: archive[key] for name, key in self.kept[step].items()}
                 if self.meta.statistics_only:
                     add_blank_ids(arrays)
+                if arrays[MATRIX_KEY].shape != shape:
+                    raise UserError(f"the capture is damaged: step {step} has another shape")
                 return unpack_batches(arrays)[0]
         if step in self.steps_with_bags():
             return read_trace(self.path).batch(step)
-        matrix = np.zeros((self.module.features, self.source_ranks), dtype=np.int64)
+        matrix = np.zeros(shape, dtype=np.int64)
         return UnpackedBatch(np.zeros(0, dtype=np.int32), np.zeros(1, dtype=np.int64), None, matrix)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with blaming(path.name), reading(path), np.load(intact_part(path), allow_pickle=False) as file:
-        yield file
+def _opened(path: Path) -> Iterator[Archive]:
+    with blaming(path.name), open_archive(path) as archive:
+        yield archive

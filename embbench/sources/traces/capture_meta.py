@@ -1,12 +1,18 @@
 """What a capture's file says of itself, as JSON under the key `meta`."""
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from embbench.errors import UserError
 from embbench.formats import CAPTURE_FORMAT, VERSIONS, check_version
-from embbench.workload.values import label, listed, whole
+from embbench.workload.values import boolean, label, listed, whole
+
+# Each key is followed by the number of the first step in that array.
+CALLS_KEY = "calls/"  # a row for each call: its step and its lookups
+SIZES_KEY = "sizes/"  # a matrix for each call
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class CapturedJob:
             for origin in job.get("origins", ())
         )
         started_ns, steps = whole(0, 2**63)(job.get("started_ns")), whole(1)(job.get("steps"))
-        return cls(str(job.get("run")), started_ns, steps, bool(job.get("trains")), origins)
+        return cls(label(job["run"]), started_ns, steps, boolean(job["trains"]), origins)
 
 
 @dataclass(frozen=True)
@@ -79,37 +85,62 @@ class CaptureMeta:
         return json.dumps({"format": CAPTURE_FORMAT, "version": VERSIONS["capture"]} | asdict(self))
 
     @classmethod
-    def parse(cls, text: object) -> Self | None:
-        """None for a file that is no capture. The earliest have only the first two keys.
+    def of(cls, arrays: Mapping[Any, Any]) -> Self | None:
+        """None for a file that is no capture."""
+        text = str(arrays.get("meta"))
+        has_steps = any(str(key).startswith((CALLS_KEY, SIZES_KEY)) for key in arrays)
+        if CAPTURE_FORMAT not in text and not has_steps:
+            return None
+        with _checking():
+            document = json.loads(text)
+            version = document["version"]
+        check_version("capture", version)
+        with _checking():
+            meta = cls._parse(document)
+            if has_steps != bool(meta.job):
+                raise ValueError
+            if meta.table_dtypes or meta.job:
+                meta._check_counts()
+        return meta
+
+    @classmethod
+    def _parse(cls, meta: dict[str, Any]) -> Self:
+        """The earliest captures have only a format, a version, fields and `statistics_only`.
 
         The checks are by hand because workers read captures, and they may not import msgspec.
         """
-        try:
-            meta = json.loads(str(text))
-        except (ValueError, RecursionError):
-            return None
-        if not isinstance(meta, dict) or meta.get("format") != CAPTURE_FORMAT:
-            return None
-        check_version("capture", meta.get("version"))
-        try:
-            place = meta.get("place", {})
-            names = [str(place.get(key, "")) for key in ("module", "short_module")]
-            numbers = [place.get(key) for key in ("rank", "world_size", "modules")]
-            rank, world_size, modules = (
-                None if number is None else whole()(number) for number in numbers
-            )
-            tag = str(place.get("tag", ""))
-            idle_ranks = listed(whole(), may_be_empty=True)(place.get("idle_ranks", []))
-            return cls(
-                dict(meta.get("fields", {})),
-                bool(meta.get("statistics_only")),
-                CapturePlace(names[0], names[1], rank, world_size, modules, tag, idle_ranks),
-                {key: label(note) for key, note in meta.get("notes", {}).items()},
-                listed(label, may_be_empty=True)(meta.get("table_dtypes", [])),
-                bool(meta.get("is_inference")),
-                job=CapturedJob.parse(meta["job"]) if meta.get("job") else None,
-            )
-        except (AttributeError, TypeError, ValueError):
-            raise UserError(
-                "the capture is damaged: its meta is not as embbench writes it"
-            ) from None
+        place = meta.get("place", {})
+        module, short_module, tag = (
+            str(place.get(key, "")) for key in ("module", "short_module", "tag")
+        )
+        numbers = [place.get(key) for key in ("rank", "world_size", "modules")]
+        rank, world_size, modules = (
+            None if number is None else whole()(number) for number in numbers
+        )
+        idle_ranks = listed(whole(), may_be_empty=True)(place.get("idle_ranks", []))
+        return cls(
+            dict(meta["fields"]),
+            boolean(meta.get("statistics_only", False)),
+            CapturePlace(module, short_module, rank, world_size, modules, tag, idle_ranks),
+            {key: label(note) for key, note in meta.get("notes", {}).items()},
+            listed(label, may_be_empty=True)(meta.get("table_dtypes", [])),
+            boolean(meta.get("is_inference", False)),
+            job=CapturedJob.parse(meta["job"]) if meta.get("job") else None,
+        )
+
+    def _check_counts(self) -> None:
+        feature_tables, place = self.fields["feature_tables"], self.place
+        origins = self.job.origins if self.job else ()
+        tables = {len(self.fields["rows"]), len(self.fields["dim"]), len(self.table_dtypes)}
+        if tables != {max(feature_tables) + 1} or len(origins) not in (0, len(feature_tables)):
+            raise ValueError
+        if place.world_size is not None and (place.rank or 0) >= place.world_size:
+            raise ValueError
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise UserError("the capture is damaged: its meta is not as embbench writes it") from None

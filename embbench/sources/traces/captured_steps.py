@@ -7,14 +7,12 @@ import numpy as np
 
 from embbench.errors import UserError
 from embbench.sources.traces.batch_checks import UnpackedBatch
+from embbench.sources.traces.capture_meta import CALLS_KEY, SIZES_KEY, CaptureMeta
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Floats, Ints
 from embbench.workload.spec import MAX_INDICES
 from embbench.workload.steps import StepSizes, StepWork, check_steps
 
-# Each key is followed by the number of the first step in that array.
-CALLS_KEY = "calls/"  # a row for each call: its step and its lookups
-SIZES_KEY = "sizes/"  # a matrix for each call
 _MOST_UNLIKE = 1.25  # a step stands for another only if their work is within this factor
 _DAMAGED = "the capture is damaged: its sizes are not as embbench writes them"
 
@@ -35,16 +33,23 @@ def _joined(arrays: Mapping[str, np.ndarray], prefix: str) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def stored_job(arrays: Mapping[str, np.ndarray], kept: Mapping[int, UnpackedBatch]) -> StepSizes:
+def stored_job(
+    arrays: Mapping[str, np.ndarray], kept: Mapping[int, UnpackedBatch], meta: CaptureMeta
+) -> StepSizes:
     """Where the ids were not kept, a call's lookups are shared out by each feature's bag size."""
     numbers, counts = stored_calls(arrays).T
     job = StepSizes.checked(_joined(arrays, SIZES_KEY), numbers)
-    if not np.array_equal(job.numbers, numbers):
+    if not (np.array_equal(job.numbers, numbers) and meta.job and numbers[-1] < meta.job.steps):
         raise UserError(_DAMAGED)
     real = {}
     for number, batch in kept.items():
         position = job.position_of(number)
         if not np.array_equal(batch.batch_size_per_feature_per_rank, job.sizes[position]):  # type: ignore[arg-type]
+            raise UserError(_DAMAGED)
+        has_weights = bool(meta.fields.get("weighted")) and not meta.statistics_only
+        if (batch.per_sample_weights is not None) != has_weights:
+            raise UserError("the capture is damaged: its weights do not agree with its meta")
+        if len(batch.indices) > counts[position]:
             raise UserError(_DAMAGED)
         real[position] = on_host(batch).lookups_by_cell()
     bag_sizes, share_looked_up = np.ones(job.sizes.shape[1]), 1.0

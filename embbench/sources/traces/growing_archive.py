@@ -8,6 +8,7 @@ back to it. When most of the file is out of date, it is replaced as a whole.
 import io
 import mmap
 import os
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ from embbench.atomic import replacing
 _FIRST_KEY = "growing"  # marks such a file
 _FIRST_NAME_AT = 30  # in any zip file
 _END = b"the end of an embbench capture so far"  # the zip comment, which ends each table
+# What comes before that comment: a zip's last record, which ends with the comment's length.
+_LAST_RECORD, _LAST_RECORD_BYTES = re.compile(b"PK\5\6.{16}%c\0" % len(_END), re.DOTALL), 22
 _ALLOWED_WASTE_BYTES = 2**20
 
 
@@ -80,5 +83,10 @@ def intact_part(path: Path) -> Path | io.BytesIO:
             return path
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             start = content.rfind(_END)
-            end = start + len(_END)
-            return path if start < 0 or end == len(content) else io.BytesIO(content[:end])
+            is_whole = _LAST_RECORD.match(content[-_LAST_RECORD_BYTES - len(_END) :])
+            if is_whole or start < 0:
+                return path
+            # zipfile would go back to an earlier table, and lose steps without a word.
+            if not _LAST_RECORD.match(content[start - _LAST_RECORD_BYTES : start]):
+                raise zipfile.BadZipFile("its table of contents is damaged")
+            return io.BytesIO(content[: start + len(_END)])

@@ -15,6 +15,7 @@ import numpy as np
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
+from embbench.sources.traces.archives import reading
 from embbench.sources.traces.batch_checks import UnpackedBatch
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.captured_steps import at_steps, on_host
@@ -24,7 +25,7 @@ from embbench.sources.traces.joined_tables import (
     joined_tables,
     ranks_of,
 )
-from embbench.sources.traces.trace_files import Trace, read_trace, reading
+from embbench.sources.traces.trace_files import Trace, read_trace
 from embbench.workload.batches import HostBatch, split_evenly, starts_of
 from embbench.workload.build import Fields
 from embbench.workload.draws import Ints

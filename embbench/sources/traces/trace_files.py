@@ -1,6 +1,5 @@
 """Reads .pt, .pt.gz and .npz files of batches without running anything that is in them."""
 
-import glob
 import gzip
 import hashlib
 import itertools
@@ -9,8 +8,8 @@ import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,27 +18,19 @@ from typing import IO, Any
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.formats import GZIP_MAGIC, check_not_lfs_pointer
-from embbench.sources.traces.batch_checks import UnpackedBatch, check_entries
-from embbench.sources.traces.capture_meta import CaptureMeta
-from embbench.sources.traces.captured_steps import (
-    SIZES_KEY,
-    borrowed_batch,
-    stored_calls,
-    stored_job,
-)
-from embbench.sources.traces.growing_archive import intact_part
+from embbench.formats import GZIP_MAGIC
+from embbench.sources.traces.archives import check_checksums, check_size, open_archive, reading
+from embbench.sources.traces.batch_checks import UnpackedBatch
+from embbench.sources.traces.capture_meta import SIZES_KEY, CaptureMeta
+from embbench.sources.traces.captured_steps import borrowed_batch, stored_calls, stored_job
 from embbench.sources.traces.torch_files import load_tensors
 from embbench.sources.traces.unpack import has_only_sizes, listed_batches, unpack_batches
-from embbench.units import size
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
-from embbench.workload.spec import MAX_BATCHES, MAX_INDICES
+from embbench.workload.spec import MAX_BATCHES
 from embbench.workload.steps import StepSizes
 
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
-MAX_TRACE_BYTES = 64 * 10**9
-_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 500, 256 * 10**6
 _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
 _BATCH_KEY = re.compile(r"(\d+)/(\w+)")
 _NUMBERS_KEY = object()  # under which a loaded .npz has its batches' numbers
@@ -97,10 +88,8 @@ def read_capture_meta(path: Path) -> CaptureMeta | None:
     """What a capture says of itself, without reading its batches. None for any other file."""
     if path.suffix.lower() != ".npz":
         return None
-    with reading(path):
-        _check_archive(path)
-        with np.load(intact_part(path), allow_pickle=False) as archive:
-            return CaptureMeta.parse(archive.get("meta"))
+    with open_archive(path) as archive:
+        return CaptureMeta.of(archive)
 
 
 def read_calls(path: Path) -> Ints:
@@ -108,7 +97,7 @@ def read_calls(path: Path) -> Ints:
     if not ((meta := read_capture_meta(path)) and meta.job):
         batches = read_trace(path).batches.items()
         return np.array([(n, len(batch.indices), len(batch.offsets) - 1) for n, batch in batches])
-    with reading(path), np.load(intact_part(path), allow_pickle=False) as archive:
+    with open_archive(path) as archive:
         bags = [archive[key].sum(axis=(1, 2)) for key in archive if key.startswith(SIZES_KEY)]
         return np.column_stack([stored_calls(archive), np.concatenate(bags).astype(np.int64)])
 
@@ -116,8 +105,8 @@ def read_calls(path: Path) -> Ints:
 def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
     with reading(path):
         if needs_all_batches and path.suffix.lower() == ".npz":  # a zip lists them unread
-            with zipfile.ZipFile(intact_part(path)) as archive:
-                _check_batches(len(keys_by_batch(archive.namelist())))
+            with open_archive(path) as archive:
+                _check_batches(len(keys_by_batch(archive)))
         trace = _content(path)
         if not isinstance(trace, Trace):
             raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
@@ -130,8 +119,8 @@ def saved_sizes(path: Path) -> Any:
     """What the file holds, if that is batch sizes without ids. None for any other file."""
     with reading(path):
         if path.suffix.lower() == ".npz":
-            with zipfile.ZipFile(intact_part(path)) as archive:
-                keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            with open_archive(path) as archive:
+                keys = list(archive)
             has_names = len(keys) != 1 and "arr_0" not in keys
             if has_names and not has_only_sizes(dict.fromkeys(keys)):
                 return None
@@ -147,33 +136,10 @@ def _check_batches(batches: int) -> None:
         )
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        with path.open("rb") as file:
-            check_not_lfs_pointer(file.read(64))
-        yield
-    except UserError:
-        raise
-    except FileNotFoundError as error:
-        parts = sorted(file.name for file in path.parent.glob(f"{glob.escape(path.stem)}.*.npz"))
-        problem = f"cannot read it: {error.strerror}"
-        if parts:
-            problem += (
-                ". A capture has a file for each module and rank; give their folder, or one of "
-                f"{', '.join(parts[:4])}"
-            )
-        raise UserError(problem) from None
-    except MemoryError:
-        raise UserError("it does not fit in memory") from None
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
-
-
 def _content(path: Path) -> object:
     """A Trace, or sizes as they were saved."""
     status = path.stat()
-    _check_size(status.st_size, status.st_size)
+    check_size(status.st_size, status.st_size)
     return _read(path, status.st_mtime_ns, status.st_size)
 
 
@@ -184,7 +150,7 @@ def _read(path: Path, *_version: int) -> object:
     if has_only_sizes(content):
         return content
     extras = content if isinstance(content, Mapping) else {}
-    meta = CaptureMeta.parse(extras.get("meta"))
+    meta = CaptureMeta.of(extras)
     captured_fields = meta.fields if meta else {}
     fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | captured_fields)
     if meta and meta.statistics_only:
@@ -197,7 +163,7 @@ def _read(path: Path, *_version: int) -> object:
         unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
     numbered = zip(extras.get(_NUMBERS_KEY, itertools.count()), unpacked, strict=False)
     batches = {number: batch for number, batch in numbered if len(batch.offsets) > 1}
-    job = stored_job(extras, batches) if has_every_step else None
+    job = stored_job(extras, batches, meta) if meta and meta.job else None
     if not batches and not job:
         raise UserError("it holds no bags")
     with path.open("rb") as file:
@@ -210,26 +176,10 @@ def add_blank_ids(batch: dict[str, np.ndarray]) -> None:
     batch["indices"] = np.broadcast_to(np.int64(0), (int(batch["offsets"][-1]),))
 
 
-def _check_size(packed: int, unpacked: int) -> None:
-    if unpacked > MAX_TRACE_BYTES:
-        raise UserError(f"it is larger, unpacked, than the limit of {size(MAX_TRACE_BYTES)}")
-    if unpacked > max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * packed):
-        raise UserError(f"it unpacks to more than the limit of {_MAX_EXPANSION} times its size")
-
-
-def _check_archive(path: Path) -> None:
-    with zipfile.ZipFile(intact_part(path)) as archive:
-        _check_size(path.stat().st_size, sum(member.file_size for member in archive.infolist()))
-
-
 def _load_npz(path: Path) -> Any:
-    _check_archive(path)
-    with np.load(intact_part(path), allow_pickle=False) as archive:
-        for member in archive.zip.infolist():
-            if member.file_size > MAX_INDICES:
-                check_entries(member.filename, stored_shape(archive.zip, member))
-        arrays = {key: archive[key] for key in archive.files if not _BATCH_KEY.fullmatch(key)}
-        batch_keys = keys_by_batch(archive.files)
+    with open_archive(path) as archive:
+        arrays = {key: archive[key] for key in archive if not _BATCH_KEY.fullmatch(key)}
+        batch_keys = keys_by_batch(archive)
         batches = [
             {name: archive[key] for name, key in keys.items()}
             for keys in itertools.islice(batch_keys.values(), MAX_BATCHES)
@@ -241,21 +191,13 @@ def _load_npz(path: Path) -> Any:
     return {**arrays, "batches": batches, _NUMBERS_KEY: list(batch_keys)} if batches else arrays
 
 
-def keys_by_batch(keys: list[str]) -> dict[int, dict[str, str]]:
+def keys_by_batch(keys: Iterable[str]) -> dict[int, dict[str, str]]:
     """For each batch in the order of their numbers, the key of each of its arrays."""
     batches: dict[int, dict[str, str]] = defaultdict(dict)
     for key in keys:
-        if numbered := _BATCH_KEY.fullmatch(key.removesuffix(".npy")):
+        if numbered := _BATCH_KEY.fullmatch(key):
             batches[int(numbered[1])][numbered[2]] = key
     return dict(sorted(batches.items()))
-
-
-def stored_shape(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
-    with archive.open(member) as stream:
-        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        if is_first_version:
-            return np.lib.format.read_array_header_1_0(stream)[0]
-        return np.lib.format.read_array_header_2_0(stream)[0]
 
 
 def _load_pt(path: Path) -> Any:
@@ -275,11 +217,11 @@ def _gunzip(packed: IO[bytes], unpacked: IO[bytes]) -> None:
             raise UserError("what it unpacks to was not written by torch.save")
         while piece := stream.read(2**24):
             unpacked.write(piece)
-            _check_size(packed.tell(), unpacked.tell())
+            check_size(packed.tell(), unpacked.tell())
     unpacked.flush()
 
 
 def _torch_load(path: Path) -> Any:
     if is_archive := zipfile.is_zipfile(path):
-        _check_archive(path)
+        check_checksums(path)
     return load_tensors(path, mmap=is_archive)
