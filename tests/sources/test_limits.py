@@ -11,7 +11,7 @@ import embbench
 from embbench.errors import UserError
 from embbench.sources import documents
 from embbench.sources.size_tables import parse_size_table
-from embbench.sources.traces import trace_files
+from embbench.sources.traces import archives, trace_files
 from embbench.workload import values
 from embbench.workload.build import parse_fields
 from embbench.workload.sweeps import sweep_texts
@@ -129,7 +129,7 @@ def test_a_long_trace_needs_batches(cli, monkeypatch, name):
 
 
 def test_an_npz_array_is_measured_by_its_header(cli, monkeypatch):
-    monkeypatch.setattr(trace_files, "MAX_INDICES", 1)
+    monkeypatch.setattr(archives, "MAX_INDICES", 1)
     monkeypatch.setattr("embbench.sources.traces.batch_checks.MAX_INDICES", 1)
     np.savez("t.npz", **BATCH)
     assert cli("params", "t.npz").is_refusal("indices.npy has 2 entries")

@@ -76,7 +76,7 @@ class Archive(Mapping[str, np.ndarray]):
 
     def __getitem__(self, key: str) -> np.ndarray:
         if self._members[key].file_size > MAX_INDICES:
-            check_entries(key, self.shape(key))
+            check_entries(f"{key}.npy", self.shape(key))
         with self.file.open(self._members[key]) as stream:
             array: np.ndarray = np.lib.format.read_array(stream, allow_pickle=False)
             if stream.read(1):  # zipfile tests the checksum only at the member's end
