@@ -200,5 +200,9 @@ def _take_turns(players: Sequence[_Player], iteration_s: float) -> None:
     turns = max(_FEWEST_TURNS, for_every_batch, for_the_time)
     for turn in range(turns):
         for player in players:
-            with player.failing():
+            with player.failing(), ExitStack() as pauses:
+                # An idle pool spins for a while, and would take cores from the side at work.
+                for other in players if job.settings.threads > 1 else ():
+                    if other is not player:
+                        pauses.enter_context(other.worker.paused())
                 player.worker.call(Service.take_turn, samples, is_last=turn == turns - 1)

@@ -1,7 +1,6 @@
 """Runs calls under torch's profiler."""
 
 import json
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from embbench.backends.protocol import Region
+from embbench.system import scratch
 from embbench.worker.clocks.clock import Call, Clock
 from embbench.worker.profile.attribution import CALL, REGION_PREFIX
 
@@ -30,7 +30,7 @@ def record_calls(
     finally:
         for holder, method, _ in marked:
             del vars(holder)[method]
-    with tempfile.TemporaryDirectory(prefix="embbench-") as folder:
+    with scratch.folder() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
     return [
