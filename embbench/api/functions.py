@@ -30,22 +30,24 @@ from embbench.commands import stored
 from embbench.commands.explain import command as explain_command
 from embbench.commands.options import AB, AB_JUDGING, COMPARE, CONFIRM, DIST, EXPLAIN, HISTORY, RUN
 from embbench.commands.saving import Outcome
-from embbench.errors import UserError, suggestion
+from embbench.errors import UserError, blaming, suggestion
 from embbench.options import OptionGroup, repeated
 from embbench.report import records
 from embbench.report.reading import read_report
 from embbench.report.stored_params import StoredParams
 from embbench.runner.progress import Progress
+from embbench.sources.entries import Reading
 from embbench.sources.load import WorkloadOptions
 from embbench.workload.spec import FIELDS
 from embbench.workload.sweeps import sweep_texts
+from embbench.workload.values import boolean
 
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
 Workloads = FilePath | Sequence[FilePath]
 Reports = DescribedResult | records.Report | FilePath | Sequence[records.Report | FilePath]
 
-_WORKLOAD = (*FIELDS, "sweep", "plan")
+_WORKLOAD = (*FIELDS, "sweep", "plan", "match", "restarted")
 
 
 def run(*workloads: Workloads, output: FilePath | None = None, **keywords: Any) -> ReportResult:
@@ -173,9 +175,13 @@ def _workload_options(workloads: Sequence[Workloads], keywords: dict[str, Any]) 
     sources = tuple(str(source) for given in workloads for source in repeated(given))
     sweeps = sweep_texts(fields.pop("sweep", ()))
     plan = _text(fields.pop("plan", None))
+    match = fields.pop("match", None)
+    with blaming("--restarted"):
+        restarted = boolean(fields.pop("restarted", False))
+    reading = Reading(None if match is None else str(getattr(match, "pattern", match)), restarted)
     if isinstance(fields.get("batch_sizes"), os.PathLike):
         fields["batch_sizes"] = os.fspath(fields["batch_sizes"])
-    return WorkloadOptions(sources, fields, sweeps, plan)
+    return WorkloadOptions(sources, fields, sweeps, plan, reading)
 
 
 def _text(path: FilePath | None) -> str | None:

@@ -52,6 +52,10 @@ def _workload_flags(workloads: WorkloadOptions, folder: Path) -> Iterator[str]:
     yield from (f"--sweep={sweep}" for sweep in workloads.sweeps)
     if workloads.plan:
         yield f"--plan={workloads.plan}"
+    if workloads.reading.match is not None:
+        yield f"--match={workloads.reading.match}"
+    if workloads.reading.restarted:
+        yield "--restarted"
 
 
 def _as_lists(batch_sizes: object) -> object:

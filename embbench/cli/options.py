@@ -69,6 +69,19 @@ def workload_options(*, sweeps: bool = True) -> Decorator:
         help="How to place the tables on the ranks. balanced and column-wise even out the bytes "
         "that each rank moves; captured is what a captured job ran under.",
     )
+    flags["match"] = option(
+        "Shape",
+        "--match",
+        metavar="REGEX",
+        help="Read only the lines of a log that match. Groups named step and rank say where "
+        "those are.",
+    )
+    flags["restarted"] = option(
+        "Shape",
+        "--restarted",
+        is_flag=True,
+        help="Where a log or table has differing copies of a step, the last one counts.",
+    )
     all_flags = {"sources": sources, **flags, "plan": plan, "sweep": sweep}
     return group("workloads", _parse_workloads, all_flags)
 
@@ -85,12 +98,16 @@ def _parse_workloads(
     sources: tuple[str, ...],
     sweep: tuple[str, ...],
     plan: str | None,
+    match: str | None,
+    restarted: bool,
     **fields: object,
 ) -> object:
-    from embbench.sources.load import WorkloadOptions  # imports numpy, which --help does not need
+    # These import numpy, which --help does not need.
+    from embbench.sources.entries import Reading
+    from embbench.sources.load import WorkloadOptions
 
     overrides = {name: value for name, value in fields.items() if value is not None}
-    return WorkloadOptions(sources, overrides, sweep, plan)
+    return WorkloadOptions(sources, overrides, sweep, plan, Reading(match, restarted))
 
 
 def declared(argument: str, options: OptionGroup[Any]) -> Decorator:

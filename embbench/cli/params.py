@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     "--batch-sizes '[[1,2],[3,4]]'",
     "train.log -o this-week.json",
     "rank0.log rank1.log --format html > sizes.html",
-    common="--batch-sizes --step --plan --details --format -o",
+    common="--batch-sizes --step --match --restarted --plan --details --format -o",
 )
 @options.workload_options()
 @options.printing_options((*options.PAGE_FORMATS, "fbgemm"))
@@ -37,7 +37,7 @@ def command(
     if printing.format != "fbgemm" and asks_for_sharding(workloads):
         _print_sharding(workloads, printing, output)
         return
-    described = describe(workloads, output, PrintedProgress())
+    described = describe(workloads, output, PrintedProgress(), assumes=printing.format == "fbgemm")
     if printing.format == "fbgemm":
         _print_config(described)
     else:

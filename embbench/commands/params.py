@@ -40,12 +40,22 @@ def asks_for_sharding(options: WorkloadOptions) -> bool:
     return bool(options.plan) and "owner" not in options.overrides and not sweeps_owner
 
 
-def describe(options: WorkloadOptions, output: str | None, progress: Progress) -> Described:
+def describe(
+    options: WorkloadOptions, output: str | None, progress: Progress, *, assumes: bool = False
+) -> Described:
+    """What a source of sizes alone does not say is left out, unless `assumes` asks for defaults."""
     progress.begin("Counting the batches")
     with listing_reads() as inputs:
         workloads = load(options)
     paths = _checked_paths(output, workloads[0].name, inputs)
-    notes = [note for workload in workloads for note in workload.notes]
+    if assumes:
+        workloads = [replace(workload, assumed=()) for workload in workloads]
+    notes = [
+        note
+        for workload in workloads
+        for note in workload.notes
+        if not (workload.assumed and note.kind == InputNote.NOT_IN_FILE.kind)
+    ]
     if any(workload.is_whole_model for workload in workloads):
         notes.append(InputNote.NOT_DRAWN.note())
     params = {workload.name: _params_of(workload) for workload in workloads}
@@ -75,7 +85,7 @@ def _model_params(
     notes += model.workload.notes
     # A module's second call in a step reads the same tables.
     held_bytes = {
-        (call.place.rank, call.place.module): params[call.workload.name].table_bytes
+        (call.place.rank, call.place.module): params[call.workload.name].table_bytes or 0
         for call in calls
     }
     described = reporter.report_params(model.workload, model.matrix, model.inputs)
@@ -120,10 +130,12 @@ def _checked_paths(output: str | None, name: str, inputs: list[Path]) -> list[Pa
 
 
 def _params_of(workload: Workload) -> Params:
-    if not workload.is_whole_model:
+    if not (workload.is_whole_model or workload.assumed):
         check_params_fit(workload)
     from embbench.params import changes, reporter  # imports torch; bad input is refused first
 
+    if workload.assumed:
+        return reporter.known_params(workload)
     if workload.is_whole_model:
         return reporter.expected_params(workload)
     params = reporter.report_params(workload, *typical_inputs(workload))

@@ -32,16 +32,8 @@ class InputNote(Wording):
     OF_THE_TYPICAL_STEP = (
         "This is for step {step}, the typical one of the job's {steps:,}. --step picks another."
     )
-    STEPS_LEFT_OUT = "Left out, as not every rank has them: {count:,} of {steps:,} steps ({named})."
-    STEPS_REPEATED = (
-        "{count:,} steps are given more than once, as after a restart ({named}). "
-        "The last copy is used."
-    )
-    MATRICES_CUT_OFF = "Matrices that are cut off are left out: {count:,} ({named})."
-    FIXED_BATCHES = (
-        "Empty matrices, which mean a fixed batch and do not say its size, are left out: "
-        "{count:,} ({named})."
-    )
+    STEPS_LEFT_OUT = "Left out, as it is unfinished: step {named}."
+    LINES_CUT_OFF = "Lines that are cut off: {count:,}. The first is {first}."
     SOME_RANKS = "Only some of the job's ranks printed their sizes: {ranks}."
     OTHER_RANKS = (
         "The number of ranks went from {base} to {head}. The batch sizes are those of one rank."

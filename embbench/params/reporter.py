@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from embbench.notes.inputs import InputNote
 from embbench.params import changes
@@ -13,14 +14,13 @@ from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepWork
-from embbench.workload.summary import FeatureParams, Params, RankParams, Sizes, Stats
+from embbench.workload.summary import BagStats, FeatureParams, Params, RankParams, Sizes, Stats
 from embbench.workload.zipf import Skew, expected_rows, fit_exponent
 
 _MOST_LISTED_STEPS = 1000  # in `per_batch`, so that the JSON of a long job stays small
 
 
-@dataclass(frozen=True)
-class _FeatureIds:
+class _FeatureIds(NamedTuple):
     """What one feature's ids show, in the typical step."""
 
     bag_size: Stats
@@ -33,13 +33,36 @@ def report_params(workload: Workload, typical: Ints, features: Iterable[FeatureI
 
     `typical` is that step's matrix, and `features` are its inputs.
     """
-    return _params(workload, typical, list(_counted_ids(workload, features)))
+    return _with_ids(_of_sizes(workload, typical), list(_counted_ids(workload, features)))
 
 
 def expected_params(workload: Workload) -> Params:
     """What a draw would give on average, for a whole model, whose batch is too large to draw."""
     matrix = distinct_matrices(workload)[0]
-    return _params(workload, matrix, list(_expected_ids(workload, matrix)))
+    return _with_ids(_of_sizes(workload, matrix), list(_expected_ids(workload, matrix)))
+
+
+def known_params(workload: Workload) -> Params:
+    """Of a source of sizes alone, without any figure that rests on what the workload assumes."""
+    job = changes.steps_of(workload)
+    position = job.position_of(workload.typical_step)
+    params = _of_sizes(workload, job.sizes[position])
+    unknown: dict[str, Any] = {name: None for name in ("rows", "dim") if name in workload.assumed}
+    features = [replace(feature, **unknown) for feature in params.per_feature]
+    if unknown:
+        params = replace(params, table_bytes=None)
+    if "bag_size" in workload.assumed:
+        return replace(params, per_feature=features)
+    bags = job.sizes[position].sum(axis=1)
+    lookups = bags * workload.bag_size if job.lookups is None else job.lookups[position].sum(axis=1)
+
+    def counted(record: Any, count: int) -> Any:
+        mean = count / max(1, record.batch_size.total)
+        return replace(record, bag_size=BagStats(mean, None, None, None, count), indices=count)
+
+    counts = list(map(round, lookups.tolist()))
+    described: Params = counted(params, sum(counts))
+    return replace(described, per_feature=list(map(counted, features, counts)))
 
 
 def _counted_ids(workload: Workload, features: Iterable[FeatureInput]) -> Iterator[_FeatureIds]:
@@ -61,12 +84,33 @@ def _expected_ids(workload: Workload, matrix: Ints) -> Iterator[_FeatureIds]:
         yield _FeatureIds(bag_size, RowUse(unique, []), zipf)
 
 
-def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params:
+def _with_ids(params: Params, ids: list[_FeatureIds]) -> Params:
+    features = []
+    for feature, (bag_size, use, zipf) in zip(params.per_feature, ids, strict=True):
+        shares = use.hottest_shares
+        features.append(
+            replace(
+                feature,
+                bag_size=BagStats(**vars(bag_size)),
+                indices=bag_size.total,
+                unique_rows=use.unique_rows,
+                zipf=zipf,
+                hottest_share=min(1.0, round(sum(shares), 4)) if shares else None,
+                hottest_rows=shares,
+            )
+        )
+    bags = [feature.batch_size.total for feature in features]
+    bag_size = pooled([each.bag_size for each in ids], bags)
+    return replace(
+        params, per_feature=features, bag_size=BagStats(**vars(bag_size)), indices=bag_size.total
+    )
+
+
+def _of_sizes(workload: Workload, typical: Ints) -> Params:
     job = changes.steps_of(workload)
     sizes, work = size_stats(job.sizes, typical), StepWork(job, workload.bag_size)
-    each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), ids, strict=True)
+    each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), strict=True)
     features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]
-    bag_size = pooled([own.bag_size for own in ids], typical.sum(axis=1).tolist())
     per_batch = stats_of_each(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
     # A run may time other steps in place of the typical one, and then describes theirs.
     is_typical = job.numbers == workload.typical_step
@@ -80,8 +124,8 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
         per_feature=features,
         per_rank=[RankParams(stats) for stats in sizes.per_rank],
         per_batch=list(map(Sizes, per_batch)) * (1 if workload.job else workload.batches),
-        bag_size=bag_size,
-        indices=bag_size.total,
+        bag_size=None,
+        indices=None,
         padding_waste=sizes.padding_waste,
         rank_imbalance=sizes.rank_imbalance,
         table_bytes=table_bytes(workload),
@@ -106,21 +150,18 @@ def _params(workload: Workload, typical: Ints, ids: list[_FeatureIds]) -> Params
 
 
 def _feature_params(
-    workload: Workload, feature: int, batch_size: Stats, drift: float | None, ids: _FeatureIds
+    workload: Workload, feature: int, batch_size: Stats, drift: float | None
 ) -> FeatureParams:
-    table, shares = workload.feature_tables[feature], ids.use.hottest_shares
+    table = workload.feature_tables[feature]
     return FeatureParams(
         name=workload.feature_name(feature),
         table=table,
         rows=workload.rows[table],
         dim=workload.dim[table],
         batch_size=batch_size,
-        bag_size=ids.bag_size,
-        indices=ids.bag_size.total,
-        unique_rows=ids.use.unique_rows,
+        bag_size=None,
+        indices=None,
+        unique_rows=None,
         table_name=workload.table_names[table] if workload.table_names else None,
-        zipf=ids.zipf,
-        hottest_share=min(1.0, round(sum(shares), 4)) if shares else None,
         drift=drift,
-        hottest_rows=shares,
     )

@@ -232,7 +232,9 @@ def _check_cache_misses(workload: Workload, described: Description) -> None:
     if workload.placement != "uvm-cached" or workload.cache_ratio == 1:
         return
     row_bytes = min(traffic.unique_weights for traffic in described.traffic.values())
-    if workload.batches * row_bytes <= workload.cache_ratio * described.record.params.table_bytes:
+    if workload.batches * row_bytes <= workload.cache_ratio * (
+        described.record.params.table_bytes or 0
+    ):
         raise UserError(
             f"the {workload.batches} batches of {workload.name} fit the UVM cache, so no cache "
             "miss would be timed. Raise --batches or lower --cache-ratio. To time only hits, "

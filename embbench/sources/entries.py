@@ -1,6 +1,8 @@
 """What every reader shares: it is given a `Source`, and returns an entry for each workload."""
 
 import os
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
@@ -19,6 +22,29 @@ from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
 OUTPUT_DTYPES: dict[int | None, str] = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node_)rank[_.=-]?(\d{1,9})(?!\d)")
+_PROCESS_IN_NAME = re.compile(r"(?<![a-z])(?:trainer|worker|process|gpu)[_.=-]?(\d{1,9})(?!\d)")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How logs and tables are read: --match and --restarted."""
+
+    match: str | None = None
+    restarted: bool = False
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str] | None:
+        try:
+            return None if self.match is None else re.compile(self.match)
+        except (re.error, OverflowError) as error:
+            raise UserError(f"--match: {self.match!r} is no regular expression: {error}") from None
+
+    def narrowed(self, *patterns: str) -> str:
+        """The flag that reads only the lines which also match these, as it is typed."""
+        every = [self.match, *patterns] if self.match else patterns
+        together = "^" + "".join(f"(?=.*?(?:{pattern}))" for pattern in every)
+        return f"--match {shlex.quote(together if len(every) > 1 else every[0])}"
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,7 @@ class Source:
     """
 
     paths: tuple[Path, ...]
+    reading: Reading = Reading()
 
     @property
     def path(self) -> Path:
@@ -81,6 +108,7 @@ class WorkloadEntry:
     notes: tuple[Note, ...] = ()
     part: ModelPart | None = None
     planned_owners: tuple[tuple[int, ...], ...] = ()
+    has_sizes_alone: bool = False  # and says nothing of tables or ids
 
 
 @dataclass(frozen=True)
@@ -93,6 +121,20 @@ class Reader:
 def named_after(path: Path) -> str:
     """A workload's name, where its file gives none."""
     return label(Path(file_name(path.name).removesuffix(".gz")).stem)
+
+
+def rank_in_path(path: Path) -> int | None:
+    """As in rank3.log, worker3.log, 3.log, rank_3/train.log, and torchrun's 3/stdout.log."""
+    name, folder = path.name.lower(), path.absolute().parent.name.lower()
+    bare = folder if name.startswith(("stdout", "stderr")) else name.partition(".")[0]
+    match = (
+        _RANK_IN_NAME.search(name)
+        or _RANK_IN_NAME.fullmatch(folder)
+        or _PROCESS_IN_NAME.search(name)
+        or _PROCESS_IN_NAME.fullmatch(folder)
+        or re.fullmatch(r"r?(\d{1,4})", bare)
+    )
+    return int(match[1]) if match else None
 
 
 def lacking_note(source: str, assumed: Mapping[str, str], changes: Fields) -> tuple[Note, ...]:

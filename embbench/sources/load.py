@@ -7,20 +7,19 @@ Loading flows one way. `readers` picks the reader of an argument, the reader giv
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
 from embbench.sources.captures.folder import is_capture_folder, with_hosts_joined, written_to
-from embbench.sources.entries import Source, WorkloadEntry
+from embbench.sources.entries import Reading, Source, WorkloadEntry
 from embbench.sources.kineto.files import of_one_profile
 from embbench.sources.overlay import workloads_of
 from embbench.sources.plans import joined_modules, owned_parts
 from embbench.sources.readers import reader_for
-from embbench.sources.size_files import with_size_table
-from embbench.sources.steps.logs import of_one_job
+from embbench.sources.sizes.files import of_one_job, with_size_table
 from embbench.system.privacy import file_name, without_folders_of_user
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
@@ -35,13 +34,14 @@ class WorkloadOptions:
     overrides: Mapping[str, object] = field(default_factory=dict)  # by workload field
     sweeps: tuple[str, ...] = ()
     plan: str | None = None  # splits each workload into what the ranks own
+    reading: Reading = Reading()
     is_for_ranks: bool = False  # a plan follows, so a capture's files are joined as for `plan`
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
     loaded = []
     swept_count = 0
-    for arguments in _grouped(options.sources or [""]):
+    for arguments in _grouped(options) or [("",)]:
         own = []
         for swept in combinations(options.sweeps):
             calls = _with_swept_values(arguments, options, swept)
@@ -65,8 +65,9 @@ def load(options: WorkloadOptions) -> list[Workload]:
     return workloads
 
 
-def _grouped(arguments: Sequence[str]) -> list[tuple[str, ...]]:
-    return with_hosts_joined(of_one_profile(of_one_job(arguments)))
+def _grouped(options: WorkloadOptions) -> list[tuple[str, ...]]:
+    groups = of_one_profile([(argument,) for argument in options.sources])
+    return with_hosts_joined(of_one_job(groups, options.reading))
 
 
 def _told_apart(loaded: list[tuple[str, list[Workload]]]) -> list[Workload]:
@@ -110,7 +111,7 @@ def load_for_ranks(options: WorkloadOptions) -> Workload:
 
 
 def _load_one_source(options: WorkloadOptions) -> list[Workload]:
-    if (count := len(_grouped(options.sources))) > 1:
+    if (count := len(_grouped(options))) > 1:
         raise UserError(
             f"this command takes one WORKLOAD, or one job's logs or profiles, but got {count}; "
             "`embbench run` takes several"
@@ -140,14 +141,14 @@ def _with_swept_values(
     overrides = options.overrides
     if both := sorted(overrides.keys() & swept.keys()):
         raise UserError(f"{flag(both[0])} is both set and swept")
-    raw, notes = with_size_table({**overrides, **swept}, Path())
+    raw, notes = with_size_table({**overrides, **swept}, Path(), options.reading)
     shown = {
         name: without_folders_of_user(value) for name, value in swept.items()
     }  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
     is_for_a_plan = bool(options.plan) or options.is_for_ranks
-    workloads = _from_arguments(arguments, changes, bool(swept), is_for_a_plan)
+    workloads = _from_arguments(arguments, options.reading, changes, bool(swept), is_for_a_plan)
     if options.plan:
         workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
@@ -162,21 +163,26 @@ def _with_swept_values(
 
 
 def _from_arguments(
-    arguments: tuple[str, ...], changes: Fields, is_swept: bool, is_for_a_plan: bool
+    arguments: tuple[str, ...],
+    reading: Reading,
+    changes: Fields,
+    is_swept: bool,
+    is_for_a_plan: bool,
 ) -> list[Workload]:
     if len(arguments) == 1 and arguments[0] not in PRESETS and not os.path.exists(arguments[0]):
         arguments = tuple(map(str, written_to(Path(arguments[0])))) or arguments
     if len(arguments) > 1:
         paths = tuple(Path(os.path.abspath(argument)) for argument in arguments)
-        return _from_source(Source(paths), changes, is_swept, is_for_a_plan)
+        return _from_source(Source(paths, reading), changes, is_swept, is_for_a_plan)
     (argument,) = arguments
     looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
     if looks_like_a_file and argument not in PRESETS:
-        return _from_source(Source((Path(argument),)), changes, is_swept, is_for_a_plan)
+        return _from_source(Source((Path(argument),), reading), changes, is_swept, is_for_a_plan)
     is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
     with blaming("WORKLOAD"):
         fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
-    return list(workloads_of(WorkloadEntry(fields), changes))
+    entry = WorkloadEntry(fields, has_sizes_alone=is_ad_hoc and "batch_sizes" in changes)
+    return list(workloads_of(entry, changes))
 
 
 def _from_source(

@@ -7,7 +7,7 @@ from typing import Any
 
 from embbench.errors import UserError, blaming
 from embbench.notes.inputs import InputNote, is_settled
-from embbench.sources.entries import WorkloadEntry
+from embbench.sources.entries import WorkloadEntry, lacking_note
 from embbench.sources.reports import trace_of
 from embbench.sources.traces.trace_workload import trace_workload
 from embbench.workload.build import Fields, field_name, override, parse_fields
@@ -23,6 +23,8 @@ def workloads_of(entry: WorkloadEntry, changes: Fields) -> Iterator[Workload]:
         given = parse_fields(swept) | changes
         workload = _checked(entry.fields, given)
         notes = [note for note in entry.notes if not is_settled(note, given)]
+        assumed = _assumed(entry.fields | given) if entry.has_sizes_alone else {}
+        notes += lacking_note("the batch sizes", assumed, {})
         # An older report repeats its trace's notes without their kinds, so they match by text.
         by_text = {note.text: note for note in (*notes, *workload.notes)}
         yield replace(
@@ -30,11 +32,27 @@ def workloads_of(entry: WorkloadEntry, changes: Fields) -> Iterator[Workload]:
             name=swept_name(workload.name, swept),
             swept=tuple(swept.items()),
             notes=tuple(by_text.values()),
+            assumed=tuple(assumed),
             backends=entry.backends or workload.backends,
             phases=entry.phases or workload.phases,
             part=entry.part,
             planned_owners=entry.planned_owners,
         )
+
+
+def _assumed(fields: Fields) -> dict[str, str]:
+    """Nothing, once flags have given the tables and the bags: then the user describes a model."""
+    if fields.keys() >= {"rows", "dim", "bag_size"}:
+        return {}
+    assumed = {
+        "rows": f"{Workload.rows[0]:,} rows in each table",
+        "dim": f"dim {Workload.dim[0]}",
+        "bag_size": f"{Workload.bag_size[0]:g} ids in each bag",
+        "zipf": "uniform ids",
+    }
+    if "step_sizes" in fields and fields["step_sizes"].lookups is not None:
+        del assumed["bag_size"]
+    return {name: text for name, text in assumed.items() if name not in fields}
 
 
 def stored_workload(spec: dict[str, Any], report_folders: Sequence[Path]) -> Workload:

@@ -10,7 +10,7 @@ from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import check_version
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry, named_after
-from embbench.sources.size_files import with_size_table
+from embbench.sources.sizes.files import with_size_table
 from embbench.workload.build import Fields, override, parse_fields
 from embbench.workload.presets import preset_fields
 from embbench.workload.spec import FIELDS, Workload
@@ -25,17 +25,18 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     if not isinstance(source.document, dict):
         raise UserError(f"it holds {brief(source.document)}, not a workload")
     notes: list[Note] = []
-    entries = _suite(source.document, source.path, notes)
+    entries = _suite(source, notes)
     return [replace(entry, notes=tuple(notes)) for entry in entries]
 
 
-def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[WorkloadEntry]:
+def _suite(source: Source, notes: list[Note]) -> list[WorkloadEntry]:
     """Adds to `notes` what there is to say about the size tables that it reads."""
+    document, path = source.document, source.path
     check_version("spec", document.get("version", 1))
     shared = {key: value for key, value in document.items() if key != "workloads"}
     if "workloads" not in document:
-        return [_entry(_workload(shared, path, {"name": named_after(path)}, notes), shared, path)]
-    defaults = _workload(shared | {"preset": None}, path, {}, notes)
+        return [_entry(_workload(shared, source, {"name": named_after(path)}, notes), shared, path)]
+    defaults = _workload(shared | {"preset": None}, source, {}, notes)
     suite = []
     for number, entry in enumerate(_listed_keys(document["workloads"], "workloads")):
         with blaming(f"workload {entry.get('name', number)}"):
@@ -46,7 +47,7 @@ def _suite(document: dict[str, Any], path: Path, notes: list[Note]) -> list[Work
                 "preset": shared.get("preset"),
             }
             suite.append(
-                _entry(_workload(unnamed | entry, path, defaults, notes), shared | entry, path)
+                _entry(_workload(unnamed | entry, source, defaults, notes), shared | entry, path)
             )
     return suite
 
@@ -62,16 +63,16 @@ def _entry(fields: Fields, keys: dict[str, Any], path: Path) -> WorkloadEntry:
     return WorkloadEntry(fields, backends, names("phase"), sweeps)
 
 
-def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[Note]) -> Fields:
+def _workload(entry: dict[str, Any], source: Source, defaults: Fields, notes: list[Note]) -> Fields:
     raw = {key: value for key, value in entry.items() if key not in _STRUCTURE}
     if "batch_size_per_feature_per_rank" in raw:
         raw["batch_sizes"] = raw.pop("batch_size_per_feature_per_rank")
     features = raw.pop("features") if isinstance(raw.get("features"), list | dict) else None
-    raw, table_notes = with_size_table(raw, path.parent)
+    raw, table_notes = with_size_table(raw, source.path.parent, source.reading)
     notes += table_notes
     own = parse_fields(raw, other_keys=_STRUCTURE)
     if "trace" in own:
-        own["trace"] = os.path.join(path.parent, os.path.expanduser(own["trace"]))
+        own["trace"] = os.path.join(source.path.parent, os.path.expanduser(own["trace"]))
     preset = preset_fields(str(entry["preset"])) if entry.get("preset") else {}
     fields = override(override(preset, defaults), own)
     if entry.get("tables") is not None:
@@ -82,7 +83,9 @@ def _workload(entry: dict[str, Any], path: Path, defaults: Fields, notes: list[N
     if "batch_sizes" in own and "batch_sizes" not in listed_fields:
         # The matrix is this spec's own, so it must fit the features.
         matrix: Fields = {
-            name: own[name] for name in ("batch_sizes", "feature_names") if name in own
+            name: own[name]
+            for name in ("batch_sizes", "step_sizes", "feature_names")
+            if name in own
         }
         return override(fields | listed_fields, matrix) | {"features": listed_fields["features"]}
     return override(fields, listed_fields)

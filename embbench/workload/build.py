@@ -61,10 +61,16 @@ def override(base: Fields, changes: Fields) -> Fields:
         merged.pop("steps", None)
         if job := merged.pop("step_sizes", None):
             means = tuple(job.sizes.mean(axis=(0, 2)).tolist())
+            if job.lookups is not None and changes.get("features", len(matrix)) == len(matrix):
+                merged.setdefault("bag_size", job.bag_sizes())
         if changes.get("features", len(matrix)) != len(matrix):
             means = (sum(means) / len(means),)
         merged |= {"features": len(matrix), "ranks": len(matrix[0]), "batch_size": means}
-    return merged | changes
+    merged |= changes
+    has_other_bags = "bag_size" in changes or ("bag_size" in base and "step_sizes" in changes)
+    if has_other_bags and "step_sizes" in merged:
+        merged["step_sizes"] = replace(merged["step_sizes"], lookups=None)
+    return merged
 
 
 def _in_order_of(names: tuple[str, ...], table: Fields) -> Fields:

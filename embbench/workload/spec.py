@@ -221,6 +221,8 @@ class Workload:
     # About where the workload came from; no part of its spec.
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     notes: tuple[Note, ...] = field(default=(), compare=False)
+    # Where its source has only sizes, the fields that stand at their defaults for want of a flag.
+    assumed: tuple[str, ...] = field(default=(), compare=False)
     # Every step of the job, of which `steps` are timed. It is not sent to workers.
     job: "StepSizes | None" = field(default=None, compare=False, repr=False)
     typical_step: int = field(default=0, compare=False)  # its number

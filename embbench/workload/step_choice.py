@@ -35,6 +35,9 @@ def build_with_steps(given: Fields) -> Workload:
     check_cells(workload.features, workload.ranks, len(timed))
     numbers = tuple(job.numbers[timed].tolist())
     workload = replace(workload, batch_sizes=job.matrix(timed[0]), steps=numbers, redraw=False)
+    if job.lookups is not None and "bag_size" not in given:
+        of_steps = job if step is None else job.at(np.array(timed))
+        workload = replace(workload, bag_size=of_steps.bag_sizes())
     if step is not None:  # its batches have that step's sizes, and each has its own ids
         return replace(workload, typical_step=numbers[0])
     return replace(

@@ -51,6 +51,12 @@ class StepSizes:
         lookups = None if self.lookups is None else self.lookups[:, features]
         return type(self)(self.sizes[:, features], self.numbers, lookups, self.by_owner)
 
+    def bag_sizes(self) -> tuple[float, ...]:
+        """Each feature's mean over all steps, where the lookups are known."""
+        assert self.lookups is not None
+        lookups, bags = (each.sum(axis=(0, 2), dtype=float) for each in (self.lookups, self.sizes))
+        return tuple((lookups / np.maximum(1, bags)).tolist())
+
     def matrix(self, position: int) -> values.Matrix:
         return tuple(map(tuple, self.sizes[position].tolist()))
 

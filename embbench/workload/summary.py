@@ -26,6 +26,20 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class BagStats:
+    """As `Stats`. A log that counts lookups does not say how they spread over the bags."""
+
+    mean: float
+    std: float | None
+    min: int | None
+    max: int | None
+    total: int
+    p50: None = None
+    p95: None = None
+    p99: None = None
+
+
+@dataclass(frozen=True)
 class Sizes:
     batch_size: Stats
 
@@ -63,12 +77,12 @@ class OwnerLoad:
 class FeatureParams:
     name: str
     table: int
-    rows: int
-    dim: int
+    rows: int | None
+    dim: int | None
     batch_size: Stats
-    bag_size: Stats
-    indices: int
-    unique_rows: int
+    bag_size: BagStats | None
+    indices: int | None
+    unique_rows: int | None
     table_name: str | None = None
     zipf: float | None = None  # the exponent under which as many distinct rows are expected
     hottest_share: float | None = None  # of the lookups, that go to the hottest rows together
@@ -78,7 +92,10 @@ class FeatureParams:
 
 @dataclass(frozen=True)
 class Params:
-    """Statistics of batch sizes are over all steps. The rest is of the typical step."""
+    """Statistics of batch sizes are over all steps. The rest is of the typical step.
+
+    What a source of sizes alone does not say is None. A report's params have everything.
+    """
 
     features: int
     tables: int
@@ -88,11 +105,11 @@ class Params:
     per_feature: list[FeatureParams]
     per_rank: list[RankParams]
     per_batch: list[Sizes]  # empty for a long job
-    bag_size: Stats
-    indices: int
+    bag_size: BagStats | None
+    indices: int | None
     padding_waste: float  # the share of empty bags, were every feature padded to the largest
     rank_imbalance: float  # the largest rank's bags over the mean rank's
-    table_bytes: int
+    table_bytes: int | None
     steps: int | None = None  # None in a report from before 0.3, which describes its first batch
     typical_step: int | None = None
     worst_step: int | None = None

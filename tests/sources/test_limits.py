@@ -10,12 +10,11 @@ import torch
 import embbench
 from embbench.errors import UserError
 from embbench.sources import documents
-from embbench.sources.size_tables import parse_size_table
 from embbench.sources.traces import archives, trace_files
 from embbench.workload import values
 from embbench.workload.build import parse_fields
 from embbench.workload.sweeps import sweep_texts
-from tests.support.helpers import load_workloads
+from tests.support.helpers import load_workloads, parse_size_table
 
 TOO_MANY = values.MAX_FEATURES + 1
 BATCH = {"indices": np.arange(2), "offsets": np.arange(3)}
@@ -111,7 +110,7 @@ def test_a_size_table_may_reach_the_limits_and_not_pass_them(monkeypatch, form):
 
     def read(features, ranks):
         text = "".join(",".join(map(str, line)) + "\n" for line in form(features, ranks))
-        return parse_size_table(text, ".csv").matrix
+        return parse_size_table(text, ".csv").batch_sizes
 
     assert np.shape(read(4, 150)) == (4, 150)
     for shape in ((5, 2), (200, 2), (4, 151), (4, 1000)):

@@ -50,7 +50,11 @@ def read(tmp_path):
 )
 def test_it_is_read_as_meant(read, text):
     table = read(text)
-    assert table.matrix == MEANT and table.names in ((), ("a", "b", "c"), ("f0", "f1", "f2"))
+    assert table.batch_sizes == MEANT and table.feature_names in (
+        (),
+        ("a", "b", "c"),
+        ("f0", "f1", "f2"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,8 +105,8 @@ def test_or_refused_with_the_cause(read, text, words):
 )
 def test_a_feature_may_have_a_name_that_titles_use(read, text, name):
     table = read(text.replace("@", name))
-    assert (table.matrix, table.names) == (MEANT, ("a", name, "c"))
+    assert (table.batch_sizes, table.feature_names) == (MEANT, ("a", name, "c"))
 
 
 def test_a_feature_named_device_may_be_the_first_column(read):
-    assert read(",device,user/0,7,41/1,5,500").matrix == ((7, 5), (41, 500))
+    assert read(",device,user/0,7,41/1,5,500").batch_sizes == ((7, 5), (41, 500))

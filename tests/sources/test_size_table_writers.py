@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from embbench.errors import UserError
-from embbench.sources.size_tables import cells, parse_size_table
-from tests.support.helpers import load_workloads
+from tests.support.helpers import load_workloads, parse_size_table
 
 NAMES = ["user", "device", "size", "rank_score"]
 WRITERS = {
@@ -76,7 +75,7 @@ def texts_with_labels(matrix):
 
 
 def read(text):
-    return [list(row) for row in parse_size_table(text, ".txt").matrix]
+    return [list(row) for row in parse_size_table(text, ".txt").batch_sizes]
 
 
 @settings(max_examples=4, derandomize=True, deadline=None, phases=[Phase.generate])
@@ -124,28 +123,26 @@ JOB = pd.Series(
     ],
     ids=range(10),
 )
-@pytest.mark.parametrize("lines_for_pandas", [0, 100])
-def test_a_table_with_steps_is_a_job(monkeypatch, text, lines_for_pandas):
-    monkeypatch.setattr(cells, "_LINES_FOR_PANDAS", lines_for_pandas)
+def test_a_table_with_steps_is_a_job(text):
     table = parse_size_table(text, ".csv")
-    assert table.matrix.sizes.tolist() == SIZES.tolist()
-    assert (table.matrix.numbers.tolist(), table.names, table.notes) == (STEPS, ("a", "b"), ())
+    assert table.job.sizes.tolist() == SIZES.tolist()
+    assert (table.job.numbers.tolist(), table.feature_names, table.notes) == (STEPS, ("a", "b"), ())
 
 
 def test_a_list_of_matrices_is_a_job():
     for text in (json.dumps(SIZES.tolist()), str(SIZES)):
-        assert parse_size_table(text, ".txt").matrix.sizes.tolist() == SIZES.tolist()
+        assert parse_size_table(text, ".txt").job.sizes.tolist() == SIZES.tolist()
 
 
 def test_steps_without_a_rank_column_are_of_one_rank():
     table = parse_size_table("iteration,feature,batch_size\n1,a,5\n1,b,6\n0,a,7\n0,b,8", ".csv")
-    assert table.matrix.sizes.tolist() == [[[7], [8]], [[5], [6]]]
+    assert table.job.sizes.tolist() == [[[7], [8]], [[5], [6]]]
 
 
 def test_steps_that_a_rank_lacks_or_has_twice_are_counted():
     lines = "step,rank,a 0,0,1 0,1,2 1,0,3 1,1,4 1,0,5 1,1,6 2,0,7".replace(" ", "\n")
     table = parse_size_table(lines, ".csv")
-    assert table.matrix.sizes.tolist() == [[[1, 2]], [[5, 6]]]
+    assert table.job.sizes.tolist() == [[[1, 2]], [[5, 6]]]
     assert [note.kind for note in table.notes] == ["steps-left-out", "steps-repeated"]
 
 

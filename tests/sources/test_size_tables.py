@@ -23,7 +23,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, newline):
     table = read(CLEAN.replace("\n", newline), encoding)
-    assert (table.matrix, table.names) == (MATRIX, ("user", "item", "café"))
+    assert (table.batch_sizes, table.feature_names) == (MATRIX, ("user", "item", "café"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_byte_that_does_not_decode_is_refused_with_its_place(tmp_path, content
     ],
 )
 def test_the_same_table_saved_other_ways(read, text):
-    assert read(text).matrix == MATRIX
+    assert read(text).batch_sizes == MATRIX
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_what_is_ambiguous_or_wrong_is_named(read, text, message):
 def test_pandas_output_is_read_right_or_refused(read, matrix, separator, style, index, header):
     text = pd.DataFrame(matrix).map(style.format).to_csv(sep=separator, index=index, header=header)
     try:
-        found = read(text).matrix
+        found = read(text).batch_sizes
     except UserError:
         assert not (index and header) or style == "{:,}"
     else:
@@ -133,7 +133,7 @@ def test_pandas_output_is_read_right_or_refused(read, matrix, separator, style, 
 @given(st.text('0123456789,;.\t\n"- ar[]#', max_size=40))
 def test_any_text_gives_a_matrix_or_one_error(read, text):
     try:
-        assert min(map(min, read(text).matrix)) >= 0
+        assert min(map(min, read(text).batch_sizes)) >= 0
     except UserError as error:
         assert "sizes.csv" in str(error)
 
@@ -141,4 +141,4 @@ def test_any_text_gives_a_matrix_or_one_error(read, text):
 @pytest.mark.parametrize("name", ["用户", "€uro", "größe", "пользователь"])
 def test_short_utf8_is_never_taken_for_another_encoding(tmp_path, name):
     (tmp_path / "t.csv").write_text(f"{name},7\n", "utf-8")
-    assert read_size_table(tmp_path / "t.csv").names == (name,)
+    assert read_size_table(tmp_path / "t.csv").feature_names == (name,)

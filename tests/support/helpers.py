@@ -1,15 +1,15 @@
 import json
 import subprocess
+import tempfile
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 
 from embbench.backends.registry import target_of
 from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
-from embbench.errors import blaming
 from embbench.report.settings import Settings
-from embbench.sources.entries import Source
+from embbench.sources.entries import Reading
 from embbench.sources.load import WorkloadOptions, load
-from embbench.sources.size_tables import parse_size_table
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Job
@@ -71,8 +71,10 @@ def tiny(**fields):
 
 
 def load_workloads(sources, fields):
-    overrides = {name: value for name, value in fields.items() if name != "sweeps"}
-    return load(WorkloadOptions(tuple(sources), overrides, tuple(fields.get("sweeps", ()))))
+    overrides = dict(fields)
+    sweeps = tuple(overrides.pop("sweeps", ()))
+    reading = Reading(overrides.pop("match", None), overrides.pop("restarted", False))
+    return load(WorkloadOptions(tuple(sources), overrides, sweeps, reading=reading))
 
 
 def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settings):
@@ -104,5 +106,12 @@ def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda:
 
 
 def read_size_table(path):
-    with blaming(path):
-        return parse_size_table(Source((path,)).text, path.suffix)
+    (table,) = load_workloads([str(path)], {})
+    return table
+
+
+def parse_size_table(text, suffix):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"sizes{suffix}")
+        path.write_text(text)
+        return read_size_table(path)

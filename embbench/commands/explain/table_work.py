@@ -30,10 +30,15 @@ class CountedCall:
             self.lookups = job.lookups.sum(axis=2)
         else:
             each = zip(params.per_feature, workload.bag_size, strict=True)
-            self.lookups = self.bags * [own.bag_size.mean or asked for own, asked in each]
+            self.lookups = self.bags * [
+                (own.bag_size and own.bag_size.mean) or asked for own, asked in each
+            ]
         # Ids are known for only a few steps, so the typical one stands for all in how they repeat.
         self._distinct_share = np.array(
-            [own.unique_rows / own.indices if own.indices else 1 for own in params.per_feature]
+            [
+                (own.unique_rows or 0) / own.indices if own.indices else 1
+                for own in params.per_feature
+            ]
         )
         is_timed = np.isin(job.numbers, workload.steps or job.numbers) | (len(job) == 1)
         self.timed_steps: list[int] = np.flatnonzero(is_timed & self.bags.any(axis=1)).tolist()

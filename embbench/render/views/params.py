@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from embbench.render.blocks import Block, Column, Grid, Table, Text, label_column, without_columns
 from embbench.units import counted, figure, percent, size, times
-from embbench.workload.summary import HOTTEST_ROWS, Params, Stats
+from embbench.workload.summary import HOTTEST_ROWS, BagStats, Params, Stats
 
 _GRID_ROWS, _GRID_COLUMNS = 32, 8
 _LISTED_FEATURES, _LISTED_RANKS = 40, 16
@@ -30,15 +30,13 @@ def overall_table(name: str, alike: Sequence[Params], *, with_unevenness: bool =
     shape = f"{counted(params.features, 'feature')} x {counted(params.ranks, 'rank')}"
     if params.steps == 1 and params.typical_step:  # one step was picked from a job
         shape = f"step {params.typical_step}, {shape}"
-    table_bytes = [own.table_bytes for own in alike]
-    ends = dict.fromkeys(map(size, (min(table_bytes), max(table_bytes))))
-    tables = f"{counted(params.tables, 'table')} ({' to '.join(ends)} in all)"
-    return Table(
-        f"Workload {name}: {shape}, {tables}",
-        [label_column(""), *_STATS_COLUMNS],
-        [["batch size", *_stats(params.batch_size)], ["bag size", *_stats(params.bag_size)]],
-        notes,
-    )
+    if table_bytes := [each.table_bytes for each in alike if each.table_bytes is not None]:
+        ends = dict.fromkeys(map(size, (min(table_bytes), max(table_bytes))))
+        shape += f", {counted(params.tables, 'table')} ({' to '.join(ends)} in all)"
+    rows: list[list[str | Text]] = [["batch size", *_stats(params.batch_size)]]
+    if params.bag_size:
+        rows.append(["bag size", *_stats(params.bag_size)])
+    return Table(f"Workload {name}: {shape}", [label_column(""), *_STATS_COLUMNS], rows, notes)
 
 
 def unevenness(params: Params) -> str:
@@ -90,21 +88,31 @@ def suite_table(
             name,
             f"{own.features:,} x {own.ranks:,}",
             *_stats(own.batch_size),
-            f"{own.indices:,}",
-            f"{own.tables:,}",
-            size(own.table_bytes),
+            _count(own.indices),
+            *(["", ""] if own.table_bytes is None else [f"{own.tables:,}", size(own.table_bytes)]),
         ]
         for name, own in params.items()
     ]
     if kernels and any(kernels.values()):
         columns.append(label_column("kernel", expendable=1))
         rows = [[*row, kernels[name]] for name, row in zip(params, rows, strict=True)]
-    return Table(title, columns, rows)
+    return _without_unknown(Table(title, columns, rows))
 
 
-def _stats(stats: Stats) -> list[str]:
-    moments = [figure(stats.mean), figure(stats.std)]
-    return [*moments, f"{stats.min:,}", f"{stats.max:,}", f"{stats.total:,}"]
+def _stats(stats: Stats | BagStats) -> list[str]:
+    std = "" if stats.std is None else figure(stats.std)
+    return [figure(stats.mean), std, *map(_count, (stats.min, stats.max, stats.total))]
+
+
+def _count(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"
+
+
+def _without_unknown(table: Table, also: Sequence[str] = ()) -> Table:
+    cells = zip(table.columns, *table.rows, strict=True)
+    return without_columns(
+        table, [*also, *(column.title for column, *row in cells if not any(row))]
+    )
 
 
 def size_grid(params: Params, most_rows: int = _GRID_ROWS) -> Grid:
@@ -150,7 +158,10 @@ def largest(weights: Sequence[float], most: int) -> list[int]:
 
 
 def feature_table(params: Params, *, details: bool) -> Table:
-    indices = [feature.indices for feature in params.per_feature]
+    indices = [
+        feature.indices or 0 if params.indices else feature.batch_size.total
+        for feature in params.per_feature
+    ]
     shown = [params.per_feature[number] for number in largest(indices, _LISTED_FEATURES)]
     columns = [
         label_column("feature"),
@@ -172,20 +183,20 @@ def feature_table(params: Params, *, details: bool) -> Table:
     rows: list[list[str | Text]] = [
         [
             feature.name,
-            feature.table_name or f"{feature.table:,}",
-            f"{feature.rows:,}",
-            f"{feature.dim:,}",
+            feature.table_name or (f"{feature.table:,}" if feature.rows else ""),
+            _count(feature.rows),
+            _count(feature.dim),
             *_stats(feature.batch_size),
-            figure(feature.bag_size.mean),
-            figure(feature.bag_size.std),
-            f"{feature.indices:,}",
-            f"{feature.unique_rows:,}",
+            *(_stats(feature.bag_size)[:2] if feature.bag_size else ["", ""]),
+            _count(feature.indices),
+            _count(feature.unique_rows),
             "" if feature.zipf is None else f"{feature.zipf:.2f}",
             "" if feature.hottest_share is None else f"{feature.hottest_share:.0%}",
         ]
         for feature in shown
     ]
-    notes = cut_note(len(shown), params.features, "features with the most indices")
+    most = "indices" if params.indices else "bags"
+    notes = cut_note(len(shown), params.features, f"features with the most {most}")
     if any(feature.zipf is not None for feature in shown):
         notes.append("zipf is the skew that best fits the ids; 0 is uniform.")
     if details and any(feature.hottest_share for feature in shown):
@@ -194,8 +205,9 @@ def feature_table(params: Params, *, details: bool) -> Table:
         )
     if params.worst:
         notes.append(f"The columns from total on are of the typical step, {params.typical_step}.")
-    table = Table("Per feature", columns, rows, notes)
-    return table if details else without_columns(table, _DETAILED)
+    return _without_unknown(
+        Table("Per feature", columns, rows, notes), () if details else _DETAILED
+    )
 
 
 def _of_the_typical_step(params: Params) -> str:

@@ -7,7 +7,7 @@ from embbench.notes.note import Note, sentences
 from embbench.render.view import Row
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams
-from embbench.workload.summary import Stats
+from embbench.workload.summary import BagStats, Stats
 
 _OF_THE_JOB = ("steps", "typical_step", "worst_step", "busiest_rank")
 
@@ -68,7 +68,7 @@ def rank_rows(stored: StoredParams) -> list[Row]:
 def _flat(record: Any) -> Row:
     row: Row = {}
     for name, value in vars(record).items():
-        if isinstance(value, Stats):
+        if isinstance(value, Stats | BagStats):
             row |= {f"{name}_{key}": figure for key, figure in vars(value).items()}
         elif not isinstance(value, list):
             row[name] = value

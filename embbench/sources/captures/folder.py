@@ -21,7 +21,7 @@ from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
 from embbench.sources.traces.captured_steps import step_of_job
 from embbench.sources.traces.joined_tables import ranks_of
 from embbench.sources.traces.reader import short_name
-from embbench.sources.traces.trace_files import read_calls, read_capture_meta
+from embbench.sources.traces.trace_files import holds_sizes_alone, read_calls, read_capture_meta
 from embbench.system.privacy import file_name
 from embbench.units import first_few, listed, listed_up_to
 from embbench.workload.build import Fields
@@ -68,8 +68,6 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 
 def _last_run(source: Source, owner: int | None) -> tuple[list[_File], tuple[Note, ...]]:
     every_file = [file for place in source.paths for file in _files(place)]
-    if not every_file:
-        raise UserError("the folder holds no .npz file of a capture")
     files = [file for file in every_file if _is_of_the_last_run(file, every_file)]
     return files, _notes_on(files, every_file, owner)
 
@@ -218,7 +216,7 @@ def _missing_ranks(files: list[_File], world_size: int) -> tuple[Note, ...]:
 
 
 def is_capture_folder(path: Path) -> bool:
-    return path.is_dir() and any(path.glob("*.npz"))
+    return path.is_dir() and not all(map(holds_sizes_alone, path.glob("[!.]*.npz")))
 
 
 def with_hosts_joined(groups: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
@@ -247,4 +245,3 @@ def _takes(source: Source) -> bool:
 
 READER = Reader(_takes, _read, ("owner", "name", "step"))
 JOINING_READER = Reader(READER.takes, _read_joined)
-ANY_FOLDER_READER = replace(READER, takes=lambda source: source.path.is_dir())

@@ -28,9 +28,10 @@ _FEWEST_HITS = 10  # a row with fewer hits may be among the hottest only by chan
 
 def to_config(workload: Workload, params: Params) -> dict[str, Any]:
     features = params.per_feature
-    rows, dims = [feature.rows for feature in features], [feature.dim for feature in features]
+    assert params.bag_size, "a config is written from a workload with all its defaults"
+    rows, dims = [workload.rows[feature.table] for feature in features], workload.feature_dims
     laws = [_indices_params(feature, workload.index_dtype) for feature in features]
-    busiest = max(range(len(features)), key=lambda number: features[number].indices)
+    busiest = max(range(len(features)), key=lambda number: features[number].indices or 0)
     return {
         "T": params.features,
         "E": math.ceil(fmean(rows)),
@@ -42,7 +43,7 @@ def to_config(workload: Workload, params: Params) -> dict[str, Any]:
         "indices_params": laws[busiest] | {"heavy_hitters": []},
         "pooling_params": {
             "L": max(1, math.ceil(params.bag_size.mean)),
-            "sigma_L": math.ceil(params.bag_size.std) or None,
+            "sigma_L": math.ceil(params.bag_size.std or 0) or None,
             "length_distribution": "normal",
             "Ls": [_mean_bag(workload, params, feature) for feature in features],
         },
@@ -64,7 +65,7 @@ def what_is_lost(workload: Workload, params: Params) -> list[Note]:
         lost.append(InputNote.CONFIG_ADDS_BAGS.note())
     if any(_mean_bag(workload, params, feature) % 1 for feature in params.per_feature):
         lost.append(InputNote.CONFIG_ROUNDS_BAGS.note())
-    if any(feature.bag_size.std for feature in params.per_feature):
+    if any(feature.bag_size and feature.bag_size.std for feature in params.per_feature):
         lost.append(InputNote.CONFIG_EVENS_BAGS.note())
     settings = [name for name in _NOT_HELD if getattr(workload, name) != getattr(Workload, name)]
     if settings:
@@ -80,7 +81,7 @@ def _bags(workload: Workload, params: Params, feature: FeatureParams) -> int:
 
 
 def _mean_bag(workload: Workload, params: Params, feature: FeatureParams) -> float:
-    return feature.indices / _bags(workload, params, feature)
+    return (feature.indices or 0) / _bags(workload, params, feature)
 
 
 def _batch_params(workload: Workload, params: Params) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def _indices_params(feature: FeatureParams, index_dtype: str) -> dict[str, Any]:
     """The rows that stand out, and a Zipf law that gives the others as many distinct rows."""
     hottest: list[float] = []
     exponent = feature.zipf or 0.0
-    if exponent:
+    if exponent and feature.rows and feature.indices and feature.unique_rows:
         often = [share for share in feature.hottest_rows if share * feature.indices >= _FEWEST_HITS]
         hottest = often[: min(feature.rows, feature.unique_rows) // 2]
         exponent = fit_exponent(

@@ -8,9 +8,8 @@ from itertools import combinations
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.sources.entries import Source, joined_by_job
+from embbench.sources.entries import Source, joined_by_job, rank_in_path
 from embbench.sources.kineto.events import Events, is_trace, read_events
-from embbench.sources.steps.labels import rank_in_path
 from embbench.textfile import content_suffix
 
 

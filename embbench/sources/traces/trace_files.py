@@ -115,6 +115,12 @@ def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
         return trace
 
 
+def holds_sizes_alone(path: Path) -> bool:
+    with suppress(UserError):  # the reader of batches says what is wrong with it
+        return holds_batches(path) and saved_sizes(path) is not None
+    return False
+
+
 def saved_sizes(path: Path) -> Any:
     """What the file holds, if that is batch sizes without ids. None for any other file."""
     with reading(path):

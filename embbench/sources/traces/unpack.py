@@ -23,7 +23,7 @@ _KEYS = {
     "names": ("feature_names", "keys"),
     "inverse": ("inverse_indices",),
 }
-SIZES_KEYS = _KEYS["matrix"]
+SIZES_KEYS = (*_KEYS["matrix"], "stride_per_key")
 
 
 def unpack_batches(source: Any) -> list[UnpackedBatch]:

@@ -1,0 +1,483 @@
+"""Training logs and JSON lines as records.
+
+A line says its own step, rank and names. What it leaves out may come from its file's name, from a
+launcher's prefix or from the lines above. Nothing else is guessed: --match says the rest.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from embbench.errors import UserError, blaming, brief
+from embbench.sources.entries import Reading
+from embbench.sources.sizes.job import ABSENT, Records
+from embbench.workload import values
+from embbench.workload.draws import Ints
+
+MAX_LINES = 2**23
+_SIZES_AT_A_TIME = 2**18
+_QUOTED_CHARACTERS = 160
+
+# The keys of sizes. Only JSON lines may use the plainer ones, or none at all.
+_KEY = "stride_per_key(?:_per_rank)?|batch_size_per_feature_per_rank"
+_JSON_KEY = rf'{_KEY}|(?<=")(?:batch_sizes|Bs_per_feature_per_rank|matrix)'
+_NO_KEY = r"^(?=\s*\[)"
+_BARE_MATRICES = re.compile(r"\s*\[ *\[[^\[].*\] *\] *\n\s*\[ *\[")
+_LOOKUPS_KEYS = ("length_per_key", "lookups")
+
+_CALL = r"(?:[\w.]*(?:tensor|array)\(\s*)?"
+WRAPPED = re.compile(r"[\w.]*(?:tensor|array|int\d+|float\d+)\(([^()]*?)(?:,\s*\w+=[^()]*)?\)")
+_ROW = r"[\[(][^\[\]()=:]*+[\])]"
+_NAME = r"""'[^']*'|"[^"]*\""""
+_NAMED_ROW = re.compile(rf"({_NAME}): *({_ROW}|\d+)")
+# A traceback quotes code such as `[[size] for size in sizes]`, which holds no sizes. If the group
+# `value` is missing, the line is cut off.
+_VALUE = (
+    rf"""(?:(?:\(\))?["']?[\s=:]+["']?|^){_CALL}"""
+    r"""(?=[\[(][\s\[(]*(?:[-\d\]]|nan|np\.|tensor|array|$)|{\s*["']|None|null|(?<=[=:])\s*$)"""
+    rf"(?P<value>{_ROW}|[\[(](?:[\s,.]*+{_ROW})++[\s,]*[\])]"
+    rf"|{{(?:[\s,]*(?:{_NAME}): *(?:{_ROW}|\d+))+\s*}}|None|null)?"
+)
+_NAMES = re.compile(
+    r"""(?:keys(?<!missing_keys)(?<!unexpected_keys)|feature_names|features(?=\W+["']\w))"""
+    r"""(?:\(\))?["']?\s*[=:]\s*(?:dict_keys\()?[\[(]"""
+    rf"((?:\s*+(?:{_NAME}|[\w./-]++)(?=[\s,\])]),?)*+)\s*[\])]"
+)
+_ROUNDED = re.compile(r"\.\d{4}e\+(?!0[0-4])")  # as torch prints a large float
+_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+_SIZES_MARK = "\0"  # stands for the sizes in a line's context
+
+# A word and the whole number after it: `step=17`, `Step 17/200`, `"rank": 1`, `[rank1]`. Neither a
+# time, as in `step: 35 ms`, nor the line in a logger's `module:step:88` is one.
+_WORDS = ("step", "iteration", "iter", "batch_idx", "rank", "epoch", "world_size")
+_LABEL = re.compile(
+    r"(?=[bgiserw])(?:(?<![a-z_/])|(?<=train[_/])|(?<=trainer/))"
+    r"(?<!local[ -])(?<!node[ -])(?<!per[ -])(?!(?<=[a-z_]:)\w+:\d)"
+    rf"(global[ _]?)?({'|'.join(_WORDS)})(?:_?(?:idx|id|num))?"
+    r"""(?:\s?(=|["']:)|[_-])?[\s:#]*+["'\[]?\s*+(\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.0+)?"""
+    r"(?![\w%{]|\.\d| (?:[mu]?s|sec)\b(?![=:]))(?:/(\d{1,9}))?"
+)
+_MAY_HAVE_LABELS = re.compile(r"step|iter|batch_idx|epoch|keys|feature")
+# What another writer left before a line's start: a progress bar, or the first letters of a key.
+_KEY_STARTS = "|".join(
+    key[:length]
+    for key in ("rank", "step", "keys", "stride_per_key_per_rank", "length_per_key")
+    for length in range(1, len(key) + 1)
+)
+_LEFT_OVER = re.compile(
+    rf"\|[^|]*\| *\S+ \[[^\[\]]*\]|(?:'\w*?|\b(?:{_KEY_STARTS}))(?=rank=|step=)"
+)
+_LAUNCHERS_RANK = re.compile(r"^\s*(\d{1,5}): |\[(?:default|trainer|gpu) ?(\d{1,5})\]")
+_EVALUATION = re.compile(
+    r"(?<![a-z_/.-])(?:eval(?:uat(?:e|ion|ing))?|val(?:id(?:at(?:e|ion|ing))?)?|test(?:ing)?)"
+    r"(?![a-z]|[_/](?!step|iter|batch|\0))",
+    re.IGNORECASE,
+)
+
+# What launchers and loggers put before every line, also before each row of a wrapped matrix.
+_PREFIX = re.compile(
+    r"(?:\s*(?:(?P<writer>\[[a-z][\w/-]*\d[\w/]*\]:?|\d{1,5}:(?= |$)"
+    r"|(?:\w+/\d+ )?\[[\d,]+\](?:<std\w+>)?:|\(\w+ pid=\d+[^)]*\)|[a-z][\w-]*-\d+ +\|)"
+    r"|\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?"
+    rf"(?: std(?:out|err) F)?|[IWE]\d{{4}} [\d:.]+ +\d+ \S+:\d+\]))*\s*{_CALL}(?P<rest>.*)"
+)
+_FURTHER_ROWS = re.compile(r"[\d\s,.e+\[\]-]*(?:$|\]\s*\])|[\d\s,.e+-]*\]")
+
+
+@dataclass(slots=True)
+class Line:
+    """What a line says. Two writers that share a stream may leave two of these in one."""
+
+    place: str
+    start: str
+    context: str  # its text without the sizes and names
+    sizes: str | None  # None where they are cut off
+    lookups: str | None
+    shape: tuple[int, int]
+    names: tuple[str, ...]
+    step: int
+    epoch: int
+    rank: int
+    launchers_rank: int
+    world_size: int
+    step_above: int = ABSENT
+
+    @property
+    def quote(self) -> str:
+        return f"{self.place} ({self.start!r})"
+
+
+def prints_sizes(text: str) -> bool:
+    text = _plain(text)
+    return bool(re.search(f"(?:{_key_of(text)}){_VALUE}", text))
+
+
+def _plain(text: str) -> str:
+    """Without colours, and without the escapes of a collector that puts each message in JSON."""
+    if text.startswith("{"):
+        text = text.replace('\\"', '"').replace("\\n", " ")
+    return _COLOUR.sub("", text)
+
+
+def _key_of(text: str) -> str:
+    if _BARE_MATRICES.match(text):
+        return _NO_KEY
+    return _JSON_KEY if text.startswith('{"') and "_per_key" not in text else _KEY
+
+
+def read_lines(texts: dict[str, str], files_rank: int | None, reading: Reading) -> list[Line]:
+    """The lines with sizes in one log. `texts` are its files by name, the oldest first."""
+    if sum(text.count("\n") for text in texts.values()) > MAX_LINES:
+        raise UserError(f"the log has more lines than the limit of {MAX_LINES:,}")
+    lines = []
+    # What lines without sizes have said, by rank.
+    steps: dict[int, int] = {}
+    epochs: dict[int, int] = {}
+    lone_names: dict[int, set[tuple[str, ...]]] = defaultdict(set)
+    for file, text in texts.items():
+        for line in _lines_of(file, _plain(text), reading.pattern):
+            writer = line.launchers_rank if line.rank == ABSENT else line.rank
+            if _SIZES_MARK in line.context:
+                line.step_above = steps.pop(writer, ABSENT)
+                if line.epoch == ABSENT:
+                    line.epoch = epochs.get(writer, epochs.get(ABSENT, ABSENT))
+                lines.append(line)
+                continue
+            lone_names[writer].update([line.names] if line.names else [])
+            for said, number in ((steps, line.step), (epochs, line.epoch)):
+                if number != ABSENT:
+                    said[writer] = number
+
+    # If a later step ends the log, each may as well be printed below its sizes.
+    above = [line.step_above if line.step == ABSENT else ABSENT for line in lines]
+    has_steps_above = ABSENT not in above and max([0, *steps.values()]) <= max([0, *above])
+    has_one_writer = len({line.launchers_rank for line in lines}) == 1
+    for line in lines:
+        writer = line.launchers_rank if line.rank == ABSENT else line.rank
+        if line.rank == ABSENT:  # a launcher may count the ranks of one host only
+            line.rank = files_rank if has_one_writer and files_rank is not None else writer
+        if has_steps_above:
+            line.step = line.step_above
+        if not line.names and lone_names:
+            said_names = lone_names[writer] or lone_names[ABSENT]
+            fitting = [names for names in said_names if len(names) == line.shape[0]]
+            line.names = fitting[0] if len(fitting) == 1 else ()
+    if len(lines) > 1:
+        _mark_cut_ends(lines, text)
+    return lines
+
+
+def _mark_cut_ends(lines: list[Line], text: str) -> None:
+    """A log may begin or end within a line, which then lacks a label or some of its digits."""
+    first, second, before, last = *lines[:2], *lines[-2:]
+    ends = [(first, second)] if first.place.endswith("line 1") else []
+    if not text.endswith("\n"):
+        ends.append((last, before))
+        if text[-1:].isdigit() and last.step < before.step:
+            last.step = ABSENT
+    for line, beside in ends:
+        if line.step == ABSENT != beside.step or line.rank == ABSENT != beside.rank:
+            line.sizes = None
+
+
+def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator[Line]:
+    key = _key_of(text)
+    sizes_key = re.compile(f"(?:{key}){_VALUE}")
+    fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_VALUE}")
+    rows = text.split("\n")
+    for at, row in enumerate(rows):
+        if first := sizes_key.search(row):
+            depth = row.count("[", first.start()) - row.count("]", first.start())
+            if depth > 0 or row.rstrip().endswith(("=", ":")):
+                row = _with_wrapped_rows(rows, at, depth, sizes_key)
+            statements = _statements(WRAPPED.sub(r"\1", row) if "(" in row else row, fields_key)
+        elif _MAY_HAVE_LABELS.search(row.lower()):
+            statements = [(row, {})]
+        else:
+            continue
+        for statement, fields in statements:
+            match = pattern and pattern.search(statement)
+            if match or not pattern:
+                groups = match.groupdict() if match else {}
+                yield _line(f"{file}line {at + 1}", statement, fields, groups)
+
+
+def _with_wrapped_rows(rows: list[str], at: int, depth: int, sizes_key: re.Pattern[str]) -> str:
+    """Takes the rest of a matrix out of the next rows, among which others may have printed."""
+    pieces = [rows[at]]
+    writer, _ = _split_prefix(rows[at])
+    writers = {writer, None}  # a logger prefixes only the first row of a message
+    for later in range(at + 1, len(rows)):
+        later_writer, rest = _split_prefix(rows[later])
+        if sizes_key.search(rest):
+            if later_writer == writer:
+                break
+            writers = {writer}
+        elif later_writer in writers and _FURTHER_ROWS.match(rest):
+            pieces.append(rest)
+            rows[later] = ""
+            depth += rest.count("[") - rest.count("]")
+            if depth <= 0 and "]" in rest:
+                break
+    return " ".join(pieces)
+
+
+def _split_prefix(row: str) -> tuple[str | None, str]:
+    match = _PREFIX.match(row)
+    assert match, "the pattern matches any row"
+    return match["writer"], match["rest"]
+
+
+def _statements(row: str, key: re.Pattern[str]) -> list[tuple[str, dict[str, re.Match[str]]]]:
+    """Ranks that share a stream may both print before either ends its line. Then a key repeats."""
+    statements, start, end = [], 0, 0
+    fields: dict[str, re.Match[str]] = {}
+    for field in key.finditer(row):
+        if field["key"] in fields:
+            end = max(end, row.rfind("{", end, field.start()) + 1)
+            statements.append((row[start:end], fields))
+            start, fields = end, {}
+        fields[field["key"]], end = field, field.end()
+    return [*statements, (row[start:], fields)]
+
+
+def _line(place: str, text: str, fields: dict[str, re.Match[str]], groups: dict[str, str]) -> Line:
+    context = text
+    lookups = None
+    printed = {}
+    for key, field in fields.items():
+        if key in _LOOKUPS_KEYS:
+            lookups, context = field["value"], context.replace(field[0], " ")
+        else:
+            printed[key], context = field["value"], context.replace(field[0], _SIZES_MARK)
+    listed = _NAMES.findall(context)
+    context = _NAMES.sub(" ", context) if listed else context
+    labels = _labels(context)
+    for word in ("step", "rank"):
+        if groups.get(word) is not None:
+            with blaming(f"{place}: the group {word} of --match"):
+                labels[word] = values.whole()(groups[word])
+
+    # stride_per_key adds up the ranks, so a matrix beside it says more.
+    keys = sorted(printed, key=len, reverse=True)
+    given = [printed[key] for key in keys if printed[key] not in ("[]", "None", "null")]
+    if printed and not given:
+        if "step" in labels or "[]" in printed.values():
+            raise UserError(
+                f"{place}: an empty matrix means a fixed batch, and does not say its size; print "
+                "stride_per_key=kjt.stride_per_key(), or leave such lines out with --match REGEX"
+            )
+        context = context.replace(_SIZES_MARK, " ")  # a traceback's `stride_per_key=None`
+    sizes = given[0] if given else None
+    if sizes and sizes.startswith("{"):
+        names, rows = zip(*_NAMED_ROW.findall(sizes), strict=True)
+        listed, sizes = [", ".join(names)], f"[{', '.join(rows)}]"
+    shape = _shape_of(sizes) if sizes else (0, 0)
+    every_names = list(dict.fromkeys(filter(None, map(_names, listed))))
+    fitting = [names for names in every_names if len(names) == shape[0] or not sizes]
+    if sizes and every_names and len(fitting) != 1:
+        raise UserError(
+            f"{place} has sizes of {shape[0]:,} features, and {len(fitting)} lists of as many "
+            "keys; print one such list"
+        )
+    return Line(
+        place,
+        text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "...",
+        context,
+        sizes,
+        lookups,
+        shape,
+        fitting[-1] if fitting else (),
+        *(labels.get(word, ABSENT) for word in ("step", "epoch", "rank", "launcher", "world_size")),
+    )
+
+
+def _labels(context: str) -> dict[str, int]:
+    """`step=` and `rank=` come first. Of other equals, the nearest before the sizes counts."""
+    context = context.lower()
+    before, _, after = _LEFT_OVER.sub(" ", context).partition(_SIZES_MARK)
+    found = _LABEL.findall(before)[::-1] + _LABEL.findall(after)
+    labels: dict[str, int] = {}
+    for _, word, _, digits, total in sorted(found, key=_precedence):
+        labels.setdefault("step" if word in _WORDS[:4] else word, int(digits.replace(",", "")))
+        if total and word == "rank":
+            labels.setdefault("world_size", int(total))
+    if tags := _LAUNCHERS_RANK.findall(context):
+        labels["launcher"] = int("".join(tags[-1]))
+    return labels
+
+
+def _precedence(label: tuple[str, ...]) -> tuple[bool, bool, int]:
+    is_global, word, is_assigned, *_ = label
+    return not (is_assigned and word in ("step", "rank")), not is_global, _WORDS.index(word)
+
+
+@lru_cache(maxsize=1024)
+def _names(listed: str) -> tuple[str, ...]:
+    names = [name.strip("'\"") for name in re.findall(rf"{_NAME}|[^\s,]+", listed)]
+    with suppress(ValueError):  # JSON escapes letters that are not ASCII
+        names = list(map(str, json.loads(f"[{listed}]")))
+    return tuple(values.distinct_names(names))
+
+
+def _shape_of(matrix: str) -> tuple[int, int]:
+    """As far as its first row tells. A flat list is one column."""
+    matrix = matrix.replace("(", "[").replace(")", "]")
+    in_first_row = len(matrix[: matrix.find("]")].replace("[", " ").replace(",", " ").split())
+    rows = matrix.count("[") - 1
+    return (rows, in_first_row) if rows else (in_first_row, 1)
+
+
+def records_of(lines: list[Line], reading: Reading) -> Iterator[Records]:
+    """Of one log. Lines that are alike are parsed together, which is many times faster."""
+    whole = [line for line in lines if line.sizes]
+    alike: dict[tuple[object, ...], list[tuple[Line, int]]] = defaultdict(list)
+    counts: Counter[object] = Counter()
+    for line in lines:
+        step = line.step
+        if not line.sizes:
+            # Its step must be whole without it. If it names none, it must be a last one.
+            if step == ABSENT and not (line is lines[0] or line is lines[-1] or reading.restarted):
+                raise UserError(
+                    f"{line.quote} is cut off, and shows no step; if the job was restarted there, "
+                    "give --restarted, or else leave it out with --match REGEX"
+                )
+            steps, epochs = np.array([[step], [line.epoch]])[:, : int(step != ABSENT)]
+            nothing = np.empty((0, 0, 1), np.int64)
+            yield Records(nothing, _quoting([line]), steps, False, ranks=line.rank, epochs=epochs)
+            continue
+        if step == ABSENT:
+            writer = line.rank, frozenset(line.names)
+            step, line.epoch = counts[writer], ABSENT
+            counts[writer] += 1
+        alike[line.names, line.shape, line.step == ABSENT, not line.lookups].append((line, step))
+    if len(whole) == counts.total() > len(counts):
+        _check_are_steps(whole)
+    for numbered in alike.values():
+        rows, columns = numbered[0][0].shape
+        values.check_cells(rows, columns)
+        count = max(1, _SIZES_AT_A_TIME // max(1, rows * columns))
+        for start in range(0, len(numbered), count):
+            yield _parsed(*zip(*numbered[start : start + count], strict=True))
+
+
+def _check_are_steps(lines: list[Line]) -> None:
+    """Lines without a step are counted as steps, unless they could be something else."""
+    copies = Counter((line.rank, line.names, line.sizes) for line in lines)
+    has_changes = len(copies) > len({(line.rank, line.names) for line in lines})
+    if lines[0].rank == ABSENT and lines[0].shape[1] == 1:
+        raise UserError(
+            f"{lines[0].quote} shows neither a step nor a rank, so the lines could be either. "
+            "Print both, or find them with the groups step and rank of --match. If one process "
+            "wrote them all, name the file like rank0.log"
+        )
+    if has_changes and gcd(*copies.values()) > 1:
+        raise UserError(
+            f"{lines[0].quote} shows no step, and all sizes repeat, so the lines could be steps "
+            "or copies. Print step=N, or choose lines with --match REGEX"
+        )
+
+
+def _quoting(lines: Sequence[Line]) -> Callable[[int], str]:
+    return [line.quote for line in lines].__getitem__
+
+
+def _parsed(lines: tuple[Line, ...], steps: tuple[int, ...]) -> Records:
+    first = lines[0]
+    sizes = _numbers(lines, "sizes", first.shape)
+    lookups: Any = ABSENT
+    if first.lookups and _shape_of(first.lookups) == first.shape:
+        lookups = _numbers(lines, "lookups", first.shape)
+    elif first.lookups:
+        # length_per_key adds up the ranks, which then share it as they share the bags.
+        shares = sizes.cumsum(axis=2) / np.maximum(1, sizes.sum(axis=2, keepdims=True))
+        totals = _numbers(lines, "lookups", (first.shape[0], 1))
+        lookups = np.diff(np.rint(totals * shares).astype(np.int64), prepend=0)
+    labels = np.array([steps, [line.rank for line in lines], [line.epoch for line in lines]])
+    numbers, ranks, epochs = labels[:, :, None, None]
+    return Records(
+        sizes,
+        _quoting(lines),
+        numbers,
+        first.step == ABSENT,
+        first.names,
+        ranks=ranks,
+        epochs=epochs,
+        lookups=lookups,
+        world_size=max(line.world_size for line in lines),
+    )
+
+
+def _numbers(lines: tuple[Line, ...], what: str, shape: tuple[int, int]) -> Ints:
+    # loadtxt gets a line for each row, so that it refuses a ragged matrix.
+    row_end = "\n" if shape[1] > 1 else " "
+    text = "\n".join(getattr(line, what) for line in lines)
+    rows = text.translate(str.maketrans("[(,])", "   " + 2 * row_end)).split("\n")
+    with suppress(ValueError):
+        if ("e" in text and _ROUNDED.search(text)) or not all(shape):
+            raise ValueError
+        numbers = np.loadtxt(rows, comments=None).reshape(len(lines), *shape)
+        if ((numbers >= 0) & (numbers <= values.MAX_COUNT) & (numbers == np.floor(numbers))).all():
+            return numbers.astype(np.int64)
+    if len(lines) > 1:  # to find the line at fault
+        return np.concatenate([_numbers((line,), what, shape) for line in lines])
+    raise UserError(
+        f"{lines[0].place}: {brief(text)} is not {shape[0]:,} x {shape[1]:,} {what}, which are "
+        "whole numbers from 0. Print lists, as tolist() gives them"
+    )
+
+
+def evident_match(lines: list[Line], reading: Reading, *, is_refused: bool) -> str | None:
+    """A sentence on the --match that the lines need, if they show what it is.
+
+    Evaluation and unread ranks may leave no differing copies, so they are always looked for.
+    """
+    causes, patterns = [], []
+    marks = [mark for line in lines if (mark := _EVALUATION.search(line.context))]
+    if 0 < len(marks) < len(lines) and reading.match is None:
+        causes.append(
+            f"{len(marks):,} of the {len(lines):,} lines say {marks[0][0]!r}, and may not be of "
+            "training (--match . reads them all the same)"
+        )
+        patterns.append(rf"^(?!.*\b{marks[0][0]})")
+    elif is_refused and (word := _word_of_one_copy(lines)):
+        causes.append(f"The lines that say {word!r} have each step once")
+        patterns.append(rf"\b{word}\b")
+    if tag := _tag_of_ranks(lines):
+        causes.append("One number in the lines counts as ranks do")
+        patterns.append(tag)
+    return f"{'. '.join(causes)}; try {reading.narrowed(*patterns)}" if causes else None
+
+
+def _word_of_one_copy(lines: list[Line]) -> str | None:
+    slots = [(line.step, line.rank, line.names) for line in lines]
+    words: list[str] = re.findall(r"\b[A-Za-z]\w+", lines[0].context) if lines else []
+    for word in words if len(set(slots)) < len(slots) else ():
+        kept = [slot for slot, line in zip(slots, lines, strict=True) if word in line.context]
+        if 1 < len(kept) == len(set(kept)) == len(set(slots)):
+            return word
+    return None
+
+
+def _tag_of_ranks(lines: list[Line]) -> str | None:
+    """A pattern for a number that takes turns from 0, in lines that may be several ranks'."""
+    steps = {(line.step, line.names) for line in lines}
+    if 2 * len(lines) <= 3 * len(steps) or lines[0].rank != ABSENT:
+        return None
+    if lines[0].shape[1] > 1 and lines[0].step != ABSENT:  # these need no rank
+        return None
+    for lead in re.findall(r"[^\d\s\0]{1,20} ?(?=\d)|^(?=\d)", lines[0].context):
+        tag = re.compile((re.escape(lead) or "^") + r"(?P<rank>\d+)(?![\d.])")
+        found = {match and match["rank"] for match in (tag.search(line.context) for line in lines)}
+        is_counting = found == set(map(str, range(len(found)))) and 1 < len(found) < len(lines)
+        if is_counting and not _LABEL.search(f"{lead.lower()}0"):
+            return tag.pattern
+    return None

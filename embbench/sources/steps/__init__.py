@@ -1,1 +1,0 @@
-"""The batch sizes of every step, without ids: logs, arrays and FBGEMM's reporter files."""
