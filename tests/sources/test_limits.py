@@ -68,6 +68,22 @@ def test_features_in_a_file(cli, name, text):
     assert cli("params", name).is_refusal("limit", "131,072")
 
 
+@pytest.mark.parametrize(
+    ("limit", "text"),
+    [
+        ("logs.MAX_LINES", "[[1]]\n" * 4),
+        ("grids.MAX_LINES", "5\n" * 4),
+        ("grids.MAX_COLUMNS", "5,6,7,8"),
+        ("grids.MAX_CELLS", "5 6\n7 8"),
+        ("files.MAX_CELLS_OF_ALL_STEPS", "[[5, 6]]\n[[7, 8]]"),
+    ],
+)
+def test_logs_and_tables(monkeypatch, limit, text):
+    monkeypatch.setattr(f"embbench.sources.sizes.{limit}", 3)
+    with pytest.raises(UserError, match="limit of"):
+        parse_size_table(text, ".txt")
+
+
 def test_a_sweep_is_counted_over_a_whole_suite(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("embbench.workload.sweeps.MAX_SWEEP", 3)

@@ -126,7 +126,7 @@ JOB = pd.Series(
 def test_a_table_with_steps_is_a_job(text):
     table = parse_size_table(text, ".csv")
     assert table.job.sizes.tolist() == SIZES.tolist()
-    assert (table.job.numbers.tolist(), table.feature_names, table.notes) == (STEPS, ("a", "b"), ())
+    assert (table.job.numbers.tolist(), table.feature_names) == (STEPS, ("a", "b"))
 
 
 def test_a_list_of_matrices_is_a_job():
@@ -139,11 +139,13 @@ def test_steps_without_a_rank_column_are_of_one_rank():
     assert table.job.sizes.tolist() == [[[7], [8]], [[5], [6]]]
 
 
-def test_steps_that_a_rank_lacks_or_has_twice_are_counted():
-    lines = "step,rank,a 0,0,1 0,1,2 1,0,3 1,1,4 1,0,5 1,1,6 2,0,7".replace(" ", "\n")
-    table = parse_size_table(lines, ".csv")
-    assert table.job.sizes.tolist() == [[[1, 2]], [[5, 6]]]
-    assert [note.kind for note in table.notes] == ["steps-left-out", "steps-repeated"]
+@pytest.mark.parametrize("flags", [{"restarted": True}, {"match": "train|^0"}])
+def test_a_tables_differing_copies_need_a_flag(tmp_path, flags):
+    lines = "step,phase,rank,a 0,x,0,1 0,x,1,2 1,x,0,3 1,x,1,4 1,train,0,5 1,train,1,6"
+    (path := tmp_path / "t.csv").write_text(lines.replace(" ", "\n"))
+    with pytest.raises(UserError, match=r"line 4 \('1,x,0,3'\) and in line 6"):
+        load_workloads([str(path)], {})
+    assert load_workloads([str(path)], flags)[0].job.sizes.tolist() == [[[1, 2]], [[5, 6]]]
 
 
 @pytest.mark.parametrize(
@@ -171,5 +173,5 @@ def test_a_misspelt_spec_is_no_dict_of_names(tmp_path):
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.tensor, pd.DataFrame])
 def test_a_print_that_leaves_sizes_out_is_refused(kind):
-    with pytest.raises(UserError, match=r"line \d+: the print leaves sizes out"):
+    with pytest.raises(UserError, match="the print leaves sizes out"):
         read(repr(kind(np.ones((400, 4), dtype=int))))

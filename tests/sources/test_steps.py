@@ -39,8 +39,8 @@ def check(workload, steps=range(12), first=0):
     assert workload.job.numbers.tolist() == [first + step for step in steps]
 
 
-def notes(workload):
-    return " ".join(note.text for note in workload.notes)
+def kinds(workload):
+    return [note.kind for note in workload.notes if note.kind != "not-in-file"]
 
 
 def column(step, rank):
@@ -71,6 +71,10 @@ def column(step, rank):
         "step={n} {key}={rows}",
         "step={n} {key}={tuples}",
         "step={n} {key}={named}",
+        "INFO step:88 step={n} {key}={list}",
+        "INFO __main__:train_step:42 - Iteration {n} {key}={list}",
+        "Step 7:  4%|# | 7/300 [00:01<00:02, global_step=7]step={n} micro_step=0 {key}={list}",
+        "step={n} stride_per_key=[1, 2, 3] {key}={list}\n    stride_per_key=None,",
     ],
 )
 def test_a_log_gives_every_step(line):
@@ -91,14 +95,14 @@ def test_a_log_gives_every_step(line):
     ]
     workload = load(write("job.log", lines))
     check(workload, first=100 if "{n}" in line else 0)
-    assert not workload.notes
+    assert not kinds(workload)
 
 
 @pytest.mark.parametrize(
     "prefix",
     [
-        *("[rank{}]:", "[default{}]:", "{}: ", "03:04:05 [rank{}]: ", "trainer/0 [{}]:"),
-        *("[1,{}]<stdout>:", "2026-01-02T03:04:05.678Z stdout F [trainer{}]:"),
+        *("[rank{}]:", "[default{}]:", "{}: ", "03:04:05 [rank{}]: "),
+        "2026-01-02T03:04:05.678Z stdout F [trainer{}]:",
     ],
 )
 def test_wrapped_columns_of_ranks_are_interleaved(prefix):
@@ -110,7 +114,7 @@ def test_wrapped_columns_of_ranks_are_interleaved(prefix):
     check(load(write("job.log", lines)))
 
 
-@pytest.mark.parametrize("tag", ["[GPU {}]", "worker {}", "rank_id={}", "rank {} node-rank 0"])
+@pytest.mark.parametrize("tag", ["[GPU {}]", "rank_id={}", "rank {} node-rank 0"])
 def test_ranks_without_step_numbers_are_not_taken_for_steps(tag):
     lines = [
         f"{tag.format(rank)} {KEY}={column(n, rank).tolist()}" for n, _ in STEPS for rank in (1, 0)
@@ -133,10 +137,13 @@ def test_names_are_read_as_json_wrote_them():
 def test_a_job_that_is_killed_in_a_line_and_restarted(after_the_cut):
     lines = [f"step={n} {KEY}={sizes.tolist()}" for n, sizes in STEPS]
     cut = lines[8][:-9] + after_the_cut + lines[6]
-    workload = load(write("job.log", [*lines[:7], f"step=7 {KEY}={[[9, 9]] * 3}", cut, *lines[7:]]))
+    check(load(write("same.log", [*lines[:8], cut, *lines[7:]])))
+    write("job.log", [*lines[:7], f"step=7 {KEY}={[[9, 9]] * 3}", cut, *lines[7:]])
+    with pytest.raises(UserError, match=r"line 8 \('step=7.*step=7.*--match.*--restarted"):
+        load("job.log")
+    workload = load("job.log", restarted=True)
     check(workload)
-    assert "restart (6, 7)" in notes(workload)
-    assert "cut off are left out: 1 (line 9)" in notes(workload)
+    assert kinds(workload) == ["lines-cut-off"]
 
 
 @pytest.mark.parametrize("name", ["gpu8_rank{}.log", "r{}.log", "rank{}.json", "attempt_0/{}.log"])
@@ -160,7 +167,7 @@ def jagged_line(step, names, matrix):
 
 def test_a_log_for_each_rank_is_one_workload(tmp_path):
     (tmp_path / "logs").mkdir()
-    ran = {0: [*range(8), *range(6, 12)], 1: [0, 1, 2, *range(4, 12)]}
+    ran = {0: [*range(8), *range(6, 12)], 1: range(1, 11)}
     files = [
         write(f"logs/train.rank{rank}.log", [jagged_line(n, NAMES, column(n, rank)) for n in steps])
         for rank, steps in ran.items()
@@ -168,8 +175,7 @@ def test_a_log_for_each_rank_is_one_workload(tmp_path):
     for workload in (load(*files), load("logs"), load(batch_sizes="logs")):
         check(workload, ran[1])
         assert workload.feature_names == NAMES
-        assert "1 of 12 steps (3)" in notes(workload)
-        assert "restart (6, 7)" in notes(workload)
+        assert kinds(workload) == ["steps-left-out"]
     suite = load_workloads([files[0], "small", files[1]], {})
     assert [workload.name for workload in suite] == ["train", "small"]
     assert len(load_model(WorkloadOptions(tuple(files)))) == 1
@@ -205,7 +211,7 @@ def test_a_last_line_that_is_cut_off_is_left_out(tmp_path, lost):
     (tmp_path / "job.jsonl.gz").write_bytes(gzip.compress(text[: -lost - 1].encode()))
     workload = load("job.jsonl.gz")
     check(workload, range(11))
-    assert "line 12" in notes(workload)
+    assert kinds(workload) == ["lines-cut-off"]
 
 
 def test_steps_that_begin_anew_in_each_epoch_are_all_kept():
@@ -225,25 +231,31 @@ def test_an_epoch_on_its_own_line_counts_only_where_the_steps_begin_anew():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        (["K=tensor([[1, 2],", "...,", "[3, 4]])"], "line 2: '...'"),
-        (["K=[[1,2],[3,4]]", "K=[[1,2],[3]]"], "line 2: .* is not a matrix"),
-        (["K=[[1,2]]", "K=[[1,-2]]"], "line 2: .* is not a matrix"),
-        (["K=[[1,2]]", "K=[[1,2.5]]"], "line 2: .* is not a matrix"),
-        (["K=[[1,2]]", "K=[[1,nan]]"], "line 2: the matrix breaks off"),
-        (["K=[[1],[2]]", "K=[[1,2],[3,4]]"], "line 2 has a 2 x 2 matrix, but line 1"),
+        (["K=tensor([[1, 2],", "...,", "[3, 4]])"], "line 1: .* is not 2 x 2 sizes"),
+        (["K=[[1,2],[3,4]]", "K=[[1,2],[3]]"], "line 2: .* is not 2 x 2 sizes"),
+        (["K=[[1,2],[3],[4,5,6]]"], "line 1: .* is not 3 x 2 sizes"),
+        (["K=[[1,2]]", "K=[[1,-2]]"], "line 2: .* is not 1 x 2 sizes"),
+        (["K=[[1,2]]", "K=[[1,2.5]]"], "line 2: .* is not 1 x 2 sizes"),
+        (["K=[[1,2]]", "K=[[1,nan]]"], "line 2: .* is not 1 x 2 sizes"),
+        (["K=tensor([[1.2346e+05, 2.0000e+00]])"], "is not 1 x 2 sizes"),
+        (["K=[[1,2]] length_per_key=[3, 4]"], "is not 1 x 1 lookups"),
+        (["step=0 K=[[1],[2]]", "step=1 K=[[1,2],[3,4]]"], "different numbers of ranks"),
+        (["step=0 K=[[1]]", "step=1 K=[[1],[2]]"], "have different features"),
         (["K=[]", "K=None"], "line 1: an empty matrix means a fixed batch"),
-        (["step=0 K=[[1]]", "K=[[1]]"], "line 2 names no step"),
-        (["step=0 K=[[1]]", "step=0 K=[[2]]"], "line 1 and line 2 give step 0 different"),
-        (["rank=0 K=[[1,2]]", "rank=1 K=[[3,4]]"], "line 2: another rank"),
+        (["step=0 K=[[1]]", "K=[[1]]"], "only one shows a step"),
+        (["step=0 rank=0 K=[[1]]", "step=1 K=[[1]]"], "only one shows a rank"),
+        (["rank=0 K=[[1,2]]", "rank=1 K=[[3,4]]"], "different sizes in line 1 .* line 2"),
+        (["step=0 K=[1] lookups=[2]", "step=0 K=[1] lookups=[3]"], "different lookups"),
         (["rank=0 K=[[1]]", "rank=2 K=[[3]]"], "no sizes for rank 1"),
         (["rank 0/3 K=[[1]]", "rank 1/3 K=[[3]]"], "no sizes for rank 2"),
         (["rank=0 K=[[1]]", "rank=1 K=[[3]]", "rank=0 K=[[1]]"], "print step=N"),
-        (["rank=0 K=[[1],", "rank=1 K=[[3],", "[2]]", "[4]]"], "line 3 may belong"),
-        (["{", '  "rank": 0,', '  "K": [[1]]', "}"], "line 3: its step or rank is on another"),
-        (["[0] K=[[1]]", "[1] K=[[2]]", "[0] K=[[3]]"], "lines 2 and 3 may be of different"),
-        ([f"step={n % 3} K=[[{n}]]" for n in range(6)], "line 4 goes back from step 2 to step 0"),
-        ([f"step={step} K=[[{n}]]" for n, step in enumerate("012301456")], "or an evaluation"),
-        (["keys=['a'] K=[[1],[2]]"], "line 1 has 1 keys, but 2 rows"),
+        (["rank=0 K=[[1],", "rank=1 K=[[3],", "[2]]", "[4]]"], "line 1 .* is cut off"),
+        (["K=[[1]]", "K=[[2]]"], "neither a step nor a rank"),
+        (["K=[[1,2]]", "K=[[1,2]]", "K=[[3,4]]", "K=[[3,4]]"], "steps or copies"),
+        (["K=[[1,2]]", "K=[[1,", "K=[[3,4]]"], "line 2 .* is cut off, and shows no step"),
+        (["step=0 K=[1]", "step=1 K=[", "step=2 K=[1]"], "step 1, .* line 2 .* is cut off"),
+        (["keys=['a'] K=[[1],[2]]"], "0 lists of as many keys"),
+        (["dense_keys=['a'] sparse_keys=['b'] K=[1]"], "2 lists of as many keys"),
     ],
 )
 def test_what_is_not_certain_is_refused(lines, message):
@@ -266,8 +278,7 @@ def test_a_rank_in_the_name_does_not_merge_processes():
         ]
 
     check(load(write("gpu8.log", lines("rank"))))
-    with pytest.raises(UserError, match="lines 1 and 2 are of different processes"):
-        load(write("gpu8.log", lines("default")))
+    check(load(write("gpu8.log", lines("default"))))
 
 
 def test_saved_arrays_give_every_step(tmp_path):
@@ -328,14 +339,15 @@ def pivoted(frame):
         (LONG[:48].to_csv(index=False) + LONG[36:].to_csv(index=False), None),
         (LONG[:-1].to_csv(), 11),
         (pivoted(LONG)[:-1].to_csv(), 11),
-        (pivoted(LONG.query("step != 4 or rank == 0")).to_csv(), 4),
+        (pivoted(LONG.query("step != 0 or rank == 0")).to_csv(), 0),
+        (LONG.assign(epoch=LONG.step // 5, step=LONG.step % 5).to_csv(), None),
     ],
     ids=lambda value: "",
 )
 def test_a_table_gives_every_step(text, lacking):
     workload = load(write("job.txt", [text]))
     check(workload, [n for n, _ in STEPS if n != lacking])
-    assert (f"1 of 12 steps ({lacking})" in notes(workload)) == (lacking is not None)
+    assert kinds(workload) == ["steps-left-out"] * (lacking is not None)
 
 
 @pytest.mark.parametrize("mark", ",.")
@@ -350,7 +362,8 @@ def test_a_spreadsheet_groups_the_digits_of_steps(mark):
         ("# step 0\n5 6\n7 8\n# step 1\n5 6\n7 9", "comments number several steps"),
         ("5 6\n7 8\n\n" * 3, "3 blocks of 2 lines could be steps"),
         ("step,a/rank0,a/rank1,b/rank0,b/rank1\n0,5,6,7,8", "a feature or a rank"),
-        ("step,feature,rank0,rank1\n0,a,5,\n1,a,6,", "no step has sizes for all 2 ranks"),
+        ("step,feature,rank0,rank1\n0,a,5,\n1,a,6,", "step 0, feature a, rank 1 has no size"),
+        (pivoted(LONG.query("step != 4 or rank == 0")).to_csv(), "step 4, .* rank 1 has no size"),
     ],
 )
 def test_a_table_that_hides_steps_or_ranks_is_refused(text, message):

@@ -49,9 +49,9 @@ _OF_ANOTHER_KIND = re.compile(
     r"|\.(?:pid|lock|ckpt|safetensors|distcp)$|(?:checkpoint|ckpt|model|optim).*\.(?:pth?|bin)$"
 )
 _A_LOG = re.compile(r"\.(?:log|out|err|stdout|stderr)\b[^/]*$")
-_A_TABLE = r"\.(?:csv|tsv|parquet)(?:\.gz)?$"
-# No table of sizes is without digits, or has a setting, a time of day, a version or a loss.
-_PROSE = re.compile(r"^\D*$|\w=+\w|\d:\d\d|\d\.\d+\.\d|\b0\.\d*[1-9]")
+_A_TABLE = re.compile(r"\.(?:csv|tsv|parquet)\b")
+_HEADER_OF_METRICS = re.compile(r"(?!.*(?:size|stride|feature|rank)).*loss")
+_NAMES_A_RANK = re.compile(r"(?<![a-z])rank[_.=-]?\d")
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
@@ -60,6 +60,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         among = " that matches --match" if source.reading.match else ""
         raise UserError(f"there is no table, no array and no line{among} with batch sizes")
     try:
+        logs.check_are_steps(lines)
         job, names, notes = assemble(parts, source.reading)
     except UserError as error:
         advice = logs.evident_match(lines, source.reading, is_refused=True)
@@ -79,69 +80,82 @@ def _records(source: Source, step: object) -> tuple[list[Records], list[logs.Lin
     """Of all the source's files, in the order in which they were written."""
     parts: dict[str, list[Records]] = defaultdict(list)  # by the file's name without its numbers
     lines: list[logs.Line] = []
-    silent: dict[int | None, str] = {}  # by rank, a file in the folder that has no sizes
-    for log, files in _files_by_log(source).items():
-        rank, alike = rank_in_path(Path(log)), parts[re.sub(r"\d", "", log)]
-        contents = {}
-        for name, file in files.items():
-            with _blaming(name):
-                contents[name] = _content(file)
-        if any(isinstance(text, str) and logs.prints_sizes(text) for text in contents.values()):
-            found = logs.read_lines(contents, rank, source.reading)
-            alike += logs.records_of(found, source.reading)
-            lines += found
-        elif source.path.is_dir() and not any(_is_sizes(log, each) for each in contents.values()):
-            silent[rank] = name
-        else:
-            for name, content in contents.items():
-                with _blaming(name):
-                    part = _records_of(content, files[name], name, step)
-                if rank is not None and np.max(part.ranks) == ABSENT:
-                    part = replace(part, ranks=rank)
-                alike.append(part)
+    others: dict[Path, Any] = {}  # what the files that are no logs hold
+
+    def add(path: Path, found: Iterable[Records]) -> None:
+        parts[re.sub(r"\d", "", str(path))] += found
         if sum(part.sizes.size for part in chain(*parts.values())) > MAX_CELLS_OF_ALL_STEPS:
             raise UserError(f"it has more sizes than the limit of {MAX_CELLS_OF_ALL_STEPS:,}")
+
+    for log, paths in _files_by_log(source).items():
+        contents = {}
+        for path in sorted(paths, key=_age):
+            with _blaming(source, path):
+                contents[path] = _content(source if path == source.place else Source((path,)))
+        if any(isinstance(text, str) and logs.prints_sizes(text) for text in contents.values()):
+            texts = {_name(source, path): text for path, text in contents.items()}
+            found = logs.read_lines(texts, rank_in_path(log), source.reading)
+            add(log, logs.records_of(found, source.reading))
+            lines += [line for line in found if line.sizes]
+        else:
+            others |= contents
+    for path, content in others.items():
+        if not (source.path.is_dir() and _plainly_has_no_sizes(path, content, bool(lines))):
+            with _blaming(source, path):
+                add(path, [_of_its_rank(_records_of(content, source, path, step), source, path)])
+
     # A job that is started again under another name goes on from a later step.
-    in_order = sorted(
-        filter(None, parts.values()), key=lambda alike: alike[0].steps.ravel()[:1].tolist()
-    )
-    every = list(chain(*in_order))
+    every = list(chain(*sorted(parts.values(), key=_first_step)))
     if (ranks := _ranks_of(every)) and every[0].sizes.shape[2] == 1:
-        for rank in silent.keys() - ranks - {None}:
-            raise UserError(f"{silent[rank]}is named like a file of rank {rank}, but has no sizes")
+        for path in others if source.path.is_dir() else ():
+            if rank_in_path(path) not in {None, *ranks}:
+                raise UserError(f"{_name(source, path)}is named after a rank, but has no sizes")
     return every, lines
+
+
+def _first_step(parts: list[Records]) -> float:
+    return min((part.steps.min() for part in parts if part.sizes.size), default=np.inf)
+
+
+def _of_its_rank(part: Records, source: Source, path: Path) -> Records:
+    is_one_rank = part.sizes.shape[2] == 1 and np.ptp(part.ranks) == 0
+    is_one_matrix = part.are_steps_counted and not part.steps.any()
+    if is_one_matrix and not is_one_rank and _NAMES_A_RANK.search(_name(source, path)):
+        raise UserError(f"it is one rank's file, so its rows could be steps; {grids.ADD_STEPS}")
+    rank = rank_in_path(path)
+    lacks_its_rank = is_one_rank and rank is not None and np.max(part.ranks) == ABSENT
+    return replace(part, ranks=rank) if lacks_its_rank else part
 
 
 def _ranks_of(parts: list[Records]) -> set[int]:
     return {rank for part in parts for rank in np.unique(part.ranks).tolist()} - {ABSENT}
 
 
-def _blaming(name: str) -> AbstractContextManager[None]:
-    return blaming(name.strip()) if name else nullcontext()
+def _name(source: Source, path: Path) -> str:
+    """As a message puts it before a line's number. A lone file needs none."""
+    return "" if path == source.place else f"{path.relative_to(source.place)} "
 
 
-def _files_by_log(source: Source) -> dict[str, dict[str, Source]]:
-    """Files that were rotated out of one log go together, the oldest first.
+def _blaming(source: Source, path: Path) -> AbstractContextManager[None]:
+    return nullcontext() if path == source.place else blaming(path.relative_to(source.place))
 
-    Each is under its name as a message puts it before a line's number, which is "" for a lone file.
-    """
+
+def _files_by_log(source: Source) -> dict[Path, list[Path]]:
+    """Files that were rotated out of one log go together."""
     paths: Iterable[Path] = source.paths
     if source.path.is_dir():
         paths = sorted(filter(Path.is_file, source.path.rglob("*")), key=by_number)
-    elif len(source.paths) == 1:
-        return {str(source.path): {"": source}}
-    by_log: dict[str, dict[str, Source]] = defaultdict(dict)
-    for path in sorted(paths, key=_age):
-        name = str(path.relative_to(source.place))
-        if not _OF_ANOTHER_KIND.search(name):
-            by_log[_ROTATED.sub("", str(path))][f"{name} "] = replace(source, paths=(path,))
+    by_log = defaultdict(list)
+    for path in paths:
+        if not _OF_ANOTHER_KIND.search(_name(source, path).strip()):
+            by_log[Path(_ROTATED.sub("", str(path)))].append(path)
     return by_log
 
 
-def _age(path: Path) -> tuple[int, str]:
+def _age(path: Path) -> tuple[int, Path]:
     """As train.log.2, train.log.1, train.log. Dates sort as they are."""
     turn = _ROTATED.search(path.name)
-    return (-int(turn["number"] or 1), turn[0]) if turn else (0, "")
+    return -int(turn["number"] or 1) if turn else 1, path
 
 
 def _content(source: Source) -> Any:
@@ -168,16 +182,16 @@ def _has_sizes_key(content: Any) -> bool:
     return isinstance(content, dict) and any(np.iterable(content.get(key)) for key in SIZES_KEYS)
 
 
-def _is_sizes(path: str, content: Any) -> bool:
-    """Whether a file in a folder must be read, though it prints no sizes as a log does."""
-    if isinstance(content, str):
-        return bool(
-            re.search(_A_TABLE, path) or not (_A_LOG.search(path) or _PROSE.search(content[:2000]))
+def _plainly_has_no_sizes(path: Path, content: Any, is_beside_logs: bool) -> bool:
+    """Of a file in a folder, which prints none as a log does."""
+    if not isinstance(content, str):
+        is_settings = isinstance(content, dict) and content_suffix(path) == ".json"
+        return is_settings and (
+            "format" in content
+            or not (_has_sizes_key(content) or (grids.is_table(content) and not is_beside_logs))
         )
-    is_json = isinstance(content, dict) and ".json" in Path(path).name
-    return not is_json or (
-        "format" not in content and (_has_sizes_key(content) or grids.is_table(content))
-    )
+    is_other_text = _A_LOG.search(path.name) or (is_beside_logs and not _A_TABLE.search(path.name))
+    return bool(is_other_text or _HEADER_OF_METRICS.match(content))
 
 
 def _saved(path: Path) -> Any:
@@ -215,15 +229,16 @@ def _parquet(path: Path) -> Any:
         return records.to_dict("records") if has_lists else frame.to_csv()
 
 
-def _records_of(content: Any, source: Source, name: str, step: object) -> Records:
+def _records_of(content: Any, source: Source, path: Path, step: object) -> Records:
     """Of anything but a log."""
+    name = _name(source, path)
     if isinstance(content, str) and _STARTS_A_LITERAL.match(content):
         content = grids.parse_literal(content, "")
     match content:
         case str():
             grid = grids.grid_of_text(content)
         case {"per_feature": _, "version": _}:
-            return _records_of_arrays(_of_params(source, step), name)
+            return _records_of_arrays(_of_params(Source((path,)).text, step), name)
         case dict() if _has_sizes_key(content):
             return _records_of_arrays(content, name)
         case dict() | [dict(), *_] | [[str(), *_] | [_, str(), *_] | [*_, str()], *_]:
@@ -233,9 +248,9 @@ def _records_of(content: Any, source: Source, name: str, step: object) -> Record
     return tables.records_of(grid, source.reading.pattern, name)
 
 
-def _of_params(source: Source, step: object) -> dict[str, Any]:
+def _of_params(text: str, step: object) -> dict[str, Any]:
     """Of a job's steps, stored params hold the typical one and the worst."""
-    params, *_ = decode_params(source.text).workloads.values()
+    params, *_ = decode_params(text).workloads.values()
     matrix, number = params.batch_size_per_feature_per_rank, params.typical_step
     if params.worst and step in ("worst", params.worst_step):
         matrix, number = params.worst.batch_size_per_feature_per_rank, params.worst_step
@@ -287,7 +302,7 @@ def _takes_arrays(source: Source) -> bool:
 
 
 def _takes_several(source: Source) -> bool:
-    return len(source.paths) > 1 or source.path.is_dir() or source.path.suffix == ".parquet"
+    return len(source.paths) > 1 or source.path.is_dir() or source.path.suffix.lower() == ".parquet"
 
 
 def _takes(source: Source) -> bool:
@@ -314,6 +329,8 @@ def of_one_job(groups: list[tuple[str, ...]], reading: Reading) -> list[tuple[st
         with suppress(UserError):  # its own reader says what is wrong with it
             if _takes(source):
                 ranks[name] = _ranks_of(_records(source, None)[0])
+                if _NAMES_A_RANK.search(source.path.name):  # whatever its rows are taken for
+                    ranks[name] = {rank_in_path(source.path) or 0}
 
     def log_of(name: str) -> str:
         """torchrun has a folder for each attempt, and they continue one log."""

@@ -62,6 +62,11 @@ def assemble(
     numbers, places = _steps(every)
     shape = len(numbers), len(names) or int(rows[0].max()) + 1, ranks
     check_steps(*shape)
+    only, *others = every
+    if not others and only.rows is None and only.sizes.shape == shape and not are_columns:
+        # One record for each step leaves nothing to join, which spares a large array two copies.
+        lookups = only.lookups if np.ndim(only.lookups) else None
+        return StepSizes.checked(only.sizes, numbers[places(only).ravel()], lookups), names, notes
 
     def name_of(cell: int) -> str:
         step, row, rank = np.unravel_index(cell, shape)
@@ -120,13 +125,17 @@ def _filled(
         cell = cells[differs][0]
         last, its_cells = next(each for each in reversed(filling) if cell in each[1])
         is_kept = (its_cells == cell) & (getattr(last, what) == filled[cell])
-        ways_on = "Read only some lines with --match REGEX, or "
+        ways_on = (
+            "Choose lines with --match REGEX, whose groups step and rank can also find those; "
+        )
         if part.are_steps_counted:
-            ways_on += "if these are different steps, give each line a step"
+            ways_on += "or if these are different steps, give each line a step"
         else:
-            ways_on += "if the job was restarted, let the last copy count with --restarted"
-        if np.max(part.ranks) == ABSENT:
-            ways_on += ". If they are different ranks, print rank=N, or name files like rank0.log"
+            ways_on += "or if the job was restarted, let the last copy count with --restarted"
+        if np.max(part.ranks) == ABSENT and part.sizes.shape[2] == 1:
+            ways_on += (
+                ". For different ranks, print rank=N in the line, or name files like rank0.log"
+            )
         raise UserError(
             f"{name_of(cell)} has different {what} in {part.quote_first(differs)} and in "
             f"{last.quote_first(is_kept)}. {ways_on}"

@@ -7,7 +7,7 @@ launcher's prefix or from the lines above. Nothing else is guessed: --match says
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,17 +38,18 @@ WRAPPED = re.compile(r"[\w.]*(?:tensor|array|int\d+|float\d+)\(([^()]*?)(?:,\s*\
 _ROW = r"[\[(][^\[\]()=:]*+[\])]"
 _NAME = r"""'[^']*'|"[^"]*\""""
 _NAMED_ROW = re.compile(rf"({_NAME}): *({_ROW}|\d+)")
-# A traceback quotes code such as `[[size] for size in sizes]`, which holds no sizes. If the group
-# `value` is missing, the line is cut off.
-_VALUE = (
+# What follows a key of sizes. A traceback quotes code such as `[[size] for size in sizes]`.
+_STARTS = (
     rf"""(?:(?:\(\))?["']?[\s=:]+["']?|^){_CALL}"""
     r"""(?=[\[(][\s\[(]*(?:[-\d\]]|nan|np\.|tensor|array|$)|{\s*["']|None|null|(?<=[=:])\s*$)"""
+)
+_VALUE = (  # which is missing where the line is cut off
     rf"(?P<value>{_ROW}|[\[(](?:[\s,.]*+{_ROW})++[\s,]*[\])]"
     rf"|{{(?:[\s,]*(?:{_NAME}): *(?:{_ROW}|\d+))+\s*}}|None|null)?"
 )
 _NAMES = re.compile(
-    r"""(?:keys(?<!missing_keys)(?<!unexpected_keys)|feature_names|features(?=\W+["']\w))"""
-    r"""(?:\(\))?["']?\s*[=:]\s*(?:dict_keys\()?[\[(]"""
+    r"""(?:keys(?<!issing.keys)(?<!nexpected.keys)|feature_names|features(?=\W+["']\w))"""
+    r"""(?:\(\))?["']?[\s=:]+(?:dict_keys\()?[\[(]"""
     rf"((?:\s*+(?:{_NAME}|[\w./-]++)(?=[\s,\])]),?)*+)\s*[\])]"
 )
 _ROUNDED = re.compile(r"\.\d{4}e\+(?!0[0-4])")  # as torch prints a large float
@@ -59,9 +60,8 @@ _SIZES_MARK = "\0"  # stands for the sizes in a line's context
 # time, as in `step: 35 ms`, nor the line in a logger's `module:step:88` is one.
 _WORDS = ("step", "iteration", "iter", "batch_idx", "rank", "epoch", "world_size")
 _LABEL = re.compile(
-    r"(?=[bgiserw])(?:(?<![a-z_/])|(?<=train[_/])|(?<=trainer/))"
-    r"(?<!local[ -])(?<!node[ -])(?<!per[ -])(?!(?<=[a-z_]:)\w+:\d)"
-    rf"(global[ _]?)?({'|'.join(_WORDS)})(?:_?(?:idx|id|num))?"
+    r"\b(?<!/)(?<!local[ -])(?<!node[ -])(?<!per[ -])(?!(?<=[a-z_]:)\w+:\d)\d*"
+    rf"(?:train(?:ing|er)?[_/])?(global[ _]?)?({'|'.join(_WORDS)})(?:_?(?:idx|id|num))?"
     r"""(?:\s?(=|["']:)|[_-])?[\s:#]*+["'\[]?\s*+(\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.0+)?"""
     r"(?![\w%{]|\.\d| (?:[mu]?s|sec)\b(?![=:]))(?:/(\d{1,9}))?"
 )
@@ -73,7 +73,7 @@ _KEY_STARTS = "|".join(
     for length in range(1, len(key) + 1)
 )
 _LEFT_OVER = re.compile(
-    rf"\|[^|]*\| *\S+ \[[^\[\]]*\]|(?:'\w*?|\b(?:{_KEY_STARTS}))(?=rank=|step=)"
+    rf"\|[^|]*\| *\S+ \[[^\[\]]*\]|(?:'\w*?|\b(?=[rskl])(?:{_KEY_STARTS}))(?=rank=|step=)"
 )
 _LAUNCHERS_RANK = re.compile(r"^\s*(\d{1,5}): |\[(?:default|trainer|gpu) ?(\d{1,5})\]")
 _EVALUATION = re.compile(
@@ -97,27 +97,31 @@ class Line:
     """What a line says. Two writers that share a stream may leave two of these in one."""
 
     place: str
-    start: str
+    start: str  # of its text
     context: str  # its text without the sizes and names
     sizes: str | None  # None where they are cut off
     lookups: str | None
     shape: tuple[int, int]
     names: tuple[str, ...]
-    step: int
-    epoch: int
-    rank: int
-    launchers_rank: int
-    world_size: int
-    step_above: int = ABSENT
+    step: int = ABSENT
+    epoch: int = ABSENT
+    rank: int = ABSENT
+    launchers_rank: int = ABSENT
+    world_size: int = 0
+    count: int = 0  # of its writer's earlier lines, which stands in for a step
 
     @property
     def quote(self) -> str:
         return f"{self.place} ({self.start!r})"
 
+    @property
+    def writer(self) -> int:
+        return self.launchers_rank if self.rank == ABSENT else self.rank
+
 
 def prints_sizes(text: str) -> bool:
     text = _plain(text)
-    return bool(re.search(f"(?:{_key_of(text)}){_VALUE}", text))
+    return bool(re.search(f"(?:{_key_of(text)}){_STARTS}", text))
 
 
 def _plain(text: str) -> str:
@@ -137,39 +141,39 @@ def read_lines(texts: dict[str, str], files_rank: int | None, reading: Reading) 
     """The lines with sizes in one log. `texts` are its files by name, the oldest first."""
     if sum(text.count("\n") for text in texts.values()) > MAX_LINES:
         raise UserError(f"the log has more lines than the limit of {MAX_LINES:,}")
-    lines = []
-    # What lines without sizes have said, by rank.
+    lines, steps_above = [], []
+    # What the lines without sizes have said, by their writer.
     steps: dict[int, int] = {}
     epochs: dict[int, int] = {}
-    lone_names: dict[int, set[tuple[str, ...]]] = defaultdict(set)
+    lone_names = defaultdict(set)
     for file, text in texts.items():
         for line in _lines_of(file, _plain(text), reading.pattern):
-            writer = line.launchers_rank if line.rank == ABSENT else line.rank
             if _SIZES_MARK in line.context:
-                line.step_above = steps.pop(writer, ABSENT)
+                steps_above.append(
+                    steps.pop(line.writer, ABSENT) if line.step == ABSENT else ABSENT
+                )
                 if line.epoch == ABSENT:
-                    line.epoch = epochs.get(writer, epochs.get(ABSENT, ABSENT))
+                    line.epoch = epochs.get(line.writer, epochs.get(ABSENT, ABSENT))
                 lines.append(line)
                 continue
-            lone_names[writer].update([line.names] if line.names else [])
+            lone_names[line.writer, len(line.names)].add(line.names)
             for said, number in ((steps, line.step), (epochs, line.epoch)):
                 if number != ABSENT:
-                    said[writer] = number
+                    said[line.writer] = number
 
     # If a later step ends the log, each may as well be printed below its sizes.
-    above = [line.step_above if line.step == ABSENT else ABSENT for line in lines]
-    has_steps_above = ABSENT not in above and max([0, *steps.values()]) <= max([0, *above])
+    are_above = ABSENT not in steps_above and max([0, *steps.values()]) <= max([0, *steps_above])
     has_one_writer = len({line.launchers_rank for line in lines}) == 1
-    for line in lines:
-        writer = line.launchers_rank if line.rank == ABSENT else line.rank
-        if line.rank == ABSENT:  # a launcher may count the ranks of one host only
-            line.rank = files_rank if has_one_writer and files_rank is not None else writer
-        if has_steps_above:
-            line.step = line.step_above
-        if not line.names and lone_names:
-            said_names = lone_names[writer] or lone_names[ABSENT]
-            fitting = [names for names in said_names if len(names) == line.shape[0]]
-            line.names = fitting[0] if len(fitting) == 1 else ()
+    for line, step_above in zip(lines, steps_above, strict=True):
+        if are_above:
+            line.step = step_above
+        if not line.names:
+            fitting = lone_names[line.writer, line.shape[0]] or lone_names[ABSENT, line.shape[0]]
+            line.names = min(fitting) if len(fitting) == 1 else ()
+        # The file's name comes before a launcher, which may count the ranks of one host only.
+        if line.rank == ABSENT and has_one_writer and files_rank is not None:
+            line.rank = files_rank
+        line.rank = line.writer
     if len(lines) > 1:
         _mark_cut_ends(lines, text)
     return lines
@@ -190,8 +194,8 @@ def _mark_cut_ends(lines: list[Line], text: str) -> None:
 
 def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator[Line]:
     key = _key_of(text)
-    sizes_key = re.compile(f"(?:{key}){_VALUE}")
-    fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_VALUE}")
+    sizes_key = re.compile(f"(?:{key}){_STARTS}")
+    fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_STARTS}{_VALUE}")
     rows = text.split("\n")
     for at, row in enumerate(rows):
         if first := sizes_key.search(row):
@@ -213,10 +217,10 @@ def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator
 def _with_wrapped_rows(rows: list[str], at: int, depth: int, sizes_key: re.Pattern[str]) -> str:
     """Takes the rest of a matrix out of the next rows, among which others may have printed."""
     pieces = [rows[at]]
-    writer, _ = _split_prefix(rows[at])
-    writers = {writer, None}  # a logger prefixes only the first row of a message
+    writer, _ = _PREFIX.findall(rows[at])[0]
+    writers = {writer, ""}  # a logger prefixes only the first row of a message
     for later in range(at + 1, len(rows)):
-        later_writer, rest = _split_prefix(rows[later])
+        later_writer, rest = _PREFIX.findall(rows[later])[0]
         if sizes_key.search(rest):
             if later_writer == writer:
                 break
@@ -228,12 +232,6 @@ def _with_wrapped_rows(rows: list[str], at: int, depth: int, sizes_key: re.Patte
             if depth <= 0 and "]" in rest:
                 break
     return " ".join(pieces)
-
-
-def _split_prefix(row: str) -> tuple[str | None, str]:
-    match = _PREFIX.match(row)
-    assert match, "the pattern matches any row"
-    return match["writer"], match["rest"]
 
 
 def _statements(row: str, key: re.Pattern[str]) -> list[tuple[str, dict[str, re.Match[str]]]]:
@@ -258,8 +256,8 @@ def _line(place: str, text: str, fields: dict[str, re.Match[str]], groups: dict[
             lookups, context = field["value"], context.replace(field[0], " ")
         else:
             printed[key], context = field["value"], context.replace(field[0], _SIZES_MARK)
-    listed = _NAMES.findall(context)
-    context = _NAMES.sub(" ", context) if listed else context
+    pieces = _NAMES.split(context)
+    context, listed = " ".join(pieces[::2]), pieces[1::2]
     labels = _labels(context)
     for word in ("step", "rank"):
         if groups.get(word) is not None:
@@ -296,7 +294,7 @@ def _line(place: str, text: str, fields: dict[str, re.Match[str]], groups: dict[
         lookups,
         shape,
         fitting[-1] if fitting else (),
-        *(labels.get(word, ABSENT) for word in ("step", "epoch", "rank", "launcher", "world_size")),
+        **labels,
     )
 
 
@@ -311,7 +309,7 @@ def _labels(context: str) -> dict[str, int]:
         if total and word == "rank":
             labels.setdefault("world_size", int(total))
     if tags := _LAUNCHERS_RANK.findall(context):
-        labels["launcher"] = int("".join(tags[-1]))
+        labels["launchers_rank"] = int("".join(tags[-1]))
     return labels
 
 
@@ -338,59 +336,56 @@ def _shape_of(matrix: str) -> tuple[int, int]:
 
 def records_of(lines: list[Line], reading: Reading) -> Iterator[Records]:
     """Of one log. Lines that are alike are parsed together, which is many times faster."""
-    whole = [line for line in lines if line.sizes]
-    alike: dict[tuple[object, ...], list[tuple[Line, int]]] = defaultdict(list)
+    alike: dict[tuple[object, ...], list[Line]] = defaultdict(list)
     counts: Counter[object] = Counter()
     for line in lines:
-        step = line.step
-        if not line.sizes:
-            # Its step must be whole without it. If it names none, it must be a last one.
-            if step == ABSENT and not (line is lines[0] or line is lines[-1] or reading.restarted):
-                raise UserError(
-                    f"{line.quote} is cut off, and shows no step; if the job was restarted there, "
-                    "give --restarted, or else leave it out with --match REGEX"
-                )
-            steps, epochs = np.array([[step], [line.epoch]])[:, : int(step != ABSENT)]
-            nothing = np.empty((0, 0, 1), np.int64)
-            yield Records(nothing, _quoting([line]), steps, False, ranks=line.rank, epochs=epochs)
-            continue
-        if step == ABSENT:
+        if line.sizes:
+            alike[line.names, line.shape, line.step == ABSENT, not line.lookups].append(line)
             writer = line.rank, frozenset(line.names)
-            step, line.epoch = counts[writer], ABSENT
+            line.count = counts[writer]
             counts[writer] += 1
-        alike[line.names, line.shape, line.step == ABSENT, not line.lookups].append((line, step))
-    if len(whole) == counts.total() > len(counts):
-        _check_are_steps(whole)
-    for numbered in alike.values():
-        rows, columns = numbered[0][0].shape
+        # The step of a line that is cut off must be whole without it, or else be at an end.
+        elif line.step != ABSENT or line is lines[0] or line is lines[-1] or reading.restarted:
+            yield _cut_off(line)
+        else:
+            raise UserError(
+                f"{line.quote} is cut off, and shows no step; if the job was restarted there, "
+                "give --restarted, or else leave it out with --match REGEX"
+            )
+    for similar in alike.values():
+        rows, columns = similar[0].shape
         values.check_cells(rows, columns)
-        count = max(1, _SIZES_AT_A_TIME // max(1, rows * columns))
-        for start in range(0, len(numbered), count):
-            yield _parsed(*zip(*numbered[start : start + count], strict=True))
+        count = _SIZES_AT_A_TIME // (rows * columns + 1) + 1
+        for start in range(0, len(similar), count):
+            yield _parsed(similar[start : start + count])
 
 
-def _check_are_steps(lines: list[Line]) -> None:
+def _cut_off(line: Line) -> Records:
+    steps, epochs = np.array([[line.step], [line.epoch]])[:, : int(line.step != ABSENT)]
+    nothing = np.empty((0, 0, 1), np.int64)
+    return Records(nothing, lambda _: line.quote, steps, False, ranks=line.rank, epochs=epochs)
+
+
+def check_are_steps(lines: list[Line]) -> None:
     """Lines without a step are counted as steps, unless they could be something else."""
-    copies = Counter((line.rank, line.names, line.sizes) for line in lines)
-    has_changes = len(copies) > len({(line.rank, line.names) for line in lines})
+    copies = Counter((line.rank, line.names, line.sizes) for line in lines if line.step == ABSENT)
+    writers = {(rank, names) for rank, names, _ in copies}
+    if not len(lines) == copies.total() > len(writers):
+        return
     if lines[0].rank == ABSENT and lines[0].shape[1] == 1:
         raise UserError(
             f"{lines[0].quote} shows neither a step nor a rank, so the lines could be either. "
             "Print both, or find them with the groups step and rank of --match. If one process "
             "wrote them all, name the file like rank0.log"
         )
-    if has_changes and gcd(*copies.values()) > 1:
+    if len(copies) > len(writers) and gcd(*copies.values()) > 1:
         raise UserError(
             f"{lines[0].quote} shows no step, and all sizes repeat, so the lines could be steps "
             "or copies. Print step=N, or choose lines with --match REGEX"
         )
 
 
-def _quoting(lines: Sequence[Line]) -> Callable[[int], str]:
-    return [line.quote for line in lines].__getitem__
-
-
-def _parsed(lines: tuple[Line, ...], steps: tuple[int, ...]) -> Records:
+def _parsed(lines: list[Line]) -> Records:
     first = lines[0]
     sizes = _numbers(lines, "sizes", first.shape)
     lookups: Any = ABSENT
@@ -401,12 +396,12 @@ def _parsed(lines: tuple[Line, ...], steps: tuple[int, ...]) -> Records:
         shares = sizes.cumsum(axis=2) / np.maximum(1, sizes.sum(axis=2, keepdims=True))
         totals = _numbers(lines, "lookups", (first.shape[0], 1))
         lookups = np.diff(np.rint(totals * shares).astype(np.int64), prepend=0)
-    labels = np.array([steps, [line.rank for line in lines], [line.epoch for line in lines]])
-    numbers, ranks, epochs = labels[:, :, None, None]
+    labels = np.array([(line.step, line.count, line.rank, line.epoch) for line in lines])
+    steps, counts, ranks, epochs = labels.T[:, :, None, None]
     return Records(
         sizes,
-        _quoting(lines),
-        numbers,
+        lambda record: lines[record].quote,
+        counts if first.step == ABSENT else steps,
         first.step == ABSENT,
         first.names,
         ranks=ranks,
@@ -416,7 +411,7 @@ def _parsed(lines: tuple[Line, ...], steps: tuple[int, ...]) -> Records:
     )
 
 
-def _numbers(lines: tuple[Line, ...], what: str, shape: tuple[int, int]) -> Ints:
+def _numbers(lines: list[Line], what: str, shape: tuple[int, int]) -> Ints:
     # loadtxt gets a line for each row, so that it refuses a ragged matrix.
     row_end = "\n" if shape[1] > 1 else " "
     text = "\n".join(getattr(line, what) for line in lines)
@@ -428,7 +423,7 @@ def _numbers(lines: tuple[Line, ...], what: str, shape: tuple[int, int]) -> Ints
         if ((numbers >= 0) & (numbers <= values.MAX_COUNT) & (numbers == np.floor(numbers))).all():
             return numbers.astype(np.int64)
     if len(lines) > 1:  # to find the line at fault
-        return np.concatenate([_numbers((line,), what, shape) for line in lines])
+        return np.concatenate([_numbers([line], what, shape) for line in lines])
     raise UserError(
         f"{lines[0].place}: {brief(text)} is not {shape[0]:,} x {shape[1]:,} {what}, which are "
         "whole numbers from 0. Print lists, as tolist() gives them"
@@ -472,10 +467,10 @@ def _tag_of_ranks(lines: list[Line]) -> str | None:
     steps = {(line.step, line.names) for line in lines}
     if 2 * len(lines) <= 3 * len(steps) or lines[0].rank != ABSENT:
         return None
-    if lines[0].shape[1] > 1 and lines[0].step != ABSENT:  # these need no rank
+    if lines[0].shape[1] > 1 and lines[0].step != ABSENT:  # whole rows of a step need no rank
         return None
-    for lead in re.findall(r"[^\d\s\0]{1,20} ?(?=\d)|^(?=\d)", lines[0].context):
-        tag = re.compile((re.escape(lead) or "^") + r"(?P<rank>\d+)(?![\d.])")
+    for lead in re.findall(r"(?:[^\d\s\0]{1,20} ?|^)(?=\d++(?!\.\d))", lines[0].context):
+        tag = re.compile((re.escape(lead) or "^") + r"(?P<rank>\d+)")
         found = {match and match["rank"] for match in (tag.search(line.context) for line in lines)}
         is_counting = found == set(map(str, range(len(found)))) and 1 < len(found) < len(lines)
         if is_counting and not _LABEL.search(f"{lead.lower()}0"):
