@@ -97,13 +97,15 @@ def random_log(rng):
         while waiting := [lines for lines in waiting if lines]:
             lines = rng.choice(waiting)
             # Two ranks may both print before either ends its line.
-            text += lines.pop(0) + ("" if rng.random() < 0.01 else "\n")
-            if rng.random() < 0.05:
-                text += rng.choice(["saved 3 files\n", "\rStep:  4%|# | 7/300 [00:01<00:02]"])
+            text += lines.pop(0) + ("" if rng.random() < 0.02 else "\n")
+            if rng.random() < 0.02:
+                text += rng.choice(
+                    ["saved 3 files\n", "saving...", "\rStep:  4%|# | 7/9 [00:01<00:02]"]
+                )
         return text
 
     def cut(step):
-        whole = form(step, rng.choice(RANKS), SIZES)
+        whole = form(step, rng.choice(RANKS), SIZES + 3)
         return whole[: rng.randrange(len(whole))]
 
     is_restarted = rng.random() < 0.4
@@ -138,15 +140,13 @@ def outcome_of(seed):
             if not flags["match"] or "step" in flags["match"]:  # it would leave steps out
                 break
         else:
-            # A last line that is cut off just before its end may hide its step from --match.
             assert is_true(job, range(11)), seed
             return "read"
     return "refused"
 
 
 def test_a_known_job_gives_its_true_figures_or_a_refusal():
-    outcomes = [outcome_of(seed) for seed in range(int(os.environ.get("SEEDS", 200)))]
-    print(outcomes.count("read"))
+    outcomes = [outcome_of(seed) for seed in range(200)]
     assert outcomes.count("read") > len(outcomes) / 2
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from math import gcd
 from typing import Any
 
@@ -25,6 +26,7 @@ from embbench.workload.draws import Ints
 MAX_LINES = 2**23
 _SIZES_AT_A_TIME = 2**18
 _QUOTED_CHARACTERS = 160
+_OPENING_CHARACTERS, _OPENINGS_COMPARED = 24, 100
 
 # The keys of sizes. Only JSON lines may use the plainer ones, or none at all.
 _KEY = "stride_per_key(?:_per_rank)?|batch_size_per_feature_per_rank"
@@ -66,15 +68,8 @@ _LABEL = re.compile(
     r"(?![\w%{]|\.\d| (?:[mu]?s|sec)\b(?![=:]))(?:/(\d{1,9}))?"
 )
 _MAY_HAVE_LABELS = re.compile(r"step|iter|batch_idx|epoch|keys|feature")
-# What another writer left before a line's start: a progress bar, or the first letters of a key.
-_KEY_STARTS = "|".join(
-    key[:length]
-    for key in ("rank", "step", "keys", "stride_per_key_per_rank", "length_per_key")
-    for length in range(1, len(key) + 1)
-)
-_LEFT_OVER = re.compile(
-    rf"\|[^|]*\| *\S+ \[[^\[\]]*\]|(?:'\w*?|\b(?=[rskl])(?:{_KEY_STARTS}))(?=rank=|step=)"
-)
+_PROGRESS_BAR = re.compile(r"\|[^|]*\| *\S+ \[[^\[\]]*\]")
+_WORDS_OF_THE_NEXT = re.compile(r"""(?<=[\]}])[^\s,\]}][^="']*\W$""")  # as in `...]eval `
 _LAUNCHERS_RANK = re.compile(r"^\s*(\d{1,5}): |\[(?:default|trainer|gpu) ?(\d{1,5})\]")
 _EVALUATION = re.compile(
     r"(?<![a-z_/.-])(?:eval(?:uat(?:e|ion|ing))?|val(?:id(?:at(?:e|ion|ing))?)?|test(?:ing)?)"
@@ -197,21 +192,50 @@ def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator
     sizes_key = re.compile(f"(?:{key}){_STARTS}")
     fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_STARTS}{_VALUE}")
     rows = text.split("\n")
+    opening = _usual_opening(filter(None, map(sizes_key.search, rows)))
     for at, row in enumerate(rows):
         if first := sizes_key.search(row):
             depth = row.count("[", first.start()) - row.count("]", first.start())
             if depth > 0 or row.rstrip().endswith(("=", ":")):
                 row = _with_wrapped_rows(rows, at, depth, sizes_key)
-            statements = _statements(WRAPPED.sub(r"\1", row) if "(" in row else row, fields_key)
-        elif _MAY_HAVE_LABELS.search(row.lower()):
-            statements = [(row, {})]
-        else:
+        elif not _MAY_HAVE_LABELS.search(row.lower()):
             continue
-        for statement, fields in statements:
+        for statement in _statements(WRAPPED.sub(r"\1", row) if "(" in row else row, opening):
             match = pattern and pattern.search(statement)
             if match or not pattern:
                 groups = match.groupdict() if match else {}
-                yield _line(f"{file}line {at + 1}", statement, fields, groups)
+                yield _line(f"{file}line {at + 1}", statement, fields_key, groups)
+
+
+def _usual_opening(keys: Iterator[re.Match[str]]) -> str:
+    """How most lines with sizes start, with a 0 for each number."""
+    starts = (key.string[: key.end() + 2] for key in islice(keys, _OPENINGS_COMPARED))
+    openings = [_outline(_PROGRESS_BAR.split(start)[-1])[:_OPENING_CHARACTERS] for start in starts]
+    return max(openings, key=openings.count, default="\n")
+
+
+def _outline(text: str) -> str:
+    return re.sub(r"\d+", "0", text)
+
+
+@lru_cache
+def _pattern_of(outline: str) -> re.Pattern[str]:
+    return re.compile(re.escape(outline).replace("0", r"\d+"))
+
+
+def _statements(row: str, opening: str) -> Iterator[str]:
+    """A line starts anew where a rank prints into another's, or where a killed job goes on.
+
+    Words before an opening, such as `eval`, belong to its line.
+    """
+    start = 0
+    for count, match in enumerate(_pattern_of(opening).finditer(row)):
+        head = row[start : match.start()]
+        if head and (count or head[-1].isalnum() or opening.startswith(_outline(head))):
+            head = _WORDS_OF_THE_NEXT.sub("", head) if count else head
+            yield head
+            start += len(head)
+    yield row[start:]
 
 
 def _with_wrapped_rows(rows: list[str], at: int, depth: int, sizes_key: re.Pattern[str]) -> str:
@@ -234,28 +258,15 @@ def _with_wrapped_rows(rows: list[str], at: int, depth: int, sizes_key: re.Patte
     return " ".join(pieces)
 
 
-def _statements(row: str, key: re.Pattern[str]) -> list[tuple[str, dict[str, re.Match[str]]]]:
-    """Ranks that share a stream may both print before either ends its line. Then a key repeats."""
-    statements, start, end = [], 0, 0
-    fields: dict[str, re.Match[str]] = {}
-    for field in key.finditer(row):
-        if field["key"] in fields:
-            end = max(end, row.rfind("{", end, field.start()) + 1)
-            statements.append((row[start:end], fields))
-            start, fields = end, {}
-        fields[field["key"]], end = field, field.end()
-    return [*statements, (row[start:], fields)]
-
-
-def _line(place: str, text: str, fields: dict[str, re.Match[str]], groups: dict[str, str]) -> Line:
-    context = text
-    lookups = None
-    printed = {}
-    for key, field in fields.items():
-        if key in _LOOKUPS_KEYS:
-            lookups, context = field["value"], context.replace(field[0], " ")
-        else:
-            printed[key], context = field["value"], context.replace(field[0], _SIZES_MARK)
+def _line(place: str, text: str, fields_key: re.Pattern[str], groups: dict[str, str]) -> Line:
+    context, printed = text, {}
+    for field in fields_key.finditer(text):
+        key = "lookups" if field["key"] in _LOOKUPS_KEYS else field["key"]
+        if key in printed:
+            raise UserError(f"{place} has {field['key']} twice; print each on a line of its own")
+        printed[key] = field["value"]
+        context = context.replace(field[0], " " if key == "lookups" else _SIZES_MARK)
+    lookups = printed.pop("lookups", None)
     pieces = _NAMES.split(context)
     context, listed = " ".join(pieces[::2]), pieces[1::2]
     labels = _labels(context)
@@ -301,7 +312,7 @@ def _line(place: str, text: str, fields: dict[str, re.Match[str]], groups: dict[
 def _labels(context: str) -> dict[str, int]:
     """`step=` and `rank=` come first. Of other equals, the nearest before the sizes counts."""
     context = context.lower()
-    before, _, after = _LEFT_OVER.sub(" ", context).partition(_SIZES_MARK)
+    before, _, after = _PROGRESS_BAR.sub(" ", context).partition(_SIZES_MARK)
     found = _LABEL.findall(before)[::-1] + _LABEL.findall(after)
     labels: dict[str, int] = {}
     for _, word, _, digits, total in sorted(found, key=_precedence):
@@ -352,7 +363,8 @@ def records_of(lines: list[Line], reading: Reading) -> Iterator[Records]:
                 f"{line.quote} is cut off, and shows no step; if the job was restarted there, "
                 "give --restarted, or else leave it out with --match REGEX"
             )
-    for similar in alike.values():
+    # A line may be cut off before its lookups, so a copy that has them comes last.
+    for similar in sorted(alike.values(), key=lambda similar: bool(similar[0].lookups)):
         rows, columns = similar[0].shape
         values.check_cells(rows, columns)
         count = _SIZES_AT_A_TIME // (rows * columns + 1) + 1
