@@ -34,9 +34,9 @@ class Reading:
     restarted: bool = False
 
     @cached_property
-    def pattern(self) -> re.Pattern[str] | None:
+    def pattern(self) -> re.Pattern[str]:
         try:
-            return None if self.match is None else re.compile(self.match)
+            return re.compile(self.match or "")
         except (re.error, OverflowError) as error:
             raise UserError(f"--match: {self.match!r} is no regular expression: {error}") from None
 

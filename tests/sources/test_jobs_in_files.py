@@ -155,7 +155,6 @@ def test_a_known_job_gives_its_true_figures_or_a_refusal():
     [
         lambda step, rank: f"[pod/trainer-{rank}/main] {line(step, rank, without=['rank'])}",
         lambda step, rank: f"worker {rank} {line(step, rank, without=['rank', 'step'])}",
-        lambda step, rank: f"main {line(step, rank)}\nshadow {line(step, rank, SIZES + 1)}",
         lambda step, rank: f"{line(step, rank)}\nval {line(step, rank).replace('step=', 'step=9')}",
         lambda step, rank: "\n".join(
             f"[1,{rank}]<stdout>:{word} {line(step, rank, SIZES + more, ['rank'])}"

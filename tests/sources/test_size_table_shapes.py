@@ -72,8 +72,8 @@ def test_it_is_read_as_meant(read, text):
         ("rank,a/0,1/2,3", "no sizes for rank 1"),
         ("feature,rank0,rank0/a,1,2", "column 3: 'rank0' repeats"),
         ("feature,r0,r1/a,,/b,1,2", "line 2, column 2: '' is empty"),
-        ("feature,r0/a,1/b,2/total,4", "line 4, column 1: 'total' does not agree"),
-        ("feature,r0/a,1/b,2/Average,4", "'Average' does not agree"),
+        ("feature,r0/a,1/b,2/total,4", "line 4, column 1: 'total' .* does not agree"),
+        ("feature,r0/a,1/b,2/Average,4", "'Average' .* does not agree"),
         ("feature,r0/a,1.23457e+06", "was rounded"),
         ("feature,rank,batch_size,loss/a,0,1,2", "column 4: 'loss'"),
         ("step,feature,batch_size/0,a,1/0,a,2", "step 0, feature a, rank 0 has different"),
@@ -106,6 +106,10 @@ def test_or_refused_with_the_cause(read, text, words):
 def test_a_feature_may_have_a_name_that_titles_use(read, text, name):
     table = read(text.replace("@", name))
     assert (table.batch_sizes, table.feature_names) == (MEANT, ("a", name, "c"))
+
+
+def test_a_first_size_of_zero_is_no_header(read):
+    assert read("| batch_size |/|---:|/| 0 |/| 7 |").batch_sizes == ((0,), (7,))
 
 
 def test_a_feature_named_device_may_be_the_first_column(read):

@@ -96,7 +96,7 @@ def test_the_same_table_saved_other_ways(read, text):
         ("5,2.5", "line 1, column 2: '2.5' is not a whole"),
         ("5,-2", "line 1, column 2: '-2' is not a whole number"),
         ("name,rows,r0\na,100,5", "line 1, column 2: 'rows'"),
-        ("name,r0,r1,total\na,1,2,4", "'total' does not agree"),
+        ("name,r0,r1,total\na,1,2,4", "'total' .* does not agree"),
         ("feature,rank,batch_size\na,0,1\na,1,2\nb,0,3", "feature b, rank 1 has no size"),
         ("feature,rank,batch_size\na,0,1\na,0,2", "in line 2 .* and in line 3"),
         ("feature,rank,batch_size\na,0,1,024", "line 2 has 4 cells"),

@@ -59,13 +59,13 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     if not parts:
         among = " that matches --match" if source.reading.match else ""
         raise UserError(f"there is no table, no array and no line{among} with batch sizes")
+    advice = logs.evident_match(lines, source.reading)
     try:
         logs.check_are_steps(lines)
         job, names, notes = assemble(parts, source.reading)
     except UserError as error:
-        advice = logs.evident_match(lines, source.reading, is_refused=True)
-        raise UserError(f"{error}. {advice}" if advice else str(error)) from None
-    if advice := logs.evident_match(lines, source.reading, is_refused=False):
+        raise UserError(f"{error}. {advice}" if advice else error) from None
+    if advice:
         raise UserError(advice)
     is_one_matrix = job.numbers.tolist() == [0] and job.lookups is None
     fields = {
@@ -236,16 +236,15 @@ def _records_of(content: Any, source: Source, path: Path, step: object) -> Recor
         content = grids.parse_literal(content, "")
     match content:
         case str():
-            grid = grids.grid_of_text(content)
+            return tables.records_of(grids.grid_of_text(content), source.reading, name)
         case {"per_feature": _, "version": _}:
             return _records_of_arrays(_of_params(Source((path,)).text, step), name)
         case dict() if _has_sizes_key(content):
             return _records_of_arrays(content, name)
         case dict() | [dict(), *_] | [[str(), *_] | [_, str(), *_] | [*_, str()], *_]:
-            grid = grids.grid_of_document(content)
-        case _:
-            return _records_of_arrays({"batch_sizes": content}, name)
-    return tables.records_of(grid, source.reading.pattern, name)
+            with blaming("written as CSV"):
+                return _records_of(grids.as_csv(content), source, path, step)
+    return _records_of_arrays({"batch_sizes": content}, name)
 
 
 def _of_params(text: str, step: object) -> dict[str, Any]:

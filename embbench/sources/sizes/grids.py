@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from embbench.sources.documents import parse_document
 from embbench.sources.sizes.logs import WRAPPED
 from embbench.workload.draws import Ints
 from embbench.workload.spec import FIELDS
+
+if TYPE_CHECKING:
+    import pandas
 
 MAX_LINES, MAX_COLUMNS, MAX_CELLS = 2**24, 2**18, 2**26
 
@@ -44,7 +47,7 @@ _NUMBER = re.compile(rf"[-+\u2212(]?[.,]?\d[\d.,'\u2019_ ]*([eE][-+]?\d+)?\)?|{_
 
 ADD_STEPS = "give them a column titled step, or save an array of [steps, features, ranks]"
 _ELIDED = "the print leaves sizes out ('...'); write all of them, as to_csv or numpy.savetxt do"
-_TUPLE = r"\(((?:'[^',|]*'|\d+)(?:, (?:'[^',|]*'|\d+))+)\)"  # a label of pandas' MultiIndex
+_TUPLE = r"[(\[]((?:'[^',|]*'|\d+)(?:, (?:'[^',|]*'|\d+))+)[)\]]"  # a label of pandas' MultiIndex
 _DECORATION = re.compile(
     r"(?m)^(?:#+ +[^\d\s].*|```\w*|(?=.{3})[ |+:]*[-=][-|+:= ]*"  # a comment, unlike #DIV/0!
     r"|(Name: .*, )?dtype: \w+|\[\d+ rows x .*)$"
@@ -91,25 +94,21 @@ class Grid:
     titles: list[str]  # all blank without a header
     header_line: int  # 0 without a header
     column_axis: str | None  # a pivot table's name for its columns, if it names its index below
-    delimiter: str  # "" for JSON
+    delimiter: str
 
     def top(self, column: int) -> list[str]:
         """Enough of a column to tell what kind it is."""
         return [self.texts[cell] for cell in self.cells[:1000, column]]
 
     def text(self, row: int) -> str:
-        return (self.delimiter or ",").join(self.texts[cell] for cell in self.cells[row])
-
-    def place(self, row: int | None) -> str:
-        """Row None is the header."""
-        line = (self.header_line or self.lines[0]) if row is None else self.lines[row]
-        if self.delimiter:
-            return f"line {line}"
-        return "the keys" if row is None else f"entry {line - self.header_line}"
+        return self.delimiter.join(self.texts[cell] for cell in self.cells[row])
 
     def fault(self, row: int | None, column: int, fault: str) -> UserError:
-        cell = self.titles[column] if row is None else self.texts[self.cells[row, column]]
-        return UserError(f"{self.place(row)}, column {column + 1}: {brief(cell)} {fault}")
+        """Row None is the header."""
+        line, cell = self.header_line or self.lines[0], self.titles[column]
+        if row is not None:
+            line, cell = self.lines[row], self.texts[self.cells[row, column]]
+        return UserError(f"line {line}, column {column + 1}: {brief(cell)} {fault}")
 
 
 def grid_of_text(text: str) -> Grid:
@@ -263,7 +262,8 @@ def _header(rows: list[list[str]], width: int, delimiter: str) -> tuple[int | No
                 known = f"{AXIS}|{A_RANK}|{A_FEATURE}"
                 is_settled = len(cells) >= width - 1 and any(is_a(known, cell) for cell in cells)
                 # Above a pivot table's header, the name of its values may stand with no corner.
-                is_settled |= not cells[0] and not all_are(SIZE, cells) and len(cells) == width
+                may_name_values = delimiter != "|" and all_are(SIZE, cells)
+                is_settled |= not (cells[0] or may_name_values) and len(cells) == width
         else:
             numbers = [cell for cell in cells[labels:] if not is_a(SUMMARY, cell)]
             is_counting = counts_up(numbers) or (labels > 0 and counts_up(numbers, 1))
@@ -313,59 +313,39 @@ def is_table(document: dict[str, Any]) -> bool:
     return not any(difflib.get_close_matches(key, _SPEC_KEYS, cutoff=0.85) for key in keys)
 
 
-def grid_of_document(document: Any) -> Grid:
-    return _grid(([str(cell) for cell in row] for row in _rows_of(document)), "")
+def as_csv(document: Any) -> str:
+    """What to_csv would write for what to_json or to_dict wrote, in any of their orients."""
+    import pandas  # slow to import
+
+    try:
+        match document:
+            case {"data": rows, "schema": _} | ([dict(), *_] as rows):
+                frame = pandas.DataFrame(rows)
+            case {"data": rows, "columns": _} | {"data": rows, "index": _}:
+                index = document.get("index") and list(map(str, document["index"]))
+                titles = document.get("columns") and list(map(str, document["columns"]))
+                frame = pandas.DataFrame(rows, index, titles)
+            case dict():
+                columns = {str(key): pandas.Series(cells) for key, cells in document.items()}
+                frame = _oriented(pandas.DataFrame(columns).T)
+                has_two_levels = any(isinstance(each, list | dict) for each in document.values())
+                if has_two_levels and all(str(key).isdecimal() for key in (*columns, *frame)):
+                    raise ValueError(
+                        "its keys are all numbers, so either level could be the ranks; name the "
+                        "features, or call the ranks rank0, rank1 and so on"
+                    )
+            case _:
+                return pandas.DataFrame(document).to_csv(header=False, index=False)
+        # Each level of a MultiIndex gets a column.
+        frame.index = pandas.MultiIndex.from_tuples(tuple(_parts(str(key))) for key in frame.index)
+        return frame.to_csv()
+    except (ValueError, TypeError, AttributeError, IndexError, AssertionError) as error:
+        raise UserError(error) from None
 
 
-def _rows_of(document: Any) -> Iterable[Sequence[Any]]:
-    """The rows that to_csv would write for what to_json wrote, in any of its orients."""
-    if not isinstance(document, dict):
-        if not all(isinstance(record, dict) for record in _listed(document)):
-            return map(_listed, _listed(document))
-        return _keyed_rows(dict(enumerate(document)))
-    if "data" in document and "schema" in document:
-        return _rows_of(document["data"])
-    if "data" in document and document.keys() & {"columns", "index"}:
-        data = _listed(document["data"])
-        index = _listed(document.get("index", list(range(len(data)))))
-        if not data or len(index) != len(data):
-            raise UserError(f"its index has {len(index)} labels for {len(data)} rows of data")
-        titles = [str(*_listed(title)[-1:]) for title in _listed(document.get("columns", 0))]
-        rows = [_listed(label) + _listed(row) for label, row in zip(index, data, strict=True)]
-        return [[""] * len(_listed(index[0])) + titles, *rows]
-    rows = _keyed_rows(document)
-    has_levels = any(isinstance(value, list | dict) for value in document.values())
-    if has_levels and all(str(label).isdecimal() for label in (*document, *rows[0][1:])):
-        raise UserError(
-            "its keys are all numbers, so either level could be the ranks; name the features, "
-            "or call the ranks rank0, rank1 and so on"
-        )
-    has_names = any(is_text(str(row[-1])) for row in rows[1:])
-    if has_names or any(is_a(f"feature|{RANK}|{STEP}", str(key)) for key in document):
-        return zip(*rows, strict=False)  # its keys are columns
-    return rows
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _keyed_rows(document: dict[Any, Any]) -> list[list[Any]]:
-    """A header, and a row for each key."""
-    rows: list[list[Any]] = []
-    titles: dict[Any, Any] = {}
-    for key, value in document.items():
-        cells = value if isinstance(value, dict) else dict(enumerate(_listed(value)))
-        labels = _parts(str(key))
-        if not rows:
-            titles = cells
-            rows.append([""] * len(labels) + list(titles))
-        if cells.keys() != titles.keys():
-            raise UserError(
-                f"{brief(key)} has sizes for {brief(list(cells))}, "
-                f"but the first has {brief(list(titles))}"
-            )
-        rows.append(labels + [cells[title] for title in titles])
-    if len(rows) == 2 and any(len(_parts(str(title))) > 1 for title in titles):  # a MultiIndex
-        return _keyed_rows(titles)
-    return rows
+def _oriented(frame: "pandas.DataFrame") -> "pandas.DataFrame":
+    """The frame has a row for each key, but the keys may be a table's columns."""
+    has_levels = len(_parts(str(frame.columns[0]))) > 1 and len(frame) == 1
+    has_names = any(is_text(str(cell)) for cell in frame.iloc[:, -1])
+    has_titles = any(is_a(f"feature|{RANK}|{STEP}", key) for key in frame.index)
+    return frame.T if has_levels or has_names or has_titles else frame

@@ -26,7 +26,7 @@ from embbench.workload.draws import Ints
 MAX_LINES = 2**23
 _SIZES_AT_A_TIME = 2**18
 _QUOTED_CHARACTERS = 160
-_OPENING_CHARACTERS, _OPENINGS_COMPARED = 24, 100
+_OPENING_CHARACTERS, _OPENINGS_COMPARED = 24, 20
 
 # The keys of sizes. Only JSON lines may use the plainer ones, or none at all.
 _KEY = "stride_per_key(?:_per_rank)?|batch_size_per_feature_per_rank"
@@ -43,7 +43,7 @@ _NAMED_ROW = re.compile(rf"({_NAME}): *({_ROW}|\d+)")
 # What follows a key of sizes. A traceback quotes code such as `[[size] for size in sizes]`.
 _STARTS = (
     rf"""(?:(?:\(\))?["']?[\s=:]+["']?|^){_CALL}"""
-    r"""(?=[\[(][\s\[(]*(?:[-\d\]]|nan|np\.|tensor|array|$)|{\s*["']|None|null|(?<=[=:])\s*$)"""
+    r"""(?=[\[(][\s\[("]*(?:[-\d\]]|nan|np\.|tensor|array|$)|{\s*["']|None|null|(?<=[=:])\s*$)"""
 )
 _VALUE = (  # which is missing where the line is cut off
     rf"(?P<value>{_ROW}|[\[(](?:[\s,.]*+{_ROW})++[\s,]*[\])]"
@@ -169,30 +169,23 @@ def read_lines(texts: dict[str, str], files_rank: int | None, reading: Reading) 
         if line.rank == ABSENT and has_one_writer and files_rank is not None:
             line.rank = files_rank
         line.rank = line.writer
-    if len(lines) > 1:
-        _mark_cut_ends(lines, text)
+    if len(lines) > 1 and not text.endswith("\n"):
+        # The log may end within a line, which then lacks a label or some of its digits.
+        before, last = lines[-2:]
+        if text[-1:].isdigit() and last.step < before.step:
+            last.step = ABSENT
+        if last.step == ABSENT != before.step or last.rank == ABSENT != before.rank:
+            last.sizes = None
     return lines
 
 
-def _mark_cut_ends(lines: list[Line], text: str) -> None:
-    """A log may begin or end within a line, which then lacks a label or some of its digits."""
-    first, second, before, last = *lines[:2], *lines[-2:]
-    ends = [(first, second)] if first.place.endswith("line 1") else []
-    if not text.endswith("\n"):
-        ends.append((last, before))
-        if text[-1:].isdigit() and last.step < before.step:
-            last.step = ABSENT
-    for line, beside in ends:
-        if line.step == ABSENT != beside.step or line.rank == ABSENT != beside.rank:
-            line.sizes = None
-
-
-def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator[Line]:
+def _lines_of(file: str, text: str, pattern: re.Pattern[str]) -> Iterator[Line]:
     key = _key_of(text)
     sizes_key = re.compile(f"(?:{key}){_STARTS}")
     fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_STARTS}{_VALUE}")
     rows = text.split("\n")
     opening = _usual_opening(filter(None, map(sizes_key.search, rows)))
+    openings = re.compile(re.escape(opening).replace("0", r"\d+"))
     for at, row in enumerate(rows):
         if first := sizes_key.search(row):
             depth = row.count("[", first.start()) - row.count("]", first.start())
@@ -200,11 +193,10 @@ def _lines_of(file: str, text: str, pattern: re.Pattern[str] | None) -> Iterator
                 row = _with_wrapped_rows(rows, at, depth, sizes_key)
         elif not _MAY_HAVE_LABELS.search(row.lower()):
             continue
-        for statement in _statements(WRAPPED.sub(r"\1", row) if "(" in row else row, opening):
-            match = pattern and pattern.search(statement)
-            if match or not pattern:
-                groups = match.groupdict() if match else {}
-                yield _line(f"{file}line {at + 1}", statement, fields_key, groups)
+        row = WRAPPED.sub(r"\1", row) if "(" in row else row
+        for statement in _statements(row, opening, openings):
+            if match := pattern.search(statement):
+                yield _line(f"{file}line {at + 1}", statement, fields_key, match.groupdict())
 
 
 def _usual_opening(keys: Iterator[re.Match[str]]) -> str:
@@ -218,18 +210,13 @@ def _outline(text: str) -> str:
     return re.sub(r"\d+", "0", text)
 
 
-@lru_cache
-def _pattern_of(outline: str) -> re.Pattern[str]:
-    return re.compile(re.escape(outline).replace("0", r"\d+"))
-
-
-def _statements(row: str, opening: str) -> Iterator[str]:
+def _statements(row: str, opening: str, openings: re.Pattern[str]) -> Iterator[str]:
     """A line starts anew where a rank prints into another's, or where a killed job goes on.
 
     Words before an opening, such as `eval`, belong to its line.
     """
     start = 0
-    for count, match in enumerate(_pattern_of(opening).finditer(row)):
+    for count, match in enumerate(openings.finditer(row)):
         head = row[start : match.start()]
         if head and (count or head[-1].isalnum() or opening.startswith(_outline(head))):
             head = _WORDS_OF_THE_NEXT.sub("", head) if count else head
@@ -355,8 +342,8 @@ def records_of(lines: list[Line], reading: Reading) -> Iterator[Records]:
             writer = line.rank, frozenset(line.names)
             line.count = counts[writer]
             counts[writer] += 1
-        # The step of a line that is cut off must be whole without it, or else be at an end.
-        elif line.step != ABSENT or line is lines[0] or line is lines[-1] or reading.restarted:
+        # The step of a line that is cut off must be whole without it, or else be the last.
+        elif line.step != ABSENT or line is lines[-1] or reading.restarted:
             yield _cut_off(line)
         else:
             raise UserError(
@@ -427,7 +414,7 @@ def _numbers(lines: list[Line], what: str, shape: tuple[int, int]) -> Ints:
     # loadtxt gets a line for each row, so that it refuses a ragged matrix.
     row_end = "\n" if shape[1] > 1 else " "
     text = "\n".join(getattr(line, what) for line in lines)
-    rows = text.translate(str.maketrans("[(,])", "   " + 2 * row_end)).split("\n")
+    rows = text.translate(str.maketrans('[(,"])', "    " + 2 * row_end)).split("\n")
     with suppress(ValueError):
         if ("e" in text and _ROUNDED.search(text)) or not all(shape):
             raise ValueError
@@ -442,10 +429,10 @@ def _numbers(lines: list[Line], what: str, shape: tuple[int, int]) -> Ints:
     )
 
 
-def evident_match(lines: list[Line], reading: Reading, *, is_refused: bool) -> str | None:
+def evident_match(lines: list[Line], reading: Reading) -> str | None:
     """A sentence on the --match that the lines need, if they show what it is.
 
-    Evaluation and unread ranks may leave no differing copies, so they are always looked for.
+    Evaluation and unread ranks may leave no differing copies, so this is a reason to refuse too.
     """
     causes, patterns = [], []
     marks = [mark for line in lines if (mark := _EVALUATION.search(line.context))]
@@ -455,23 +442,10 @@ def evident_match(lines: list[Line], reading: Reading, *, is_refused: bool) -> s
             "training (--match . reads them all the same)"
         )
         patterns.append(rf"^(?!.*\b{marks[0][0]})")
-    elif is_refused and (word := _word_of_one_copy(lines)):
-        causes.append(f"The lines that say {word!r} have each step once")
-        patterns.append(rf"\b{word}\b")
     if tag := _tag_of_ranks(lines):
         causes.append("One number in the lines counts as ranks do")
         patterns.append(tag)
     return f"{'. '.join(causes)}; try {reading.narrowed(*patterns)}" if causes else None
-
-
-def _word_of_one_copy(lines: list[Line]) -> str | None:
-    slots = [(line.step, line.rank, line.names) for line in lines]
-    words: list[str] = re.findall(r"\b[A-Za-z]\w+", lines[0].context) if lines else []
-    for word in words if len(set(slots)) < len(slots) else ():
-        kept = [slot for slot, line in zip(slots, lines, strict=True) if word in line.context]
-        if 1 < len(kept) == len(set(kept)) == len(set(slots)):
-            return word
-    return None
 
 
 def _tag_of_ranks(lines: list[Line]) -> str | None:

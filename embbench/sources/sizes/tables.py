@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, brief
+from embbench.sources.entries import Reading
 from embbench.sources.sizes.grids import (
     A_FEATURE,
     A_RANK,
@@ -82,9 +83,9 @@ class _Labels:
         return grid.fault(self.rows[at], self.columns[at], fault)
 
 
-def records_of(grid: Grid, pattern: re.Pattern[str] | None, file: str) -> Records:
-    if pattern:
-        kept = [row for row in range(len(grid.lines)) if pattern.search(grid.text(row))]
+def records_of(grid: Grid, reading: Reading, file: str) -> Records:
+    if reading.match:
+        kept = [row for row in range(len(grid.lines)) if reading.pattern.search(grid.text(row))]
         if not kept:
             raise UserError("no line matches --match")
         grid = replace(grid, cells=grid.cells[kept], lines=grid.lines[kept])
@@ -102,11 +103,13 @@ def records_of(grid: Grid, pattern: re.Pattern[str] | None, file: str) -> Record
     shape = [len(labels.names) for labels in (steps, features, ranks)]
     check_steps(shape[0], *(max(1, length - _MOST_SUMMARIES) for length in shape[1:]))
 
+    used = np.flatnonzero(np.bincount(grid.cells[:, [*axes.sizes, *beside.values()]].ravel()))
+    numbers = np.empty(len(grid.texts))  # of each text
+    numbers[used] = _parsed([grid.texts[cell] for cell in used], grid)
     cube = np.zeros(shape)
-    cube[steps.of_cells, features.of_cells, ranks.of_cells] = _numbers(grid, axes.sizes)
+    cube[steps.of_cells, features.of_cells, ranks.of_cells] = numbers[grid.cells[:, axes.sizes]]
     kept_ranks = [at for at, name in enumerate(ranks.names) if not is_a(SUMMARY, name)]
-    is_by_hand = bool(grid.delimiter and axes.across)
-    kept_features = _features(grid, features, cube[:, :, kept_ranks], is_by_hand)
+    kept_features = _features(grid, features, cube[:, :, kept_ranks], bool(axes.across))
     _check_summaries(grid, features, cube[:, :, kept_ranks], kept_features)
     _check_summaries(grid, ranks, cube[:, kept_features].swapaxes(1, 2), kept_ranks)
     is_size = np.isin(features.of_cells, kept_features) & np.isin(ranks.of_cells, kept_ranks)
@@ -121,13 +124,14 @@ def records_of(grid: Grid, pattern: re.Pattern[str] | None, file: str) -> Record
     rows = np.zeros(shape[1], dtype=np.int64)
     rows[kept_features] = range(len(kept_features))
     others: dict[str, Any] = {
-        what: _whole(grid, [at], is_size.any(1, keepdims=True)) for what, at in beside.items()
+        what: _whole(grid, numbers, [at], is_size.any(1, keepdims=True))
+        for what, at in beside.items()
     }
     if shape[2] > 1 or re.search(r"\D|[1-9]", ranks.names[0]) or axes.down.get("rank") is not None:
         others["ranks"] = _rank_numbers(grid, ranks, kept_ranks, is_job)[ranks.of_cells, None]
     return Records(
-        _whole(grid, axes.sizes, is_size),
-        lambda row: f"{file}{grid.place(row)} ({brief(grid.text(row))})",
+        _whole(grid, numbers, axes.sizes, is_size),
+        lambda row: f"{file}line {grid.lines[row]} ({brief(grid.text(row))})",
         _step_numbers(grid, steps)[steps.of_cells, None],
         not is_job,
         names,
@@ -253,7 +257,7 @@ def _across(
         across = "rank"
     elif are_names and not all_are(A_FEATURE, heads) and not (len(heads) == 1 and "step" in down):
         # With no index below it, this line might as well be a sentence above a bare matrix.
-        is_sentence = grid.delimiter and not (is_indexed or down)
+        is_sentence = not (is_indexed or down)
         is_unclear = (
             (is_sentence and any(re.match(r"[A-Z]|.* |(batch|sizes)$", head) for head in heads))
             or len({re.sub(r"\d+", "0", head) for head in heads}) == 1
@@ -333,13 +337,13 @@ def _labels(grid: Grid, axes: _Axes, axis: str) -> _Labels:
     return _Labels(names, np.searchsorted(rows, firsts)[of_cells, None], rows, [column] * len(rows))
 
 
-def _features(grid: Grid, features: _Labels, cube: Floats, is_by_hand: bool) -> list[int]:
+def _features(grid: Grid, features: _Labels, cube: Floats, is_wide: bool) -> list[int]:
     """Those that are no summaries. `mean` is a feature if it is not the mean of the others."""
     names = features.names
     kept = [at for at, name in enumerate(names) if not is_a(SUMMARY, name)]
     others = cube[:, kept]
     for at in sorted(set(range(len(names))) - set(kept)):
-        is_footer = is_by_hand and at > max(kept, default=at)
+        is_footer = is_wide and at > max(kept, default=at)
         is_stale = is_footer and is_a(rf"{TOTAL}|std.*|p\d+", names[at])
         if is_stale or not re.fullmatch(r"[a-z_\d]+", names[at]):
             continue
@@ -354,7 +358,7 @@ def _check_summaries(grid: Grid, labels: _Labels, cube: Floats, kept: list[int])
     for at in sorted(set(range(len(labels.names))) - set(kept)):
         if not _is_summary(labels.names[at], cube[:, at], cube[:, kept]):
             raise labels.fault(
-                grid, at, "does not agree with the sizes that it sums up; correct or remove it"
+                grid, at, "is taken for a summary, but does not agree with the sizes"
             )
 
 
@@ -401,16 +405,8 @@ def _step_numbers(grid: Grid, steps: _Labels) -> Ints:
     return numbers.astype(np.int64)
 
 
-def _numbers(grid: Grid, columns: list[int]) -> Floats:
-    cells = grid.cells[:, columns]
-    used = np.flatnonzero(np.bincount(cells.ravel()))
-    numbers = np.empty(len(grid.texts))
-    numbers[used] = _parsed([grid.texts[cell] for cell in used], grid)
-    return numbers[cells]
-
-
-def _whole(grid: Grid, columns: list[int], is_read: Any) -> Ints:
-    numbers = np.where(is_read, _numbers(grid, columns), ABSENT)
+def _whole(grid: Grid, of_texts: Floats, columns: list[int], is_read: Any) -> Ints:
+    numbers = np.where(is_read, of_texts[grid.cells[:, columns]], ABSENT)
     is_faulty = (numbers != np.floor(numbers)) | (numbers > MAX_COUNT)
     if is_faulty.any():
         row, at = np.argwhere(is_faulty)[0]
