@@ -141,14 +141,19 @@ def _with_swept_values(
     overrides = options.overrides
     if both := sorted(overrides.keys() & swept.keys()):
         raise UserError(f"{flag(both[0])} is both set and swept")
-    raw, notes = with_size_table({**overrides, **swept}, Path(), options.reading)
+    given = {**overrides, **swept}
+    raw, notes = with_size_table(given, Path(), options.reading)
     shown = {
         name: without_folders_of_user(value) for name, value in swept.items()
     }  # a value may be a path
     changes = parse_fields(raw, as_flags=True)
     owner = changes.pop("owner", None) if options.plan else None
     is_for_a_plan = bool(options.plan) or options.is_for_ranks
-    workloads = _from_arguments(arguments, options.reading, changes, bool(swept), is_for_a_plan)
+    is_from_a_file = raw.get("batch_sizes") is not given.get("batch_sizes")
+    if arguments == ("",) and is_from_a_file:
+        workloads = list(workloads_of(WorkloadEntry({}, has_sizes_alone=True), changes))
+    else:
+        workloads = _from_arguments(arguments, options.reading, changes, bool(swept), is_for_a_plan)
     if options.plan:
         workloads = owned_parts(_as_one(workloads), options.plan, owner)
     return [
@@ -181,8 +186,10 @@ def _from_arguments(
     is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
     with blaming("WORKLOAD"):
         fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
-    entry = WorkloadEntry(fields, has_sizes_alone=is_ad_hoc and "batch_sizes" in changes)
-    return list(workloads_of(entry, changes))
+    workloads = list(workloads_of(WorkloadEntry(fields), changes))
+    if is_ad_hoc and changes.keys() <= {"batch_sizes", "step_sizes"}:  # typed, with no other flag
+        return [replace(workloads[0], assumed=("rows", "dim", "bag_size", "zipf"))]
+    return workloads
 
 
 def _from_source(

@@ -185,7 +185,10 @@ def _lines_of(file: str, text: str, pattern: re.Pattern[str]) -> Iterator[Line]:
     fields_key = re.compile(f"(?P<key>{key}|{'|'.join(_LOOKUPS_KEYS)}){_STARTS}{_VALUE}")
     rows = text.split("\n")
     opening = _usual_opening(filter(None, map(sizes_key.search, rows)))
-    openings = re.compile(re.escape(opening).replace("0", r"\d+"))
+    # A cut opening may run into the next one, so a match takes only its first character.
+    openings = re.compile(
+        f"{re.escape(opening[0])}(?={re.escape(opening[1:])})".replace("0", r"\d+")
+    )
     for at, row in enumerate(rows):
         if first := sizes_key.search(row):
             depth = row.count("[", first.start()) - row.count("]", first.start())
@@ -451,11 +454,11 @@ def evident_match(lines: list[Line], reading: Reading) -> str | None:
 def _tag_of_ranks(lines: list[Line]) -> str | None:
     """A pattern for a number that takes turns from 0, in lines that may be several ranks'."""
     steps = {(line.step, line.names) for line in lines}
-    if 2 * len(lines) <= 3 * len(steps) or lines[0].rank != ABSENT:
+    if 2 * len(lines) <= 3 * len(steps) or lines[-1].rank != ABSENT:
         return None
-    if lines[0].shape[1] > 1 and lines[0].step != ABSENT:  # whole rows of a step need no rank
+    if lines[-1].shape[1] > 1 and lines[-1].step != ABSENT:  # whole rows of a step need no rank
         return None
-    for lead in re.findall(r"(?:[^\d\s\0]{1,20} ?|^)(?=\d++(?!\.\d))", lines[0].context):
+    for lead in re.findall(r"(?:[^\d\s\0]{1,20} ?|^)(?=\d++(?!\.\d))", lines[-1].context):
         tag = re.compile((re.escape(lead) or "^") + r"(?P<rank>\d+)")
         found = {match and match["rank"] for match in (tag.search(line.context) for line in lines)}
         is_counting = found == set(map(str, range(len(found)))) and 1 < len(found) < len(lines)
