@@ -337,6 +337,7 @@ def test_params_of_sizes_alone_make_nothing_up(cli):
     lines = cli("params", "sizes.csv", "--details").out.splitlines()
     assert "Workload sizes: 2 features x 2 ranks" in lines
     assert ["feature", "batch", "mean", "std", "min", "max", "total"] in map(str.split, lines)
+    assert embbench.describe("sizes.csv").to_frame().bag_size_mean.isna().all()
     given = embbench.describe("sizes.csv", rows=10, dim=4)
     assert (given.table_bytes, given.indices) == (2 * 10 * 4 * 4, None)
     assert embbench.describe("sizes.csv", bag_size=3).indices == 3 * 512

@@ -250,6 +250,7 @@ def test_an_epoch_on_its_own_line_counts_only_where_the_steps_begin_anew():
         (["rank 0/3 K=[[1]]", "rank 1/3 K=[[3]]"], "no sizes for rank 2"),
         (["rank=0 K=[[1]]", "rank=1 K=[[3]]", "rank=0 K=[[1]]"], "print step=N"),
         (["rank=0 K=[[1],", "rank=1 K=[[3],", "[2]]", "[4]]"], "line 1 .* is cut off"),
+        (["step=0 a.K=[1] b.K=[2]"], "line 1 has .* twice"),
         (["K=[[1]]", "K=[[2]]"], "neither a step nor a rank"),
         (["K=[[1,2]]", "K=[[1,2]]", "K=[[3,4]]", "K=[[3,4]]"], "steps or copies"),
         (["K=[[1,2]]", "K=[[1,", "K=[[3,4]]"], "line 2 .* is cut off, and shows no step"),

@@ -1,6 +1,7 @@
 """Results as rows, for CSV and for pandas."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 from embbench.notes.note import Note, sentences
@@ -70,6 +71,8 @@ def _flat(record: Any) -> Row:
     for name, value in vars(record).items():
         if isinstance(value, Stats | BagStats):
             row |= {f"{name}_{key}": figure for key, figure in vars(value).items()}
+        elif name == "bag_size":  # unknown, but a table keeps its columns
+            row |= {f"{name}_{item.name}": None for item in fields(BagStats)}
         elif not isinstance(value, list):
             row[name] = value
     return row

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +79,14 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 
 def _records(source: Source, step: object) -> tuple[list[Records], list[logs.Line]]:
     """Of all the source's files, in the order in which they were written."""
-    parts: dict[str, list[Records]] = defaultdict(list)  # by the file's name without its numbers
-    lines: list[logs.Line] = []
+    lines_by_log: dict[Path, list[logs.Line]] = {}
     others: dict[Path, Any] = {}  # what the files that are no logs hold
+    count = 0
 
-    def add(path: Path, found: Iterable[Records]) -> None:
-        parts[re.sub(r"\d", "", str(path))] += found
-        if sum(part.sizes.size for part in chain(*parts.values())) > MAX_CELLS_OF_ALL_STEPS:
+    def count_sizes(more: int) -> None:
+        nonlocal count
+        count += more
+        if count > MAX_CELLS_OF_ALL_STEPS:
             raise UserError(f"it has more sizes than the limit of {MAX_CELLS_OF_ALL_STEPS:,}")
 
     for log, paths in _files_by_log(source).items():
@@ -94,16 +96,21 @@ def _records(source: Source, step: object) -> tuple[list[Records], list[logs.Lin
                 contents[path] = _content(source if path == source.place else Source((path,)))
         if any(isinstance(text, str) and logs.prints_sizes(text) for text in contents.values()):
             texts = {_name(source, path): text for path, text in contents.items()}
-            found = logs.read_lines(texts, rank_in_path(log), source.reading)
-            add(log, logs.records_of(found, source.reading))
-            lines += [line for line in found if line.sizes]
+            lines_by_log[log] = logs.read_lines(texts, rank_in_path(log), source.reading)
+            count_sizes(sum(prod(line.shape) for line in lines_by_log[log]))
         else:
             others |= contents
+    lines = [line for line in chain(*lines_by_log.values()) if line.sizes]
+
+    parts: dict[str, list[Records]] = defaultdict(list)  # by the file's name without its numbers
+    for log, found in lines_by_log.items():
+        parts[re.sub(r"\d", "", str(log))] += logs.records_of(found, source.reading)
     for path, content in others.items():
         if not (source.path.is_dir() and _plainly_has_no_sizes(path, content, bool(lines))):
             with _blaming(source, path):
-                add(path, [_of_its_rank(_records_of(content, source, path, step), source, path)])
-
+                part = _of_its_rank(_records_of(content, source, path, step), source, path)
+            parts[re.sub(r"\d", "", str(path))].append(part)
+            count_sizes(part.sizes.size)
     # A job that is started again under another name goes on from a later step.
     every = list(chain(*sorted(parts.values(), key=_first_step)))
     if (ranks := _ranks_of(every)) and every[0].sizes.shape[2] == 1:

@@ -169,7 +169,8 @@ def read_lines(texts: dict[str, str], files_rank: int | None, reading: Reading) 
         if line.rank == ABSENT and has_one_writer and files_rank is not None:
             line.rank = files_rank
         line.rank = line.writer
-    if len(lines) > 1 and not text.endswith("\n"):
+    unended_line = text.count("\n") + 1
+    if len(lines) > 1 and lines[-1].place == f"{file}line {unended_line}":
         # The log may end within a line, which then lacks a label or some of its digits.
         before, last = lines[-2:]
         if text[-1:].isdigit() and last.step < before.step:
@@ -253,7 +254,10 @@ def _line(place: str, text: str, fields_key: re.Pattern[str], groups: dict[str, 
     for field in fields_key.finditer(text):
         key = "lookups" if field["key"] in _LOOKUPS_KEYS else field["key"]
         if key in printed:
-            raise UserError(f"{place} has {field['key']} twice; print each on a line of its own")
+            raise UserError(
+                f"{place} has {field['key']} twice. Print each on a line of its own, or leave "
+                "the line out with --match REGEX"
+            )
         printed[key] = field["value"]
         context = context.replace(field[0], " " if key == "lookups" else _SIZES_MARK)
     lookups = printed.pop("lookups", None)
@@ -454,11 +458,12 @@ def evident_match(lines: list[Line], reading: Reading) -> str | None:
 def _tag_of_ranks(lines: list[Line]) -> str | None:
     """A pattern for a number that takes turns from 0, in lines that may be several ranks'."""
     steps = {(line.step, line.names) for line in lines}
-    if 2 * len(lines) <= 3 * len(steps) or lines[-1].rank != ABSENT:
+    if 2 * len(lines) <= 3 * len(steps) or any(line.rank != ABSENT for line in lines):
         return None
-    if lines[-1].shape[1] > 1 and lines[-1].step != ABSENT:  # whole rows of a step need no rank
+    plainest = min(lines, key=lambda line: len(line.context))
+    if plainest.shape[1] > 1 and plainest.step != ABSENT:  # whole rows of a step need no rank
         return None
-    for lead in re.findall(r"(?:[^\d\s\0]{1,20} ?|^)(?=\d++(?!\.\d))", lines[-1].context):
+    for lead in re.findall(r"(?:[^\d\s\0]{1,20} ?|^)(?=\d++(?!\.\d))", plainest.context):
         tag = re.compile((re.escape(lead) or "^") + r"(?P<rank>\d+)")
         found = {match and match["rank"] for match in (tag.search(line.context) for line in lines)}
         is_counting = found == set(map(str, range(len(found)))) and 1 < len(found) < len(lines)
