@@ -18,8 +18,7 @@ from embbench.worker.profile.attribution import attribute
 from embbench.worker.profile.recording import record_calls
 from embbench.worker.sampling import Sampler, no_collection
 from embbench.worker.sites import SingleProcess, Site
-from embbench.worker.verify.edges import check_edges
-from embbench.worker.verify.verifier import Verifier
+from embbench.worker.verify.verifier import Verifier, check_edges
 
 _PROFILED_S = 0.06
 _MOST_PROFILED_CALLS = 21

@@ -14,6 +14,7 @@ A call's number decides its input, which is how both sides of a comparison get t
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -21,7 +22,6 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Batch
-from embbench.worker.repeats import repeated
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import GPU_PIECE_ELEMENTS
@@ -41,16 +41,6 @@ class FreshBatch:
     origins: torch.Tensor
 
 
-@dataclass(frozen=True)
-class _Run:
-    """Consecutive features that are shuffled at once. Runs bound the memory that this takes."""
-
-    bags: slice
-    lookups: slice
-    bag_groups: list[int]  # each feature's real bags, and then its padding
-    lookup_groups: list[int]
-
-
 class Shuffler:
     """Makes fresh inputs from one batch, on its device."""
 
@@ -62,27 +52,32 @@ class Shuffler:
         self._host = host
         self._batch = batch
         self._deals_lookups = not trains and workload.trace is None
-        self._runs = _runs(host, real_bags)
+        # Consecutive features are shuffled at once, in runs that bound the memory this takes.
+        pieces = (host.bag_starts + host.index_starts)[:-1] // GPU_PIECE_ELEMENTS
+        self._run_starts = [*np.unique(pieces, return_index=True)[1], len(real_bags)]
+        # Each feature's real bags, and then its padding.
+        self._bag_groups = np.stack([real_bags, np.diff(host.bag_starts) - real_bags], axis=1)
         self._generator = torch.Generator(batch.indices.device)
-        self.salted_features = _features_to_salt(workload, host, real_bags, trains)
+        salted = _features_to_salt(workload, host, real_bags, trains)
+        self._salted_tables = [workload.feature_tables[feature] for feature in salted]
+        self.salted_lookups: list[int] = host.index_starts[salted].tolist()
 
-    def salts(self, call: int) -> list[int]:
-        """The row that each salted feature's first lookup reads in this call."""
-        rows, tables = self._workload.rows, self._workload.feature_tables
-        counts = [rows[tables[feature]] for feature in self.salted_features]
-        return [(count // 2 + call) % count for count in counts]
+    def salts(self, call: int) -> list[tuple[int, int]]:
+        """The table and the row that each salted lookup reads in this call."""
+        rows = self._workload.rows
+        return [(table, (rows[table] // 2 + call) % rows[table]) for table in self._salted_tables]
 
-    def salted(self, salts: list[int]) -> Batch:
-        """The batch in its own order, with these salts."""
-        if not salts:
+    def salted(self, rows: Sequence[int]) -> Batch:
+        """The batch in its original order, with these rows as its salts."""
+        if not rows:
             return self._batch
         indices = self._batch.indices.clone()
-        indices[self._host.index_starts[self.salted_features].tolist()] = indices.new_tensor(salts)
+        indices[self.salted_lookups] = indices.new_tensor(rows)
         return replace(self._batch, indices=indices)
 
     def draw(self, call: int) -> FreshBatch:
         self._generator.manual_seed(call % 2**32)  # a CPU's generator reads no more bits
-        old = self.salted(self.salts(call))
+        old = self.salted([row for _, row in self.salts(call)])
         weights = old.per_sample_weights
         new = Batch(
             torch.empty_like(old.indices),
@@ -91,37 +86,39 @@ class Shuffler:
             self._host.matrix.tolist(),
             self._host.index_starts.tolist(),
         )
-        origins = [self._fill(run, old, new) for run in self._runs]
+        origins = [self._fill(*run, old, new) for run in pairwise(self._run_starts)]
         return FreshBatch(new, torch.cat(origins))
 
-    def _fill(self, run: _Run, old: Batch, new: Batch) -> torch.Tensor:
-        """Write one run's part of the new batch, and return its origins."""
-        bags = self._shuffled(run.bag_groups).add_(run.bags.start)
+    def _fill(self, first: int, end: int, old: Batch, new: Batch) -> torch.Tensor:
+        """Writes these features' part of the new batch, and returns its origins."""
+        bag_starts, index_starts = self._host.bag_starts, self._host.index_starts[first : end + 1]
+        span = slice(*index_starts[[0, -1]])
+        bags = self._shuffled(self._bag_groups[first:end]).add_(bag_starts[first])
         old_ends = old.offsets[1:].index_select(0, bags).long()
         lengths = old_ends - old.offsets.index_select(0, bags)
         new_ends = lengths.cumsum(0)
-        new.offsets[1:][run.bags] = new_ends + run.lookups.start
+        new.offsets[1:][bag_starts[first] : bag_starts[end]] = new_ends + span.start
         if self._deals_lookups:
-            lookups = self._shuffled(run.lookup_groups).add_(run.lookups.start)
+            lookups = self._shuffled(np.diff(index_starts)).add_(span.start)
         else:
-            count = run.lookups.stop - run.lookups.start
-            lookups = repeated(old_ends - new_ends, lengths, count)
-            lookups += torch.arange(count, device=lookups.device)
-        new.indices[run.lookups] = old.indices.index_select(0, lookups)
+            lookups = (old_ends - new_ends).repeat_interleave(lengths)
+            lookups += torch.arange(len(lookups), device=lookups.device)
+        new.indices[span] = old.indices.index_select(0, lookups)
         if new.per_sample_weights is not None and old.per_sample_weights is not None:
-            weights = old.per_sample_weights.detach()
-            new.per_sample_weights[run.lookups] = weights.index_select(0, lookups)
+            new.per_sample_weights[span] = old.per_sample_weights.detach().index_select(0, lookups)
         return lookups if self._workload.pooling == "none" else bags
 
-    def _shuffled(self, groups: list[int]) -> torch.Tensor:
-        """A permutation in which each group of consecutive places is shuffled within itself."""
+    def _shuffled(self, sizes: Ints) -> torch.Tensor:
+        """A permutation in which each group of consecutive places, of these sizes, is
+        shuffled within itself.
+        """
         generator, device = self._generator, self._batch.indices.device
-        total = sum(groups)
+        groups = sizes[sizes > 0].tolist() or [0]
+        places = torch.arange(sum(groups), device=device)
         if device.type != "cpu":  # one sort costs a GPU less than a launch for each group
-            sizes = torch.tensor(groups, device=device)
-            keys = torch.rand(total, generator=generator, dtype=torch.float64, device=device)
-            return keys.add_(repeated(sizes.cumsum(0) - sizes, sizes, total)).argsort()
-        places = torch.arange(total)
+            ends = places.new_tensor(groups).cumsum(0)
+            keys = torch.rand(len(places), generator=generator, dtype=torch.float64, device=device)
+            return keys.add_(torch.searchsorted(ends, places, right=True)).argsort()
         for group in places.split(groups):
             whole = len(group) // _CPU_BLOCK * _CPU_BLOCK
             for blocks in (group[:whole].view(-1, _CPU_BLOCK), group[None, whole:]):
@@ -129,22 +126,6 @@ class Shuffler:
                     order = torch.randperm(blocks.shape[1], generator=generator)
                     torch.add(blocks[:, :1].clone(), order, out=blocks)
         return places
-
-
-def _runs(host: HostBatch, real_bags: Ints) -> list[_Run]:
-    bag_starts, index_starts = host.bag_starts, host.index_starts
-    pieces = (bag_starts + index_starts)[:-1] // GPU_PIECE_ELEMENTS
-    firsts = np.unique(pieces, return_index=True)[1].tolist()
-    groups = np.stack([real_bags, np.diff(bag_starts) - real_bags], axis=1)
-    return [
-        _Run(
-            slice(int(bag_starts[first]), int(bag_starts[end])),
-            slice(int(index_starts[first]), int(index_starts[end])),
-            [size for size in groups[first:end].ravel().tolist() if size] or [0],
-            np.diff(index_starts[first : end + 1]).tolist(),
-        )
-        for first, end in pairwise([*firsts, len(real_bags)])
-    ]
 
 
 def _features_to_salt(

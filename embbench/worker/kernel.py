@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -9,10 +10,72 @@ from embbench.backends.protocol import Backend, Batch, to_device
 from embbench.backends.tables import Tables
 from embbench.worker.fresh import Shuffler
 from embbench.workload.batches import HostBatch
+from embbench.workload.draws import Ints
 from embbench.workload.layout import OutputLayout, laid_out
 from embbench.workload.spec import Workload
 
 _NOT_YET = torch.empty(0)  # shared, so that replacing it frees nothing on the clock
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch, and where its bags lie. `batch` may be a shuffled or crafted form of `host`.
+
+    Bags are numbered through all features. Without pooling, every lookup is a bag.
+    """
+
+    workload: Workload
+    host: HostBatch
+    batch: Batch
+
+    @cached_property
+    def layout(self) -> OutputLayout:
+        return OutputLayout(self.workload, self.host)
+
+    @property
+    def device(self) -> torch.device:
+        return self.batch.indices.device
+
+    @property
+    def bag_starts(self) -> Ints:
+        """Each feature's first bag, and the number of bags."""
+        return self.host.index_starts if self.workload.pooling == "none" else self.host.bag_starts
+
+    def tensor(self, values: object) -> torch.Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def ids_of(self, feature: int) -> torch.Tensor:
+        return self.batch.indices[self.host.span_of(feature)]
+
+    def has_lookups(self, feature: int) -> bool:
+        return bool(self.host.index_starts[feature] < self.host.index_starts[feature + 1])
+
+    def bounds(self, bags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each bag's first position in the indices, and its length."""
+        if self.workload.pooling == "none":
+            return bags, torch.ones_like(bags)
+        starts = self.batch.offsets.index_select(0, bags).long()
+        return starts, self.batch.offsets[1:].index_select(0, bags) - starts
+
+    def bags_at(self, positions: torch.Tensor) -> torch.Tensor:
+        """The bag of each position in the indices."""
+        return positions if self.workload.pooling == "none" else self.samples_at(positions)
+
+    def samples_at(self, positions: torch.Tensor) -> torch.Tensor:
+        ends = self.batch.offsets[1:]
+        return torch.searchsorted(ends, positions.to(ends.dtype), right=True)
+
+    @cached_property
+    def _blocks(self) -> list[torch.Tensor]:
+        counts, *others = self.layout.all_blocks()
+        return list(map(self.tensor, [counts.cumsum(), *others]))
+
+    def in_output(self, bags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each bag's first element in the flattened output, and its dim."""
+        ends, *of_blocks = self._blocks
+        blocks = torch.searchsorted(ends, bags, right=True)
+        shifts, strides, dims = (values.index_select(0, blocks) for values in of_blocks)
+        return shifts.addcmul_(bags, strides), dims
 
 
 class LoadedBackend:
@@ -25,21 +88,31 @@ class LoadedBackend:
         device: torch.device,
     ) -> None:
         self.workload = workload
+        self.features_by_table = workload.features_by_table()
         self.tables = tables
         self.device = device
-        self.host_batches = [laid_out(workload, batch) for batch in batches]
-        self.layouts = [OutputLayout(workload, batch) for batch in self.host_batches]
-        self.batches = [to_device(workload, batch, device) for batch in self.host_batches]
+        hosts = [laid_out(workload, batch) for batch in batches]
+        # By number. A rank's features may have no bags in some batch, which then gets no call.
+        self.inputs = {
+            number: Inputs(workload, host, to_device(workload, host, device))
+            for number, host in enumerate(hosts)
+            if host.matrix.any()
+        }
         self._real_bags = [batch.matrix.sum(axis=1) for batch in batches]
         self.backend = backend(workload, tables, device)
 
-    def shuffler(self, number: int, *, trains: bool) -> Shuffler:
-        host, batch = self.host_batches[number], self.batches[number]
-        return Shuffler(self.workload, host, batch, self._real_bags[number], trains=trains)
+    def shufflers(self, *, trains: bool) -> dict[int, Shuffler]:
+        return {
+            number: Shuffler(
+                self.workload, each.host, each.batch, self._real_bags[number], trains=trains
+            )
+            for number, each in self.inputs.items()
+        }
 
-    def has_bags(self, number: int) -> bool:
-        """A rank's own features may have none in some batch, and no backend is called then."""
-        return bool(self.host_batches[number].matrix.any())
+    def ids_in(self, table: int) -> list[torch.Tensor]:
+        """All the lookups of a table, by batch and feature."""
+        features = self.features_by_table[table]
+        return [each.ids_of(feature) for each in self.inputs.values() for feature in features]
 
 
 @dataclass

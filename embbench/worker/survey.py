@@ -20,7 +20,7 @@ from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import BackendSurvey, Description
 from embbench.worker.phases import PHASES, Pass, Phase, trains
-from embbench.worker.verify.edges import edge_notes
+from embbench.worker.verify.verifier import edge_notes
 from embbench.workload.batches import HostBatch, inputs_sha256, sizes_of
 from embbench.workload.edges import edges_of
 from embbench.workload.footprint import Use

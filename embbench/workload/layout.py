@@ -57,11 +57,6 @@ class OutputLayout:
             self._blocks = block_starts(batch.matrix, dims)
             self.shape = (int(batch.matrix.sum(axis=1) @ dims),)
 
-    def blocks(self, feature: int) -> tuple[Ints, Ints, int]:
-        """Each of a feature's blocks' first row and first element, and the step between rows."""
-        first_rows = starts_of(self._counts[feature])[:-1]
-        return first_rows, np.array(self._blocks[feature]), int(self._strides[feature])
-
     def all_blocks(self) -> tuple[Ints, Ints, Ints, Ints]:
         """Each block's number of rows, shift, stride and dim, in input order.
 

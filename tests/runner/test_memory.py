@@ -11,7 +11,7 @@ from embbench.system import host
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import BackendSurvey
 from embbench.worker.survey import memory_use
-from embbench.worker.verify import inputs, rows
+from embbench.worker.verify import checks, inputs
 from embbench.workload import footprint
 from embbench.workload.footprint import Use, cpu_need, gpu_need, host_need
 from tests.support.helpers import measured, tiny
@@ -115,7 +115,7 @@ def test_the_gpu_estimate_holds_what_verification_keeps_alive(monkeypatch, field
     """With pieces a sixteenth of a GPU's, which workloads of this size can fill."""
     monkeypatch.setattr(inputs, "CPU_PIECE_ELEMENTS", 2**18)
     monkeypatch.setattr(footprint, "GPU_PIECE_ELEMENTS", 2**18)
-    monkeypatch.setattr(rows, "_MOST_MODEL_ELEMENTS", 2**16)
+    monkeypatch.setattr(checks, "_MOST_ROW_ELEMENTS", 2**16)
     monkeypatch.setattr(torch_repeats, "searches", lambda device: True)
     work = tiny(features=1, batches=1, **fields)
     with LiveBytes() as live:

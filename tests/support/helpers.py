@@ -5,6 +5,8 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from embbench.backends.registry import target_of
 from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.report.settings import Settings
@@ -15,6 +17,7 @@ from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Job
 from embbench.worker.phases import PHASES
 from embbench.worker.sampling import Sampler
+from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.build import build, parse_fields
 
 TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")
@@ -92,6 +95,13 @@ def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settin
 def verified(backend, workload, phases=PHASES, device="cpu"):
     """The last phase's measurement."""
     return measured(backend, workload, phases, device).popitem()[1]
+
+
+def failure(backend, workload, phases=PHASES, **settings):
+    """The error of a kernel that must be found wrong."""
+    with pytest.raises(WrongResultError) as raised:
+        measured(backend, workload, phases, **settings)
+    return raised.value
 
 
 def is_a_sample():

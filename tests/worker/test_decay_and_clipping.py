@@ -7,8 +7,7 @@ import torch
 
 from embbench.backends.protocol import decline
 from embbench.backends.torch.bag import TorchBag
-from embbench.worker.verify.tolerance import WrongResultError
-from tests.support.helpers import measured, tiny
+from tests.support.helpers import failure, measured, tiny
 
 CPU = torch.device("cpu")
 L2 = {"weight_decay_mode": "l2"}
@@ -67,8 +66,8 @@ def test_right_kernels_pass(backend, fields):
     ],
 )
 def test_a_kernel_that_leaves_it_out_fails(kernel, fields):
-    with pytest.raises(WrongResultError, match=r"row|bag"):
-        measured(f"{__name__}:{kernel}", tiny(**MANY_BAGS | fields), ["step"], min_samples=9)
+    error = failure(f"{__name__}:{kernel}", tiny(**MANY_BAGS | fields), ["step"], min_samples=9)
+    assert error.mistakes.wrong_values
 
 
 def test_fbgemms_fp32_cpu_step_ignores_decay_and_is_declined():
@@ -77,8 +76,7 @@ def test_fbgemms_fp32_cpu_step_ignores_decay_and_is_declined():
     workload = tiny(weight_decay=0.1)
     assert "--weight-decay 0" in decline(FbgemmTraining, workload, CPU, "backward")
     assert decline(FbgemmTraining, workload, CPU, "forward") is None
-    with pytest.raises(WrongResultError):
-        measured("fbgemm", workload, ["backward"])
+    assert "row" in failure("fbgemm", workload, ["backward"]).mistakes.first
 
 
 class Undeclared(TorchBag):

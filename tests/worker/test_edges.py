@@ -9,11 +9,12 @@ from embbench.backends.torch.bag import TorchBag
 from embbench.worker.failures import failure_of
 from embbench.worker.loading import load_backend
 from embbench.worker.survey import survey_backend
-from embbench.worker.verify.tolerance import WrongResultError
+from embbench.worker.verify.mistakes import Trait
+from embbench.worker.verify.tolerance import Stage, WrongResultError
 from embbench.workload.build import build
 from embbench.workload.edges import edges_of
 from embbench.workload.presets import PRESETS, preset_fields
-from tests.support.helpers import QUICK, TINY, measured, tiny
+from tests.support.helpers import QUICK, TINY, failure, measured, tiny
 
 
 def has_empty_bags(batch):
@@ -61,19 +62,28 @@ class SizedByItsWorkload(TorchBag):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "phase", "words"),
+    ("kernel", "phase", "edge", "stage"),
     [
-        ("WrongWhenEmpty", "forward", "empty and uneven bags .* all of them empty"),
-        ("WrongWhenEmpty", "backward", "in training, .* all of them empty"),
-        ("WrongWithAnIdleRank", "forward", r"no samples .*\(batch sizes 0,3,0,2,0;0,0,0,0,0\)"),
-        ("WrongOnOneSample", "forward", r"a single sample \(batch sizes 1;1\)"),
-        ("TrainsWronglyWhenEmpty", "step", "empty and uneven bags .* checked rows are wrong"),
+        ("WrongWhenEmpty", "forward", 0, Stage.EDGE),
+        ("WrongWhenEmpty", "backward", 0, Stage.TRAINING),
+        ("WrongWithAnIdleRank", "forward", 1, Stage.EDGE),
+        ("WrongOnOneSample", "forward", 2, Stage.EDGE),
+        ("TrainsWronglyWhenEmpty", "step", 0, Stage.TINY_GRADIENT),
     ],
 )
-def test_a_kernel_that_is_wrong_only_in_a_corner(kernel, phase, words):
+def test_a_kernel_that_is_wrong_only_in_a_corner(kernel, phase, edge, stage):
     assert measured(f"{__name__}:{kernel}", tiny(), [phase], process=1)
-    with pytest.raises(WrongResultError, match=f"^on an edge batch with .*{words}"):
-        measured(f"{__name__}:{kernel}", tiny(), [phase])
+    error = failure(f"{__name__}:{kernel}", tiny(), [phase])
+    assert (error.stages[0], error.stages[-1]) == (Stage.EDGE, stage)
+    assert edges_of(tiny())[edge].corners in str(error)
+    assert (Trait.EMPTY in error.mistakes.shared()) == (kernel == "WrongWhenEmpty")
+
+
+def test_a_wrong_result_gives_the_edge_batch():
+    assert str(failure(f"{__name__}:WrongWithAnIdleRank", tiny(), ["forward"])).startswith(
+        "on an edge batch with ranks with no samples and a feature with no bags "
+        "(batch sizes 0,3,0,2,0;0,0,0,0,0), "
+    )
 
 
 def test_an_exception_names_the_edge_batch():

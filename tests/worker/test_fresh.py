@@ -3,7 +3,7 @@ import torch
 from embbench.backends.protocol import to_device
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.fresh import Shuffler
-from embbench.worker.verify import inference
+from embbench.worker.verify import verifier
 from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
 from tests.support.helpers import is_a_sample, measured, tiny
@@ -33,7 +33,7 @@ class Records(TorchBag):
 
 def test_samples_get_the_same_inputs_however_many_are_drawn_ahead(monkeypatch):
     def inputs(room):
-        monkeypatch.setattr(inference, "_MOST_DRAWN_AHEAD", room)
+        monkeypatch.setattr(verifier, "_MOST_DRAWN_AHEAD", room)
         monkeypatch.setattr(Records, "inputs", [])
         measured(f"{__name__}:Records", tiny(), ["forward"], min_samples=9)
         return Records.inputs

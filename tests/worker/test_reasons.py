@@ -10,20 +10,18 @@ from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.kernel import LoadedBackend
-from embbench.worker.verify.inputs import Inputs
-from embbench.worker.verify.outputs import check_output
-from embbench.worker.verify.tolerance import WrongResultError, check_close
+from embbench.worker.verify.checks import check_output
+from embbench.worker.verify.mistakes import Comparison, Likeness, Trait
+from embbench.worker.verify.tolerance import Stage, WrongResultError, check
 from tests.support import wrong_kernels
-from tests.support.helpers import measured, tiny
+from tests.support.helpers import failure, tiny
 
 SIZES = {"batch_sizes": [[20, 6], [3, 40]], "feature_names": ["user", "item"], "rows": 300}
 
 
-def reason(kernel, phase="forward", process=0, **fields):
+def error_of(kernel, phase="forward", process=0, **fields):
     module = __name__ if kernel in globals() else wrong_kernels.__name__
-    with pytest.raises(WrongResultError) as raised:
-        measured(f"{module}:{kernel}", tiny(**SIZES | fields), [phase], process=process)
-    return str(raised.value)
+    return failure(f"{module}:{kernel}", tiny(**SIZES | fields), [phase], process=process)
 
 
 class DropsTheLastBag(TorchBag):
@@ -66,47 +64,94 @@ class WrongOnOneLookup(TorchBag):
 
 @pytest.mark.parametrize("process", [0, 1])
 @pytest.mark.parametrize(
-    ("kernel", "fields", "words"),
+    ("kernel", "fields", "shared", "likeness"),
     [
-        (
-            "DropsTheLastBag",
-            {},
-            "2 of 69 bags are wrong (16 values), all of them last in their feature and on rank 1. "
-            "They hold zeros. The first is feature user, rank 1, sample 5, column 0: 0 where",
-        ),
-        ("WrongOnRankOne", {}, "all of them on rank 1. They are 2 times the right values."),
-        ("WrongInATail", {}, "all of them in feature item. Only columns 6 to 7 are wrong."),
-        ("WrongOnLongBags", {"bag_std": 2}, "all of them longer than 4 lookups"),
-        ("FeatureMajor", {}, "They are the right values in another order."),
-        ("FeatureMajor", {"output_dtype": "bf16"}, "in another order"),
-        ("SlightlyOff", {"pooling": "mean"}, "They are 1.001 times the right values."),
-        ("SlightlyOff", {"pooling": "mean"}, "uses mean pooling"),
-        ("WrongOnOneLookup", {"pooling": "none"}, "feature user, rank 1, sample 1, lookup 64"),
+        ("DropsTheLastBag", {}, {Trait.LAST_IN_FEATURE: 1, Trait.RANK: 1}, (Likeness.ZEROS, "")),
+        ("WrongOnRankOne", {}, {Trait.RANK: 1}, (Likeness.MULTIPLE, "2")),
+        ("WrongInATail", {}, {Trait.FEATURE: 1}, None),
+        ("WrongOnLongBags", {"bag_std": 2}, {Trait.LONGER_THAN: 4}, None),
+        ("FeatureMajor", {}, {}, (Likeness.REORDERED, "")),
+        ("FeatureMajor", {"output_dtype": "bf16"}, {}, (Likeness.REORDERED, "")),
+        ("SlightlyOff", {"pooling": "mean"}, {}, (Likeness.MULTIPLE, "1.001")),
     ],
 )
-def test_what_wrong_bags_share(kernel, fields, words, process):
-    assert words in reason(kernel, process=process, **fields)
+def test_what_wrong_bags_share(kernel, fields, shared, likeness, process):
+    mistakes = error_of(kernel, process=process, **fields).mistakes
+    assert (mistakes.shared(), mistakes.likeness()) == (shared, likeness)
+    assert mistakes.columns() == ((6, 7) if kernel == "WrongInATail" else None)
+
+
+@pytest.mark.parametrize("process", [0, 1])
+def test_the_place_of_a_wrong_lookup(process):
+    first = error_of("WrongOnOneLookup", process=process, pooling="none").mistakes.first
+    assert first == {"feature": 0, "rank": 1, "sample": 1, "lookup": 64, "column": 0}
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_wrong_rows_are_not_taken_for_another_order(dtype):
-    said = reason("ReadsOtherRows", bag_size=1, weights_dtype=dtype, batch_sizes=[[900], [900]])
-    assert "1,800 of 1,800 bags are wrong" in said
-    assert not re.search("order|times|all of them", said)
+    fields = {"bag_size": 1, "weights_dtype": dtype, "batch_sizes": [[900], [900]]}
+    mistakes = error_of("ReadsOtherRows", **fields).mistakes
+    assert (mistakes.wrong_items, mistakes.items) == (1800, 1800)
+    assert (mistakes.shared(), mistakes.likeness()) == ({}, None)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "fields", "words"),
+    ("kernel", "fields", "trait"),
     [
-        ("SkipsUpdate", {}, "all of them not updated"),
-        ("DecaysEveryRow", {"rows": [300, 10**5], "batch_sizes": [[2], [0]]}, "never looked up"),
-        ("GradientTimes2", {}, "all of them moved the right way by a wrong amount"),
-        ("DropsDuplicates", {}, "looked up more than once"),
-        ("GradientTimes2", {"optimizer": "adam", "max_gradient": 2}, "is adam, gradients clip"),
+        ("SkipsUpdate", {}, Trait.NOT_UPDATED),
+        (
+            "DecaysEveryRow",
+            {"rows": [300, 10**5], "batch_sizes": [[2], [0]]},
+            Trait.NEVER_LOOKED_UP,
+        ),
+        ("GradientTimes2", {}, Trait.WRONG_AMOUNT),
+        ("DropsDuplicates", {}, Trait.REPEATED),
     ],
 )
-def test_what_wrong_rows_share(kernel, fields, words):
-    assert words in reason(kernel, "backward", **fields)
+def test_what_wrong_rows_share(kernel, fields, trait):
+    assert trait in error_of(kernel, "backward", **fields).mistakes.shared()
+
+
+class MovesARowLater(TorchBag):
+    """Of the batches here, only the first step's crafted one looks the last row up."""
+
+    steps = 0
+
+    def backward(self, batch, output, gradient):
+        super().backward(batch, output, gradient)
+        self.steps += 1
+        self._groups[8].weights[-1] += self.steps == 3
+
+
+def test_a_row_that_no_recent_step_touched():
+    mistakes = error_of("MovesARowLater", "backward", process=1, rows=10**5).mistakes
+    assert mistakes.shared()[Trait.UNTOUCHED] and mistakes.first["row"] == 10**5 - 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "phase", "fields", "words"),
+    [
+        (
+            "DropsTheLastBag",
+            "forward",
+            {},
+            "2 of 69 bags are wrong (16 values), all of them last in their feature and on rank 1. "
+            "They hold zeros. The first is feature user, rank 1, sample 5, column 0: 0 where",
+        ),
+        ("WrongInATail", "forward", {}, "all of them in feature item. Only columns 6 to 7 are"),
+        ("WrongOnLongBags", "forward", {"bag_std": 2}, "all of them longer than 4 lookups"),
+        (
+            "WrongOnOneLookup",
+            "forward",
+            {"pooling": "none", "layout": "padded"},
+            "It is feature user, sample 21 of the padded batch, lookup 64 of the feature, column 0",
+        ),
+        ("SlightlyOff", "forward", {"pooling": "mean"}, "The reference uses mean pooling"),
+        ("GradientTimes2", "backward", {"optimizer": "adam", "max_gradient": 2}, "adam, gradients"),
+    ],
+)
+def test_how_a_reason_is_worded(kernel, phase, fields, words):
+    assert words in str(error_of(kernel, phase, **fields))
 
 
 class MissesTheLastRow(TorchBag):
@@ -120,27 +165,37 @@ class Ascends(TorchBag):
 
 
 def test_a_reason_blames_a_cache_or_a_scale_only_if_that_is_the_fault():
-    said = reason("MissesTheLastRow", rows=10**5)
-    assert "both ends of each table" in said and not re.search("reused|same memory", said)
-    assert "no work is reused" in reason("CachesByAddress", rows=10**5)
-    assert not re.search("scale|amount", reason("Ascends", "backward"))
+    assert error_of("MissesTheLastRow", rows=10**5).stages == [Stage.CRAFTED]
+    assert error_of("CachesByAddress", rows=10**5).stages == [Stage.SAME_MEMORY]
+    assert Trait.WRONG_AMOUNT not in error_of("Ascends", "backward").mistakes.shared()
 
 
 def test_one_ranks_samples_are_not_taken_for_whole_features():
     workload, device = tiny(batch_sizes=[[6], [4]]), torch.device("cpu")
     tables = Tables(workload, device)
     kernel = LoadedBackend(TorchBag, workload, tables, [numbered_batches(workload)[0]], device)
-    inputs = Inputs(workload, kernel.host_batches[0], kernel.layouts[0], kernel.batches[0])
+    inputs = kernel.inputs[0]
     output = kernel.backend.forward(inputs.batch)
     output[[0, 6 * 8]] += 1
-    with pytest.raises(WrongResultError, match=r"first on their rank.* rank 1, sample 0"):
-        check_output(inputs, output, tables.exact_rows, 1, 0, only_rank=1)
+    with pytest.raises(WrongResultError) as raised:
+        check_output(inputs, output, tables.exact_rows, process=0, only_rank=1)
+    assert raised.value.mistakes.shared() == {Trait.FIRST_ON_RANK: 1}
+    assert raised.value.mistakes.first == {"feature": 0, "rank": 1, "sample": 0, "column": 0}
+
+
+def off_by(error):
+    expected = torch.full((1, 2), -0.0518241, dtype=torch.float64)
+    return Comparison(expected + error, expected, torch.zeros(1, 1), lambda: {"row": torch.ones(1)})
+
+
+def test_values_that_are_right_at_a_second_reading_still_fail():
+    with pytest.raises(WrongResultError, match="right when they were read again"):
+        check(tiny(), [off_by(1)], [off_by(0)])
 
 
 def test_a_value_and_its_reference_never_read_alike():
-    expected = torch.full((1, 2), -0.0518241, dtype=torch.float64)
-    with pytest.raises(WrongResultError, match="should not have changed") as raised:
-        check_close(tiny(), expected + 1e-11, expected, torch.zeros(1, 1), lambda _: "row 5")
+    with pytest.raises(WrongResultError) as raised:
+        check(tiny(), [off_by(1e-11)])
     value, right = re.search(
         r": (\S+) where the reference gives (\S+)\.", str(raised.value)
     ).groups()
@@ -171,4 +226,5 @@ class RoundsItsWeightsToTheOutputsType(TorchBag):
     ],
 )
 def test_a_narrow_output_does_not_excuse_narrow_inputs(kernel, fields, output_dtype):
-    assert "The largest error is only" in reason(kernel, output_dtype=output_dtype, **fields)
+    likeness, _ = error_of(kernel, output_dtype=output_dtype, **fields).mistakes.likeness()
+    assert likeness is Likeness.CLOSE

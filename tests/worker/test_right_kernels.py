@@ -11,9 +11,9 @@ from embbench.backends.torch.bag import TorchBag
 from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import why_declined
-from embbench.worker.verify import checks, rows
-from embbench.worker.verify.tolerance import WrongResultError
-from tests.support.helpers import measured, tiny
+from embbench.worker.verify import checks, inputs
+from embbench.worker.verify.tolerance import Stage
+from tests.support.helpers import failure, measured, tiny
 from tests.support.wrong_kernels import DefersWithoutCatchingUp
 
 FLOATS = st.sampled_from(["fp32", "fp16", "bf16"])
@@ -147,10 +147,10 @@ class OneRowOff(TorchBag):
 
 def test_small_pieces_and_samples_judge_alike(monkeypatch):
     workload = tiny(batch_sizes=[[90, 0], [1, 40]], rows=[10**6, 7], bag_size=30, bag_std=30)
-    for module in ("inputs", "outputs", "gradients", "rows"):
-        monkeypatch.setattr(f"embbench.worker.verify.{module}.piece_elements", lambda _: 512)
-    monkeypatch.setattr(rows, "_MOST_MODEL_ELEMENTS", 8192)
-    monkeypatch.setattr(checks, "SAMPLE_ELEMENTS", 512)
+    monkeypatch.setattr(inputs, "CPU_PIECE_ELEMENTS", 512)
+    monkeypatch.setattr(checks, "_MOST_ROW_ELEMENTS", 8192)
+    monkeypatch.setattr(checks, "_LATER_PROCESS_ELEMENTS", 512)
     assert measured("torch", workload) and measured("torch", workload, process=1)
-    with pytest.raises(WrongResultError, match=r"after 4 steps, .* is table 0"):
-        measured(f"{__name__}:OneRowOff", workload, ["backward"])
+    error = failure(f"{__name__}:OneRowOff", workload, ["backward"])
+    assert (error.stages, error.mistakes.first["table"]) == ([Stage.STEPS], 0)
+    assert str(error).startswith("after 4 steps, ")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from embbench.backends.torch.bag import TorchBag
-from embbench.worker.verify.tolerance import WrongResultError
-from tests.support.helpers import is_a_sample, measured, tiny, workload
+from embbench.worker.verify.tolerance import Stage
+from tests.support.helpers import failure, is_a_sample, measured, tiny, workload
 
 SHAPES = [
     {"batch_sizes": [[20, 9], [0, 31]], "bag_size": 3, "bag_std": 2},
@@ -126,8 +126,7 @@ class HalfAnOutputWhenTimed(TorchBag):
 
 
 def test_a_kernel_cannot_tell_timed_inputs_from_checked_ones():
-    with pytest.raises(WrongResultError):
-        measured(f"{__name__}:HalfAnOutputWhenTimed", tiny(batches=1), ["forward"])
+    assert failure(f"{__name__}:HalfAnOutputWhenTimed", tiny(batches=1), ["forward"]).mistakes
 
 
 class SkipsSomeBags(TorchBag):
@@ -144,8 +143,8 @@ class SkipsSomeBags(TorchBag):
     "fields", [{"bag_size": 1500}, {"batch_sizes": [[30], [2]], "layout": "padded"}]
 )
 def test_long_and_empty_bags_of_samples_are_watched(fields):
-    with pytest.raises(WrongResultError, match="in a timed call"):
-        measured(f"{__name__}:SkipsSomeBags", tiny(**fields), ["forward"], min_samples=30)
+    error = failure(f"{__name__}:SkipsSomeBags", tiny(**fields), ["forward"], min_samples=30)
+    assert error.stages == [Stage.TIMED_CALL]
 
 
 class FillsWhenRead(torch.overrides.TorchFunctionMode):
@@ -166,5 +165,5 @@ class LazyByMode(TorchBag):
 
 
 def test_a_torch_mode_cannot_fill_in_the_output_off_the_clock():
-    with FillsWhenRead(), pytest.raises(WrongResultError, match="in a timed call"):
-        measured(f"{__name__}:LazyByMode", tiny(), ["forward"])
+    with FillsWhenRead():
+        assert failure(f"{__name__}:LazyByMode", tiny(), ["forward"]).stages == [Stage.TIMED_CALL]

@@ -2,9 +2,10 @@
 
 import pytest
 
-from embbench.worker.verify.tolerance import WrongResultError
+from embbench.worker.verify.mistakes import Likeness
+from embbench.worker.verify.tolerance import Stage
 from tests.support import wrong_kernels
-from tests.support.helpers import QUICK, TINY, measured, tiny
+from tests.support.helpers import QUICK, TINY, failure, tiny
 
 FEW_DUPLICATES = {"rows": 10**6, "bag_size": 1}
 SIXTEEN_BITS = [
@@ -13,39 +14,40 @@ SIXTEEN_BITS = [
 ]
 OPTIMIZERS = [{"optimizer": name} for name in ("sgd", "rowwise-adagrad", "adagrad", "adam")]
 
+# A kernel, its workload, and what its failure must hold: a stage, a likeness, or part of the place
+# of the first wrong value.
 WRONG_FORWARD = [
-    ("FeatureMajor", {}, "feature 0, rank 1, sample 0"),
-    ("SlightlyOff", {}, "feature 0, rank 0, sample 0"),
-    ("ReturnsNan", {}, ": nan where"),
-    ("ReturnsNan", SIXTEEN_BITS[0], ": nan where"),
-    ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, "feature 0"),
-    ("ClearsIndices", {}, "changed its inputs"),
-    ("RemembersOutput", {}, "feature"),
-    ("CachesByBatch", {}, "feature"),
-    ("CachesByAddress", {}, "reused from an earlier call"),
-    ("CachesByVersion", {}, "reused from an earlier call"),
-    ("ZerosAfter5", {}, "feature"),
-    ("WrongInOneTimedCall", {}, "in a timed call"),
-    ("LastValueWrongAfter10", {}, "feature 1, rank 1, sample 2, column 7"),
+    ("FeatureMajor", {}, {"feature": 0, "rank": 1, "sample": 0}),
+    ("SlightlyOff", {}, {"feature": 0, "rank": 0, "sample": 0}),
+    ("ReturnsNan", {}, Likeness.NOT_FINITE),
+    ("ReturnsNan", SIXTEEN_BITS[0], Likeness.NOT_FINITE),
+    ("IgnoresWeights", {"weighted": True, "weights_dtype": "bf16"}, {"feature": 0}),
+    ("RemembersOutput", {}, {}),
+    ("CachesByBatch", {}, {}),
+    ("CachesByAddress", {}, Stage.SAME_MEMORY),
+    ("CachesByVersion", {}, Stage.SAME_MEMORY),
+    ("ZerosAfter5", {}, Likeness.ZEROS),
+    ("WrongInOneTimedCall", {}, Stage.TIMED_CALL),
+    ("LastValueWrongAfter10", {}, {"feature": 1, "rank": 1, "sample": 2, "column": 7}),
 ]
 WRONG_TRAINING = [
-    ("SlightlyOff", {}, "in training"),
-    ("WrongOnlyInTraining", {}, "in training"),
-    ("WrongInOneTimedCall", {}, "in a timed call"),
+    ("SlightlyOff", {}, Stage.TRAINING),
+    ("WrongOnlyInTraining", {}, Stage.TRAINING),
+    ("WrongInOneTimedCall", {}, Stage.TIMED_STEP),
     ("ReadsRowsThatNeverChange", {}, "sample"),
-    ("SkipsUpdate", {}, "table 0"),
-    ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, "table 0"),
-    ("DecaysEveryRow", {"rows": 100_000}, "row 99999"),
-    ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "gradient of weight"),
+    ("SkipsUpdate", {}, {"table": 0}),
+    ("SkipsUpdate", {"weights_dtype": "bf16", "pooling": "mean", "bag_size": 200}, {"table": 0}),
+    ("DecaysEveryRow", {"rows": 100_000}, {"row": 99_999}),
+    ("WrongWeightGradients", {"weighted": True, "weight_gradients": True}, "weight"),
     ("ClipsItsGradient", {"optimizer": "sgd"}, "row"),
-    ("CachesItsGradient", {}, "row |sample"),
-    *[("ForgetsState", fields, "row |sample") for fields in OPTIMIZERS[1:]],
-    *[("StopsUpdatingAfter10", fields, "row |sample") for fields in OPTIMIZERS + SIXTEEN_BITS],
-    *[("SkipsOneTimedUpdate", fields, "row |sample") for fields in OPTIMIZERS],
-    *[("DropsDuplicates", FEW_DUPLICATES | fields, "row |sample") for fields in OPTIMIZERS],
-    *[("LastDuplicateWins", FEW_DUPLICATES | fields, "row |sample") for fields in OPTIMIZERS],
+    ("CachesItsGradient", {}, {}),
+    *[("ForgetsState", fields, {}) for fields in OPTIMIZERS[1:]],
+    *[("StopsUpdatingAfter10", fields, {}) for fields in OPTIMIZERS + SIXTEEN_BITS],
+    *[("SkipsOneTimedUpdate", fields, {}) for fields in OPTIMIZERS],
+    *[("DropsDuplicates", FEW_DUPLICATES | fields, {}) for fields in OPTIMIZERS],
+    *[("LastDuplicateWins", FEW_DUPLICATES | fields, {}) for fields in OPTIMIZERS],
     *[
-        (kernel, {"pooling": "mean"} | optimizer | fields, "row |sample")
+        (kernel, {"pooling": "mean"} | optimizer | fields, {})
         for kernel in (
             "GradientTimes2",
             "GradientHalved",
@@ -60,33 +62,43 @@ WRONG_TRAINING = [
 
 def run(kernel, fields, phase, process):
     target = f"{wrong_kernels.__name__}:{kernel}"
-    return measured(target, tiny(**fields), [phase], process=process, min_samples=18)
+    return failure(target, tiny(**fields), [phase], process=process, min_samples=18)
+
+
+def assert_holds(error, finding):
+    mistakes = error.mistakes
+    assert mistakes.wrong_values
+    if isinstance(finding, dict):
+        assert finding.items() <= mistakes.first.items()
+    else:
+        assert finding in [*error.stages, *mistakes.first, *(mistakes.likeness() or ())]
 
 
 @pytest.mark.parametrize("process", [0, 1])
-@pytest.mark.parametrize(("kernel", "fields", "words"), WRONG_FORWARD)
-def test_a_wrong_forward(kernel, fields, words, process):
-    with pytest.raises(WrongResultError, match=words):
-        run(kernel, fields, "forward", process)
+@pytest.mark.parametrize(("kernel", "fields", "finding"), WRONG_FORWARD)
+def test_a_wrong_forward(kernel, fields, finding, process):
+    assert_holds(run(kernel, fields, "forward", process), finding)
+
+
+@pytest.mark.parametrize("process", [0, 1])
+def test_a_kernel_that_changes_its_inputs(process):
+    assert "changed its inputs" in str(run("ClearsIndices", {}, "forward", process))
 
 
 @pytest.mark.parametrize(("phase", "process"), [("backward", 0), ("step", 1)])
-@pytest.mark.parametrize(("kernel", "fields", "words"), WRONG_TRAINING)
-def test_wrong_training(kernel, fields, words, phase, process):
-    with pytest.raises(WrongResultError, match=words):
-        run(kernel, fields, phase, process)
+@pytest.mark.parametrize(("kernel", "fields", "finding"), WRONG_TRAINING)
+def test_wrong_training(kernel, fields, finding, phase, process):
+    assert_holds(run(kernel, fields, phase, process), finding)
 
 
 @pytest.mark.parametrize("kernel", ["DefersWithoutCatchingUp", "CachesItsSort"])
 def test_wrong_training_that_the_first_process_shows(kernel):
-    with pytest.raises(WrongResultError, match=r"row |sample"):
-        run(kernel, {}, "backward", 0)
+    assert run(kernel, {}, "backward", 0).mistakes.wrong_values
 
 
 def test_a_few_rows_that_go_wrong_late():
     fields = {"batch_sizes": [[3000], [3000]], "rows": 10**6}
-    with pytest.raises(WrongResultError, match="in a step after the timing"):
-        run("SkipsSomeRowsAfter10", fields, "step", 0)
+    assert run("SkipsSomeRowsAfter10", fields, "step", 0).stages == [Stage.STEP_AFTER_TIMING]
 
 
 @pytest.mark.parametrize("command", [["run"], ["explain"], ["ab", "backend:torch"]])

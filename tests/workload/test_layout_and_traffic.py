@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench.backends.protocol import to_device
+from embbench.worker.kernel import Inputs
 from embbench.worker.survey import describe
-from embbench.worker.verify.inputs import Inputs
 from embbench.workload.batches import draw_batches
-from embbench.workload.layout import OutputLayout
 from embbench.workload.reuse import count_unique
 from embbench.workload.summary import Traffic
 from embbench.workload.traffic import Counts, backward_traffic
@@ -18,11 +17,9 @@ from tests.support.helpers import tiny
 def starts(workload):
     host = draw_batches(workload)[0]
     batch = to_device(workload, host, torch.device("cpu"))
-    inputs = Inputs(workload, host, OutputLayout(workload, host), batch)
-    return [
-        inputs.output_starts(feature, torch.arange(bags)).tolist()
-        for feature, bags in enumerate(host.matrix.sum(axis=1))
-    ]
+    bags = torch.arange(host.bag_starts[-1])
+    firsts, _ = Inputs(workload, host, batch).in_output(bags)
+    return [part.tolist() for part in firsts.split(host.matrix.sum(axis=1).tolist())]
 
 
 def test_output_is_rank_major():

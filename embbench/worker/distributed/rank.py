@@ -13,15 +13,15 @@ from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.distributed.blocks import from_blocks, to_blocks
 from embbench.worker.distributed.collectives import Group
 from embbench.worker.distributed.stages import CpuStages, Stages
-from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.kernel import Inputs, LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job, Membership
 from embbench.worker.phases import Iteration
-from embbench.worker.verify.checks import elements_to_check, numbers_to_check, share_of
-from embbench.worker.verify.inputs import Inputs
-from embbench.worker.verify.outputs import check_output
+from embbench.worker.verify.checks import (
+    check_output,
+    numbers_to_check,
+)
 from embbench.workload.draws import Ints
-from embbench.workload.layout import OutputLayout
 from embbench.workload.sharding import (
     exchange_elements,
     features_by_owner,
@@ -70,16 +70,15 @@ class Rank:
         lookups = {number: len(batch.indices) for number, batch in enumerate(self._whole_batches)}
         for number in numbers_to_check(lookups, process):
             lookup = None
-            if self.kernel and self.kernel.has_bags(number):
-                lookup = Lookup(self.kernel.backend, self.kernel.batches[number])
+            if self.kernel and number in self.kernel.inputs:
+                lookup = Lookup(self.kernel.backend, self.kernel.inputs[number].batch)
             iteration = self._iteration(number, lookup)
             iteration.forward()
             own = select(self._whole_batches[number], in_order, self._member.rank)
             batch = to_device(arriving, own, self._device)
-            inputs = Inputs(arriving, own, OutputLayout(arriving, own), batch)
-            share = share_of(inputs, elements_to_check(process))
+            inputs = Inputs(arriving, own, batch)
             rank = self._member.rank
-            check_output(inputs, iteration.arrived, tables.exact_rows, share, process, rank)
+            check_output(inputs, iteration.arrived, tables.exact_rows, process, rank)
 
     def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
         iteration = self._iteration(number, lookup)

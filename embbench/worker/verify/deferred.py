@@ -28,7 +28,7 @@ from embbench.worker.clocks.cuda import wait_for
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.phases import PHASES, Phase
 
-NewLookup = Callable[[], AbstractContextManager[Lookup]]
+NewLookup = Callable[[int], AbstractContextManager[Lookup]]
 
 _MOST_TABLES = 8
 # A hiccup can slow one reading, so every try must agree.
@@ -52,36 +52,35 @@ class _Try:
 
 
 class DeferredWork:
-    def __init__(self, kernel: LoadedBackend, number: int, new_lookup: NewLookup) -> None:
-        """`new_lookup` gives a training step on batch `number`, which the reference follows."""
+    def __init__(self, kernel: LoadedBackend, new_lookup: NewLookup) -> None:
+        """`new_lookup(number)` gives a training step on that batch, and the reference follows."""
         self._kernel = kernel
-        self._number = number
+        self._number, self._inputs = next(iter(kernel.inputs.items()))
         self._new_lookup = new_lookup
-        host, indices = kernel.host_batches[number], kernel.batches[number].indices
-        starts = host.index_starts.tolist()
         first_rows = {
-            table: indices[starts[feature] : starts[feature] + 1]
+            table: self._inputs.ids_of(feature)[:1].to(torch.int64, copy=True)
             for feature, table in enumerate(kernel.workload.feature_tables)
-            if starts[feature] < starts[feature + 1]
+            if self._inputs.has_lookups(feature)
         }
-        tables = list(first_rows)[-_MOST_TABLES:]
-        self._reads = [(table, first_rows[table].to(torch.int64, copy=True)) for table in tables]
+        self._reads = list(first_rows.items())[-_MOST_TABLES:]
+        self.charged: list[tuple[int, torch.Tensor]] = []  # reads that are timed with backward
+        self._reads_may_be_slow = kernel.workload.placement == "uvm-cached"  # they flush the cache
 
-    def reads_to_charge(self) -> list[tuple[int, torch.Tensor]]:
-        """Empty unless the kernel finishes its update when rows are read."""
-        if self._kernel.workload.placement == "uvm-cached":  # whose reads write the cache back
-            return []
+    def charge(self) -> None:
+        """Finds out whether the kernel finishes its update when rows are read."""
+        if self.charged or self._reads_may_be_slow:
+            return
         for _ in range(_TRIES_TO_CHARGE):
             step = self._try(PHASES["backward"], self._time, with_forward=False)
             if not step.leaves_work_to_reads():
-                return []
-        return self._reads
+                return
+        self.charged = self._reads
 
     def check_none_is_left(
         self, phase: Phase, clock: Stopwatch, samples_us: dict[int, list[float]]
     ) -> None:
         """`samples_us` are the phase's on that clock, by batch."""
-        if self._kernel.workload.placement == "uvm-cached":
+        if self._reads_may_be_slow:
             return
 
         def why_unfinished() -> str | None:
@@ -96,7 +95,7 @@ class DeferredWork:
         with pool.watching():
             for _ in range(_TRIES_TO_FAIL):
                 for _ in range(min(len(samples_us.get(self._number, ())), _MOST_UNREAD_STEPS)):
-                    with self._new_lookup() as lookup:
+                    with self._new_lookup(self._number) as lookup:
                         phase.prepare(lookup)()
                 if not (reason := why_unfinished()):
                     break
@@ -106,7 +105,7 @@ class DeferredWork:
 
     def _try(self, phase: Phase, time_us: Callable[[Call], float], *, with_forward: bool) -> _Try:
         backend = self._kernel.backend
-        with self._new_lookup() as lookup:
+        with self._new_lookup(self._number) as lookup:
             call = phase.prepare(lookup)
             wait_for(self._kernel.device)
             timed_us = time_us(call)
@@ -114,7 +113,7 @@ class DeferredWork:
         def read() -> None:
             # Freeing the step's tensors could start work too.
             lookup.output = lookup.gradient = torch.empty(0)
-            lookup.batch = self._kernel.batches[self._number]
+            lookup.batch = self._inputs.batch
             for table, rows in self._reads:
                 backend.read_rows(table, rows)
 

@@ -1,132 +1,199 @@
-"""A batch as the reference reads it: in pieces, on the device."""
+"""What a checked call is given: a batch, which may be crafted, and in training a gradient."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from embbench.backends.protocol import Batch
-from embbench.worker.repeats import repeated
-from embbench.workload.batches import HostBatch
-from embbench.workload.draws import Ints
+from embbench.backends.protocol import EPSILON, Batch
+from embbench.backends.tables import TORCH_DTYPES
+from embbench.worker.kernel import Inputs
+from embbench.worker.verify.tolerance import LARGEST_GRADIENT, uses_fp16
 from embbench.workload.footprint import CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS
-from embbench.workload.layout import OutputLayout
 from embbench.workload.spec import Workload
 
-
-def piece_elements(device: torch.device) -> int:
-    """How many elements the reference works on at once, which bounds its memory."""
-    return CPU_PIECE_ELEMENTS if device.type == "cpu" else GPU_PIECE_ELEMENTS
-
-
-def pieces(start: int, stop: int, size: int) -> Iterator[slice]:
-    for first in range(start, stop, size):
-        yield slice(first, min(first + size, stop))
+_MOST_HOT_LOOKUPS = 256
+_PROBED_BAGS, _BAGS_TO_CHOOSE_FROM = 4, 256
+_NEAR_EPSILON, _LEAST_FP16 = 2.0**-27, 2.0**-24
+_PERIOD = 65_521  # a prime, so that no likely mistake in an address lands on the same value
+# Both are beyond any usual dim, so that a bag shares no values with the next bag or the next visit.
+_BAG_SHIFT, _VISIT_SHIFT = 40_493, 4099
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """Indices and weights are those of `batch`. `host` gives only the matrix and the offsets.
-
-    Without pooling, every lookup is a bag of its own. Bags are numbered within their feature.
-    """
-
-    workload: Workload
-    host: HostBatch
-    layout: OutputLayout
-    batch: Batch
-
-    @property
-    def device(self) -> torch.device:
-        return self.batch.indices.device
-
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
-
-    def span(self, feature: int) -> slice:
-        starts = self.host.index_starts
-        return slice(int(starts[feature]), int(starts[feature + 1]))
-
-    def lookups(self, feature: int) -> int:
-        span = self.span(feature)
-        return int(span.stop - span.start)
-
-    def bag_count(self, feature: int) -> int:
-        if self.workload.pooling == "none":
-            return self.lookups(feature)
-        return len(self.host.offsets_of(feature)) - 1
-
-    def bag_bounds(self, feature: int, bags: Ints) -> tuple[Ints, Ints]:
-        """Each bag's first position in the indices, and its length."""
-        if self.workload.pooling == "none":
-            return bags + self.span(feature).start, np.ones_like(bags)
-        offsets = self.host.offsets_of(feature)
-        return offsets[bags], offsets[bags + 1] - offsets[bags]
-
-    def bag_at(self, feature: int, position: int) -> int:
-        if self.workload.pooling == "none":
-            return int(position - self.span(feature).start)
-        return int(np.searchsorted(self.host.offsets_of(feature), position, side="right")) - 1
-
-    def bags_at(self, feature: int, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The bag of each position in the indices, and that bag's length."""
-        if self.workload.pooling == "none":
-            return positions - self.span(feature).start, torch.ones_like(positions)
-        first, last = self.host.bag_starts[feature : feature + 2].tolist()
-        offsets = self.batch.offsets[first : last + 1]
-        ends = torch.searchsorted(offsets, positions.to(offsets.dtype), right=True)
-        bags = ends - 1
-        return bags, offsets.index_select(0, ends) - offsets.index_select(0, bags)
-
-    def output_starts(self, feature: int, bags: torch.Tensor) -> torch.Tensor:
-        """Each bag's first element in the flattened output."""
-        first_bags, block_starts, stride = self.layout.blocks(feature)
-        shifts = block_starts - first_bags * stride
-        if len(shifts) == 1:
-            return bags * stride + int(shifts[0])
-        blocks = torch.searchsorted(self.tensor(first_bags), bags, right=True) - 1
-        return bags * stride + self.tensor(shifts).index_select(0, blocks)
-
-    def first_bag(self, feature: int) -> int:
-        """Its number among the bags of all features."""
-        is_pooled = self.workload.pooling != "none"
-        return int((self.host.bag_starts if is_pooled else self.host.index_starts)[feature])
-
-    def all_output_starts(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """For the bags of all features: their first elements in the output, and their dims."""
-        on_host = self.layout.all_blocks()
-        counts, shifts, strides, dims = map(self.tensor, on_host)
-        bags = torch.arange(int(on_host[0].sum()), device=self.device)
-        blocks = repeated(torch.arange(len(counts), device=self.device), counts, len(bags))
-        return bags.mul_(strides[blocks]).add_(shifts[blocks]), dims[blocks]
-
-    def factors(self, positions: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        """What each lookup's row is multiplied by, given its bag's length."""
-        weights = self.batch.per_sample_weights
-        if weights is None:
-            factors = torch.ones(len(positions), dtype=torch.float64, device=self.device)
-        else:
-            factors = weights.detach().index_select(0, positions).double()
-        return factors / lengths if self.workload.pooling == "mean" else factors
+def piece_size(device: torch.device, dim: int = 1) -> int:
+    """How many rows of this dim the reference works on at once, which bounds its memory."""
+    return max(1, (CPU_PIECE_ELEMENTS if device.type == "cpu" else GPU_PIECE_ELEMENTS) // dim)
 
 
-def rows_at(tensor: torch.Tensor, starts: torch.Tensor, dim: int) -> torch.Tensor:
-    """Runs of `dim` elements of the flattened tensor, in float64."""
-    return tensor.reshape(-1).unfold(0, dim, 1).index_select(0, starts).double()
+def rows_at(flat: torch.Tensor, starts: torch.Tensor, dim: int) -> torch.Tensor:
+    """Runs of `dim` elements that begin at `starts`."""
+    return flat.unfold(0, dim, 1).index_select(0, starts)
+
+
+def _values(batch: Batch) -> list[torch.Tensor]:
+    """The indices and any weights. A write to these leaves the batch's version counters alone."""
+    return [each.data for each in (batch.indices, batch.per_sample_weights) if each is not None]
 
 
 def checksum(batch: Batch) -> list[int]:
-    """A checksum of the tensors that the backend sees. It changes with their order too."""
-    size = piece_elements(batch.indices.device)
-    multipliers = 2 * torch.arange(min(size, len(batch.offsets) + len(batch.indices))) + 1
-    multipliers = multipliers.to(batch.indices.device)
-    tensors = [batch.indices, batch.offsets]
-    if batch.per_sample_weights is not None:
-        tensors.append(batch.per_sample_weights.detach().view(torch.int32))
-    sums = [
-        (piece * multipliers[: len(piece)]).sum()
-        for tensor in tensors
-        for piece in tensor.split(size)
-    ]
-    return torch.stack(sums).tolist()
+    """Of the tensors that the backend sees. It changes with their order too."""
+    indices, *weights = _values(batch)
+    tensors = [indices, batch.offsets, *(each.view(torch.int32) for each in weights)]
+    size = min(piece_size(indices.device), max(map(len, tensors)))
+    multipliers = torch.arange(1, 2 * size, 2, device=indices.device)
+    pieces = (piece for tensor in tensors for piece in tensor.split(size))
+    return torch.stack([(piece * multipliers[: len(piece)]).sum() for piece in pieces]).tolist()
+
+
+def in_new_memory(inputs: Inputs) -> Inputs:
+    return replace(inputs, batch=deepcopy(inputs.batch))
+
+
+@dataclass(frozen=True)
+class Probes:
+    """A few long bags of each feature, which get a gradient about as small as epsilon.
+
+    Adagrad and Adam divide a gradient by its own size plus epsilon, and so step alike for g and for
+    1000 g. Only against epsilon does it show that a kernel has scaled the gradient wrongly.
+    """
+
+    positions: dict[int, torch.Tensor]  # by feature, of these bags' lookups in the indices
+    scales: torch.Tensor  # for every bag, its gradient's size, which is zero for all others
+
+
+@contextmanager
+def crafted(inputs: Inputs) -> Iterator[Probes]:
+    """For a while, the batch holds ids that expose what random ones hide.
+
+    Its shape stays, so that the kernel runs the same code. Its addresses stay too, which shows a
+    kernel that remembers results by address. Rows repeat both side by side and far apart, which
+    shows one that loses the updates of duplicates. Each feature looks row 0 up exactly once.
+    """
+    workload, dtype = inputs.workload, TORCH_DTYPES[inputs.workload.output_dtype]
+    unit = _LEAST_FP16 if uses_fp16(workload) else _NEAR_EPSILON
+    probes = Probes({}, torch.zeros(inputs.bag_starts[-1], dtype=dtype, device=inputs.device))
+    tensors = _values(inputs.batch)
+    originals = [tensor.clone() for tensor in tensors]
+    indices, *weights = tensors
+    for values in weights:
+        values.copy_(values.roll(1))
+    for feature in filter(inputs.has_lookups, range(workload.features)):
+        span = inputs.host.span_of(feature)
+        stride = math.ceil((span.stop - span.start) / _BAGS_TO_CHOOSE_FROM)
+        bags = inputs.bags_at(inputs.tensor(np.r_[span.start : span.stop : stride])).unique()
+        bags = bags[inputs.bounds(bags)[1].argsort(descending=True)[:_PROBED_BAGS]]
+        starts, lengths = inputs.bounds(bags)
+        probes.scales[bags] = (unit * lengths).to(dtype) if workload.pooling == "mean" else unit
+        spans = map(slice, starts.tolist(), (starts + lengths).tolist())
+        probed = probes.positions[feature] = inputs.tensor(np.r_[*spans])
+
+        ids, last_row = indices[span], workload.rows[workload.feature_tables[feature]] - 1
+        ids.neg_().add_(last_row).clamp_(min=min(1, last_row))
+        ids[1::8] = ids[:-1:8].clone()
+        ids[2 :: max(5, len(ids) // _MOST_HOT_LOOKUPS)] = last_row
+        indices[probed[1:4]] = last_row
+        indices[probed[:1]] = 0
+        for values in weights:  # any other weight would round the least fp16 gradient away
+            values[probed] = 1
+    yield probes
+    for tensor, original in zip(tensors, originals, strict=True):
+        tensor.copy_(original)
+
+
+def draw_pattern(workload: Workload, device: torch.device, seed: int) -> torch.Tensor:
+    """The values that gradients are cut from. They repeat, so that the reference can work out any
+    bag's gradient again and need not keep it.
+    """
+    largest = 1.0
+    # A mean divides the gradient by the bag's size. Without a larger gradient, the step would be
+    # too small to change a 16-bit row.
+    if workload.pooling == "mean":
+        largest = max(1.0, *workload.bag_size)
+    # Under clipping, at least half of the values lie beyond the bound.
+    largest = min(LARGEST_GRADIENT, max(largest, 2 * workload.max_gradient))
+    generator = torch.Generator().manual_seed(seed)
+    period = torch.empty(_PERIOD).uniform_(-largest, largest, generator=generator)
+    pattern = period.repeat(1 + math.ceil(max(workload.dim) / _PERIOD))
+    return pattern.to(device, TORCH_DTYPES[workload.output_dtype])
+
+
+def cancelling(pattern: torch.Tensor, bound: float) -> torch.Tensor:
+    """The pattern of timed steps. A visit's gradient is new values less the last visit's new
+    values. So none repeats, and yet their sum stays small and the rows never overflow. That also
+    holds after clipping to `bound`.
+    """
+    values = pattern.float().clamp(-bound, bound) if bound else pattern.float()
+    changes = (values - values.roll(_VISIT_SHIFT)) / 2
+    if bound:
+        changes[changes.abs() == bound] *= 2
+    return changes.to(pattern.dtype)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One backward call. A bag's gradient is a run of the pattern, chosen by the bag's number and
+    by which visit to the batch this is.
+    """
+
+    inputs: Inputs
+    pattern: torch.Tensor
+    visit: int = 0
+    probes: Probes | None = None
+    epsilon: float = EPSILON  # as it acts in this step
+
+    def gradient(self, origins: torch.Tensor | None = None) -> torch.Tensor:
+        """A new tensor every time, as in training, so a backend may overwrite it.
+
+        If the batch is shuffled, bag b takes along the gradient of bag `origins[b]`. Every row then
+        gets what it would in the original order, and the reference need not follow the shuffle.
+        """
+        inputs = self.inputs
+        bags = torch.arange(inputs.bag_starts[-1], device=inputs.device)
+        starts, dims = inputs.in_output(bags)
+        origins = bags if origins is None else origins
+        gradient = self.pattern.new_empty(inputs.layout.shape)
+        for dim in dims.bincount().nonzero().ravel().tolist():
+            of_dim = (dims == dim).nonzero().ravel()
+            for piece in of_dim.split(piece_size(inputs.device, dim)):
+                rows = self._of_bags(origins.index_select(0, piece), dim)
+                gradient.view(-1).unfold(0, dim, 1).index_copy_(0, starts[piece], rows)
+        return gradient
+
+    def _of_bags(self, bags: torch.Tensor, dim: int) -> torch.Tensor:
+        rows = rows_at(self.pattern, (bags * _BAG_SHIFT + self.visit * _VISIT_SHIFT) % _PERIOD, dim)
+        return rows.mul_(self.probes.scales[bags, None]) if self.probes else rows
+
+    def clipped(self, bags: torch.Tensor, dim: int) -> torch.Tensor:
+        """Some bags' gradients in float64, as a kernel clips them before any other use."""
+        return self._clip(self._of_bags(bags, dim).double())
+
+    @cached_property
+    def _largest(self) -> torch.Tensor:
+        return self.pattern.abs().max().double()
+
+    def largest(self, bags: torch.Tensor) -> torch.Tensor:
+        """A bound on those bags' clipped gradients, at any visit."""
+        return self._clip(self._largest * (self.probes.scales[bags] if self.probes else 1))
+
+    def _clip(self, values: torch.Tensor) -> torch.Tensor:
+        bound = self.inputs.workload.max_gradient
+        return values.clamp_(-bound, bound) if bound else values
+
+    def lookups(self, features: list[int]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The positions and the ids, in pieces, of these features' lookups that may move a row."""
+        inputs, size = self.inputs, piece_size(self.inputs.device)
+        for feature in filter(inputs.has_lookups, features):
+            # Weight decay moves a row that is looked up even if its gradient is zero.
+            if self.probes and not inputs.workload.weight_decay:
+                positions = self.probes.positions[feature]
+                yield positions, inputs.batch.indices[positions]
+                continue
+            start = inputs.host.index_starts[feature]
+            for ids in inputs.ids_of(feature).split(size):
+                yield torch.arange(start, start + len(ids), device=inputs.device), ids
+                start += len(ids)

@@ -1,18 +1,19 @@
 """How far rounding may take a right kernel from the reference, and the error for a wrong one."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum
 
 import torch
 
-from embbench.worker.verify.mistakes import Mistakes
+from embbench.backends.tables import TORCH_DTYPES
+from embbench.worker.verify.mistakes import Comparison, Mistakes
 from embbench.workload.spec import Workload
 
 ULP = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+LARGEST_GRADIENT = 2.0**10
 _LARGEST_FP16 = 65_504.0
-
-
-class WrongResultError(Exception):
-    """The kernel ran, and what it computed is wrong."""
+_CRAFTED_IDS = "made-up ids that repeat rows and reach both ends of each table"
 
 
 def uses_fp16(workload: Workload) -> bool:
@@ -47,30 +48,86 @@ def sum_tolerance(
     return of_the_sum + largest_term * root * (_rows_ulp(workload) + ULP["fp32"] * lengths)
 
 
-def wrong_values(
-    workload: Workload, actual: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor
-) -> torch.Tensor:
-    """Marks the values that are beyond their tolerance."""
-    is_wrong = ~((actual - expected).abs() <= tolerance)  # true for NaN too
+def gradient_error(workload: Workload, lengths: torch.Tensor) -> torch.Tensor:
+    """The relative error of a lookup's part in its row's gradient, given its bag's length."""
+    # The lookups of one bag share a gradient, so their rounding errors add up faster.
+    root = lengths.double().sqrt()
+    summation = ULP[workload.weights_dtype] / 2  # autograd sums in the table's own type
+    error = 8 * ULP["fp32"] * root + summation * root.clamp(max=4)
+    # FBGEMM's CUDA kernel stores a mean's divided gradient in the output's type.
+    if workload.pooling == "mean":
+        error += ULP[workload.output_dtype] / 2
+    # A kernel may clip in the gradient's own type, which rounds the bound.
+    if 0 < (bound := workload.max_gradient) < LARGEST_GRADIENT:
+        rounded = torch.tensor(bound, dtype=TORCH_DTYPES[workload.output_dtype]).item()
+        error += abs(rounded - bound) / bound
+    return error
+
+
+class Stage(Enum):
+    """Where in a verification a result was wrong, as its reason says so."""
+
+    EDGE = "{edge}, {reason}"
+    TRAINING = "in training, {reason}"
+    TINY_GRADIENT = f"after a step with a tiny gradient, on {_CRAFTED_IDS}, {{reason}}"
+    STEPS = "after {steps:,} steps, {reason}"
+    TIMED_CALL = "in a timed call, {reason}"
+    TIMED_STEP = (
+        "in a timed call in training, {reason}; were its rows stale, or an earlier update wrong?"
+    )
+    AFTER_TIMING = "after the timing, {reason}"
+    STEP_AFTER_TIMING = "in a step after the timing, {reason}"
+    CRAFTED = f"on {_CRAFTED_IDS}, {{reason}}"
+    SAME_MEMORY = (
+        "with other indices in the same memory, {reason}. Check that no work is reused from an "
+        "earlier call"
+    )
+    STEP_IN_SAME_MEMORY = (
+        "with other indices in the same memory, {reason}. Check that the gradients of a repeated "
+        "row are summed, and that no work is reused from an earlier call"
+    )
+
+
+class WrongResultError(Exception):
+    """The kernel ran, and what it computed is wrong."""
+
+    def __init__(self, reason: str, mistakes: Mistakes | None = None) -> None:
+        super().__init__(reason)
+        self.mistakes = mistakes
+        self.stages: list[Stage] = []  # the outermost first
+
+
+@contextmanager
+def during(stage: Stage, **details: object) -> Iterator[None]:
+    try:
+        yield
+    except WrongResultError as error:
+        error.args = (stage.value.format(reason=error, **details),)
+        error.stages.insert(0, stage)
+        raise
+
+
+def check(
+    workload: Workload, compared: Iterable[Comparison], in_full: Iterable[Comparison] = ()
+) -> None:
+    """Raises if any value is beyond its tolerance. The reason describes `in_full`, which is read
+    only then, or without it the piece that failed.
+    """
+    for comparison in compared:
+        if not _wrong_values(workload, comparison).any():
+            continue
+        mistakes = Mistakes(workload)
+        for piece in in_full or [comparison]:
+            mistakes.add(piece, _wrong_values(workload, piece))
+        if not mistakes.wrong_items:
+            raise WrongResultError("some values were wrong, and right when they were read again")
+        raise WrongResultError(mistakes.reason(), mistakes)
+
+
+def _wrong_values(workload: Workload, comparison: Comparison) -> torch.Tensor:
+    expected, tolerance = comparison.expected, comparison.tolerance
+    is_wrong = ~((comparison.actual - expected).abs() <= tolerance)  # true for NaN too
     # In fp16 even a right kernel overflows on very hot rows, so such values are not judged.
     if uses_fp16(workload) and is_wrong.any():
         is_wrong &= expected.abs() + tolerance < _LARGEST_FP16
     return is_wrong
-
-
-def check_close(
-    workload: Workload,
-    actual: torch.Tensor,
-    expected: torch.Tensor,
-    tolerance: torch.Tensor,
-    name_row: Callable[[int], str],
-) -> None:
-    """Raise if any value is beyond its tolerance. The tensors are [rows, columns]."""
-    is_wrong = wrong_values(workload, actual, expected, tolerance)
-    if is_wrong.any():
-        mistakes = Mistakes(workload)
-        mistakes.add((actual, expected, tolerance), is_wrong, name_row, {})
-        # Only a row that no step has touched is allowed no rounding at all.
-        is_untouched = not tolerance.expand_as(is_wrong)[is_wrong].any()
-        shared = ["in rows that should not have changed"] if is_untouched else []
-        raise WrongResultError(mistakes.reason(shared=shared))

@@ -1,53 +1,323 @@
-"""The checks that belong to the phase being timed."""
+"""Decides which calls are checked before, during and after the timing.
 
-from contextlib import AbstractContextManager, nullcontext
+Before the timing, whole calls are checked. Training begins with a step on a crafted batch, and in
+a case's first process goes on with steps on real batches, of which every row is checked.
 
+Each timed call gets a fresh input (fresh.py), and one bag of its output is kept. Later those bags
+are checked. In training, a sample of rows then catches up with the steps.
+
+After the timing, the kernel is called with other indices written into the memory of a batch that
+it has seen. A kernel that was fast because it reused earlier work fails there.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import cast
+
+import torch
+
+from embbench.backends.protocol import Backend, decline
+from embbench.backends.tables import Tables
+from embbench.notes.note import Note
+from embbench.notes.results import CheckNote
 from embbench.worker.clocks.clock import Stopwatch
-from embbench.worker.kernel import LoadedBackend, Lookup
+from embbench.worker.kernel import Inputs, LoadedBackend, Lookup
 from embbench.worker.phases import Phase
-from embbench.worker.verify.checks import PhaseChecks
-from embbench.worker.verify.inference import InferenceChecks
-from embbench.worker.verify.training import TrainingChecks
+from embbench.worker.verify import checks, spots
+from embbench.worker.verify.deferred import DeferredWork
+from embbench.worker.verify.inputs import (
+    Step,
+    cancelling,
+    checksum,
+    crafted,
+    draw_pattern,
+    in_new_memory,
+)
+from embbench.worker.verify.reference import Shares
+from embbench.worker.verify.tolerance import LARGEST_GRADIENT, Stage, WrongResultError, during
+from embbench.workload.edges import Edge, edges_of
+
+_CALLS_OF_A_PROCESS = 1_000_003
+_MOST_DRAWN_AHEAD = 2**20  # indices and offsets
+# Rounding adds up from step to step, so the rows are read and taken over this often. No more
+# often, because reading them would let a kernel finish deferred work off the clock.
+_CALLS_BETWEEN_CHECKS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class _TimedCall:
+    spot: spots.Spot | None
+    # In training: the batch, the visit to it, and its salts, with -1 for a row that is not sampled.
+    number: int = 0
+    visit: int = 0
+    salts: tuple[int, ...] = ()
 
 
 class Verifier:
-    """A rank may have no kernel, or no bags in some batch. It then has nothing to look up."""
+    """Hands out the lookups to time, and sees each of them again once it has been timed."""
 
     def __init__(self, kernel: LoadedBackend | None, rank: int) -> None:
-        has_bags = kernel is not None and any(map(kernel.has_bags, range(len(kernel.batches))))
-        self._kernel = kernel if has_bags else None
+        """A rank may have no kernel, or no bags in some batch. It then has nothing to look up."""
+        self._kernel = cast(LoadedBackend, kernel)  # used only if there are batches
+        self._batches = kernel.inputs if kernel else {}
+        self._checksums = [(inputs, checksum(inputs.batch)) for inputs in self._batches.values()]
         self._rank = rank
-        self._checks: PhaseChecks | None = None
+        self._training: _Training | None = None
+        self._spare_calls = 0
+        self._drawn: dict[int | None, tuple[Lookup, _TimedCall]] = {}  # ahead of time, by call
+        self._unchecked: list[_TimedCall] = []
 
     def before_timing(self, phase: Phase, process: int) -> None:
-        if not self._kernel:
+        # One reference follows the optimizer's state through the training phases, which come last.
+        if self._batches and not self._training:
+            self.check_first_calls(phase, process)
+        if self._training:
+            self._deferred.charge()
+
+    def check_first_calls(self, phase: Phase, process: int) -> None:
+        kernel, self._process = self._kernel, process
+        # The spots' values. Made beforehand, so that no small tensor is kept from a timed call.
+        width = max(kernel.workload.dim)
+        self._outputs = torch.empty(_CALLS_BETWEEN_CHECKS, width, device=kernel.device)
+        lookups = {number: len(inputs.batch.indices) for number, inputs in self._batches.items()}
+        self._chosen = checks.numbers_to_check(lookups, process)
+        if phase.trains:
+            self._deferred = DeferredWork(kernel, self._timed)
+            self._training = _Training(kernel, process, self._rank)
+            self._training.check_first_steps(self._chosen)
             return
-        if not phase.trains:
-            self._checks = InferenceChecks(self._kernel, process)
-            self._checks.before_timing()
-            return
-        # One reference follows the optimizer's state through all phases of a process.
-        if not isinstance(self._checks, TrainingChecks):
-            self._checks = TrainingChecks(self._kernel, process, self._rank)
-        self._checks.before_timing()
-        self._checks.charge_deferred_work()
+        self._shufflers, self._random = kernel.shufflers(trains=False), random.Random(process)
+        self._features = spots.some_of(kernel.workload.features, self._random)
+        for number in self._chosen:  # of which the first process checks every bag
+            checks.checked_forward(kernel, self._batches[number], process or None)
 
     def draw_ahead(self, numbers_by_call: dict[int, int]) -> None:
-        """Training gains nothing by it, since its gradients are made between the calls anyway."""
-        if isinstance(self._checks, InferenceChecks):
-            self._checks.draw_ahead(numbers_by_call)
+        """Makes the inputs of the next samples, as far as they fit in a few megabytes. Training
+        gains nothing by it, since its gradients are made between the calls anyway.
+        """
+        room = 0 if self._training else _MOST_DRAWN_AHEAD
+        for call, number in numbers_by_call.items():
+            if original := self._batches.get(number):
+                room -= len(original.batch.indices) + len(original.batch.offsets)
+                if room < 0:
+                    return
+                self._drawn[call] = self._draw(number, call)
+
+    def _call_number(self, call: int | None) -> int:
+        """Calls that are no samples count down from 0, since their number differs by side."""
+        if call is None:
+            self._spare_calls += 1
+            call = -self._spare_calls
+        return self._process * _CALLS_OF_A_PROCESS + call
+
+    def _fresh(self, number: int, call: int | None) -> Inputs:
+        fresh = self._shufflers[number].draw(self._call_number(call))
+        return replace(self._batches[number], batch=fresh.batch)
+
+    def _draw(self, number: int, call: int | None) -> tuple[Lookup, _TimedCall]:
+        if self._training:
+            lookup, timed = self._training.draw(number, self._call_number(call))
+            lookup.reads = self._deferred.charged
+            return lookup, timed
+        original, fresh = self._batches[number], self._fresh(number, call)
+        # Long bags are watched less often, which bounds the cost, but the first one always is.
+        longest = spots.LONGEST_SPOT / (1 - self._random.random()) if self._unchecked else math.inf
+        spot = spots.draw_spot(original, fresh, self._features, self._random, longest)
+        return Lookup(self._kernel.backend, fresh.batch), _TimedCall(spot)
 
     def timed(self, number: int, call: int | None) -> AbstractContextManager[Lookup | None]:
-        if self._checks and self._kernel and self._kernel.has_bags(number):
-            return self._checks.timed(number, call)
-        return nullcontext()
+        """A fresh input, made from batch `number`. Samples bring their `call` numbers."""
+        return self._timed(number, call) if number in self._batches else nullcontext()
+
+    @contextmanager
+    def _timed(self, number: int, call: int | None = None) -> Iterator[Lookup]:
+        lookup, timed = self._drawn.pop(call) if call in self._drawn else self._draw(number, call)
+        yield lookup
+        # A torch mode that the kernel has left on could otherwise fill the output in only now.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            checks.check_form(self._batches[number], lookup.output)
+            if spot := timed.spot:
+                values = torch.Tensor.detach(lookup.output).reshape(-1)[spot.start :]
+                self._outputs[len(self._unchecked), : spot.dim] = values[: spot.dim]
+        self._unchecked.append(timed)
+        if len(self._unchecked) == _CALLS_BETWEEN_CHECKS:
+            self._check_timed_calls()
+
+    def _check_timed_calls(self) -> None:
+        if self._training:
+            self._training.catch_up(self._unchecked, self._outputs)
+        else:
+            with during(Stage.TIMED_CALL):
+                watched = [timed.spot for timed in self._unchecked]
+                spots.check_untrained_spots(self._kernel, watched, self._outputs)
+        self._unchecked.clear()
 
     def check_nothing_is_deferred(
         self, phase: Phase, clock: Stopwatch, samples_us: dict[int, list[float]]
     ) -> None:
-        if isinstance(self._checks, TrainingChecks):
-            self._checks.deferred.check_none_is_left(phase, clock, samples_us)
+        if self._training:
+            self._deferred.check_none_is_left(phase, clock, samples_us)
 
     def after_timing(self) -> None:
-        if self._checks:
-            self._checks.after_timing()
+        if not self._batches:
+            return
+        for inputs, before in self._checksums:
+            checks.check_unchanged(inputs, before)
+        self._check_timed_calls()
+        if self._training:
+            self._training.check_last_step()
+        else:
+            self._check_last_calls(self._chosen[0])
+
+    def _check_last_calls(self, number: int) -> None:
+        check_call = partial(checks.checked_forward, self._kernel, process=self._process)
+        with during(Stage.AFTER_TIMING):  # on an input that the kernel cannot tell from a timed one
+            check_call(self._fresh(number, None))
+        inputs = self._batches[number]
+        with crafted(inputs):
+            try:
+                with during(Stage.SAME_MEMORY):
+                    check_call(inputs)
+            except WrongResultError:
+                # If these ids fail in new memory too, then they are the cause, and no cache is.
+                with during(Stage.CRAFTED):
+                    check_call(in_new_memory(inputs))
+                raise
+
+
+class _Training:
+    """The kernel's steps, all of which the sampled rows take too."""
+
+    def __init__(self, kernel: LoadedBackend, process: int, rank: int) -> None:
+        self._kernel, self._batches, self._process = kernel, kernel.inputs, process
+        self._first = kernel.inputs[min(kernel.inputs)]
+        self._shufflers = kernel.shufflers(trains=True)
+        self._pattern = draw_pattern(kernel.workload, kernel.device, seed=rank)
+        self._timed_pattern = cancelling(self._pattern, kernel.workload.max_gradient)
+        self._visits: Counter[int] = Counter()
+        self._sample = spots.SampledRows(kernel, self._shufflers, process)
+        self._reference = self._sample.reference
+        self._timed_shares = lru_cache(maxsize=256)(self._scan)
+        # The steps on crafted batches. The rows that only these steps touch are all checked at the
+        # end. It stays empty if there are too many lookups for that.
+        self._crafted_steps: list[Step] = []
+
+    def check_first_steps(self, numbers: list[int]) -> None:
+        self._kernel.backend.start_training()
+        if self._process and len(self._first.batch.indices) > checks.MANY_LOOKUPS:
+            return
+        # The tiny gradient must come while the optimizer's state is zero.
+        with crafted(self._first) as probes:
+            signs = torch.ones_like(self._pattern).copysign(self._pattern)
+            step = Step(self._first, signs, probes=probes)
+            checks.checked_step(self._kernel, step, self._process)
+            step = self._sample.with_kernels_epsilon(step)
+            self._reference.step(step)
+            with during(Stage.TINY_GRADIENT):
+                if self._process == 0:
+                    checks.check_rows(self._kernel, [step])
+                self._sample.check_rows()
+            if self._process:
+                return
+            steps = [replace(step, inputs=in_new_memory(self._first))]
+        if sum(len(each.batch.indices) for each in self._batches.values()) <= checks.MANY_LOOKUPS:
+            self._crafted_steps = list(steps)
+        steps += [self._take(self._batches[number], self._pattern) for number in numbers]
+        with during(Stage.STEPS, steps=len(steps)):
+            checks.check_rows(self._kernel, steps)
+            self._sample.check_rows()
+
+    def _take(self, inputs: Inputs, pattern: torch.Tensor) -> Step:
+        step = Step(inputs, pattern, visit=self._reference.steps)
+        checks.checked_step(self._kernel, step, self._process)
+        self._reference.step(step)
+        return step
+
+    def draw(self, number: int, call: int) -> tuple[Lookup, _TimedCall]:
+        inputs, shuffler = self._batches[number], self._shufflers[number]
+        fresh, spot = shuffler.draw(call), self._sample.spots.get(number)
+        self._visits[number] = visit = self._visits[number] + 1
+        gradient = Step(inputs, self._timed_pattern, visit).gradient(fresh.origins)
+        if spot:  # which has moved with its bag
+            starts, _ = inputs.in_output((fresh.origins == spot.bag).nonzero()[0])
+            spot = replace(spot, start=int(starts))
+        # Salts outside the sample are all alike to it, so one scan of the batch serves them all.
+        salts = [salt[1] if salt in self._sample.slots else -1 for salt in shuffler.salts(call)]
+        if salts:  # their rows are no longer touched by the crafted steps alone
+            self._crafted_steps.clear()
+        lookup = Lookup(self._kernel.backend, fresh.batch, gradient)
+        return lookup, _TimedCall(spot, number, visit, tuple(salts))
+
+    def _scan(self, number: int, salts: tuple[int, ...]) -> Shares:
+        inputs = replace(self._batches[number], batch=self._shufflers[number].salted(salts))
+        return self._reference.shares(Step(inputs, self._timed_pattern), is_reused=True)
+
+    def catch_up(self, calls: list[_TimedCall], outputs: torch.Tensor) -> None:
+        for call, output in zip(calls, outputs, strict=False):
+            if call.spot:
+                with during(Stage.TIMED_STEP):
+                    self._sample.check_spot(call.number, output)
+            step = Step(self._batches[call.number], self._timed_pattern, call.visit)
+            self._reference.step(step, self._timed_shares(call.number, call.salts))
+        with during(Stage.STEPS, steps=self._reference.steps):
+            self._sample.check_rows()
+
+    def check_last_step(self) -> None:
+        scale = 2.0  # beyond 1, where clipping would show
+        # Adagrad's steps shrink as its state grows, until a 16-bit row would not show one.
+        if "adagrad" in self._kernel.workload.optimizer:
+            most = LARGEST_GRADIENT / float(self._pattern.abs().max())
+            scale **= math.floor(math.log2(min(math.sqrt(self._reference.steps), most)))
+        with crafted(self._first), during(Stage.STEP_IN_SAME_MEMORY):
+            step = self._take(self._first, self._pattern * scale)
+            self._sample.check_rows()
+            if not self._crafted_steps:
+                return
+            self._crafted_steps.append(replace(step, inputs=in_new_memory(self._first)))
+        with during(Stage.STEP_AFTER_TIMING):
+            checks.check_rows(self._kernel, self._crafted_steps, spares_real_ids=True)
+
+
+def check_edges(kernel: LoadedBackend, phase: Phase) -> None:
+    """Each edge batch gets a new instance, since a backend may size itself by its workload."""
+    backend, device = type(kernel.backend), kernel.device
+    for edge in edges_of(kernel.workload):
+        if _why_declined(backend, edge, device, phase):
+            continue
+        sizes = ";".join(",".join(map(str, row)) for row in edge.workload.batch_sizes or ())
+        where = f"on an edge batch with {edge.corners} (batch sizes {sizes})"
+        try:
+            with during(Stage.EDGE, edge=where):
+                tables = Tables(edge.workload, device)
+                small = LoadedBackend(backend, edge.workload, tables, [edge.batch()], device)
+                Verifier(small, rank=0).check_first_calls(phase, process=0)
+        except Exception as error:
+            error.add_note(f"{where}. A kernel that is not meant for those can decline them")
+            raise
+
+
+def edge_notes(
+    backend: type[Backend], edges: list[Edge], device: torch.device, phase: Phase
+) -> list[Note]:
+    """Says which edge batches the backend declines, if any."""
+    reasons = {edge.corners: _why_declined(backend, edge, device, phase) for edge in edges}
+    declined = {corners: reason for corners, reason in reasons.items() if reason}
+    if not declined:
+        return []
+    return [
+        CheckNote.EDGES_DECLINED.note(
+            corners=", or with ".join(declined), reasons="; ".join(dict.fromkeys(declined.values()))
+        )
+    ]
+
+
+def _why_declined(
+    backend: type[Backend], edge: Edge, device: torch.device, phase: Phase
+) -> str | None:
+    reasons = (decline(backend, edge.workload, device, name) for name in phase.passes)
+    return next(filter(None, reasons), None)
