@@ -21,8 +21,7 @@ from triton_figures import compiled_figures
 from embbench.backends.protocol import Backend, Batch, decline, to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.backends.triton.tiles import Tiling
-from embbench.backends.triton.vbe import TritonVbe
+from embbench.backends.triton.vbe import Tiling, TritonVbe
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Clock
 from embbench.worker.clocks.device_time import DeviceTimer

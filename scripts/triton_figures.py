@@ -17,8 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.backends.triton.tiles import Tiling, warps_for
-from embbench.backends.triton.vbe import TritonVbe
+from embbench.backends.triton.vbe import Tiling, TritonVbe, warps_for
 from embbench.workload.batches import draw_batches
 from embbench.workload.spec import Workload
 

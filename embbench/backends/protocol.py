@@ -10,6 +10,7 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.unfused_memory import unfused_scratch_bytes
 from embbench.workload.batches import HostBatch
+from embbench.workload.draws import Ints
 from embbench.workload.spec import FLOAT_DTYPES, OPTIMIZERS, POOLINGS, Workload, flag
 
 # Large enough that one step shows in a 16-bit weight. None of these affects the time.
@@ -53,6 +54,12 @@ def to_device(workload: Workload, batch: HostBatch, device: torch.device) -> Bat
         batch.matrix.tolist(),
         batch.index_starts.tolist(),
     )
+
+
+def upload(table: Ints, device: torch.device) -> torch.Tensor:
+    """Copies a small table without waiting for the device, as a copy from pageable memory may."""
+    tensor = torch.from_numpy(table)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Backend(ABC):

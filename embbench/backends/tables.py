@@ -1,6 +1,6 @@
 """Table contents that any row can be worked out from, so verifying needs no second copy.
 
-Row r is `pattern[r % PERIOD] + shifts[r // PERIOD]`, with shifts of its own for each table. Values
+Row r is `pattern[r % PERIOD] + shifts[r // PERIOD]`, with other shifts for each table. Values
 differ by table, row and column, lie in [-1, 1), and filling runs at memory speed.
 """
 

@@ -6,7 +6,7 @@ import torch
 from embbench.backends.protocol import Backend, Batch, decline
 from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
-from embbench.backends.torch import weight_gradients as torch_weight_gradients
+from embbench.backends.torch import sparse
 from embbench.backends.torch.bag import TorchBag
 from embbench.errors import UserError
 from embbench.worker.loading import load_backend
@@ -40,7 +40,7 @@ def stepped(name, **fields):
 @pytest.mark.parametrize("layout", ["vbe", "padded"])
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_weight_gradients_are_of_the_rows_before_the_step(name, layout, dtype, monkeypatch):
-    monkeypatch.setattr(torch_weight_gradients, "CPU_PIECE_ELEMENTS", 8)
+    monkeypatch.setattr(sparse, "CPU_PIECE_ELEMENTS", 8)
     backend, batch, expected = stepped(
         name, weight_gradients=True, layout=layout, weights_dtype=dtype
     )

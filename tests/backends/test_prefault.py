@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from embbench.backends.fbgemm.prefault import PrefaultedZeros
+from embbench.backends.fbgemm.training import PrefaultedZeros
 
 LARGE = (2**23 + 1,)
 MADV_POPULATE_WRITE = 23

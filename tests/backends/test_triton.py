@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.backends.triton.bag_kernels import pool
-from embbench.backends.triton.tiles import FeatureClasses, Tiling
-from embbench.backends.triton.upload import Uploader
-from embbench.backends.triton.vbe import TritonVbe
+from embbench.backends.triton.kernels import pool
+from embbench.backends.triton.vbe import FeatureClasses, Tiling, TritonVbe
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import laid_out
 from tests.support.helpers import EDGE_SHAPES, QUICK, TINY, tiny, verified
@@ -173,28 +171,6 @@ def test_a_program_takes_several_tiles_only_in_a_large_batch(bags, tiles, progra
     classes = FeatureClasses([Tiling().pooling(128, 20)], Tiling())
     _, (launch,) = classes.plan(np.array([[bags]]), np.array([[0]]))
     assert (launch.tiles, launch.programs) == (tiles, programs)
-
-
-def test_a_pinned_buffer_is_kept_but_not_written_while_a_copy_may_read_it(monkeypatch):
-    pending = set()
-
-    class Event:
-        def record(self):
-            pending.add(self)
-
-        def query(self):
-            return self not in pending
-
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda buffer: buffer)
-    # The "copy" is the buffer itself, so it shows any later write.
-    monkeypatch.setattr(torch.Tensor, "to", lambda buffer, device, non_blocking: buffer)
-    uploader = Uploader(torch.device("cuda"))
-    first, second = uploader.upload(np.array([1])), uploader.upload(np.array([2]))
-    assert (first.item(), second.item()) == (1, 2)
-    pending.clear()
-    assert uploader.upload(np.array([3])) is first
-    assert uploader.upload(np.array([4, 5])).tolist() == [4, 5]
 
 
 NARROW = {"dim": 8, "bag_size": 1, "weights_dtype": "fp16", "output_dtype": "bf16"}

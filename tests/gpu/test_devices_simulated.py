@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.backends.protocol import decline, to_device
+from embbench.backends.protocol import decline, to_device, upload
 from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
-from embbench.backends.torch import bag, row_sums
+from embbench.backends.torch import bag, sparse
 from embbench.report.settings import Settings
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Job
@@ -148,6 +148,16 @@ def test_no_pass_waits_on_an_edge_shape(gpu, monkeypatch, shape):
         assert_trains_as_on_a_cpu(gpu, backend, tiny(optimizer="adam", **EDGE_SHAPES[shape]))
 
 
+def test_an_upload_neither_waits_nor_sees_a_later_write(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "wait_in", pytest.fail)
+    table = np.array([1, 2])
+    uploaded = upload(table, CUDA)
+    table[:] = 0
+    assert uploaded.is_cuda
+    monkeypatch.setattr(gpu, "wait_in", lambda _: None)
+    assert uploaded.tolist() == [1, 2]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
 def test_the_host_side_of_the_triton_backend_never_waits(gpu):
     assert_trains_as_on_a_cpu(gpu, "triton", tiny(pooling="mean"))
@@ -239,14 +249,14 @@ def test_narrow_rows_may_lie_at_any_address(gpu):
 
 @pytest.mark.parametrize("table_rows", [1, 10**6])
 def test_neither_a_hot_row_nor_the_repeats_are_one_long_bag(gpu, monkeypatch, table_rows):
-    longest, embedding_bag = [], row_sums.embedding_bag
+    longest, embedding_bag = [], sparse.embedding_bag
 
     def recording(rows, table, offsets, **options):
         longest.append(int(offsets.diff(append=offsets.new_tensor([len(rows)])).max()))
         return embedding_bag(rows, table, offsets, **options)
 
-    monkeypatch.setattr(row_sums, "embedding_bag", recording)
+    monkeypatch.setattr(sparse, "embedding_bag", recording)
     lookups = torch.zeros(10_000, dtype=torch.int64, device=CUDA)
-    rows, sums = row_sums.sum_by_row(lookups, torch.ones(10_000, 2, device=CUDA), table_rows)
+    rows, sums = sparse.sum_by_row(lookups, torch.ones(10_000, 2, device=CUDA), table_rows)
     assert len(rows) == min(table_rows, 10_000) and not rows.any() and (sums == 10_000).all()
     assert 100 <= max(longest) <= 101

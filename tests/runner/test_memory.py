@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from embbench.backends.registry import target_of
-from embbench.backends.torch import repeats as torch_repeats
+from embbench.backends.torch import sparse
 from embbench.errors import UserError
 from embbench.runner.memory import check_fits, uses_of
 from embbench.system import host
@@ -116,7 +116,7 @@ def test_the_gpu_estimate_holds_what_verification_keeps_alive(monkeypatch, field
     monkeypatch.setattr(inputs, "CPU_PIECE_ELEMENTS", 2**18)
     monkeypatch.setattr(footprint, "GPU_PIECE_ELEMENTS", 2**18)
     monkeypatch.setattr(checks, "_MOST_ROW_ELEMENTS", 2**16)
-    monkeypatch.setattr(torch_repeats, "searches", lambda device: True)
+    monkeypatch.setattr(sparse, "searches", lambda device: True)
     work = tiny(features=1, batches=1, **fields)
     with LiveBytes() as live:
         measured("torch", work, [phase])

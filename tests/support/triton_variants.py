@@ -4,8 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from embbench.backends.triton.tiles import Tiling
-from embbench.backends.triton.vbe import TritonVbe
+from embbench.backends.triton.vbe import Tiling, TritonVbe
 from scripts.triton_figures import compiled_figures
 from tests.support.helpers import tiny
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 
 from embbench.backends.fbgemm.limits import inference_limit
-from embbench.backends.fbgemm.training import BOUNDS_CHECK, bounds_check_mode, build_limit, location
+from embbench.backends.fbgemm.training import BOUNDS_CHECK, build_limit, common_arguments, location
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.spec import Workload
@@ -32,13 +31,9 @@ def build_module(workload: Workload, device: torch.device) -> Any:
     return IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", rows, dim, dtype, place) for rows, dim in shapes],
         feature_table_map=list(workload.feature_tables),
-        pooling_mode=PoolingMode[workload.pooling.upper()],
-        output_dtype=SparseType(workload.output_dtype),
-        bounds_check_mode=bounds_check_mode(workload),
-        cache_load_factor=workload.cache_ratio,
         row_alignment=_row_alignment(workload, device),
         indices_dtype=TORCH_DTYPES[workload.index_dtype],
-        device=device,
+        **common_arguments(workload, device),
     )
 
 

@@ -1,6 +1,10 @@
-"""FBGEMM's stock training module, unpatched and with its own defaults."""
+"""FBGEMM's stock training module, unpatched and with its defaults."""
 
+import ctypes
+import mmap
 import os
+import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,10 +20,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
     WeightDecayMode,
 )
+from torch.overrides import TorchFunctionMode
 
 from embbench.backends.fbgemm.limits import training_limit
 from embbench.backends.fbgemm.memory import cpu_scratch_bytes, cuda_scratch_bytes
-from embbench.backends.fbgemm.prefault import PrefaultedZeros
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.notes.results import CPU_VBE
@@ -28,6 +32,9 @@ from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Wo
 
 BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
 _ALIGNMENT_BYTES = 16  # that batch_index_select_dim0 needs of its input
+# Since Linux 5.14; where it fails, zero_() faults the pages in one by one.
+_MADV_POPULATE_WRITE = 23
+_LARGE_BYTES = 2**24
 _OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
     "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -43,14 +50,14 @@ def location(workload: Workload, device: torch.device) -> Any:
     return EmbeddingLocation[on_gpu[workload.placement]]
 
 
-def bounds_check_mode(workload: Workload) -> Any:
+def _bounds_check_mode(workload: Workload) -> Any:
     return BoundsCheckMode(BOUNDS_CHECK_MODES.index(workload.bounds_check_mode))
 
 
 def _mode_in_effect(workload: Workload) -> Any:
     """The module prefers its variable to its argument."""
     exported = os.environ.get(BOUNDS_CHECK_VARIABLE)
-    return BoundsCheckMode(int(exported)) if exported else bounds_check_mode(workload)
+    return BoundsCheckMode(int(exported)) if exported else _bounds_check_mode(workload)
 
 
 def _overruled_mode(workload: Workload) -> str | None:
@@ -70,6 +77,17 @@ def _places(workload: Workload) -> dict[int, int]:
     return {table: place for place, table in enumerate(in_order)}
 
 
+def common_arguments(workload: Workload, device: torch.device) -> dict[str, Any]:
+    """Those that the inference module takes too."""
+    return {
+        "pooling_mode": PoolingMode[workload.pooling.upper()],
+        "output_dtype": SparseType(workload.output_dtype),
+        "bounds_check_mode": _bounds_check_mode(workload),
+        "cache_load_factor": workload.cache_ratio,
+        "device": device,
+    }
+
+
 def build_module(workload: Workload, device: torch.device) -> Any:
     memory = location(workload, device)
     compute = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
@@ -79,8 +97,6 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         [(workload.rows[table], workload.dim[table], memory, compute) for table in places],
         feature_table_map=[places[table] for table in workload.feature_tables],
         weights_precision=SparseType(workload.weights_dtype),
-        output_dtype=SparseType(workload.output_dtype),
-        pooling_mode=PoolingMode[workload.pooling.upper()],
         optimizer=_OPTIMIZERS[workload.optimizer],
         stochastic_rounding=workload.stochastic_rounding,
         use_experimental_tbe=workload.experimental_tbe,
@@ -88,16 +104,38 @@ def build_module(workload: Workload, device: torch.device) -> Any:
         weight_decay_mode=WeightDecayMode[decay_mode.upper()],
         gradient_clipping=workload.max_gradient > 0,
         max_gradient=workload.max_gradient or 1.0,
-        bounds_check_mode=bounds_check_mode(workload),
-        cache_load_factor=workload.cache_ratio,
         learning_rate=LEARNING_RATE,
         eps=EPSILON,
         beta1=ADAM_BETAS[0],
         beta2=ADAM_BETAS[1],
         embedding_table_index_type=TORCH_DTYPES[workload.index_dtype],
         embedding_table_offset_type=TORCH_DTYPES[workload.index_dtype],
-        device=device,
+        **common_arguments(workload, device),
     )
+
+
+class PrefaultedZeros(TorchFunctionMode):
+    """Makes a large torch.zeros on the host about twice as fast, by asking Linux for all its pages
+    in one call. The tensors, and the size of their pages, are the same as without it.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.zeros or kwargs.keys() - {"device", "dtype"}:
+            return func(*args, **kwargs)
+        tensor = torch.empty(*args, **kwargs)
+        if (
+            sys.platform == "linux"
+            and tensor.untyped_storage().device.type == "cpu"
+            and tensor.nbytes >= _LARGE_BYTES
+        ):
+            first_page = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(first_page), ctypes.c_size_t(tensor.nbytes), _MADV_POPULATE_WRITE
+            )
+        return tensor.zero_()
 
 
 class FbgemmTraining(Backend):

@@ -1,28 +1,39 @@
-"""The two kinds of function as backends. All that these add around the function is timed."""
+"""The two kinds of function as backends. All that these add around the function is timed.
 
+Autograd gives each table a gradient, sparse or dense, which becomes an optimizer step. A function
+declares nothing, so the cases that it can run are found by a trial on a few tiny bags.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from embbench.backends.function import trial
 from embbench.backends.function.signature import KernelFunction
-from embbench.backends.function.training import (
-    TrainedTable,
-    differentiate,
-    joined,
-    leaf_of,
-    plain_tensor,
-)
-from embbench.backends.protocol import Backend, Batch, Region
-from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.backends.protocol import Backend, Batch, Region, to_device
+from embbench.backends.tables import TORCH_DTYPES, Tables, gather_rows
 from embbench.backends.torch.bag import Group, Lookups, TorchBag
+from embbench.backends.torch.sparse import SparseOptimizer, clip, find_runs, sum_by_row
+from embbench.workload.batches import HostBatch, starts_of
+from embbench.workload.draws import Ints
 from embbench.workload.footprint import footprint
+from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes
 
 _NOTHING = torch.empty(0)
+_TRIAL_ROWS = 16
+_MOST_TRIAL_BAGS = 16  # of a feature
+_MOST_TRIAL_RANKS = 4
+_SHORT_BAG, _LONGEST_TRIAL_BAG = 3, 4096
+# What autograd says of an operator that has no backward.
+_NO_DERIVATIVE = re.compile("no autograd formula|derivative for .* is not implemented")
 
 
 def backend_of(function: KernelFunction) -> type[Backend]:
@@ -36,11 +47,8 @@ class _Function(Backend):
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
-        return (
-            super().unsupported(workload, device, phase)
-            or trial.why_not_callable(cls.function, workload)
-            or cls._trial(workload, device).why_declined(phase)
-        )
+        reason = super().unsupported(workload, device, phase)
+        return reason or _Trial(cls, workload, device).why_declined(phase)
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
@@ -48,7 +56,7 @@ class _Function(Backend):
         if not trains:
             return scratch
         element = element_bytes(workload.weights_dtype)
-        if cls._trial(workload, device).has_dense_gradient():
+        if _Trial(cls, workload, device).has_dense_gradient():
             leaves = workload.feature_tables if cls.function.takes_batch else range(workload.tables)
             return scratch + element * sum(workload.rows[t] * workload.dim[t] for t in leaves)
         # A sparse gradient has a row for each lookup, and a 16-bit one is summed in float32.
@@ -58,43 +66,18 @@ class _Function(Backend):
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
         narrow_sums = TorchBag.extra_work(workload, device, phase)
-        return narrow_sums if narrow_sums and cls._trial(workload, device).keeps_row_type() else {}
-
-    @classmethod
-    def _trial(cls, workload: Workload, device: torch.device) -> trial.Trial:
-        return trial.Trial(cls.function, workload, device)
+        return narrow_sums if narrow_sums and _Trial(cls, workload, device).keeps_row_type() else {}
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
-        self._trained: dict[int, TrainedTable] = {}  # empty until training starts
-
-    def _call(self, *inputs: Any, per_sample_weights: torch.Tensor | None) -> torch.Tensor:
-        return plain_tensor(self.function(self.workload, inputs, per_sample_weights), "output")
+        self._trained: dict[int, _TrainedTable] = {}  # empty until training starts
+        self.call: Callable[..., object] = partial(self.function, workload)
 
     def _followed(self, sample_weights: torch.Tensor | None) -> torch.Tensor | None:
         """Autograd follows the per-sample weights only where their gradient is asked for."""
         if sample_weights is not None and self._trained and self.workload.weight_gradients:
-            return sample_weights.detach().requires_grad_()
+            return _leaf_of(sample_weights)
         return sample_weights
-
-    def _clip(self, gradient: torch.Tensor) -> None:
-        if bound := self.workload.max_gradient:
-            gradient.clamp_(-bound, bound)
-
-    def _differentiate(
-        self,
-        output: torch.Tensor,
-        gradient: torch.Tensor,
-        leaves: list[torch.Tensor],
-        sample_weights: torch.Tensor | None,
-    ) -> tuple[list[torch.Tensor | None], torch.Tensor]:
-        """The gradients of one call's leaves, and that of its per-sample weights, which is empty
-        unless it was asked for.
-        """
-        if sample_weights is None or not sample_weights.requires_grad:
-            return differentiate(output, leaves, gradient), _NOTHING
-        *of_leaves, of_weights = differentiate(output, [*leaves, sample_weights], gradient)
-        return of_leaves, torch.zeros_like(sample_weights) if of_weights is None else of_weights
 
     def regions(self) -> list[Region]:
         steps = [region for table in self._trained.values() for region in table.regions()]
@@ -113,7 +96,7 @@ class _BagFunction(_Function, TorchBag):
         if part.weights is not None:  # embedding_bag wants them in the rows' type
             part = replace(part, weights=self._followed(part.weights.to(weight.dtype)))
         if bags := len(part.offsets) - 1:
-            pooled = self._call(weight, part.rows, part.offsets, per_sample_weights=part.weights)
+            pooled = _plain_tensor(self.call((weight, part.rows, part.offsets), part.weights))
         else:
             pooled = group.weights[:0]
         if pooled.shape != (bags, group.dim):
@@ -128,18 +111,18 @@ class _BagFunction(_Function, TorchBag):
 
     def start_training(self) -> None:
         self._trained = {
-            dim: TrainedTable(self.workload, group.weights) for dim, group in self._groups.items()
+            dim: _TrainedTable(self.workload, group.weights) for dim, group in self._groups.items()
         }
-        self._leaves = {dim: leaf_of(group.weights) for dim, group in self._groups.items()}
+        self._leaves = {dim: _leaf_of(group.weights) for dim, group in self._groups.items()}
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._clip(gradient)
+        clip(self.workload, gradient)
         calls, self._calls = self._calls, []
         matrix = np.array(batch.batch_size_per_feature_per_rank, dtype=np.int64)
         gradients = self._by_group(gradient, matrix, [part for part, _ in calls])
         by_group = []
         for dim, (part, pooled), per_bag in zip(self._groups, calls, gradients, strict=True):
-            of_rows, of_weights = self._differentiate(
+            of_rows, of_weights = _differentiate(
                 pooled, per_bag.view(pooled.shape), [self._leaves[dim]], part.weights
             )
             self._trained[dim].step(of_rows, part.rows)
@@ -150,7 +133,7 @@ class _BagFunction(_Function, TorchBag):
 
 
 class _BatchFunction(_Function):
-    """The function gets each feature's table and the whole batch, and lays out its own output."""
+    """The function gets each feature's table and the whole batch, and lays out the output."""
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
@@ -162,24 +145,24 @@ class _BatchFunction(_Function):
         self._sample_weights = self._followed(batch.per_sample_weights)
         if self._sample_weights is not batch.per_sample_weights:
             batch = replace(batch, per_sample_weights=self._sample_weights)
-        output = self._call(self._weights, batch, per_sample_weights=self._sample_weights)
+        output = _plain_tensor(self.call((self._weights, batch), self._sample_weights))
         return output.to(TORCH_DTYPES[self.workload.output_dtype])
 
     def start_training(self) -> None:
         self._trained = {
-            table: TrainedTable(self.workload, rows) for table, rows in enumerate(self._tables)
+            table: _TrainedTable(self.workload, rows) for table, rows in enumerate(self._tables)
         }
-        self._weights = [leaf_of(weights) for weights in self._weights]
+        self._weights = [_leaf_of(weights) for weights in self._weights]
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._clip(gradient)
-        gradients, self._weight_gradients = self._differentiate(
+        clip(self.workload, gradient)
+        gradients, self._weight_gradients = _differentiate(
             output, gradient, self._weights, self._sample_weights
         )
         lookups = batch.indices.tensor_split(batch.offset_per_feature[1:-1])
         for table, features in enumerate(self._features_by_table):
             if features:
-                rows = joined([lookups[feature] for feature in features])
+                rows = _joined([lookups[feature] for feature in features])
                 self._trained[table].step([gradients[feature] for feature in features], rows)
 
     def read_rows(self, table: int, rows: torch.Tensor) -> torch.Tensor:
@@ -187,3 +170,263 @@ class _BatchFunction(_Function):
 
     def read_weight_gradients(self) -> torch.Tensor:
         return self._weight_gradients
+
+
+def _plain_tensor(value: object, what: str = "output") -> torch.Tensor:
+    """A subclass could put its work off until it is read, or leave out what nobody reads."""
+    if type(value) is not torch.Tensor:
+        raise TypeError(f"the function's {what} is a {type(value).__name__}, not a plain tensor")
+    return value
+
+
+def _gradients(
+    output: torch.Tensor, gradient: torch.Tensor, inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor | None]:
+    """None for an input that the output does not depend on."""
+    if not output.requires_grad:
+        return [None] * len(inputs)
+    gradients = torch.autograd.grad(output, inputs, gradient.to(output.dtype), allow_unused=True)
+    return [None if each is None else _plain_tensor(each, "gradient") for each in gradients]
+
+
+def _differentiate(
+    output: torch.Tensor,
+    gradient: torch.Tensor,
+    leaves: list[torch.Tensor],
+    sample_weights: torch.Tensor | None,
+) -> tuple[list[torch.Tensor | None], torch.Tensor]:
+    """The gradients of one call's leaves, and that of its per-sample weights, which is empty unless
+    it was asked for.
+    """
+    if sample_weights is None or not sample_weights.requires_grad:
+        return _gradients(output, gradient, leaves), _NOTHING
+    *of_leaves, of_weights = _gradients(output, gradient, [*leaves, sample_weights])
+    return of_leaves, torch.zeros_like(sample_weights) if of_weights is None else of_weights
+
+
+def _leaf_of(weights: torch.Tensor) -> torch.Tensor:
+    """The same memory, for autograd to follow. Features that share a table get a leaf each, since
+    autograd cannot add sparse fp16 gradients.
+    """
+    return weights.detach().requires_grad_()
+
+
+class _TrainedTable:
+    def __init__(self, workload: Workload, weights: torch.Tensor) -> None:
+        self.optimizer = SparseOptimizer(workload, weights)
+        self._rows, self._dim = weights.shape
+        # Comparing ids makes the host wait for a GPU. Only this step does so, and is never timed.
+        self._is_first_step = True
+        self._lists_the_lookups = False  # a sparse gradient has an entry for each, in their order
+
+    def step(self, gradients: Sequence[torch.Tensor | None], lookups: torch.Tensor) -> None:
+        """There is a gradient for each of the table's leaves."""
+        given = [
+            gradient
+            for gradient in gradients
+            if gradient is not None and (not gradient.is_sparse or gradient._nnz())
+        ]
+        self.optimizer.step(*self._row_gradients(given, lookups))
+        self._is_first_step = False
+
+    def regions(self) -> list[Region]:
+        return [(self, "_row_gradients", "lookup"), (self.optimizer, "step", "optimizer")]
+
+    def _row_gradients(
+        self, gradients: list[torch.Tensor], lookups: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows that were looked up, as `sum_by_row` lists them, and the float32 gradient of
+        each. Adam and weight decay move exactly those rows, whichever rows the gradients list.
+        """
+        if not (gradients and all(each.is_sparse and each.sparse_dim() == 1 for each in gradients)):
+            return self._from_dense(gradients, lookups)
+        listed = _joined([each._indices()[0] for each in gradients])
+        values = _joined([each._values() for each in gradients]).float()
+        listed_rows, sums = sum_by_row(listed, values, self._rows)
+        if self._is_first_step:
+            _check_other_rows(listed_rows[sums.any(dim=1)], lookups)
+            self._lists_the_lookups = torch.equal(listed, lookups.long())
+        if self._lists_the_lookups and len(listed) == len(lookups):
+            return listed_rows, sums
+        rows, _ = find_runs(lookups.sort().values, self._rows)
+        places = torch.searchsorted(listed_rows, rows).clamp_(max=len(listed_rows) - 1)
+        is_listed = listed_rows.index_select(0, places) == rows
+        return rows, gather_rows(sums, places).mul_(is_listed.unsqueeze(1))
+
+    def _from_dense(
+        self, gradients: list[torch.Tensor], lookups: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, _ = find_runs(lookups.sort().values, self._rows)
+        summed = torch.zeros(len(rows), self._dim, device=rows.device)
+        for dense in map(torch.Tensor.to_dense, gradients):
+            summed += gather_rows(dense, rows)
+            if self._is_first_step:
+                _check_other_rows(dense.any(dim=1).nonzero(), lookups)
+        return rows, summed
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _check_other_rows(rows_with_gradient: torch.Tensor, lookups: torch.Tensor) -> None:
+    """A step reads only the rows that were looked up, which must not excuse the others."""
+    if stray := int(torch.isin(rows_with_gradient.unique(), lookups, invert=True).sum()):
+        raise ValueError(
+            f"the function's gradient is not zero in {stray:,} rows that were not looked up"
+        )
+
+
+class _Trial:
+    """A function that breaks here is not declined. Its cases run, and fail with the whole story."""
+
+    def __init__(self, adapter: type[_Function], workload: Workload, device: torch.device) -> None:
+        self._adapter, self._workload, self._device = adapter, workload, device
+        self._keywords = adapter.function.keywords
+        is_told = workload.pooling == "sum" or bool(self._keywords & {"mode", "workload"})
+        self._is_told_pooling = is_told
+        matrix = _trial_matrix(workload)
+        sizes = tuple(map(tuple, matrix.tolist()))
+        self._tiny = replace(workload, rows=(_TRIAL_ROWS,) * workload.tables, batch_sizes=sizes)
+        self._tables = Tables(self._tiny, device)
+        lengths = [
+            _trial_lengths(workload, feature, bags, is_told_pooling=is_told)
+            for feature, bags in enumerate(matrix.sum(axis=1))
+        ]
+        offsets = starts_of(np.concatenate(lengths))
+        weights = np.ones(offsets[-1], np.float32) if workload.weighted else None
+        host = HostBatch(matrix, offsets, np.arange(offsets[-1]) % _TRIAL_ROWS, weights)
+        self._batch = to_device(workload, laid_out(workload, host), device)
+
+    def _forward(self, *, trains: bool) -> torch.Tensor:
+        """Runs the backend on the tiny batch, and notes each call of the function."""
+        # Its output, and the inputs that must have a gradient: tables, then per-sample weights.
+        self._calls: list[tuple[torch.Tensor, list[Any]]] = []
+        backend = self._adapter(self._tiny, self._tables, self._device)
+        backend.call = self._call
+        if trains:
+            backend.start_training()
+        return backend.forward(self._batch)
+
+    def _call(self, inputs: tuple[Any, ...], weights: torch.Tensor | None) -> object:
+        function = self._adapter.function
+        try:
+            output = function(self._workload, inputs, weights)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) or "workload" not in self._keywords:
+                raise
+            # It may size its work by the workload's rows or batch sizes, which these inputs lack.
+            output = function(self._tiny, inputs, weights)
+        tables = inputs[0] if function.takes_batch else [inputs[0]]
+        followed = [*tables, weights] if self._workload.weight_gradients else tables
+        self._calls.append((_plain_tensor(output), followed))
+        return output
+
+    def _backward(self) -> list[list[torch.Tensor | None]]:
+        return [
+            _gradients(output, torch.ones_like(output), inputs) for output, inputs in self._calls
+        ]
+
+    def has_dense_gradient(self) -> bool:
+        with suppress(Exception):
+            self._forward(trains=True)
+            return not next(each for each in self._backward()[0] if each is not None).is_sparse
+        return False
+
+    def keeps_row_type(self) -> bool:
+        with suppress(Exception):
+            self._forward(trains=False)
+            output, (table, *_) = self._calls[0]
+            return bool(output.dtype == table.dtype)
+        return False
+
+    def why_declined(self, phase: str) -> str | None:
+        workload, takes_batch = self._workload, self._adapter.function.takes_batch
+        if not takes_batch and workload.pooling == "none":
+            return (
+                "a function of (weight, indices, offsets) pools its bags; for --pooling none, "
+                "write one of (weights, batch)"
+            )
+        if not takes_batch and workload.weighted and "per_sample_weights" not in self._keywords:
+            return (
+                "the function takes no weights; for --weighted, add a per_sample_weights parameter"
+            )
+        try:
+            output = self._forward(trains=False)
+        except NotImplementedError as error:
+            return f"the function does not implement this case: {_first_line(error)}"
+        except Exception:
+            return None
+        # A function that is not told the pooling or the layout may be written for this one. If it
+        # gives the usual result instead, it is right for another case, and not wrong.
+        layout = "vbe" if output.dim() == 1 else workload.layout
+        if not self._is_told_pooling and self._is_sum(output, layout):
+            return (
+                f"the function sums its bags; for --pooling {workload.pooling}, "
+                "add a mode parameter"
+            )
+        if layout != workload.layout and "workload" not in self._keywords:
+            return "the function gives a VBE output; for --layout padded, add a workload parameter"
+        return self._why_no_step() if phase == "backward" else None
+
+    def _is_sum(self, output: torch.Tensor, layout: str) -> bool:
+        summing = replace(self._tiny, pooling="sum", layout=layout)
+        sums = TorchBag(summing, self._tables, self._device).forward(self._batch)
+        return output.shape == sums.shape and torch.allclose(output, sums, atol=0.05)
+
+    def _why_no_step(self) -> str | None:
+        forward_only = "the function is forward only"
+        try:
+            self._forward(trains=True)
+        except (NameError, AttributeError, LookupError):  # a bug, and no refusal of autograd
+            return None
+        except Exception as error:
+            return f"{forward_only}: under autograd, {_first_line(error)}"
+        try:
+            by_call = self._backward()
+        except Exception as error:
+            is_absent = isinstance(error, NotImplementedError) or _NO_DERIVATIVE.search(str(error))
+            return f"{forward_only}: {_first_line(error)}" if is_absent else None
+        has_weights = self._workload.weight_gradients
+        if any(
+            all(each is None for each in found[: -1 if has_weights else None]) for found in by_call
+        ):
+            return (
+                f"{forward_only}: its output has no gradient for its weights. "
+                "A torch.autograd.Function can give it one"
+            )
+        if has_weights and any(found[-1] is None for found in by_call):
+            return "the function gives per_sample_weights no gradient; use --no-weight-gradients"
+        return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _trial_matrix(workload: Workload) -> Ints:
+    """A few samples, with the workload's zeros and unequal sizes, so that a function can
+    decline those. An edge batch is small enough to keep its sizes.
+    """
+    drawn = [[math.ceil(size)] * workload.ranks for size in workload.batch_size]
+    matrix = np.array(workload.batch_sizes or drawn, dtype=np.int64)
+    if not workload.batch_sizes and any(workload.batch_std):
+        matrix[0, 0] += 1
+    if matrix.sum(axis=1).max() <= _MOST_TRIAL_BAGS:
+        return matrix
+    has_samples = matrix > 0
+    is_kept = has_samples & (has_samples.cumsum(axis=1) <= _MOST_TRIAL_RANKS)
+    return np.where(is_kept, np.where(matrix == matrix.max(), 2, 1), 0)
+
+
+def _trial_lengths(workload: Workload, feature: int, bags: int, *, is_told_pooling: bool) -> Ints:
+    """Bags like the feature's, so that a function for bags of one length can decline others.
+    If it is not told the pooling they are short, yet long enough to tell that from a sum.
+    """
+    size = min(workload.bag_size[feature], _LONGEST_TRIAL_BAG)
+    lengths = np.full(bags, max(1, math.ceil(size)) if is_told_pooling else _SHORT_BAG)
+    if bags > 1 and (workload.bag_std[feature] or size < 1):
+        lengths[0] = 0
+    elif bags > 1 and size % 1:
+        lengths[0] -= 1
+    return lengths

@@ -16,16 +16,19 @@ from torch.nn.functional import embedding_bag
 
 from embbench.backends.protocol import Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables, gather_rows
-from embbench.backends.torch.optimizer import SparseOptimizer
-from embbench.backends.torch.repeats import repeat
-from embbench.backends.torch.row_sums import sum_by_row
-from embbench.backends.torch.weight_gradients import weight_gradients
+from embbench.backends.torch.sparse import (
+    SparseOptimizer,
+    clip,
+    repeat,
+    sum_by_row,
+    weight_gradients,
+)
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
 
-# Moving a block on its own costs the host microseconds, which only blocks of this many units repay.
+# Moving a block by itself costs the host microseconds, which only blocks of this many units repay.
 _LONG_BLOCK = 10_000
 
 
@@ -203,9 +206,7 @@ class TorchBag(Backend):
 
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         matrix, lookups = self._split(batch)
-        if bound := self.workload.max_gradient:
-            gradient.clamp_(-bound, bound)
-        gradients = self._by_group(gradient.float(), matrix, lookups)
+        gradients = self._by_group(clip(self.workload, gradient).float(), matrix, lookups)
         if self.workload.weight_gradients:  # of the rows as they are before the step
             self._weight_gradients = self._differentiate_weights(batch, lookups, gradients)
         for dim, part, per_bag, optimizer in zip(
@@ -268,16 +269,15 @@ class TorchBag(Backend):
         return group.weights.index_select(0, rows + group.first_row[table])
 
     def regions(self) -> list[Region]:
-        methods: list[Region] = [
+        return [
             (self, "_split", "metadata"),
             (self, "_reorder", "layout"),
             (self, "_side_by_side", "layout"),
             (self, "_by_group", "layout"),
             (self, "_row_gradients", "lookup"),
             (self, "_differentiate_weights", "lookup"),
+            *((optimizer, "step", "optimizer") for optimizer in self._optimizers),
         ]
-        steps: list[Region] = [(optimizer, "step", "optimizer") for optimizer in self._optimizers]
-        return methods + steps
 
 
 def _over_lengths(per_bag: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
