@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from embbench.analysis.compare.sizes import SizeComparison
-from embbench.analysis.earlier_releases import with_typed_notes
+from embbench.analysis.upgrade import upgrade
 from embbench.api.ranks import run_on_ranks
 from embbench.api.results import (
     ComparisonResult,
@@ -154,7 +154,7 @@ def describe(
 
 
 def load_report(path: FilePath) -> ReportResult:
-    return ReportResult(**vars(with_typed_notes(read_report(Path(path)))))
+    return ReportResult(**vars(upgrade(read_report(Path(path)))))
 
 
 def _check_known(

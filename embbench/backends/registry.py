@@ -2,12 +2,10 @@
 
 import os
 import re
-import runpy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from embbench import backends
 from embbench.errors import UserError, suggestion
 from embbench.system import privacy
 from embbench.system.git import git
@@ -91,18 +89,6 @@ def modules_to_preload(names: Iterable[str]) -> set[str]:
     # Many plug-ins wrap FBGEMM, and a plug-in cannot be asked before it is imported.
     libraries = [BUILT_IN[name].library if name in BUILT_IN else FBGEMM for name in names]
     return {library.preload for library in libraries if library and library.preload}
-
-
-def target_in_commit(target: str) -> str:
-    """A git: side of embbench's own repository may keep a built-in backend in another module."""
-    registry = Path(backends.__path__[0], "registry.py")
-    name = next((name for name, entry in BUILT_IN.items() if entry.target == target), None)
-    if name is None or registry == Path(__file__) or not registry.exists():
-        return target
-    built_in = runpy.run_path(str(registry))["BUILT_IN"]
-    if name not in built_in:
-        raise LookupError(f"this commit has no {name} backend")
-    return str(built_in[name].target)
 
 
 def file_of(name: str) -> Path | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from embbench.analysis.compare.comparable import Side
 from embbench.analysis.compare.narrowing import narrowed, renamed, renames
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.earlier_releases import with_typed_notes
 from embbench.analysis.history.lineage import Ancestry
 from embbench.analysis.history.series import History, build_history
+from embbench.analysis.upgrade import upgrade
 from embbench.errors import UserError, brief
 from embbench.options import repeated
 from embbench.patterns import CaseFilter
@@ -24,12 +24,13 @@ Stored = Report | StoredParams
 
 
 def show(path: Path, cases: CaseFilter) -> Stored:
-    stored = read_stored(path)
+    stored = upgrade(read_stored(path))
     return _narrowed([stored], cases)[0] if isinstance(stored, Report) else stored
 
 
 def history(folder: Path, judging: JudgeOptions) -> History:
-    reports = _narrowed(_only_reports(read_all(folder, recursive=True)), judging.cases)
+    stored = list(map(upgrade, read_all(folder, recursive=True)))
+    reports = _narrowed(_only_reports(stored), judging.cases)
     return build_history(reports, judging, _ancestry(reports))
 
 
@@ -50,7 +51,7 @@ def read_given(given: object, name: str) -> Given:
         if isinstance(item, Stored):
             stored.append(item)
         elif isinstance(item, str | os.PathLike):
-            stored += read_all(Path(item))
+            stored += map(upgrade, read_all(Path(item)))
             folders.append(Path(item) if os.path.isdir(item) else Path(item).parent)
         else:
             raise UserError(f"{name}: {brief(item)} is neither a report nor a path")
@@ -64,9 +65,7 @@ def read_given(given: object, name: str) -> Given:
 
 
 def matched_sides(base: Given, head: Given, cases: CaseFilter) -> tuple[Side, Side]:
-    before, after = (
-        list(map(with_typed_notes, _only_reports(side.stored))) for side in (base, head)
-    )
+    before, after = (_only_reports(side.stored) for side in (base, head))
     new_names = renames(before, after)
     before = [renamed(report, new_names) for report in before]
     cases.check_each_matches([case.id for report in (*after, *before) for case in report.cases])
@@ -88,7 +87,7 @@ def _for_both_backends(cases: CaseFilter, base: Report, head: Report) -> CaseFil
 
 def _narrowed(reports: Sequence[Report], cases: CaseFilter) -> list[Report]:
     cases.check_each_matches([case.id for report in reports for case in report.cases])
-    return [with_typed_notes(narrowed(report, cases)) for report in reports]
+    return [narrowed(report, cases) for report in reports]
 
 
 def _only_reports(stored: Sequence[Stored]) -> list[Report]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.stats.medians import steady_error
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
@@ -112,8 +111,6 @@ class Results:
             ],
             **combined(processes),
         )
-        if survey.is_earlier_release and not (caveats or extra_work):
-            case = with_backend_notes(case, self.schedule.blank)
         edge_notes = survey.edge_notes.get((job.workload.name, phase), [])
         return replace(
             case,

@@ -4,19 +4,19 @@ import inspect
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
 from embbench.backends.protocol import Backend
-from embbench.backends.registry import file_of, target_in_commit
+from embbench.backends.registry import file_of
 from embbench.errors import UserError
 from embbench.worker import own_code
 
 
 def load_backend(target: str) -> type[Backend]:
-    place, _, name = target_in_commit(target).rpartition(":")
+    place, _, name = target.rpartition(":")
     if not (place and name):
         raise UserError(f"its entry point must be module:name, and is {target!r}")
     file = file_of(target)
@@ -50,8 +50,6 @@ def load_backend(target: str) -> type[Backend]:
 
 def _adapted(function: Callable[..., object], name: str) -> type[Backend]:
     # A git: side of embbench itself brings its own adapters, so they are not imported before now.
-    if find_spec("embbench.backends.function") is None:
-        raise LookupError("this commit of embbench takes no function as a kernel")
     from embbench.backends.function.adapters import backend_of
     from embbench.backends.function.signature import read_function
 

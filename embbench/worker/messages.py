@@ -61,7 +61,6 @@ class BackendSurvey:
     extra_work: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)  # as `declined`
     caveats: dict[str, dict[str, str]] = field(default_factory=dict)  # by workload name
     edge_notes: dict[tuple[str, str], list[Note]] = field(default_factory=dict)  # as `declined`
-    is_earlier_release: bool = False  # a built-in from a commit where backends declared nothing
 
     def use(self, workload: Workload, trains: bool) -> Use:
         return self.uses.get((workload.name, trains), Use(trains))

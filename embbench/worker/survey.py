@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
-from embbench.backends.registry import target_in_commit
 from embbench.notes.inputs import substitute_needed
 from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
@@ -52,7 +51,6 @@ def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> B
         backend.simulated,
         _uses_checkout(),
         needs_gpu=backend.needs_gpu,
-        is_earlier_release=target_in_commit(target) != target,
     )
     for workload in workloads:
         add_declarations(survey, backend, workload, torch.device(device))

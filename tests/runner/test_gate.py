@@ -168,8 +168,18 @@ def test_the_note_on_fbgemms_cpu_vbe_follows_its_time(cli, monkeypatch, output_f
 def test_a_report_without_typed_notes_gets_them():
     stored = Path(__file__).parents[1] / "fixtures" / "report-v1.json"
     assert "caveats" not in json.loads(stored.read_text())
-    (warning,) = [text for text in embbench.compare(stored, stored).warnings if "metadata" in text]
-    assert "/fbgemm/forward" in warning and "/torch/" not in warning
+    for cases in (embbench.load_report(stored).cases, embbench.compare(stored, stored).cases):
+        noted = {case.id for case in cases for note in case.caveats if note.kind == "cpu-vbe"}
+        assert noted == {case.id for case in cases if "/fbgemm/" in case.id} != set()
+
+
+@pytest.mark.needs_fbgemm
+def test_a_case_of_today_without_notes_gets_none_when_it_is_opened(cli, monkeypatch):
+    scripted(monkeypatch, lambda call: 100 + call.process)
+    unchecked = ("--backend=fbgemm", "--layout=padded", "--bounds-check-mode=none")
+    cli("run", *TINY, *unchecked, "--phase=forward", "-o", "r.json")
+    (case,) = embbench.load_report("r.json").cases
+    assert (case.caveats, case.extra_work) == ([], [])
 
 
 def test_unequal_work_is_said_in_a_sweep_and_between_sides(cli, monkeypatch):

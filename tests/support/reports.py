@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
-from embbench.analysis.earlier_releases import with_backend_notes
 from embbench.analysis.summary import summarise
+from embbench.analysis.upgrade import with_backend_notes
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.report.records import Case, Environment, Git, Hardware, Report
 from embbench.report.settings import Settings

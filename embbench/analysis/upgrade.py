@@ -1,10 +1,11 @@
-"""Notes for what earlier releases measured, whose reports and backends declared none.
+"""Brings a stored report up to date, so that no other code need know which release wrote it.
 
-This is a record of the backends of that time, and does not change with today's.
+Before 0.3, a report held its notes only as sentences, and backends declared none. What is filled
+in here describes the backends of that time, and does not change with today's.
 """
 
 from dataclasses import replace
-from itertools import chain
+from typing import TypeVar
 
 from embbench.analysis.caveats import with_caveats
 from embbench.notes.note import Note, untyped
@@ -16,20 +17,22 @@ _CPU_VBE = Note(
     "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU.",
 )
 _NO_BOUNDS_CHECK = "3"  # FBGEMM's BoundsCheckMode.NONE
+_METHOD_OF_0_2 = 2
+
+StoredT = TypeVar("StoredT")
 
 
-def with_typed_notes(stored: Report) -> Report:
-    """Reports from before 0.3 hold their notes only as sentences."""
+def upgrade(stored: StoredT) -> StoredT:
+    if not isinstance(stored, Report) or stored.method > _METHOD_OF_0_2:
+        return stored
     cases = [
-        with_caveats(with_backend_notes(case, stored))
-        if case.status == "ok" and not (case.caveats or case.extra_work)
-        else case
+        with_caveats(with_backend_notes(case, stored)) if case.status == "ok" else case
         for case in stored.cases
     ]
-    typed = {note.text for note in chain(stored.caveats, *(case.caveats for case in cases))}
-    caveats = stored.caveats + [untyped(text) for text in stored.warnings if text not in typed]
+    typed = {note.text for case in cases for note in case.caveats}
+    caveats = [untyped(text) for text in stored.warnings if text not in typed]
     workloads = {
-        name: replace(record, caveats=record.caveats or list(map(untyped, record.notes)))
+        name: replace(record, caveats=list(map(untyped, record.notes)))
         for name, record in stored.workloads.items()
     }
     return replace(stored, cases=cases, workloads=workloads, caveats=caveats)
