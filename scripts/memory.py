@@ -15,13 +15,12 @@ from functools import cache
 from pathlib import Path
 
 import psutil
-import torch
 
 from embbench.backends.registry import target_of
+from embbench.report.settings import Settings
 from embbench.sources.load import WorkloadOptions, load
-from embbench.worker.loading import load_backend
-from embbench.worker.survey import memory_use
-from embbench.workload.footprint import cpu_need, drawing_need
+from embbench.worker.messages import Task
+from embbench.worker.survey import survey_backend
 
 FORWARD, TRAINING = "forward", "backward"
 LONG_BAGS = "features=1 batch_size=100000 bag_size=100 dim=8"
@@ -69,11 +68,11 @@ def parsed(case: Case) -> WorkloadOptions:
     return WorkloadOptions(tuple(word for word in words if "=" not in word), fields)
 
 
-def estimate_bytes(case: Case) -> int:
-    workload = load(parsed(case))[0]
-    backend = load_backend(target_of(case.backend))
-    use = memory_use(backend, workload, torch.device("cpu"), trains=case.phase == TRAINING)
-    return max(cpu_need(workload, use).total_bytes, drawing_need(workload).total_bytes)
+def estimate_bytes(case: Case) -> float:
+    target, workload = target_of(case.backend), load(parsed(case))[0]
+    task = Task(workload, case.backend, target, (case.phase,), Settings("cpu"))
+    (planned,) = survey_backend(target, [task]).cases.values()
+    return planned.need.table_bytes + planned.need.batch_bytes
 
 
 @cache

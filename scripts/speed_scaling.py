@@ -13,10 +13,10 @@ from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks.cpu import CpuClock
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from embbench.worker.phases import PHASES
 from embbench.workload.build import build, parse_fields
-from embbench.workload.footprint import footprint
+from embbench.workload.footprint import Footprint, optimizer_bytes, table_bytes
 
 
 def resident_mb(key: str) -> float:
@@ -38,7 +38,7 @@ def as_a_worker(fields: str, seconds: str) -> None:
     # Never reset, so that this peak includes verification.
     CpuClock.reset_peak_memory = lambda self: None  # type: ignore[method-assign]
     bench = Bench(
-        Job(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", tuple(PHASES), settings)
+        Task(workload, "", f"{FbgemmTraining.__module__}:FbgemmTraining", tuple(PHASES), settings)
     )
     for phase in ("forward", "step"):
         bench.verify((phase,), 0)
@@ -53,8 +53,8 @@ def worker_costs(fields: Mapping[str, object], seconds: float = 0) -> list[float
 
 
 def memory(folder: Path) -> None:
-    need, (_, peak, growth) = footprint(WORK), worker_costs(FIELDS, seconds=20)
-    held = (need.table_bytes + need.state_bytes + need.batch_bytes) / 1e6
+    _, peak, growth = worker_costs(FIELDS, seconds=20)
+    held = (table_bytes(WORK) + optimizer_bytes(WORK) + Footprint(WORK).drawn_bytes) / 1e6
     print(
         f"peak memory: {peak:.0f} MB, {peak / held:.2f}x what is held; {growth:+.1f} MB in 25 "
         "s of sampling"

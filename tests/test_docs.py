@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from embbench.worker.profile import bandwidth
-from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import git
 
@@ -34,7 +33,7 @@ def run_command(cli, folder, line):
     with pytest.MonkeyPatch.context() as patch:
         # A side, a plug-in or a rank needs a worker process of its own.
         if ":" not in line and arguments[0] != "dist":
-            serve_in_process(patch, WorkerService)
+            serve_in_process(patch)
         result = cli(*arguments)
     if ">" in words:
         (folder / words[words.index(">") + 1]).write_text(result.out)

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.cost_model import is_usable
-from embbench.analysis.stats.estimates import Run, unpaired
-from embbench.analysis.stats.sequential import error_rate_of_each
+from embbench.analysis.stats.estimates import Run, error_rate_of_each, unpaired
 from embbench.report.explanation import (
     Deduplication,
     Explanation,

@@ -8,7 +8,6 @@ import torch
 
 from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.backends.unfused_memory import unfused_scratch_bytes
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
 from embbench.workload.spec import FLOAT_DTYPES, OPTIMIZERS, POOLINGS, Workload, flag
@@ -74,9 +73,6 @@ class Backend(ABC):
     simulated: ClassVar[bool] = False  # true under an interpreter, whose times mean nothing
     needs_gpu: ClassVar[bool] = False
     always_holds_state: ClassVar[bool] = False  # true if __init__ allocates the optimizer's state
-    # How many tensors of the output's size its calls leave as unusable gaps in a CPU's heap.
-    # scripts/memory.py shows whether the number fits.
-    heap_gaps: ClassVar[int] = 3
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
@@ -85,8 +81,8 @@ class Backend(ABC):
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
-        """The most memory that a call allocates, beside its output and the output's gradient."""
-        return unfused_scratch_bytes(workload, on_gpu=device.type != "cpu", trains=trains)
+        """Memory that it needs beyond its tables and a few copies of a call's input and output."""
+        return 0
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:

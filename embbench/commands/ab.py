@@ -1,52 +1,100 @@
-"""`ab`: open both sides, schedule them, measure in pairs, judge."""
+"""`ab`: start both sides, plan their cases, measure them in pairs, judge."""
 
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from embbench.analysis.compare.case_comparison import StoppingRule
 from embbench.analysis.compare.comparable import Side, check_commits_run, check_comparable
 from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.plans import compares_plans
+from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
+from embbench.analysis.compare.stopping import PairDesign, design_pairs
 from embbench.analysis.stats.metrics import NO_DEVICE_TIME
-from embbench.analysis.stats.sequential import PairDesign, design_pairs
+from embbench.commands import sides
 from embbench.commands.options import MeasureOptions, PairOptions
-from embbench.commands.plan_sides import slowest_rank_rule, workloads_of_sides
 from embbench.commands.saving import Outcome, claimed, collect
-from embbench.commands.selection import Selection, select
-from embbench.commands.sides import SideSpec, leaves_out_uncommitted_work, opened, parse_side
+from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
-from embbench.launch.client import Client, Interpreter
+from embbench.launch.workers import remote
 from embbench.notes.results import RunNote
 from embbench.report.records import Pairing
 from embbench.report.writing import ReportFile
-from embbench.runner.pairs import OpenSide, run_pairs
-from embbench.runner.planning import Schedule, announce, make_schedule, preload
+from embbench.runner.pairs import run_pairs
+from embbench.runner.planning import announce, plan, preload
 from embbench.runner.progress import Progress
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, find_device
-from embbench.runner.results import Results
+from embbench.runner.results import Results, SideName
 from embbench.sources.load import WorkloadOptions
 from embbench.system import privacy
 from embbench.textfile import listing_reads
-from embbench.worker.messages import Service
+from embbench.worker.messages import Task
 from embbench.workload.spec import Workload
 
+_SHARED = {"EMBBENCH_SHARED_SERVER": "1"}  # tells the server to enter neither side itself
 
-@dataclass(frozen=True)
-class AbRequest:
-    sides: Sequence[SideSpec]
-    selections: Sequence[Selection]  # one for each side
-    build: str | None
-    verbose: bool
-    named_phases: Sequence[str] = ()
-    named_backends: bool = False
+
+@dataclass
+class AbSide:
+    """Base or head. Each step of `measure_sides` adds what it has made of the side."""
+
+    name: SideName
+    spec: sides.SideSpec
+    tasks: list[Task]
+    interpreter: fork_server.Interpreter = field(init=False)
+    results: Results = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A git: side's workers run in its worktree, where a relative path would lead elsewhere.
+        self.tasks = [
+            replace(task, workload=replace(task.workload, trace=os.path.abspath(trace)))
+            if (trace := task.workload.trace)
+            else task
+            for task in self.tasks
+        ]
+
+    def start(self, client: fork_server.Client) -> None:
+        self.client = replace(client, interpreter=self.interpreter)
+        with blaming(self.spec.label):
+            self.device = find_device(self.client, self.tasks[0].settings)
+            preload(self.client, self.tasks, self.device)
+
+    def replaces_a_library(self) -> bool:
+        """Whether its commit has another version of a module that the server has imported."""
+        return self.spec.kind == "git" and self.client.call(
+            SURVEY_TIMEOUT_S,
+            remote.users_code.replaces_loaded_modules,
+            self.interpreter.import_path,
+        )
+
+    def plan(self) -> None:
+        with blaming(self.spec.label):
+            self.results = plan(self.client, self.tasks, self.device, side=self.name)
+
+    def mark_as_paired(self, session: str, design: PairDesign) -> None:
+        spec, blank = self.spec, self.results.blank
+        runs_its_commit = any(case.uses_checkout for case in self.results.cases)
+        pairing = Pairing(
+            session,
+            self.name,
+            spec.label,
+            len(design.analyses),
+            spec.backend,
+            checkout_unused=spec.kind == "git" and not runs_its_commit,
+            pairs_per_server=design.pairs_per_server,
+        )
+        if sides.leaves_out_uncommitted_work(spec):
+            blank.caveats.append(RunNote.UNCOMMITTED_WORK.note())
+        environment = replace(blank.environment, switches=privacy.switches(spec.variables))
+        self.results.blank = replace(blank, pairing=pairing, environment=environment)
+
+    def so_far(self, is_complete: bool = False) -> Side:
+        return Side(self.spec.label, [self.results.report(is_complete)])
 
 
 @dataclass(frozen=True)
@@ -60,111 +108,85 @@ def ab(
     base: str,
     head: str,
     workloads: WorkloadOptions,
-    pairs: PairOptions,
+    options: PairOptions,
     judging: JudgeOptions,
     output: str | None,
     progress: Progress,
 ) -> AbOutcome:
-    sides, measuring = [parse_side(base), parse_side(head)], pairs.measuring
-    _check_usage(sides, pairs.build, measuring)
+    base_spec, head_spec = specs = sides.parse_side(base), sides.parse_side(head)
+    _check_usage(specs, options)
     with listing_reads() as inputs:
-        selections = [
-            _selection(side, other, own, measuring)
-            for side, other, own in zip(
-                sides, reversed(sides), workloads_of_sides(sides, workloads), strict=True
-            )
-        ]
-    request = AbRequest(
-        sides,
-        selections,
-        pairs.build,
-        measuring.verbose,
-        measuring.phases,
-        bool(measuring.backends),
-    )
-    with (
-        claimed(_report_paths(output), inputs) as files,
-        privacy.hiding([variable for side in sides for variable in side.variables.items()]),
-    ):
+        of_base, of_head = sides.workloads_of_sides(specs, workloads)
+        base_side = AbSide("base", base_spec, _select(base_spec, head_spec, of_base, options))
+        head_side = AbSide("head", head_spec, _select(head_spec, base_spec, of_head, options))
+    variables = [variable for spec in specs for variable in spec.variables.items()]
+    with claimed(_report_paths(output), inputs) as files, privacy.hiding(variables):
         try:
-            return measure_sides(request, judging, files, progress)
+            return measure_sides(base_side, head_side, options, judging, files, progress)
         except UserError as error:
             raise UserError(privacy.scrub(str(error))) from None
 
 
 def measure_sides(
-    request: AbRequest, judging: JudgeOptions, files: Sequence[ReportFile], progress: Progress
+    base: AbSide,
+    head: AbSide,
+    options: PairOptions,
+    judging: JudgeOptions,
+    files: Sequence[ReportFile],
+    progress: Progress,
 ) -> AbOutcome:
-    request = replace(request, selections=list(map(_with_absolute_traces, request.selections)))
-    sides, settings = request.sides, request.selections[0].request.settings
-    with ExitStack() as stack:
-        progress.begin("Building and starting the sides" if request.build else "Starting the sides")
-        interpreters = [stack.enter_context(opened(side, sides, request.build)) for side in sides]
-        clients, is_shared = stack.enter_context(_started(request, interpreters))
-        schedules = _schedules(request, clients)
-        design = design_pairs(settings.processes, len(schedules[1].jobs), is_shared)
-        base, head = map(OpenSide, clients, _paired_results(sides, schedules, design))
-        _check_something_can_be_judged(sides, base.results, head.results)
-        _check_named_cases_run(request, schedules)
-        check_comparable(
-            Side(sides[0].label, [base.results.schedule.blank]),
-            Side(sides[1].label, [head.results.schedule.blank]),
-            allow_different=judging.allow_different,
+    settings = head.tasks[0].settings
+    if len(base.tasks) != len(head.tasks):
+        raise UserError(
+            "the sides do not have the same workloads; a set: side must not set a field that is "
+            "swept"
         )
-        rule = _stopping_rule(base.results, head.results, design, judging)
-        announce(head.results.schedule, request.selections[1].request, progress)
-        work = partial(run_pairs, base, head, rule)
+    with ExitStack() as stack:
+        progress.begin("Building and starting the sides" if options.build else "Starting the sides")
+        for side in (base, head):
+            opened = sides.opened(side.spec, [base.spec, head.spec], options.build)
+            side.interpreter = stack.enter_context(opened)
+        _start(base, head, options.measuring.verbose, stack)
+
+        design = design_pairs(settings.processes, len(head.tasks), head.client.shares_its_server)
+        session = secrets.token_hex(8)
+        for side in (base, head):
+            side.plan()
+            side.mark_as_paired(session, design)
+        _check_something_can_be_judged(base, head)
+        _check_named_cases_run(base, head, options.measuring)
+        check_comparable(base.so_far(), head.so_far(), allow_different=judging.allow_different)
+        _check_judging(base, head, judging)
+        announce(head.results, settings, progress)
+
+        work = partial(run_pairs, base.results, head.results, design, judging)
         outcome = collect([base.results, head.results], files, work, progress)
     if outcome.is_interrupted:
         return AbOutcome(outcome, None)
-    before, after = (Side(s.label, [r]) for s, r in zip(sides, outcome.reports, strict=True))
-    return AbOutcome(outcome, compare(before, after, judging))
+    return AbOutcome(outcome, compare(base.so_far(True), head.so_far(True), judging))
 
 
-def _with_absolute_traces(selection: Selection) -> Selection:
-    """A git: side's workers run in its worktree, where a relative path would lead elsewhere."""
-    workloads = [
-        replace(workload, trace=os.path.abspath(workload.trace)) if workload.trace else workload
-        for workload in selection.request.workloads
-    ]
-    return replace(selection, request=replace(selection.request, workloads=workloads))
-
-
-def _check_usage(sides: Sequence[SideSpec], build: str | None, measuring: MeasureOptions) -> None:
-    settings = measuring.settings
-    if build and all(side.kind != "git" for side in sides):
+def _check_usage(specs: Sequence[sides.SideSpec], options: PairOptions) -> None:
+    settings, backends = options.measuring.settings, options.measuring.backends
+    if options.build and all(spec.kind != "git" for spec in specs):
         raise UserError("--build runs in a git: side's worktree, and neither side is one")
     if 2 * (settings.time_s + settings.warm_up_s) >= settings.timeout_s:
         raise UserError(
             f"--timeout {settings.timeout_s:g} is too short for both sides to warm up and run for "
             "--time; raise it"
         )
-    for side in sides:
-        if side.backend and measuring.backends:
-            raise UserError(
-                f"--backend {measuring.backends[0]} cannot be used with the side {side.label}"
-            )
+    for spec in specs:
+        if spec.backend and backends:
+            raise UserError(f"--backend {backends[0]} cannot be used with the side {spec.label}")
 
 
-def _selection(
-    side: SideSpec, other: SideSpec, workloads: list[Workload], measuring: MeasureOptions
-) -> Selection:
-    if side.backend or other.backend:
-        measuring = replace(measuring, backends=(side.value if side.backend else other.value,))
+def _select(
+    spec: sides.SideSpec, other: sides.SideSpec, workloads: list[Workload], options: PairOptions
+) -> list[Task]:
+    measuring = options.measuring
+    if spec.backend or other.backend:
+        measuring = replace(measuring, backends=(spec.value if spec.backend else other.value,))
     return select(workloads, measuring, other.backend)
-
-
-def _stopping_rule(
-    base: Results, head: Results, design: PairDesign, judging: JudgeOptions
-) -> StoppingRule:
-    is_on_gpu = head.schedule.device.gpu is not None
-    if judging.metric == "device" and not is_on_gpu:
-        raise UserError(NO_DEVICE_TIME)
-    if compares_plans([base.schedule.blank, head.schedule.blank]):
-        return slowest_rank_rule(base, head, design, judging)
-    case_ids = [job.case_id(phase) for job in head.schedule.jobs for phase in job.phases]
-    judging.tolerances.check_all_match(case_ids)
-    return StoppingRule(head.open_case_ids(), design, judging, is_on_gpu)
 
 
 def _report_paths(output: str | None) -> list[Path]:
@@ -176,115 +198,60 @@ def _report_paths(output: str | None) -> list[Path]:
     return [given / name for name in names]
 
 
-@contextmanager
-def _started(
-    request: AbRequest, interpreters: Sequence[Interpreter]
-) -> Iterator[tuple[list[Client], bool]]:
-    """Each side's client, and whether they share a server, which imports torch only once."""
-    (base, head), threads = request.sides, request.selections[0].request.settings.threads
-    if interpreters[0].python == interpreters[1].python and base.variables == head.variables:
-        with fork_server.start_shared(
-            threads, interpreters, base.variables, verbose=request.verbose
-        ) as clients:
-            _import_libraries(request, clients)
-            if not any(map(_replaces_a_library, clients)):
-                yield clients, True
+def _start(base: AbSide, head: AbSide, verbose: bool, stack: ExitStack) -> None:
+    """The sides share a server if they can, so that torch is imported only once."""
+    start = partial(fork_server.start_client, head.tasks[0].settings.threads, verbose)
+    python, variables = base.interpreter.python, base.spec.variables
+    if (python, variables) == (head.interpreter.python, head.spec.variables):
+        shared = fork_server.Interpreter(python, variables=variables | _SHARED)
+        with ExitStack() as attempt:
+            client = attempt.enter_context(start(shared))
+            base.start(client)
+            head.start(client)
+            if not (base.replaces_a_library() or head.replaces_a_library()):
+                stack.push(attempt.pop_all())
                 return
-    start = partial(fork_server.start_client, threads, verbose=request.verbose)
-    with start(interpreter=interpreters[0]) as first, start(interpreter=interpreters[1]) as second:
-        _import_libraries(request, [first, second])
-        yield [first, second], False
+    # Both servers import torch while the first side starts.
+    clients = {side.name: stack.enter_context(start(side.interpreter)) for side in (base, head)}
+    for side in (base, head):
+        side.start(clients[side.name])
 
 
-def _import_libraries(request: AbRequest, clients: Sequence[Client]) -> None:
-    for side, client, selection in zip(request.sides, clients, request.selections, strict=True):
-        with blaming(side.label):
-            device = find_device(client, selection.request.settings.device)
-            preload(client, selection.request, device)
-
-
-def _replaces_a_library(client: Client) -> bool:
-    side = client.interpreter
-    return side.checkout is not None and client.call(
-        SURVEY_TIMEOUT_S, Service.replaces_loaded_modules, side.import_path
-    )
-
-
-def _schedules(request: AbRequest, clients: Sequence[Client]) -> list[Schedule]:
-    schedules = []
-    for side, client, selection in zip(request.sides, clients, request.selections, strict=True):
-        with blaming(side.label):
-            both_at_once = replace(selection.request, keeps_unloaded=True, copies=2)
-            schedules.append(selection.applied_to(make_schedule(client, both_at_once)))
-    if len(schedules[0].jobs) != len(schedules[1].jobs):
-        raise UserError(
-            "the sides do not have the same workloads; a set: side must not set a field that is "
-            "swept"
-        )
-    return schedules
-
-
-def _paired_results(
-    sides: Sequence[SideSpec], schedules: Sequence[Schedule], design: PairDesign
-) -> list[Results]:
-    session = secrets.token_hex(8)
-    by_side: list[Results] = []
-    for side, schedule in zip(sides, schedules, strict=True):
-        pairing = Pairing(
-            session,
-            "head" if by_side else "base",
-            side.label,
-            len(design.analyses),
-            side.backend,
-            checkout_unused=side.kind == "git" and not _runs_its_commit(schedule),
-            pairs_per_server=design.pairs_per_server,
-        )
-        environment = schedule.blank.environment
-        environment = replace(environment, switches=privacy.switches(side.variables))
-        caveats = list(schedule.blank.caveats)
-        if leaves_out_uncommitted_work(side):
-            caveats.append(RunNote.UNCOMMITTED_WORK.note())
-        blank = replace(schedule.blank, pairing=pairing, environment=environment, caveats=caveats)
-        by_side.append(Results(replace(schedule, blank=blank)))
-    return by_side
-
-
-def _runs_its_commit(schedule: Schedule) -> bool:
-    """A backend that fails to load counts, since the commit may be why."""
-    return bool(schedule.not_loaded) or any(
-        schedule.surveys[job.backend].uses_checkout
-        for job in schedule.jobs
-        if any(job.case_id(phase) not in schedule.declined for phase in job.phases)
-    )
-
-
-def _check_something_can_be_judged(sides: Sequence[SideSpec], base: Results, head: Results) -> None:
+def _check_something_can_be_judged(base: AbSide, head: AbSide) -> None:
     """A head that can run nothing fails, and one that mends a commit passes. Both are verdicts."""
-    base_is_commit = sides[0].kind == "git"
-    head_fails = base.open_case_ids() and not head.open_case_ids()
-    if not (head_fails and sides[1].kind == "git"):
-        with blaming(sides[1].label):
-            head.check_something_can_run()
-    with blaming(sides[0].label):
-        if base_is_commit and base.schedule.not_loaded:
-            return
-        base.check_something_can_run()
-        for case_id, reason in base.schedule.not_loaded.items():
-            raise UserError(f"{case_id}: {reason}")
-    check_commits_run([side.schedule.blank.pairing for side in (base, head)])
+    if not (head.spec.kind == "git" and base.results.records("ok")):
+        with blaming(head.spec.label):
+            head.results.check_something_can_run()
+    not_loaded = base.results.records("failed")
+    if base.spec.kind == "git" and not_loaded:
+        return
+    with blaming(base.spec.label):
+        base.results.check_something_can_run()
+        if not_loaded:
+            raise UserError(f"{not_loaded[0].id}: {not_loaded[0].reason}")
+    check_commits_run([base.results.blank.pairing, head.results.blank.pairing])
 
 
-def _check_named_cases_run(request: AbRequest, schedules: Sequence[Schedule]) -> None:
+def _check_named_cases_run(base: AbSide, head: AbSide, measuring: MeasureOptions) -> None:
     """Or the gate would pass on the other cases, without judging what a flag asked for."""
-    reasons_by_flag: dict[str, list[str | None]] = defaultdict(list)
-    for schedule in schedules:
-        for job in schedule.jobs:
-            for phase in job.phases:
-                reason = schedule.declined.get(job.case_id(phase))
-                if phase in request.named_phases:
-                    reasons_by_flag[f"--phase {phase}"].append(reason)
-                if request.named_backends:
-                    reasons_by_flag[f"--backend {job.backend}"].append(reason)
-    for flag, reasons in reasons_by_flag.items():
-        if None not in reasons:
-            raise UserError(f"{flag} cannot be judged, since neither side runs it: {reasons[0]}")
+    cases_by_flag = defaultdict(list)
+    for case in base.results.records() + head.results.records():
+        if case.phase in measuring.phases:
+            cases_by_flag[f"--phase {case.phase}"].append(case)
+        if measuring.backends:
+            cases_by_flag[f"--backend {case.backend}"].append(case)
+    for flag, cases in cases_by_flag.items():
+        if all(case.status == "unsupported" for case in cases):
+            raise UserError(
+                f"{flag} cannot be judged, since neither side runs it: {cases[0].reason}"
+            )
+
+
+def _check_judging(base: AbSide, head: AbSide, judging: JudgeOptions) -> None:
+    """What `compare` would refuse only once everything has been measured."""
+    if judging.metric == "device" and not head.device.gpu:
+        raise UserError(NO_DEVICE_TIME)
+    judged = replace(head.results.blank, cases=head.results.records())
+    if compares_plans([base.results.blank, judged]):
+        judged = with_slowest_ranks(judged)
+    judging.tolerances.check_all_match([case.id for case in judged.cases])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from embbench.analysis.compare import comparison
+from embbench.analysis.compare.confirmation import gated_as_pairs
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.sizes import SizeComparison, feature_changes
 from embbench.commands.options import ConfirmOptions
@@ -35,7 +36,8 @@ def compare(
     from embbench.commands.confirm import confirm  # judging alone needs none of its slow imports
 
     folders = [*given[1].folders, *given[0].folders]
-    return confirm(before, after, folders, judging, confirming.pairs, progress)
+    confirmed = confirm(before, after, folders, judging, confirming.pairs, progress)
+    return gated_as_pairs(confirmed, strict=judging.strict)
 
 
 def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeComparison:

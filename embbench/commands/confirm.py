@@ -8,9 +8,9 @@ from embbench.analysis.compare.comparable import CommitsNotRunError, Side
 from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.backends.registry import BUILT_IN
-from embbench.commands.ab import AbRequest, measure_sides
+from embbench.commands.ab import AbSide, measure_sides
 from embbench.commands.options import MeasureOptions, PairOptions
-from embbench.commands.selection import Selection, select
+from embbench.commands.selection import select
 from embbench.commands.sides import parse_side
 from embbench.errors import blaming
 from embbench.patterns import CaseFilter
@@ -18,6 +18,7 @@ from embbench.report.records import Git
 from embbench.runner.progress import Progress
 from embbench.sources.overlay import stored_workload
 from embbench.system import privacy
+from embbench.worker.messages import Task
 
 
 def confirm(
@@ -28,19 +29,7 @@ def confirm(
     options: PairOptions,
     progress: Progress,
 ) -> Comparison:
-    """The reports lie in `folders`, and so may their traces."""
-    comparison = _confirmed(before, after, folders, judging, options, progress)
-    return confirmation.gated_as_pairs(comparison, strict=judging.strict)
-
-
-def _confirmed(
-    before: Side,
-    after: Side,
-    folders: list[Path],
-    judging: JudgeOptions,
-    options: PairOptions,
-    progress: Progress,
-) -> Comparison:
+    """The reports lie in `folders`, and so may their traces. The caller applies the gate."""
     stored = compare(before, after, judging)
     if not (suspects := confirmation.suspects(stored)):
         return stored
@@ -53,13 +42,15 @@ def _confirmed(
     with blaming("--confirm"):
         switches = after.reports[0].environment.switches.items()
         known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
-        commits = [Git.shortened(str(side.commit)) for side in (before, after)]
-        sides = [replace(parse_side(f"git:{commit}"), switches=known) for commit in commits]
-        selection = _selection(after, folders, suspects, options.measuring)
-        tolerances = judging.tolerances.among(suspects)
-        request = AbRequest(sides, [selection] * 2, options.build, options.measuring.verbose)
+        base_spec, head_spec = (
+            replace(parse_side(f"git:{Git.shortened(str(side.commit))}"), switches=known)
+            for side in (before, after)
+        )
+        tasks = _tasks(after, folders, suspects, options.measuring)
+        base, head = AbSide("base", base_spec, tasks), AbSide("head", head_spec, tasks)
+        judging = replace(judging, tolerances=judging.tolerances.among(suspects))
         try:
-            result = measure_sides(request, replace(judging, tolerances=tolerances), [], progress)
+            result = measure_sides(base, head, options, judging, [], progress)
         except CommitsNotRunError:
             if standing := confirmation.without_the_commits_code(stored):
                 return standing
@@ -70,9 +61,9 @@ def _confirmed(
     return confirmation.confirmed(stored, result.comparison, unlike)
 
 
-def _selection(
+def _tasks(
     head: Side, folders: list[Path], suspects: list[str], measuring: MeasureOptions
-) -> Selection:
+) -> list[Task]:
     cases = [case for case in head.cases if case.id in suspects]
     records = {name: record for report in head.reports for name, record in report.workloads.items()}
     names = dict.fromkeys(case.workload for case in cases)

@@ -1,9 +1,10 @@
-"""`dist`: launch ranks, or be one. Each measures its own share; rank 0 also saves and prints."""
+"""`dist`: launch ranks, or be one. Each measures its share; rank 0 also saves and prints."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from embbench import exits
@@ -11,26 +12,27 @@ from embbench.commands.options import DistOptions, MeasureOptions
 from embbench.commands.saving import Outcome, claimed, collect, report_path
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
-from embbench.launch import fork_server, torchrun
-from embbench.launch.client import Client, Interpreter
-from embbench.launch.local_ranks import run_local_ranks
+from embbench.launch import fork_server, ranks
+from embbench.launch.fork_server import Client, Interpreter
 from embbench.launch.peers import Peers, PeersLostError, Place
+from embbench.launch.workers import remote
 from embbench.report.writing import ReportFile
-from embbench.runner.memory import check_fits, check_params_fit, uses_of
-from embbench.runner.planning import Request, Schedule, announce, make_schedule, survey_backends
+from embbench.runner.memory import check_fits, check_params_fit
+from embbench.runner.planning import announce, plan, preload, survey_backend
 from embbench.runner.progress import Progress
-from embbench.runner.ranks import Ranks
+from embbench.runner.ranks import RankTask
+from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.sources.load import WorkloadOptions, load_for_ranks
 from embbench.sources.plan_files import was_captured_on_ranks
 from embbench.sources.plans import plan_sharding
 from embbench.textfile import listing_reads
-from embbench.worker.messages import Service
+from embbench.worker.messages import Task
 from embbench.workload.sharding import features_by_owner, part_of, split_columns
 from embbench.workload.summary import Sharding
 
-_SCHEDULING_S = 1800.0
+_PLANNING_S = 1800.0
 _PARTING_S = 10.0
 _MOST_RANKS_UNASKED = 8  # a larger job was captured on several machines
 
@@ -38,8 +40,8 @@ Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code 
 
 
 @dataclass(frozen=True)
-class _DistJob:
-    request: Request
+class _DistRun:
+    tasks: list[Task]  # of one workload
     sharding: Sharding
     output: str | None
     inputs: list[Path]
@@ -54,15 +56,15 @@ def dist(
 ) -> int:
     """Returns the exit code, since the ranks must agree on it before any of them leaves."""
     measuring = options.measuring
-    place = torchrun.own_place()
+    place = ranks.place_under_torchrun()
     world_size = place.world_size if place else options.nproc
-    job = _prepared(workloads, measuring, world_size, output)
-    run_rank = partial(_run_rank, job, measuring.verbose, progress, deliver)
+    run = _prepared(workloads, measuring, world_size, output)
+    run_rank = partial(_run_rank, run, measuring.verbose, progress, deliver)
     if place:
         return run_rank(place, None)
-    with claimed(report_path(output, job.request.workloads[0].name), job.inputs):
+    with claimed(report_path(output, run.tasks[0].workload.name), run.inputs):
         pass  # a bad -o is refused before any rank has started
-    return run_local_ranks(job.sharding.world_size, run_rank)
+    return ranks.run_local_ranks(run.sharding.world_size, run_rank)
 
 
 def _prepared(
@@ -70,7 +72,7 @@ def _prepared(
     measuring: MeasureOptions,
     world_size: int | None,
     output: str | None,
-) -> _DistJob:
+) -> _DistRun:
     if ":" in (device := measuring.settings.device):
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
     if "owner" in workloads.overrides:
@@ -89,26 +91,26 @@ def _prepared(
             f"--ranks {world_size} makes a matrix that fits"
         )
     check_params_fit(workload)
-    request = select([workload], measuring).request
+    tasks = select([workload], measuring)
     with listing_reads() as plan_files:
         sharding = plan_sharding(workload, workloads.plan)
-    return _DistJob(request, sharding, output, [*inputs, *plan_files])
+    return _DistRun(tasks, sharding, output, [*inputs, *plan_files])
 
 
 def _run_rank(
-    job: _DistJob,
+    run: _DistRun,
     verbose: bool,
     progress: Progress,
     deliver: Deliver,
     place: Place,
     peers: Peers | None,
 ) -> int:
-    threads, interpreter = job.request.settings.threads, Interpreter(variables=place.variables)
-    with fork_server.start_client(threads, verbose=verbose, interpreter=interpreter) as client:
-        peers = peers or torchrun.join_peers()  # it imports torch while the fork server does
+    threads, interpreter = run.tasks[0].settings.threads, Interpreter(variables=place.variables)
+    with fork_server.start_client(threads, verbose, interpreter) as client:
+        peers = peers or ranks.join_torchrun()  # it imports torch while the fork server does
         try:
             outcome = _measure(
-                client, peers, place, job, progress if peers.rank == 0 else Progress()
+                client, peers, place, run, progress if peers.rank == 0 else Progress()
             )
             if peers.rank == 0:
                 code = deliver(outcome)
@@ -131,61 +133,61 @@ def _agreed_exit_code(peers: Peers, code: int) -> int:
         return code
     # No rank leaves before rank 0 has printed, or torchrun would stop it.
     with suppress(PeersLostError):
-        return int(peers.gather(code, _PARTING_S if code else _SCHEDULING_S)[0])
+        return int(peers.gather(code, _PARTING_S if code else _PLANNING_S)[0])
     return code or exits.FAILED
 
 
 def _measure(
-    client: Client, peers: Peers, place: Place, job: _DistJob, progress: Progress
+    client: Client, peers: Peers, place: Place, run: _DistRun, progress: Progress
 ) -> Outcome:
     with ExitStack() as stack:
         progress.begin("Starting the ranks")
         files: list[ReportFile] = []
         try:
             if peers.rank == 0:
-                paths = report_path(job.output, job.request.workloads[0].name)
-                files = stack.enter_context(claimed(paths, job.inputs))
+                paths = report_path(run.output, run.tasks[0].workload.name)
+                files = stack.enter_context(claimed(paths, run.inputs))
             with blaming(f"rank {peers.rank}"):
-                own = _own_schedule(client, peers.rank, place, job)
+                results = _plan_rank(client, peers.rank, place, run)
         except UserError as error:
-            peers.gather({"error": str(error)}, _SCHEDULING_S)
+            peers.gather({"error": str(error)}, _PLANNING_S)
             raise
-        results = Results(_agreed_schedule(peers, own, job.sharding))
+        _agree(peers, results, run.sharding)
         results.check_something_can_run()
-        announce(results.schedule, job.request, progress)
-        team = Ranks(peers, job.sharding.shard_owners, place.meeting_folder)
-        work = partial(run_rounds, client, results, team)
-        return collect([results], files, work, progress)
+        announce(results, run.tasks[0].settings, progress)
+        owners = run.sharding.shard_owners
+        results.tasks = [RankTask(planned, peers, place, owners) for planned in results.tasks]
+        return collect([results], files, partial(run_rounds, results, most_at_once=1), progress)
 
 
-def _own_schedule(client: Client, rank: int, place: Place, job: _DistJob) -> Schedule:
-    request = job.request
-    shards = split_columns(request.workloads[0], job.sharding.shard_owners)
+def _plan_rank(client: Client, rank: int, place: Place, run: _DistRun) -> Results:
+    shards = split_columns(run.tasks[0].workload, run.sharding.shard_owners)
     workload = shards.workload
     owned = features_by_owner(workload, shards.owners)
-    settings = request.settings
+    settings = run.tasks[0].settings
     # Asked without opening a device, or every rank would take memory on the first GPU.
-    is_on_gpu = settings.device != "cpu" and not client.call(_SCHEDULING_S, Service.why_no_gpu, 0)
-    if is_on_gpu:
+    if settings.device != "cpu" and not client.call(_PLANNING_S, remote.devices.why_no_gpu, 0):
         settings = replace(settings, device=f"cuda:{place.local_rank}")
-        _check_own_gpu(client, place)
-    own = [part_of(workload, owned[rank]).workload] if owned[rank] else []
-    schedule = make_schedule(client, replace(request, settings=settings, allocated=own))
+        _check_has_a_gpu(client, place)
+    device = find_device(client, settings)
+    preload(client, run.tasks, device)
+    # A rank without tables may still write the report, so it takes its notes from another's.
+    features = owned[rank] or next(filter(None, owned))
+    results = plan(client, run.tasks, device, held=part_of(workload, features).workload)
+
     first_here = rank - place.local_rank
-    ranks_here = owned[first_here : first_here + place.local_world_size]
-    features_here = [feature for features in ranks_here for feature in features]
-    if features_here and not is_on_gpu:
-        with blaming("with the other ranks on its machine"):
-            here = part_of(workload, features_here).workload
-            surveys, _ = survey_backends(
-                client, replace(request, workloads=[here]), schedule.device
-            )
-            check_fits(here, uses_of(here, request.phases, surveys))
-    return schedule
+    features_here = list(chain(*owned[first_here : first_here + place.local_world_size]))
+    if features_here and not device.gpu:
+        here = part_of(workload, features_here).workload
+        for planned in filter(lambda planned: planned.needs, results.tasks):
+            with blaming("with the other ranks on its machine"):
+                cases = survey_backend(client, [replace(planned.task, workload=here)]).cases
+                check_fits(here, [case.need for case in cases.values()])
+    return results
 
 
-def _check_own_gpu(client: Client, place: Place) -> None:
-    if reason := client.call(_SCHEDULING_S, Service.why_no_gpu, place.local_rank):
+def _check_has_a_gpu(client: Client, place: Place) -> None:
+    if reason := client.call(_PLANNING_S, remote.devices.why_no_gpu, place.local_rank):
         fitting = place.local_rank  # the lowest rank's error is the one that is printed
         raise UserError(
             f"each of the {place.local_world_size} ranks on this machine needs a GPU of its own, "
@@ -193,18 +195,18 @@ def _check_own_gpu(client: Client, place: Place) -> None:
         )
 
 
-def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedule:
-    """What every rank can run, once it is known that they all hold the same inputs."""
+def _agree(peers: Peers, results: Results, sharding: Sharding) -> None:
+    """Checks that all ranks hold the same inputs, and leaves open only what all of them can run."""
     must_be_equal = {
-        "inputs": [record.inputs_sha256 for record in own.blank.workloads.values()],
+        "inputs": [record.inputs_sha256 for record in results.blank.workloads.values()],
         "owners": sharding.shard_owners,
-        "is on a GPU": own.device.gpu is not None,
-        "settings": str(replace(own.blank.settings, device="")),
-        "not loaded": sorted(own.not_loaded),
-        "cases": [job.case_id(phase) for job in own.jobs for phase in job.phases],
+        "is on a GPU": results.device.gpu is not None,
+        "settings": str(replace(results.blank.settings, device="")),
+        "not loaded": [case.id for case in results.records("failed")],
+        "cases": [case.id for case in results.records()],
     }
-    everyone = peers.gather({"equal": must_be_equal, "declined": own.declined}, _SCHEDULING_S)
-    declined: dict[str, str] = {}
+    declined = {case.id: case.reason for case in results.records("unsupported")}
+    everyone = peers.gather({"equal": must_be_equal, "declined": declined}, _PLANNING_S)
     for rank, theirs in enumerate(everyone):
         if "error" in theirs:
             raise UserError(theirs["error"])
@@ -214,4 +216,8 @@ def _agreed_schedule(peers: Peers, own: Schedule, sharding: Sharding) -> Schedul
                 "backends; start every rank with the same command and installation"
             )
         declined |= theirs["declined"]
-    return replace(own, declined=declined, blank=replace(own.blank, sharding=sharding))
+    for planned in results.tasks:
+        for phase, case in planned.cases.items():
+            if reason := declined.get(case.record.id):
+                case.record = planned.task.case(phase, "unsupported", reason)
+    results.blank = replace(results.blank, sharding=sharding)

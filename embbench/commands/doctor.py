@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from embbench.backends.registry import BUILT_IN, FBGEMM, TRITON, Library, known_backends
-from embbench.errors import UserError
 from embbench.launch import fork_server
-from embbench.launch.client import WorkerError
+from embbench.launch.workers import CALL_FAILURES, remote
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, installation, look_for_device
 from embbench.system.installation import Diagnosis, diagnose
 from embbench.system.toolchain import diagnose_toolchain
-from embbench.worker.messages import Service
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,9 @@ def examine() -> Checkup:
         for name, entry in known_backends().items():
             try:
                 survey = client.call(
-                    SURVEY_TIMEOUT_S, Service.survey_backend, entry.target, [], device.device
+                    SURVEY_TIMEOUT_S, remote.survey.survey_backend, entry.target, []
                 )
-            except (WorkerError, UserError) as error:
+            except CALL_FAILURES as error:
                 errors[name] = _reworded(str(error), entry.library)
             else:
                 errors[name] = None

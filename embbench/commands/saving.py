@@ -4,16 +4,16 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
 from embbench.report.records import Report
 from embbench.report.writing import ReportFile, check_not_an_input, new_path
-from embbench.runner.progress import Progress
+from embbench.runner.progress import Advance, Progress
+from embbench.runner.ranks import RankLostError
 from embbench.runner.results import Results
-from embbench.runner.rounds import Advance
 
 
 @dataclass(frozen=True)
@@ -55,23 +55,33 @@ def collect(
     files: Sequence[ReportFile],
     work: Callable[[Advance], None],
     progress: Progress,
+    *,
+    goes_on: bool = False,
 ) -> Outcome:
-    """Do the work. `files` has one for each of `results`, or none."""
+    """Do the work. `files` has one for each of `results`, or none.
+
+    With `goes_on`, the caller has more to add, so the reports are saved as incomplete.
+    """
+
+    def reports(is_complete: bool) -> list[Report]:
+        return [each.report(is_complete) for each in results]
 
     def advance(stage: str, detail: str, share_done: float) -> None:
         if files and all(file.is_due() for file in files):
-            save([result.report() for result in results], files)
+            save(reports(is_complete=False), files)
         progress.advance(stage, detail, share_done)
 
-    is_interrupted = False
+    is_complete = is_interrupted = False
     try:
-        work(advance)
+        with suppress(RankLostError):  # which has failed its case, and says why there
+            work(advance)
+            is_complete = not goes_on
     except KeyboardInterrupt:
         is_interrupted = True
     finally:
         with _uninterrupted():
             progress.end_stage()
-            outcome = save([result.report() for result in results], files, is_interrupted)
+            outcome = save(reports(is_complete), files, is_interrupted)
     return outcome
 
 

@@ -1,75 +1,53 @@
-"""Which cases run: by the flags, or else by a suite's own keys; and then by --case."""
+"""Which cases run: by the flags, or else by a suite's keys; and then by --case."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
 from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, targets_by_name
 from embbench.commands.options import MeasureOptions
 from embbench.errors import blaming
 from embbench.notes.inputs import InputNote
-from embbench.runner.planning import Request, Schedule
 from embbench.units import listed
-from embbench.worker.messages import case_id
+from embbench.worker.messages import Task, case_id
 from embbench.worker.phases import PHASES, parse_phases
 from embbench.workload.batches import timed_steps
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepWork
 
 
-@dataclass(frozen=True)
-class Selection:
-    request: Request  # every workload, backend and phase that a chosen case needs
-    case_ids: frozenset[str] | None = None  # None for all that the request makes
-
-    def applied_to(self, schedule: Schedule) -> Schedule:
-        if self.case_ids is None:
-            return schedule
-        jobs = []
-        for job in schedule.jobs:
-            if phases := tuple(
-                phase for phase in job.phases if job.case_id(phase) in self.case_ids
-            ):
-                jobs.append(replace(job, phases=phases))
-        declined, not_loaded = (
-            {case: reason for case, reason in reasons.items() if case in self.case_ids}
-            for reasons in (schedule.declined, schedule.not_loaded)
-        )
-        return replace(schedule, jobs=jobs, declined=declined, not_loaded=not_loaded)
-
-
 def select(
     workloads: Sequence[Workload], options: MeasureOptions, other_backend: str | None = None
-) -> Selection:
+) -> list[Task]:
     """A case is also kept if --case names it under `other_backend`, the other side's in an `ab`."""
     asked = [options.backends or workload.backends or DEFAULT_BACKENDS for workload in workloads]
-    names = {backend: shown_name(backend) for backend in set(chain(*asked))}
-    cases = [
-        (workload, backend, phase)
-        for workload, backends in zip(map(_for_workers, workloads), asked, strict=True)
-        for backend in backends
-        for phase in options.phases or _own_phases(workload) or PHASES
-    ]
-    ids = [
-        [case_id(workload.name, name, phase) for name in (names[backend], other_backend) if name]
-        for workload, backend, phase in cases
-    ]
-    options.cases.check_each_matches(list(chain(*ids)))
-    kept = [c for c, own in zip(cases, ids, strict=True) if any(map(options.cases.keeps, own))]
-    phases = {phase for _, _, phase in kept}
-    request = Request(
-        list({workload.name: workload for workload, _, _ in kept}.values()),
-        targets_by_name(dict.fromkeys(backend for _, backend, _ in kept)),
-        # In the order of PHASES, so that inference is measured before the tables are trained.
-        tuple(phase for phase in PHASES if phase in phases),
-        options.settings,
-        backends_were_named=bool(options.backends)
-        or any(workload.backends for workload in workloads),
-    )
-    return Selection(request, frozenset(case_id(w.name, names[b], p) for w, b, p in kept))
+    names = {backend: shown_name(backend) for backend in dict.fromkeys(chain(*asked))}
+    chosen, every_id = [], []
+    for workload, backends in zip(map(_for_workers, workloads), asked, strict=True):
+        wanted = options.phases or _phases_in_suite(workload) or PHASES
+        for backend in (backend for backend in names if backend in backends):
+            phases = []
+            # In the order of PHASES, so that inference is measured before the tables are trained.
+            for phase in (phase for phase in PHASES if phase in wanted):
+                either_side = filter(None, (names[backend], other_backend))
+                ids = [case_id(workload.name, name, phase) for name in either_side]
+                every_id += ids
+                if any(map(options.cases.keeps, ids)):
+                    phases.append(phase)
+            if phases:
+                chosen.append((workload, backend, tuple(phases)))
+    options.cases.check_each_matches(every_id)
+    targets = targets_by_name(dict.fromkeys(backend for _, backend, _ in chosen))
+    is_default = not (options.backends or any(workload.backends for workload in workloads))
+    tasks = {}
+    for workload, backend, kept in chosen:
+        name = names[backend]  # which two spellings of a file's path share
+        task = Task(workload, name, targets[name], kept, options.settings, is_default)
+        tasks[workload.name, name] = task
+    return list(tasks.values())
 
 
-def _own_phases(workload: Workload) -> tuple[str, ...]:
+def _phases_in_suite(workload: Workload) -> tuple[str, ...]:
     with blaming(f"workload {workload.name}: phase"):
         return parse_phases(workload.phases)
 

@@ -1,1 +1,1 @@
-"""Starts, calls and watches workers, through a typed client."""
+"""Starts, calls and watches workers."""

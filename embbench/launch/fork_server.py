@@ -1,25 +1,21 @@
 """Starts the fork server, and workers from it."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from embbench.errors import UserError
-from embbench.launch.client import Client, Interpreter, Worker
-from embbench.launch.workers import WorkerProcess
+from embbench.launch.workers import Log, P, T, Worker, remote
 from embbench.system import scratch
-from embbench.worker.messages import Service
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
 _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
@@ -27,6 +23,26 @@ _SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpac
 # process did before, and the page faults can triple a CPU time. MALLOC_MMAP_THRESHOLD_ would cover
 # only blocks up to 32 MB.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """The Python that workers run under."""
+
+    python: str = sys.executable
+    checkout: Path | None = None  # a worktree
+    import_path: tuple[Path, ...] = ()  # searched before all else
+    variables: Mapping[str, str] = field(default_factory=dict)  # of the environment
+
+    def environment(self) -> dict[str, str]:
+        """Its variables, and those by which workers find the user's kernels."""
+        found = {}
+        if self.checkout:
+            paths = filter(None, [*map(str, self.import_path), os.environ.get("PYTHONPATH")])
+            found = {"EMBBENCH_CHECKOUT": str(self.checkout), "PYTHONPATH": os.pathsep.join(paths)}
+        elif self.python == sys.executable:  # workers find the backends that a script finds
+            found = {"EMBBENCH_CALLER_PATH": os.pathsep.join(map(str, sys.path))}
+        return {**found, **self.variables}
 
 
 def worker_environment(threads: int) -> dict[str, str]:
@@ -38,71 +54,16 @@ def worker_environment(threads: int) -> dict[str, str]:
     return _KEEP_FREED_MEMORY | dict(os.environ) | pools
 
 
-def _import_variables(interpreter: Interpreter) -> dict[str, str]:
-    if interpreter.checkout:
-        paths = filter(None, [*map(str, interpreter.import_path), os.environ.get("PYTHONPATH")])
-        return {
-            "EMBBENCH_CHECKOUT": str(interpreter.checkout),
-            "PYTHONPATH": os.pathsep.join(paths),
-        }
-    if interpreter.python == sys.executable:  # workers find the backends that a script finds
-        return {"EMBBENCH_CALLER_PATH": os.pathsep.join(map(str, sys.path))}
-    return {}
-
-
-def start_client(
-    threads: int, *, verbose: bool = False, interpreter: Interpreter | None = None
-) -> AbstractContextManager[Client]:
-    """Returns at once, so that the caller can go on while the server imports torch."""
-    return ForkServer(threads, verbose, interpreter or Interpreter())
-
-
-@contextmanager
-def start_shared(
-    threads: int, sides: Sequence[Interpreter], variables: Mapping[str, str], *, verbose: bool
-) -> Iterator[list[Client]]:
-    """A client for each side, all on one server that starts with `variables`. The sides' own
-    variables and import paths take effect only after torch has been imported.
-    """
-    common = Interpreter(sides[0].python, variables={**variables, "EMBBENCH_SHARED_SERVER": "1"})
-    with ForkServer(threads, verbose, common) as server:
-        yield [_SideOfServer(server, side) for side in sides]
-
-
-class _SideOfServer(Client):
-    def __init__(self, server: Client, interpreter: Interpreter) -> None:
-        self._server = server
-        self.interpreter = interpreter
-
-    @contextmanager
-    def worker(self, timeout_s: float) -> Iterator[Worker]:
-        side = self.interpreter
-        with self._server.worker(timeout_s) as worker:
-            variables = {**_import_variables(side), **side.variables}
-            worker.send(Service.enter_side, variables, side.import_path)
-            yield worker
-
-    def preload(self, module: str) -> None:
-        self._server.preload(module)
-
-    def hold_trace(self, path: str) -> None:
-        self._server.hold_trace(path)
-
-    def restart(self) -> None:
-        """Each worker varies its own layout as it enters the side."""
-
-
-class ForkServer(Client):
+class ForkServer:
     """The process that workers are forked from. What it and they print goes to a log, or with
     `verbose` to stderr.
     """
 
     def __init__(self, threads: int, verbose: bool, interpreter: Interpreter) -> None:
         self.interpreter = interpreter
-        self._command = [interpreter.python, "-P", str(_BOOTSTRAP)]
-        self._environment = worker_environment(threads) | _import_variables(interpreter)
-        self._environment |= interpreter.variables
-        self._log = None if verbose else _scratch_file()
+        self._environment = worker_environment(threads) | interpreter.environment()
+        self._log = Log()
+        self._output = 2 if verbose else self._log.descriptor
         self._preparations: dict[tuple[str, str], None] = {}
         self._start()
         scratch.remove_abandoned()  # while the server imports torch
@@ -111,22 +72,18 @@ class ForkServer(Client):
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [*self._command, str(theirs.fileno())],
+                [self.interpreter.python, "-P", str(_BOOTSTRAP), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=2 if self._log is None else self._log,
+                stdout=self._output,
                 stderr=subprocess.STDOUT,
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
         self._stop()
-        if self._log is not None:
-            os.close(self._log)
+        os.close(self._log.descriptor)
 
     def _stop(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -135,9 +92,11 @@ class ForkServer(Client):
         self._process.wait()
 
     def preload(self, module: str) -> None:
+        """Import a module once, for all later workers. Only for runs on a CPU."""
         self._prepare("preload", module)
 
     def hold_trace(self, path: str) -> None:
+        """Read a file of batches once, for all later workers."""
         self._prepare("hold", path)
 
     def _prepare(self, name: str, argument: str) -> None:
@@ -146,6 +105,7 @@ class ForkServer(Client):
             self._connection.send((name, (argument,)))
 
     def restart(self) -> None:
+        """Give later workers a new memory layout."""
         self._stop()
         self._start()
         for preparation in list(self._preparations):
@@ -156,7 +116,7 @@ class ForkServer(Client):
         ours, theirs = Pipe()
         with ours:
             with theirs:
-                worker = WorkerProcess(self, ours, self._fork(theirs), timeout_s)
+                worker = Worker(ours, self._fork(theirs), timeout_s, self._reap, self._log)
             try:
                 yield worker
             finally:
@@ -168,15 +128,13 @@ class ForkServer(Client):
                 pid: int = self._ask("fork", handle=channel.fileno())
                 return pid
             except (EOFError, OSError):
-                last_words = self.last_words(0)
+                last_words = self._log.last_words() or "it ended without a word"
                 # If an import crashed, let it cost only the workers that need it.
                 self._preparations = {}
                 self.restart()
-        raise UserError(
-            f"{self._command[0]} cannot start a worker: {last_words or 'it ended without a word'}"
-        )
+        raise UserError(f"{self.interpreter.python} cannot start a worker: {last_words}")
 
-    def reap(self, pid: int) -> int | None:
+    def _reap(self, pid: int) -> int | None:
         try:
             code: int = self._ask("reap", pid)
         except (EOFError, OSError):
@@ -191,22 +149,42 @@ class ForkServer(Client):
             raise TimeoutError
         return self._connection.recv()
 
-    def log_size(self) -> int:
-        return 0 if self._log is None else os.fstat(self._log).st_size
 
-    def last_words(self, since: int) -> str:
-        if self._log is None:
-            return ""
-        text = os.pread(self._log, 4096, max(since, self.log_size() - 4096)).decode(
-            errors="replace"
-        )
-        lines = re.sub(r"\x1b\[[0-9;]*m", "", text).strip().splitlines()
-        return lines[-1].strip()[:300] if lines else ""
+@dataclass(frozen=True)
+class Client:
+    """Gives fresh workers under one interpreter.
+
+    If that is not the server's, the two sides of an `ab` share the server. A side's variables and
+    import path then take effect in each worker, after torch has been imported.
+    """
+
+    server: ForkServer
+    interpreter: Interpreter
+
+    @property
+    def shares_its_server(self) -> bool:
+        return self.interpreter is not self.server.interpreter
+
+    @contextmanager
+    def worker(self, timeout_s: float) -> Iterator[Worker]:
+        with self.server.worker(timeout_s) as worker:
+            if self.shares_its_server:
+                side = self.interpreter
+                worker.send(remote.users_code.enter_side, side.environment(), side.import_path)
+            yield worker
+
+    def call(
+        self, timeout_s: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """One call, in a worker that does nothing else."""
+        with self.worker(timeout_s) as worker:
+            return worker.call(function, *args, **kwargs)
 
 
-def _scratch_file() -> int:
-    """In memory where that can be, so that a full disk does not stop a run."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("embbench-log")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+@contextmanager
+def start_client(
+    threads: int, verbose: bool = False, interpreter: Interpreter | None = None
+) -> Iterator[Client]:
+    """Does not wait, so that the caller can go on while the server imports torch."""
+    with closing(ForkServer(threads, verbose, interpreter or Interpreter())) as server:
+        yield Client(server, server.interpreter)

@@ -78,7 +78,7 @@ class Peers:
     def _check_none_ended(self, keys: list[str]) -> None:
         for rank, how in self._ended().items():
             if not self._store.check([keys[rank]]):
-                raise PeersLostError(f"rank {rank} {how}, which ended the job")
+                raise PeersLostError(f"rank {rank} {how}, which ended the run")
 
     def _check_all_answered(self, keys: list[str]) -> None:
         if silent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:

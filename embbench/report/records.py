@@ -14,6 +14,8 @@ from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
 CONTROL = "control"  # the probe that is taken between the samples
 CPU_PROBE = "cpu"  # the same work, timed only a few times in a process
 
+Status = Literal["ok", "unsupported", "failed"]
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -121,7 +123,7 @@ class Case:
     workload: str
     backend: str
     phase: str
-    status: Literal["ok", "unsupported", "failed"]
+    status: Status
     reason: str | None = None
     simulated: bool = False  # an interpreter ran it, so its times mean nothing
     median_us: float | None = None

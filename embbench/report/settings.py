@@ -1,4 +1,4 @@
-"""How a run measures. Each setting is declared here alone, and reaches the workers in their job."""
+"""How a run measures. Each setting is declared only here, and reaches workers in their task."""
 
 import re
 from dataclasses import dataclass

@@ -1,6 +1,12 @@
 """How the runner tells its caller what is going on."""
 
+from typing import Protocol
+
 from embbench.render.blocks import Tone
+
+
+class Advance(Protocol):
+    def __call__(self, stage: str, detail: str, share_done: float) -> None: ...
 
 
 class Progress:

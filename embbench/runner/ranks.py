@@ -5,20 +5,22 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from embbench.launch.client import Reply, Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
-from embbench.launch.peers import Peers, PeersLostError, named
+from embbench.launch.peers import Peers, PeersLostError, Place, named
+from embbench.launch.workers import (
+    CALL_FAILURES,
+    Worker,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+)
 from embbench.report.records import CONTROL
-from embbench.runner.benches import CASE_FAILURES
-from embbench.runner.planning import Schedule
-from embbench.runner.results import Results
-from embbench.runner.rounds import JobEndedError, Team
+from embbench.runner.results import PlannedTask
 from embbench.system import scratch
-from embbench.worker.messages import Job, Measurement, Measurements, Membership
+from embbench.worker.messages import Measurement, Measurements, Membership
 
 _WATCH_S = 0.25
 _GRACE_S = 10.0  # for a rank's runner to tell the others how its worker ended
@@ -32,61 +34,62 @@ class RankOutcome:
     measurements: Measurements | None = None
 
 
-class Ranks(Team):
-    """A rank that dies or hangs ends the job. A wrong result fails only its case."""
+class RankLostError(WorkerError):
+    """A rank has died or hangs, so no other case can run. A wrong result fails only its case."""
+
+
+class RankTask(PlannedTask):
+    """One rank's view of a task that all ranks measure together. They agree on every answer."""
 
     def __init__(
-        self, peers: Peers, shard_owners: list[list[int]], meeting_folder: Path | None
+        self, planned: PlannedTask, peers: Peers, place: Place, shard_owners: list[list[int]]
     ) -> None:
-        self._meeting_folder = meeting_folder
+        settings = replace(planned.task.settings, stops_when_steady=False)  # no rank stops alone
+        self.task = replace(planned.task, settings=settings)
+        self.client, self.cases, self.side = planned.client, planned.cases, None
         self._peers = peers
+        self._place = place
         self._shard_owners = shard_owners
 
-    def most_at_once(self, schedule: Schedule, job: Job) -> int:
-        return 1
-
-    def steady_errors(self, results: Results, job: Job) -> dict[str, float]:
-        return {}  # a rank cannot stop on its own
-
     @contextmanager
-    def membership(self) -> Iterator[Membership]:
-        peers = self._peers
+    def worker(self, member: Membership | None = None) -> Iterator[Worker]:
         with scratch.folder() as folder, (folder / "progress").open("w+b") as self._counter:
             self._counter.truncate(8)
-            group = peers.key("group")
-            yield Membership(
-                peers.rank,
-                peers.world_size,
+            member = Membership(
+                self._peers.rank,
+                self._peers.world_size,
                 self._shard_owners,
-                group,
+                self._peers.key("group"),
                 self._counter.name,
-                self._meeting_folder,
+                self._place.meeting_folder,
             )
+            with super().worker(member) as worker:
+                yield worker
 
-    def collect(self, worker: Worker, reply: Reply[Measurements], job: Job) -> Measurements:
-        own = replace(self._watch(reply), progress=self._progress())
-        patience_s = _GRACE_S + (worker.seconds_left() if own.kind == "ok" else 0)
+    def answer(self, worker: Worker) -> Measurements:
+        here = self._watch(worker)
+        (progress,) = struct.unpack("q", os.pread(self._counter.fileno(), 8, 0))
+        patience_s = _GRACE_S + (worker.seconds_left() if here.kind == "ok" else 0)
         try:
-            gathered = self._peers.gather(msgspec.to_builtins(own), patience_s)
+            told = msgspec.to_builtins(replace(here, progress=progress))
+            outcomes = msgspec.convert(self._peers.gather(told, patience_s), list[RankOutcome])
         except PeersLostError as error:
-            raise JobEndedError(str(error)) from None
-        outcomes = msgspec.convert(gathered, list[RankOutcome])
+            raise RankLostError(str(error)) from None
         kinds = {outcome.kind for outcome in outcomes}
-        if kinds & {"died", "timed out"}:
-            raise JobEndedError(blame(outcomes, job.settings.timeout_s))
         if kinds != {"ok"}:
-            raise WorkerError(blame(outcomes, job.settings.timeout_s))
+            error_kind = RankLostError if kinds & {"died", "timed out"} else WorkerError
+            raise error_kind(blame(outcomes, self.task.settings.timeout_s))
         by_rank = [outcome.measurements or {} for outcome in outcomes]
         return {phase: _combined([rank[phase] for rank in by_rank]) for phase in by_rank[0]}
 
-    def _watch(self, reply: Reply[Measurements]) -> RankOutcome:
+    def _watch(self, worker: Worker) -> RankOutcome:
         """Wait for this rank's worker, unless another has failed: then it would wait for ever."""
         try:
-            while not reply.is_ready(_WATCH_S):
-                if self._peers.is_alarmed() and not reply.is_ready(_WATCH_S):
+            while not worker.is_ready(_WATCH_S):
+                if self._peers.is_alarmed() and not worker.is_ready(_WATCH_S):
                     return RankOutcome("stopped")
-            return RankOutcome("ok", measurements=reply.result())
-        except CASE_FAILURES as error:
+            return RankOutcome("ok", measurements=worker.answer())
+        except CALL_FAILURES as error:
             with suppress(RuntimeError, OSError):
                 self._peers.raise_alarm()
             if isinstance(error, WorkerDiedError):
@@ -95,8 +98,10 @@ class Ranks(Team):
                 return RankOutcome("timed out", str(error))
             return RankOutcome("raised", str(error))
 
-    def _progress(self) -> int:
-        return int(struct.unpack("q", os.pread(self._counter.fileno(), 8, 0))[0])
+    def fail(self, phases: Sequence[str], error: Exception) -> None:
+        super().fail(phases, error)
+        if isinstance(error, RankLostError):
+            raise error
 
 
 def blame(outcomes: Sequence[RankOutcome], timeout_s: float) -> str:

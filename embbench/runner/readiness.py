@@ -6,26 +6,34 @@ import sys
 
 from embbench.backends.registry import FBGEMM, Library
 from embbench.errors import UserError
-from embbench.launch.client import Client, WorkerError
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import WorkerError, remote
+from embbench.report.settings import Settings
 from embbench.system import host
 from embbench.system.cards import Card, find_card
 from embbench.system.installation import Installation, diagnose, installed_wheels
 from embbench.system.variants import variant_of
-from embbench.worker.messages import DeviceFacts, Service
+from embbench.worker.messages import DeviceFacts
 
 SURVEY_TIMEOUT_S = 600.0  # a short --timeout is for cases, not for imports
 
 
 def look_for_device(client: Client, wanted: str) -> DeviceFacts:
     try:
-        return client.call(SURVEY_TIMEOUT_S, Service.find_device, wanted)
+        return client.call(SURVEY_TIMEOUT_S, remote.devices.find_device, wanted)
     except WorkerError as error:
         raise UserError(f"--device {wanted}: {error}") from None
 
 
-def find_device(client: Client, wanted: str) -> DeviceFacts:
+def find_device(client: Client, settings: Settings) -> DeviceFacts:
     """On a machine with a GPU, --device auto means that GPU, whether or not torch can use it."""
-    device = look_for_device(client, wanted)
+    # A container may be allowed part of a core, which still runs one thread.
+    if settings.threads > (cores := math.ceil(host.cores())):
+        raise UserError(
+            f"--threads {settings.threads} is more than the cores allowed here, so the threads "
+            f"would wait for each other. Use --threads {cores} or fewer"
+        )
+    device = look_for_device(client, settings.device)
     if device.unusable_gpu and device.gpu is None:
         raise UserError(
             f"{device.unusable_gpu}. Pass --device cpu to measure the CPU instead. "
@@ -46,15 +54,6 @@ def is_absent(library: Library, import_error: str, client: Client) -> bool:
     if library is FBGEMM and client.interpreter.python == sys.executable and installed_wheels():
         return False
     return library.is_missing(import_error)
-
-
-def check_threads(threads: int) -> None:
-    # A container may be allowed part of a core, which still runs one thread.
-    if threads > (cores := math.ceil(host.cores())):
-        raise UserError(
-            f"--threads {threads} is more than the cores allowed here, so the threads would wait "
-            f"for each other. Use --threads {cores} or fewer"
-        )
 
 
 def installation(device: DeviceFacts, import_error: str | None) -> Installation:

@@ -1,118 +1,103 @@
-"""Collects what workers return into a report."""
+"""The tasks of a run, from when they are planned until their cases are in its report."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from embbench.analysis.stats.medians import steady_error
 from embbench.analysis.summary import summarise
 from embbench.errors import UserError
-from embbench.launch.client import WorkerKilledError, WorkerTimeoutError
-from embbench.notes.note import Note, sentences
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import Worker, WorkerKilledError, WorkerTimeoutError, remote
+from embbench.notes.note import sentences
 from embbench.report.records import Case, Report
-from embbench.runner.planning import Schedule
-from embbench.system.privacy import scrub
-from embbench.worker.messages import Job, Measurement, Measurements, combined
+from embbench.worker.messages import DeviceFacts, Measurement, Membership, PlannedCase, Task
+from embbench.workload.footprint import Need
+
+SideName = Literal["base", "head"]
 
 _MOST_REASONS = 5
 
 
-class Results:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.complete = False
-        self._measurements: dict[str, list[Measurement]] = defaultdict(list)
-        self._failures = dict(schedule.not_loaded)
-        self._failed_once: set[str] = set()
+class PlannedTask:
+    """A task, the client whose workers measure it, and its cases."""
 
-    def check_something_can_run(self) -> None:
-        if self.open_case_ids():
-            return
-        first_case_with: dict[str, str] = {}
-        for case_id, reason in (self.schedule.declined | self._failures).items():
-            first_case_with.setdefault(reason, case_id)
-        reasons = [f"{case_id}: {reason}" for reason, case_id in first_case_with.items()]
-        reasons = reasons or sentences(self.schedule.blank.caveats)
-        raise UserError("nothing can run. " + "; ".join(reasons[:_MOST_REASONS]))
+    def __init__(
+        self,
+        task: Task,
+        client: Client,
+        surveyed: Mapping[str, PlannedCase],
+        side: SideName | None = None,
+    ) -> None:
+        """`surveyed` has its cases among others, by id. `side` is its side in an `ab`."""
+        self.task = task
+        self.client = client
+        self.cases = {phase: surveyed[task.case_id(phase)] for phase in task.phases}
+        self.side = side
 
-    def open_phases(self, job: Job) -> tuple[str, ...]:
-        """Those that were neither declined nor have failed."""
-        return tuple(
-            phase
-            for phase in job.phases
-            if job.case_id(phase) not in self.schedule.declined
-            and job.case_id(phase) not in self._failures
-        )
+    @property
+    def needs(self) -> list[Need]:
+        return [case.need for case in self.cases.values() if case.is_open]
 
-    def open_case_ids(self) -> list[str]:
-        jobs = self.schedule.jobs
-        return [job.case_id(phase) for job in jobs for phase in self.open_phases(job)]
+    def open_among(self, phases: Sequence[str]) -> tuple[str, ...]:
+        return tuple(phase for phase in phases if self.cases[phase].is_open)
 
-    def add(self, job: Job, measurements: Measurements) -> None:
-        for phase, measurement in measurements.items():
-            self._measurements[job.case_id(phase)].append(measurement)
-            if self._is_base:
-                self._failed_once.discard(job.case_id(phase))
+    @contextmanager
+    def worker(self, member: Membership | None = None) -> Iterator[Worker]:
+        """A fresh one, which has begun to build the tables."""
+        with self.client.worker(self.task.settings.timeout_s) as worker:
+            worker.send(remote.open_bench, self.task, member)
+            yield worker
 
-    def steady_errors(self, job: Job) -> dict[str, float]:
-        """For each phase, the relative error of a median at which more samples would add little."""
-        if not job.settings.stops_when_steady:
-            return {}
-        return {
-            phase: steady_error([m.samples_us for m in self._measurements[job.case_id(phase)]])
-            for phase in job.phases
-        }
+    def answer(self, worker: Worker) -> Any:
+        return worker.answer()
 
-    def fail(self, job: Job, phases: Iterable[str], error: Exception) -> None:
+    def add(self, phase: str, measurement: Measurement) -> None:
+        self.cases[phase].measurements.append(measurement)
+        if self.side == "base":
+            self.cases[phase].has_failed_once = False
+
+    def fail(self, phases: Sequence[str], error: Exception) -> None:
         """A failure that the kernel may not have caused counts only if it repeats. Until then the
         case stays open, and the process is to be tried again.
 
         Any failure of a base must repeat at once, since it lets head pass without being timed.
         """
-        must_repeat = self._is_base or isinstance(error, WorkerKilledError | WorkerTimeoutError)
-        for case_id in map(job.case_id, phases):
-            if case_id in self._failed_once or not must_repeat:
-                self._failures.setdefault(case_id, str(error))
-            self._failed_once.add(case_id)
+        if self.side and isinstance(error, UserError):  # it is no commit's doing, so has no verdict
+            raise error
+        is_by_chance = isinstance(error, WorkerKilledError | WorkerTimeoutError)
+        must_repeat = is_by_chance or self.side == "base"
+        for phase in self.open_among(phases):
+            case = self.cases[phase]
+            if case.has_failed_once or not must_repeat:
+                case.record = self.task.case(phase, "failed", str(error))
+            case.has_failed_once = True
+
+
+@dataclass
+class Results:
+    blank: Report  # all but the cases
+    device: DeviceFacts
+    tasks: list[PlannedTask]
 
     @property
-    def _is_base(self) -> bool:
-        pairing = self.schedule.blank.pairing
-        return pairing is not None and pairing.side == "base"
+    def cases(self) -> list[PlannedCase]:
+        return [case for planned in self.tasks for case in planned.cases.values()]
 
-    def report(self) -> Report:
+    def records(self, status: str | None = None) -> list[Case]:
+        """Without their times."""
+        return [case.record for case in self.cases if status in (None, case.record.status)]
+
+    def check_something_can_run(self) -> None:
+        if self.records("ok"):
+            return
+        reasons: dict[str | None, str] = {}
+        for case in self.records():
+            reasons.setdefault(case.reason, f"{case.id}: {case.reason}")
+        said = list(reasons.values()) or sentences(self.blank.caveats)
+        raise UserError("nothing can run. " + "; ".join(said[:_MOST_REASONS]))
+
+    def report(self, is_complete: bool = False) -> Report:
         """Every case that has a result so far."""
-        cases = [self.case(job, phase) for job in self.schedule.jobs for phase in job.phases]
-        finished = [case for case in cases if case]
-        return summarise(replace(self.schedule.blank, complete=self.complete, cases=finished))
-
-    def case(self, job: Job, phase: str) -> Case | None:
-        case_id = job.case_id(phase)
-        case = Case(case_id, job.workload.name, job.backend, phase, "ok")
-        if case_id in self.schedule.declined:
-            reason = self.schedule.declined[case_id]
-            return replace(case, status="unsupported", reason=reason)
-        if case_id in self._failures:
-            return replace(case, status="failed", reason=self._failures[case_id])
-        if not (processes := self._measurements.get(case_id)):
-            return None
-        description = self.schedule.descriptions[job.workload.name]
-        survey = self.schedule.surveys[job.backend]
-        caveats = survey.caveats.get(job.workload.name, {})
-        extra_work = survey.extra_work.get((job.workload.name, phase), {})
-        case = replace(
-            case,
-            simulated=survey.simulated,
-            lookups=description.lookups,
-            bytes=description.traffic[phase],
-            caveats=[Note(kind, scrub(text)) for kind, text in caveats.items()],
-            extra_work=[
-                Note(kind, f"{job.backend} {scrub(text)}") for kind, text in extra_work.items()
-            ],
-            **combined(processes),
-        )
-        edge_notes = survey.edge_notes.get((job.workload.name, phase), [])
-        return replace(
-            case,
-            caveats=[*case.caveats, *(replace(note, text=scrub(note.text)) for note in edge_notes)],
-        )
+        cases = [case.result() for case in self.cases if case.measurements or not case.is_open]
+        return summarise(replace(self.blank, complete=is_complete, cases=cases))

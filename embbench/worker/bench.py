@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import partial
 
 from embbench.errors import UserError
+from embbench.report.explanation import Profile
+from embbench.worker import users_code
 from embbench.worker.clocks import core_waits, devices
 from embbench.worker.clocks.clock import Call, Sample, total
-from embbench.worker.clocks.controls import Controls
 from embbench.worker.clocks.device_time import DeviceTimer
 from embbench.worker.distributed.rank import Rank
 from embbench.worker.kernel import Lookup
-from embbench.worker.messages import Job, Measurements, Membership, Profiled
+from embbench.worker.messages import Measurements, Membership, Task
 from embbench.worker.phases import PHASES, Pass, PhaseGroup, call_of
-from embbench.worker.profile.attribution import attribute
-from embbench.worker.profile.recording import record_calls
+from embbench.worker.profile.profiler import Event, attribute, record_calls
 from embbench.worker.sampling import Sampler, no_collection
-from embbench.worker.sites import SingleProcess, Site
+from embbench.worker.sites import Expanding, SingleProcess, Site
 from embbench.worker.verify.verifier import Verifier, check_edges
 
 _PROFILED_S = 0.06
@@ -25,49 +25,43 @@ _MOST_PROFILED_CALLS = 21
 
 
 class Bench:
-    def __init__(self, job: Job, member: Membership | None = None) -> None:
-        self._job = job
-        self._device = device = devices.enter(job.settings)
+    def __init__(self, task: Task, member: Membership | None = None) -> None:
+        self._task = task
+        self._device = device = devices.enter(task.settings)
         # A rank does not read its GPU's clock rate, because the other ranks would count that query
         # as time spent waiting.
         self._clock = clock = devices.clock_for(
-            device, job.settings.cache, watched=not member, cores=job.settings.threads
+            device, task.settings.cache, watched=not member, cores=task.settings.threads
         )
         self._memory_before = clock.memory_in_use()
+        site = Expanding if task.inverse_indices else SingleProcess
         self._site: Site = (
-            Rank(job, member, device, clock) if member else SingleProcess(job, device, clock)
+            Rank(task, member, device, clock) if member else site(task, device, clock)
         )
         self._verifier = Verifier(self._site.kernel, member.rank if member else 0)
         self._is_exchange_checked = False
         self._has_device_time = device.type == "cuda" and not member
         # Ranks must all keep the same samples, and a GPU's caches do not cool while the host waits.
-        self._leaves_out_disturbed = device.type == "cpu" and not member
+        leaves_out_disturbed = device.type == "cpu" and not member
+        self._waited_ns = core_waits.thread_wait_ns if leaves_out_disturbed else lambda: 0
         self._passes_that_wait: set[Pass] = set()
         self._last_sample_call = 0
         self._core_wait_share: float | None = None
 
     def verify(self, phases: PhaseGroup, process: int) -> None:
+        """Check these phases, and make them the ones to time."""
         self._phases = [PHASES[name] for name in phases]
         self._process = process
-        self._pool = core_waits.PoolWatch(self._job.settings.threads)
+        self._pool = core_waits.PoolWatch(self._task.settings.threads)
         self._lead = self._phases[0]  # the phases of a group make the same passes
-        self._label = f"embbench {self._job.case_id('+'.join(phases))}"
+        self._label = f"embbench {self._task.case_id('+'.join(phases))}"
         if not self._is_exchange_checked:  # first, while the tables are as they began
             self._site.check_exchange(process)
             self._is_exchange_checked = True
         self._verifier.before_timing(self._lead, process)
         if self._has_device_time:
             self._device_timer = self._new_device_timer()
-        site = self._site
-        self._sampler = Sampler(
-            self._time_batch,
-            site.stopwatch.probes,
-            site.batches,
-            site.now,
-            Controls().time_us,
-            self._draw_ahead,
-            core_waits.own_wait_ns if self._leaves_out_disturbed else int,
-        )
+        self._sampler = Sampler(self._site, self._time_batch, self._draw_ahead, self._waited_ns)
         self._clock.reset_peak_memory()
 
     def _new_device_timer(self) -> DeviceTimer:
@@ -135,14 +129,16 @@ class Bench:
 
     def sample(self, steady_errors: dict[str, float] | None = None) -> None:
         with self._clock.labelled(self._label), self._pool.watching():
-            run = partial(self._sampler.run, self._job.settings, steady_errors)
+            run = partial(self._sampler.run, self._task.settings, steady_errors)
             self._core_wait_share = core_waits.share_spent_waiting(run)
         self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
     def warm_up(self) -> float:
-        return self._sampler.warm_up(self._job.settings.warm_up_s)
+        """Returns the seconds that one iteration takes."""
+        return self._sampler.warm_up(self._task.settings.warm_up_s)
 
     def take_turn(self, samples: int, is_last: bool) -> None:
+        """Take a few samples, while the other side waits."""
         with self._clock.labelled(self._label), self._pool.watching():
             self._sampler.take(samples)
         if is_last:
@@ -153,10 +149,13 @@ class Bench:
         """Return the times, but only once the timed calls and the kernel's present state have
         passed their checks.
         """
+        users_code.check_imports()  # a kernel may import its library only when it is called
         self._pool.check()
-        peak = self._peak_memory
-        own_peak = peak and max(0, peak - self._memory_before)
-        measurements = self._sampler.measurements(own_peak, self._core_wait_share)
+        peak = self._peak_memory and max(0, self._peak_memory - self._memory_before)
+        measurements = {
+            phase.name: self._sampler.measurement(phase.name, peak, self._core_wait_share)
+            for phase in self._phases
+        }
         shortest = min(self._phases, key=lambda phase: len(phase.timed))
         samples_us = self._sampler.kernel_samples_us(shortest.name)
         with no_collection():  # as in the samples, so that a kernel cannot tell by it
@@ -166,10 +165,11 @@ class Bench:
             check_edges(self._site.kernel, self._lead)
         return measurements
 
-    def profile(self, keep_events: bool) -> Profiled:
-        calls = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
+    def profile(self, keep_events: bool) -> tuple[Profile, list[Event]]:
+        """Call the kernel under the profiler, in place of sampling."""
+        count = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
         regions = self._site.kernel.backend.regions() if self._site.kernel else []
-        events = record_calls(self._clock, self._calls(calls), regions, self._device)
+        events = record_calls(self._clock, self._calls(count), regions, self._device)
         self._verifier.after_timing()
         profile = attribute(events)
         # Without GPU kernels, the shares would describe only the host's time.
@@ -178,9 +178,9 @@ class Bench:
                 "the profiler recorded no GPU kernels; CUPTI may be missing, not permitted, "
                 "or in use by another profiler"
             )
-        return Profiled(profile, events if keep_events else [])
+        return profile, events if keep_events else []
 
-    def _calls(self, calls: int) -> Iterator[Call]:
-        for call in range(calls):
+    def _calls(self, count: int) -> Iterator[Call]:
+        for call in range(count):
             with self._prepared(call % self._site.batches, []) as prepared:
                 yield prepared

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
@@ -12,7 +11,7 @@ from types import ModuleType
 from embbench.backends.protocol import Backend
 from embbench.backends.registry import file_of
 from embbench.errors import UserError
-from embbench.worker import own_code
+from embbench.worker import users_code
 
 
 def load_backend(target: str) -> type[Backend]:
@@ -35,7 +34,11 @@ def load_backend(target: str) -> type[Backend]:
             f"named {name!r}"
         )
     if not (isinstance(kernel, type) and issubclass(kernel, Backend)):
-        return _adapted(kernel, f"--backend {place}:{name}")
+        # A git: side of embbench itself brings its own adapters, so they are imported only now.
+        from embbench.backends.function.adapters import backend_of
+        from embbench.backends.function.signature import read_function
+
+        return backend_of(read_function(kernel, f"--backend {place}:{name}"))
     for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
         if not isinstance(inspect.getattr_static(kernel, method), classmethod | staticmethod):
             raise UserError(f"--backend {place}:{name}: {name}.{method} must be a @classmethod")
@@ -48,17 +51,9 @@ def load_backend(target: str) -> type[Backend]:
     return kernel
 
 
-def _adapted(function: Callable[..., object], name: str) -> type[Backend]:
-    # A git: side of embbench itself brings its own adapters, so they are not imported before now.
-    from embbench.backends.function.adapters import backend_of
-    from embbench.backends.function.signature import read_function
-
-    return backend_of(read_function(function, name))
-
-
 def _import_file(given: Path) -> ModuleType:
     """The file finds the modules beside it, as a script does. In a package, it is a member."""
-    if not (file := own_code.in_commit(given)).is_file():
+    if not (file := users_code.in_commit(given)).is_file():
         where = "at that path" if file == given else "in this commit"
         raise FileNotFoundError(f"there is no file {file.name} {where}")
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Literal, Protocol
 
+from embbench.report.settings import Settings
 from embbench.workload.summary import Traffic
 from embbench.workload.values import choice
 
@@ -80,12 +81,12 @@ def trains(phases: Iterable[str]) -> bool:
     return any(PHASES[name].trains for name in phases)
 
 
-def grouped(phases: Iterable[str], device: str, cache: str) -> list[PhaseGroup]:
+def grouped(phases: Iterable[str], settings: Settings) -> list[PhaseGroup]:
     """Phases that make the same passes share iterations, where timing pass by pass reads the same.
 
     It does not on a GPU, which would go idle between the passes, nor with a flush before each.
     """
-    if device != "cpu" or cache != "warm":
+    if settings.device != "cpu" or settings.cache != "warm":
         return [(name,) for name in phases]
     groups: dict[tuple[Pass, ...], PhaseGroup] = {}
     for name in phases:

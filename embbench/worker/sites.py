@@ -1,17 +1,28 @@
-"""Where a kernel runs: alone in its process, or as one of several ranks."""
+"""Where a kernel runs, and so what is timed with it.
 
+It runs alone in its process, or before the expansion of VBE's output to the full batch, or as one
+of several ranks (`distributed/rank.py`).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 
-from embbench.backends.tables import Tables
+from embbench.backends.protocol import Backend
+from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.clocks.core_waits import seconds_without_waits
 from embbench.worker.kernel import LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
-from embbench.worker.messages import Job
-from embbench.worker.phases import Iteration
+from embbench.worker.messages import Task
+from embbench.worker.phases import Iteration, trains
+from embbench.worker.verify.tolerance import WrongResultError
+
+_CHECKED_SAMPLES = 16
 
 
 class Site(Protocol):
@@ -29,13 +40,12 @@ class Site(Protocol):
 
 
 class SingleProcess:
-    def __init__(self, job: Job, device: torch.device, clock: Clock) -> None:
-        workload = job.workload
-        batches = load_batches(workload)
+    def __init__(self, task: Task, device: torch.device, clock: Clock) -> None:
+        workload = task.workload
+        batches = [task.batch] if task.batch else load_batches(workload)
         tables = Tables(workload, device)
-        self.kernel: LoadedBackend | None = LoadedBackend(
-            load_backend(job.target), workload, tables, batches, device
-        )
+        self._kernel = LoadedBackend(load_backend(task.target), workload, tables, batches, device)
+        self.kernel: LoadedBackend | None = self._kernel
         self.batches = len(batches)
         self.stopwatch: Stopwatch = clock
 
@@ -50,3 +60,60 @@ class SingleProcess:
     def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
         assert lookup, "a whole workload has bags in every batch"
         return lookup
+
+
+class Expanding(SingleProcess):
+    """VBE, and then what each rank does with the block that it receives."""
+
+    def __init__(self, task: Task, device: torch.device, clock: Clock) -> None:
+        super().__init__(task, device, clock)
+        self._trains = trains(task.phases)
+        assert task.batch
+        dims = task.workload.feature_dims
+        ranks = [rank for rank, rows in enumerate(task.inverse_indices) if rows.size]
+        bags = task.batch.matrix.T[ranks]
+        self._bags, self._block_sizes = bags.tolist(), (bags @ dims).tolist()
+        self._inverse = [torch.tensor(task.inverse_indices[rank], device=device) for rank in ranks]
+        # The gradient of each rank's full batch. So few samples have one that its sums are exact.
+        dtype = TORCH_DTYPES[task.workload.output_dtype]
+        self.gradients = []
+        for rows in self._inverse:
+            gradient = torch.zeros(rows.shape[1], sum(dims), dtype=dtype, device=device)
+            gradient[:: len(gradient) // _CHECKED_SAMPLES + 1] = 1
+            self.gradients.append(gradient)
+
+    def expanded(
+        self, output: torch.Tensor, expand: Callable[..., torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        blocks = output.split(self._block_sizes)
+        return list(map(expand or self._kernel.backend.expand, blocks, self._bags, self._inverse))
+
+    def check_exchange(self, process: int) -> None:
+        """The kernel is verified as in any case. Its expansion must equal the plain one."""
+        output = torch.randn(sum(self._block_sizes)).to(self.gradients[0])
+        output.requires_grad_(self._trains)
+        actual = self.expanded(output)
+        expected = self.expanded(output, partial(Backend.expand, self._kernel.backend))
+        for results in (actual, expected) if self._trains else ():
+            results += torch.autograd.grad(results, output, self.gradients)
+        if not all(map(torch.equal, actual, expected)):
+            raise WrongResultError("`expand` gives other rows or gradients than index_select does")
+
+    def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
+        assert lookup
+        return _ExpandedLookup(self, lookup, trains)
+
+
+@dataclass
+class _ExpandedLookup:
+    site: Expanding
+    lookup: Lookup
+    trains: bool
+
+    def forward(self) -> None:
+        self.lookup.forward()
+        self._full = self.site.expanded(self.lookup.output.detach().requires_grad_(self.trains))
+
+    def backward(self) -> None:
+        torch.autograd.backward(self._full, self.site.gradients)
+        self.lookup.backward()  # with the gradient that its reference follows, which costs the same

@@ -4,73 +4,86 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
 from embbench.notes.inputs import substitute_needed
+from embbench.notes.note import Note
 from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
+from embbench.report.explanation import Load, Loads, Reuse
 from embbench.report.records import WorkloadRecord
-from embbench.sources.traces.replay import numbered_batches, typical_number
-from embbench.worker import own_code
+from embbench.sources.traces.replay import numbered_batches, typical_batch, typical_number
+from embbench.worker import users_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.loading import load_backend
-from embbench.worker.messages import BackendSurvey, Description
-from embbench.worker.phases import PHASES, Pass, Phase, trains
+from embbench.worker.messages import Description, PlannedCase, Survey, Task
+from embbench.worker.phases import PHASES, Pass, Phase
 from embbench.worker.verify.verifier import edge_notes
 from embbench.workload.batches import HostBatch, inputs_sha256, sizes_of
-from embbench.workload.edges import edges_of
-from embbench.workload.footprint import Use
+from embbench.workload.edges import Edge, edges_of
+from embbench.workload.footprint import device_need
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
-from embbench.workload.traffic import Counts, backward_traffic, forward_traffic, mean_traffic
+from embbench.workload.traffic import (
+    Counts,
+    backward_traffic,
+    forward_bytes,
+    forward_traffic,
+    mean_traffic,
+)
 
 
-def survey_backend(target: str, workloads: Sequence[Workload], device: str) -> BackendSurvey:
+def survey_backend(target: str, tasks: Sequence[Task]) -> Survey:
+    """Load a backend, and ask it which cases it declines and what it declares of the rest."""
     try:
         backend = load_backend(target)
     except Exception as error:
         # A commit from before the kernel was written does not load, which is no misuse.
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if not f"{target.partition(':')[0]}.".startswith(f"{missing}."):
-            own_code.check_imports()
+            users_code.check_imports()
         raise
-    own_code.check_imports()
-    declined = {
-        (workload.name, name): why_declined(backend, workload, torch.device(device), phase)
-        for workload in workloads
-        for name, phase in PHASES.items()
-    }
-    survey = BackendSurvey(
-        loaded_versions(),
-        declined,
-        backend.simulated,
-        _uses_checkout(),
-        needs_gpu=backend.needs_gpu,
+    users_code.check_imports()
+    cases = {}
+    for task in tasks:
+        edges = edges_of(task.workload)
+        for phase in task.phases:
+            cases[task.case_id(phase)] = _planned(backend, task, PHASES[phase], edges)
+    # Only now, since a function may import its library when it is first tried.
+    uses_checkout = _uses_checkout()
+    for case in cases.values():
+        case.uses_checkout = uses_checkout and case.is_open
+    return Survey(cases, loaded_versions(), backend.needs_gpu)
+
+
+def _planned(backend: type[Backend], task: Task, phase: Phase, edges: list[Edge]) -> PlannedCase:
+    workload, device = task.workload, torch.device(task.settings.device)
+    if reason := why_declined(backend, workload, device, phase):
+        return PlannedCase(task.case(phase.name, "unsupported", reason))
+    caveats = _checked(backend.caveats(workload, device), "caveats")
+    extra_work: dict[str, str] = {}
+    for timed_pass in phase.timed:
+        extra_work |= _checked(backend.extra_work(workload, device, timed_pass), "extra_work")
+    record = replace(
+        task.case(phase.name),
+        simulated=backend.simulated,
+        caveats=[*starmap(Note, caveats.items()), *edge_notes(backend, edges, device, phase)],
+        extra_work=[Note(kind, f"{task.backend} {text}") for kind, text in extra_work.items()],
     )
-    for workload in workloads:
-        add_declarations(survey, backend, workload, torch.device(device))
-    return survey
-
-
-def add_declarations(
-    survey: BackendSurvey, backend: type[Backend], workload: Workload, device: torch.device
-) -> None:
-    accepted = [phase for phase in PHASES if not survey.declined[workload.name, phase]]
-    if accepted:
-        survey.caveats[workload.name] = _checked(backend.caveats(workload, device), "caveats")
-    for training in {trains([phase]) for phase in accepted}:
-        survey.uses[workload.name, training] = memory_use(backend, workload, device, training)
-    edges = edges_of(workload)
-    for phase in accepted:
-        survey.edge_notes[workload.name, phase] = edge_notes(backend, edges, device, PHASES[phase])
-        work = survey.extra_work[workload.name, phase] = {}
-        for timed_pass in PHASES[phase].timed:
-            work |= _checked(backend.extra_work(workload, device, timed_pass), "extra_work")
+    need = device_need(
+        workload,
+        on_gpu=device.type != "cpu",
+        trains=phase.trains,
+        holds_state=phase.trains or backend.always_holds_state,
+        scratch_bytes=int(backend.scratch_bytes(workload, device, phase.trains)),
+    )
+    return PlannedCase(record, need)
 
 
 def _checked(notes: object, method: str) -> dict[str, str]:
@@ -81,13 +94,6 @@ def _checked(notes: object, method: str) -> dict[str, str]:
     if taken := sorted(notes.keys() & MEASURED_KINDS):
         raise ValueError(f"{method} gives the kind {taken[0]!r}, which is embbench's; rename it")
     return dict(notes)
-
-
-def memory_use(
-    backend: type[Backend], workload: Workload, device: torch.device, trains: bool
-) -> Use:
-    scratch_bytes = int(backend.scratch_bytes(workload, device, trains))
-    return Use(trains, scratch_bytes, backend.always_holds_state, backend.heap_gaps)
 
 
 def why_declined(
@@ -150,3 +156,34 @@ def count_batch(workload: Workload, batch: HostBatch) -> Counts:
     return Counts(
         batch.matrix.sum(axis=1).tolist(), filled, [len(part) for part in indices], unique
     )
+
+
+def count_load(workload: Workload) -> Loads:
+    """Who carries the typical batch's load, and how often its rows are reused."""
+    batch = typical_batch(workload)
+    bags = batch.matrix
+    lookups = batch.lookups_by_cell()
+    cells = np.stack([bags, lookups, forward_bytes(workload, bags, lookups)], axis=2)
+    return Loads(
+        [
+            Load(workload.feature_name(feature), *sums)
+            for feature, sums in enumerate(cells.sum(axis=1).tolist())
+        ],
+        [Load(f"r{rank}", *sums) for rank, sums in enumerate(cells.sum(axis=0).tolist())],
+        _reuse(workload, batch),
+    )
+
+
+def _reuse(workload: Workload, batch: HostBatch) -> list[Reuse]:
+    """Rows in bins of 1, 2-3, 4-7, ... lookups."""
+    by_table = (
+        np.concatenate([batch.indices[batch.span_of(f)] for f in features])
+        for features in workload.features_by_table()
+    )
+    times = np.concatenate([np.unique(indices, return_counts=True)[1] for indices in by_table])
+    bins = np.frexp(times)[1] - 1
+    counted = zip(np.bincount(bins), np.bincount(bins, times), strict=True)
+    return [
+        Reuse(2**n, 2 ** (n + 1) - 1, int(rows), int(lookups))
+        for n, (rows, lookups) in enumerate(counted)
+    ]

@@ -1,26 +1,34 @@
 """Lets a worker find the user's kernels: the caller's, or those of a git: side's commit.
 
-It is loaded before torch or any kernel, and imports neither.
+A git: side is kept to its commit's code, however the user's working tree is installed. This module
+is loaded before torch or any kernel, and imports neither.
 """
 
 import mmap
 import os
 import pkgutil
 import random
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 
 from embbench import backends
-from embbench.worker import own_code
+from embbench.errors import UserError
 
+_INSTALLED = ("site-packages", "dist-packages")  # a virtual environment may lie in the tree
+_refused: dict[str, str] = {}  # why, by module
 _padding: list[object] = []
 
 
 def before_harness_imports() -> None:
     if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
-        own_code.keep_to(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
+        _keep_to(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
         os.chdir(os.environ["EMBBENCH_FOLDER"])  # so that a relative path is the commit's too
 
 
@@ -68,4 +76,106 @@ def replaces_loaded_modules(import_path: Sequence[Path]) -> bool:
     if any(module.name in loaded for module in pkgutil.iter_modules(map(str, import_path))):
         return True
     folders = {Path(file).parent for file in modules.values() if file and os.path.isabs(file)}
-    return any(own_code.in_commit(folder) != folder for folder in folders)
+    return any(in_commit(folder) != folder for folder in folders)
+
+
+def _keep_to(checkout: Path, working_tree: Path) -> None:
+    finder = _Redirect(checkout, working_tree)
+    paths = []
+    for entry in sys.path:
+        if (counterpart := finder.counterpart(entry)) is not None:
+            paths.append(str(counterpart))
+        paths.append(entry)
+    sys.path[:] = paths
+    sys.meta_path.insert(0, finder)
+
+
+def in_commit(file: Path) -> Path:
+    """On a git: side, the commit's copy of a file of the working tree."""
+    if not (checkout := os.environ.get("EMBBENCH_CHECKOUT")):
+        return file
+    finder = _Redirect(Path(checkout), Path(os.environ["EMBBENCH_WORKING_TREE"]))
+    return finder.counterpart(str(file)) or file
+
+
+def check_imports() -> None:
+    """Raise if any import was refused, since a library may have caught that error and gone on with
+    a slower fallback.
+    """
+    if checkout := os.environ.get("EMBBENCH_CHECKOUT"):
+        _check_installed_copies(checkout)
+        _check_shared_libraries(Path(checkout))
+    for reason in _refused.values():
+        raise UserError(reason)
+
+
+def _check_installed_copies(checkout: str) -> None:
+    for changed in filter(None, os.environ["EMBBENCH_CHANGED_NAMES"].split(",")):
+        name = changed.removesuffix(".py")
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if not file or file.startswith(checkout) or name == "embbench":
+            continue
+        # A script that is only named like an installed package is not that package.
+        if name == changed or Path(file).name == changed:
+            _refused[name] = (
+                f"the code of {name} differs between the commits, but both sides would import its "
+                "installed copy. Install it with `pip install -e`, or use --build to put each "
+                "commit's copy on the path"
+            )
+
+
+def _check_shared_libraries(checkout: Path) -> None:
+    """Check the shared libraries too, since one that is loaded by its absolute path passes no
+    import finder.
+    """
+    finder = _Redirect(checkout, Path(os.environ["EMBBENCH_WORKING_TREE"]))
+    with suppress(OSError):
+        mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())
+        for library in set(re.findall(r" r-xp [^/\n]*(/.*)", mapped)):
+            if in_checkout := finder.counterpart(library):
+                _refused[library] = (
+                    f"{in_checkout.relative_to(checkout)} is loaded from the working tree, and "
+                    "not from the commit. Build it with --build, and load it by a path relative to "
+                    "its module"
+                )
+
+
+class _Redirect:
+    """Asks the other finders, and turns what they find in the working tree into the commit's."""
+
+    def __init__(self, checkout: Path, working_tree: Path) -> None:
+        self._checkout = checkout
+        self._working_tree = working_tree
+
+    def counterpart(self, location: str) -> Path | None:
+        path = Path(location).resolve()
+        if not path.is_relative_to(self._working_tree) or path.is_relative_to(self._checkout):
+            return None
+        relative = path.relative_to(self._working_tree)
+        pythons = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
+        is_of_python = any(
+            path.is_relative_to(prefix) and self._working_tree in prefix.parents
+            for prefix in pythons
+        )
+        if is_of_python or any(folder in relative.parts for folder in _INSTALLED):
+            return None
+        return self._checkout / relative
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] == "embbench":  # the harness is the same for both sides
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or not spec.has_location or spec.origin is None:
+            return spec  # a namespace package's modules come through here one by one
+        if (in_checkout := self.counterpart(spec.origin)) is None:
+            return spec
+        if in_checkout.exists():
+            return spec_from_file_location(name, in_checkout)
+        _refused[name] = (
+            f"the module {name} would come from the working tree, since this commit has no "
+            f"{in_checkout.relative_to(self._checkout)}; commit it, or make it with --build"
+        )
+        raise ModuleNotFoundError(_refused[name], name=name)

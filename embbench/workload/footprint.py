@@ -1,4 +1,8 @@
-"""The memory that a workload needs, known before anything is allocated."""
+"""The memory that a workload needs, known before anything is allocated.
+
+Tables, optimizer state and batches are counted exactly. What a call needs beside them is taken to
+be a multiple of its input and output.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,50 +11,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from embbench.workload.batches import batch_counts
+from embbench.workload.draws import Floats
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
 
+# The multiple allows for the fresh input, the kernel's sorts and copies, and the gaps that these
+# leave in the heap. scripts/memory.py shows how well it fits.
+_MARGIN = 4
 # Verification works on pieces of this many elements: within a CPU's cache, or enough to keep a GPU
 # busy. For each element it holds several float64 values at once, and more of them in training.
 CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS = 2**17, 2**22
 _INFERENCE_BYTES_PER_ELEMENT, _TRAINING_BYTES_PER_ELEMENT = 96, 144
-_CPU_PIECES_BYTES = 60_000_000  # what verification holds at most on a CPU
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Counts are those of the largest batch."""
-
-    table_bytes: int
-    state_bytes: int
-    batch_bytes: int  # all rotating batches, as they are drawn
-    output_elements: int
-    largest_feature_bytes: int  # what the params reporter holds at once
-    bags: list[int]  # per feature, with any padding
-    lookups: list[int]  # per feature
-
-
-@dataclass(frozen=True)
-class Use:
-    """How one backend uses memory on one workload. `Backend` documents the last three."""
-
-    trains: bool  # in any of the phases that it runs
-    scratch_bytes: int = 0
-    always_holds_state: bool = False
-    heap_gaps: int = 3
 
 
 @dataclass(frozen=True)
 class Need:
-    table_bytes: int = 0  # with all else that shrinks with the number of rows
-    batch_bytes: int = 0
-
-    @property
-    def total_bytes(self) -> int:
-        return self.table_bytes + self.batch_bytes
-
-    def times(self, copies: int) -> "Need":
-        return Need(copies * self.table_bytes, copies * self.batch_bytes)
+    table_bytes: float = 0  # with all else that shrinks with the number of rows
+    batch_bytes: float = 0
+    managed_bytes: float = 0  # of tables that UVM keeps on the host, beside those two on the GPU
 
 
 def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
@@ -58,118 +36,49 @@ def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
     return sum(workload.rows[table] * row_bytes(workload, workload.dim[table]) for table in chosen)
 
 
-def footprint(workload: Workload) -> Footprint:
-    counts = batch_counts(workload)
-    bags, lookups = (
-        max(each, key=lambda count: count @ np.array(workload.feature_dims, float)).tolist()
-        for each in zip(*counts, strict=True)
-    )
-    lookup_bytes = 12 if workload.weighted else 8  # an int64 index, and a float32 weight
-    batch_bytes = workload.batches * (8 * sum(bags) + lookup_bytes * sum(lookups))
-    if workload.layout == "padded":
-        bags = [max(bags)] * len(bags)
-    output_rows = lookups if workload.pooling == "none" else bags
-    elements = sum(
-        count * dim for count, dim in zip(output_rows, workload.feature_dims, strict=True)
-    )
-    # Counting distinct rows takes a byte for each row, unless sorting the indices is cheaper.
-    seen_rows = [
-        min(workload.rows[table], 64 * count)
-        for table, count in zip(workload.feature_tables, lookups, strict=True)
-    ]
+def optimizer_bytes(workload: Workload) -> int:
     shapes = zip(workload.rows, workload.dim, strict=True)
-    return Footprint(
-        table_bytes=table_bytes(workload),
-        state_bytes=sum(rows * state_bytes(workload, dim) for rows, dim in shapes),
-        batch_bytes=batch_bytes,
-        output_elements=elements,
-        largest_feature_bytes=24 * max(bags) + max(seen_rows),
-        bags=bags,
-        lookups=lookups,
-    )
+    return sum(rows * state_bytes(workload, dim) for rows, dim in shapes)
 
 
-def drawing_need(workload: Workload) -> Need:
-    """The need of the worker that draws and describes the batches, before any table exists."""
-    sizes = footprint(workload)
-    return Need(
-        0, sizes.batch_bytes + _padding_bytes(workload, sizes) + sizes.largest_feature_bytes
-    )
+class Footprint:
+    """Each array has an entry for every timed batch that differs in size."""
+
+    def __init__(self, workload: Workload) -> None:
+        bags, lookups = np.array(batch_counts(workload), dtype=float).swapaxes(0, 1)
+        self.lookups: Floats = lookups  # [batch, feature]
+        self.most_bags = bags.max()  # of one feature
+        if workload.layout == "padded":
+            bags = np.broadcast_to(bags.max(axis=1, keepdims=True), bags.shape)
+        self.looked_up_elements = lookups @ workload.feature_dims
+        is_pooled = workload.pooling != "none"
+        self.output_elements = (bags if is_pooled else lookups) @ workload.feature_dims
+        # As they are drawn: int64 offsets and indices, and float32 weights.
+        self.input_bytes = (8 * bags + (12 if workload.weighted else 8) * lookups).sum(axis=1)
+        self.drawn_bytes = workload.batches * self.input_bytes.mean()
 
 
-def cpu_need(workload: Workload, use: Use) -> Need:
-    sizes = footprint(workload)
-    tables = sizes.table_bytes + _state_bytes(sizes, use) + max(workload.rows) * use.trains
-    batches = sizes.batch_bytes + _padding_bytes(workload, sizes)
-    if workload.index_dtype != "int64":  # otherwise the kernel's tensors are the drawn arrays
-        batches += workload.batches * input_bytes(workload, sizes)
-    calls = _call_bytes(workload, sizes, use)
-    return Need(tables, batches + calls + _gap_bytes(workload, sizes, use) + _CPU_PIECES_BYTES)
+def device_need(
+    workload: Workload, *, on_gpu: bool, trains: bool, holds_state: bool, scratch_bytes: int
+) -> Need:
+    sizes = Footprint(workload)
+    call = max(sizes.input_bytes + sizes.output_elements * element_bytes(workload.output_dtype))
+    batches = sizes.drawn_bytes + _MARGIN * call * (2 if trains else 1) + scratch_bytes
+    if workload.index_dtype == "int32":  # a CPU holds the int64 arrays too
+        batches += sizes.drawn_bytes * (-0.5 if on_gpu else 0.5)
+    per_element = _TRAINING_BYTES_PER_ELEMENT if trains else _INFERENCE_BYTES_PER_ELEMENT
+    batches += per_element * (GPU_PIECE_ELEMENTS if on_gpu else CPU_PIECE_ELEMENTS)
 
-
-def _gap_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
-    """Memory that is free but unusable. A worker never gives freed memory back to the system,
-    and glibc often cannot fit a new tensor into the gap that one of the same size has left.
-    """
-    output = sizes.output_elements * element_bytes(workload.output_dtype)
-    indices = sum(sizes.lookups) * element_bytes(workload.index_dtype)
-    return use.heap_gaps * max(output, indices if use.trains else indices // 3)
-
-
-def gpu_need(workload: Workload, use: Use) -> Need:
-    sizes, rows = footprint(workload), sum(workload.rows)
-    tables = sizes.table_bytes + _state_bytes(sizes, use) - _managed_bytes(workload, sizes, use)
-    if workload.placement == "uvm-cached":
-        # Each cache slot holds the widest row and two int64. Each row has an int32 in a map.
-        slot_bytes = row_bytes(workload, max(workload.dim)) + 16
-        tables += math.ceil(rows * workload.cache_ratio) * slot_bytes + 4 * rows
-    tables += max(workload.rows) * use.trains
-    batches = workload.batches * input_bytes(workload, sizes)
-    calls = _call_bytes(workload, sizes, use)
-    per_element = _TRAINING_BYTES_PER_ELEMENT if use.trains else _INFERENCE_BYTES_PER_ELEMENT
-    return Need(tables, batches + calls + GPU_PIECE_ELEMENTS * per_element)
-
-
-def host_need(workload: Workload, use: Use) -> Need:
-    """The host memory of a worker whose kernel runs on a GPU."""
-    sizes = footprint(workload)
-    tables = _managed_bytes(workload, sizes, use)
-    if workload.placement == "uvm-cached":  # FBGEMM builds the cache's map on the host
-        tables += 16 * sum(workload.rows)
-    return Need(tables, sizes.batch_bytes + _padding_bytes(workload, sizes))
-
-
-def _state_bytes(sizes: Footprint, use: Use) -> int:
-    return sizes.state_bytes if use.trains or use.always_holds_state else 0
-
-
-def _managed_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
+    state = optimizer_bytes(workload) * holds_state
+    tables, rows = table_bytes(workload) + state, sum(workload.rows)
     if workload.placement == "device":
-        return 0
-    if workload.optimizer == "rowwise-adagrad":  # whose state FBGEMM keeps on the GPU
-        return sizes.table_bytes
-    return sizes.table_bytes + _state_bytes(sizes, use)
-
-
-def _padding_bytes(workload: Workload, sizes: Footprint) -> int:
-    """Each batch's padded offsets, and the lengths that they are made from."""
-    return 8 * (workload.batches + 1) * sum(sizes.bags) if workload.layout == "padded" else 0
-
-
-def input_bytes(workload: Workload, sizes: Footprint) -> int:
-    """The size of one batch, as the kernel gets it."""
-    lookups = sum(sizes.lookups)
-    weights = 4 * lookups if workload.weighted else 0
-    return element_bytes(workload.index_dtype) * (sum(sizes.bags) + lookups) + weights
-
-
-def _call_bytes(workload: Workload, sizes: Footprint, use: Use) -> int:
-    """A call: its fresh or crafted batch, the output, its gradient, and the scratch."""
-    output = sizes.output_elements * element_bytes(workload.output_dtype)
-    scratch = use.scratch_bytes
-    if use.trains and workload.weight_gradients:
-        scratch += 4 * sum(sizes.lookups)
-    # Shuffling holds three int64 for each lookup of a piece, and six for each bag.
-    piece = min(sum(sizes.lookups), max(sizes.lookups) + GPU_PIECE_ELEMENTS)
-    scratch = max(scratch, 24 * piece + 48 * sum(sizes.bags))
-    return input_bytes(workload, sizes) + output * (2 if use.trains else 1) + scratch
+        return Need(tables, batches)
+    resident = state if workload.optimizer == "rowwise-adagrad" else 0  # as FBGEMM places it
+    managed = tables - resident
+    if workload.placement == "uvm-cached":
+        # Each cache slot holds the widest row and two int64. Each row has an int32 in a map, which
+        # FBGEMM builds on the host.
+        slot_bytes = row_bytes(workload, max(workload.dim)) + 16
+        resident += math.ceil(rows * workload.cache_ratio) * slot_bytes + 4 * rows
+        managed += 16 * rows
+    return Need(resident, batches, managed)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from embbench.analysis.stats.sequential import design_pairs
+from embbench.analysis.compare.stopping import design_pairs
 from tests.support.helpers import TINY, git
 
 BRIEF = (
@@ -101,9 +101,9 @@ def test_bad_sides(cli, arguments, words):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "jobs", "per_server", "analyses"),
+    ("pairs", "tasks", "per_server", "analyses"),
     [(3, 1, 1, [3]), (40, 1, 2, [10, 20, 40]), (40, 10, 1, [5, 10, 20, 40])],
 )
-def test_interim_analyses_are_fixed_and_need_five_servers(pairs, jobs, per_server, analyses):
-    design = design_pairs(pairs, jobs, shares_a_server=False)
+def test_interim_analyses_are_fixed_and_need_five_servers(pairs, tasks, per_server, analyses):
+    design = design_pairs(pairs, tasks, shares_a_server=False)
     assert (design.pairs_per_server, design.analyses) == (per_server, analyses)

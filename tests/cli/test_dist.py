@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from embbench.launch import workers
-from embbench.runner.ranks import RankOutcome, Ranks, blame
+from embbench.runner.ranks import RankOutcome, RankTask, blame
 from tests.support.processes import EMBBENCH, eventually, finish, marked, start
 
 BRIEF = (
@@ -111,7 +111,7 @@ def test_two_agents_as_two_nodes_where_one_rank_has_no_tables_and_the_other_no_s
     assert traffic == [([0], 1280, 0), ([], 0, 1280)]
 
 
-def ended_the_job(result, folder, reason):
+def ended_the_run(result, folder, reason):
     (case,) = json.loads((folder / "r.json").read_text())["cases"]
     assert (result.code, result.json["complete"]) == (1, False), result.err
     assert (case["status"], case["median_us"]) == ("failed", None)
@@ -121,7 +121,7 @@ def ended_the_job(result, folder, reason):
 def test_a_crash_is_named_and_leaves_nothing_running(tmp_path):
     flags = (*TWO_RANKS, *SKEWED, "--backend=faulty:DiesOnRankOne")
     result = finish(start(tmp_path, *EMBBENCH, *flags))
-    assert ended_the_job(result, tmp_path, "rank 1: the worker crashed with SIGABRT")
+    assert ended_the_run(result, tmp_path, "rank 1: the worker crashed with SIGABRT")
     assert "Warning" not in result.err and "Traceback" not in result.err
     assert eventually(lambda: not marked(tmp_path), 10)
 
@@ -136,25 +136,25 @@ def test_a_hang_is_named_and_leaves_nothing_running(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=clock))
     result = cli(*TWO_RANKS, *SKEWED, "--backend=faulty:HangsOnRankOne", "--timeout=200")
-    assert ended_the_job(result, tmp_path, "rank 1 hung")
+    assert ended_the_run(result, tmp_path, "rank 1 hung")
     assert eventually(lambda: not psutil.pid_exists(int(hung.read_text())), 10)
 
 
 def in_the_second_round(monkeypatch, rank, act):
-    membership, rounds = Ranks.membership, itertools.count(1)
+    worker, rounds = RankTask.worker, itertools.count(1)
 
     def joining(self):
         if self._peers.rank == rank and next(rounds) == 2:
             act()
-        return membership(self)
+        return worker(self)
 
-    monkeypatch.setattr(Ranks, "membership", joining)
+    monkeypatch.setattr(RankTask, "worker", joining)
     return (*TWO_RANKS, *SKEWED, "--backend=torch", "--phase=forward", "--processes=3")
 
 
 def test_a_rank_that_is_killed_outright_is_named(cli, tmp_path, monkeypatch):
     flags = in_the_second_round(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGKILL))
-    assert ended_the_job(cli(*flags), tmp_path, "rank 1 was killed by SIGKILL")
+    assert ended_the_run(cli(*flags), tmp_path, "rank 1 was killed by SIGKILL")
 
 
 def test_ctrl_c_keeps_the_samples_and_stops_the_other_ranks(cli, monkeypatch):

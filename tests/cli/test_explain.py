@@ -6,7 +6,8 @@ import pytest
 
 import embbench
 from embbench.analysis import findings
-from embbench.analysis.break_even import Contest, break_even, contest, never_pays
+from embbench.analysis.break_even import break_even, never_pays
+from embbench.analysis.stats.estimates import Estimate
 from embbench.formats import TRACE_FORMAT
 from embbench.report.explanation import (
     Deduplication,
@@ -17,11 +18,9 @@ from embbench.report.explanation import (
     Profile,
     Share,
 )
-from embbench.worker.messages import DeduplicationTimes
 from embbench.worker.profile import bandwidth
-from embbench.worker.profile.attribution import CALL, REGION_PREFIX, attribute, part_of
-from embbench.worker.service import WorkerService
-from tests.support.fake_client import ScriptedService, scripted, serve_in_process
+from embbench.worker.profile.profiler import CALL, REGION_PREFIX, attribute, part_of
+from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, TINY
 from tests.support.reports import case, summarise_case
 
@@ -264,18 +263,24 @@ def test_a_models_vbe_verdict_is_of_the_call_where_it_matters_and_of_all():
     assert "cannot be told apart" in sentence and "break even" not in sentence
 
 
-def test_the_ratio_is_the_quotient_of_its_times_despite_hiccups():
-    vbe = [[10, 10, 500, 10], [20, 21, 20, 20], [30, 30, 30, 30]]
-    found = contest(vbe, [[20, 20, 20, 20], [40, 40, 40, 900], [61, 61, 61, 61]], 0.05)
-    assert found.repeated_us / found.vbe_us == pytest.approx(2, rel=0.01)
-    assert 1.8 < found.low < found.ratio < found.high < 2.2
+def test_the_ratio_is_the_quotient_of_its_times_despite_slow_processes(cli, monkeypatch):
+    def time_us(call):
+        return [10, 20, 500][call.process] * (2 + call.process / 100) ** (
+            call.backend == "repeated"
+        )
+
+    scripted(monkeypatch, time_us)
+    result = cli("explain", *TINY, "--backend=torch", "--processes=3", "--format=json")
+    (found,) = result.json["explanation"]["deduplication"]
+    assert found["repeated_us"] / found["vbe_us"] == pytest.approx(found["ratio"])
+    assert 1.9 < found["low"] < found["ratio"] == pytest.approx(2.01, abs=0.001)
 
 
 def test_a_break_even_has_an_interval_or_is_not_given():
     def at(spread, **ratios):
         lookups = {"none": 1000, "real": 500, "all": 10}
         return {
-            lookups[name]: Contest(100, 100 * ratio, ratio / spread, ratio * spread)
+            lookups[name]: Estimate(ratio, ratio / spread, ratio * spread)
             for name, ratio in ratios.items()
         }
 
@@ -291,19 +296,15 @@ def test_a_break_even_has_an_interval_or_is_not_given():
 def test_only_what_was_asked_for_is_measured_and_it_fits_a_screen(cli, monkeypatch):
     script = scripted(monkeypatch, lambda call: 100 * call.workload.tables * (1 + call.process))
     shape = ("--features=40", "--ranks=8", "--batch-size=2", "--batch-std=1", "--rows=9", "--dim=4")
-    monkeypatch.setattr(ScriptedService, "time_deduplication", made_up_deduplication)
     result = cli("explain", *shape, "--plan=round-robin", "--processes=2", "-o", "r.json")
     assert len((result.out + result.err).splitlines()) <= 50
     assert result.out.startswith("fbgemm: ") and "the largest" in result.out
     report = embbench.load_report("r.json")
     assert not any("padded" in case_id for case_id in script.measured)
+    of_vbe = {case_id: count for case_id, count in script.measured.items() if "/vbe/" in case_id}
+    assert {case_id.rpartition("/")[2] for case_id in of_vbe} == {"step"}
+    assert set(of_vbe.values()) == {2 * 2}  # for two backends, and without the extremes
     assert not (report.limits or report.explanation.profiles or report.explanation.loads)
-
-
-def made_up_deduplication(service, job, with_extremes):
-    assert job.phases == ("step",) and not with_extremes
-    samples_us = {"step": {"vbe": [10.0] * 3, "repeated": [20.0] * 3}}
-    return DeduplicationTimes({"vbe": 5, "repeated": 10}, samples_us, 8, None)
 
 
 @pytest.mark.parametrize(
@@ -316,7 +317,7 @@ def made_up_deduplication(service, job, with_extremes):
     ],
 )
 def test_a_wrong_result_in_any_pass_fails_its_case(cli, monkeypatch, kernel, where):
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     monkeypatch.setattr(bandwidth, "_MOST_COPY_BYTES", 2**20)
     backend = f"--backend=tests.support.faulty:{kernel}"
     result = cli("explain", *TINY, *QUICK, backend, "--phase=forward", "--details", "--format=json")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import embbench
-from embbench.launch.client import WorkerError
+from embbench.launch.workers import WorkerError
 from embbench.system import scratch
 from embbench.system.privacy import scrub
 from tests.support.fake_client import scripted

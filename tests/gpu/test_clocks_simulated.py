@@ -6,7 +6,7 @@ import torch
 from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import devices
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from tests.support.helpers import measured, tiny
 from tests.support.simulated_gpu import Kernel, Stream, WaitsForTheDevice
 
@@ -56,7 +56,9 @@ def forward_times(backend):
 
 def bench_of(kind, phases=("forward",)):
     target = f"{kind.__module__}:{kind.__name__}"
-    return Bench(Job(tiny(), "mine", target, phases, Settings("cuda:0", cache="warm", time_s=0.01)))
+    return Bench(
+        Task(tiny(), "mine", target, phases, Settings("cuda:0", cache="warm", time_s=0.01))
+    )
 
 
 @pytest.mark.parametrize("joins", [False, True])

@@ -12,13 +12,12 @@ from embbench.backends.tables import Tables
 from embbench.backends.torch import bag, sparse
 from embbench.report.settings import Settings
 from embbench.worker.loading import load_backend
-from embbench.worker.messages import Job
 from embbench.worker.profile.bandwidth import measure_limits
-from embbench.worker.profile.deduplication import time_deduplication
 from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.batches import draw_batches
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import OPTIMIZERS
+from tests.support.deduplication import compared
 from tests.support.gpu_tensors import CPU, CUDA
 from tests.support.helpers import EDGE_SHAPES, measured, tiny
 from tests.support.simulated_gpu import Kernel
@@ -195,8 +194,10 @@ def test_a_wrong_result_is_worded_from_tensors_on_the_gpu(gpu, backend):
 @pytest.mark.parametrize("backend", ["torch", FUNCTION + "sparse"])
 def test_explains_comparison_of_vbe_never_waits(gpu, backend):
     workload = tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16], weighted=True)
-    job = Job(workload, backend, target_of(backend), ("forward", "step"), SETTINGS)
-    assert list(time_deduplication(job, with_extremes=True).samples_us) == ["forward", "step"]
+    assert [each.phase for each in compared(backend, workload, device="cuda:0")] == [
+        "forward",
+        "step",
+    ]
     assert gpu.timed_calls and gpu.timed_waits == []
 
 

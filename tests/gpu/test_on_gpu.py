@@ -10,7 +10,7 @@ from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.loading import load_backend
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from embbench.workload.batches import draw_batches
 from tests.support.helpers import tiny
 
@@ -60,6 +60,6 @@ def test_both_clocks_count_a_side_stream_that_waits_for_nothing():
 
 def test_the_profile_finds_the_lookup():
     settings = Settings(str(DEVICE), cache="warm", time_s=0)
-    bench = Bench(Job(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))
+    bench = Bench(Task(tiny(), "torch", BUILT_IN["torch"].target, ("forward",), settings))
     bench.verify(("forward",), 0)
     assert "lookup" in [one.part for one in bench.profile(keep_events=False).profile.kernels]

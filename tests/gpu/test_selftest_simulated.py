@@ -10,15 +10,14 @@ import torch
 from embbench.backends.protocol import decline, to_device
 from embbench.backends.registry import BUILT_IN, BackendEntry
 from embbench.backends.tables import Tables
-from embbench.commands.selftest import backends as selftest_backends
 from embbench.commands.selftest import command as selftest
 from embbench.commands.selftest.workloads import edge_cases
 from embbench.worker.clocks import timer_check
 from embbench.worker.clocks.cuda import CudaClock
 from embbench.worker.loading import load_backend
-from embbench.worker.service import WorkerService
 from embbench.workload.batches import draw_batches
 from tests.support import simulated_gpu
+from tests.support.fake_client import InProcessWorker
 from tests.support.gpu_tensors import CUDA, GB_PER_S
 from tests.support.helpers import tiny
 from tests.support.simulated_gpu import Kernel
@@ -48,7 +47,7 @@ def run(cli, gpu, monkeypatch):
     """Runs selftest with the given backends as the built-in ones, on a few small workloads."""
     monkeypatch.setattr(timer_check, "perf_counter_ns", lambda: gpu.seconds() * 1e9)
     monkeypatch.setattr(selftest, "timed_workloads", lambda scale: [tiny()])
-    monkeypatch.setattr(selftest_backends, "edge_cases", lambda: edge_cases()[:3])
+    monkeypatch.setattr(selftest, "edge_cases", lambda: edge_cases()[:3])
     monkeypatch.setattr(Kernel, "forward_us", (3000, 10))  # so that a few calls fill the time
     monkeypatch.setattr(Kernel, "backward_us", (10_000, 40))
 
@@ -115,13 +114,14 @@ def test_a_backend_that_ran_no_kernel_fails(run, backend):
 
 
 def test_a_wrong_result_fails_and_only_then_is_the_worker_replaced(run, monkeypatch):
-    workers, open_job = {}, WorkerService.open
+    workers, call = {}, InProcessWorker.call
 
-    def recording_open(service, job, member):
-        workers[job.workload.name] = service
-        open_job(service, job, member)
+    def recording_call(worker, function, *args, **kwargs):
+        if "process" in kwargs:
+            workers[args[0].workload.name] = worker
+        return call(worker, function, *args, **kwargs)
 
-    monkeypatch.setattr(WorkerService, "open", recording_open)
+    monkeypatch.setattr(InProcessWorker, "call", recording_call)
     result = run("--format=json", wrong=f"{__name__}:WrongForOneCell")
     assert result.code == 1
     assert checks(result, "failed")["wrong"].startswith("one cell: wrong result")

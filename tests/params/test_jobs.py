@@ -12,7 +12,6 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import embbench
 from embbench.params import stats
-from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import QUICK
 
@@ -25,7 +24,7 @@ RUN = (*QUICK, "--backend=torch", "--phase=forward", "--format=json")
 @pytest.fixture(autouse=True)
 def jobs(cli, monkeypatch):
     """The same sizes with ids, numbered 0, 10, 20 and so on, and without."""
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     Path("job.json").write_text(json.dumps({"batch_sizes": SIZES.tolist(), "rows": 50}))
     trace = {}
     for step, matrix in enumerate(SIZES):

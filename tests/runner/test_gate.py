@@ -9,7 +9,7 @@ import pytest
 
 import embbench
 from embbench.errors import UserError
-from embbench.launch.client import WorkerError, WorkerKilledError, WorkerTimeoutError
+from embbench.launch.workers import WorkerError, WorkerKilledError, WorkerTimeoutError
 from tests.support.fake_client import scripted
 from tests.support.helpers import TINY
 from tests.support.reports import case, report, saved

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from embbench.launch import fork_server
-from embbench.runner import memory, planning
-from embbench.worker.messages import Service
-from tests.support.fake_client import InProcessClient, InProcessWorker, ScriptedService, scripted
+from embbench.launch.workers import remote
+from embbench.runner import memory
+from tests.support.fake_client import InProcessClient, InProcessWorker, ScriptedWorker, scripted
 
 SIZES = ("--batch-sizes=3,4", "--rows=10", "--phase=forward", "--processes=5", "--format=json")
 
@@ -30,13 +30,13 @@ def samplings(monkeypatch):
         with start(client, timeout_s) as worker, among(alive, worker):
             yield worker
 
-    def sample(service, steady_errors):
+    def sample(worker, steady_errors):
         samplings.append((len(alive), len(alive - paused), steady_errors))
 
     monkeypatch.setattr(InProcessClient, "worker", counted_worker)
     monkeypatch.setattr(InProcessWorker, "paused", lambda worker: among(paused, worker))
-    monkeypatch.setattr(ScriptedService, "sample", sample)
-    monkeypatch.setattr(planning.host, "cores", lambda: 3.0)
+    monkeypatch.setattr(ScriptedWorker, "sample", sample)
+    monkeypatch.setattr(memory.host, "cores", lambda: 3.0)
     return samplings
 
 
@@ -87,9 +87,9 @@ def test_a_process_may_stop_early_only_if_no_time_was_asked_for(cli, monkeypatch
 
 def test_a_paused_worker_is_stopped_and_then_goes_on():
     with fork_server.start_client(1) as client, client.worker(60) as worker:
-        reply = worker.send(Service.find_device, "cpu")
+        worker.send(remote.devices.find_device, "cpu")
         with worker.paused():
             while psutil.Process(worker._pid).status() == psutil.STATUS_SLEEPING:
                 os.sched_yield()
             assert psutil.Process(worker._pid).status() == psutil.STATUS_STOPPED
-        assert reply.result().device == "cpu"
+        assert worker.answer().device == "cpu"

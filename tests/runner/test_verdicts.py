@@ -10,9 +10,9 @@ from torch.distributed import HashStore
 from embbench.cli.delivery import conclude
 from embbench.commands.dist import dist
 from embbench.commands.options import DistOptions, MeasureOptions
-from embbench.launch import torchrun
-from embbench.launch.client import WorkerDiedError, WorkerError
+from embbench.launch import ranks
 from embbench.launch.peers import Peers, Place
+from embbench.launch.workers import WorkerDiedError, WorkerError
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
 from tests.support.fake_client import scripted
@@ -145,16 +145,16 @@ def test_an_interrupted_ab_gives_no_verdict(cli, monkeypatch, tmp_path):
 @pytest.fixture
 def two_ranks(monkeypatch):
     """Each rank's runner in a thread. Gives their exit codes and rank 0's report."""
-    store, own, reports = HashStore(), threading.local(), []
-    monkeypatch.setattr(torchrun, "own_place", lambda: Place(2, own.rank, 2))
-    monkeypatch.setattr(torchrun, "join_peers", lambda: Peers(store, own.rank, 2, "test"))
+    store, thread, reports = HashStore(), threading.local(), []
+    monkeypatch.setattr(ranks, "place_under_torchrun", lambda: Place(2, thread.rank, 2))
+    monkeypatch.setattr(ranks, "join_torchrun", lambda: Peers(store, thread.rank, 2, "test"))
 
     def deliver(outcome):
         reports.extend(outcome.reports)
         return conclude(outcome)
 
     def rank(number):
-        own.rank = number
+        thread.rank = number
         workloads = WorkloadOptions(
             overrides={"batch_sizes": "2,1;1,3", "rows": 50}, plan="round-robin"
         )

@@ -18,7 +18,6 @@ import embbench
 from embbench.sources.load import WorkloadOptions, load
 from embbench.sources.overlay import stored_workload
 from embbench.sources.traces.replay import numbered_batches
-from embbench.worker.service import WorkerService
 from tests.sources.test_capture_job import Model
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK
@@ -102,7 +101,7 @@ def test_dist_needs_neither_a_plan_nor_a_world_size(cli, job):
 
 
 def test_a_rank_is_explained_and_its_report_runs_again(cli, job, monkeypatch):
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     flags = ("--plan=round-robin", "--owner=1", *STEP, *QUICK, "--format=json")
     explained = cli("explain", "job", *flags, "-o", "r.json").json
     assert explained["workloads"]["prod"]["spec"]["table_names"] == ["small", 'wide "one".v2']

@@ -10,7 +10,6 @@ from embbench.commands.explain import command
 from embbench.sources.load import WorkloadOptions, load
 from embbench.sources.overlay import stored_workload
 from embbench.sources.traces.replay import numbered_batches
-from embbench.worker.service import WorkerService
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, load_workloads
 from tests.support.processes import eventually
@@ -157,7 +156,7 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
         (1, "item_table", "item", 500, 16),
     }
 
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     found = cli(
         "explain", "captures", "--owner=1", "--backend=fbgemm", *QUICK, "--format=json"
     ).json

@@ -1,51 +1,55 @@
 """A worker client that starts no process. Its kernels take whatever time a test chooses."""
 
-from collections import Counter, defaultdict
+import pickle
+from collections import Counter
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-
-import torch
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from embbench.launch import fork_server
-from embbench.launch.client import Client, Interpreter, Worker, WorkerError, error_of
+from embbench.launch.fork_server import Interpreter
+from embbench.launch.workers import WorkerError, error_of
 from embbench.report.records import RankTimes
-from embbench.worker.failures import failure_of
-from embbench.worker.loading import load_backend
-from embbench.worker.messages import BackendSurvey, DeviceFacts, Measurement
-from embbench.worker.phases import PHASES
-from embbench.worker.service import WorkerService
-from embbench.worker.survey import add_declarations
+from embbench.runner import engine
+from embbench.worker import service, survey
+from embbench.worker.messages import DeviceFacts, Measurement, PlannedCase, Survey
 
 
-@dataclass
-class Answer:
-    value: object = None
-    error: Exception | None = None
+class InProcessWorker:
+    """A stand-in has a method for each function of the worker's that it replaces, by its name."""
 
-    def is_ready(self, wait_s):
-        self.result()
-        return True
+    def __init__(self, stand_in):
+        self.stand_in = stand_in
+        self.bench = self.error = None
 
-    def result(self):
+    def send(self, remote, *args, **kwargs):
+        if self.error:  # as in a process, nothing runs after a failure
+            return
+        name = remote._prefix.replace(":", ".").split(".")[-2]
+        try:
+            function = getattr(self.stand_in, name, None) or self.real(remote)
+            self.value = function(*args, **kwargs)
+        except WorkerError as error:
+            self.error = error
+        except Exception as error:
+            self.error = error_of(service.failure_of(error))
+        self.bench = vars(service).pop("bench", self.bench)
+
+    def real(self, remote):
+        service.bench = self.bench  # all these workers share the module
+        return pickle.loads(pickle.dumps(remote))
+
+    def answer(self):
         if self.error:
             raise self.error
         return self.value
 
+    def call(self, remote, *args, **kwargs):
+        self.send(remote, *args, **kwargs)
+        return self.answer()
 
-class InProcessWorker(Worker):
-    def __init__(self, service):
-        self.service = service
-        self.error = None
-
-    def send(self, method, *args, **kwargs):
-        if not self.error:  # as in a process, nothing runs after a failure
-            try:
-                return Answer(getattr(self.service, method.__name__)(*args, **kwargs))
-            except WorkerError as error:
-                self.error = error
-            except Exception as error:
-                self.error = error_of(failure_of(error))
-        return Answer(error=self.error)
+    def is_ready(self, wait_s=0):
+        return True
 
     def restart_timeout(self):
         pass
@@ -53,52 +57,31 @@ class InProcessWorker(Worker):
     def seconds_left(self):
         return 60.0
 
-    def kill(self):
+    def signal(self, number):
         pass
 
-    def fileno(self):
-        raise NotImplementedError
+    def keep_to(self, cores):
+        pass
 
     def paused(self):
         return nullcontext()
 
-    def pinned(self, core):
-        return nullcontext()
 
-
-class InProcessClient(Client):
-    def __init__(self, make_service, interpreter):
-        self.make_service = make_service
-        self.interpreter = interpreter or Interpreter()
-
+@dataclass(frozen=True)
+class InProcessClient(fork_server.Client):
     @contextmanager
     def worker(self, timeout_s):
-        service = self.make_service()
-        service.interpreter = self.interpreter
-        yield InProcessWorker(service)
-
-    def wait_for_any(self, workers):
-        pass
-
-    def preload(self, module):
-        pass
-
-    def hold_trace(self, path):
-        pass
-
-    def restart(self):
-        pass
+        yield InProcessWorker(self.server.stand_in(self.interpreter))
 
 
-def serve_in_process(monkeypatch, make_service):
-    def start_client(threads, *, verbose=False, interpreter=None):
-        return nullcontext(InProcessClient(make_service, interpreter))
-
-    def start_shared(threads, sides, variables, *, verbose):
-        return nullcontext([InProcessClient(make_service, side) for side in sides])
+def serve_in_process(monkeypatch, stand_in=lambda interpreter: None):
+    def start_client(threads, verbose=False, interpreter=None):
+        server = SimpleNamespace(interpreter=interpreter or Interpreter(), stand_in=stand_in)
+        server.preload = server.hold_trace = server.restart = lambda *arguments: None
+        return nullcontext(InProcessClient(server, server.interpreter))
 
     monkeypatch.setattr(fork_server, "start_client", start_client)
-    monkeypatch.setattr(fork_server, "start_shared", start_shared)
+    monkeypatch.setattr(engine, "wait_for_any", lambda workers: None)
 
 
 @dataclass
@@ -120,9 +103,10 @@ class Script:
     measured: Counter = field(default_factory=Counter)  # processes, by case id
 
 
-class ScriptedService(WorkerService):
-    def __init__(self, script):
+class ScriptedWorker:
+    def __init__(self, script, interpreter):
         self.script = script
+        self.interpreter = interpreter
 
     def why_no_gpu(self, index):
         return "scripted"
@@ -130,34 +114,36 @@ class ScriptedService(WorkerService):
     def find_device(self, wanted):
         return DeviceFacts("cpu", "scripted", {"torch": "2.13.0"})
 
-    def survey_backend(self, target, workloads, device):
-        declined = {
-            (workload.name, phase): "declined by the script"
-            for workload in workloads
-            for phase in PHASES
-            if (target, phase) in self.script.declined
-        }
-        survey = BackendSurvey({}, defaultdict(lambda: None, declined), uses_checkout=True)
-        if target.startswith("embbench."):
-            for workload in workloads:
-                add_declarations(survey, load_backend(target), workload, torch.device(device))
-        return replace(survey, declined=declined)
+    def survey_backend(self, target, tasks):
+        """A built-in backend has its real notes and memory."""
+        real = survey.survey_backend(target, tasks).cases if target.startswith("embbench.") else {}
+        cases = {}
+        for task in tasks:
+            for phase in task.phases:
+                case = real.get(task.case_id(phase))
+                if (target, phase) in self.script.declined:
+                    case = PlannedCase(task.case(phase, "unsupported", "declined by the script"))
+                elif not (case and case.is_open):
+                    case = PlannedCase(task.case(phase))
+                case.uses_checkout = case.is_open
+                cases[case.record.id] = case
+        return Survey(cases)
 
-    def open(self, job, member):
-        self.job, self.member = job, member
+    def open_bench(self, task, member):
+        self.task, self.member = task, member
+
+    def measure(self, task, process):
+        self.open_bench(task, None)
+        self.verify(task.phases, process)
+        return self.finish()
 
     def verify(self, phases, process):
-        rank = self.member.rank if self.member else None
-        self.times_us = {
-            phase: float(
-                self.script.time_us(
-                    Call(
-                        self.job.backend, phase, process, rank, self.job.workload, self.interpreter
-                    )
-                )
-            )
+        rank, task = self.member.rank if self.member else None, self.task
+        calls = [
+            Call(task.backend, phase, process, rank, task.workload, self.interpreter)
             for phase in phases
-        }
+        ]
+        self.times_us = {call.phase: float(self.script.time_us(call)) for call in calls}
 
     def sample(self, steady_errors=None):
         assert self.times_us, "sampled before it was verified"
@@ -169,7 +155,7 @@ class ScriptedService(WorkerService):
         self.sample()
 
     def finish(self):
-        self.script.measured.update(map(self.job.case_id, self.times_us))
+        self.script.measured.update(map(self.task.case_id, self.times_us))
         return {phase: self._measurement(time_us) for phase, time_us in self.times_us.items()}
 
     def _measurement(self, time_us):
@@ -179,5 +165,5 @@ class ScriptedService(WorkerService):
 
 def scripted(monkeypatch, time_us, declined=()):
     script = Script(time_us, set(declined))
-    serve_in_process(monkeypatch, lambda: ScriptedService(script))
+    serve_in_process(monkeypatch, lambda interpreter: ScriptedWorker(script, interpreter))
     return script

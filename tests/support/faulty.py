@@ -99,13 +99,13 @@ class WrongWhenProfiled(TorchBag):
 
 class WrongOnOtherSizes(TorchBag):
     def forward(self, batch):
-        is_other = self.workload.layout == "vbe" and self.workload.batch_sizes == ((2, 3), (2, 3))
+        is_other = self.workload.batch_sizes == ((2, 3), (2, 3))
         return super().forward(batch) + is_other
 
 
 class UpdatesWronglyOnOtherSizes(TorchBag):
     def backward(self, batch, output, gradient):
-        is_other = self.workload.layout == "vbe" and self.workload.batch_sizes == ((2, 3), (2, 3))
+        is_other = self.workload.batch_sizes == ((2, 3), (2, 3))
         super().backward(batch, output, -gradient if is_other else gradient)
 
 

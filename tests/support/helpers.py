@@ -12,11 +12,12 @@ from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # fo
 from embbench.report.settings import Settings
 from embbench.sources.entries import Reading
 from embbench.sources.load import WorkloadOptions, load
-from embbench.worker.bench import Bench
+from embbench.worker import service
 from embbench.worker.clocks import core_waits
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from embbench.worker.phases import PHASES
 from embbench.worker.sampling import Sampler
+from embbench.worker.survey import survey_backend
 from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.build import build, parse_fields
 
@@ -80,16 +81,20 @@ def load_workloads(sources, fields):
     return load(WorkloadOptions(tuple(sources), overrides, sweeps, reading=reading))
 
 
+def task(backend, workload, phases=PHASES, device="cpu", **settings):
+    settings = Settings(**{"device": device, "cache": "warm", "time_s": 0} | settings)
+    return Task(workload, backend, target_of(backend), tuple(phases), settings)
+
+
+def surveyed(backend, workload, phases=PHASES, device="cpu"):
+    """The planned cases, in the order of the phases."""
+    asked = task(backend, workload, phases, device)
+    return list(survey_backend(asked.target, [asked]).cases.values())
+
+
 def measured(backend, workload, phases=PHASES, device="cpu", process=0, **settings):
     """Verifies and samples in this process, as a worker would. Gives measurements by phase."""
-    settings = Settings(**{"device": device, "cache": "warm", "time_s": 0} | settings)
-    job = Job(workload, backend, target_of(backend), tuple(phases), settings)
-    bench, found = Bench(job), {}
-    for group in job.phase_groups():
-        bench.verify(group, process)
-        bench.sample()
-        found |= bench.finish()
-    return found
+    return service.measure(task(backend, workload, phases, device, **settings), process)
 
 
 def verified(backend, workload, phases=PHASES, device="cpu"):
@@ -111,7 +116,7 @@ def is_a_sample():
 
 def fake_cpu_clock(monkeypatch, now_ns, waited_ns=lambda: 0, computed_ns=lambda: 0):
     monkeypatch.setattr(core_waits, "perf_counter_ns", now_ns)
-    monkeypatch.setattr(core_waits, "own_wait_ns", waited_ns)
+    monkeypatch.setattr(core_waits, "thread_wait_ns", waited_ns)
     monkeypatch.setattr(core_waits, "process_time_ns", computed_ns)
 
 

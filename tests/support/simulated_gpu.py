@@ -15,7 +15,6 @@ from embbench.backends.torch.bag import TorchBag
 from embbench.worker import sites
 from embbench.worker.clocks import cuda
 from embbench.worker.profile import bandwidth
-from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
 from tests.support.gpu_tensors import LARGE_BYTES, Generator, GpuTensors
 
@@ -178,13 +177,13 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch, "Generator", Generator)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(cuda, "perf_counter_ns", lambda: card.host_us * 1000)
-    monkeypatch.setattr(cuda, "own_wait_ns", lambda: card.core_waits_us * 1000)
+    monkeypatch.setattr(cuda, "thread_wait_ns", lambda: card.core_waits_us * 1000)
     monkeypatch.setattr(cuda, "elapsed_us", lambda call: 100.0)
     monkeypatch.setattr(sites, "seconds_without_waits", card.seconds)
     for module, name in ((cuda, "_MIN_FLUSH_BYTES"), (cuda, "_PROBE_BYTES")):
         monkeypatch.setattr(module, name, LARGE_BYTES)
     monkeypatch.setattr(bandwidth, "_LEAST_COPY_BYTES", LARGE_BYTES)
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     with GpuTensors(card):
         yield card
 

@@ -20,7 +20,6 @@ from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.nvml import Monitor
-from embbench.worker.service import WorkerService
 from tests.support import simulated_gpu
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import TINY, tiny
@@ -54,7 +53,7 @@ def old_driver(tmp_path, monkeypatch):
     "command", [["run"], ["explain"], ["ab", "backend:fbgemm", "backend:torch"], ["selftest"]]
 )
 def test_the_cpu_is_not_measured_in_the_cards_place(cli, old_driver, monkeypatch, command):
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     assert cli(*command).is_refusal("Old Card cannot be used", "--device cpu", "index for cu126")
 
 
@@ -205,11 +204,11 @@ def test_doctor_names_what_triton_lacks(cli, gpu, tmp_path, monkeypatch):
 
 
 def test_two_ranks_on_one_gpu_are_told_what_to_do(gpu):
-    request = select([tiny()], MeasureOptions()).request
-    job = SimpleNamespace(request=request, sharding=SimpleNamespace(shard_owners=[[0], [1]]))
+    tasks = select([tiny()], MeasureOptions())
+    run = SimpleNamespace(tasks=tasks, sharding=SimpleNamespace(shard_owners=[[0], [1]]))
     advice = r"a GPU of its own, and torch sees 1 GPU\. Use --device cpu, or --nproc 1 --ranks 1$"
     with fork_server.start_client(1) as client, pytest.raises(UserError, match=advice):
-        dist._own_schedule(client, 1, Place(2, 1, 2), job)
+        dist._plan_rank(client, 1, Place(2, 1, 2), run)
 
 
 def test_a_mig_instance_has_its_cards_clock(gpu, monkeypatch):

@@ -33,11 +33,11 @@ def test_linux_counts_a_wait_for_a_core():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:
-        before = core_waits.own_wait_ns()
+        before = core_waits.thread_wait_ns()
         with subprocess.Popen([sys.executable, "-S", "-c", "sum(range(10**6))"]) as rival:
             while rival.poll() is None:
                 pass
-        assert core_waits.own_wait_ns() > before
+        assert core_waits.thread_wait_ns() > before
     finally:
         os.sched_setaffinity(0, cores)
 

@@ -10,7 +10,7 @@ from embbench.errors import UserError
 from embbench.runner.memory import check_fits
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.sampling import Sampler
-from embbench.workload.footprint import Use
+from embbench.workload.footprint import Need
 from tests.support.helpers import tiny
 
 CARD = SimpleNamespace(
@@ -96,9 +96,10 @@ def test_the_flush_comes_before_the_events_and_the_wait_after(log):
 
 def test_warm_samples_are_not_flushed_and_throttled_ones_are_kept(log):
     clock = devices.clock_for(DEVICE, "warm")
-    sampler = Sampler(lambda *_: {"phase": clock.time(int)}, clock.probes, 1, float, float)
+    site = SimpleNamespace(batches=1, stopwatch=clock)
+    sampler = Sampler(site, lambda *_: {"phase": clock.time(int)}, list, int)
     sampler.take(2)
-    measurement = sampler.measurements(None)["phase"]
+    measurement = sampler.measurement("phase", None, None)
     assert not any(call.startswith("overwrite") for call in log)
     assert (measurement.samples_us, measurement.gpu_activity.throttled_samples) == (
         [250, 250],
@@ -123,12 +124,11 @@ def test_device_facts_and_the_free_memory_check(log):
         "580.1",
         700,
     )
-    uses = [Use(trains=True)]
-    check_fits(tiny(rows=10**6), uses, gpu_free_bytes=facts.free_bytes)
+    check_fits(tiny(rows=10**6), [Need(7 * 10**7, 6 * 10**8)], gpu_free_bytes=facts.free_bytes)
     with pytest.raises(
         UserError, match=r"1.33 GB of GPU memory.*1.20 GB is free.*--max-rows 2000000"
     ):
-        check_fits(tiny(rows=10**7), uses, gpu_free_bytes=facts.free_bytes)
+        check_fits(tiny(rows=10**7), [Need(73 * 10**7, 6 * 10**8)], gpu_free_bytes=facts.free_bytes)
     with pytest.raises(UserError, match="sees 2 GPUs"):
         devices.find_device("cuda:2")
 

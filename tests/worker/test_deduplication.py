@@ -4,24 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.analysis.break_even import Contest, break_even
-from embbench.backends.registry import target_of
+from embbench.analysis.break_even import break_even
+from embbench.analysis.stats.estimates import Estimate
+from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.report.settings import Settings
-from embbench.worker.messages import Job
-from embbench.worker.profile.deduplication import time_deduplication
-from embbench.worker.verify.tolerance import WrongResultError
-from embbench.workload.batches import HostBatch
+from embbench.launch.workers import WorkerError
+from embbench.worker.sites import Expanding, SingleProcess
+from embbench.workload.batches import HostBatch, draw_batches
 from embbench.workload.duplicates import deduplicated, fitted
-from tests.support.helpers import load_workloads, tiny
+from tests.support.deduplication import compared
+from tests.support.fake_client import serve_in_process
+from tests.support.helpers import fake_cpu_clock, load_workloads, task, tiny
 
-SETTINGS = Settings(device="cpu", cache="warm", time_s=0)
 
-
-def timed(backend, workload):
-    job = Job(workload, backend, target_of(backend), ("forward", "step"), SETTINGS)
-    return time_deduplication(job, with_extremes=True)
+@pytest.fixture(autouse=True)
+def workers_in_this_process(monkeypatch):
+    serve_in_process(monkeypatch)
 
 
 def test_the_full_batch_repeats_each_bag_and_fills_an_absent_feature_with_empty_ones():
@@ -49,10 +48,61 @@ def test_a_fixed_batch_of_deduplicated_ranks_is_taken_apart_again():
         {"pooling": "mean", "weights_dtype": "fp16", "output_dtype": "fp16"},
     ],
 )
-def test_the_two_ways_agree(backend, fields):
-    found = timed(backend, tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16], **fields))
-    assert found.lookups == {"repeated": 57, "vbe": 39, "no repeats": 57, "all repeats": 9}
-    assert all(len(times) == 3 for phase in found.samples_us.values() for times in phase.values())
+def test_the_two_ways_are_right(backend, fields):
+    workload = tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16], **fields)
+    forward, step = compared(backend, workload, with_extremes=not fields)
+    assert (forward.vbe_lookups, step.repeated_lookups) == (39, 57)
+    assert step.ratio == pytest.approx(step.repeated_us / step.vbe_us)
+
+
+def test_expanding_vbes_output_gives_that_of_the_repeated_lookups():
+    workload, cpu = tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16]), torch.device("cpu")
+    real = deduplicated(draw_batches(workload)[0], None)
+    ways = [real, real.without_repeats(), real.all_repeats()]
+    assert [len(way.batch.indices) for way in ways] == [39, 57, 9]
+    for way in ways:
+        vbe = replace(task("torch", workload), batch=way.batch, inverse_indices=way.inverse_indices)
+        padded = replace(task("torch", replace(workload, layout="padded")), batch=way.repeated())
+        expanding, repeated = Expanding(vbe, cpu, None), SingleProcess(padded, cpu, None)
+        outputs = [s.kernel.backend.forward(s.kernel.batches[0]) for s in (expanding, repeated)]
+        assert torch.equal(torch.cat(expanding.expanded(outputs[0])), outputs[1])
+
+
+@pytest.mark.parametrize("phase", ["forward", "step"])
+def test_the_expansion_is_timed_with_vbe(monkeypatch, phase):
+    now_ns, right = [0], TorchBag.expand
+
+    def spend(gradient=None):
+        now_ns[0] += 10**6
+
+    def slow(self, *arguments):
+        spend()
+        full = right(self, *arguments)
+        if full.requires_grad:
+            full.register_hook(spend)
+        return full
+
+    def clock():
+        now_ns[0] += 1000
+        return now_ns[0]
+
+    fake_cpu_clock(monkeypatch, clock)
+    monkeypatch.setattr(TorchBag, "expand", slow)
+    (found,) = compared("torch", tiny(), [phase], with_extremes=False)
+    passes = 2 if phase == "step" else 1
+    assert found.vbe_us == pytest.approx(2 * passes * 1000, rel=0.01)  # on two ranks
+    assert found.repeated_us < 10
+
+
+@pytest.mark.parametrize("wrong", ["rows", "gradients"])
+def test_a_wrong_expansion_gets_no_time(monkeypatch, wrong):
+    def expand(self, *arguments):
+        full = Backend.expand(self, *arguments)
+        return full.flip(0) if wrong == "rows" else 2 * full - full.detach()
+
+    monkeypatch.setattr(TorchBag, "expand", expand)
+    with pytest.raises(WorkerError, match="wrong result: `expand`"):
+        compared("torch", tiny(), ["step"])
 
 
 def test_saved_inverse_indices_give_the_real_duplication(tmp_path):
@@ -60,12 +110,12 @@ def test_saved_inverse_indices_give_the_real_duplication(tmp_path):
     torch.save(
         batch | {"inverse_indices": torch.tensor([[0, 0, 1, 0], [0] * 4])}, tmp_path / "t.pt"
     )
-    found = timed("torch", load_workloads([str(tmp_path / "t.pt")], {})[0])
-    assert (found.captured_rank, found.lookups["repeated"]) == (0, 3 * 5 + 1 + 4)
+    (found,) = compared("torch", load_workloads([str(tmp_path / "t.pt")], {})[0], ["forward"])
+    assert (found.is_captured, found.repeated_lookups) == (True, 3 * 5 + 1 + 4)
 
 
-@pytest.mark.parametrize(("method", "words"), [("forward", "output"), ("backward", "after a step")])
-def test_a_difference_gets_no_time(monkeypatch, method, words):
+@pytest.mark.parametrize("method", ["forward", "backward"])
+def test_a_difference_gets_no_time(monkeypatch, method):
     right = getattr(TorchBag, method)
 
     def wrong(self, batch, *others):
@@ -74,8 +124,8 @@ def test_a_difference_gets_no_time(monkeypatch, method, words):
         return right(self, batch, others[0], -others[1]) if others else right(self, batch) * 1.1
 
     monkeypatch.setattr(TorchBag, method, wrong)
-    with pytest.raises(WrongResultError, match=words):
-        timed("torch", tiny())
+    with pytest.raises(WorkerError, match="wrong result"):
+        compared("torch", tiny())
 
 
 def test_an_output_of_another_type_gets_no_time(monkeypatch):
@@ -83,8 +133,8 @@ def test_an_output_of_another_type_gets_no_time(monkeypatch):
     monkeypatch.setattr(
         TorchBag, "forward", lambda self, batch: right(self, batch).to(dtypes[self.workload.layout])
     )
-    with pytest.raises(WrongResultError, match="float64"):
-        timed("torch", tiny())
+    with pytest.raises(WorkerError, match="float64"):
+        compared("torch", tiny())
 
 
 @pytest.mark.parametrize("layout", ["vbe", "padded"])
@@ -98,9 +148,8 @@ def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(monkeypatch, ph
         return right(self, batch) * (1.1 if is_wrong else 1)
 
     monkeypatch.setattr(TorchBag, "forward", wrong_after_a_while)
-    job = Job(tiny(), "torch", target_of("torch"), (phase,), SETTINGS)
-    with pytest.raises(WrongResultError):
-        time_deduplication(job, with_extremes=False)
+    with pytest.raises(WorkerError, match="wrong result"):
+        compared("torch", tiny(), [phase], with_extremes=False)
     assert calls.count(layout) > 4
 
 
@@ -115,7 +164,7 @@ def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(monkeypatch, ph
 )
 def test_the_break_even_lies_where_the_times_cross(relative_times, expected):
     exact = {
-        lookups: Contest(time, 1, low=1 / time, high=1 / time)
+        lookups: Estimate(1 / time, low=1 / time, high=1 / time)
         for lookups, time in relative_times.items()
     }
     assert break_even(exact, 1000) == (expected and pytest.approx((expected,) * 3))

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.backends.registry import target_of
 from embbench.backends.torch.bag import TorchBag
-from embbench.worker.failures import failure_of
+from embbench.notes.results import CheckNote
 from embbench.worker.loading import load_backend
-from embbench.worker.survey import survey_backend
+from embbench.worker.service import failure_of
 from embbench.worker.verify.mistakes import Trait
 from embbench.worker.verify.tolerance import Stage, WrongResultError
 from embbench.workload.build import build
 from embbench.workload.edges import edges_of
 from embbench.workload.presets import PRESETS, preset_fields
-from tests.support.helpers import QUICK, TINY, failure, measured, tiny
+from tests.support.helpers import QUICK, TINY, failure, measured, surveyed, tiny
 
 
 def has_empty_bags(batch):
@@ -113,9 +112,9 @@ def test_the_built_in_backends_take_every_edge(backend, device, monkeypatch):
     changes.append({"layout": "padded", "weights_dtype": "int4"})
     workloads = [build(preset_fields("small") | fields) for fields in changes]
     workloads += [tiny(), tiny(batch_sizes=[[5]]), tiny(feature_tables=[0, 0], weight_decay=0.1)]
-    surveys = [survey_backend(target_of(backend), [workload], device) for workload in workloads]
-    notes = [notes for survey in surveys for notes in survey.edge_notes.values()]
-    assert notes and not any(notes)
+    cases = [case for workload in workloads for case in surveyed(backend, workload, device=device)]
+    assert any(case.is_open for case in cases)
+    assert CheckNote.EDGES_DECLINED.kind not in {n.kind for c in cases for n in c.record.caveats}
 
 
 @pytest.mark.parametrize("preset", PRESETS)

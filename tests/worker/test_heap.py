@@ -8,7 +8,7 @@ import torch
 from embbench.backends.registry import target_of
 from embbench.report.settings import Settings
 from embbench.worker.bench import Bench
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from tests.support.helpers import tiny
 
 
@@ -20,7 +20,7 @@ def live_tensors():
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_timed_calls_leave_no_tensor_behind(phase):
     settings = Settings(device="cpu", cache="warm")
-    bench = Bench(Job(tiny(), "torch", target_of("torch"), (phase,), settings))
+    bench = Bench(Task(tiny(), "torch", target_of("torch"), (phase,), settings))
     bench.verify((phase,), 0)
     bench.take_turn(8, is_last=False)
     before = live_tensors()

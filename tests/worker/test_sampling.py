@@ -1,11 +1,19 @@
 from itertools import cycle
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 
 from embbench.report.settings import Settings
 from embbench.worker.clocks.clock import Sample
 from embbench.worker.sampling import Sampler
+
+
+def sampler_of(time_batch, now, probes=dict, control=lambda: 2.0, draw_ahead=list, waited_ns=int):
+    site = SimpleNamespace(batches=3, now=now, stopwatch=SimpleNamespace(probes=probes))
+    sampler = Sampler(site, time_batch, draw_ahead, waited_ns)
+    sampler._controls = SimpleNamespace(time_us=control)
+    return sampler
 
 
 class FakeClock:
@@ -24,9 +32,9 @@ class FakeClock:
 
 def sampled(seconds):
     clock = FakeClock()
-    sampler = Sampler(clock.time_batch, clock.probes, 3, lambda: clock.seconds, lambda: 2.0)
-    sampler.run(Settings(time_s=seconds))
-    return clock.calls, sampler.measurements(None)["phase"]
+    sampler = sampler_of(clock.time_batch, lambda: clock.seconds, clock.probes)
+    sampler.run(Settings(time_s=seconds), None)
+    return clock.calls, sampler.measurement("phase", None, None)
 
 
 def test_warm_up_goes_by_time_and_is_not_recorded():
@@ -63,9 +71,9 @@ def test_controls_cancel_a_slow_spell_block_by_block():
         clock.seconds += 0.01
         return {"phase": Sample(100.0 * slowness())}
 
-    sampler = Sampler(time_batch, dict, 3, lambda: clock.seconds, lambda: 10.0 * slowness())
-    sampler.run(Settings(time_s=1))
-    found = sampler.measurements(None)["phase"]
+    sampler = sampler_of(time_batch, lambda: clock.seconds, control=lambda: 10.0 * slowness())
+    sampler.run(Settings(time_s=1), None)
+    found = sampler.measurement("phase", None, None)
     assert set(found.samples_us) == {100, 200}
     assert found.probes_us == {"control": 20, "cpu": 20}
 
@@ -78,9 +86,9 @@ def test_sampling_stops_once_the_median_is_steady(jitter, stops):
         now[0] += 0.01
         return {"phase": Sample(100 * (1 + jitter * next(signs) * (1 + now[0])))}
 
-    sampler = Sampler(time_batch, dict, 3, lambda: now[0], lambda: 2.0)
+    sampler = sampler_of(time_batch, lambda: now[0])
     sampler.run(Settings(time_s=0.2), {"phase": 0.005})
-    assert len(sampler.measurements(None)["phase"].samples_us) == (6 if stops else 21)
+    assert len(sampler.measurement("phase", None, None).samples_us) == (6 if stops else 21)
 
 
 def crowded_samples(time_us, waits, **settings):
@@ -93,11 +101,12 @@ def crowded_samples(time_us, waits, **settings):
         assert not is_sample or drawn.pop(0) == number
         return {"phase": Sample(time_us(calls[0]) + number)}
 
-    clocks = (lambda: calls[0] / 1000, lambda: 2.0)
-    sampler = Sampler(time_batch, dict, 3, *clocks, drawn.extend, lambda: waited_ns[0])
+    sampler = sampler_of(
+        time_batch, lambda: calls[0] / 1000, draw_ahead=drawn.extend, waited_ns=lambda: waited_ns[0]
+    )
     sampler.run(Settings(**settings), {"phase": 1.0})
     assert not drawn
-    return sampler.measurements(None)["phase"].samples_us
+    return sampler.measurement("phase", None, None).samples_us
 
 
 def test_an_interrupted_sample_and_the_next_are_left_out():

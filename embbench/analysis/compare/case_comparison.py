@@ -7,21 +7,22 @@ from statistics import geometric_mean
 
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.verdicts import Verdict, judge
-from embbench.analysis.stats.estimates import Estimate, Run, finite_exp, paired, unpaired
+from embbench.analysis.stats.estimates import (
+    Estimate,
+    Run,
+    error_rate_of_each,
+    finite_exp,
+    paired,
+    unpaired,
+)
 from embbench.analysis.stats.medians import process_medians
 from embbench.analysis.stats.metrics import Metric, by_metric, metrics_to_judge
-from embbench.analysis.stats.sequential import (
-    ENOUGH_PAIRS,
-    ENOUGH_PROCESSES,
-    PairDesign,
-    error_rate_of_each,
-)
 from embbench.notes.note import Note
 from embbench.report.records import Case
 from embbench.units import change
 
+ENOUGH_PROCESSES, ENOUGH_PAIRS = 5, 10
 _MOST_PROCESSES_ADVISED = 200
-_LARGE_SUITE_CASES = 20  # from here, five more pairs of every case take about a minute
 _FEWEST_TO_AGREE, _MARGIN_OF_ONE_CASE, _LEAST_COMMON_MARGIN = 3, 0.13, 0.05
 _GRAVEST_FIRST = ("slower", "inconclusive", "faster", "unchanged")
 
@@ -136,47 +137,6 @@ def with_common_slowdown(cases: list[CaseComparison]) -> list[CaseComparison]:
         replace(case, suspect=bool(case.corrected_ratio) and case.verdict == "inconclusive")
         for case in cases
     ]
-
-
-class StoppingRule:
-    """When `ab` may stop measuring a case. It is at least as strict as the final comparison."""
-
-    def __init__(
-        self, case_ids: Sequence[str], design: PairDesign, judging: JudgeOptions, is_on_gpu: bool
-    ) -> None:
-        self.design = design
-        self._is_large_suite = len(case_ids) >= _LARGE_SUITE_CASES
-        intervals = len(case_ids) * (2 if is_on_gpu and judging.metric == "both" else 1)
-        self._judge = CaseJudge(judging, intervals, len(design.analyses), design.pairs_per_server)
-
-    def is_due(self, pairs: int) -> bool:
-        return pairs in self.design.analyses
-
-    def follows_only_suspects(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
-        """One slower case decides the exit code, so a large suite then lets the others go."""
-        return self._is_large_suite and "slower" in verdicts and self.is_due(pairs)
-
-    def decision(
-        self, base: Case | None, head: Case | None, *, only_suspects: bool = False
-    ) -> Verdict | None:
-        """None while more pairs are wanted. A suspect is a case that leans slower."""
-        if base is None or head is None or base.status != "ok" or head.status != "ok":
-            return "failed"  # or fixed, missing or new: more pairs would change none of them
-        compared = self._judge.compare([base], [head])
-        if compared.verdict != "inconclusive" or not compared.ratio:
-            return compared.verdict
-        leans_slower = any(
-            (by_metric.ratio or 1) > 1 + (by_metric.tolerance or 0) / 2
-            for by_metric in compared.metrics or [compared]
-        )
-        # In a large suite some case is always unlucky, and would take long to get any tighter.
-        passes = compared.rules_out_twice_the_tolerance and not self._judge.judging.strict
-        may_stop = only_suspects or (self._is_large_suite and passes)
-        return compared.verdict if may_stop and not leans_slower else None
-
-    def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
-        """Beside a slower case, not even the close ones are followed to the end."""
-        return "slower" in verdicts and pairs >= ENOUGH_PAIRS and self.is_due(pairs)
 
 
 def _without_a_ratio(base: Sequence[Case], head: Sequence[Case]) -> CaseComparison | None:

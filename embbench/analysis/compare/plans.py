@@ -5,14 +5,10 @@ rank against itself would call nearly every plan slower.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.compare.case_comparison import StoppingRule
-from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.verdicts import Verdict
-from embbench.analysis.stats.sequential import PairDesign
 from embbench.notes.inputs import InputNote
 from embbench.report.records import Case, Report, WorkloadRecord
 from embbench.workload.sweeps import swept_model
@@ -59,33 +55,3 @@ def _slowest(name: str, ranks: list[Case]) -> Case:
 def _longest(by_rank: Iterable[list[list[float]]]) -> list[list[float]]:
     """For each pair of processes, one sample: the longest of the ranks' medians."""
     return [[max(map(median, ranks))] for ranks in zip(*by_rank, strict=False)]
-
-
-class SlowestRankRule(StoppingRule):
-    """Any rank may be the slowest in the next pair, so all are measured until all stop."""
-
-    def __init__(
-        self,
-        case_ids: Sequence[str],
-        design: PairDesign,
-        judging: JudgeOptions,
-        is_on_gpu: bool,
-        reports_so_far: Callable[[], Iterable[Report]],
-    ) -> None:
-        super().__init__(case_ids, design, judging, is_on_gpu)
-        self._reports_so_far = reports_so_far
-
-    def decision(
-        self, base: Case | None, head: Case | None, *, only_suspects: bool = False
-    ) -> Verdict | None:
-        return None
-
-    def is_gate_settled(self, pairs: int, verdicts: Sequence[Verdict]) -> bool:
-        if not self.is_due(pairs):
-            return False
-        base, head = (
-            {case.id: case for case in with_slowest_ranks(report).cases}
-            for report in self._reports_so_far()
-        )
-        decide = super().decision
-        return all(decide(base.get(case_id), head.get(case_id)) for case_id in base | head)

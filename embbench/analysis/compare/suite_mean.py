@@ -7,9 +7,13 @@ from statistics import geometric_mean
 import numpy as np
 
 from embbench.analysis.compare.case_comparison import CaseComparison
-from embbench.analysis.stats.estimates import finite_exp, log_ratios_of_pairs, over_servers
+from embbench.analysis.stats.estimates import (
+    error_rate_of_each,
+    finite_exp,
+    log_ratios_of_pairs,
+    over_servers,
+)
 from embbench.analysis.stats.metrics import by_metric
-from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.report.records import Case, Pairing
 
 

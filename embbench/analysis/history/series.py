@@ -12,9 +12,8 @@ from embbench.analysis.compare.verdicts import Verdict, judge
 from embbench.analysis.folding import folded
 from embbench.analysis.history.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.history.trends import TESTS_PER_BOUNDARY, Trend
-from embbench.analysis.stats.estimates import Run
+from embbench.analysis.stats.estimates import Run, error_rate_of_each
 from embbench.analysis.stats.metrics import Metric, by_metric, check_available, metrics_to_judge
-from embbench.analysis.stats.sequential import error_rate_of_each
 from embbench.analysis.summary import without_copies
 from embbench.formats import HISTORY_FORMAT
 from embbench.notes.note import Note, sentences

@@ -12,6 +12,7 @@ from embbench.analysis.stats.medians import process_medians
 from embbench.report.records import CONTROL, CPU_PROBE, Case
 from embbench.workload.draws import Floats
 
+ERROR_RATE = 0.05  # for all the intervals of one comparison together
 # When the whole machine is slow, the probes slow down too. A kernel that is bound by the processor
 # slows less than they do, and one that is bound by the caches more: in logs, by these factors.
 _SENSITIVITIES = (0.75, 2.25)
@@ -76,6 +77,11 @@ class Run:
         for name in probes:
             slowness += self.probes[name] / len(probes)
         return slowness
+
+
+def error_rate_of_each(intervals: int, analyses: int = 1) -> float:
+    """Bonferroni's split, over the intervals and the times that each is judged."""
+    return ERROR_RATE / max(1, intervals) / analyses
 
 
 def shared_probes(runs: Sequence[Run]) -> list[str]:

@@ -5,7 +5,7 @@ beforehand.
 from itertools import pairwise
 
 from embbench.workload.batches import batch_counts
-from embbench.workload.footprint import footprint
+from embbench.workload.footprint import Footprint
 from embbench.workload.spec import DTYPE_BITS, Workload
 from embbench.workload.traffic import row_bytes
 
@@ -130,6 +130,6 @@ def _cuda_inference_limit(workload: Workload) -> str | None:
             f"FBGEMM's CUDA inference kernels take {workload.weights_dtype} rows up to {limit:,} "
             f"bytes, not {widest:,}"
         )
-    if footprint(workload).output_elements >= 2**31:
+    if max(Footprint(workload).output_elements) >= 2**31:
         return f"FBGEMM's CUDA inference output holds fewer than {2**31:,} elements"
     return None

@@ -41,7 +41,6 @@ class FbgemmNbit(Backend):
     weights_dtypes = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
     placements = ("device", "uvm", "uvm-cached")
     honours = ("bounds_check_mode",)
-    heap_gaps = 2
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:

@@ -23,12 +23,12 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch.overrides import TorchFunctionMode
 
 from embbench.backends.fbgemm.limits import training_limit
-from embbench.backends.fbgemm.memory import cpu_scratch_bytes, cuda_scratch_bytes
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.notes.results import CPU_VBE
-from embbench.workload.footprint import footprint
+from embbench.workload.footprint import Footprint
 from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Workload
+from embbench.workload.traffic import element_bytes
 
 BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
 _ALIGNMENT_BYTES = 16  # that batch_index_select_dim0 needs of its input
@@ -143,7 +143,6 @@ class FbgemmTraining(Backend):
     placements = ("device", "uvm", "uvm-cached")
     honours = ("bounds_check_mode", "weight_decay", "max_gradient")
     always_holds_state = True
-    heap_gaps = 2
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
@@ -155,8 +154,11 @@ class FbgemmTraining(Backend):
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
-        estimate = cpu_scratch_bytes if device.type == "cpu" else cuda_scratch_bytes
-        return estimate(workload, footprint(workload), trains)
+        if device.type != "cpu" or workload.layout != "vbe":
+            return 0
+        # Its CPU kernels have no VBE, so offsets, output and gradient are padded to the most bags.
+        row = sum(workload.feature_dims) * element_bytes(workload.output_dtype)
+        return int(Footprint(workload).most_bags * (row * (1 + trains) + 8 * workload.features))
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:

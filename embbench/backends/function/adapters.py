@@ -22,7 +22,7 @@ from embbench.backends.torch.bag import Group, Lookups, TorchBag
 from embbench.backends.torch.sparse import SparseOptimizer, clip, find_runs, sum_by_row
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Ints
-from embbench.workload.footprint import footprint
+from embbench.workload.footprint import Footprint
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes
@@ -52,7 +52,7 @@ class _Function(Backend):
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
-        scratch = super().scratch_bytes(workload, device, trains)
+        scratch = TorchBag.scratch_bytes(workload, device, trains)
         if not trains:
             return scratch
         element = element_bytes(workload.weights_dtype)
@@ -60,7 +60,7 @@ class _Function(Backend):
             leaves = workload.feature_tables if cls.function.takes_batch else range(workload.tables)
             return scratch + element * sum(workload.rows[t] * workload.dim[t] for t in leaves)
         # A sparse gradient has a row for each lookup, and a 16-bit one is summed in float32.
-        elements = int(np.dot(footprint(workload).lookups, workload.feature_dims))
+        elements = int(max(Footprint(workload).looked_up_elements))
         return scratch + elements * (4 if element == 4 else 4 + element)
 
     @classmethod

@@ -25,6 +25,7 @@ from embbench.backends.torch.sparse import (
 )
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
+from embbench.workload.footprint import Footprint
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
 
@@ -108,6 +109,16 @@ class TorchBag(Backend):
         if workload.index_dtype == "int32" and sum(workload.rows) > 2**31:
             return "int32 cannot address more than 2^31 rows in all; use --index-dtype int64"
         return None
+
+    @classmethod
+    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        """The optimizer's float32 copies of the rows that were looked up: the rows themselves,
+        their gradients, and each moment. A GPU holds one more while it sums the gradients.
+        """
+        copies = {"adam": 4, "adagrad": 3}.get(workload.optimizer, 2) + (device.type != "cpu")
+        table_elements = np.dot(workload.rows, np.array(workload.dim, dtype=float))
+        elements = min(max(Footprint(workload).looked_up_elements), table_elements)
+        return int(4 * copies * elements * trains)
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:

@@ -25,10 +25,8 @@ from embbench.backends.triton.kernels import (
     update_long,
     update_short,
 )
-from embbench.backends.triton.memory import backward_scratch_bytes
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
-from embbench.workload.footprint import footprint
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
 
@@ -178,10 +176,6 @@ class TritonVbe(Backend):
                 f"not {max(workload.dim):,}"
             )
         return None
-
-    @classmethod
-    def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
-        return backward_scratch_bytes(workload, footprint(workload)) if trains else 0
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)

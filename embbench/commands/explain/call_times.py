@@ -9,11 +9,11 @@ from embbench.analysis.cost_model import FEWEST_CALLS, Observation
 from embbench.commands.explain.fused_calls import draw_calls
 from embbench.commands.explain.table_work import CountedCall
 from embbench.errors import UserError
-from embbench.launch.client import Client, Worker
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import remote
 from embbench.report.explanation import TableWork
 from embbench.report.records import CONTROL, Case, Report
-from embbench.runner import benches
-from embbench.worker.messages import Job, Measurement, Service, case_id
+from embbench.worker.messages import Measurement, Task, case_id
 from embbench.worker.phases import grouped
 
 _MOST_CALLS = 32
@@ -26,15 +26,15 @@ _FEWEST_SAMPLES = 3
 class Kind:
     """The calls of a model that one backend makes with the same kernel settings."""
 
-    job: Job  # with the kind's settings, and the phases to time
+    task: Task  # with the kind's settings, and the phases to time
     sources: list[CountedCall]  # whose tables are timed
     priced: list[CountedCall]  # whose tables get a cost
 
 
-def training_phases(job: Job) -> tuple[str, ...]:
+def training_phases(task: Task) -> tuple[str, ...]:
     """Where backward and step share their iterations, forward comes free as the difference."""
     shared = ("backward", "step")
-    is_shared = grouped(shared, job.settings.device, job.settings.cache) == [shared]
+    is_shared = grouped(shared, task.settings) == [shared]
     return shared if is_shared else ("forward", "backward")
 
 
@@ -42,43 +42,40 @@ def observe(
     client: Client, kind: Kind, report: Report, seconds: float, at_work: list[str]
 ) -> list[Observation]:
     """One worker takes all the calls. Each is built, verified and timed as a run's case is."""
-    end, job = time.monotonic() + seconds, kind.job
-    time_s = max(job.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
-    settings = replace(job.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
+    end, task = time.monotonic() + seconds, kind.task
+    time_s = max(task.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
+    settings = replace(task.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
     cases = {case.id: case for case in report.cases if case.is_timed}
     controls_us = [us for case in cases.values() for us in case.probes_us.get(CONTROL, ())]
     usual_control_us = median(controls_us) if controls_us else None
     on_cpu = settings.device == "cpu"
     observations: list[Observation] = []
-    declined = ""
+    declined = None
     with client.worker(settings.timeout_s) as worker:
-        for call in draw_calls(kind.sources, job.workload.layout, _MOST_CALLS, on_cpu=on_cpu):
+        for call in draw_calls(kind.sources, task.workload.layout, _MOST_CALLS, on_cpu=on_cpu):
             if len(observations) >= FEWEST_CALLS and time.monotonic() > end:
                 break
-            own_job = replace(job, workload=call.workload, settings=settings)
+            drawn = replace(task, workload=call.workload, settings=settings)
             at_work[:] = [
                 case.id
                 for case in cases.values()
-                if (case.workload, case.backend) == (call.source, job.backend)
+                if (case.workload, case.backend) == (call.source, task.backend)
             ]
-            if reason := _why_declined(worker, own_job):
-                declined = reason
+            # A kernel that is made for the whole workload may decline a part of it.
+            worker.restart_timeout()
+            survey = worker.call(remote.survey.survey_backend, task.target, [drawn])
+            if reasons := [
+                case.record.reason for case in survey.cases.values() if not case.is_open
+            ]:
+                declined = reasons[0]
                 continue
             # As a later process, since the run's first one has checked every batch in full.
-            measured = benches.open_and_measure(worker, own_job, process=1)
-            times_us = {phase: _time_us(own, usual_control_us) for phase, own in measured.items()}
+            measured = worker.call(remote.measure, drawn, process=1)
+            times_us = {phase: _time_us(each, usual_control_us) for phase, each in measured.items()}
             observations.append(_observation(call.shards, times_us))
     if len(observations) < FEWEST_CALLS:
         raise UserError(f"it declines calls of only some tables: {declined}")
     return [*observations, *_whole_calls(kind, cases)]
-
-
-def _why_declined(worker: Worker, job: Job) -> str | None:
-    """A kernel that is made for the whole workload may decline a part of it."""
-    worker.restart_timeout()
-    survey = worker.call(Service.survey_backend, job.target, [job.workload], job.settings.device)
-    reasons = (survey.declined.get((job.workload.name, phase)) for phase in job.phases)
-    return next(filter(None, reasons), None)
 
 
 def _time_us(measured: Measurement, usual_control_us: float | None) -> float:
@@ -101,12 +98,14 @@ def _observation(shards: list[tuple[TableWork, int]], times_us: dict[str, float]
 
 
 def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
-    """The run's own calls, which tie the model to the sizes that matter."""
-    job = kind.job
+    """The run's calls, which tie the model to the sizes that matter."""
+    task = kind.task
     for source in kind.sources:
         workload = source.workload
-        own = {phase: cases.get(case_id(workload.name, job.backend, phase)) for phase in job.phases}
-        if workload.layout != job.workload.layout or None in own.values():
+        whole = {
+            phase: cases.get(case_id(workload.name, task.backend, phase)) for phase in task.phases
+        }
+        if workload.layout != task.workload.layout or None in whole.values():
             continue
         # A case's median sample is one of its middle step.
         steps = sorted(source.timed_steps, key=lambda step: source.lookups[step].sum())
@@ -115,7 +114,7 @@ def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
         shards = list(zip(works, workload.dim, strict=True))
         times_us = {
             phase: case.device_median_us or case.median_us or 0
-            for phase, case in own.items()
+            for phase, case in whole.items()
             if case
         }
         yield _observation(shards, times_us)

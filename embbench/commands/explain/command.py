@@ -8,6 +8,7 @@ import math
 import statistics
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from embbench.analysis.findings import findings, padding_costs
@@ -16,23 +17,26 @@ from embbench.commands.explain.profiles import Profiles, profile_cases, save_pro
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.commands.explain.table_costs import cost_tables
 from embbench.commands.options import ExplainOptions
-from embbench.commands.run import measure, scheduled
-from embbench.commands.saving import Outcome, claimed, report_path, save
+from embbench.commands.run import planned
+from embbench.commands.saving import Outcome, claimed, collect, report_path, save
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.formats import TRACE_FORMAT
 from embbench.launch import fork_server
-from embbench.launch.client import Client, WorkerError
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import WorkerError, remote
 from embbench.notes.results import RunNote
 from embbench.report.explanation import Explanation, Limits, Loads
 from embbench.report.records import Report
 from embbench.report.settings import Settings
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.progress import Progress
+from embbench.runner.results import Results
+from embbench.runner.rounds import run_rounds
 from embbench.sources.load import WorkloadOptions, load_model
 from embbench.textfile import listing_reads
-from embbench.worker.messages import Job, Service, case_id
-from embbench.workload.footprint import footprint
+from embbench.worker.messages import case_id
+from embbench.workload.footprint import Footprint
 from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
@@ -53,7 +57,7 @@ def explain(
             check_writable(profiler_trace, TRACE_FORMAT)
             if output and Path(output).resolve() == profiler_trace.resolve():
                 raise UserError(f"{profiler_trace} is where -o puts the report")
-    with fork_server.start_client(measuring.settings.threads, verbose=measuring.verbose) as client:
+    with fork_server.start_client(measuring.settings.threads, measuring.verbose) as client:
         progress.begin("Preparing the workload")
         with listing_reads() as inputs:
             calls = load_model(workloads)
@@ -61,19 +65,18 @@ def explain(
             check_not_an_input(profiler_trace, inputs)
         workload = max(calls, key=_looked_up_elements)
         twins = [_in_the_other_layout(workload)] if options.details else []
-        selection = select([*calls, *twins], measuring)
+        tasks = select([*calls, *twins], measuring)
         with claimed(report_path(output, workload.name), inputs) as files:
-            results = scheduled(client, selection, progress)
-            outcome = measure(client, results, files, progress, goes_on=True)
+            results = planned(client, tasks, progress)
+            outcome = collect(
+                [results], files, partial(run_rounds, results), progress, goes_on=True
+            )
             if outcome.is_interrupted:
                 return outcome
             (unexplained,) = outcome.reports
-            report = replace(unexplained, complete=True)
             try:
-                names = {call.name for call in calls}
-                jobs = [job for job in results.schedule.jobs if job.workload.name in names]
                 run_s = time.monotonic() - start
-                report, profiles = _explained(client, report, calls, jobs, options, run_s, progress)
+                report, profiles = _explained(client, results, calls, options, run_s, progress)
             except KeyboardInterrupt:
                 return save([unexplained], files, is_interrupted=True)
             finally:
@@ -97,9 +100,8 @@ def _with_trace(outcome: Outcome, path: Path, profiles: Profiles) -> Outcome:
     return replace(outcome, save_error=outcome.save_error or f"cannot write {path}: {why}")
 
 
-def _looked_up_elements(workload: Workload) -> int:
-    lookups = footprint(workload).lookups
-    return sum(count * dim for count, dim in zip(lookups, workload.feature_dims, strict=True))
+def _looked_up_elements(workload: Workload) -> float:
+    return float(max(Footprint(workload).looked_up_elements))
 
 
 def _in_the_other_layout(workload: Workload) -> Workload:
@@ -110,30 +112,31 @@ def _in_the_other_layout(workload: Workload) -> Workload:
 
 def _explained(
     client: Client,
-    report: Report,
+    results: Results,
     calls: list[Workload],
-    jobs: list[Job],
     options: ExplainOptions,
     run_s: float,
     progress: Progress,
 ) -> tuple[Report, Profiles]:
-    setbacks, details = Setbacks(), options.details
+    report, setbacks, details = results.report(is_complete=True), Setbacks(), options.details
+    names = {call.name for call in calls}
+    tasks = [planned.task for planned in results.tasks if planned.task.workload.name in names]
     heaviest = replace(max(calls, key=_looked_up_elements), job=None)  # it is sent to workers
     start = time.monotonic()
     seconds = math.inf if details else _SHARE_FOR_VBE * run_s
     deduplication = compare_deduplication(
-        client, jobs, report, setbacks, progress, seconds=seconds, details=details
+        client, tasks, report, setbacks, progress, results.device, seconds=seconds, details=details
     )
     report = setbacks.applied_to(report)  # after each pass, so that the next skips what is wrong
     spent_s = _SHARE_FOR_VBE * run_s if details else time.monotonic() - start
     seconds = _SHARE_FOR_BOTH * run_s - spent_s
-    models, tables = cost_tables(client, calls, jobs, report, setbacks, progress, seconds=seconds)
+    models, tables = cost_tables(client, calls, tasks, report, setbacks, progress, seconds=seconds)
     report = setbacks.applied_to(report)
     profiles, keep_events = Profiles(), bool(options.profiler_trace)
     if details or keep_events:
         progress.advance("the profile", heaviest.name, 0)
-        own_jobs = [job for job in jobs if job.workload.name == heaviest.name]
-        profiles = profile_cases(client, own_jobs, report, setbacks, keep_events=keep_events)
+        profiled = [task for task in tasks if task.workload.name == heaviest.name]
+        profiles = profile_cases(client, profiled, report, setbacks, keep_events=keep_events)
         report = setbacks.applied_to(report)
     timed = {case.id for case in report.cases if case.is_timed}
     # A backend that a later pass found wrong loses what the earlier ones measured.
@@ -159,7 +162,7 @@ def _with_details(
     client: Client, report: Report, explanation: Explanation, workload: Workload, setbacks: Setbacks
 ) -> tuple[Report, Explanation]:
     try:
-        loads = client.call(report.settings.timeout_s, Service.count_load, workload)
+        loads = client.call(report.settings.timeout_s, remote.survey.count_load, workload)
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
     with setbacks.attempt([], "", RunNote.NO_BANDWIDTH):
@@ -176,4 +179,4 @@ def _measure_limits(client: Client, workload: Workload, settings: Settings, load
     lookups = [load.lookups or 1e-9 for load in loads.by_feature]
     widths = [row_bytes(workload, dim) for dim in workload.feature_dims]
     mean_width = round(statistics.fmean(widths, lookups))
-    return client.call(settings.timeout_s, Service.measure_limits, settings, mean_width)
+    return client.call(settings.timeout_s, remote.bandwidth.measure_limits, settings, mean_width)

@@ -1,4 +1,8 @@
-"""For `explain`: whether VBE pays, against not deduplicating."""
+"""For `explain`: whether VBE pays, against not deduplicating.
+
+There are two ways to a full batch's pooled rows: looking every sample up, or VBE on the distinct
+samples and then an expansion. They are verified and timed as the two sides of an `ab` are.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,21 +10,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from embbench.analysis.break_even import break_even, contest, never_pays
-from embbench.analysis.stats.sequential import error_rate_of_each
+from embbench.analysis.break_even import break_even, never_pays
+from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, paired
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
-from embbench.launch.client import Client
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import WorkerError
 from embbench.notes.results import RunNote
 from embbench.report.explanation import Deduplication
 from embbench.report.records import Report
+from embbench.runner.engine import Group, measure
 from embbench.runner.memory import check_fits
+from embbench.runner.pairs import take_turns
+from embbench.runner.planning import survey_backend
 from embbench.runner.progress import Progress
-from embbench.runner.readiness import SURVEY_TIMEOUT_S
-from embbench.sources.traces.replay import captured_inverse_indices
-from embbench.worker.messages import DeduplicationTimes, Job, Service
+from embbench.runner.results import PlannedTask
+from embbench.sources.traces.replay import captured_inverse_indices, typical_batch
+from embbench.worker.messages import DeviceFacts, Task
+from embbench.workload import duplicates
+from embbench.workload.draws import Ints
+from embbench.workload.spec import Workload
 
-_FEWEST_PROCESSES = 3
+_FEWEST_PAIRS = 3
+_SHARE_OF_TIME = 0.25  # of --time, for each way
 _IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"  # which takes a second
 _ASSUMED = (
     "assumed: a rank's full batch is as large as its largest feature, "
@@ -30,120 +42,158 @@ _ASSUMED = (
 
 def compare_deduplication(
     client: Client,
-    jobs: Sequence[Job],
+    tasks: Sequence[Task],
     report: Report,
     setbacks: Setbacks,
     progress: Progress,
+    device: DeviceFacts,
     *,
     seconds: float,
     details: bool,
 ) -> list[Deduplication]:
-    """Beyond a few processes for each job, it goes on only while that fits into `seconds`."""
+    """Beyond a few pairs for each task, it goes on only while that fits into `seconds`."""
     timed = {case.id for case in report.cases if case.is_timed}
-    pooled = [job for job in jobs if job.workload.pooling != "none"]
-    jobs = [job for job in pooled if _has_repeats(job, report)]
-    if pooled and not jobs:
+    pooled = [task for task in tasks if task.workload.pooling != "none"]
+    tasks = [task for task in pooled if _has_repeats(task.workload, report)]
+    if pooled and not tasks:
         setbacks.notes.append(RunNote.NO_REPEATS.note())
     comparisons: list[Deduplication] = []
     end = time.monotonic() + seconds
-    for number, job in enumerate(jobs):
-        phases = tuple(phase for phase in ("forward", "step") if job.case_id(phase) in timed)
+    for number, task in enumerate(tasks):
+        phases = tuple(phase for phase in ("forward", "step") if task.case_id(phase) in timed)
         if not phases:
             continue
-        own_cases = [case_id for case_id in map(job.case_id, job.phases) if case_id in timed]
-        job = replace(job, phases=phases if details else phases[-1:])
-        name = f"{job.workload.name}/{job.backend}"
-        progress.advance("VBE against repeated lookups", name, number / len(jobs))
+        at_stake = [case_id for case_id in map(task.case_id, task.phases) if case_id in timed]
+        settings = replace(task.settings, time_s=_SHARE_OF_TIME * task.settings.time_s)
+        task = replace(task, phases=phases if details else phases[-1:], settings=settings)
+        name = f"{task.workload.name}/{task.backend}"
+        progress.advance("VBE against repeated lookups", name, number / len(tasks))
         where = "against repeated lookups"
-        with setbacks.attempt(own_cases, where, RunNote.REPEATS_NOT_TIMED, name=name):
-            own_seconds = (end - time.monotonic()) / (len(jobs) - number)
-            _check_can_run(client, job, report)
-            comparisons += _comparisons(job, _processes(client, job, own_seconds, details))
+        with setbacks.attempt(at_stake, where, RunNote.REPEATS_NOT_TIMED, name=name):
+            _check_nothing_failed(task, report)
+            its_seconds = (end - time.monotonic()) / (len(tasks) - number)
+            comparisons += _compare(client, task, device, its_seconds, with_extremes=details)
     return comparisons
 
 
-def _processes(client: Client, job: Job, seconds: float, details: bool) -> list[DeduplicationTimes]:
-    start = time.monotonic()
-    if job.settings.device == "cpu" and "step" in job.phases:
-        client.preload(_IMPORTED_BY_BACKWARD)
-    processes: list[DeduplicationTimes] = []
-    for done in range(job.settings.processes):
-        if done >= _FEWEST_PROCESSES and (time.monotonic() - start) * (1 + 1 / done) > seconds:
-            break
-        timeout_s = job.settings.timeout_s
-        processes.append(client.call(timeout_s, Service.time_deduplication, job, details))
-    return processes
-
-
-def _has_repeats(job: Job, report: Report) -> bool:
+def _has_repeats(workload: Workload, report: Report) -> bool:
     """Where every feature has a bag for each sample, the two ways make the same lookups."""
-    params = report.workloads[job.workload.name].params
+    params = report.workloads[workload.name].params
     if not params.indices:
         return False
     matrix = np.array(params.batch_size_per_feature_per_rank)
-    if (matrix < np.maximum(matrix.max(axis=0), job.workload.planned_batch_size)).any():
+    if (matrix < np.maximum(matrix.max(axis=0), workload.planned_batch_size)).any():
         return True
-    captured = captured_inverse_indices(job.workload)
+    captured = captured_inverse_indices(workload)
     return bool(captured and (captured[1].max(axis=1, initial=-1) + 1 < captured[1].shape[1]).any())
 
 
-def _check_can_run(client: Client, job: Job, report: Report) -> None:
-    workload = job.workload
-    # The pass uses both layouts, so it would blame this one for the other's fault.
+def _check_nothing_failed(task: Task, report: Report) -> None:
+    """The pass uses both layouts, so it would blame this one for the other's fault."""
     for case in report.cases:
-        is_used = case.phase == "forward" or case.phase in job.phases
-        if case.backend == job.backend and case.status == "failed" and is_used:
+        is_used = case.phase == "forward" or case.phase in task.phases
+        if case.backend == task.backend and case.status == "failed" and is_used:
             raise UserError(f"{case.id} failed")
-    matrix = report.workloads[workload.name].params.batch_size_per_feature_per_rank
-    captured = captured_inverse_indices(workload)
-    least = captured[1].shape[1] if captured else workload.planned_batch_size
-    full_sizes = tuple(max(least, *of_a_rank) for of_a_rank in zip(*matrix, strict=True))
-    full = replace(workload, batch_sizes=(full_sizes,) * workload.features, batches=2)
-    if job.settings.device == "cpu":  # a GPU refuses an allocation, and harms nothing else
-        survey = client.call(SURVEY_TIMEOUT_S, Service.survey_backend, job.target, [full], "cpu")
-        check_fits(full, [survey.use(full, "step" in job.phases)], copies=2)
 
 
-def _comparisons(job: Job, processes: list[DeduplicationTimes]) -> Iterator[Deduplication]:
-    lookups, captured_rank = processes[0].lookups, processes[0].captured_rank
-    for phase in job.phases:
-        samples = {
-            way: [process.samples_us[phase][way] for process in processes] for way in lookups
-        }
-        repeated = samples.pop("repeated")
-        error_rate = error_rate_of_each(len(job.phases))
-        contests = {way: contest(samples[way], repeated, error_rate) for way in samples}
-        # The real duplication comes last, so that it stands where two have the same lookups.
-        by_lookups = {lookups[way]: contests[way] for way in sorted(contests)}
-        has_extremes = len(contests) > 1
-        tie = break_even(by_lookups, lookups["repeated"]) if has_extremes else None
+def _compare(
+    client: Client, task: Task, device: DeviceFacts, seconds: float, *, with_extremes: bool
+) -> Iterator[Deduplication]:
+    workload = task.workload
+    batch, captured = duplicates.fitted(typical_batch(workload), captured_inverse_indices(workload))
+    distinct = duplicates.deduplicated(batch, captured, workload.planned_batch_size)
+    full_sizes = [rows.shape[1] for rows in distinct.inverse_indices]
+    padded = _of_one_batch(workload, np.tile(full_sizes, (workload.features, 1)), "padded")
+    check_fits(padded, [])  # before the full batch is made here
+    full = distinct.repeated()
+    repeated = replace(task, backend="repeated", workload=padded, batch=full)
+    if not device.gpu and "step" in task.phases:
+        client.server.preload(_IMPORTED_BY_BACKWARD)
+
+    # The break-even lies between the extremes. The real batch comes last, so that it stands where
+    # two have the same lookups.
+    extremes = [distinct.without_repeats(), distinct.all_repeats()] if with_extremes else []
+    ways = {len(way.batch.indices): way for way in (*extremes, distinct)}
+    contests = {}
+    for lookups, way in ways.items():
+        vbe = replace(
+            task,
+            backend="vbe",
+            workload=_of_one_batch(workload, way.batch.matrix, "vbe"),
+            batch=way.batch,
+            inverse_indices=way.inverse_indices,
+        )
+        contests[lookups] = _contest(client, [vbe, repeated], device, seconds)
+
+    vbe_lookups, repeated_lookups = len(distinct.batch.indices), len(full.indices)
+    for phase in task.phases:
+        vbe_us, real = contests[vbe_lookups][phase]
+        by_lookups = {lookups: by_phase[phase][1] for lookups, by_phase in contests.items()}
+        tie = break_even(by_lookups, repeated_lookups) if with_extremes else None
         duplication_at_a_tie, tie_low, tie_high = tie or (None, None, None)
-        real = contests["vbe"]
         yield Deduplication(
-            job.workload.name,
-            job.backend,
+            workload.name,
+            task.backend,
             phase,
-            real.vbe_us,
-            real.repeated_us,
+            vbe_us,
+            vbe_us * real.ratio,  # at the speed that the machine had in VBE's turns
             real.ratio,
             real.low,
             real.high,
-            lookups["vbe"],
-            lookups["repeated"],
-            lookups["repeated"] / lookups["vbe"],
+            vbe_lookups,
+            repeated_lookups,
+            repeated_lookups / vbe_lookups,
             duplication_at_a_tie,
-            is_captured=captured_rank is not None,
-            basis=_basis(job, captured_rank, processes[0].ranks),
+            is_captured=captured is not None,
+            basis=_basis(workload, captured is not None, len(full_sizes)),
             break_even_low=tie_low,
             break_even_high=tie_high,
-            never_pays=has_extremes and never_pays(by_lookups),
+            never_pays=with_extremes and never_pays(by_lookups),
         )
 
 
-def _basis(job: Job, captured_rank: int | None, ranks: int) -> str:
-    if samples := job.workload.planned_batch_size:
+def _of_one_batch(workload: Workload, matrix: Ints, layout: str) -> Workload:
+    return replace(
+        workload,
+        layout=layout,
+        batch_sizes=tuple(map(tuple, matrix.tolist())),
+        ranks=matrix.shape[1],
+        batches=1,
+        redraw=False,
+        step_sizes=(),
+        job=None,
+    )
+
+
+def _contest(
+    client: Client, tasks: list[Task], device: DeviceFacts, seconds: float
+) -> dict[str, tuple[float, Estimate]]:
+    """For each phase: the first task's time, and the ratio of the second's to it."""
+    start, phases, cases = time.monotonic(), tasks[0].phases, survey_backend(client, tasks).cases
+    for case in cases.values():
+        if case.record.reason:
+            raise UserError(case.record.reason)
+    first, second = sides = [PlannedTask(task, client, cases) for task in tasks]
+    check_fits(second.task.workload, first.needs + second.needs, device.free_bytes, copies=2)
+    for pair in range(first.task.settings.processes):
+        if pair >= _FEWEST_PAIRS and (time.monotonic() - start) * (1 + 1 / pair) > seconds:
+            break
+        measure([Group(sides[::-1] if pair % 2 else sides, phases, pair, take_turns)])
+        for case in cases.values():
+            if case.record.reason:
+                raise WorkerError(case.record.reason)
+    contests = {}
+    for phase in phases:
+        before, after = (side.cases[phase].result() for side in sides)
+        estimate = paired(before.samples_us, after.samples_us, error_rate_of_each(len(phases)))
+        contests[phase] = Run.of(before).typical_us(), estimate
+    return contests
+
+
+def _basis(workload: Workload, is_captured: bool, ranks: int) -> str:
+    if samples := workload.planned_batch_size:
         return f"assumed: each feature's bags repeat evenly to fill the plan's batch of {samples:,}"
-    if captured_rank is None:
+    if not is_captured:
         return _ASSUMED
     if ranks == 1:
         return "the captured inverse_indices"

@@ -1,4 +1,4 @@
-"""Profiles timed cases, each in a process of its own, and saves the profiler's events."""
+"""Profiles timed cases, each in a fresh process, and saves the profiler's events."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from embbench.atomic import replacing
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
 from embbench.formats import TRACE_FORMAT
-from embbench.launch.client import Client
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import remote
 from embbench.notes.results import RunNote
 from embbench.report.explanation import Profile
 from embbench.report.records import Report
-from embbench.runner import benches
-from embbench.worker.messages import Job, Profiled, Service
+from embbench.worker.messages import Task
 
 # The profiler keeps every operator, and FBGEMM's CPU VBE calls several for each bag.
 _LONGEST_PROFILED_CPU_CALL_US = 1e6
@@ -30,36 +30,29 @@ class Profiles:
 
 
 def profile_cases(
-    client: Client, jobs: list[Job], report: Report, setbacks: Setbacks, *, keep_events: bool
+    client: Client, tasks: list[Task], report: Report, setbacks: Setbacks, *, keep_events: bool
 ) -> Profiles:
     profiles = Profiles()
     if report.settings.device == "cpu":
-        client.preload(_IMPORTED_BY_THE_PROFILER)
+        client.server.preload(_IMPORTED_BY_THE_PROFILER)
     times_us = {case.id: case.median_us or 0 for case in report.cases if case.is_timed}
-    for job in jobs:
-        timed = [phase for phase in job.phases if job.case_id(phase) in times_us]
-        longest_us = max((times_us[job.case_id(phase)] for phase in timed), default=0)
+    for task in tasks:
+        timed = [phase for phase in task.phases if task.case_id(phase) in times_us]
+        longest_us = max((times_us[task.case_id(phase)] for phase in timed), default=0)
         for phase in timed:
-            case_id = job.case_id(phase)
+            case_id = task.case_id(phase)
             with setbacks.attempt(
                 [case_id], "under the profiler", RunNote.NOT_PROFILED, case=case_id
             ):
-                profiled = _profile(client, job, phase, longest_us, keep_events)
-                profiles.by_case[case_id] = profiled.profile
-                profiles.events[case_id] = profiled.events
+                if report.settings.device == "cpu" and longest_us > _LONGEST_PROFILED_CPU_CALL_US:
+                    raise UserError(
+                        "a call takes over a second, and its trace might not fit in memory; use "
+                        "smaller batches"
+                    )
+                profiles.by_case[case_id], profiles.events[case_id] = client.call(
+                    task.settings.timeout_s, remote.profile, task, phase, keep_events
+                )
     return profiles
-
-
-def _profile(
-    client: Client, job: Job, phase: str, longest_us: float, keep_events: bool
-) -> Profiled:
-    if job.settings.device == "cpu" and longest_us > _LONGEST_PROFILED_CPU_CALL_US:
-        raise UserError(
-            "a call takes over a second, and its trace might not fit in memory; use smaller batches"
-        )
-    with benches.opened(client, job) as worker:
-        benches.verify(worker, (phase,), process=1)  # the first process of the run checked it all
-        return worker.call(Service.profile, keep_events)
 
 
 def save_profiler_trace(path: Path, events_by_case: dict[str, list[Event]]) -> None:

@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from embbench.analysis.summary import summarise
-from embbench.launch.client import WorkerError
+from embbench.launch.workers import CALL_FAILURES, WorkerError
 from embbench.notes.note import Note
 from embbench.notes.results import RunNote
 from embbench.report.records import Case, Report
-from embbench.runner.benches import CASE_FAILURES
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Setbacks:
         """
         try:
             yield
-        except CASE_FAILURES as error:
+        except CALL_FAILURES as error:
             if isinstance(error, WorkerError) and case_ids:
                 self.wrong |= dict.fromkeys(case_ids, f"{error} ({where})")
             else:

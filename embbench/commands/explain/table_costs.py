@@ -9,14 +9,14 @@ from embbench.analysis.cost_model import cost_us, fit
 from embbench.commands.explain.call_times import Kind, observe, training_phases
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.commands.explain.table_work import CountedCall, WholeTable, whole_tables
-from embbench.launch.client import Client
+from embbench.launch.fork_server import Client
 from embbench.notes.inputs import InputNote
 from embbench.notes.results import RunNote
 from embbench.report.explanation import CostModel, TableTime
 from embbench.report.records import Report
 from embbench.runner.progress import Progress
 from embbench.units import listed
-from embbench.worker.messages import Job
+from embbench.worker.messages import Task
 from embbench.worker.phases import trains
 from embbench.workload.spec import FIELDS, Workload
 from embbench.workload.traffic import element_bytes, row_bytes
@@ -27,7 +27,7 @@ _KERNEL_FIELDS = [name for name, info in FIELDS.items() if info.group == "kernel
 def cost_tables(
     client: Client,
     workloads: Sequence[Workload],
-    jobs: Sequence[Job],
+    tasks: Sequence[Task],
     report: Report,
     setbacks: Setbacks,
     progress: Progress,
@@ -37,11 +37,11 @@ def cost_tables(
     """Beyond the fewest calls that a fit needs, more are measured while they fit into `seconds`."""
     end = time.monotonic() + seconds
     calls = [CountedCall(own, report.workloads[own.name].params) for own in _trained(workloads)]
-    kinds = list(_kinds(calls, jobs, report, setbacks))
+    kinds = list(_kinds(calls, tasks, report, setbacks))
     models: list[CostModel] = []
     priced: dict[str, dict[CountedCall, CostModel]] = defaultdict(dict)  # by backend
     for number, kind in enumerate(kinds):
-        backend, like = kind.job.backend, kind.job.workload
+        backend, like = kind.task.backend, kind.task.workload
         names = listed([call.workload.name for call in kind.priced], "workloads")
         progress.advance("the tables' costs", f"{like.name}/{backend}", number / len(kinds))
         at_work: list[str] = []  # the cases whose tables are being timed
@@ -64,13 +64,13 @@ def _trained(workloads: Sequence[Workload]) -> list[Workload]:
 
 
 def _kinds(
-    calls: list[CountedCall], jobs: Sequence[Job], report: Report, setbacks: Setbacks
+    calls: list[CountedCall], tasks: Sequence[Task], report: Report, setbacks: Setbacks
 ) -> Iterator[Kind]:
     alike: dict[tuple[object, ...], list[CountedCall]] = defaultdict(list)
     settings = {call: _settings_of(call, calls) for call in calls}
     for call, like in settings.items():
         alike[tuple(getattr(like, name) for name in _KERNEL_FIELDS)].append(call)
-    for backend, job in {job.backend: job for job in jobs}.items():
+    for backend, task in {task.backend: task for task in tasks}.items():
         cases = [case for case in report.cases if case.backend == backend]
         timed: dict[str, list[str]] = defaultdict(list)
         for case in filter(lambda case: case.is_timed, cases):
@@ -86,9 +86,9 @@ def _kinds(
             trained = [call for call in ran if trains(timed[call.workload.name])]
             if sources := trained or ran:
                 priced = [call for call in own if call in sources or _is_dense(call)]
-                phases = training_phases(job) if trained else ("forward",)
+                phases = training_phases(task) if trained else ("forward",)
                 like = replace(settings[sources[0]], job=None)
-                yield Kind(replace(job, workload=like, phases=phases), sources, priced)
+                yield Kind(replace(task, workload=like, phases=phases), sources, priced)
 
 
 def _is_dense(call: CountedCall) -> bool:

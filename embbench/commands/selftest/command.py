@@ -2,34 +2,37 @@
 
 import platform
 import re
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from embbench.analysis.summary import summarise
-from embbench.backends.registry import BUILT_IN
-from embbench.commands.run import measure, scheduled
-from embbench.commands.saving import Outcome, claimed, report_path, save
-from embbench.commands.selection import Selection
-from embbench.commands.selftest.backends import check_backend
-from embbench.commands.selftest.workloads import timed_workloads
+from embbench.backends.registry import BUILT_IN, library_of
+from embbench.commands.run import planned
+from embbench.commands.saving import Outcome, claimed, collect, report_path, save
+from embbench.commands.selftest.workloads import edge_cases, timed_workloads
 from embbench.errors import UserError
 from embbench.launch import fork_server
-from embbench.launch.client import Client
+from embbench.launch.fork_server import Client
+from embbench.launch.workers import CALL_FAILURES, remote
 from embbench.notes.results import RunNote
 from embbench.report.records import Report
 from embbench.report.selftest import Check, SelfTest, TimerReading
 from embbench.report.settings import Settings
 from embbench.report.writing import ReportFile
-from embbench.runner import benches
-from embbench.runner.planning import Request, preload
+from embbench.runner.planning import preload, survey_backend
 from embbench.runner.progress import Progress
-from embbench.runner.readiness import find_device
+from embbench.runner.readiness import find_device, is_absent
+from embbench.runner.rounds import run_rounds
 from embbench.system.privacy import scrub
 from embbench.units import counted, duration, significant
 from embbench.version import VERSION
-from embbench.worker.messages import DeviceFacts, Service
+from embbench.worker.messages import Survey, Task
 from embbench.worker.phases import PHASES
+from embbench.workload.spec import Workload
 
+_MOST_FAILURES = 3  # of one backend. Each costs a new worker, and perhaps a whole timeout
 _TIMER_TOLERANCE = 0.05
 _TIMEOUT_S = 120.0
 _GPU_SCALE, _CPU_SCALE = 1.0, 0.005
@@ -45,29 +48,45 @@ def selftest(
         fork_server.start_client(threads=1) as client,
         claimed(report_path(output, "selftest")) as files,
     ):
-        device = find_device(client, wanted_device)
-        request = _request(device)
-        preload(client, request, device)
+        device = find_device(client, Settings(wanted_device))
+        scale, processes = (_GPU_SCALE, 2) if device.gpu else (_CPU_SCALE, 1)
+        settings = Settings(device.device, processes=processes, time_s=0.05, timeout_s=_TIMEOUT_S)
+        timed = [
+            _task(each, name, settings) for each in timed_workloads(scale) for name in BUILT_IN
+        ]
+        preload(client, timed, device)
+
         progress.say(f"Checking the timers on {device.device}")
-        readings, checks = _check_timers(client, request.settings)
-        versions = {"embbench": VERSION} | device.versions
-        runnable = {}
-        for name, target in request.backends.items():
+        readings, checks = _check_timers(client, settings)
+
+        versions, runnable = {"embbench": VERSION} | device.versions, []
+        for name in BUILT_IN:
             progress.say(f"Checking the {name} backend")
-            checked = check_backend(client, name, target, replace(request.settings, cache="warm"))
-            checks.append(checked.check)
-            versions |= checked.versions
-            if checked.can_run:
-                runnable[name] = target
-        measured, check = _benchmark(client, replace(request, backends=runnable), files, progress)
+            quick = replace(settings, cache="warm", time_s=0)
+            cases = [[_task(each, name, quick) for each in case] for case in edge_cases()]
+            try:
+                survey = survey_backend(client, [task for case in cases for task in case])
+            except CALL_FAILURES as error:
+                checks.append(_not_loaded(client, name, str(error)))
+                continue
+            versions |= survey.versions
+            if obstacle := _obstacle(name, survey, device.device):
+                checks.append(obstacle)
+            else:
+                checks.append(_check_edge_cases(client, name, cases, survey))
+                runnable.append(name)
+
+        timed = [task for task in timed if task.backend in runnable]
+        measured, check = _benchmark(client, timed, files, progress)
         checks = [_shareable(result) for result in (*checks, check)]
         reports = [_with_failures(report, checks) for report in measured.reports]
         outcome = save(reports, files, measured.is_interrupted)
+    why_no_gpu = "--device cpu was given" if wanted_device == "cpu" else _without_paths(device.why)
     result = SelfTest(
         passed=all(check.status != "failed" for check in checks),
         device=device.device,
         gpu=device.gpu,
-        why_no_gpu=None if device.gpu else _why_no_gpu(wanted_device, device),
+        why_no_gpu=None if device.gpu else why_no_gpu,
         system=f"{platform.system()} {platform.machine()}",
         versions=versions,
         checks=checks,
@@ -77,35 +96,27 @@ def selftest(
     return result, outcome
 
 
-def _request(device: DeviceFacts) -> Request:
-    scale, processes = (_GPU_SCALE, 2) if device.gpu else (_CPU_SCALE, 1)
-    settings = Settings(device.device, processes=processes, time_s=0.05, timeout_s=_TIMEOUT_S)
-    backends = {name: entry.target for name, entry in BUILT_IN.items()}
-    return Request(timed_workloads(scale), backends, tuple(PHASES), settings)
-
-
-def _why_no_gpu(wanted_device: str, device: DeviceFacts) -> str:
-    if wanted_device == "cpu":
-        return "--device cpu was given"
-    return _without_paths(device.why)
+def _task(workload: Workload, backend: str, settings: Settings) -> Task:
+    return Task(workload, backend, BUILT_IN[backend].target, tuple(PHASES), settings)
 
 
 def _check_timers(client: Client, settings: Settings) -> tuple[list[TimerReading], list[Check]]:
     try:
-        readings = client.call(settings.timeout_s, Service.read_timers, settings)
-    except benches.CASE_FAILURES as error:
+        readings = client.call(settings.timeout_s, remote.timer_check.read_timers, settings)
+    except CALL_FAILURES as error:
         return [], [Check("timers", "failed", str(error))]
     return readings, [_judge_timer(timer, readings) for timer in ("call", "device")]
 
 
 def _judge_timer(timer: str, readings: list[TimerReading]) -> Check:
-    own = [reading for reading in readings if reading.timer == timer]
-    if not own:
+    taken = [reading for reading in readings if reading.timer == timer]
+    if not taken:
         return Check(f"{timer} time", "skipped", "it exists only on a GPU")
     is_right = all(
-        abs((reading.read_us or 0) / reading.expected_us - 1) <= _TIMER_TOLERANCE for reading in own
+        abs((reading.read_us or 0) / reading.expected_us - 1) <= _TIMER_TOLERANCE
+        for reading in taken
     )
-    return Check(f"{timer} time", "ok" if is_right else "failed", "; ".join(map(_described, own)))
+    return Check(f"{timer} time", "ok" if is_right else "failed", "; ".join(map(_described, taken)))
 
 
 def _described(reading: TimerReading) -> str:
@@ -113,22 +124,70 @@ def _described(reading: TimerReading) -> str:
     return f"{reading.work} measured {read}, and should be {duration(reading.expected_us)}"
 
 
+def _not_loaded(client: Client, name: str, error: str) -> Check:
+    if (library := library_of(name)) and is_absent(library, error, client):
+        return Check(name, "skipped", f"{library.name} is not installed")
+    return Check(name, "failed", f"it does not load (see `embbench doctor`): {error}")
+
+
+def _obstacle(name: str, survey: Survey, device: str) -> Check | None:
+    """Why the backend would run no kernel."""
+    if survey.needs_gpu and device == "cpu":
+        library = library_of(name)
+        return Check(name, "skipped", f"{library.name if library else name} needs a GPU")
+    records = [case.record for case in survey.cases.values()]
+    if any(case.simulated for case in records):
+        return Check(name, "failed", "it ran no kernel: unset TRITON_INTERPRET")
+    if all(case.reason for case in records):
+        ((reason, _),) = Counter(case.reason for case in records).most_common(1)
+        return Check(name, "failed", f"it ran no kernel, and declined every case: {reason}")
+    return None
+
+
+def _check_edge_cases(client: Client, name: str, cases: list[list[Task]], survey: Survey) -> Check:
+    """Of each case, the backend runs the first task that it takes."""
+    waiting: deque[Task] = deque()
+    for case in cases:
+        for task in case:
+            if phases := tuple(p for p in PHASES if survey.cases[task.case_id(p)].is_open):
+                waiting.append(replace(task, phases=phases))
+                break
+    passed = f"{counted(len(waiting), 'case')} verified, {len(cases) - len(waiting)} declined"
+    failures: dict[str, Exception] = {}  # by workload
+    while waiting and len(failures) < _MOST_FAILURES:
+        with client.worker(_TIMEOUT_S) as worker:  # one serves until it fails
+            try:
+                while waiting:
+                    task = waiting.popleft()
+                    worker.restart_timeout()
+                    worker.call(remote.measure, task, process=0)
+            except CALL_FAILURES as error:
+                failures[task.workload.name] = error
+    if not failures:
+        return Check(name, "ok", passed)
+    first, *others = failures
+    also = f" (also {', '.join(others)})" if others else ""
+    return Check(name, "failed", f"{first}{also}: {failures[first]}")
+
+
 def _benchmark(
-    client: Client, request: Request, files: Sequence[ReportFile], progress: Progress
+    client: Client, tasks: list[Task], files: Sequence[ReportFile], progress: Progress
 ) -> tuple[Outcome, Check]:
-    if not request.backends:
+    if not tasks:
         return Outcome([]), Check("benchmark", "failed", "no backend can run")
     try:
-        results = scheduled(client, Selection(request), progress)
+        results = planned(client, tasks, progress)
     except UserError as error:  # such as too little memory; the other checks are still shown
         return Outcome([]), Check("benchmark", "failed", str(error))
-    outcome = measure(client, results, files, progress)
+    outcome = collect([results], files, partial(run_rounds, results), progress)
     if outcome.is_interrupted:
         return outcome, Check("benchmark", "failed", "interrupted")
     (report,) = outcome.reports
     try:
-        limits = client.call(_TIMEOUT_S, Service.measure_limits, report.settings, _ROW_BYTES)
-    except benches.CASE_FAILURES as error:
+        limits = client.call(
+            _TIMEOUT_S, remote.bandwidth.measure_limits, report.settings, _ROW_BYTES
+        )
+    except CALL_FAILURES as error:
         return outcome, Check("benchmark", "failed", f"the bandwidth was not measured: {error}")
     outcome = replace(outcome, reports=[replace(report, limits=limits)])
     if failed := [case for case in report.cases if case.status == "failed"]:

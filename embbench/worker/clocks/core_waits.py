@@ -21,11 +21,11 @@ _MOST_WAITING_IN_A_POOL = 0.3
 def time_without_waits(call: Callable[[], object]) -> tuple[int, int]:
     """Nanoseconds that the call took without its waits for a core, and those waits."""
     outer_start = perf_counter_ns()
-    waited_before, computed_before = own_wait_ns(), process_time_ns()
+    waited_before, computed_before = thread_wait_ns(), process_time_ns()
     start = perf_counter_ns()
     result = call()
     end = perf_counter_ns() + finish_late_work_ns()
-    computed_ns, waited_ns = process_time_ns() - computed_before, own_wait_ns() - waited_before
+    computed_ns, waited_ns = process_time_ns() - computed_before, thread_wait_ns() - waited_before
     # The counters are read outside the call, so they are taken off a span that holds the readings.
     not_waiting_ns = perf_counter_ns() - outer_start - waited_ns
     del result  # freed off the clock
@@ -86,9 +86,9 @@ class PoolWatch:
 
 def share_spent_waiting(work: Callable[[], None]) -> float:
     """Do the work, and return the share of its time in which this thread waited for a core."""
-    start, waited_before = perf_counter_ns(), own_wait_ns()
+    start, waited_before = perf_counter_ns(), thread_wait_ns()
     work()
-    return round((own_wait_ns() - waited_before) / max(1, perf_counter_ns() - start), 3)
+    return round((thread_wait_ns() - waited_before) / max(1, perf_counter_ns() - start), 3)
 
 
 def _other_threads_wait_ns() -> int:
@@ -109,18 +109,18 @@ def waits_by_thread_ns() -> dict[int, int]:
 def seconds_without_waits() -> float:
     """A clock that stands still while this thread waits for a core."""
     while True:
-        waited_ns, now_ns = own_wait_ns(), perf_counter_ns()
-        if own_wait_ns() == waited_ns:  # a wait between the readings would make the clock jump
+        waited_ns, now_ns = thread_wait_ns(), perf_counter_ns()
+        if thread_wait_ns() == waited_ns:  # a wait between the readings would make the clock jump
             return (now_ns - waited_ns) / 1e9
 
 
-def own_wait_ns() -> int:
-    file = _own_schedstat(threading.get_native_id())
+def thread_wait_ns() -> int:
+    file = _schedstat(threading.get_native_id())
     return 0 if file is None else int(os.pread(file, 64, 0).split()[1])
 
 
 @cache
-def _own_schedstat(thread: int) -> int | None:
+def _schedstat(thread: int) -> int | None:
     """Kept open, since it is read twice for every sample. Only Linux has it."""
     with suppress(OSError):
         return os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)

@@ -1,8 +1,10 @@
-"""The CPU's clock, cache flush and memory."""
+"""The CPU's clock, cache flush and memory, and the controls that show its speed."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -10,6 +12,10 @@ from embbench.worker.clocks.clock import Call, Sample
 from embbench.worker.clocks.core_waits import time_on_cores, time_without_waits
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
+# The controls' work.
+_ROWS, _DIM = 4096, 64  # 1 MB
+_KEYS = 6000
+_PYTHON_TURNS = 5000
 
 
 class CpuClock:
@@ -68,3 +74,25 @@ def _status_bytes(key: str) -> int | None:
         if field := re.search(rf"{key}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(field[1]) * 1024
     return None
+
+
+class Controls:
+    """Small fixed work, timed between samples, that shows how fast the machine is just now.
+
+    It uses none of the libraries under test, and is too small to evict a kernel's rows.
+    """
+
+    def __init__(self) -> None:
+        self._table = np.ones((_ROWS, _DIM), dtype=np.float32)
+        self._rows = np.arange(_ROWS).reshape(-1, 512) * 2531 % _ROWS
+        self._output = np.ones((512, _DIM), dtype=np.float32)
+        self._keys = np.random.default_rng(0).integers(2**40, size=_KEYS)
+
+    def time_us(self) -> float:
+        """The time of a gather, a sort and a Python loop, which are what kernels are made of."""
+        calls: list[Call] = [self._gather, self._keys.argsort, partial(python_loop, _PYTHON_TURNS)]
+        return geometric_mean(map(elapsed_us, calls))
+
+    def _gather(self) -> None:
+        for rows in self._rows:
+            self._table.take(rows, axis=0, out=self._output, mode="wrap")

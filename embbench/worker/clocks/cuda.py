@@ -11,7 +11,7 @@ from embbench.report.records import Gpu
 from embbench.system.gpu_code import why_no_code
 from embbench.units import counted
 from embbench.worker.clocks.clock import Call, Sample
-from embbench.worker.clocks.core_waits import own_wait_ns
+from embbench.worker.clocks.core_waits import thread_wait_ns
 from embbench.worker.clocks.cpu import elapsed_us, python_loop
 from embbench.worker.clocks.late_threads import finish_late_work_ns
 from embbench.worker.clocks.nvml import Monitor
@@ -103,12 +103,12 @@ class CudaClock:
         """Time a call from an idle GPU, so that no earlier work hides the time that launching
         takes.
         """
-        stream, waited_before = self._idle_stream(), own_wait_ns()
+        stream, waited_before = self._idle_stream(), thread_wait_ns()
         with self._between_events(stream):
             began = perf_counter_ns()
             result = call()
             host_us = (perf_counter_ns() - began) / 1000
-        waited_us = (own_wait_ns() - waited_before) / 1000
+        waited_us = (thread_wait_ns() - waited_before) / 1000
         events_us, overrun_us = self._finish()
         clock_mhz, reasons = self._monitor.read() if self._monitor else (None, ())
         del result  # freed off the clock

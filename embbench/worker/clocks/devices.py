@@ -38,6 +38,11 @@ def find_device(wanted: str) -> DeviceFacts:
     return DeviceFacts(str(device), gpu.name, versions, gpu, cuda.free_bytes(device), unusable)
 
 
+def why_no_gpu(index: int) -> str | None:
+    """Answered without opening a device."""
+    return cuda.why_no_gpu(index) or cuda.why_absent(index)
+
+
 def _why_unusable(card: Card, obstacle: str, versions: dict[str, str]) -> str:
     variant = variants.variant_of(versions)
     build = f"torch {versions['torch']} is the {variant} build"

@@ -70,11 +70,11 @@ class Group:
             )
             return self._scalar.item()
 
-    def gather(self, own: torch.Tensor) -> torch.Tensor:
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked."""
-        everyone = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+        everyone = [torch.empty_like(tensor) for _ in range(distributed.get_world_size())]
         with self._collective():
-            distributed.all_gather(everyone, own)
+            distributed.all_gather(everyone, tensor)
         return torch.stack(everyone)
 
     def exchange(self, blocks: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from embbench.worker.distributed.collectives import Group
 from embbench.worker.distributed.stages import CpuStages, Stages
 from embbench.worker.kernel import Inputs, LoadedBackend, Lookup
 from embbench.worker.loading import load_backend
-from embbench.worker.messages import Job, Membership
+from embbench.worker.messages import Membership, Task
 from embbench.worker.phases import Iteration
 from embbench.worker.verify.checks import (
     check_output,
@@ -33,21 +33,21 @@ from embbench.workload.spec import Workload
 
 
 class Rank:
-    def __init__(self, job: Job, member: Membership, device: torch.device, clock: Clock) -> None:
-        shards = split_columns(job.workload, member.shard_owners)
+    def __init__(self, task: Task, member: Membership, device: torch.device, clock: Clock) -> None:
+        shards = split_columns(task.workload, member.shard_owners)
         self._workload = workload = shards.workload
         self._owners = shards.owners
         self._member = member
         self._device = device
-        self._whole_batches = load_batches(job.workload)
-        if workload is not job.workload:
+        self._whole_batches = load_batches(task.workload)
+        if workload is not task.workload:
             self._whole_batches = [select(batch, shards.features) for batch in self._whole_batches]
         self._owned = features_by_owner(workload, shards.owners)
         self._nothing = torch.empty(0, dtype=TORCH_DTYPES[workload.output_dtype], device=device)
         self.batches = len(self._whole_batches)
-        self.kernel = self._own_kernel(job.target)
-        self.group = Group(member, device, job.settings.timeout_s)
-        warm = devices.clock_for(device, "warm", watched=False, cores=job.settings.threads)
+        self.kernel = self._own_kernel(task.target)
+        self.group = Group(member, device, task.settings.timeout_s)
+        warm = devices.clock_for(device, "warm", watched=False, cores=task.settings.threads)
         self.stages = (CpuStages if device.type == "cpu" else Stages)(clock, warm, self.group)
         self.stopwatch: Stopwatch = self.stages
 

@@ -1,6 +1,7 @@
-"""Ranks on one machine. This process is rank 0, and the others are forked from it.
+"""Starts the ranks of `dist`, or joins those that torchrun has started.
 
-They agree through files, so none of them imports torch or opens a port. Only their workers do.
+Without torchrun, this process is rank 0, and the others are forked from it. They agree through
+files, so none of them imports torch or opens a port. Only their workers do.
 """
 
 import ctypes
@@ -69,7 +70,7 @@ def _place(rank: int, ranks: int, folder: Path) -> Place:
     return Place(ranks, rank, ranks, folder, variables)
 
 
-def end_with_parent() -> None:
+def _end_with_parent() -> None:
     """Even with one that is killed outright."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -80,7 +81,7 @@ def _be_forked(work: Callable[[], int]) -> None:
     with suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.setsid()  # Ctrl-C is for rank 0, which saves the report and then stops the others
-        end_with_parent()
+        _end_with_parent()
         code = work()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # nothing is left to clean up
     os._exit(code)
@@ -101,3 +102,22 @@ def _stop(others: Mapping[int, BaseProcess]) -> None:
         process.join(_PARTING_S)
         process.kill()
         process.join()
+
+
+def place_under_torchrun() -> Place | None:
+    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
+        return None
+    return Place(
+        int(os.environ["WORLD_SIZE"]),
+        int(os.environ["LOCAL_RANK"]),
+        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+    )
+
+
+def join_torchrun() -> Peers:
+    from torch import distributed  # slow to import
+
+    _end_with_parent()
+    store, rank, world_size = next(distributed.rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return Peers(store, rank, world_size, f"embbench/{attempt}")

@@ -1,17 +1,25 @@
-"""Shares of a call's time, from a trace in Chrome's format.
+"""Runs calls under torch's profiler, and finds the shares of their time in its trace.
 
 An aten operator inside another operator is charged to the one that called it:
 generate_vbe_metadata's thousands of aten::mul are generate_vbe_metadata.
 """
 
+import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
+
+from embbench.backends.protocol import Region
 from embbench.report.explanation import PARTS, Profile, Share
+from embbench.system import scratch
+from embbench.worker.clocks.clock import Call, Clock
 
 CALL, REGION_PREFIX = "embbench:call", "embbench:part:"
 Event = dict[str, Any]
@@ -41,6 +49,39 @@ class _Frame:
     end: float
     owner: str | None  # the operator that is charged
     region: str | None
+
+
+def record_calls(
+    clock: Clock, calls: Iterable[Call], regions: list[Region], device: torch.device
+) -> list[Event]:
+    """The trace's events. Regions are marked only now, so that a timed call never pays for them."""
+    marked = [(holder, method, part) for holder, method, part in regions if hasattr(holder, method)]
+    for holder, method, part in marked:
+        vars(holder)[method] = record_function(REGION_PREFIX + part)(getattr(holder, method))
+    try:
+        with profile(activities=_activities(device)) as profiler:
+            for call in calls:
+                # The time is not used. The clock flushes the cache and waits for the GPU, as in a
+                # timed call.
+                clock.time(record_function(CALL)(call))
+    finally:
+        for holder, method, _ in marked:
+            del vars(holder)[method]
+    with scratch.folder() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text(errors="replace"))["traceEvents"]
+    return [
+        event
+        for event in events
+        if event.get("ph") in ("X", "s", "f") and event.get("cat") != "Trace"
+    ]
+
+
+def _activities(device: torch.device) -> list[ProfilerActivity]:
+    # Without CUPTI, asking for CUDA gets a slow fallback that records no kernels either.
+    if device.type == "cuda" and ProfilerActivity.CUDA in supported_activities():
+        return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+    return [ProfilerActivity.CPU]
 
 
 def part_of(name: str, region: str | None = None, default: str = "other") -> str:

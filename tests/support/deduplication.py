@@ -1,0 +1,18 @@
+"""`explain`'s comparison of VBE with the repeated lookups, without the run before it."""
+
+import math
+
+from embbench.commands.explain import deduplication
+from embbench.launch import fork_server
+from embbench.worker.clocks.devices import find_device
+from tests.support.helpers import task
+
+
+def compared(backend, workload, phases=("forward", "step"), device="cpu", with_extremes=True):
+    """The workers must be served in this process."""
+    asked = task(backend, workload, phases, device, processes=1)
+    with fork_server.start_client(1) as client:
+        facts = find_device(device)
+        return list(
+            deduplication._compare(client, asked, facts, math.inf, with_extremes=with_extremes)
+        )
