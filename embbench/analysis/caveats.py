@@ -1,22 +1,22 @@
-"""The notes that a case's own figures call for."""
+"""The notes that cases' figures call for, and how those of many cases are said once."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.stats.metrics import is_launch_bound
-from embbench.notes.note import Note
-from embbench.notes.results import CPU_VBE, MEASURED_KINDS, CaseNote
+from embbench.analysis.stats.times import is_launch_bound
+from embbench.notes.note import Note, sentences
+from embbench.notes.results import CPU_VBE, CaseNote, ComparisonNote
 from embbench.report.records import Case, GpuActivity
+from embbench.units import listed
 
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
+_NAMED = 3
+_LONGEST_NAMES = 70
 # An interval over pairs or over runs already holds the noise that these notes are about.
 NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
-
-
-def backend_notes(case: Case) -> list[Note]:
-    return [note for note in case.caveats if note.kind not in MEASURED_KINDS]
 
 
 def is_cpu_vbe(case: Case) -> bool:
@@ -24,8 +24,8 @@ def is_cpu_vbe(case: Case) -> bool:
 
 
 def with_caveats(case: Case) -> Case:
-    """The case must be summarised already. It keeps the notes that its backend declared."""
-    return replace(case, caveats=[*_caveats(case), *backend_notes(case)])
+    """The case has its figures, and so far only the notes that its backend declared."""
+    return replace(case, caveats=[*_caveats(case), *case.caveats])
 
 
 def _caveats(case: Case) -> Iterator[Note]:
@@ -69,3 +69,42 @@ def _throttling(processes: Sequence[GpuActivity]) -> Iterator[Note]:
         yield CaseNote.THROTTLED.note(
             throttled, reasons=", ".join(sorted(reasons)), samples=samples
         )
+
+
+def unequal_work(groups: Iterable[Sequence[Case]], compared: str) -> list[Note]:
+    """One note on the work that only some cases of a group do, or none."""
+    differences = []
+    for group in groups:
+        timed = [case for case in group if case.is_timed]
+        kinds = [{note.kind for note in case.extra_work} for case in timed]
+        shared = set.intersection(*kinds) if kinds else set()
+        differences += [
+            note for case in timed for note in case.extra_work if note.kind not in shared
+        ]
+    if not differences:
+        return []
+    clauses = "; ".join(sentences(differences))
+    return [ComparisonNote.UNEQUAL_WORK.note(compared=compared, differences=clauses)]
+
+
+def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
+    """A line for each kind of note, given with its case's id. The largest speaks for its kind."""
+    by_kind: dict[tuple[str, str | None, str], dict[str, Note]] = defaultdict(dict)
+    for case_id, note in sorted(notes, key=lambda pair: -pair[1].size):
+        by_kind[note.kind, note.side, "" if note.size else note.text].setdefault(case_id, note)
+    lines = []
+    for by_case in by_kind.values():
+        first_id, (largest, *others) = next(iter(by_case)), by_case.values()
+        cases = named(list(by_case))
+        if any(note != largest for note in others):
+            cases = f"{first_id} (the worst of {len(by_case):,} cases)"
+        side = f", in {largest.side} only" if largest.side else ""
+        lines.append(f"{cases}{side}: {largest.text}")
+    return lines
+
+
+def named(case_ids: Sequence[str]) -> str:
+    is_short = len(case_ids) <= _NAMED and len("".join(case_ids)) <= _LONGEST_NAMES
+    if is_short or len(case_ids) <= 2:
+        return listed(case_ids)
+    return f"{case_ids[0]} and {len(case_ids) - 1:,} other cases"

@@ -1,14 +1,15 @@
-"""The sentences that follow from an explanation's measurements.
+"""What follows from an explanation's measurements: a few figures, and the sentences.
 
 Each rule says nothing unless its evidence is there.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.cost_model import is_usable
-from embbench.analysis.stats.estimates import Run, error_rate_of_each, unpaired
+from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, unpaired
 from embbench.report.explanation import (
     Deduplication,
     Explanation,
@@ -71,6 +72,43 @@ def _output_bytes(case: Case) -> int:
     return case.bytes.output if case.bytes else 0
 
 
+def never_pays(contests: Mapping[int, Estimate]) -> bool:
+    return all(each.high is not None and each.high < 1 for each in contests.values())
+
+
+def break_even(
+    contests: Mapping[int, Estimate], repeated_lookups: int
+) -> tuple[float, float, float] | None:
+    """The duplication at which VBE and the repeated lookups tie, and the two ends of its interval.
+    `contests` are the ratios of the repeated lookups' time to VBE's, by VBE's lookups.
+
+    The ends are where the ends of the ratios' intervals cross 1. So there is no answer unless VBE
+    was shown faster at some duplication.
+    """
+    ratios, highs, lows = {}, {}, {}
+    for lookups, each in contests.items():
+        if each.low is None or each.high is None:
+            return None
+        ratios[lookups], highs[lookups], lows[lookups] = each.ratio, each.high, each.low
+    middle, most, fewest = map(_lookups_at_a_tie, (ratios, highs, lows))
+    if not (middle and most and fewest):
+        return None
+    return repeated_lookups / middle, repeated_lookups / most, repeated_lookups / fewest
+
+
+def _lookups_at_a_tie(ratios: Mapping[int, float]) -> float | None:
+    """The full batch stays as it is, so between two measured points VBE's time is taken as linear
+    in its lookups.
+    """
+    points = sorted(((lookups, 1 / ratio) for lookups, ratio in ratios.items()), reverse=True)
+    if points[0][1] <= 1:
+        return points[0][0]
+    for (more, slower), (fewer, quicker) in pairwise(points):
+        if quicker < 1:
+            return fewer + (more - fewer) * (1 - quicker) / (slower - quicker)
+    return None
+
+
 def findings(report: Report, explanation: Explanation) -> list[str]:
     """The answers first, and then what follows from the passes of --details."""
     unlike_on_gpu = {case.backend for case in report.cases if is_cpu_vbe(case)}
@@ -107,8 +145,8 @@ def table_labels(tables: Sequence[TableTime]) -> list[str]:
     """Of one backend's tables. A name that several have comes with its module."""
     uses = Counter(table.table for table in tables)
     return [
-        f"{own.table} of {own.module or own.workload}" if uses[own.table] > 1 else own.table
-        for own in tables
+        f"{time.table} of {time.module or time.workload}" if uses[time.table] > 1 else time.table
+        for time in tables
     ]
 
 
@@ -148,12 +186,12 @@ def does_vbe_pay(
 ) -> Iterator[str]:
     """For each backend: in the fullest phase, and the workload where most time is at stake."""
     for backend in dict.fromkeys(comparison.backend for comparison in comparisons):
-        own = [comparison for comparison in comparisons if comparison.backend == backend]
+        of_backend = [each for each in comparisons if each.backend == backend]
         largest = max(
-            own, key=lambda call: (call.phase == "step", abs(call.repeated_us - call.vbe_us))
+            of_backend, key=lambda call: (call.phase == "step", abs(call.repeated_us - call.vbe_us))
         )
         where = " on this CPU" if backend in unlike_on_gpu else ""
-        if len(calls := [call for call in own if call.phase == largest.phase]) > 1:
+        if len(calls := [call for call in of_backend if call.phase == largest.phase]) > 1:
             paying = sum(call.low is not None and call.low > 1 for call in calls)
             counts = f"VBE is shown to pay in {paying} of {len(calls)} calls{where}"
             yield f"{backend}: {counts}. In {largest.workload}, {_vbe_verdict(largest, '')}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from embbench.analysis.stats.medians import median_interval, process_medians
+from embbench.analysis.stats.times import median_interval, process_medians
 from embbench.report.records import Case, ModelTimes, OwnerTotal, Report
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.sweeps import swept_model
@@ -48,7 +48,7 @@ def _model(
     slowest = max(timed, key=lambda total: total.median_us or 0).owner
     rounds = list(zip(*(rounds_us[total.owner] for total in timed), strict=False))
     slowest_in = sum(
-        own >= max(all_us) for own, all_us in zip(rounds_us[slowest], rounds, strict=False)
+        its_us >= max(all_us) for its_us, all_us in zip(rounds_us[slowest], rounds, strict=False)
     )
     times = replace(times, slowest_rank=slowest, slowest_in=slowest_in, rounds=len(rounds))
     return _with_prediction(times, timed)
@@ -100,8 +100,8 @@ def over_the_mean(total: OwnerTotal, model: ModelTimes) -> float:
 def places(times_us: Sequence[float | None]) -> list[int | None]:
     """Each time's place among them, from 1 for the longest. Equal times share a place."""
     return [
-        None if own is None else 1 + sum((other or 0) > own for other in times_us)
-        for own in times_us
+        None if time is None else 1 + sum((other or 0) > time for other in times_us)
+        for time in times_us
     ]
 
 

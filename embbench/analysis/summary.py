@@ -1,21 +1,29 @@
-"""A case's headline figures, from its raw samples.
+"""A case's headline figures from its raw samples, and which backend is fastest.
 
 One process's samples are not independent, so each process counts once, by its median.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.caveats import backend_notes, with_caveats
+from embbench.analysis.caveats import with_caveats
 from embbench.analysis.models import model_times
-from embbench.analysis.stats.medians import median_interval, process_medians
+from embbench.analysis.stats.times import median_interval, process_medians
 from embbench.analysis.stragglers import find_straggler
 from embbench.notes.note import sentences
-from embbench.report.records import Case, Report
+from embbench.report.records import Case, Interval, Report
+
+# Two intervals must lie this far apart. The processes of one case can be off together by a few
+# percent, and the ranges of two or three processes often miss each other by chance.
+_CLEAR_GAP = 1.05
+_CLEAR_GAP_OF_FEW = 1.5
+_ENOUGH_CONFIDENCE = 0.9  # which five processes reach
 
 
 def summarise(report: Report) -> Report:
+    """Of a report whose cases have only their samples and their backends' notes."""
     # A phase's rates are compared with each other, so they must all be over the same clock.
     phases_by_call = {
         case.phase for case in report.cases if case.is_timed and not case.device_samples_us
@@ -29,7 +37,7 @@ def summarise(report: Report) -> Report:
         if report.sharding and case.ranks:
             case = replace(case, straggler=find_straggler(case, report.sharding))
         cases.append(case)
-    of_backends = [note for case in cases for note in backend_notes(case)]
+    of_backends = [note for case in report.cases for note in case.caveats]
     report = replace(report, cases=cases, warnings=sentences([*report.caveats, *of_backends]))
     return replace(report, models=model_times(report))
 
@@ -68,3 +76,30 @@ def _with_rates(case: Case, *, by_call: bool) -> Case:
         gb_per_s=case.bytes.total / time_us / 1000 if case.bytes else None,
         unique_gb_per_s=case.bytes.unique_total / time_us / 1000 if case.bytes else None,
     )
+
+
+def same_work(cases: Iterable[Case]) -> dict[tuple[str, str], list[Case]]:
+    """The timed cases, by workload and phase."""
+    groups = defaultdict(list)
+    for case in cases:
+        if case.is_timed:
+            groups[case.workload, case.phase].append(case)
+    return groups
+
+
+def fastest_backends(cases: Iterable[Case]) -> dict[tuple[str, str], Case | None]:
+    """By workload and phase. None where the lead is within the noise."""
+    winners = {}
+    for key, group in same_work(cases).items():
+        first, *others = sorted(group, key=lambda case: case.median_us or 0)
+        if others:
+            leads = all(is_clearly_below(first.interval, other.interval) for other in others)
+            winners[key] = first if leads else None
+    return winners
+
+
+def is_clearly_below(lower: Interval | None, higher: Interval | None) -> bool:
+    if lower is None or higher is None:
+        return False
+    are_enough = min(lower.confidence, higher.confidence) >= _ENOUGH_CONFIDENCE
+    return higher.low_us > lower.high_us * (_CLEAR_GAP if are_enough else _CLEAR_GAP_OF_FEW)

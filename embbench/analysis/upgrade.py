@@ -16,6 +16,7 @@ _CPU_VBE = Note(
     CPU_VBE,
     "FBGEMM's VBE time on a CPU is mostly metadata work, and does not predict its time on a GPU.",
 )
+_NO_QUOTIENT = untyped("VBE's speed-up is taken turn by turn, so it is not the medians' quotient.")
 _NO_BOUNDS_CHECK = "3"  # FBGEMM's BoundsCheckMode.NONE
 _METHOD_OF_0_2 = 2
 
@@ -31,6 +32,8 @@ def upgrade(stored: StoredT) -> StoredT:
     ]
     typed = {note.text for case in cases for note in case.caveats}
     caveats = [untyped(text) for text in stored.warnings if text not in typed]
+    if stored.explanation and stored.explanation.deduplication:
+        caveats.append(_NO_QUOTIENT)
     workloads = {
         name: replace(record, caveats=list(map(untyped, record.notes)))
         for name, record in stored.workloads.items()

@@ -23,7 +23,6 @@ from embbench.api.results import (
     SuiteResult,
 )
 from embbench.commands import ab as ab_command
-from embbench.commands import compare as compare_command
 from embbench.commands import params as params_command
 from embbench.commands import run as run_command
 from embbench.commands import stored
@@ -117,7 +116,7 @@ def compare(base: Reports, head: Reports, **keywords: Any) -> Any:
         side.described.stored if isinstance(side, DescribedResult) else side
         for side in (base, head)
     ]
-    result = compare_command.compare(sides[0], sides[1], judging, confirming, Progress())
+    result = stored.compare(sides[0], sides[1], judging, confirming, Progress())
     if isinstance(result, SizeComparison):
         return SizeComparisonResult(**vars(result))
     return ComparisonResult(**vars(result))

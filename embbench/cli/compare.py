@@ -34,7 +34,7 @@ def command(
     from embbench.analysis.compare.comparable import NotComparableError
     from embbench.cli.progress import PrintedProgress
     from embbench.cli.verdicts import deliver_comparison
-    from embbench.commands.compare import compare
+    from embbench.commands.stored import compare
 
     try:
         comparison = compare(base, head, judging, confirming, PrintedProgress())

@@ -9,12 +9,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from embbench.analysis.compare.comparable import Side, check_commits_run, check_comparable
+from embbench.analysis.compare.comparable import (
+    Side,
+    check_commits_run,
+    check_comparable,
+    compares_plans,
+    with_slowest_ranks,
+)
 from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
 from embbench.analysis.compare.stopping import PairDesign, design_pairs
-from embbench.analysis.stats.metrics import NO_DEVICE_TIME
+from embbench.analysis.stats.times import NO_DEVICE_TIME
 from embbench.commands import sides
 from embbench.commands.options import MeasureOptions, PairOptions
 from embbench.commands.saving import Outcome, claimed, collect

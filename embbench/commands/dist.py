@@ -14,7 +14,7 @@ from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server, ranks
 from embbench.launch.fork_server import Client, Interpreter
-from embbench.launch.peers import Peers, PeersLostError, Place
+from embbench.launch.ranks import Peers, PeersLostError, Place
 from embbench.launch.workers import remote
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits, check_params_fit
@@ -216,8 +216,7 @@ def _agree(peers: Peers, results: Results, sharding: Sharding) -> None:
                 "backends; start every rank with the same command and installation"
             )
         declined |= theirs["declined"]
-    for planned in results.tasks:
-        for phase, case in planned.cases.items():
-            if reason := declined.get(case.record.id):
-                case.record = planned.task.case(phase, "unsupported", reason)
+    for case in results.cases:
+        if reason := declined.get(case.record.id):
+            case.close("unsupported", reason)
     results.blank = replace(results.blank, sharding=sharding)

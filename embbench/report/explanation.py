@@ -182,4 +182,4 @@ class Explanation:
 
     def model_of(self, table: TableTime) -> CostModel | None:
         key = table.cost_model, table.backend
-        return next((own for own in self.cost_models if (own.name, own.backend) == key), None)
+        return next((each for each in self.cost_models if (each.name, each.backend) == key), None)

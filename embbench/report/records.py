@@ -217,3 +217,33 @@ class Report:
     method: int = 1  # see embbench.version
     models: list[ModelTimes] = field(default_factory=list)
     caveats: list[Note] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    """This and the next two are what `selftest` finds."""
+
+    name: str
+    status: Literal["ok", "skipped", "failed"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class TimerReading:
+    timer: Literal["call", "device"]
+    work: str
+    expected_us: float
+    read_us: float | None  # None if the timer gave no time
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    passed: bool
+    device: str
+    gpu: Gpu | None
+    why_no_gpu: str | None
+    system: str
+    versions: dict[str, str]
+    checks: list[Check]
+    timer_readings: list[TimerReading]
+    report: Report | None  # None if no benchmark could start

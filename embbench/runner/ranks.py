@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from embbench.launch.peers import Peers, PeersLostError, Place, named
+from embbench.launch.ranks import Peers, PeersLostError, Place, named
 from embbench.launch.workers import (
     CALL_FAILURES,
     Worker,

@@ -39,6 +39,10 @@ class PlannedTask:
     def needs(self) -> list[Need]:
         return [case.need for case in self.cases.values() if case.is_open]
 
+    @property
+    def timed_phases(self) -> list[str]:
+        return [phase for phase, case in self.cases.items() if case.record.is_timed]
+
     def open_among(self, phases: Sequence[str]) -> tuple[str, ...]:
         return tuple(phase for phase in phases if self.cases[phase].is_open)
 
@@ -70,7 +74,7 @@ class PlannedTask:
         for phase in self.open_among(phases):
             case = self.cases[phase]
             if case.has_failed_once or not must_repeat:
-                case.record = self.task.case(phase, "failed", str(error))
+                case.close("failed", str(error))
             case.has_failed_once = True
 
 
@@ -100,4 +104,5 @@ class Results:
     def report(self, is_complete: bool = False) -> Report:
         """Every case that has a result so far."""
         cases = [case.result() for case in self.cases if case.measurements or not case.is_open]
-        return summarise(replace(self.blank, complete=is_complete, cases=cases))
+        caveats = list(dict.fromkeys(self.blank.caveats))
+        return summarise(replace(self.blank, complete=is_complete, cases=cases, caveats=caveats))

@@ -14,7 +14,7 @@ from embbench.worker.clocks.device_time import DeviceTimer
 from embbench.worker.distributed.rank import Rank
 from embbench.worker.kernel import Lookup
 from embbench.worker.messages import Measurements, Membership, Task
-from embbench.worker.phases import PHASES, Pass, PhaseGroup, call_of
+from embbench.worker.phases import PHASES, Pass, PhaseGroup
 from embbench.worker.profile.profiler import Event, attribute, record_calls
 from embbench.worker.sampling import Sampler, no_collection
 from embbench.worker.sites import Expanding, SingleProcess, Site
@@ -124,7 +124,7 @@ class Bench:
         stopwatch = self._site.stopwatch
         if len(self._phases) == 1:
             return {self._lead.name: stopwatch.time(self._lead.prepare(iteration))}
-        passes = {name: stopwatch.time(call_of(iteration, name)) for name in self._lead.passes}
+        passes = {name: stopwatch.time(getattr(iteration, name)) for name in self._lead.passes}
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
     def sample(self, steady_errors: dict[str, float] | None = None) -> None:

@@ -80,6 +80,11 @@ class PlannedCase:
     def is_open(self) -> bool:
         return self.record.status == "ok"
 
+    def close(self, status: Status, reason: str) -> None:
+        """It loses its notes and its times."""
+        case = self.record
+        self.record = Case(case.id, case.workload, case.backend, case.phase, status, reason)
+
     def result(self) -> Case:
         """If it is open, a process must have measured it."""
         if not self.is_open:

@@ -39,8 +39,8 @@ class Phase:
     def prepare(self, iteration: Iteration) -> Callable[[], None]:
         """Do the untimed passes, and return the call to time."""
         for name in self.untimed:
-            call_of(iteration, name)()
-        calls = [call_of(iteration, name) for name in self.timed]
+            getattr(iteration, name)()
+        calls: list[Callable[[], None]] = [getattr(iteration, name) for name in self.timed]
         if len(calls) == 1:
             return calls[0]
 
@@ -54,10 +54,6 @@ class Phase:
         """The bytes that the timed passes move together."""
         each_pass = [astuple(traffic[name]) for name in self.timed]
         return Traffic(*map(sum, zip(*each_pass, strict=True)))
-
-
-def call_of(iteration: Iteration, name: Pass) -> Callable[[], None]:
-    return {"forward": iteration.forward, "backward": iteration.backward}[name]
 
 
 PHASES = {

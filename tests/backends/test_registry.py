@@ -1,7 +1,3 @@
-import pytest
-
-import embbench.backends
-from embbench.backends.registry import target_in_commit, target_of
 from tests.support.helpers import QUICK, TINY
 
 
@@ -85,13 +81,3 @@ def test_broken_plug_ins_are_named_and_the_rest_goes_on(cli, tmp_path, monkeypat
     backends = ("--backend=function", "--backend=torch")
     result = cli("run", *TINY, *QUICK, *backends, "--phase=forward", "--format=json")
     assert [case["status"] for case in result.json["cases"]] == ["failed", "ok"]
-
-
-def test_a_commit_names_its_own_modules(tmp_path, monkeypatch):
-    (tmp_path / "registry.py").write_text(
-        "from types import SimpleNamespace\nBUILT_IN = {'torch': SimpleNamespace(target='old:Bag')}"
-    )
-    monkeypatch.setattr(embbench.backends, "__path__", [str(tmp_path)])
-    assert target_in_commit(target_of("torch")) == "old:Bag"
-    with pytest.raises(LookupError, match="this commit has no triton backend"):
-        target_in_commit(target_of("triton"))

@@ -6,7 +6,7 @@ import pytest
 
 import embbench
 from embbench.analysis import findings
-from embbench.analysis.break_even import break_even, never_pays
+from embbench.analysis.findings import break_even, never_pays
 from embbench.analysis.stats.estimates import Estimate
 from embbench.formats import TRACE_FORMAT
 from embbench.report.explanation import (

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from embbench.analysis.unequal_work import unequal_work
+from embbench.analysis.caveats import unequal_work
 from embbench.analysis.upgrade import with_backend_notes
 from embbench.backends.registry import target_of
 from embbench.render.views.report import report_view

@@ -11,7 +11,7 @@ from embbench.cli.delivery import conclude
 from embbench.commands.dist import dist
 from embbench.commands.options import DistOptions, MeasureOptions
 from embbench.launch import ranks
-from embbench.launch.peers import Peers, Place
+from embbench.launch.ranks import Peers, Place
 from embbench.launch.workers import WorkerDiedError, WorkerError
 from embbench.runner.progress import Progress
 from embbench.sources.load import WorkloadOptions
@@ -191,3 +191,15 @@ def test_dist_goes_on_after_a_wrong_result_but_not_after_a_death(two_ranks, erro
     assert (codes, [case.status for case in report.cases]) == ([1, 1], statuses)
     assert report.cases[0].reason == f"rank 1: {error}"
     assert report.complete == (len(statuses) == 3)
+
+
+def test_every_rank_of_a_plan_is_measured_until_the_slowest_is_decided(cli, monkeypatch):
+    clear, unclear = noisy(1, 0.01), noisy(1, 0.2)
+
+    def time_us(call):
+        return clear(call) if call.workload.part.owner else 10 * unclear(call)
+
+    script = scripted(monkeypatch, time_us)
+    sides = ("set:plan=round-robin", "set:plan=balanced")
+    result = cli("ab", *sides, *TINY, "--backend=torch", "--phase=forward", "--strict")
+    assert (result.code, list(script.measured.values())) == (3, [2 * 40] * 2)

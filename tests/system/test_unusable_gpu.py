@@ -14,7 +14,7 @@ from embbench.commands.options import MeasureOptions
 from embbench.commands.selection import select
 from embbench.errors import UserError
 from embbench.launch import fork_server
-from embbench.launch.peers import Place
+from embbench.launch.ranks import Place
 from embbench.system import cards, gpu_code, toolchain
 from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose

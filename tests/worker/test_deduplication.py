@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.analysis.break_even import break_even
+from embbench.analysis.findings import break_even
 from embbench.analysis.stats.estimates import Estimate
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables

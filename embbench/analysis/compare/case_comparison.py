@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.verdicts import Verdict, judge
 from embbench.analysis.stats.estimates import (
     Estimate,
     Run,
+    Verdict,
     error_rate_of_each,
     finite_exp,
+    judge,
     paired,
     unpaired,
 )
-from embbench.analysis.stats.medians import process_medians
-from embbench.analysis.stats.metrics import Metric, by_metric, metrics_to_judge
+from embbench.analysis.stats.times import Metric, by_metric, metrics_to_judge, process_medians
 from embbench.notes.note import Note
 from embbench.report.records import Case
 from embbench.units import change
@@ -90,12 +90,12 @@ class CaseJudge:
             return unpaired(list(map(Run.of, base)), list(map(Run.of, head)), shared_rate)
         # Any case can raise a false alarm, so the lower ends share the error rate. A slowdown is
         # missed only by its own case's upper end, which therefore need not.
-        own_rate = error_rate_of_each(1, self.analyses)
-        shared, own = (
+        single_rate = error_rate_of_each(1, self.analyses)
+        shared, single = (
             paired(base[0].samples_us, head[0].samples_us, rate, self.pairs_per_server)
-            for rate in (shared_rate, own_rate)
+            for rate in (shared_rate, single_rate)
         )
-        return replace(shared, high=own.high)
+        return replace(shared, high=single.high)
 
     def _by(self, metric: Metric, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
         before = [by_metric(case, metric) for case in base]

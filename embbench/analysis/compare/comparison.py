@@ -2,11 +2,14 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+
+import numpy as np
 
 from embbench import exits
-from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.caveats import NOISE_KINDS, folded, unequal_work
 from embbench.analysis.compare.case_comparison import (
     CaseComparison,
     CaseJudge,
@@ -16,26 +19,26 @@ from embbench.analysis.compare.comparable import (
     Side,
     check_commits_run,
     check_comparable,
+    compares_plans,
     shared_pairing,
+    with_slowest_ranks,
 )
-from embbench.analysis.compare.differences import Difference, method_notes
+from embbench.analysis.compare.differences import Difference, WorkDifference, method_notes
 from embbench.analysis.compare.gate import Gate, decide
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
-from embbench.analysis.compare.suite_mean import (
-    GeometricMean,
-    geometric_mean_of,
-    paired_geometric_mean,
+from embbench.analysis.stats.estimates import (
+    error_rate_of_each,
+    finite_exp,
+    log_ratios_of_pairs,
+    over_servers,
 )
-from embbench.analysis.folding import folded
-from embbench.analysis.stats.metrics import check_available, metrics_to_judge
+from embbench.analysis.stats.times import by_metric, check_available, metrics_to_judge
 from embbench.analysis.summary import without_copies
-from embbench.analysis.unequal_work import unequal_work
 from embbench.errors import UserError
 from embbench.formats import COMPARISON_FORMAT
 from embbench.notes.note import Note, sentences
 from embbench.notes.results import ComparisonNote
-from embbench.report.records import Case, Report
+from embbench.report.records import Case, Pairing, Report
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ class Unjudged:
 
     id: str
     reason: str | None
+
+
+@dataclass(frozen=True)
+class GeometricMean:
+    cases: int
+    ratio: float
+    low: float | None
+    high: float | None
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,7 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
                 for side in (base, head)
             )
             # Each rank's inputs differ, as they were asked to.
-            between_sides = [each for each in between_sides if not each.is_of_work]
+            between_sides = [each for each in between_sides if type(each) is not WorkDifference]
     by_backend = is_paired and all(side.pairing and side.pairing.backend for side in (base, head))
     before, after = _cases_by_key(base, by_backend), _cases_by_key(head, by_backend)
     common = before.keys() & after.keys()
@@ -188,11 +199,11 @@ def _cases_by_key(side: Side, by_backend: bool) -> dict[str, list[Case]]:
 
 def _caveats(base: Sequence[Case], head: Sequence[Case], is_paired: bool) -> list[Note]:
     notes = []
-    for side, own, other in (("base", base, head), ("head", head, base)):
+    for side, cases, other in (("base", base, head), ("head", head, base)):
         shared = {note.kind for case in other for note in case.caveats}
         notes += [
             note if note.kind in shared else replace(note, side=side)
-            for case in own
+            for case in cases
             for note in case.caveats
         ]
     # In pairs, the noise of one side alone cancels in the ratio.
@@ -209,3 +220,43 @@ def _side_notes(side: Side) -> Iterator[Note]:
         yield ComparisonNote.INCOMPLETE.note(side=side.label)
     if len(commits := side.commits - {None}) > 1:
         yield ComparisonNote.SEVERAL_COMMITS.note(side=side.label, commits=len(commits))
+
+
+def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
+    """Its ends are the means of the cases' ends, which allows for any correlation."""
+    judged = _with_a_ratio(cases)
+    if len(judged) < 2:
+        return None
+    ratio = geometric_mean(case.ratio or 1 for case in judged)
+    ends = [(case.low, case.high) for case in judged if case.low and case.high]
+    if len(ends) < len(judged):
+        return GeometricMean(len(judged), ratio, None, None)
+    low, high = map(geometric_mean, zip(*ends, strict=True))
+    return GeometricMean(len(judged), ratio, low, high)
+
+
+def paired_geometric_mean(
+    cases: Sequence[CaseComparison], sides: Mapping[str, tuple[Case, Case]], pairing: Pairing
+) -> GeometricMean | None:
+    """Each server gives a mean over the cases, so their correlation is measured and not assumed.
+
+    `sides` has base and head by case id. Only the pairs that every case took part in count.
+    """
+    mean = geometric_mean_of(cases)
+    if mean is None or mean.low is None:
+        return mean
+    by_case = [
+        log_ratios_of_pairs(*(by_metric(side, case.metric).samples_us for side in sides[case.id]))
+        for case in _with_a_ratio(cases)
+    ]
+    shared = min(map(len, by_case))
+    by_pair = np.mean([ratios[:shared] for ratios in by_case], axis=0)
+    error_rate = error_rate_of_each(1, pairing.looks)
+    noise = over_servers(by_pair, error_rate, pairing.pairs_per_server).noise
+    reach = finite_exp(noise)
+    return GeometricMean(mean.cases, mean.ratio, mean.ratio / reach, mean.ratio * reach)
+
+
+def _with_a_ratio(cases: Sequence[CaseComparison]) -> list[CaseComparison]:
+    """By call time, where both times were judged."""
+    return [(case.metrics or [case])[0] for case in cases if case.ratio]

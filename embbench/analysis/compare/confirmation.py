@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.compare.comparable import Side
-from embbench.analysis.compare.comparison import Comparison, warnings_of
+from embbench.analysis.compare.comparison import Comparison, geometric_mean_of, warnings_of
 from embbench.analysis.compare.differences import differences
 from embbench.analysis.compare.gate import decide
-from embbench.analysis.compare.suite_mean import geometric_mean_of
 from embbench.notes.note import Note
 from embbench.notes.results import ComparisonNote
 from embbench.report.records import Report

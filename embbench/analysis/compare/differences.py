@@ -16,12 +16,12 @@ class Difference:
     head: str
     blocks: bool  # the times would not be comparable
 
-    @property
-    def is_of_work(self) -> bool:
-        return " " in self.what and self.what.rpartition(" ")[2] in ("inputs", *FIELDS)
-
     def __str__(self) -> str:
         return f"{self.what}: {self.base} -> {self.head}"
+
+
+class WorkDifference(Difference):
+    """In a workload's inputs, or in a field of its kernel."""
 
 
 def machine(report: Report) -> dict[str, str]:
@@ -62,16 +62,15 @@ def _software(report: Report) -> dict[str, str]:
     return software
 
 
-def differences(base: Report, head: Report) -> Iterator[Difference]:
+def differences(base: Report, head: Report, *, work_blocks: bool = True) -> Iterator[Difference]:
     yield from _differing(machine(base), machine(head), blocks=True)
     if base.method != head.method:
         yield Difference("method", str(base.method), str(head.method), blocks=True)
     for name in sorted(base.workloads.keys() & head.workloads.keys()):
-        yield from _differing(
-            work(base.workloads[name]), work(head.workloads[name]), blocks=True, prefix=f"{name} "
-        )
+        for each in _differing(work(base.workloads[name]), work(head.workloads[name])):
+            yield WorkDifference(f"{name} {each.what}", each.base, each.head, blocks=work_blocks)
     yield from software_differences(base, head)
-    yield from _differing(_other_settings(base), _other_settings(head), blocks=False)
+    yield from _differing(_other_settings(base), _other_settings(head))
 
 
 def _other_settings(report: Report) -> dict[str, str]:
@@ -90,15 +89,15 @@ def _other_settings(report: Report) -> dict[str, str]:
 
 
 def software_differences(base: Report, head: Report) -> Iterator[Difference]:
-    return _differing(_software(base), _software(head), blocks=False)
+    return _differing(_software(base), _software(head))
 
 
 def _differing(
-    base: dict[str, str], head: dict[str, str], *, blocks: bool, prefix: str = ""
+    base: dict[str, str], head: dict[str, str], *, blocks: bool = False
 ) -> Iterator[Difference]:
     for name in base | head:
         if base.get(name) != head.get(name):
-            yield Difference(prefix + name, base.get(name, "none"), head.get(name, "none"), blocks)
+            yield Difference(name, base.get(name, "none"), head.get(name, "none"), blocks)
 
 
 def method_notes(reports: Iterable[Report]) -> list[Note]:

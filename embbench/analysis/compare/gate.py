@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from embbench import exits
+from embbench.analysis.caveats import named
 from embbench.analysis.compare.case_comparison import CaseComparison
-from embbench.analysis.folding import named
 from embbench.units import change, times
 
 _FAILING = ("slower", "failed", "missing")

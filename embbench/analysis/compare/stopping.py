@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from embbench.analysis.compare.case_comparison import ENOUGH_PAIRS, CaseComparison, CaseJudge
+from embbench.analysis.compare.comparable import compares_plans, with_slowest_ranks
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.plans import compares_plans, with_slowest_ranks
 from embbench.report.records import Case, Report
 
 _FEWEST_SERVERS = 5  # fewer show too little of the noise to stop on

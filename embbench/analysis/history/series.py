@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.caveats import NOISE_KINDS, folded
 from embbench.analysis.compare.differences import machine, method_notes, software_differences, work
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.verdicts import Verdict, judge
-from embbench.analysis.folding import folded
 from embbench.analysis.history.lineage import Ancestry, MainLine, main_line
 from embbench.analysis.history.trends import TESTS_PER_BOUNDARY, Trend
-from embbench.analysis.stats.estimates import Run, error_rate_of_each
-from embbench.analysis.stats.metrics import Metric, by_metric, check_available, metrics_to_judge
+from embbench.analysis.stats.estimates import Run, Verdict, error_rate_of_each, judge
+from embbench.analysis.stats.times import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.summary import without_copies
 from embbench.formats import HISTORY_FORMAT
 from embbench.notes.note import Note, sentences
@@ -274,7 +272,7 @@ def _conclusion(series: Sequence[Series]) -> str:
     changes = [
         f"{count:,} got {verdict}"
         for verdict in ("slower", "faster")
-        if (count := sum(verdict in own for own in verdicts))
+        if (count := sum(verdict in of_series for of_series in verdicts))
     ]
     said = "No case clearly got slower or faster."
     if changes:

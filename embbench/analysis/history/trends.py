@@ -7,8 +7,7 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
-from embbench.analysis.compare.verdicts import judge
-from embbench.analysis.stats.estimates import Estimate, Run, shared_probes, unpaired
+from embbench.analysis.stats.estimates import Estimate, Run, judge, shared_probes, unpaired
 from embbench.workload.draws import Floats
 
 _WINDOW = 8  # commits on either side that a change is judged on

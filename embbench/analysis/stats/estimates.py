@@ -1,14 +1,14 @@
-"""The ratio of two times, with an interval. The arithmetic is on logarithms."""
+"""The ratio of two times, its interval, and its verdict. The arithmetic is on logarithms."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from scipy.special import stdtrit
 
-from embbench.analysis.stats.medians import process_medians
+from embbench.analysis.stats.times import process_medians
 from embbench.report.records import CONTROL, CPU_PROBE, Case
 from embbench.workload.draws import Floats
 
@@ -29,6 +29,9 @@ _TRIMMED_SHARE = 0.2
 _FEWEST_SERVERS_TO_TRIM = 10
 
 Samples = Sequence[Sequence[float]]  # of each process
+Verdict = Literal[
+    "slower", "faster", "unchanged", "inconclusive", "missing", "new", "fixed", "failed"
+]
 
 
 @dataclass(frozen=True)
@@ -200,3 +203,13 @@ def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:
 def finite_exp(logarithm: float) -> float:
     """Finite, since two processes can give an interval wider than a float."""
     return math.exp(max(-30.0, min(logarithm, 30.0)))
+
+
+def judge(estimate: Estimate, tolerance: float) -> Verdict:
+    if estimate.low is None or estimate.high is None:
+        return "inconclusive"
+    if estimate.low > 1 + tolerance:
+        return "slower"
+    if estimate.high < 1 - tolerance:
+        return "faster"
+    return "unchanged" if estimate.high <= 1 + tolerance else "inconclusive"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from embbench.analysis.findings import findings, padding_costs
 from embbench.commands.explain.deduplication import compare_deduplication
-from embbench.commands.explain.profiles import Profiles, profile_cases, save_profiler_trace
+from embbench.commands.explain.profiles import Events, profile_cases, save_profiler_trace
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.commands.explain.table_costs import cost_tables
 from embbench.commands.options import ExplainOptions
@@ -26,9 +26,8 @@ from embbench.launch import fork_server
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import WorkerError, remote
 from embbench.notes.results import RunNote
-from embbench.report.explanation import Explanation, Limits, Loads
+from embbench.report.explanation import Explanation
 from embbench.report.records import Report
-from embbench.report.settings import Settings
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
@@ -73,23 +72,22 @@ def explain(
             )
             if outcome.is_interrupted:
                 return outcome
-            (unexplained,) = outcome.reports
             try:
                 run_s = time.monotonic() - start
-                report, profiles = _explained(client, results, calls, options, run_s, progress)
+                report, events = _explained(client, results, calls, options, run_s, progress)
             except KeyboardInterrupt:
-                return save([unexplained], files, is_interrupted=True)
+                return save(outcome.reports, files, is_interrupted=True)
             finally:
                 progress.end_stage()
             outcome = save([report], files)
-    return _with_trace(outcome, profiler_trace, profiles) if profiler_trace else outcome
+    return _with_trace(outcome, profiler_trace, events) if profiler_trace else outcome
 
 
-def _with_trace(outcome: Outcome, path: Path, profiles: Profiles) -> Outcome:
+def _with_trace(outcome: Outcome, path: Path, events: Events) -> Outcome:
     """An earlier trace is not replaced by an empty one."""
-    if profiles.events:
+    if events:
         try:
-            save_profiler_trace(path, profiles.events)
+            save_profiler_trace(path, events)
             return replace(outcome, saved=[*outcome.saved, path])
         except OSError as error:
             why = error.strerror
@@ -117,66 +115,57 @@ def _explained(
     options: ExplainOptions,
     run_s: float,
     progress: Progress,
-) -> tuple[Report, Profiles]:
-    report, setbacks, details = results.report(is_complete=True), Setbacks(), options.details
-    names = {call.name for call in calls}
-    tasks = [planned.task for planned in results.tasks if planned.task.workload.name in names]
+) -> tuple[Report, Events]:
+    setbacks, details, start = Setbacks(results), options.details, time.monotonic()
+    names = {call.name for call in calls}  # without the twin
+    of_calls = [each for each in results.tasks if each.task.workload.name in names]
     heaviest = replace(max(calls, key=_looked_up_elements), job=None)  # it is sent to workers
-    start = time.monotonic()
+
     seconds = math.inf if details else _SHARE_FOR_VBE * run_s
-    deduplication = compare_deduplication(
-        client, tasks, report, setbacks, progress, results.device, seconds=seconds, details=details
-    )
-    report = setbacks.applied_to(report)  # after each pass, so that the next skips what is wrong
+    contests = compare_deduplication(of_calls, setbacks, progress, seconds, details)
+
     spent_s = _SHARE_FOR_VBE * run_s if details else time.monotonic() - start
     seconds = _SHARE_FOR_BOTH * run_s - spent_s
+    tasks, report = [each.task for each in of_calls], results.report()
     models, tables = cost_tables(client, calls, tasks, report, setbacks, progress, seconds=seconds)
-    report = setbacks.applied_to(report)
-    profiles, keep_events = Profiles(), bool(options.profiler_trace)
-    if details or keep_events:
+
+    profiled = []
+    if details or options.profiler_trace:
         progress.advance("the profile", heaviest.name, 0)
-        profiled = [task for task in tasks if task.workload.name == heaviest.name]
-        profiles = profile_cases(client, profiled, report, setbacks, keep_events=keep_events)
-        report = setbacks.applied_to(report)
-    timed = {case.id for case in report.cases if case.is_timed}
-    # A backend that a later pass found wrong loses what the earlier ones measured.
-    wrong = {case.backend for case in report.cases if case.id in setbacks.wrong}
+        profiled = [each for each in of_calls if each.task.workload.name == heaviest.name]
+    profiles, events = profile_cases(profiled, setbacks, keep_events=bool(options.profiler_trace))
+
+    # What a later pass found wrong loses what the earlier ones measured.
+    wrong, right = setbacks.wrong_backends, {case.id for case in results.records("ok")}
     explanation = Explanation(
         heaviest.name,
-        profiles=profiles.by_case,
+        profiles=profiles,
         tables=[table for table in tables if table.backend not in wrong],
-        deduplication=[
-            each
-            for each in deduplication
-            if case_id(each.workload, each.backend, each.phase) in timed
-        ],
+        deduplication=[c for c in contests if case_id(c.workload, c.backend, c.phase) in right],
         cost_models=[model for model in models if model.backend not in wrong],
     )
     if details:
-        report, explanation = _with_details(client, report, explanation, heaviest, setbacks)
+        explanation = _with_details(client, explanation, heaviest, setbacks)
+    report = results.report(is_complete=True)
     explanation = replace(explanation, findings=findings(report, explanation))
-    return replace(report, explanation=explanation), profiles
+    return replace(report, explanation=explanation), events
 
 
 def _with_details(
-    client: Client, report: Report, explanation: Explanation, workload: Workload, setbacks: Setbacks
-) -> tuple[Report, Explanation]:
+    client: Client, explanation: Explanation, workload: Workload, setbacks: Setbacks
+) -> Explanation:
+    results, settings = setbacks.results, setbacks.results.blank.settings
     try:
-        loads = client.call(report.settings.timeout_s, remote.survey.count_load, workload)
+        loads = client.call(settings.timeout_s, remote.survey.count_load, workload)
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
+    # Random rows are as wide as the workload's mean lookup.
+    widths = [row_bytes(workload, dim) for dim in workload.feature_dims]
+    width = round(statistics.fmean(widths, [load.lookups or 1e-9 for load in loads.by_feature]))
     with setbacks.attempt([], "", RunNote.NO_BANDWIDTH):
-        report = replace(report, limits=_measure_limits(client, workload, report.settings, loads))
+        limits = client.call(settings.timeout_s, remote.bandwidth.measure_limits, settings, width)
+        results.blank = replace(results.blank, limits=limits)
     twin = _in_the_other_layout(workload)
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
-    padding = padding_costs(report, vbe.name, padded.name)
-    explanation = replace(explanation, twin=twin.name, loads=loads, padding=padding)
-    return setbacks.applied_to(report), explanation
-
-
-def _measure_limits(client: Client, workload: Workload, settings: Settings, loads: Loads) -> Limits:
-    """Random rows are as wide as the workload's mean lookup."""
-    lookups = [load.lookups or 1e-9 for load in loads.by_feature]
-    widths = [row_bytes(workload, dim) for dim in workload.feature_dims]
-    mean_width = round(statistics.fmean(widths, lookups))
-    return client.call(settings.timeout_s, remote.bandwidth.measure_limits, settings, mean_width)
+    padding = padding_costs(results.report(), vbe.name, padded.name)
+    return replace(explanation, twin=twin.name, loads=loads, padding=padding)

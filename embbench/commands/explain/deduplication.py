@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from embbench.analysis.break_even import break_even, never_pays
+from embbench.analysis.findings import break_even, never_pays
 from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, paired
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.errors import UserError
@@ -32,7 +32,7 @@ from embbench.workload.draws import Ints
 from embbench.workload.spec import Workload
 
 _FEWEST_PAIRS = 3
-_SHARE_OF_TIME = 0.25  # of --time, for each way
+_SHARE = 0.25  # of --time, for each way
 _IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"  # which takes a second
 _ASSUMED = (
     "assumed: a rank's full batch is as large as its largest feature, "
@@ -41,38 +41,35 @@ _ASSUMED = (
 
 
 def compare_deduplication(
-    client: Client,
-    tasks: Sequence[Task],
-    report: Report,
+    tasks: Sequence[PlannedTask],
     setbacks: Setbacks,
     progress: Progress,
-    device: DeviceFacts,
-    *,
     seconds: float,
     details: bool,
 ) -> list[Deduplication]:
     """Beyond a few pairs for each task, it goes on only while that fits into `seconds`."""
-    timed = {case.id for case in report.cases if case.is_timed}
-    pooled = [task for task in tasks if task.workload.pooling != "none"]
-    tasks = [task for task in pooled if _has_repeats(task.workload, report)]
+    results = setbacks.results
+    pooled = [planned for planned in tasks if planned.task.workload.pooling != "none"]
+    tasks = [planned for planned in pooled if _has_repeats(planned.task.workload, results.blank)]
     if pooled and not tasks:
         setbacks.notes.append(RunNote.NO_REPEATS.note())
     comparisons: list[Deduplication] = []
-    end = time.monotonic() + seconds
-    for number, task in enumerate(tasks):
-        phases = tuple(phase for phase in ("forward", "step") if task.case_id(phase) in timed)
+    end, failed = time.monotonic() + seconds, results.records("failed")
+    for number, planned in enumerate(tasks):
+        phases = tuple(phase for phase in planned.timed_phases if phase != "backward")
         if not phases:
             continue
-        at_stake = [case_id for case_id in map(task.case_id, task.phases) if case_id in timed]
-        settings = replace(task.settings, time_s=_SHARE_OF_TIME * task.settings.time_s)
-        task = replace(task, phases=phases if details else phases[-1:], settings=settings)
+        task = replace(planned.task, phases=phases if details else phases[-1:])
         name = f"{task.workload.name}/{task.backend}"
         progress.advance("VBE against repeated lookups", name, number / len(tasks))
-        where = "against repeated lookups"
+        at_stake, where = list(map(task.case_id, planned.timed_phases)), "against repeated lookups"
         with setbacks.attempt(at_stake, where, RunNote.REPEATS_NOT_TIMED, name=name):
-            _check_nothing_failed(task, report)
+            # The pass uses both layouts, so it would blame this one for the other's fault.
+            for case in failed:
+                if case.backend == task.backend and case.phase in ("forward", *task.phases):
+                    raise UserError(f"{case.id} failed")
             its_seconds = (end - time.monotonic()) / (len(tasks) - number)
-            comparisons += _compare(client, task, device, its_seconds, with_extremes=details)
+            comparisons += _compare(planned.client, task, results.device, its_seconds, details)
     return comparisons
 
 
@@ -88,18 +85,11 @@ def _has_repeats(workload: Workload, report: Report) -> bool:
     return bool(captured and (captured[1].max(axis=1, initial=-1) + 1 < captured[1].shape[1]).any())
 
 
-def _check_nothing_failed(task: Task, report: Report) -> None:
-    """The pass uses both layouts, so it would blame this one for the other's fault."""
-    for case in report.cases:
-        is_used = case.phase == "forward" or case.phase in task.phases
-        if case.backend == task.backend and case.status == "failed" and is_used:
-            raise UserError(f"{case.id} failed")
-
-
 def _compare(
-    client: Client, task: Task, device: DeviceFacts, seconds: float, *, with_extremes: bool
+    client: Client, task: Task, device: DeviceFacts, seconds: float, with_extremes: bool
 ) -> Iterator[Deduplication]:
     workload = task.workload
+    task = replace(task, settings=replace(task.settings, time_s=_SHARE * task.settings.time_s))
     batch, captured = duplicates.fitted(typical_batch(workload), captured_inverse_indices(workload))
     distinct = duplicates.deduplicated(batch, captured, workload.planned_batch_size)
     full_sizes = [rows.shape[1] for rows in distinct.inverse_indices]

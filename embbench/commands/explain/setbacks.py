@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 
-from embbench.analysis.summary import summarise
 from embbench.launch.workers import CALL_FAILURES, WorkerError
-from embbench.notes.note import Note
 from embbench.notes.results import RunNote
-from embbench.report.records import Case, Report
+from embbench.runner.results import Results
 
 
-@dataclass
 class Setbacks:
-    notes: list[Note] = field(default_factory=list)
-    wrong: dict[str, str] = field(default_factory=dict)  # reasons, by case id
+    """They go into the run's results, so that each pass skips what an earlier one found wrong."""
+
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self.notes = results.blank.caveats
+        self.wrong_backends: set[str] = set()
 
     @contextmanager
     def attempt(
@@ -26,17 +26,10 @@ class Setbacks:
         try:
             yield
         except CALL_FAILURES as error:
-            if isinstance(error, WorkerError) and case_ids:
-                self.wrong |= dict.fromkeys(case_ids, f"{error} ({where})")
-            else:
+            if not (isinstance(error, WorkerError) and case_ids):
                 self.notes.append(otherwise.note(0, reason=error, **facts))
-
-    def applied_to(self, report: Report) -> Report:
-        cases = [
-            Case(case.id, case.workload, case.backend, case.phase, "failed", self.wrong[case.id])
-            if case.id in self.wrong
-            else case
-            for case in report.cases
-        ]
-        caveats = list(dict.fromkeys(report.caveats + self.notes))
-        return summarise(replace(report, cases=cases, caveats=caveats))
+                return
+            for case in self.results.cases:
+                if case.record.id in case_ids:
+                    case.close("failed", f"{error} ({where})")
+                    self.wrong_backends.add(case.record.backend)

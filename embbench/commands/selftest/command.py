@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from embbench.analysis.summary import summarise
 from embbench.backends.registry import BUILT_IN, library_of
 from embbench.commands.run import planned
 from embbench.commands.saving import Outcome, claimed, collect, report_path, save
@@ -16,9 +15,9 @@ from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import CALL_FAILURES, remote
+from embbench.notes.note import sentences
 from embbench.notes.results import RunNote
-from embbench.report.records import Report
-from embbench.report.selftest import Check, SelfTest, TimerReading
+from embbench.report.records import Check, Report, SelfTest, TimerReading
 from embbench.report.settings import Settings
 from embbench.report.writing import ReportFile
 from embbench.runner.planning import preload, survey_backend
@@ -217,4 +216,6 @@ def _with_failures(report: Report, checks: list[Check]) -> Report:
         for check in checks
         if check.status == "failed"
     ]
-    return summarise(replace(report, caveats=report.caveats + notes))
+    return replace(
+        report, caveats=report.caveats + notes, warnings=report.warnings + sentences(notes)
+    )

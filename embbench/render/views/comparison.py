@@ -5,11 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
-from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.caveats import NOISE_KINDS, named
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.compare.comparison import Comparison, warnings_of
 from embbench.analysis.compare.differences import Difference
-from embbench.analysis.folding import named
 from embbench.render.blocks import Column, Table, Text, Tone, label_column, without_columns
 from embbench.render.view import Row, View
 from embbench.render.views.rows import in_one_cell

@@ -198,17 +198,10 @@ def _deduplication(comparisons: list[Deduplication], most_rows: int, *, details:
     if not details:
         is_assumed = not all(comparison.is_captured for comparison in comparisons)
         notes = ["The input does not say which samples repeat, so they repeat evenly."] * is_assumed
-    if any(_is_no_quotient(comparison) for comparison in comparisons):
-        notes.append("The speed-up is taken turn by turn, so it is not the two medians' quotient.")
     title = "VBE with its expansion to the full batch, against looking every sample up"
     return _without_empty_columns(
         Table(_titled(title, len(rows), len(comparisons)), columns, rows, notes)
     )
-
-
-def _is_no_quotient(comparison: Deduplication) -> bool:
-    """As in reports up to 0.2."""
-    return abs(comparison.ratio * comparison.vbe_us / comparison.repeated_us - 1) > 0.005
 
 
 def _break_even(comparison: Deduplication) -> str:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from embbench.analysis.fastest import fastest_backends, same_work
-from embbench.analysis.folding import named
+from embbench.analysis.caveats import named
+from embbench.analysis.summary import fastest_backends, same_work
 from embbench.render.blocks import Text
 from embbench.render.views.results_table import marked_backend
 from embbench.render.views.sweeps import sweeps_of

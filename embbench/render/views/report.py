@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from embbench.analysis.caveats import is_cpu_vbe
-from embbench.analysis.folding import folded
+from embbench.analysis.caveats import folded, is_cpu_vbe
 from embbench.notes.note import Note
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Block, Text, Tone

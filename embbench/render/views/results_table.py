@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from embbench.analysis.caveats import is_cpu_vbe
-from embbench.analysis.fastest import fastest_backends, same_work
-from embbench.analysis.unequal_work import unequal_work
+from embbench.analysis.caveats import is_cpu_vbe, unequal_work
+from embbench.analysis.summary import fastest_backends, same_work
 from embbench.notes.note import sentences
 from embbench.notes.results import CPU_VBE
 from embbench.render.blocks import Column, Table, Text, label_column

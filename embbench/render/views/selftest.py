@@ -7,8 +7,7 @@ from embbench.notes.results import CaseNote
 from embbench.render.blocks import Text, Tone
 from embbench.render.view import View
 from embbench.render.views.report import report_view
-from embbench.report.records import Gpu
-from embbench.report.selftest import SelfTest
+from embbench.report.records import Gpu, SelfTest
 from embbench.units import size
 
 # These advise flags that `selftest` lacks. Its benchmark takes few samples on purpose.

@@ -1,7 +1,7 @@
 """What the sampler needs from a device's clock."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,7 +33,11 @@ class Stopwatch(Protocol):
     def time(self, call: Call) -> Sample: ...
 
     def probes(self) -> dict[str, float]:
-        """Microseconds for fixed control work that uses none of the libraries under test."""
+        """Microseconds for fixed control work that uses none of the libraries under test.
+
+        A CPU has none, since the controls show its speed.
+        """
+        return {}
 
 
 class Clock(Stopwatch, Protocol):
@@ -42,9 +46,11 @@ class Clock(Stopwatch, Protocol):
 
         None on a CPU, and if the hold ended too soon for that.
         """
+        return None
 
     def labelled(self, name: str) -> AbstractContextManager[object]:
         """Names a stretch of work for an outside profiler."""
+        return nullcontext()
 
     def memory_in_use(self) -> int: ...
 

@@ -1,14 +1,14 @@
 """The CPU's clock, cache flush and memory, and the controls that show its speed."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
-from embbench.worker.clocks.clock import Call, Sample
+from embbench.worker.clocks.clock import Call, Clock, Sample
 from embbench.worker.clocks.core_waits import time_on_cores, time_without_waits
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
@@ -18,7 +18,7 @@ _KEYS = 6000
 _PYTHON_TURNS = 5000
 
 
-class CpuClock:
+class CpuClock(Clock):
     def __init__(self, cold: bool, cores: int | None = None) -> None:
         """`cores` is how many a call may compute on for free, or None for any number."""
         self._cores = cores
@@ -30,15 +30,6 @@ class CpuClock:
         if self._cores is None:
             return Sample(elapsed_us(call))
         return Sample(max(time_on_cores(call, self._cores), 1) / 1000)
-
-    def time_device(self, call: Call, hold_us: float) -> float | None:
-        return None
-
-    def probes(self) -> dict[str, float]:
-        return {}  # the controls show a CPU's speed
-
-    def labelled(self, name: str) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def memory_in_use(self) -> int:
         return _status_bytes("VmRSS") or 0

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 from time import perf_counter_ns, thread_time_ns
 
-from embbench.report.selftest import TimerReading
+from embbench.report.records import TimerReading
 from embbench.report.settings import Settings
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.clocks.clock import Call, Clock
