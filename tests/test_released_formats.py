@@ -5,11 +5,14 @@ They stay as they are, and every later version must open them whole.
 
 import inspect
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import embbench
+from embbench.analysis.upgrade import upgrade
+from embbench.report.reading import read_report
 from embbench.worker.survey import describe
 from tests.support.helpers import load_workloads
 
@@ -34,12 +37,25 @@ def holds(whole, part):
 def test_reports_open_whole_and_reproduce_their_inputs(cli, path):
     stored = json.loads(path.read_text())
     assert holds(cli("show", path, "--format=json").json, stored)
-    assert cli("show", path).code == cli("compare", path, path).code == 0
+    assert cli("show", path).code == 0
     for workload in load_workloads([str(path)], {}):
         assert (
             describe(workload).record.inputs_sha256
             == stored["workloads"][workload.name]["inputs_sha256"]
         )
+
+
+@pytest.mark.parametrize("path", REPORTS, ids=lambda path: path.name)
+def test_a_stored_report_is_a_base_for_a_later_one(cli, path):
+    later = json.loads(path.read_text())
+    for case in later["cases"]:
+        case["samples_us"] = [[3 * time for time in process] for process in case["samples_us"]]
+    Path("later.json").write_text(json.dumps(later))
+    compared = cli("compare", path, "later.json", "--format=json").json["cases"]
+    timed = [case["id"] for case in later["cases"] if case["status"] == "ok"]
+    assert {case["id"]: case["ratio"] for case in compared} == dict.fromkeys(
+        timed, pytest.approx(3)
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,3 +133,9 @@ def test_the_released_signatures():
         "batch_size_per_feature_per_rank",
         "offset_per_feature",
     ]
+
+
+def test_an_old_comparison_of_vbe_says_that_its_ratio_is_no_quotient():
+    today = read_report(FIXTURES / "report-v1-0.3-explain.json")
+    assert today.explanation.deduplication and upgrade(today) == today
+    assert "quotient" in upgrade(replace(today, method=2)).caveats[-1].text

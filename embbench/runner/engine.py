@@ -24,6 +24,7 @@ from typing import Any, cast
 
 from embbench.launch.workers import CALL_FAILURES, P, T, Worker, remote, wait_for_any
 from embbench.runner.results import PlannedTask
+from embbench.worker.messages import Measurements
 from embbench.worker.phases import PhaseGroup, grouped
 
 
@@ -63,9 +64,8 @@ class Group:
     phases: Sequence[str]
     process: int  # the number of this repetition, from 0
     take_turns: Callable[[list[Member]], None]
-    announce: Callable[[str], None] = lambda case_id: (
-        None
-    )  # is given the id of each case that begins
+    # It is given the id of each case that begins.
+    announce: Callable[[str], None] = lambda case_id: None
     most_at_once: int = 1  # groups, with this one
 
     def __post_init__(self) -> None:
@@ -75,20 +75,19 @@ class Group:
 
     def verify(self) -> None:
         """Begin the next phases that are still open."""
-        while self._waiting:
-            self._members = [
-                Member(planned, self._worker(planned), phases)
-                for planned in self.tasks
-                if (phases := planned.open_among(self._waiting[0]))
-            ]
-            if self._members:
-                break
+        while self._waiting and not any(task.open_among(self._waiting[0]) for task in self.tasks):
             self._waiting.popleft()
-        else:
+        if not self._waiting:
             self.close()
             self.state = _State.DONE
             return
-        self.announce(self._members[-1].planned.task.case_id(self._members[-1].phases[0]))
+        self._members = [
+            Member(planned, self._worker(planned), phases)
+            for planned in self.tasks
+            if (phases := planned.open_among(self._waiting[0]))
+        ]
+        first = self._members[0]
+        self.announce(first.planned.task.case_id(first.phases[0]))
         for member in self._members:
             member.worker.restart_timeout()
             member.worker.send(remote.bench.verify, member.phases, self.process)
@@ -108,16 +107,11 @@ class Group:
             answers = [member.answer() for member in self._members]
             if self.state is _State.VERIFYING:
                 self._sample(others)
-                return
+            else:
+                self._record(answers)
         except _MemberFailedError:
             self.close()
-        else:
-            # All members' samples are kept or none, so that process p of each is the same group.
-            for member, measurements in zip(self._members, answers, strict=True):
-                for phase in member.phases:
-                    member.planned.add(phase, measurements[phase])
-            self._waiting.popleft()
-        self.verify()
+            self.verify()
 
     def _sample(self, others: Iterable[Worker]) -> None:
         with paused(others):
@@ -127,6 +121,14 @@ class Group:
             member.call(remote.bench.finish)
         self._members[-1].worker.send(remote.bench.finish)
         self.state = _State.CHECKING
+
+    def _record(self, answers: list[Measurements]) -> None:
+        """All members' samples are kept or none, so that process p of each is the same group."""
+        for member, measurements in zip(self._members, answers, strict=True):
+            for phase in member.phases:
+                member.planned.add(phase, measurements[phase])
+        self._waiting.popleft()
+        self.verify()
 
     def close(self) -> None:
         while self.workers:  # so that they all free their memory at the same time

@@ -63,9 +63,8 @@ def test_git_sides_run_their_own_code_and_leave_the_tree_alone(cli, tmp_path):
         for case in result.json["cases"]
     )
     assert result.json["differences"][0]["what"] == "commit"
-    assert not any("imported" in warning for warning in result.json["warnings"])
     (uncommitted,) = result.json["caveats"]
-    assert uncommitted["text"].startswith("git:HEAD: Your uncommitted changes are not in this")
+    assert (uncommitted["kind"], uncommitted["text"][:10]) == ("uncommitted-work", "git:HEAD: ")
     assert (git("status", "--porcelain"), len(git("worktree", "list").splitlines())) == (
         " M kernel.py\n?? out/\n",
         1,

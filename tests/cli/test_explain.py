@@ -178,10 +178,8 @@ def test_a_gpu_trace_without_kernels_is_no_profile(cli, gpu):
     )
     report = cli("explain", *TINY, *flags, "--time=0.001", "--format=json").json
     assert report["cases"][0]["status"] == "ok" and report["explanation"]["profiles"] == {}
-    assert any(
-        "forward was not profiled: the profiler recorded no GPU kernels" in warning
-        for warning in report["warnings"]
-    )
+    (note,) = [note for note in report["caveats"] if note["kind"] == "not-profiled"]
+    assert "no GPU kernels" in note["text"]
 
 
 def test_a_trace_that_could_not_be_made_is_an_error_and_replaces_none(cli, gpu, tmp_path):
@@ -321,12 +319,12 @@ def test_a_wrong_result_in_any_pass_fails_its_case(cli, monkeypatch, kernel, whe
     monkeypatch.setattr(bandwidth, "_MOST_COPY_BYTES", 2**20)
     backend = f"--backend=tests.support.faulty:{kernel}"
     result = cli("explain", *TINY, *QUICK, backend, "--phase=forward", "--details", "--format=json")
-    own, explanation = result.json["cases"][0], result.json["explanation"]
+    first, explanation = result.json["cases"][0], result.json["explanation"]
     if where is None:
-        assert (result.code, own["status"]) == (0, "ok")
+        assert (result.code, first["status"]) == (0, "ok")
         return
-    assert (result.code, own["status"], own["median_us"]) == (1, "failed", None)
-    assert where in own["reason"]
+    assert (result.code, first["status"], first["median_us"]) == (1, "failed", None)
+    assert where in first["reason"]
     assert not (explanation["tables"] or explanation["deduplication"] or explanation["profiles"])
 
 

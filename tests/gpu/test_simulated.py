@@ -32,7 +32,7 @@ def test_run_gives_call_device_and_host_time(cli, gpu):
         assert list(map(len, one["device_samples_us"])) == list(map(len, one["samples_us"]))
         assert one["gb_per_s"] == pytest.approx(one["bytes"]["total"] / times(one)[1] / 1000)
     assert gpu.flushes >= 2 * sum(len(samples) for samples in step["samples_us"])
-    assert [warning.split(":")[0] for warning in forward["warnings"]] == ["launch-bound"]
+    assert [note["kind"] for note in forward["caveats"]] == ["launch-bound"]
     (row,) = [line for line in cli("show", "r.json").out.splitlines() if " forward " in line]
     assert "310 us" in row and "10.0 us" in row
 
@@ -42,7 +42,7 @@ def test_a_backend_that_waits_has_no_device_time_and_says_so(cli, gpu):
     (found,) = cli("run", *FORWARD, *flags).json["cases"]
     assert (found["median_us"], found["device_median_us"]) == (pytest.approx(310), None)
     assert found["gb_per_s"] == pytest.approx(found["bytes"]["total"] / 310 / 1000)
-    assert any("no device time" in warning for warning in found["warnings"])
+    assert "no-device-time" in [note["kind"] for note in found["caveats"]]
     assert cli("compare", "r.json", "r.json", "--metric=device").is_refusal("no case has a device")
 
 

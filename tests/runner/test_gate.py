@@ -185,10 +185,11 @@ def test_a_case_of_today_without_notes_gets_none_when_it_is_opened(cli, monkeypa
 def test_unequal_work_is_said_in_a_sweep_and_between_sides(cli, monkeypatch):
     scripted(monkeypatch, lambda call: 100 + call.process)
     torch = (*TINY, "--backend=torch", "--phase=forward")
-    swept = cli("run", *torch, "--sweep=weights_dtype=fp32,fp16").out
-    sides = cli("ab", "set:weights_dtype=fp32", "set:weights_dtype=fp16", *torch).out
-    assert all("unequal work: torch rounds its sums to fp16" in out for out in (swept, sides))
-    assert "unequal" not in cli("run", *torch, "--sweep=dim=8,16", "--weights-dtype=fp16").out
+    words = "unequal work: torch rounds its sums to fp16"
+    sweeps = (["--sweep=weights_dtype=fp32,fp16"], ["--sweep=dim=8,16", "--weights-dtype=fp16"])
+    assert [words in cli("run", *torch, *sweep).out for sweep in sweeps] == [True, False]
+    sides = cli("ab", "set:weights_dtype=fp32", "set:weights_dtype=fp16", *torch, "--format=json")
+    assert [note["kind"] for note in sides.json["caveats"]] == ["unequal-work"]
 
 
 def test_more_threads_than_cores_are_refused(cli, monkeypatch):
@@ -219,11 +220,11 @@ def test_a_cache_that_is_spelled_out_in_the_home_is_not_shared(cli, monkeypatch,
     binaries = {}
 
     def time_us(call):
-        own = Path(call.interpreter.variables["HOME"])
-        if not (binary := own / ".cache/kernel.so").exists():
+        side_home = Path(call.interpreter.variables["HOME"])
+        if not (binary := side_home / ".cache/kernel.so").exists():
             binary.parent.mkdir()
             binary.write_text(call.backend)
-        binaries[call.backend] = binary.read_text(), (own / "data").read_text()
+        binaries[call.backend] = binary.read_text(), (side_home / "data").read_text()
         return 100
 
     scripted(monkeypatch, time_us)
