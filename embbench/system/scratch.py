@@ -19,7 +19,10 @@ def folder() -> Iterator[Path]:
     remove_abandoned()
     while True:
         path = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
-        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:  # another process took it for abandoned, as it had no lock yet
+            continue
         if atomic.lock(descriptor) and atomic.is_still_there(descriptor, path):
             break
         os.close(descriptor)

@@ -171,3 +171,18 @@ def test_a_name_is_no_command_to_a_ci_log(cli, monkeypatch, name, output_format)
 def test_a_name_is_no_command_when_python_prints_a_result():
     report = embbench.run(batch_sizes=[1], name="::error::x", backend=["torch"], processes=1)
     assert "\n\\::error::x" in repr(report) and "\n::" not in repr(report)
+
+
+def test_a_new_folder_that_another_rank_takes_for_abandoned_is_made_again(tmp_path, monkeypatch):
+    make, made = tempfile.mkdtemp, []
+
+    def raced(prefix):
+        made.append(make(prefix=prefix))
+        if len(made) == 1:
+            scratch.remove_abandoned()
+        return made[-1]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "mkdtemp", raced)
+    with scratch.folder() as folder:
+        assert (len(made), list(tmp_path.iterdir())) == (2, [folder])
