@@ -1,5 +1,6 @@
 """A capture leaves TorchRec's pipelines as they are, and keeps each batch's calls together."""
 
+import gc
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import product
@@ -152,6 +153,7 @@ def train_one_of_two_ranks(rank, folder):
 
 
 def test_ranks_with_different_modules_agree_on_the_steps(tmp_path):
+    gc.collect()  # a child crashes if it frees an earlier test's process group, without its threads
     ranks = torch.multiprocessing.start_processes(
         train_one_of_two_ranks, (tmp_path,), nprocs=2, join=False, daemon=True, start_method="fork"
     )
