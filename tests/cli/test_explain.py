@@ -62,7 +62,9 @@ def test_explain_end_to_end(cli, tmp_path):
         for name, found in explanation["profiles"].items()
     }
     assert operators["custom/fbgemm/forward"][0] == "fbgemm::generate_vbe_metadata"
-    assert "aten::mul" not in operators["custom/fbgemm/forward"]
+    # The thousands that it calls are charged to it. One that stands alone may still be listed.
+    shares = explanation["profiles"]["custom/fbgemm/forward"]["operators"]
+    assert sum(one["share"] for one in shares if one["name"] == "aten::mul") < 0.1
     for name, profile in explanation["profiles"].items():
         assert sum(profile["parts"].values()) == pytest.approx(1, abs=0.01)
         assert profile["parts"]["lookup" if name.endswith("forward") else "optimizer"] > 0

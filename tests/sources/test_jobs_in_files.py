@@ -18,7 +18,6 @@ import torch
 
 import embbench
 from embbench.errors import UserError
-from embbench.worker.service import WorkerService
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import QUICK, load_workloads
 
@@ -349,7 +348,7 @@ def test_params_of_sizes_alone_make_nothing_up(cli):
 
 
 def test_a_run_says_what_it_assumed(cli, monkeypatch):
-    serve_in_process(monkeypatch, WorkerService)
+    serve_in_process(monkeypatch)
     flags = "--backend=torch", "--phase=forward", "--format=json", "--rows=9"
     (record,) = cli("run", write_job(), *QUICK, *flags).json["workloads"].values()
     (note,) = (note["text"] for note in record["caveats"] if note["kind"] == "not-in-file")

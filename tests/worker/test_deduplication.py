@@ -64,7 +64,9 @@ def test_expanding_vbes_output_gives_that_of_the_repeated_lookups():
         vbe = replace(task("torch", workload), batch=way.batch, inverse_indices=way.inverse_indices)
         padded = replace(task("torch", replace(workload, layout="padded")), batch=way.repeated())
         expanding, repeated = Expanding(vbe, cpu, None), SingleProcess(padded, cpu, None)
-        outputs = [s.kernel.backend.forward(s.kernel.batches[0]) for s in (expanding, repeated)]
+        outputs = [
+            s.kernel.backend.forward(s.kernel.inputs[0].batch) for s in (expanding, repeated)
+        ]
         assert torch.equal(torch.cat(expanding.expanded(outputs[0])), outputs[1])
 
 
