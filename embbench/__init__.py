@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch
     from embbench.backends.tables import Tables
     from embbench.params.stats import batch_size_stats
-    from embbench.sources.captures.capture import capture
+    from embbench.recording.capture import capture
     from embbench.sources.traces.unpack import unpack_batches
     from embbench.workload.spec import Workload
 
@@ -72,7 +72,7 @@ _NAMES_BY_MODULE = {
     ),
     "api.planning": ("planner",),
     "api.results": ("Comparison", "Report"),
-    "sources.captures.capture": ("capture",),
+    "recording.capture": ("capture",),
     "sources.traces.unpack": ("unpack_batches",),
     "workload.spec": ("Workload",),
 }

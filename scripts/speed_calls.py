@@ -16,8 +16,8 @@ from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.clocks.cpu import CpuClock
-from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
+from embbench.workload.inputs import timed_batches
 
 
 def zipf(_: Path) -> None:
@@ -25,7 +25,7 @@ def zipf(_: Path) -> None:
     workload = build(parse_fields(FIELDS | {"batch_sizes": bags, "batches": 1}))
     mine, *theirs = in_turns(
         5,
-        partial(draw_batches, workload),
+        partial(timed_batches, workload),
         partial(generate_requests, 1, bags, 1, BAG, ROWS, alpha=ZIPF, use_cpu=True),
         partial(
             torch.ops.fbgemm.tbe_generate_indices_from_distribution,
@@ -43,7 +43,7 @@ def zipf(_: Path) -> None:
 
 
 def torch_forward(_: Path) -> None:
-    tables, batch = Tables(WORK, CPU), to_device(WORK, draw_batches(WORK)[0], CPU)
+    tables, batch = Tables(WORK, CPU), to_device(WORK, timed_batches(WORK)[0], CPU)
     ours, theirs = (
         partial(backend(WORK, tables, CPU).forward, batch) for backend in (TorchBag, FbgemmTraining)
     )
@@ -88,7 +88,7 @@ def capture(folder: Path) -> None:
     }
     for name, (repeats, shape) in shapes.items():
         workload = build(parse_fields({"rows": 1000, "dim": 16} | shape))
-        host = draw_batches(workload)[0]
+        host = timed_batches(workload)[0]
         batch, module = to_device(workload, host, CPU), build_module(workload, CPU)
         matrix = host.matrix.tolist() if workload.layout == "vbe" else None
         plain = module.forward

@@ -18,8 +18,8 @@ from embbench.backends.function.signature import read_function
 from embbench.backends.protocol import Backend, to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
+from embbench.workload.inputs import timed_batches
 from embbench.workload.spec import Workload
 
 _TURNS = 100
@@ -60,7 +60,7 @@ def function_overhead(_: Path) -> None:
 
 
 def _in_turns(workload: Workload) -> _Seconds:
-    tables, batch = Tables(workload, CPU), to_device(workload, draw_batches(workload)[0], CPU)
+    tables, batch = Tables(workload, CPU), to_device(workload, timed_batches(workload)[0], CPU)
     backends: dict[str, Backend] = {
         "torch": TorchBag(workload, tables, CPU),
         "function": backend_of(read_function(pooled, "pooled"))(workload, tables, CPU),

@@ -25,8 +25,8 @@ from embbench.backends.triton.vbe import Tiling, TritonVbe
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Clock
 from embbench.worker.clocks.device_time import DeviceTimer
-from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
+from embbench.workload.inputs import timed_batches
 from embbench.workload.layout import laid_out
 from embbench.workload.presets import PRESETS, preset_fields
 from embbench.workload.spec import Workload
@@ -79,7 +79,7 @@ def one_table(rows: int, bags: int) -> Workload:
 
 
 def first_batch(workload: Workload, device: torch.device) -> Batch:
-    return to_device(workload, laid_out(workload, draw_batches(workload)[0]), device)
+    return to_device(workload, laid_out(workload, timed_batches(workload)[0]), device)
 
 
 def timed(clock: Clock, call: Callable[[], object]) -> Timing:

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.backends.triton.vbe import Tiling, TritonVbe, warps_for
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from embbench.workload.spec import Workload
 
 _POINTERS = {
@@ -64,7 +64,7 @@ def compiled_figures(workload: Workload, capability: int, tiling: Tiling) -> lis
     Compiling.tiling = tiling
     cpu = torch.device("cpu")
     backend = Compiling(workload, Tables(workload, cpu), cpu)
-    batch = to_device(workload, draw_batches(workload)[0], cpu)
+    batch = to_device(workload, timed_batches(workload)[0], cpu)
     output = backend.forward(batch)
     backend.start_training()
     backend.backward(batch, output, output)

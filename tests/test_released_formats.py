@@ -80,7 +80,7 @@ CAPTURED_JOBS = {
     ),
     "capture-v2-row-wise": (
         6,
-        ["7c97f9ce8d9e", "6dff6de9240a", "8b45d5a31b93", "3dffa7280ef3", "8b45d5a31b93"],
+        ["7c97f9ce8d9e", "6dff6de9240a", "0260b8e6eab8", "3dffa7280ef3", "0260b8e6eab8"],
     ),
 }
 
@@ -89,10 +89,15 @@ CAPTURED_JOBS = {
 def test_captured_jobs_keep_their_steps_and_inputs(name):
     steps, digests = CAPTURED_JOBS[name]
     calls = load_workloads([str(FIXTURES / name)], {})
-    training = [call for call in calls if ".eval" not in call.name]
-    assert [describe(call).record.inputs_sha256[:12] for call in training] == digests
+    assert [describe(call).record.inputs_sha256[:12] for call in calls] == digests
     params = embbench.describe(FIXTURES / name)
     assert (params.model if len(calls) > 1 else params).steps == steps
+
+
+def test_a_call_gives_the_released_inputs_on_the_steps_that_it_had_then():
+    (file,) = FIXTURES.glob("capture-v2-row-wise/*_lookups.2.*_module.rank0.npz")
+    (call,) = load_workloads([str(file)], {"steps": [0, 3, 4, 5]})
+    assert describe(call).record.inputs_sha256.startswith("8b45d5a31b93")
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("params-*.json")), ids=lambda path: path.name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from embbench.analysis.cost_model import LARGEST_USABLE_ERROR, is_usable
 from embbench.errors import UserError, brief, suggestion
+from embbench.notes.inputs import InputNote
 from embbench.report.explanation import Explanation
 from embbench.report.reading import read_report
 from embbench.report.records import Report
@@ -46,7 +47,10 @@ def planner(
 def _explanation(report: Report) -> Explanation:
     for record in report.workloads.values():
         # --plan selects features too, but it gives each rank whole tables and records which.
-        if record.spec.get("select_features") and not (record.part and record.part.origins):
+        is_selected = any(note.kind == InputNote.SOME_FEATURES.kind for note in record.caveats)
+        if is_selected or (
+            record.spec.get("select_features") and not (record.part and record.part.origins)
+        ):
             raise UserError(
                 "the report's costs are of only some features; "
                 "run `embbench explain` without --select-features"

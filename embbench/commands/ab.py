@@ -1,6 +1,5 @@
 """`ab`: start both sides, plan their cases, measure them in pairs, judge."""
 
-import os
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
@@ -53,15 +52,6 @@ class AbSide:
     tasks: list[Task]
     interpreter: fork_server.Interpreter = field(init=False)
     results: Results = field(init=False)
-
-    def __post_init__(self) -> None:
-        # A git: side's workers run in its worktree, where a relative path would lead elsewhere.
-        self.tasks = [
-            replace(task, workload=replace(task.workload, trace=os.path.abspath(trace)))
-            if (trace := task.workload.trace)
-            else task
-            for task in self.tasks
-        ]
 
     def start(self, client: fork_server.Client) -> None:
         self.client = replace(client, interpreter=self.interpreter)

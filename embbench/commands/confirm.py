@@ -16,7 +16,7 @@ from embbench.errors import blaming
 from embbench.patterns import CaseFilter
 from embbench.report.records import Git
 from embbench.runner.progress import Progress
-from embbench.sources.overlay import stored_workload
+from embbench.sources.load import stored_workload
 from embbench.system import privacy
 from embbench.worker.messages import Task
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from embbench import exits
@@ -18,18 +17,19 @@ from embbench.launch.ranks import Peers, PeersLostError, Place
 from embbench.launch.workers import remote
 from embbench.report.writing import ReportFile
 from embbench.runner.memory import check_fits, check_params_fit
-from embbench.runner.planning import announce, plan, preload, survey_backend
+from embbench.runner.planning import announce, plan, preload
 from embbench.runner.progress import Progress
 from embbench.runner.ranks import RankTask
 from embbench.runner.readiness import find_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
-from embbench.sources.load import WorkloadOptions, load_for_ranks
-from embbench.sources.plan_files import was_captured_on_ranks
-from embbench.sources.plans import plan_sharding
+from embbench.sources.load import Loader, WorkloadOptions
 from embbench.textfile import listing_reads
 from embbench.worker.messages import Task
-from embbench.workload.sharding import features_by_owner, part_of, split_columns
+from embbench.workload.footprint import table_bytes
+from embbench.workload.model import COLUMN_WISE, Model, Plan, calls_of, count_sharding
+from embbench.workload.shared import shared
+from embbench.workload.spec import Workload
 from embbench.workload.summary import Sharding
 
 _PLANNING_S = 1800.0
@@ -42,6 +42,7 @@ Deliver = Callable[[Outcome], int]  # prints on rank 0, and gives the exit code 
 @dataclass(frozen=True)
 class _DistRun:
     tasks: list[Task]  # of one workload
+    calls: list[Workload | None]  # of each rank
     sharding: Sharding
     output: str | None
     inputs: list[Path]
@@ -78,9 +79,10 @@ def _prepared(
     if "owner" in workloads.overrides:
         raise UserError("`dist` runs every rank; `embbench run --owner N` runs one")
     with listing_reads() as inputs:
-        workload = load_for_ranks(workloads)
+        model, plan_name, shards = Loader(workloads).planned_model()
+    workload = model.whole
     if world_size is None:
-        if not was_captured_on_ranks(workload) or workload.ranks > _MOST_RANKS_UNASKED:
+        if not (workload.trace and model.tables[0].shards) or workload.ranks > _MOST_RANKS_UNASKED:
             raise UserError(
                 f"give --nproc {workload.ranks} to launch local ranks, "
                 "or start this command with torchrun"
@@ -92,9 +94,20 @@ def _prepared(
         )
     check_params_fit(workload)
     tasks = select([workload], measuring)
-    with listing_reads() as plan_files:
-        sharding = plan_sharding(workload, workloads.plan)
-    return _DistRun(tasks, sharding, output, [*inputs, *plan_files])
+    sharding = count_sharding(model, plan_name, shards)
+    return _DistRun(tasks, _one_call_each(model, shards), sharding, output, inputs)
+
+
+def _one_call_each(model: Model, shards: Plan) -> list[Workload | None]:
+    if any(table[0].share < 1 or table[0].is_copy for table in shards):
+        raise UserError("`dist` exchanges only table-wise and column-wise shards")
+    alike = [[replace(shard, sharding=COLUMN_WISE) for shard in table] for table in shards]
+    one_module = replace(model, tables=[replace(table, module="") for table in model.tables])
+    calls = calls_of(one_module, alike)
+    if any(call.pooling == "none" or (call.part and call.part.calls > 1) for call in calls):
+        raise UserError("`dist` makes one pooled call on each rank")
+    by_rank = {call.part.owner: replace(call, job=None) for call in calls if call.part}
+    return [by_rank.get(rank) for rank in range(model.ranks)]
 
 
 def _run_rank(
@@ -155,15 +168,12 @@ def _measure(
         _agree(peers, results, run.sharding)
         results.check_something_can_run()
         announce(results, run.tasks[0].settings, progress)
-        owners = run.sharding.shard_owners
-        results.tasks = [RankTask(planned, peers, place, owners) for planned in results.tasks]
+        calls = [call and shared(call) for call in run.calls]
+        results.tasks = [RankTask(planned, peers, place, calls) for planned in results.tasks]
         return collect([results], files, partial(run_rounds, results, most_at_once=1), progress)
 
 
 def _plan_rank(client: Client, rank: int, place: Place, run: _DistRun) -> Results:
-    shards = split_columns(run.tasks[0].workload, run.sharding.shard_owners)
-    workload = shards.workload
-    owned = features_by_owner(workload, shards.owners)
     settings = run.tasks[0].settings
     # Asked without opening a device, or every rank would take memory on the first GPU.
     if settings.device != "cpu" and not client.call(_PLANNING_S, remote.devices.why_no_gpu, 0):
@@ -172,17 +182,13 @@ def _plan_rank(client: Client, rank: int, place: Place, run: _DistRun) -> Result
     device = find_device(client, settings)
     preload(client, run.tasks, device)
     # A rank without tables may still write the report, so it takes its notes from another's.
-    features = owned[rank] or next(filter(None, owned))
-    results = plan(client, run.tasks, device, held=part_of(workload, features).workload)
-
+    held = run.calls[rank] or next(filter(None, run.calls))
+    results = plan(client, run.tasks, device, held=held)
     first_here = rank - place.local_rank
-    features_here = list(chain(*owned[first_here : first_here + place.local_world_size]))
-    if features_here and not device.gpu:
-        here = part_of(workload, features_here).workload
-        for planned in filter(lambda planned: planned.needs, results.tasks):
-            with blaming("with the other ranks on its machine"):
-                cases = survey_backend(client, [replace(planned.task, workload=here)]).cases
-                check_fits(here, [case.need for case in cases.values()])
+    calls_here = filter(None, run.calls[first_here : first_here + place.local_world_size])
+    if not device.gpu and (copies := round(sum(map(table_bytes, calls_here)) / table_bytes(held))):
+        with blaming("with the other ranks on its machine"):
+            check_fits(held, [case.need for case in results.cases if case.is_open], copies=copies)
     return results
 
 

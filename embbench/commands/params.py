@@ -12,12 +12,11 @@ from embbench.report.stored_params import StoredParams, model_title
 from embbench.report.writing import check_not_an_input, check_writable, save_json
 from embbench.runner.memory import check_params_fit
 from embbench.runner.progress import Progress
-from embbench.sources.captures.whole_model import CapturedCall, calls_by_model, whole_model
-from embbench.sources.load import WorkloadOptions, load, load_for_ranks
-from embbench.sources.plans import plan_sharding
-from embbench.sources.traces.replay import lacks_some_ids, typical_inputs
+from embbench.sources.load import Loader, WorkloadOptions
 from embbench.system.privacy import scrub
 from embbench.textfile import listing_reads
+from embbench.workload.inputs import batches_of, steps_of, typical_inputs
+from embbench.workload.model import count_sharding
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
 from embbench.workload.summary import Params, Sharding
@@ -46,7 +45,8 @@ def describe(
     """What a source of sizes alone does not say is left out, unless `assumes` asks for defaults."""
     progress.begin("Counting the batches")
     with listing_reads() as inputs:
-        workloads = load(options)
+        loader = Loader(options)
+        workloads = loader.workloads()
     paths = _checked_paths(output, workloads[0].name, inputs)
     if assumes:
         workloads = [replace(workload, assumed=()) for workload in workloads]
@@ -59,13 +59,15 @@ def describe(
     if any(workload.is_whole_model for workload in workloads):
         notes.append(InputNote.NOT_DRAWN.note())
     params = {workload.name: _params_of(workload) for workload in workloads}
-    if any(map(lacks_some_ids, workloads)):
+    if any(map(_lacks_some_ids, workloads)):
         notes.append(InputNote.IDS_OF_SOME_STEPS.note())
     models, model_jobs = {}, {}
-    is_whole = "owner" not in options.overrides and not options.plan
-    for name, calls in calls_by_model(workloads if is_whole else []).items():
+    for name, entry in loader.captured_models():
+        calls = [call for call in workloads if call.part and call.part.model == name]
         try:
-            models[name], model_jobs[name] = _model_params(name, calls, params, notes)
+            whole = loader.described_whole(entry).whole
+            models[name], model_jobs[name] = _model_params(whole, calls, params), steps_of(whole)
+            notes += [note for note in whole.notes if note.kind == InputNote.FIXED_BATCH_SPLIT.kind]
         except UserError as error:
             notes.append(InputNote.NO_WHOLE_MODEL.note(model=name, why=scrub(str(error))))
     stored = StoredParams(params, list(dict.fromkeys(notes)), models)
@@ -76,35 +78,34 @@ def describe(
     return Described(workloads, stored, model_jobs)
 
 
-def _model_params(
-    name: str, calls: list[CapturedCall], params: dict[str, Params], notes: list[Note]
-) -> tuple[Params, StepSizes]:
-    from embbench.params import changes, reporter  # imports torch
+def _lacks_some_ids(workload: Workload) -> bool:
+    kept = batches_of(workload).kept
+    return kept is not None and not kept >= set(steps_of(workload).with_bags().numbers.tolist())
 
-    model = whole_model(name, calls)
-    notes += model.workload.notes
+
+def _model_params(whole: Workload, calls: list[Workload], params: dict[str, Params]) -> Params:
+    from embbench.params import changes  # imports torch
+
     # A module's second call in a step reads the same tables.
-    held_bytes = {
-        (call.place.rank, call.place.module): params[call.workload.name].table_bytes or 0
-        for call in calls
-    }
-    described = reporter.report_params(model.workload, model.matrix, model.inputs)
-    job = changes.steps_of(model.workload)
-    described = replace(
+    holders = [call for call in calls if not call.shards[0].call]
+    owners = sorted({call.part.owner or 0 for call in calls if call.part})
+    described = _params_of(replace(whole, part=None))
+    return replace(
         described,
-        tables=model.tables,
-        table_bytes=sum(held_bytes.values()),
-        per_owner=changes.owner_loads(job, model.owners, described),
+        tables=len({(shard.module, shard.table) for call in calls for shard in call.shards}),
+        table_bytes=sum(params[call.name].table_bytes or 0 for call in holders),
+        per_owner=[
+            load for load in changes.owner_loads(steps_of(whole), described) if load.rank in owners
+        ],
     )
-    return described, job
 
 
 def describe_plan(options: WorkloadOptions, output: str | None, progress: Progress) -> Sharding:
     with listing_reads() as inputs:
-        workload = load_for_ranks(options)
-        if not workload.is_whole_model:
-            check_params_fit(workload)
-        sharding = plan_sharding(workload, options.plan)
+        model, name, plan = Loader(options).planned_model()
+    if not (workload := model.whole).is_whole_model:
+        check_params_fit(workload)
+    sharding = count_sharding(model, name, plan)
     notes = [*workload.notes, *typical_step_notes(workload)]
     sharding = replace(sharding, caveats=notes)
     for path in _checked_paths(output, workload.name, inputs):
@@ -142,5 +143,5 @@ def _params_of(workload: Workload) -> Params:
     job = workload.job
     if job and job.by_owner is not None and job.by_owner.shape[1] == 1:  # one file of a capture
         owner = (workload.part.owner or 0) if workload.part else 0
-        return replace(params, per_owner=changes.owner_loads(job, [owner], params))
+        return replace(params, per_owner=changes.owner_loads(job, params, owner))
     return params

@@ -7,13 +7,9 @@ from itertools import chain
 from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, targets_by_name
 from embbench.commands.options import MeasureOptions
 from embbench.errors import blaming
-from embbench.notes.inputs import InputNote
-from embbench.units import listed
 from embbench.worker.messages import Task, case_id
 from embbench.worker.phases import PHASES, parse_phases
-from embbench.workload.batches import timed_steps
 from embbench.workload.spec import Workload
-from embbench.workload.steps import StepWork
 
 
 def select(
@@ -53,20 +49,6 @@ def _phases_in_suite(workload: Workload) -> tuple[str, ...]:
 
 
 def _for_workers(workload: Workload) -> Workload:
-    """With the sizes of only the timed steps, and a note on which those are."""
-    notes, job = workload.notes, workload.job
-    if job and len(job) > len(workload.steps) > 0:
-        worst = job.numbers[StepWork(job, workload.bag_size).worst()]
-        noun = "step" if len(workload.steps) == 1 else "steps"
-        timed = f"{noun} {listed(list(map(str, workload.steps)))}"
-        facts = {"typical": workload.typical_step, "worst": worst}
-        if workload.part and not workload.trace_files:
-            # --step goes by the whole model, whose typical and worst steps are not this call's.
-            notes += (InputNote.STEPS_OF_A_CALL_TIMED.note(0, timed=timed, steps=len(job)),)
-        elif list(workload.steps) == [worst]:
-            notes += (InputNote.WORST_STEP_TIMED.note(step=worst, steps=len(job)),)
-        else:
-            notes += (InputNote.STEPS_TIMED.note(0, timed=timed, steps=len(job), **facts),)
-    elif len(workload.steps) == 1:
-        notes += (InputNote.STEP_TIMED.note(step=workload.steps[0]),)
-    return replace(workload, job=timed_steps(workload), notes=tuple(dict.fromkeys(notes)))
+    """Without the sizes of the whole job, and with the note on which of its steps are timed."""
+    notes = (*workload.notes, *filter(None, [workload.note_on_steps]))
+    return replace(workload, job=None, notes=tuple(dict.fromkeys(notes)))

@@ -18,7 +18,7 @@ from embbench.launch.workers import Log, P, T, Worker, remote
 from embbench.system import scratch
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
-_SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk, or unpacking a trace
+_SERVER_TIMEOUT_S = 1800.0  # importing torch from a cold network disk
 # Left alone, glibc hands a call's temporaries back to the system or not, by chance of what the
 # process did before, and the page faults can triple a CPU time. MALLOC_MMAP_THRESHOLD_ would cover
 # only blocks up to 32 MB.
@@ -64,7 +64,7 @@ class ForkServer:
         self._environment = worker_environment(threads) | interpreter.environment()
         self._log = Log()
         self._output = 2 if verbose else self._log.descriptor
-        self._preparations: dict[tuple[str, str], None] = {}
+        self._preloaded: dict[str, None] = {}
         self._start()
         scratch.remove_abandoned()  # while the server imports torch
 
@@ -93,23 +93,16 @@ class ForkServer:
 
     def preload(self, module: str) -> None:
         """Import a module once, for all later workers. Only for runs on a CPU."""
-        self._prepare("preload", module)
-
-    def hold_trace(self, path: str) -> None:
-        """Read a file of batches once, for all later workers."""
-        self._prepare("hold", path)
-
-    def _prepare(self, name: str, argument: str) -> None:
-        self._preparations[name, argument] = None
+        self._preloaded[module] = None
         with suppress(OSError):
-            self._connection.send((name, (argument,)))
+            self._connection.send(("preload", (module,)))
 
     def restart(self) -> None:
         """Give later workers a new memory layout."""
         self._stop()
         self._start()
-        for preparation in list(self._preparations):
-            self._prepare(*preparation)
+        for module in list(self._preloaded):
+            self.preload(module)
 
     @contextmanager
     def worker(self, timeout_s: float) -> Iterator[Worker]:
@@ -130,7 +123,7 @@ class ForkServer:
             except (EOFError, OSError):
                 last_words = self._log.last_words() or "it ended without a word"
                 # If an import crashed, let it cost only the workers that need it.
-                self._preparations = {}
+                self._preloaded = {}
                 self.restart()
         raise UserError(f"{self.interpreter.python} cannot start a worker: {last_words}")
 

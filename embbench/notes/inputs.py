@@ -14,6 +14,7 @@ class InputNote(Wording):
         "The workload's batch sizes are replaced by a draw around each feature's mean, "
         "so their skew over ranks is lost."
     )
+    SOME_FEATURES = "Only {count:,} of the {features:,} features are selected."
     SWITCH_NOT_SET = (
         "The report was measured with {name}={value}; set that variable yourself to match it."
     )
@@ -22,10 +23,6 @@ class InputNote(Wording):
     STEPS_TIMED = (
         "The times are of {timed}, out of the job's {steps:,}. Step {typical} is the typical one, "
         "and --step worst picks step {worst}."
-    )
-    STEPS_OF_A_CALL_TIMED = (
-        "The times are of {timed}, out of the job's {steps:,}. "
-        "--step typical or --step worst times every call at the same step."
     )
     WORST_STEP_TIMED = "The times are of step {step}, and none of the job's {steps:,} is worse."
     STEP_TIMED = "The times are of the job's step {step}."
@@ -58,18 +55,19 @@ class InputNote(Wording):
     )
     IDS_BORROWED = (
         "The capture kept no ids of step {steps}. Its sizes and its count of lookups are real, and "
-        "its bags are filled from the nearest steps that have ids, such as {kept}."
+        "its bags are filled from the nearest steps that have ids."
     )
     IDS_OF_SOME_STEPS = (
         "The capture has the sizes of every step, but the ids of only some. For the other steps, "
         "figures that need ids are estimates."
     )
+    IDS_SCALED = "The scaled batches are filled with real bags, from as many steps as that takes."
+    ENDED_EARLY = (
+        "The capture did not finish, since its job was killed, is still running or could not "
+        "write. It lacks the job's later steps."
+    )
     NOT_TRAINED = (
         "These calls ran without gradients, as in validation, so only their forward is timed."
-    )
-    SELDOM_CALLED = (
-        "{name} was called in {calls:,} of {steps:,} steps, but its rank's total includes it. "
-        "--step N adds up only the calls of step N."
     )
     EARLIER_CAPTURE = "Left out, as they remain from an earlier capture to the same path: {files}."
     FIXED_BATCH_SPLIT = (
@@ -81,8 +79,8 @@ class InputNote(Wording):
         "Indices beyond --max-rows are wrapped around, so this is not an exact replay."
     )
     MISSING_MODULES = (
-        "Rank {rank} of {model} has files for {files} of its {modules} modules, "
-        "so its total lacks the others; see the capture's problems."
+        "Rank {rank} of {model} has files for only {files} of its {modules} modules; "
+        "see the capture's problems."
     )
     MISSING_RANKS = "The folder has nothing of {count} of the job's {world_size} ranks: {ranks}."
 
@@ -122,8 +120,6 @@ class InputNote(Wording):
     MISSING_SHARDS = "The file does not add up: {missing}."
     UNSHARDED = "These are the tables whole, before sharding; --owner N gives what rank N holds."
     PLAN_SCALED = "The plan is scaled or changed by flags, so its times are not the real model's."
-    EVEN_ROW_SHARDS = "A table's ids are assumed to fall evenly over its row shards."
-    MODULES_JOINED = "Under a plan, each rank looks up all its tables in one kernel call."
     IDLE_RANK = "{name} has no work under {side}."
 
     # Kineto traces.
@@ -134,10 +130,6 @@ class InputNote(Wording):
     SOME_PROFILES = "Of the job's {world_size} ranks, the profile has lookups of only {ranks}."
 
     # What a file holds and no workload can. See `SUBSTITUTES`.
-    DENSE_MODULE = (
-        "FBGEMM's dense module returns a gradient for an optimizer outside it, which embbench "
-        "cannot time; --optimizer sgd times the fused module's backward instead."
-    )
     OTHER_OPTIMIZER = (
         "The trace's optimizer is {optimizer}, which embbench lacks; "
         "--optimizer names one to time instead."
@@ -176,12 +168,22 @@ class InputNote(Wording):
     )
 
 
+# A model with one of these notes has no slowest rank, worst step or plan.
+INCOMPLETE_KINDS = {
+    wording.kind
+    for wording in (
+        InputNote.MISSING_MODULES,
+        InputNote.MISSING_RANKS,
+        InputNote.MISSING_SHARDS,
+        InputNote.SOME_PROFILES,
+    )
+}
+
 # While a workload has a note of one of these kinds, timing it would time something else than its
 # file describes. Each kind has the field whose flag asks for that, and the passes that it spoils.
 SUBSTITUTES = {
     InputNote.NOT_TRAINED.kind: ("", {"backward"}),  # no flag asks to train on these
     InputNote.IDLE_RANK.kind: ("", {"forward", "backward"}),
-    InputNote.DENSE_MODULE.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_OPTIMIZER.kind: ("optimizer", {"backward"}),
     InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),
     InputNote.OTHER_DTYPE.kind: ("weights_dtype", {"forward", "backward"}),

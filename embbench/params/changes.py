@@ -6,8 +6,8 @@ from statistics import NormalDist
 import numpy as np
 
 from embbench.params.stats import moments_by_row
-from embbench.workload.batches import distinct_matrices
 from embbench.workload.draws import Ints
+from embbench.workload.inputs import steps_of
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import OwnerLoad, Params, WorstStep
@@ -63,13 +63,12 @@ def often_busiest(times: list[int], steps: int) -> int | None:
     return times.index(most) if most >= max(beyond_chance, _TIMES_ITS_SHARE * expected) else None
 
 
-def owner_loads(job: StepSizes, owners: list[int], params: Params) -> list[OwnerLoad]:
-    """`owners` are the ranks that the columns of `job.by_owner` stand for."""
+def owner_loads(job: StepSizes, params: Params, first_rank: int = 0) -> list[OwnerLoad]:
     assert job.by_owner is not None
     is_typical, is_worst = job.numbers == params.typical_step, job.numbers == params.worst_step
     return [
         OwnerLoad(rank, int(own.sum()), int(own[is_typical].sum()), int(own[is_worst].sum()))
-        for rank, own in zip(owners, job.by_owner.T, strict=True)
+        for rank, own in enumerate(job.by_owner.T, first_rank)
     ]
 
 
@@ -84,10 +83,3 @@ def columns_by_step(workload: Workload) -> dict[str, np.ndarray]:
         "busiest_rank": work.by_rank.argmax(axis=1),
         "busiest_rank_work": work.by_rank.max(axis=1),
     }
-
-
-def steps_of(workload: Workload) -> StepSizes:
-    """A workload with one matrix is a job of one step."""
-    if workload.job:
-        return workload.job
-    return StepSizes(distinct_matrices(workload)[0][None], np.array([workload.typical_step]))

@@ -9,9 +9,10 @@ from embbench.notes.inputs import InputNote
 from embbench.params import changes
 from embbench.params.skew import RowUse, row_use
 from embbench.params.stats import pooled, size_stats, stats_of, stats_of_each
-from embbench.workload.batches import FeatureInput, distinct_matrices
+from embbench.workload.batches import FeatureInput
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import table_bytes
+from embbench.workload.inputs import draw_matrices, steps_of
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepWork
 from embbench.workload.summary import BagStats, FeatureParams, Params, RankParams, Sizes, Stats
@@ -38,13 +39,13 @@ def report_params(workload: Workload, typical: Ints, features: Iterable[FeatureI
 
 def expected_params(workload: Workload) -> Params:
     """What a draw would give on average, for a whole model, whose batch is too large to draw."""
-    matrix = distinct_matrices(workload)[0]
+    matrix = draw_matrices(workload)[0]
     return _with_ids(_of_sizes(workload, matrix), list(_expected_ids(workload, matrix)))
 
 
 def known_params(workload: Workload) -> Params:
     """Of a source of sizes alone, without any figure that rests on what the workload assumes."""
-    job = changes.steps_of(workload)
+    job = steps_of(workload)
     position = job.position_of(workload.typical_step)
     params = _of_sizes(workload, job.sizes[position])
     unknown: dict[str, Any] = {name: None for name in ("rows", "dim") if name in workload.assumed}
@@ -107,7 +108,7 @@ def _with_ids(params: Params, ids: list[_FeatureIds]) -> Params:
 
 
 def _of_sizes(workload: Workload, typical: Ints) -> Params:
-    job = changes.steps_of(workload)
+    job = steps_of(workload)
     sizes, work = size_stats(job.sizes, typical), StepWork(job, workload.bag_size)
     each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), strict=True)
     features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]

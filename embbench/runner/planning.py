@@ -1,7 +1,7 @@
 """Decides which cases will run, and checks that they fit, before any table is allocated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,7 +23,11 @@ from embbench.system import host, privacy
 from embbench.system.git import checked_out, why_git_declines
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import Description, DeviceFacts, PlannedCase, Survey, Task
+from embbench.workload.shared import SharedBatches, shared
 from embbench.workload.spec import Workload
+
+_MOST_WITH_KEPT_BATCHES = 256  # each may hold an open file
+_SHARE_OF_MEMORY_FOR_BATCHES = 1 / 8
 
 
 def preload(client: Client, tasks: Sequence[Task], device: DeviceFacts) -> None:
@@ -31,8 +35,6 @@ def preload(client: Client, tasks: Sequence[Task], device: DeviceFacts) -> None:
     if device.gpu is None:
         for module in modules_to_preload(task.backend for task in tasks):
             client.server.preload(module)
-    for trace in {task.workload.trace for task in tasks if task.workload.trace}:
-        client.server.hold_trace(trace)
 
 
 def plan(
@@ -70,7 +72,8 @@ def plan(
     for name, workload in workloads.items():
         check_fits(held or workload, needs[name], device.free_bytes, copies=2 if side else 1)
 
-    descriptions = _describe(client, workloads.values(), settings)
+    descriptions = _describe(client, workloads, settings)
+    tasks = [replace(task, workload=workloads[task.workload.name]) for task in tasks]
     for case in cases.values():
         case.record = _completed(case.record, descriptions[case.record.workload])
 
@@ -157,11 +160,18 @@ def _all_cases(tasks: Sequence[Task], status: Status, reason: str) -> Survey:
 
 
 def _describe(
-    client: Client, workloads: Iterable[Workload], settings: Settings
+    client: Client, workloads: dict[str, Workload], settings: Settings
 ) -> dict[str, Description]:
-    descriptions = {}
+    """Makes the batches. As far as there is room, `workloads` keep them for all later workers."""
+    room_bytes = host.available_memory() * _SHARE_OF_MEMORY_FOR_BATCHES
+    descriptions: dict[str, Description] = {}
     with client.worker(max(settings.timeout_s, SURVEY_TIMEOUT_S)) as worker:
-        for workload in workloads:
+        for name, workload in workloads.items():
+            workload = shared(workload)
+            assert isinstance(workload.inputs, SharedBatches)
+            room_bytes -= workload.inputs.size_bytes
+            if room_bytes > 0 and len(descriptions) < _MOST_WITH_KEPT_BATCHES:
+                workloads[name] = workload
             worker.restart_timeout()
             try:
                 descriptions[workload.name] = worker.call(remote.survey.describe, workload)

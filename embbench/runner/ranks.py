@@ -21,6 +21,7 @@ from embbench.report.records import CONTROL
 from embbench.runner.results import PlannedTask
 from embbench.system import scratch
 from embbench.worker.messages import Measurement, Measurements, Membership
+from embbench.workload.spec import Workload
 
 _WATCH_S = 0.25
 _GRACE_S = 10.0  # for a rank's runner to tell the others how its worker ended
@@ -42,14 +43,14 @@ class RankTask(PlannedTask):
     """One rank's view of a task that all ranks measure together. They agree on every answer."""
 
     def __init__(
-        self, planned: PlannedTask, peers: Peers, place: Place, shard_owners: list[list[int]]
+        self, planned: PlannedTask, peers: Peers, place: Place, calls: Sequence[Workload | None]
     ) -> None:
         settings = replace(planned.task.settings, stops_when_steady=False)  # no rank stops alone
         self.task = replace(planned.task, settings=settings)
         self.client, self.cases, self.side = planned.client, planned.cases, None
         self._peers = peers
         self._place = place
-        self._shard_owners = shard_owners
+        self._calls = calls
 
     @contextmanager
     def worker(self, member: Membership | None = None) -> Iterator[Worker]:
@@ -58,7 +59,7 @@ class RankTask(PlannedTask):
             member = Membership(
                 self._peers.rank,
                 self._peers.world_size,
-                self._shard_owners,
+                self._calls,
                 self._peers.key("group"),
                 self._counter.name,
                 self._place.meeting_folder,

@@ -13,6 +13,7 @@ from embbench.notes.note import sentences
 from embbench.report.records import Case, Report
 from embbench.worker.messages import DeviceFacts, Measurement, Membership, PlannedCase, Task
 from embbench.workload.footprint import Need
+from embbench.workload.shared import shared
 
 SideName = Literal["base", "head"]
 
@@ -46,11 +47,16 @@ class PlannedTask:
     def open_among(self, phases: Sequence[str]) -> tuple[str, ...]:
         return tuple(phase for phase in phases if self.cases[phase].is_open)
 
+    def with_batches(self) -> Task:
+        """Its ids go along when it is sent to a worker, for as long as it is held."""
+        return replace(self.task, workload=shared(self.task.workload))
+
     @contextmanager
     def worker(self, member: Membership | None = None) -> Iterator[Worker]:
         """A fresh one, which has begun to build the tables."""
-        with self.client.worker(self.task.settings.timeout_s) as worker:
-            worker.send(remote.open_bench, self.task, member)
+        task = self.with_batches()  # held until the worker ends
+        with self.client.worker(task.settings.timeout_s) as worker:
+            worker.send(remote.open_bench, task, member)
             yield worker
 
     def answer(self, worker: Worker) -> Any:

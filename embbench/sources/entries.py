@@ -5,22 +5,25 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embbench.errors import UserError
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
+from embbench.sources.traces.trace_files import Trace, load_saved
 from embbench.system.privacy import file_name
 from embbench.textfile import content_suffix, read_text
 from embbench.workload.build import Fields
-from embbench.workload.spec import flag
+from embbench.workload.model import Model
+from embbench.workload.spec import Workload, flag
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
+T = TypeVar("T")
 OUTPUT_DTYPES: dict[int | None, str] = {0: "fp32", 1: "fp16", 5: "bf16"}  # by FBGEMM's SparseType
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node_)rank[_.=-]?(\d{1,9})(?!\d)")
 _PROCESS_IN_NAME = re.compile(r"(?<![a-z])(?:trainer|worker|process|gpu)[_.=-]?(\d{1,9})(?!\d)")
@@ -56,6 +59,15 @@ class Source:
 
     paths: tuple[Path, ...]
     reading: Reading = Reading()
+    prefix: str = ""  # of its models' names, where other sources have the same names
+    _decoded: dict[object, Any] = field(default_factory=dict, compare=False)
+
+    def once(self, decode: Callable[..., T], *arguments: object) -> T:
+        """`decode(self, *arguments)`, which is remembered."""
+        if (key := (decode, *arguments)) not in self._decoded:
+            self._decoded[key] = decode(self, *arguments)
+        decoded: T = self._decoded[key]
+        return decoded
 
     @property
     def path(self) -> Path:
@@ -92,6 +104,11 @@ class Source:
     def document(self) -> Any:
         return parse_document(self.text, content_suffix(self.path))
 
+    @cached_property
+    def saved(self) -> Any:
+        """What torch or NumPy saved in it."""
+        return load_saved(self.path)
+
     def top_level(self) -> dict[str, Any]:
         """A document's keys and their values. Any other text has none."""
         return self.document if self.is_document and isinstance(self.document, dict) else {}
@@ -99,23 +116,31 @@ class Source:
 
 @dataclass(frozen=True)
 class WorkloadEntry:
-    """A workload's fields, and what its file says in place of --backend, --phase and --sweep."""
+    """One kernel call, or one model's whole tables, as a file has it."""
 
     fields: Fields
+    # What the file says in place of --backend, --phase and --sweep.
     backends: tuple[str, ...] = ()
     phases: tuple[str, ...] = ()
     sweeps: tuple[str, ...] = ()
     notes: tuple[Note, ...] = ()
     part: ModelPart | None = None
-    planned_owners: tuple[tuple[int, ...], ...] = ()
     has_sizes_alone: bool = False  # and says nothing of tables or ids
+    is_typed: bool = False  # as flags, so its defaults need no note
+    trace: Trace | None = None  # the file that `fields` name, if it is open already
+    settled: frozenset[str] = frozenset()  # flags that the reader has worked into the fields
+    as_model: Callable[[Workload], Model] | None = None  # if these are a model's whole tables
+    joined: Callable[[], "WorkloadEntry"] | None = None  # of a captured call: its model's tables
 
 
 @dataclass(frozen=True)
 class Reader:
+    """`read` gets the flags too, for the facts that its format leaves open. It is called for each
+    value of a sweep, so it decodes its files through `Source.once`.
+    """
+
     takes: Callable[[Source], bool]
-    read: Callable[[Source, Fields], list[WorkloadEntry]]  # also gets the fields that flags set
-    applies: tuple[str, ...] = ()  # flags that `read` applies, so they are not laid over again
+    read: Callable[[Source, Fields], list[WorkloadEntry]]
 
 
 def named_after(path: Path) -> str:

@@ -1,31 +1,40 @@
 """The WORKLOAD arguments and their flags, as checked workloads.
 
-Loading flows one way. `readers` picks the reader of an argument, the reader gives entries, and
-`overlay` lays the flags over each entry and checks it. A --plan then splits the result.
+    file --reader--> entries --choose(flags)--> a workload for each call that the file holds
+                                            or a Model --calls_of(plan)--> a workload for each call
+
+A file is read once, whatever is swept.
 """
 
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from embbench.errors import UserError, blaming
-from embbench.sources.captures.folder import is_capture_folder, with_hosts_joined, written_to
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
+from embbench.sources import captures
+from embbench.sources.choose import Chosen, chosen_model
 from embbench.sources.entries import Reading, Source, WorkloadEntry
 from embbench.sources.kineto.files import of_one_profile
-from embbench.sources.overlay import workloads_of
-from embbench.sources.plans import joined_modules, owned_parts
+from embbench.sources.plans import plan_of
 from embbench.sources.readers import reader_for
+from embbench.sources.reports import trace_of
 from embbench.sources.sizes.files import of_one_job, with_size_table
-from embbench.system.privacy import file_name, without_folders_of_user
-from embbench.workload.build import Fields, parse_fields
+from embbench.sources.traces.joined import JoinedCapture
+from embbench.system.privacy import without_folders_of_user
+from embbench.workload.build import Fields, check_together, field_name, parse_fields
+from embbench.workload.model import Model, Plan, abbreviation, calls_of
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
 from embbench.workload.spec import Workload, flag
 from embbench.workload.sweeps import check_swept_so_far, combinations, swept_name
-from embbench.workload.values import label
+from embbench.workload.values import distinct_names
 
 
 @dataclass(frozen=True)
@@ -35,177 +44,259 @@ class WorkloadOptions:
     sweeps: tuple[str, ...] = ()
     plan: str | None = None  # splits each workload into what the ranks own
     reading: Reading = Reading()
-    is_for_ranks: bool = False  # a plan follows, so a capture's files are joined as for `plan`
+
+
+class Loader:
+    """Holds what it has read, so that more can be asked of the same files."""
+
+    def __init__(self, options: WorkloadOptions) -> None:
+        self._options = options
+        self._open_trace = cache(captures.open_trace)
+        groups = _grouped(options) or [("",)]
+        prefixes = captures.prefixes(groups)
+        self._sources = [_Source(group, options, prefixes.get(group, "")) for group in groups]
+        raw, self._notes = with_size_table(dict(options.overrides), Path(), options.reading)
+        self._flags = parse_fields(raw, as_flags=True)
+
+    def workloads(self) -> list[Workload]:
+        workloads, swept_count = [], 0
+        for source in self._sources:
+            for swept in combinations(self._options.sweeps):
+                workloads += (calls := self._with_swept_values(source, swept))
+                if swept:  # a model counts once, however many kernel calls it makes
+                    swept_count += len({c.part.model if c.part else c.name for c in calls})
+                    check_swept_so_far(swept_count)
+        if not workloads:
+            raise UserError("--owner: that rank owns no table, or none with any bags")
+        if len({workload.name for workload in workloads}) < len(workloads):
+            # Two plans name their kernel calls alike, and the model's name tells them apart.
+            workloads = [
+                replace(call, name=f"{call.part.model}.{call.name}") if call.part else call
+                for call in workloads
+            ]
+        name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
+        if count > 1:
+            raise UserError(f"{count} workloads are named {name!r}; each needs a name of its own")
+        return workloads
+
+    def one_source(self) -> "Loader":
+        if (count := len(self._sources)) > 1:
+            raise UserError(
+                f"this command takes one WORKLOAD, or one job's logs or profiles, but got {count}; "
+                "`embbench run` takes several"
+            )
+        return self
+
+    def planned_model(self) -> tuple[Model, str, Plan]:
+        """The one model, and the plan's name and shards."""
+        (source,), sweep = self.one_source()._sources, combinations(self._options.sweeps)
+        _check_just_one(len(sweep))
+        flags, notes = self._flags_with(sweep[0])
+        model = self._model(source, flags)
+        whole = replace(model.whole, notes=(*notes, *model.whole.notes))
+        return replace(model, whole=whole), *plan_of(model, self._options.plan)
+
+    def captured_models(self) -> Iterator[tuple[str, WorkloadEntry]]:
+        """The name and an entry of each captured model whose calls can be joined."""
+        if not (self._options.plan or self._options.sweeps or "owner" in self._flags):
+            for source in self._sources:
+                entries = source.entries(self._flags)
+                prefix = f"{self._flags['name']}." if "name" in self._flags else ""
+                yield from {
+                    prefix + entry.part.model: entry
+                    for entry in entries
+                    if entry.part and entry.joined
+                }.items()
+
+    def described_whole(self, entry: WorkloadEntry) -> Model:
+        """With each feature once, however many tables read it."""
+        assert entry.joined
+        whole = entry.joined()
+        if isinstance(whole.trace, JoinedCapture) and "select_features" not in self._flags:
+            whole = replace(whole, fields=whole.fields | whole.trace.distinct_features())
+        return chosen_model(whole, self._flags, self._open_trace)
+
+    def _flags_with(self, swept: dict[str, str]) -> tuple[Fields, list[Note]]:
+        if both := sorted(self._options.overrides.keys() & swept.keys()):
+            raise UserError(f"{flag(both[0])} is both set and swept")
+        raw, notes = with_size_table(dict(swept), Path(), self._options.reading)
+        return self._flags | parse_fields(raw, as_flags=True), [*self._notes, *notes]
+
+    def _with_swept_values(self, source: "_Source", swept: dict[str, str]) -> list[Workload]:
+        flags, notes = self._flags_with(swept)
+        owner = flags.pop("owner", None)
+        if source.last_flags != flags:  # a sweep over the owners chooses only once
+            source.last_flags, source.chosen = flags, self._chosen(source, flags, bool(swept))
+        shown = {name: without_folders_of_user(value) for name, value in swept.items()}
+        with source.blaming():
+            calls = [call for calls_of_rank in source.chosen for call in calls_of_rank(owner)]
+        return [
+            replace(
+                call,
+                name=swept_name(without_folders_of_user(call.name), shown),
+                swept=tuple(shown.items()) or call.swept,
+                notes=(*notes, *call.notes),
+            )
+            for call in calls
+        ]
+
+    def _chosen(self, source: "_Source", flags: Fields, is_swept: bool) -> list["_CallsOfRank"]:
+        entries = source.entries(flags)
+        if self._options.plan:
+            model = self._model(source, flags)
+            _, plan = plan_of(model, self._options.plan)
+            return [lambda owner: _planned_calls(model, plan, owner)]
+        if entries[0].as_model:
+            model = self._model(source, flags)
+            return [lambda owner: _planners_calls(model, owner, flags.get("name"))]
+        with source.blaming():
+            if is_swept or not any(entry.sweeps for entry in entries):  # --sweep replaces a file's
+                return [Chosen(entries, flags, self._open_trace).calls]
+            return list(self._suite(entries, flags))
+
+    def _suite(self, entries: list[WorkloadEntry], flags: Fields) -> Iterator["_CallsOfRank"]:
+        """A flag overrules the suite's sweep of its field."""
+        count = 0
+        for entry in entries:
+            sweeps = [s for s in entry.sweeps if field_name(s.partition("=")[0]) not in flags]
+            for swept in combinations(sweeps):
+                check_swept_so_far(count := count + 1)
+                chosen = Chosen([entry], parse_fields(swept) | flags, self._open_trace)
+                yield partial(_swept_calls, chosen, swept)
+
+    def _model(self, source: "_Source", flags: Fields) -> Model:
+        entries = source.entries(flags)
+        with source.blaming():
+            if entries[0].joined:
+                _check_just_one(len({entry.joined for entry in entries}))
+                entries = [entries[0].joined()]
+            _check_just_one(sum(len(combinations(entry.sweeps)) for entry in entries))
+            return chosen_model(entries[0], flags, self._open_trace)
+
+
+_CallsOfRank = Callable[[int | None], list[Workload]]  # of all ranks, if it is given None
+
+
+class _Source:
+    """The arguments that are read together: a preset, a file, or one job's files or folders."""
+
+    def __init__(self, arguments: tuple[str, ...], options: WorkloadOptions, prefix: str) -> None:
+        self.arguments = arguments
+        sizes = options.overrides.get("batch_sizes")
+        self._has_a_file_of_sizes = isinstance(sizes, str) and os.path.exists(
+            os.path.expanduser(sizes)
+        )
+        self.last_flags: Fields | None = None
+        self.chosen: list[_CallsOfRank] = []
+        self._files = None
+        first = arguments[0]
+        if len(arguments) == 1 and first not in PRESETS and not os.path.exists(first):
+            arguments = tuple(map(str, captures.written_to(Path(first)))) or arguments
+        if len(arguments) > 1:
+            paths = tuple(Path(os.path.abspath(argument)) for argument in arguments)
+            self._files = Source(paths, options.reading, prefix)
+        elif first not in PRESETS and (
+            os.path.exists(arguments[0]) or re.search(r"/|\.\w+$", first)
+        ):
+            self._files = Source((Path(arguments[0]),), options.reading, prefix)
+
+    def blaming(self) -> AbstractContextManager[None]:
+        return blaming(self._files.place) if self._files else nullcontext()
+
+    def entries(self, flags: Fields) -> list[WorkloadEntry]:
+        if self._files:
+            with self.blaming():
+                return self._files.once(reader_for).read(self._files, flags)
+        (name,) = self.arguments
+        if not name and ("batch_sizes" in flags or "features" in flags):
+            is_typed_alone = flags.keys() <= {"batch_sizes", "step_sizes"}
+            has_sizes_alone = self._has_a_file_of_sizes or is_typed_alone
+            is_typed = not self._has_a_file_of_sizes
+            return [WorkloadEntry({}, has_sizes_alone=has_sizes_alone, is_typed=is_typed)]
+        with blaming("WORKLOAD"):
+            return [WorkloadEntry(preset_fields(name or DEFAULT_PRESET))]
+
+
+def _swept_calls(chosen: Chosen, swept: dict[str, str], owner: int | None) -> list[Workload]:
+    return [
+        replace(call, name=swept_name(call.name, swept), swept=tuple(swept.items()))
+        for call in chosen.calls(owner)
+    ]
+
+
+def _planned_calls(model: Model, plan: Plan, owner: int | None) -> list[Workload]:
+    """A rank's calls are numbered from its second on, so two plans' calls meet by their names."""
+    calls, made = [], Counter[int | None]()
+    for call in calls_of(model, plan, owner):
+        assert call.part
+        check_together(call)
+        made[rank := call.part.owner] += 1
+        parts = [
+            call.name,
+            str(made[rank]) if made[rank] > 1 else "",
+            f"rank{rank}" * (owner is None),
+        ]
+        part = replace(call.part, prediction=None)  # which was for the planner's own plan
+        calls.append(replace(call, name=".".join(filter(None, parts)), part=part))
+    return calls
+
+
+def _planners_calls(model: Model, owner: int | None, prefix: str | None) -> list[Workload]:
+    """What a rank holds by the planner, or without an owner each module's tables whole."""
+    if owner is not None and owner in model.missing:
+        raise UserError(f"rank {owner} cannot be replayed: {model.missing[owner]}")
+    whole_tables = [[model.unsharded(number)] for number in range(model.whole.tables)]
+    plan = whole_tables if owner is None else [table.shards for table in model.tables]
+    calls, names = [], []
+    for call in calls_of(model, plan, owner):
+        assert call.part
+        check_together(call)
+        first = call.shards[0]
+        kind = None if owner is None else abbreviation(first.sharding).lower()
+        names.append(
+            ".".join(filter(None, [prefix, first.module.rpartition(".")[2] or "tables", kind]))
+        )
+        if owner is None:
+            part = replace(call.part, owner=None, prediction=None, is_unsharded=True)
+            call = replace(call, part=part, notes=(*call.notes, InputNote.UNSHARDED.note()))
+        calls.append(call)
+    return [
+        replace(call, name=name) for call, name in zip(calls, distinct_names(names), strict=True)
+    ]
 
 
 def load(options: WorkloadOptions) -> list[Workload]:
-    loaded = []
-    swept_count = 0
-    for arguments in _grouped(options) or [("",)]:
-        own = []
-        for swept in combinations(options.sweeps):
-            calls = _with_swept_values(arguments, options, swept)
-            own += calls
-            if swept:  # a model counts once, however many kernel calls it makes
-                swept_count += len({call.part.model if call.part else call.name for call in calls})
-                check_swept_so_far(swept_count)
-        loaded.append((arguments[0], own))
-    workloads = _told_apart(loaded)
-    if not workloads:
-        raise UserError("--owner: that rank owns no table, or none with any bags")
-    if len({workload.name for workload in workloads}) < len(workloads):
-        # Two plans name their kernel calls alike, and the model's name tells them apart.
-        workloads = [
-            replace(call, name=f"{call.part.model}.{call.name}") if call.part else call
-            for call in workloads
-        ]
-    name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
-    if count > 1:
-        raise UserError(f"{count} workloads are named {name!r}; each needs a name of its own")
-    return workloads
-
-
-def _grouped(options: WorkloadOptions) -> list[tuple[str, ...]]:
-    groups = of_one_profile([(argument,) for argument in options.sources])
-    return with_hosts_joined(of_one_job(groups, options.reading))
-
-
-def _told_apart(loaded: list[tuple[str, list[Workload]]]) -> list[Workload]:
-    """Captures of one name in several folders are several models, named after those folders."""
-    folders = {
-        argument: {call.part.model for call in calls if call.part}
-        for argument, calls in loaded
-        if argument and is_capture_folder(Path(argument))
-    }
-    uses = Counter(model for models in folders.values() for model in models)
-    is_ambiguous = max(uses.values(), default=0) > 1
-    workloads = []
-    for argument, calls in loaded:
-        for call in calls:
-            if is_ambiguous and argument in folders and call.part:
-                shared = os.path.commonpath([Path(name).resolve().parent for name in folders])
-                prefix = label(
-                    file_name(".".join(Path(argument).resolve().relative_to(shared).parts))
-                )
-                part = replace(call.part, model=f"{prefix}.{call.part.model}")
-                call = replace(call, name=f"{prefix}.{call.name}", part=part)
-            workloads.append(call)
-    return workloads
+    return Loader(options).workloads()
 
 
 def load_model(options: WorkloadOptions) -> list[Workload]:
     """One workload, or the kernel calls of one model."""
-    workloads = _load_one_source(options)
+    workloads = Loader(options).one_source().workloads()
     # A report of `explain` ends with one of its workloads again, in the other layout.
     *others, last = workloads
     if any(last.name == swept_name(other.name, {"layout": last.layout}) for other in others):
         workloads = others
     if not all(workload.part for workload in workloads):
-        _check_just_one(workloads)
+        _check_just_one(len(workloads))
     return workloads
 
 
-def load_for_ranks(options: WorkloadOptions) -> Workload:
-    """One workload, whose tables a plan is to place. A planner's modules are placed together."""
-    return _as_one(_load_one_source(replace(options, plan=None, is_for_ranks=True)))
+def stored_workload(spec: dict[str, Any], report_folders: Sequence[Path]) -> Workload:
+    """The workload of a spec that a report holds."""
+    fields = parse_fields(spec)
+    if "trace" in fields:
+        fields["trace"] = trace_of(fields["trace"], report_folders)
+    return Chosen([WorkloadEntry(fields)], {}, captures.open_trace).calls()[0]
 
 
-def _load_one_source(options: WorkloadOptions) -> list[Workload]:
-    if (count := len(_grouped(options))) > 1:
+def _check_just_one(count: int) -> None:
+    if count > 1:
         raise UserError(
-            f"this command takes one WORKLOAD, or one job's logs or profiles, but got {count}; "
-            "`embbench run` takes several"
-        )
-    return load(options)
-
-
-def _as_one(workloads: list[Workload]) -> Workload:
-    is_one_plan = all(workload.is_whole_model and not workload.swept for workload in workloads)
-    if is_one_plan and len(workloads) > 1:
-        return joined_modules(workloads)
-    _check_just_one(workloads)
-    return workloads[0]
-
-
-def _check_just_one(workloads: list[Workload]) -> None:
-    if len(workloads) > 1:
-        raise UserError(
-            f"this command takes one workload, not {len(workloads)}; `embbench run` takes suites "
+            f"this command takes one workload or model, not {count}; `embbench run` takes suites "
             "and sweeps"
         )
 
 
-def _with_swept_values(
-    arguments: tuple[str, ...], options: WorkloadOptions, swept: dict[str, str]
-) -> list[Workload]:
-    overrides = options.overrides
-    if both := sorted(overrides.keys() & swept.keys()):
-        raise UserError(f"{flag(both[0])} is both set and swept")
-    given = {**overrides, **swept}
-    raw, notes = with_size_table(given, Path(), options.reading)
-    shown = {
-        name: without_folders_of_user(value) for name, value in swept.items()
-    }  # a value may be a path
-    changes = parse_fields(raw, as_flags=True)
-    owner = changes.pop("owner", None) if options.plan else None
-    is_for_a_plan = bool(options.plan) or options.is_for_ranks
-    is_from_a_file = raw.get("batch_sizes") is not given.get("batch_sizes")
-    if arguments == ("",) and is_from_a_file:
-        workloads = list(workloads_of(WorkloadEntry({}, has_sizes_alone=True), changes))
-    else:
-        workloads = _from_arguments(arguments, options.reading, changes, bool(swept), is_for_a_plan)
-    if options.plan:
-        workloads = owned_parts(_as_one(workloads), options.plan, owner)
-    return [
-        replace(
-            workload,
-            name=swept_name(without_folders_of_user(workload.name), shown),
-            swept=tuple(shown.items()) or workload.swept,
-            notes=(*notes, *workload.notes),
-        )
-        for workload in workloads
-    ]
-
-
-def _from_arguments(
-    arguments: tuple[str, ...],
-    reading: Reading,
-    changes: Fields,
-    is_swept: bool,
-    is_for_a_plan: bool,
-) -> list[Workload]:
-    if len(arguments) == 1 and arguments[0] not in PRESETS and not os.path.exists(arguments[0]):
-        arguments = tuple(map(str, written_to(Path(arguments[0])))) or arguments
-    if len(arguments) > 1:
-        paths = tuple(Path(os.path.abspath(argument)) for argument in arguments)
-        return _from_source(Source(paths, reading), changes, is_swept, is_for_a_plan)
-    (argument,) = arguments
-    looks_like_a_file = os.path.exists(argument) or re.search(r"/|\.\w+$", argument)
-    if looks_like_a_file and argument not in PRESETS:
-        return _from_source(Source((Path(argument),), reading), changes, is_swept, is_for_a_plan)
-    is_ad_hoc = not argument and ("batch_sizes" in changes or "features" in changes)
-    with blaming("WORKLOAD"):
-        fields = {} if is_ad_hoc else preset_fields(argument or DEFAULT_PRESET)
-    workloads = list(workloads_of(WorkloadEntry(fields), changes))
-    if is_ad_hoc and changes.keys() <= {"batch_sizes", "step_sizes"}:  # typed, with no other flag
-        return [replace(workloads[0], assumed=("rows", "dim", "bag_size", "zipf"))]
-    return workloads
-
-
-def _from_source(
-    source: Source, changes: Fields, is_swept: bool, is_for_a_plan: bool
-) -> list[Workload]:
-    with blaming(source.place):
-        reader = reader_for(source, is_for_a_plan=is_for_a_plan)
-        entries = reader.read(source, changes)
-    changes = {name: value for name, value in changes.items() if name not in reader.applies}
-    workloads: list[Workload] = []
-    for entry in entries:
-        if is_swept:  # --sweep replaces the file's own sweeps
-            entry = replace(entry, sweeps=())
-        errors_name_the_file = entry.fields.get("trace") == str(source.place)
-        with nullcontext() if errors_name_the_file else blaming(source.place):
-            workloads += workloads_of(entry, changes)
-            if entry.sweeps:
-                check_swept_so_far(len(workloads))
-    return workloads
+def _grouped(options: WorkloadOptions) -> list[tuple[str, ...]]:
+    groups = of_one_profile([(argument,) for argument in options.sources])
+    return captures.with_hosts_joined(of_one_job(groups, options.reading))

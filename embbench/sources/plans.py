@@ -1,78 +1,82 @@
-"""--plan: which rank owns each table, or each of its column shards."""
+"""--plan: each table's shards, by a strategy, by a file, or as the source recorded them."""
 
 import os
-from dataclasses import replace
-from itertools import accumulate
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from embbench.errors import UserError, blaming, suggestion
-from embbench.notes.inputs import InputNote
-from embbench.sources.plan_files import captured_owners, read_owners, was_captured_on_ranks
-from embbench.sources.traces.replay import typical_inputs
+from embbench.errors import UserError, blaming, brief, suggestion
+from embbench.formats import OWNERS_HEADING, PARAMS_FORMAT, REPORT_FORMAT
+from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
+from embbench.sources.planner import statistics
 from embbench.system import host
 from embbench.system.privacy import file_name
-from embbench.units import first_few, size
-from embbench.workload import sharding
-from embbench.workload.batches import distinct_matrices
-from embbench.workload.sharding import ShardOwners
-from embbench.workload.spec import FIELDS, Workload, flag
-from embbench.workload.summary import ModelPart, Sharding, TableOrigin
-from embbench.workload.values import check_cells, distinct_names
+from embbench.textfile import content_suffix, read_text
+from embbench.units import size
+from embbench.workload import model as models
+from embbench.workload.inputs import batch_counts
+from embbench.workload.model import Model, Plan
+from embbench.workload.summary import Shard
+from embbench.workload.values import choice, listed, whole
 
-PLANS = ("balanced", "round-robin", "column-wise", "captured")
-_FLAG_FOR_ALL = {
-    "weighted": "--no-weighted",
-    "weight_gradients": "--no-weight-gradients",
-    "placement": "--placement device",
-}
+PLANS = (*models.STRATEGIES, "captured")
+# TorchRec prints two tables for each module: its tables, and their shards. A launcher may put
+# anything before a line, so a table's name is found at the end of the first cell.
+_TORCHREC_LINE = re.compile(
+    r"^(?:.*\bmodule: (?P<module>\S*)"
+    r"|(?P<start>.*?) *\| (?:(?P<sharding>\w+) *\| (?P<kernel>\w+) *\| (?P<ranks>\[[\d, ]*\]|None)"
+    r"|\[(?P<row>\d+), (?P<column>\d+)\] *\| \[(?P<rows>\d+), (?P<dim>\d+)\] *\| "
+    r"rank:(?P<rank>\d+)\S*)) *$",
+    re.MULTILINE,
+)
+_WHAT_TO_SAVE = "save what `embbench params --plan` prints, or TorchRec's str(plan)"
 
 
-def plan_sharding(workload: Workload, plan: str | None) -> Sharding:
-    """Without a `plan`, tables stay where a planner or a job had them, or else are balanced."""
-    if workload.pooling == "none":
-        raise UserError(
-            "--plan can place only pooled tables, so it cannot be used with --pooling none"
-        )
+@dataclass(frozen=True)
+class _Placement:
+    """What a file says of one table."""
+
+    sharding: str
+    ranks: Sequence[int] = ()  # of each shard; none stands for all
+    column_shards: int = 1
+    kernel: str | None = None
+    # Where the file has them, each shard's rank, first row and column, and rows and columns.
+    exact: dict[tuple[int, ...], None] = field(default_factory=dict)
+
+
+def plan_of(model: Model, plan: str | None) -> tuple[str, Plan]:
+    """Its name and its shards. Without a `plan`, tables stay where a planner or a job had them, or
+    else are balanced.
+    """
     if plan and plan not in PLANS and not os.path.exists(plan):
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
-    if not plan and workload.is_whole_model and not workload.planned_owners:
-        raise UserError(
-            "real ranks need each table placed table- or column-wise, and these are not; give a "
-            "--plan, or replay the planner's log with `embbench run --owner N`"
-        )
-    if not plan and was_captured_on_ranks(workload):
-        plan = "captured"
-    if not workload.is_whole_model:
-        _check_bags_fit(workload)
-    matrix, features = typical_inputs(workload)
-    if workload.is_whole_model:
-        lookups = np.round(matrix.sum(axis=1) * workload.bag_size).astype(np.int64)
-    else:
-        lookups = np.array([feature.lengths.sum() for feature in features])
-    owners: ShardOwners
-    if not plan and workload.planned_owners:
-        plan, owners = "planner", workload.planned_owners
-    elif plan == "captured":
-        owners = captured_owners(workload)
-    elif plan == "column-wise":
-        owners = sharding.column_wise(workload, matrix, lookups)
-    elif plan == "round-robin":
-        owners = [[rank] for rank in sharding.round_robin(workload)]
-    elif not plan or plan == "balanced":
-        plan = "balanced"
-        owners = [[rank] for rank in sharding.balanced(workload, matrix, lookups)]
-    else:
-        with blaming(plan):
-            owners = read_owners(Path(plan), workload)
-    return sharding.count_sharding(workload, file_name(Path(plan).name), owners, matrix, lookups)
+    for why in model.missing.values():
+        raise UserError(f"a plan needs the whole model, but {why}")
+    if not model.whole.is_whole_model:
+        _check_bags_fit(model)
+    recorded = [table.shards for table in model.tables]
+    if plan == "captured" or (not plan and all(recorded)):
+        if not all(recorded):
+            raise UserError(
+                "only the folder of a capture on ranks, or planner statistics, have a captured "
+                "plan; give a --plan such as balanced"
+            )
+        if model.whole.trace and model.whole.ranks != (ranks := model.recorded_ranks):
+            raise UserError(
+                f"the job was captured on {ranks} ranks, so {model.whole.ranks} need another --plan"
+            )
+        return "planner" if model.whole.is_whole_model else "captured", recorded
+    if not plan or plan in PLANS:
+        return plan or "balanced", models.planned(model, plan or "balanced")
+    with blaming(plan):
+        return file_name(Path(plan).name), _read(Path(plan), model)
 
 
-def _check_bags_fit(workload: Workload) -> None:
+def _check_bags_fit(model: Model) -> None:
     """A plan counts each feature's lookups, for which it draws the length of every bag."""
-    bags = max(int(matrix.sum(axis=1).max()) for matrix in distinct_matrices(workload))
+    bags = max(int(each.max()) for each, _ in batch_counts(model.whole))
     needed, available = 8 * bags, host.available_memory()
     if needed > available:
         raise UserError(
@@ -81,75 +85,185 @@ def _check_bags_fit(workload: Workload) -> None:
         )
 
 
-def owned_parts(workload: Workload, plan: str, owner: int | None) -> list[Workload]:
-    """The kernel call of one rank, or of each. A rank whose shards have no bags makes none."""
-    if owner is not None and owner >= workload.ranks:
-        raise UserError(f"--owner: there is no rank {owner} in a world of {workload.ranks}")
-    if workload.redraw:
-        raise UserError(
-            "--redraw cannot be used with --plan, which splits one matrix of batch sizes over "
-            "the ranks; pass --no-redraw"
-        )
-    shards = sharding.split_columns(workload, plan_sharding(workload, plan).shard_owners)
-    parts = []
-    for rank, features in enumerate(sharding.features_by_owner(shards.workload, shards.owners)):
-        if not features or owner not in (None, rank):
+def _read(path: Path, model: Model) -> Plan:
+    text, tables = (
+        read_text(path, MAX_TEXT_BYTES),
+        list(map(model.unsharded, range(model.whole.tables))),
+    )
+    if statistics.is_statistics(text):
+        by_name = {
+            (table.module, table.name): _Placement(
+                table.sharding, table.ranks, table.column_shards, table.kernel
+            )
+            for table in statistics.parse(text).tables
+        }
+        placements = [_of_table(by_name, table) for table in tables]
+    elif by_name := _in_torchrec_plan(text, {table.table for table in tables}):
+        placements = [_of_table(by_name, table) for table in tables]
+    else:
+        placements = _in_document(_document(text, content_suffix(path)), model)
+    plan = []
+    for number, (table, placement) in enumerate(zip(tables, placements, strict=True)):
+        with blaming(f"table {model.whole.table_name(number)}"):
+            if placement is None:
+                raise UserError("it has no rank")
+            _check_kernel(
+                placement.kernel,
+                model.tables[number].settings.get("placement", model.whole.placement),
+            )
+            plan.append(_shards(table, placement, model))
+    return plan
+
+
+def _of_table(by_name: dict[tuple[str, str], _Placement], table: Shard) -> _Placement | None:
+    """Modules tell namesakes apart. Sources spell them differently, but end them alike."""
+    namesakes = {module: found for (module, name), found in by_name.items() if name == table.table}
+    if len(namesakes) > 1:
+        ending = table.module.rpartition(".")[2]
+        namesakes = {m: found for m, found in namesakes.items() if m.rpartition(".")[2] == ending}
+        if len(namesakes) != 1:
+            raise UserError(f"it places table {table.table} twice")
+    return next(iter(namesakes.values()), None)
+
+
+def _in_torchrec_plan(text: str, names: set[str]) -> dict[tuple[str, str], _Placement]:
+    """It may also place tables that the model leaves out, and every rank may have printed it."""
+    placements: dict[tuple[str, str], _Placement] = {}
+    module = ""
+    for line in _TORCHREC_LINE.finditer(text) if " | " in text else ():
+        if line["module"] is not None:
+            module = line["module"]
             continue
-        held = sharding.part_of(shards.workload, features)
-        own, tables = held.workload, [shards.tables[shard] for shard in held.tables]
-        if np.any(own.batch_sizes):
-            name = f"{workload.name}.rank{rank}" if owner is None else workload.name
-            origins = (TableOrigin(workload.table_name(t), "", workload.dim[t]) for t in tables)
-            part = ModelPart(workload.name, rank, origins=tuple(origins))
-            parts.append(replace(own, name=name, notes=workload.notes, part=part))
-    return parts
+        start = line["start"]
+        endings = (start[boundary.end() :] for boundary in re.finditer(r"^|[^\w.]", start))
+        key = module, next((ending for ending in endings if ending in names), start)
+        if line["sharding"]:
+            ranks = tuple(map(int, re.findall(r"\d+", line["ranks"])))
+            sharding = choice(*models.SHARDINGS.values())(models.sharding_name(line["sharding"]))
+            placement = _Placement(sharding, ranks, kernel=line["kernel"])
+            if replace(placements.setdefault(key, placement), exact={}) != replace(
+                placement, exact={}
+            ):
+                raise UserError(f"it places table {key[1]} twice")
+        elif key in placements:
+            placements[key].exact[
+                tuple(map(int, line.group("rank", "row", "column", "rows", "dim")))
+            ] = None
+    return placements
 
 
-def joined_modules(modules: list[Workload]) -> Workload:
-    """A model's modules as one workload."""
-    if sequences := [name for own in modules if own.pooling == "none" for name in own.table_names]:
-        raise UserError(
-            f"a plan moves only pooled tables, not the sequences of {first_few(sequences)}. "
-            "`embbench run` with --owner N and no --plan times a rank as the planner placed it. "
-            "To place only the other tables, delete the sequence tables' lines in a copy of the log"
+def _document(text: str, suffix: str) -> Any:
+    """What `params --plan` prints is a table of loads, and then TOML."""
+    printed = re.search(rf"^ *{re.escape(OWNERS_HEADING)}[ \t]*$", text, re.M)
+    if not printed:
+        is_json = text.lstrip()[:1] in ("", "[", "{")
+        if not is_json and suffix not in KIND_BY_SUFFIX:
+            raise UserError(f"it holds no plan; {_WHAT_TO_SAVE}")
+        return parse_document(text, suffix)
+    blank_lines = "\n" * text.count("\n", 0, printed.start())  # so that an error has the right line
+    owners = re.sub(r" \\[ \t]*\n", " ", text[printed.start() :])  # a narrow log continues lines
+    return parse_document(blank_lines + owners, ".toml")
+
+
+def _in_document(placed: Any, model: Model) -> list[_Placement | None]:
+    """A placement for each table, in order or by name: bare, under `owners`, or as `params` and
+    `dist` store them.
+    """
+    names = list(map(model.whole.table_name, range(model.whole.tables)))
+    if isinstance(placed, dict):
+        placed = _under_its_key(placed, names)
+    if isinstance(placed, dict):
+        placed = {str(name): ranks for name, ranks in placed.items()}
+        if not model.whole.table_names and all(name.isdecimal() for name in placed):
+            names = list(map(str, range(len(names))))
+        if unknown := sorted(placed.keys() - set(names)):
+            raise UserError(f"there is no table {unknown[0]!r}. {suggestion(unknown[0], names)}")
+        placed = [placed.get(name) for name in names]
+    if not isinstance(placed, list):
+        raise UserError(f"{brief(placed)} is not a list of ranks, nor a rank for each table's name")
+    if len(placed) != len(names):
+        raise UserError(f"it places {len(placed)} tables, but the workload has {len(names)}")
+    placements = []
+    for name, given in zip(names, placed, strict=True):
+        with blaming(f"table {name}"):
+            placements.append(None if given is None else _placement(given))
+    return placements
+
+
+def _under_its_key(document: dict[str, Any], names: list[str]) -> Any:
+    is_result = document.get("format") in (REPORT_FORMAT, PARAMS_FORMAT)
+    if is_result and not (document.get("sharding") or document.get("shard_owners")):
+        raise UserError(f"it is a result that holds no plan; {_WHAT_TO_SAVE}")
+    stored = document["sharding"] if is_result and document.get("sharding") else document
+    placed = stored.get("shard_owners") or stored.get("owners", stored)
+    if stored.get("shardings"):
+        each = zip(stored["shardings"], placed, stored["column_shards"], strict=False)
+        placed = [
+            dict(zip(("sharding", "ranks", "column_shards"), table, strict=True)) for table in each
+        ]
+    stored_names = stored.get("table_names")
+    if not (isinstance(stored_names, list) and isinstance(placed, list)) or stored_names == names:
+        return placed
+    return dict(zip(map(str, stored_names), placed, strict=False))
+
+
+def _placement(given: Any) -> _Placement:
+    """A rank, a list of ranks for column shards, a sharding over all ranks, or a table of keys."""
+    sharding, ranks = choice(*models.SHARDINGS.values()), listed(whole())
+    if isinstance(given, dict):
+        if unknown := sorted(given.keys() - {"sharding", "ranks", "column_shards"}):
+            raise UserError(f"{brief(unknown[0])} is none of sharding, ranks and column_shards")
+        named = ranks(given["ranks"]) if "ranks" in given else ()
+        return _Placement(
+            sharding(given.get("sharding")), named, whole(1)(given.get("column_shards", 1))
         )
-    check_cells(sum(module.features for module in modules), modules[0].ranks)
-    _check_settings_agree(modules)
-    first_tables = accumulate((module.tables for module in modules), initial=0)
-    feature_tables = [
-        first + table
-        for module, first in zip(modules, first_tables, strict=False)
-        for table in module.feature_tables
+    if isinstance(given, str) and given[:1].isalpha():
+        return _Placement(sharding(given))
+    is_split = isinstance(given, list) or len(ranks(given)) > 1
+    return _Placement(models.COLUMN_WISE if is_split else models.TABLE_WISE, ranks(given))
+
+
+def _shards(table: Shard, placement: _Placement, model: Model) -> list[Shard]:
+    # With replica groups, a plan may name the ranks of any one of them.
+    places = {rank: place for replica in model.replicas for place, rank in enumerate(replica)}
+    ranks = placement.ranks or range(model.replica_ranks)
+    if placement.sharding == models.DATA_PARALLEL:
+        ranks = range(model.replica_ranks)
+    if (last := max([*ranks, *(exact[0] for exact in placement.exact)])) not in places:
+        raise UserError(f"there is no rank {last} in a world of {model.ranks}")
+    if last < model.replica_ranks:
+        places = {rank: rank for rank in range(model.replica_ranks)}
+    if placement.sharding == models.TABLE_WISE and len(ranks) > 1:
+        raise UserError("a table-wise table is on one rank")
+    if not placement.exact:
+        return models.split(
+            table, placement.sharding, [places[rank] for rank in ranks], placement.column_shards
+        )
+    planned = replace(
+        table,
+        rows=max(row + rows for _, row, _, rows, _ in placement.exact),
+        dim=max(column + dim for _, _, column, _, dim in placement.exact),
+    )
+    if sum(rows * dim for *_, rows, dim in placement.exact) != planned.rows * planned.dim or (
+        placement.sharding != models.GRID and len(placement.exact) != len(ranks)
+    ):
+        raise UserError("some of its shards are not listed, so the file may be cut off")
+    if len(placement.exact) != len(ranks):  # else they count, since a shard on a CPU may say rank 0
+        ranks = [rank for rank, *_ in placement.exact]
+    return [
+        models.shard_of(
+            planned, placement.sharding, places[rank], (row, row + rows), (column, column + dim)
+        )
+        for rank, (_, row, column, rows, dim) in zip(ranks, placement.exact, strict=True)
     ]
 
-    def joined(name: str) -> Any:
-        return tuple(item for module in modules for item in getattr(module, name))
 
-    notes = (*dict.fromkeys(joined("notes")), InputNote.MODULES_JOINED.note())
-    lists = {name: joined(name) for name, info in FIELDS.items() if info.per}
-    return replace(
-        modules[0],
-        **lists,
-        name=modules[0].part.model if modules[0].part else modules[0].name,
-        features=len(feature_tables),
-        batch_sizes=joined("batch_sizes"),
-        feature_tables=tuple(feature_tables),
-        table_names=tuple(distinct_names(joined("table_names"))),
-        feature_names=tuple(distinct_names(joined("feature_names"))),
-        layout="vbe" if any(module.layout == "vbe" for module in modules) else "padded",
-        notes=notes,
-        planned_owners=joined("planned_owners")
-        if all(module.planned_owners for module in modules)
-        else (),
-    )
-
-
-def _check_settings_agree(modules: list[Workload]) -> None:
-    """The optimizer is not compared: it differs only for dense tables, which carry a note."""
-    for name, remedy in _FLAG_FOR_ALL.items():
-        for module in modules[1:]:
-            if getattr(module, name) != getattr(modules[0], name):
-                raise UserError(
-                    f"--plan runs all modules as one kernel call, but {modules[0].name} and "
-                    f"{module.name} differ in {flag(name)}; {remedy} makes them alike"
-                )
+def _check_kernel(kernel: str | None, placement: str) -> None:
+    """A table that a plan moves to slower memory would otherwise be timed in the faster one."""
+    ending = statistics.KERNEL_ENDINGS[placement]
+    if kernel and kernel not in (f"fused{ending}", f"quant{ending}", "dense"):
+        raise UserError(
+            f"it runs on {kernel}, but the workload has --placement {placement}, and --plan "
+            "changes only ranks; the planner's ParameterConstraints(compute_kernels=...) can keep "
+            f"the table to fused{ending}"
+        )

@@ -15,12 +15,16 @@ from embbench.notes.note import Note, untyped
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.system import privacy
 from embbench.workload.build import Fields, parse_fields
+from embbench.workload.spec import DENSE
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import swept_model
 
+_DENSE_NOTE = "dense-module"
 _OF_THAT_RUN = (
+    _DENSE_NOTE,
+    "steps-of-a-call-timed",
+    "seldom-called",
     InputNote.STEPS_TIMED.kind,
-    InputNote.STEPS_OF_A_CALL_TIMED.kind,
     InputNote.STEP_TIMED.kind,
     InputNote.WORST_STEP_TIMED.kind,
 )
@@ -34,7 +38,7 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         unset = _unset_switches(report)
         entries = [
             WorkloadEntry(
-                parse_fields(record["spec"]),
+                parse_fields(record["spec"]) | _dense_before_0_4(record),
                 notes=_stored_notes(record) + unset,
                 part=_stored_part(record),
             )
@@ -60,6 +64,11 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
 def trace_of(stored: str, report_folders: Iterable[Path]) -> str:
     places = (place for folder in report_folders for place in privacy.places_of(stored, folder))
     return str(next(filter(os.path.exists, places), stored))
+
+
+def _dense_before_0_4(record: dict[str, Any]) -> Fields:
+    """Only a note said so then."""
+    return DENSE if _DENSE_NOTE in (note["kind"] for note in record.get("caveats") or ()) else {}
 
 
 def _lacks_steps(record: dict[str, Any]) -> bool:

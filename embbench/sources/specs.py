@@ -21,7 +21,7 @@ _HOW_TO_RUN = ("backend", "phase", "sweep")
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
 
 
-def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
+def _read(source: Source) -> list[WorkloadEntry]:
     if not isinstance(source.document, dict):
         raise UserError(f"it holds {brief(source.document)}, not a workload")
     notes: list[Note] = []
@@ -171,4 +171,4 @@ def _table_number(feature: str, table: Any, tables: dict[str, int]) -> int:
     )
 
 
-READER = Reader(lambda source: source.is_document, _read)
+READER = Reader(lambda source: source.is_document, lambda source, _: source.once(_read))

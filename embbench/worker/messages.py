@@ -7,7 +7,6 @@ from typing import Any
 
 from embbench.report.records import Case, Gpu, GpuActivity, RankTimes, Status, WorkloadRecord
 from embbench.report.settings import Settings
-from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import Need
 from embbench.workload.spec import Workload
@@ -28,9 +27,7 @@ class Task:
     phases: tuple[str, ...]
     settings: Settings
     is_default: bool = False  # nobody named the backend, so its library may be absent
-    # For `explain`: a batch to time in place of the workload's, and each rank's inverse_indices if
-    # its output is to be expanded to the full batch.
-    batch: HostBatch | None = None
+    # For `explain`: each rank's inverse_indices, if the output is to be expanded to the full batch.
     inverse_indices: Sequence[Ints] = ()
 
     def case_id(self, phase: str) -> str:
@@ -130,7 +127,7 @@ class Membership:
 
     rank: int
     world_size: int
-    shard_owners: list[list[int]]  # of each table's column shards
+    calls: Sequence[Workload | None]  # of each rank, with their ids
     group: str  # a name that only this round's workers use
     progress_file: str
     meeting_folder: Path | None  # without one, the workers meet in torchrun's store

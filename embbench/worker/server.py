@@ -13,12 +13,9 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from pathlib import Path
 
 import numpy.ma  # noqa: F401  # or np.unique would import it again in every worker
 
-from embbench.errors import UserError
-from embbench.sources.traces.trace_files import read_trace
 from embbench.worker import service
 
 
@@ -31,10 +28,8 @@ def main(descriptor: int) -> None:
                 connection.send(_fork(connection))
             elif name == "reap":
                 connection.send(_reap(*arguments))
-            elif name == "preload":
-                _preload(*arguments)
             else:
-                _hold_trace(*arguments)
+                _preload(*arguments)
     except (EOFError, OSError):
         os.killpg(0, signal.SIGKILL)
 
@@ -46,12 +41,6 @@ def _preload(module: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with suppress(Exception):  # a worker meets the same error, and reports it
         import_module(module)
-
-
-def _hold_trace(path: str) -> None:
-    """Read once here, a trace is in every worker's memory without another read or copy."""
-    with suppress(UserError):
-        read_trace(Path(path))
 
 
 def _fork(connection: Connection) -> int:

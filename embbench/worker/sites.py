@@ -13,7 +13,6 @@ import torch
 
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.clocks.core_waits import seconds_without_waits
 from embbench.worker.kernel import LoadedBackend, Lookup
@@ -21,6 +20,7 @@ from embbench.worker.loading import load_backend
 from embbench.worker.messages import Task
 from embbench.worker.phases import Iteration, trains
 from embbench.worker.verify.tolerance import WrongResultError
+from embbench.workload.inputs import batches_of, timed_batches
 
 _CHECKED_SAMPLES = 16
 
@@ -42,7 +42,7 @@ class Site(Protocol):
 class SingleProcess:
     def __init__(self, task: Task, device: torch.device, clock: Clock) -> None:
         workload = task.workload
-        batches = [task.batch] if task.batch else load_batches(workload)
+        batches = timed_batches(workload)
         tables = Tables(workload, device)
         self._kernel = LoadedBackend(load_backend(task.target), workload, tables, batches, device)
         self.kernel: LoadedBackend | None = self._kernel
@@ -68,10 +68,9 @@ class Expanding(SingleProcess):
     def __init__(self, task: Task, device: torch.device, clock: Clock) -> None:
         super().__init__(task, device, clock)
         self._trains = trains(task.phases)
-        assert task.batch
         dims = task.workload.feature_dims
         ranks = [rank for rank, rows in enumerate(task.inverse_indices) if rows.size]
-        bags = task.batch.matrix.T[ranks]
+        bags = batches_of(task.workload).matrix(0).T[ranks]
         self._bags, self._block_sizes = bags.tolist(), (bags @ dims).tolist()
         self._inverse = [torch.tensor(task.inverse_indices[rank], device=device) for rank in ranks]
         # The gradient of each rank's full batch. So few samples have one that its sums are exact.

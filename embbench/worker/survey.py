@@ -16,16 +16,16 @@ from embbench.notes.results import MEASURED_KINDS
 from embbench.params.reporter import report_params
 from embbench.report.explanation import Load, Loads, Reuse
 from embbench.report.records import WorkloadRecord
-from embbench.sources.traces.replay import numbered_batches, typical_batch, typical_number
 from embbench.worker import users_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Description, PlannedCase, Survey, Task
 from embbench.worker.phases import PHASES, Pass, Phase
 from embbench.worker.verify.verifier import edge_notes
-from embbench.workload.batches import HostBatch, inputs_sha256, sizes_of
+from embbench.workload.batches import HostBatch, inputs_sha256
 from embbench.workload.edges import Edge, edges_of
 from embbench.workload.footprint import device_need
+from embbench.workload.inputs import batches_of, timed_batches, typical_number
 from embbench.workload.layout import laid_out
 from embbench.workload.reuse import count_unique
 from embbench.workload.spec import Workload
@@ -115,9 +115,9 @@ def _uses_checkout() -> bool:
 
 
 def describe(workload: Workload) -> Description:
-    numbered = numbered_batches(workload)
-    batches, typical = list(numbered.values()), numbered[typical_number(workload, numbered)]
-    timed = sizes_of(numbered)
+    inputs, batches = batches_of(workload), timed_batches(workload)
+    typical = inputs.batch(typical_number(workload))
+    timed = replace(inputs.steps, by_owner=None)
     if workload.trace is None:  # drawn ids do not decide which step is the worst
         timed = replace(timed, lookups=None)
     params = report_params(
@@ -136,7 +136,7 @@ def describe(workload: Workload) -> Description:
         params,
         dict(workload.swept),
         [note.text for note in workload.notes],
-        workload.part,
+        workload.part and replace(workload.part, origins=workload.shards),
         list(workload.notes),
     )
     return Description(
@@ -160,7 +160,7 @@ def count_batch(workload: Workload, batch: HostBatch) -> Counts:
 
 def count_load(workload: Workload) -> Loads:
     """Who carries the typical batch's load, and how often its rows are reused."""
-    batch = typical_batch(workload)
+    batch = batches_of(workload).batch(typical_number(workload))
     bags = batch.matrix
     lookups = batch.lookups_by_cell()
     cells = np.stack([bags, lookups, forward_bytes(workload, bags, lookups)], axis=2)

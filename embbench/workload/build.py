@@ -7,13 +7,21 @@ from typing import Any
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.units import counted
-from embbench.workload.batches import draw_matrix_rows
-from embbench.workload.spec import DRAW_FIELDS, FIELDS, Workload, flag
+from embbench.workload.inputs import draw_matrix_rows
+from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, Workload, flag
 from embbench.workload.steps import StepSizes, holds_steps
 from embbench.workload.values import check_bags, check_cells
 
 Fields = dict[str, Any]
 _JOB_FIELDS = ("steps", "step_sizes")
+# These are empty, or have an entry for each table or feature.
+OPTIONAL_LISTS = {
+    "feature_names": "feature",
+    "draw_features": "feature",
+    "table_names": "table",
+    "draw_tables": "table",
+    "row_ranges": "table",
+}
 
 
 def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
@@ -105,7 +113,7 @@ def build(given: Fields) -> Workload:
         workload = replace(
             workload, rows=tuple(min(rows, workload.max_rows) for rows in workload.rows)
         )
-    _check_together(workload)
+    check_together(workload)
     return workload
 
 
@@ -155,15 +163,22 @@ def _spread(workload: Workload) -> Workload:
             if len(items) not in (1, count):
                 raise _wrong_length(name, items, count, info.per)
             spread[name] = items * (count // len(items))
-    for per, names in (("feature", workload.feature_names), ("table", workload.table_names)):
-        if names and len(names) != counts[per]:
-            raise _wrong_length(f"{per}_names", names, counts[per], per)
+    for name, per in OPTIONAL_LISTS.items():
+        if (items := getattr(workload, name)) and len(items) != counts[per]:
+            raise _wrong_length(name, items, counts[per], per)
     return replace(workload, **spread)
 
 
-def _check_together(workload: Workload) -> None:
+def check_together(workload: Workload) -> None:
     if workload.pooling == "none" and workload.weighted:
         raise UserError("--weighted needs pooling, so it cannot be used with --pooling none")
+    if workload.dense and (fused := [n for n in DENSE if getattr(workload, n) != DENSE[n]]):
+        raise UserError(
+            f"FBGEMM's dense module is timed with {flag(fused[0])} {DENSE[fused[0]]}; "
+            "--no-dense asks for the fused one"
+        )
+    if not workload.uncut and max(workload.served_ranks, default=0) >= workload.ranks:
+        raise UserError(f"served_ranks: there is no rank {max(workload.served_ranks)}")
     if workload.weight_gradients and not workload.weighted:
         raise UserError("--weight-gradients needs --weighted")
     if workload.pooling == "none" and len(set(workload.dim)) > 1:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from embbench.workload.batches import HostBatch, split_evenly, starts_of
+from embbench.workload.batches import HostBatch, InverseIndices, starts_of
 from embbench.workload.draws import Ints
-
-Captured = tuple[int, Ints]  # a rank, and the inverse_indices of its samples
+from embbench.workload.steps import split_evenly
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,9 @@ class Deduplicated:
         return Deduplicated(batch, [np.zeros_like(rows) for rows in self.inverse_indices])
 
 
-def fitted(batch: HostBatch, captured: Captured | None) -> tuple[HostBatch, Captured | None]:
+def fitted(
+    batch: HostBatch, captured: InverseIndices | None
+) -> tuple[HostBatch, InverseIndices | None]:
     """Drops captured inverse_indices that no longer fit the batch, as after --ranks."""
     if captured is None or not captured[1].size:
         return batch, None
@@ -56,7 +57,9 @@ def fitted(batch: HostBatch, captured: Captured | None) -> tuple[HostBatch, Capt
     return replace(batch, matrix=matrix), (rank, inverse)
 
 
-def deduplicated(batch: HostBatch, captured: Captured | None, least_size: int = 0) -> Deduplicated:
+def deduplicated(
+    batch: HostBatch, captured: InverseIndices | None, least_size: int = 0
+) -> Deduplicated:
     """Without a capture, each bag repeats equally often and in a row, like one user's samples."""
     full_sizes = np.maximum(batch.matrix.max(axis=0), least_size)
     if captured:

@@ -12,6 +12,7 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from embbench.workload.batches import FeatureInput, HostBatch, assemble
+from embbench.workload.inputs import draw_weights, with_matrix
 from embbench.workload.spec import Workload
 
 _MOST_DIMS = 5
@@ -41,7 +42,9 @@ class Edge:
             indices[2:3] = 0
             indices[:2] = indices[-1:] = workload.rows[table] - 1
             features.append(FeatureInput(lengths, [indices]))
-        return assemble(workload, 0, np.array(workload.batch_sizes, dtype=np.int64), features)
+        batch = assemble(np.array(workload.batch_sizes, dtype=np.int64), features)
+        weights = draw_weights(workload, 0, len(batch.indices)) if workload.weighted else None
+        return replace(batch, weights=weights)
 
 
 def edges_of(workload: Workload) -> list[Edge]:
@@ -106,12 +109,10 @@ def _cut_down(workload: Workload, features: list[int], lengths: _Lengths) -> Wor
     ]
     feature_names = workload.feature_names or range(workload.features)
     table_names = workload.table_names or range(workload.tables)
-    return replace(
+    return with_matrix(
         workload,
+        matrix,
         name=f"{workload.name}.edges",
-        features=len(features),
-        ranks=len(matrix[0]),
-        batch_sizes=matrix,
         batch_size=tuple(map(fmean, matrix)),
         batch_std=tuple(map(pstdev, matrix)),
         bag_size=tuple(map(fmean, bags)),
@@ -125,12 +126,5 @@ def _cut_down(workload: Workload, features: list[int], lengths: _Lengths) -> Wor
         rows=tuple(min(workload.rows[table], _MOST_ROWS) for table in tables),
         dim=tuple(workload.dim[table] for table in tables),
         batches=1,
-        redraw=False,
-        trace=None,
-        trace_files=(),
-        select_features=(),
-        steps=(),
-        step_sizes=(),
-        job=None,
         part=None,
     )

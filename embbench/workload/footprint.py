@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embbench.workload.batches import batch_counts
 from embbench.workload.draws import Floats
+from embbench.workload.inputs import batch_counts
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes, row_bytes, state_bytes
 

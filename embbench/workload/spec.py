@@ -2,16 +2,17 @@
 name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from embbench.notes.note import Note
 from embbench.workload import values
-from embbench.workload.summary import ModelPart
+from embbench.workload.summary import ModelPart, Shard
 from embbench.workload.values import MAX_FEATURES, Matrix, listed, number, whole
 
-if TYPE_CHECKING:  # it imports NumPy, which --help does not need
+if TYPE_CHECKING:  # they import NumPy, which --help does not need
+    from embbench.workload.batches import Batches
     from embbench.workload.steps import StepSizes
 
 DTYPE_BITS = {
@@ -32,6 +33,14 @@ INTEGER_ROW_DTYPES = ("int8", "int4", "int2")
 # In the order of FBGEMM's BoundsCheckMode, which its variable gives as a number.
 BOUNDS_CHECK_MODES = ("fatal", "warning", "ignore", "none", "v2-ignore", "v2-warning", "v2-fatal")
 BOUNDS_CHECK_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
+# FBGEMM's dense module has none of the fused one's settings.
+DENSE = {
+    "dense": True,
+    "optimizer": "sgd",
+    "weight_decay": 0.0,
+    "max_gradient": 0.0,
+    "placement": "device",
+}
 MAX_BATCHES = 10_000
 MAX_INDICES = 2**32  # in one batch
 
@@ -142,7 +151,32 @@ class Workload:
         None, values.matrix, "The matrix of such a trace.", group="file"
     )
     select_features: tuple[int, ...] = _field(
-        (), values.ranges(MAX_FEATURES), "Features to take from a trace, such as 0-9,42.", "RANGES"
+        (),
+        values.features,
+        "Only these features, by name or number, such as user,item or 0-9,42.",
+        "FEATURES",
+    )
+    # A rank's call is a selection from its model's batches. These say which.
+    draw_features: tuple[int, ...] = _field(
+        (), listed(whole()), "The number under which each feature's ids are drawn.", group="file"
+    )
+    draw_tables: tuple[int, ...] = _field(
+        (), listed(whole()), "The number under which each table's hot rows are.", group="file"
+    )
+    row_ranges: tuple[tuple[int, int, int], ...] = _field(
+        (),
+        listed(values.row_range),
+        "Each table's first row and end in a whole table, and that one's rows.",
+        group="file",
+    )
+    served_ranks: tuple[int, ...] = _field(
+        (), listed(whole()), "The ranks whose samples are looked up, in order.", group="file"
+    )
+    batch_scale: float | None = _field(
+        None,
+        number(1e-9),
+        "Multiply every batch size. With --ranks, further ranks get the sizes of the present ones.",
+        "X",
     )
     owner: int | None = _field(
         None,
@@ -179,6 +213,12 @@ class Workload:
     output_dtype: str = _choice(FLOAT_DTYPES, "Type of the output and of its gradient.")
     index_dtype: str = _choice(("int64", "int32"), "Type of indices and offsets.")
     optimizer: str = _choice(OPTIMIZERS, "The optimizer, whose update is part of backward.")
+    dense: bool = _field(
+        False,
+        values.boolean,
+        "fbgemm runs its dense module, as for data-parallel tables. Needs --optimizer sgd.",
+        group="kernel",
+    )
     weight_decay: float = _field(
         0.0, number(0, 1), "Decay of looked-up rows, for rowwise Adagrad or Adam.", group="kernel"
     )
@@ -218,19 +258,23 @@ class Workload:
     row_alignment: int = _field(
         1, whole(1, 4096), "fbgemm-nbit pads each row to a multiple of N bytes.", group="kernel"
     )
-    # About where the workload came from; no part of its spec.
+    # The rest is no part of its spec.
+    # Its batches, unless the fields draw them. Use `inputs.batches_of`, which gives either.
+    inputs: "Batches | None" = field(default=None, compare=False, repr=False)
+    # Where `row_ranges` or `served_ranks` cut the batches, the fields above describe what is left.
+    # These are their values before the cut, which a spec must hold.
+    uncut: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    job: "StepSizes | None" = field(default=None, compare=False, repr=False)  # every step
+    typical_step: int = field(default=0, compare=False)  # its number
     swept: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     notes: tuple[Note, ...] = field(default=(), compare=False)
+    note_on_steps: Note | None = field(default=None, compare=False)  # for a command that times
     # Where its source has only sizes, the fields that stand at their defaults for want of a flag.
     assumed: tuple[str, ...] = field(default=(), compare=False)
-    # Every step of the job, of which `steps` are timed. It is not sent to workers.
-    job: "StepSizes | None" = field(default=None, compare=False, repr=False)
-    typical_step: int = field(default=0, compare=False)  # its number
-    backends: tuple[str, ...] = field(default=(), compare=False)  # that its suite names
+    backends: tuple[str, ...] = field(default=(), compare=False)  # that its file asks for
     phases: tuple[str, ...] = field(default=(), compare=False)
     part: ModelPart | None = field(default=None, compare=False)
-    # Where a planner put each table's column shards.
-    planned_owners: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+    shards: tuple[Shard, ...] = field(default=(), compare=False)  # what each table is a part of
 
     @property
     def tables(self) -> int:
@@ -271,6 +315,7 @@ class Workload:
         """The fields as a report stores them: enough to build this workload again."""
         unused = DRAW_FIELDS if self.batch_sizes else ()
         spec = {name: getattr(self, name) for name in FIELDS if name not in unused}
+        spec |= self.uncut
         return {name: _as_lists(value) for name, value in spec.items() if value not in (None, ())}
 
 
@@ -287,6 +332,7 @@ def _as_lists(value: Any) -> Any:
 FIELDS: dict[str, FieldInfo] = {
     item.name: item.metadata["info"] for item in fields(Workload) if item.metadata
 }
+KERNEL_FIELDS = tuple(name for name, info in FIELDS.items() if info.group == "kernel")
 DRAW_FIELDS = ("features", "ranks", "batch_size", "batch_std", "batch_dist", "redraw")
 
 

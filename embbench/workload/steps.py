@@ -1,8 +1,8 @@
 """The batch sizes of every step of a job, and which steps stand for it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ MAX_CELLS_OF_ALL_STEPS = 2**28
 _MOST_STEPS_TIMED_WHOLE = 8
 # A longer job is timed on the middle step of its lightest, its middle and its heaviest third.
 _TIMED_QUANTILES = (1 / 6, 1 / 2, 5 / 6)
+_MOST_UNLIKE = 1.25  # a step stands for another only if their work is within this factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,49 @@ class StepSizes:
         lookups = None if self.lookups is None else self.lookups[positions]
         by_owner = None if self.by_owner is None else self.by_owner[positions]
         return type(self)(self.sizes[positions], self.numbers[positions], lookups, by_owner)
+
+    def of_steps(self, numbers: Iterable[int]) -> Self:
+        return self.at(np.array(list(map(self.position_of, numbers)), dtype=np.int64))
+
+    def with_bags(self) -> Self:
+        has_bags = self.sizes.any(axis=(1, 2))
+        return self if has_bags.all() else self.at(np.flatnonzero(has_bags))
+
+    def padded_to(self, numbers: Ints) -> Self:
+        """With exactly these steps. Those that it lacks have no work."""
+        rows = np.searchsorted(self.numbers, numbers).clip(max=len(self) - 1)
+        steps, is_there = self.at(rows), self.numbers[rows] == numbers
+        for counts in (steps.sizes, steps.lookups, steps.by_owner):
+            if counts is not None:
+                counts[~is_there] = 0
+        return replace(steps, numbers=numbers)
+
+    def of_ranks(self, ranks: Sequence[int]) -> Self:
+        lookups = None if self.lookups is None else self.lookups[:, :, ranks]
+        return replace(self, sizes=self.sizes[:, :, ranks], lookups=lookups)
+
+    def over_ranks(self, ranks: int) -> Self:
+        """The same samples, divided evenly over that many ranks."""
+        if ranks == self.sizes.shape[2]:
+            return self
+        check_steps(len(self), self.sizes.shape[1], ranks)
+        lookups = None if self.lookups is None else split_evenly(self.lookups.sum(axis=2), ranks)
+        return replace(self, sizes=split_evenly(self.sizes.sum(axis=2), ranks), lookups=lookups)
+
+    def scaled(self, factor: float, ranks: int | None) -> Self:
+        """Every size times the factor. Further ranks take the sizes of the present ones in turn."""
+        present = self.sizes.shape[2]
+        check_steps(len(self), self.sizes.shape[1], ranks or present)
+        tiled = self.of_ranks([rank % present for rank in range(ranks or present)])
+        sizes, lookups = np.rint(tiled.sizes * factor), tiled.lookups
+        if lookups is not None:
+            lookups = np.rint(lookups * sizes / np.maximum(tiled.sizes, 1)).astype(np.int64)
+        with blaming("--batch-scale"):
+            scaled = self.checked(sizes, self.numbers, lookups)
+        if self.by_owner is None:
+            return scaled
+        by_owner = np.rint(self.by_owner * factor * sizes.shape[2] / present)
+        return replace(scaled, by_owner=by_owner.astype(np.int64))
 
     def of_features(self, features: Sequence[int]) -> Self:
         lookups = None if self.lookups is None else self.lookups[:, features]
@@ -124,6 +168,69 @@ class StepWork:
             return list(map(int, self._with_bags))
         light, _, heavy = (int(self._lightest_first[int(q * count)]) for q in _TIMED_QUANTILES)
         return sorted({light, self.typical(), heavy})
+
+
+@dataclass(frozen=True)
+class StepChoice:
+    job: StepSizes  # the steps that count
+    timed: tuple[int, ...]  # their numbers
+    typical: int
+
+
+def choose_steps(
+    job: StepSizes,
+    given: Mapping[str, Any],
+    bag_sizes: Sequence[float] = (1.0,),
+    kept: Collection[int] | None = None,
+) -> StepChoice:
+    """The one place that decides which steps are timed, by the `given` step, steps and batches.
+
+    `kept` are the steps that have real ids, if only some do.
+    """
+    step = given.get("step")
+    takes_all = step is None and ("steps" in given or "batches" in given)
+    if takes_all:
+        numbers = given.get("steps") or sorted(kept or ()) or job.numbers.tolist()
+        job = job.of_steps(numbers[: given.get("batches")])
+    if not job.sizes.any():
+        raise UserError("its steps hold no bags")
+    work = StepWork(job, bag_sizes)
+    timed = work.to_time(step, takes_all=takes_all)
+    if step is not None:
+        return StepChoice(job.at(np.array(timed)), (number := int(job.numbers[timed[0]]),), number)
+    with_ids = np.flatnonzero(np.isin(job.numbers, list(kept or ())) & job.sizes.any(axis=(1, 2)))
+    if len(with_ids) and not takes_all:
+        timed = sorted({_stand_in(work, position, with_ids) for position in timed})
+    # A spec lists the steps of its whole model, also those in which this call has no bags.
+    numbers = job.numbers if takes_all and "steps" in given else job.numbers[timed]
+    return StepChoice(job, tuple(numbers.tolist()), int(job.numbers[work.typical()]))
+
+
+def _stand_in(work: StepWork, position: int, with_ids: Ints) -> int:
+    """The step with real ids that is nearest in work, unless none is near."""
+    distances = abs(np.log1p(work.totals[with_ids]) - np.log1p(work.totals[position]))
+    is_near = position not in with_ids and distances.min() <= np.log(_MOST_UNLIKE)
+    return int(with_ids[distances.argmin()]) if is_near else position
+
+
+def steps_of_model(calls: Sequence[tuple[int, StepSizes]]) -> StepSizes:
+    """The work of all these calls, each given with its rank, as one feature on those ranks."""
+    numbers = np.unique(np.concatenate([job.numbers for _, job in calls]))
+    ranks = sorted({rank for rank, _ in calls})
+    bags, lookups = np.zeros((2, len(numbers), 1, len(ranks)), dtype=np.int64)
+    for rank, job in calls:
+        cells = np.searchsorted(numbers, job.numbers), 0, ranks.index(rank)
+        counts = job.sizes if job.lookups is None else job.lookups
+        bags[cells] += job.sizes.sum(axis=(1, 2))
+        lookups[cells] += counts.sum(axis=(1, 2)) if job.by_owner is None else job.by_owner[:, 0]
+    return StepSizes(bags, numbers, lookups)
+
+
+def split_evenly(totals: Ints, ranks: int) -> Ints:
+    """Each total as a new last axis of `ranks` shares. The first ranks take what is left over."""
+    each, left_over = np.divmod(totals[..., None], ranks)
+    shares: Ints = each + (np.arange(ranks) < left_over)
+    return shares
 
 
 def holds_steps(value: Any) -> bool:

@@ -137,7 +137,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RankLoad:
     """One owning rank's load in the typical step.
 
     `heaviest_features` are shares of its `lookup_bytes`.
@@ -159,10 +159,13 @@ class Sharding:
     plan: str
     world_size: int
     owners: list[int]  # the rank of each table, or of its first columns
-    ranks: list[Shard]
+    ranks: list[RankLoad]
     basis: str = "counted, not timed"
-    shard_owners: list[list[int]] = field(default_factory=list)  # of each table's column shards
+    shard_owners: list[list[int]] = field(default_factory=list)  # of each table's shards
     table_names: list[str] = field(default_factory=list)
+    # Of each table, as a plan file gives it: its sharding, and how many column shards it has.
+    shardings: list[str] = field(default_factory=list)
+    column_shards: list[int] = field(default_factory=list)
     caveats: list[Note] = field(default_factory=list)  # in a report, its workload has them
 
 
@@ -176,15 +179,22 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class TableOrigin:
-    """The whole table of which a kernel call holds a shard."""
+class Shard:
+    """The rows and columns of a table that one rank holds. Before 0.4, reports stored only the
+    first five fields.
+    """
 
     table: str
     module: str
-    dim: int
-    # Of the table's lookups, the part that the shard sees. A column shard sees them all.
-    share: float = 1.0
+    dim: int  # of the whole table
+    share: float = 1.0  # of the table's lookups, which a column shard sees all of
     is_copy: bool = False  # data-parallel, so it sees only that share of the bags too
+    rows: int = 0  # of the whole table
+    sharding: str = "table-wise"
+    rank: int = 0  # among the ranks that hold one replica of the model
+    row_range: tuple[int, int] = (0, 0)
+    column_range: tuple[int, int] = (0, 0)
+    call: str = ""  # where a step looks the table up again: "call2" and so on
 
 
 @dataclass(frozen=True)
@@ -198,4 +208,5 @@ class ModelPart:
     is_scaled: bool = False  # if so, the prediction is for another size
     is_unsharded: bool = False  # a plan's tables whole, which no rank holds
     batch_size: int | None = None  # of a rank, where the planner gives features smaller ones
-    origins: tuple[TableOrigin, ...] = ()  # for each table, where a plan has sharded them
+    origins: tuple[Shard, ...] = ()  # for each table, in a report
+    frequency: float = 1.0  # the share of the model's steps in which the call is made

@@ -163,6 +163,20 @@ def ranges(high: int) -> Callable[[Any], tuple[int, ...]]:
     return parse_all
 
 
+def features(value: Any) -> tuple[int | str, ...]:
+    """Numbers and ranges of them, or else names."""
+    items = listed(label)(value)
+    is_numbers = all(re.fullmatch(r"-?\d*(-\d+)?", item) for item in items)
+    return ranges(MAX_FEATURES)(value) if is_numbers else tuple(dict.fromkeys(items))
+
+
+def row_range(value: Any) -> tuple[int, int, int]:
+    match listed(whole())(value):
+        case first, end, rows if first <= end <= rows and rows:
+            return first, end, rows
+    raise UserError(f"{brief(value)} is not a first row, an end and a number of rows")
+
+
 def _matrix_text(text: str) -> Any:
     features = max(1, text.count(";"), text.count("[") - 1)
     if _length(text) + text.count(";") > MAX_CELLS + 2 * features:  # rows may end with a comma

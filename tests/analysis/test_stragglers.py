@@ -6,8 +6,7 @@ import pytest
 from embbench.analysis.stragglers import find_straggler
 from embbench.analysis.summary import summarise
 from embbench.report.records import RankTimes, Straggler
-from embbench.sources.plans import plan_sharding
-from tests.support.helpers import tiny
+from tests.support.helpers import plan_sharding, tiny
 from tests.support.reports import case, report, saved
 
 

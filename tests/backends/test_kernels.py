@@ -10,7 +10,7 @@ from embbench.backends.registry import target_of
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.loading import load_backend
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import EDGE_SHAPES, tiny, verified
 
 CPU = torch.device("cpu")
@@ -130,7 +130,7 @@ def test_the_step_is_what_autograd_and_torch_optim_give(optimizer):
     stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer](
         theirs.parameters(), lr=LEARNING_RATE
     )
-    for batch in (to_device(workload, batch, CPU) for batch in draw_batches(workload)):
+    for batch in (to_device(workload, batch, CPU) for batch in timed_batches(workload)):
         gradient = torch.linspace(-1, 2, 72)
         backend.backward(batch, backend.forward(batch), gradient)
         stepper.zero_grad()

@@ -15,7 +15,7 @@ from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
 from embbench.backends.triton.kernels import pool
 from embbench.backends.triton.vbe import FeatureClasses, Tiling, TritonVbe
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from embbench.workload.layout import laid_out
 from tests.support.helpers import EDGE_SHAPES, QUICK, TINY, tiny, verified
 from tests.support.triton_variants import GpuTiles, SmallTiles
@@ -45,7 +45,7 @@ SMALL_TILE_SHAPES = {
 
 
 def first_batch(workload, device=CPU):
-    return to_device(workload, laid_out(workload, draw_batches(workload)[0]), device)
+    return to_device(workload, laid_out(workload, timed_batches(workload)[0]), device)
 
 
 def assert_one_step_matches_torch(backend_class, workload, batch):

@@ -213,7 +213,7 @@ def test_plans_are_counted_without_launching(cli, tmp_path):
     for text, words in [
         ("[0]", "places 1 tables"),
         ("[0, 0, 0, 2]", "no rank 2"),
-        ('{"0": 1}', "table 1: it has no rank"),
+        ('{"0": 1}', "table t1: it has no rank"),
     ]:
         (tmp_path / "plan.json").write_text(text)
         assert plan("plan.json").is_refusal("plan.json", words)

@@ -14,7 +14,7 @@ from torchrec.distributed.planner.types import PlannerError
 import embbench
 from embbench.analysis.cost_model import cost_us
 from embbench.commands.explain import call_times, command
-from embbench.workload.batches import draw_matrices
+from embbench.workload.inputs import draw_matrices
 from tests.support.fake_client import scripted
 
 QUICK = {"backend": "fbgemm", "processes": 2, "batches": 1}

@@ -14,7 +14,7 @@ from embbench.report.settings import Settings
 from embbench.worker.loading import load_backend
 from embbench.worker.profile.bandwidth import measure_limits
 from embbench.worker.verify.tolerance import WrongResultError
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import OPTIMIZERS
 from tests.support.deduplication import compared
@@ -97,7 +97,7 @@ def test_the_simulation_counts_the_waits_of_a_timed_call(gpu, call, waits):
 def trained(gpu, backend_type, workload, device):
     """The outputs and the rows of a forward pass and two steps. The first step is never timed."""
     backend = backend_type(workload, Tables(workload, device), device)
-    batch = to_device(workload, laid_out(workload, draw_batches(workload)[0]), device)
+    batch = to_device(workload, laid_out(workload, timed_batches(workload)[0]), device)
     with gpu.timing():
         first = backend.forward(batch)
     gradient = torch.linspace(1, 2, first.numel()).view(first.shape).to(first)

@@ -11,7 +11,7 @@ from embbench.worker.bench import Bench
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.loading import load_backend
 from embbench.worker.messages import Task
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import tiny
 
 DEVICE = torch.device("cuda:0")
@@ -29,7 +29,7 @@ def test_our_backends_never_wait_for_the_device(request, name):
     pytest.importorskip(name)
     workload = tiny(bag_size=40)
     backend = load_backend(BUILT_IN[name].target)(workload, Tables(workload, DEVICE), DEVICE)
-    batch = to_device(workload, draw_batches(workload)[0], DEVICE)
+    batch = to_device(workload, timed_batches(workload)[0], DEVICE)
     backend.start_training()
     torch.cuda.set_sync_debug_mode("error")
     request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))

@@ -15,7 +15,7 @@ from embbench.commands.selftest.workloads import edge_cases
 from embbench.worker.clocks import timer_check
 from embbench.worker.clocks.cuda import CudaClock
 from embbench.worker.loading import load_backend
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support import simulated_gpu
 from tests.support.fake_client import InProcessWorker
 from tests.support.gpu_tensors import CUDA, GB_PER_S
@@ -171,7 +171,7 @@ def test_fbgemm_flushes_its_cache_once_for_each_backward(monkeypatch):
     workload, device, flushes = tiny(), torch.device("cpu"), []
     backend = load_backend(BUILT_IN["fbgemm"].target)(workload, Tables(workload, device), device)
     monkeypatch.setattr(backend._module, "flush", lambda: flushes.append(1))
-    batch = to_device(workload, draw_batches(workload)[0], device)
+    batch = to_device(workload, timed_batches(workload)[0], device)
     for steps in (1, 2):
         output = backend.forward(batch)
         backend.backward(batch, output, torch.ones_like(output))

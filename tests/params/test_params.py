@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import embbench
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import workload
 
 
@@ -46,7 +46,7 @@ def test_params_describe_the_batch_that_is_run(cli):
     params = cli(
         "params", *(f"--{k.replace('_', '-')}={v}" for k, v in fields.items()), "--format", "json"
     ).json
-    batch = draw_batches(workload(**fields))[0]
+    batch = timed_batches(workload(**fields))[0]
     lengths = np.diff(batch.offsets)
     assert params["bag_size"]["mean"] == pytest.approx(lengths.mean())
     assert params["bag_size"]["std"] == pytest.approx(lengths.std(ddof=1))

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from embbench.report.records import RankTimes
-from embbench.sources.plans import plan_sharding
-from tests.support.helpers import tiny
+from tests.support.helpers import plan_sharding, tiny
 from tests.support.reports import case, report, saved
 
 HOSTILE = "=[bold]a|b:smile:<b>@x *y*"

@@ -11,7 +11,7 @@ from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.worker.survey import describe
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import load_workloads, tiny
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def backend_for(workload):
 
 
 def train(backend):
-    for batch in draw_batches(backend.workload):
+    for batch in timed_batches(backend.workload):
         output = backend.forward(to_device(backend.workload, batch, CPU))
         output.sum().backward()
     return output
@@ -134,7 +134,7 @@ def test_the_inference_module_and_a_fixed_batch(tmp_path):
     )
     backend = FbgemmNbit(workload, Tables(workload, CPU), CPU)
     with embbench.capture(backend._module, tmp_path / "p.npz"):
-        backend.forward(to_device(workload, draw_batches(workload)[0], CPU))
+        backend.forward(to_device(workload, timed_batches(workload)[0], CPU))
     again = replayed(tmp_path / "p.npz")
     assert again.inputs_sha256 == describe(workload).record.inputs_sha256
     assert [again.spec[name] for name in ("layout", "weights_dtype", "output_dtype")] == [

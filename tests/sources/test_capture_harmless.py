@@ -18,7 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 )
 
 import embbench
-from embbench.sources.captures.recording import Recording
+from embbench.recording.recording import Recording
 
 INPUTS = torch.arange(2).int(), torch.arange(3).int()
 

@@ -18,11 +18,10 @@ from torch.utils.checkpoint import checkpoint
 
 import embbench
 from embbench.notes.inputs import substitute_needed
-from embbench.sources.captures import saving
+from embbench.recording import saving
 from embbench.sources.traces.growing_archive import GrowingArchive, intact_part
-from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.survey import describe
-from tests.support.helpers import load_workloads
+from tests.support.helpers import load_workloads, numbered_batches
 
 SIZES = np.array([[[40 + step % 3, 50], [10 + step, 12]] for step in range(40)])
 SIZES[17, 1, 1] = 333
@@ -123,9 +122,10 @@ def test_validation_is_apart_and_a_second_call_counts(tmp_path):
         "p.user": ("p", 3, 3, (4,), ()),
         "p.item": ("p", 3, 3, (5,), ()),
         "p.user.call2": ("p", 3, 3, (6,), ()),
-        "p.user.eval": ("p.eval", 1, 3, (99,), ("forward",)),
     }
-    assert substitute_needed(workloads["p.user.eval"].notes, ["backward"])
+    (validation,) = loaded(tmp_path / "p.user.eval.npz")
+    assert (validation.batch_sizes[0], validation.phases) == ((99,), ("forward",))
+    assert substitute_needed(validation.notes, ["backward"])
     assert embbench.describe(tmp_path).model.batch_size.max == 6
 
 

@@ -15,7 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
-from embbench.sources.traces.replay import load_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import load_workloads, verified
 
 HOST = EmbeddingLocation.HOST
@@ -41,7 +41,7 @@ def replay(tmp_path):
         (workload,) = load_workloads([str(tmp_path / "c.npz")], flags)
         backend = (workload.backends or ["fbgemm"])[0]
         assert verified(backend, workload, workload.phases or ["forward", "backward"]).samples_us
-        batch = load_batches(workload)[0]
+        batch = timed_batches(workload)[0]
         bags = [bag.tolist() for bag in np.split(batch.indices, batch.offsets[1:-1])]
         return workload, bags, " ".join(result.problems)
 
@@ -93,7 +93,7 @@ def test_a_subclass_that_passes_further_arguments_on(tmp_path):
     with embbench.capture(module, tmp_path / "c.npz"):
         module(torch.arange(2).int(), torch.arange(3).int(), torch.tensor([0.5, 2]))
     (workload,) = load_workloads([str(tmp_path / "c.npz")], {})
-    assert load_batches(workload)[0].weights.tolist() == [0.5, 2]
+    assert timed_batches(workload)[0].weights.tolist() == [0.5, 2]
 
 
 def test_a_subclass_that_takes_something_else_is_named(tmp_path):

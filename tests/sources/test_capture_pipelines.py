@@ -16,7 +16,7 @@ from torchrec.distributed.train_pipeline import train_pipelines as pipelines
 from torchrec.distributed.train_pipeline.pipeline_stage import SparseDataDistUtil
 
 import embbench
-from embbench.sources.traces.trace_files import read_trace
+from embbench.sources.captures import open_trace
 from tests.support.pipelined_model import CPU, SAMPLES, batch, sharded_model
 from tests.support.processes import eventually
 
@@ -100,16 +100,20 @@ def train(make, names, folder=None):
     return losses, *captures
 
 
+def first_id(trace, step):
+    return int(trace.batch(step).indices[0])
+
+
 def batches_by_step(file):
-    trace = read_trace(file)
-    assert trace.kept == trace.job.numbers.tolist()
-    numbers = {step: int(kept.indices[0]) for step, kept in trace.batches.items()}
-    for position, (step, number) in enumerate(numbers.items()):
-        assert trace.job.sizes[position].tolist() == [[number + 1]]
-        assert trace.batches[step].indices.tolist() == [number] * (number + 1)
-        inverse = trace.batches[step].inverse_indices
+    trace = open_trace(file)
+    assert list(trace.kept) == trace.steps.numbers.tolist()
+    numbers = {step: first_id(trace, step) for step in trace.kept}
+    for step, number in numbers.items():
+        assert trace.matrix(step).tolist() == [[number + 1]]
+        assert trace.batch(step).indices.tolist() == [number] * (number + 1)
         # A sequence's inverse indices are seen only as its batch enters the pipeline.
         if not (step == 0 and file.match("late/*.sequence.*")):
+            _, inverse = trace.inverse_indices(step)
             assert np.array_equal(inverse, [np.arange(SAMPLES) % (number + 1)])
     return numbers
 
@@ -159,8 +163,8 @@ def test_ranks_with_different_modules_agree_on_the_steps(tmp_path):
     )
     assert eventually(lambda: ranks.join(1), 200)
     for kind, first_batch in (("semi-sync", 4), ("backward", 3)):
-        traces = map(read_trace, (tmp_path / kind / "late").glob("*.npz"))
-        assert [trace.batch(0).indices[0] for trace in traces] == [first_batch] * 2
+        traces = map(open_trace, (tmp_path / kind / "late").glob("*.npz"))
+        assert [first_id(trace, 0) for trace in traces] == [first_batch] * 2
 
 
 def test_a_pipeline_detaches_and_runs_dry_under_a_capture(one_rank, tmp_path):

@@ -24,8 +24,8 @@ import embbench
 from embbench.backends.fbgemm import nbit
 from embbench.backends.fbgemm.training import FbgemmTraining, build_module
 from embbench.backends.registry import target_of
-from embbench.sources.captures.finding import LocatedModule
-from embbench.sources.captures.module_facts import module_facts
+from embbench.recording.finding import LocatedModule
+from embbench.recording.module_facts import module_facts
 from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import why_declined
@@ -150,7 +150,9 @@ def test_aligned_rows_are_replayed_aligned(captured, profiled):
 
 def test_the_dense_module_is_replayed_without_a_bounds_check(captured, profiled):
     module = DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True)
-    assert {loaded(path(module)).bounds_check_mode for path in (captured, profiled)} == {"none"}
+    backend = load_backend(target_of("fbgemm"))
+    for workload in (loaded(captured(module)), loaded(profiled(module))):
+        assert workload.dense and not backend.extra_work(workload, torch.device("cpu"), "forward")
 
 
 def test_a_profile_says_that_the_weights_get_a_gradient(profiled):
@@ -232,12 +234,6 @@ def counter_based():
         ),
         (state_in_uvm, TRAINING, "--optimizer adagrad", "adagrad"),
         (counter_based, TRAINING, "--optimizer", "rowwise-adagrad"),
-        (
-            lambda: DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True),
-            TRAINING,
-            "--optimizer sgd",
-            "sgd",
-        ),
         (lambda: placed("MANAGED", "MANAGED"), ALL, "--placement device", "device"),
         (lambda: placed("MANAGED", "DEVICE"), ALL, "--placement", "device"),
         (lambda: inference("int4", "fp16"), ["forward"], "--weights-dtype int4", "int4"),
@@ -321,6 +317,12 @@ def test_the_variable_replaces_only_the_default_bounds_check(monkeypatch):
     monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "3")
     assert not declined(tiny()) and not FbgemmTraining.extra_work(tiny(), CPU, "forward")
     assert "--bounds-check-mode none" in declined(tiny(bounds_check_mode="fatal"))["forward"]
+
+
+def test_the_dense_module_is_replayed_with_its_backward(captured):
+    workload = loaded(captured(DenseTableBatchedEmbeddingBagsCodegen([(10, 8)] * 2, use_cpu=True)))
+    assert workload.dense and not declined(workload)
+    assert verified("fbgemm", workload, ["step"]).samples_us
 
 
 def test_a_report_of_a_declined_capture_stays_declined(captured, cli, monkeypatch, tmp_path):

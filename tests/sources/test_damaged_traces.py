@@ -12,8 +12,8 @@ import torch
 
 from embbench import UserError
 from embbench.sources.load import WorkloadOptions, load
-from embbench.sources.traces.replay import load_batches
 from embbench.workload.batches import inputs_sha256
+from embbench.workload.inputs import timed_batches
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BATCH = {"indices": torch.arange(3000) % 50, "offsets": torch.arange(0, 3001, 100)}
@@ -21,7 +21,7 @@ BATCH = {"indices": torch.arange(3000) % 50, "offsets": torch.arange(0, 3001, 10
 
 def replayed(path, plan=None):
     return [
-        (workload.rows, workload.optimizer, inputs_sha256(workload, load_batches(workload)))
+        (workload.rows, workload.optimizer, inputs_sha256(workload, timed_batches(workload)))
         for workload in load(WorkloadOptions((str(path),), plan=plan))
     ]
 

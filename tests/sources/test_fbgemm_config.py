@@ -8,7 +8,7 @@ from fbgemm_gpu.tbe.bench.tbe_data_config_loader import TBEDataConfigLoader
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
 from embbench.errors import UserError
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import load_workloads, tiny, verified
 
 TYPED = {
@@ -38,7 +38,7 @@ def test_what_fbgemms_reporter_writes_replays(tmp_path):
         bag_size=[0.58, 9, 3],
         zipf=1.2,
     )
-    batch = draw_batches(real)[0]
+    batch = timed_batches(real)[0]
     config = TBEBenchmarkParamsReporter(1, bucket=str(tmp_path)).extract_params(
         torch.tensor([5000, 5000, 300]),
         torch.tensor([8, 8, 16]),
@@ -56,7 +56,7 @@ def test_what_fbgemms_reporter_writes_replays(tmp_path):
     )
     assert workload.bag_size == pytest.approx([0.58, 9, 3], abs=0.04)
     assert "number of features" in workload.notes[0].text
-    replayed = draw_batches(workload)[0]
+    replayed = timed_batches(workload)[0]
     hottest = [np.bincount(one.indices[one.span_of(1)]).max() for one in (batch, replayed)]
     assert hottest[1] == pytest.approx(hottest[0], rel=0.1)
     assert verified("fbgemm", workload).samples_us
@@ -84,7 +84,7 @@ def test_a_uniform_distribution_lies_between_its_two_numbers(tmp_path):
     }
     with pytest.raises(UserError, match=r"--bag-std 11\.54"):
         load(tmp_path / "c.json", config)
-    ours = draw_batches(load(tmp_path / "c.json", config, bag_std=11.54))[0]
+    ours = timed_batches(load(tmp_path / "c.json", config, bag_std=11.54))[0]
     assert (ours.matrix.min(), ours.matrix.max()) == pytest.approx((8, 56), abs=1)
     assert ours.matrix.mean() == pytest.approx(32, rel=0.1)
     lengths, theirs = np.diff(ours.offsets), np.arange(1, 41)
@@ -127,7 +127,7 @@ def test_heavy_hitters_leave_as_many_distinct_rows_as_fbgemms_generator(tmp_path
         "pooling_params": {"L": 1},
         "indices_params": {"heavy_hitters": hottest, "zipf_q": 1.0, "zipf_s": 1.1},
     }
-    ours = draw_batches(load(tmp_path / "c.json", config, batches=1))[0].indices
+    ours = timed_batches(load(tmp_path / "c.json", config, batches=1))[0].indices
     generate = torch.ops.fbgemm.tbe_generate_indices_from_distribution
     theirs = generate(torch.tensor(hottest), 1.0, 1.1, rows, lookups)
     assert len(np.unique(ours)) == pytest.approx(len(theirs.unique()), rel=0.03)

@@ -12,7 +12,7 @@ from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
 from embbench.notes.inputs import substitute_needed
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import load_workloads, tiny, verified
 
 CPU = torch.device("cpu")
@@ -28,7 +28,7 @@ def profile(path, *workloads, record_shapes=True):
     for workload in workloads:
         kind = FbgemmNbit if workload is NBIT else FbgemmTraining
         backend = kind(workload, Tables(workload, CPU), CPU)
-        calls += [(backend, to_device(workload, one, CPU)) for one in draw_batches(workload)]
+        calls += [(backend, to_device(workload, one, CPU)) for one in timed_batches(workload)]
     with torch.profiler.profile(record_shapes=record_shapes) as profiler:
         for backend, batch in calls:
             if (output := backend.forward(batch)).requires_grad:
@@ -58,7 +58,7 @@ def lookups(*bag_sizes):
         for bag_size in bag_sizes:
             sizes = {"batch_sizes": ((samples,),) * 2, "bag_size": (bag_size * scale,) * 2}
             workload = replace(FIXED, bag_std=(0, 0), batches=1, **sizes)
-            outputs.append(backend.forward(to_device(workload, draw_batches(workload)[0], CPU)))
+            outputs.append(backend.forward(to_device(workload, timed_batches(workload)[0], CPU)))
         return sum(output.sum() for output in outputs)
 
     return forward

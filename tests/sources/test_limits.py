@@ -45,7 +45,6 @@ def test_flags(cli, command, limit):
 def test_a_plan_draws_no_bags_that_do_not_fit(cli):
     flags = "--features 2 --ranks 2 --plan balanced"
     assert cli("run", *flags.split(), "--batch-size=1e12").is_refusal("memory")
-    assert cli("run", *flags.split(), "--batch-std=9", "--redraw").is_refusal("--no-redraw")
 
 
 @pytest.mark.parametrize(

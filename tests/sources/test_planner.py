@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from embbench.sources.load import WorkloadOptions, load
 from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import why_declined
@@ -74,7 +75,7 @@ def log(cli):
 
 def tables_of(workloads):
     return sorted(
-        (name.partition(".")[0], rows, dim)
+        (re.split(r"[.\[]", name)[0], rows, dim)
         for one in workloads
         for name, rows, dim in zip(one.table_names, one.rows, one.dim, strict=True)
     )
@@ -113,15 +114,24 @@ def test_params_of_the_whole_model(cli, log):
     assert sum(one["indices"] for one in found) == WORLD * (BATCH * per_sample + 2.5 * 10)
 
 
-def test_a_plan_places_the_pooled_modules(cli, log):
-    assert cli("params", log, "--plan=column-wise").is_refusal("sequences of events")
-    Path(log).write_text(re.sub(r".*events.*\n", "", planned()[1]))
-    result = cli("params", log, "--plan=column-wise", "--format=json")
-    assert len(result.json["owners"]) == len(TABLES)
-    assert cli("params", log, "--plan", log).is_refusal("not table- or column-wise")
-    Path("own.toml").write_text("ranks = 4\n[tables]\nwide = { dim = 256 }\nplain = {}")
-    found = cli("params", "own.toml", "--plan", log, "--format=json").json["shard_owners"]
-    assert found == [sorted(planned()[0]["bags"][name].ranks) for name in ("wide", "plain")]
+def test_a_plan_places_every_module_and_the_log_is_a_plan_too(cli, log):
+    def placed(source, plan):
+        found = cli("params", source, "--plan", plan, "--format=json").json
+        return dict(
+            zip(
+                found["table_names"],
+                zip(found["shardings"], found["shard_owners"], strict=True),
+                strict=True,
+            )
+        )
+
+    assert placed(log, "column-wise").keys() == {*TABLES, "events"}
+    assert placed(log, log) == placed(log, "captured")
+    assert placed(log, log)["tall"] == ("row-wise", [0, 1, 2, 3])
+    Path("two.toml").write_text("ranks = 4\n[tables]\nwide = { dim = 256 }\nplain = {}")
+    assert [ranks for _, ranks in placed("two.toml", log).values()] == [
+        sorted(planned()[0]["bags"][name].ranks) for name in ("wide", "plain")
+    ]
 
 
 @pytest.mark.parametrize(("processes", "is_named"), [(2, False), (3, True)])
@@ -180,14 +190,19 @@ def declined(workload):
     return {name: why_declined(backend, workload, cpu, phase) for name, phase in PHASES.items()}
 
 
-def test_a_dense_table_has_no_backward_until_an_optimizer_is_asked_for(log):
-    def dense(**flags):
-        calls = load_workloads([log], {"owner": 0} | flags)
-        return declined(next(call for call in calls if call.name == "bags.dp"))
-
-    reasons = dense()
-    assert not reasons["forward"] and "--optimizer sgd" in reasons["backward"] == reasons["step"]
-    assert not any(dense(optimizer="sgd").values())
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, (True, "sgd", "rowwise-adagrad")),
+        ({"optimizer": "adagrad"}, (True, "sgd", "adagrad")),
+        ({"optimizer": "adagrad", "dense": False}, (False, "adagrad", "adagrad")),
+    ],
+)
+def test_a_data_parallel_table_is_dense_whatever_the_others_optimizer(log, flags, expected):
+    calls = {call.name: call for call in load_workloads([log], {"owner": 0} | flags)}
+    copy = calls["bags.dp"]
+    assert (copy.dense, copy.optimizer, calls["bags.rw"].optimizer) == expected
+    assert not any(declined(copy).values())
 
 
 @pytest.mark.parametrize(
@@ -256,14 +271,19 @@ def test_tables_planned_in_uvm_are_placed_there(log):
     assert (placements["bags.rw"], placements["bags.dp"]) == ("uvm", "device")
 
 
-def test_a_plan_does_not_join_modules_that_differ(cli, log):
-    lines = [line for line in planned()[1].splitlines() if "events" not in line]
+def test_tables_that_differ_share_a_plan_but_not_a_call(log):
+    lines = planned()[1].splitlines()
     weighted = [
         line.replace("unweighted", "weighted") if "bags.plain" in line else line for line in lines
     ]
     Path(log).write_text("\n".join(weighted))
-    assert cli("params", log, "--plan=balanced").is_refusal("differ in --weighted", "--no-weighted")
-    assert cli("params", log, "--plan=balanced", "--no-weighted").code == 0
+    Path("one.json").write_text(str([0] * (len(TABLES) + 1)))
+    calls = load(WorkloadOptions((log,), plan="one.json"))
+    assert {(call.weighted, call.pooling, call.tables) for call in calls} == {
+        (True, "sum", 1),
+        (False, "sum", len(TABLES) - 1),
+        (False, "none", 1),
+    }
 
 
 def test_feature_processed_tables_have_weights_and_their_gradient(log):
@@ -273,11 +293,10 @@ def test_feature_processed_tables_have_weights_and_their_gradient(log):
         assert call.weighted == call.weight_gradients == (call.pooling == "sum")
 
 
-def test_a_report_remembers_what_cannot_be_timed(cli, log, monkeypatch):
+def test_a_report_remembers_which_call_is_dense(cli, log, monkeypatch):
     scripted(monkeypatch, lambda call: 10)
     cli("run", log, "--owner=0", "--backend=torch", "--phase=forward", "-o", "r.json")
-    dense = next(call for call in load_workloads(["r.json"], {}) if call.name == "bags.dp")
-    assert "--optimizer" in declined(dense)["backward"]
+    assert [call.name for call in load_workloads(["r.json"], {}) if call.dense] == ["bags.dp"]
 
 
 def test_flags_apply_where_they_can_and_two_plans_go_together(log):

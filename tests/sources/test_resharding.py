@@ -15,12 +15,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
-from embbench.sources.load import WorkloadOptions, load
-from embbench.sources.overlay import stored_workload
-from embbench.sources.traces.replay import numbered_batches
+from embbench.sources.load import WorkloadOptions, load, stored_workload
 from tests.sources.test_capture_job import Model
 from tests.support.fake_client import scripted, serve_in_process
-from tests.support.helpers import QUICK
+from tests.support.helpers import QUICK, numbered_batches
 
 HEAVY, LIGHT = [[[20, 20], [19, 19]]] * 3, [[[1, 2], [2, 1]]] * 3
 STEP = ("--backend=torch", "--phase=step")
@@ -138,18 +136,22 @@ def test_two_plans_are_judged_by_their_slowest_ranks(cli, job, monkeypatch):
     assert judged("set:plan=one.json", "set:plan=captured") == (0, "faster", 84, 78)
 
 
-def test_only_steps_that_every_rank_kept_are_timed(cli, capture):
+def test_all_ranks_are_timed_on_the_same_steps_and_borrow_ids_that_were_not_kept(capture):
     for rank, spike in ((0, 5), (1, 7)):
         matrices = [[[40 + rank if step == spike else 10, 10]] for step in range(12)]
         capture(rank, [f"table{rank}"], matrices, every=4)
-    for part in parts("round-robin"):
-        assert part.steps and set(part.steps) <= {0, 4, 8} and len(part.job) == 12
-        assert "ids-borrowed" not in {note.kind for note in part.notes}
-    assert {part.steps for part in parts("balanced", step=8)} == {(8,)}
-    refusal = cli("run", "job", "--plan=balanced", "--step=worst")
-    assert refusal.is_refusal("step 7 were not kept in prod.rank0.npz.", "--step 0")
+
+    def timed(**flags):
+        calls = parts("round-robin", **flags)
+        assert len(calls) == 2
+        return {(call.steps, "ids-borrowed" in {n.kind for n in call.notes}) for call in calls}
+
+    assert timed() == {((0, 5), True)}
+    assert timed(step=8) == {((8,), False)}
+    assert timed(step="worst") == {((7,), True)}
     capture(1, ["table1"], matrices, max_bytes=0)
-    assert cli("run", "job", "--plan=balanced").is_refusal("every rank kept", "max_bytes")
+    with pytest.raises(embbench.UserError, match="max_bytes"):
+        parts("balanced")
 
 
 def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):
@@ -174,19 +176,19 @@ def test_tables_of_one_name_are_column_shards_only_if_their_ids_agree(cli, captu
     assert owners(cli, "captured") == {"rank0.t0": [0], "rank1.t0": [1]}
     for rank in (0, 1):
         capture(rank, None, [[[2]]])
-    assert cli("dist", "job").is_refusal("t0 is data-parallel")
+    assert [(call.dense, call.ranks) for call in parts("captured")] == [(True, 1)] * 2
 
 
-def test_settings_that_differ_are_named_with_the_flags_that_settle_them(cli, capture):
+def test_tables_share_a_call_only_once_flags_make_their_settings_alike(capture):
     capture(0, ["plain"], [[[2, 3]]])
     capture(1, ["scored"], [[[1, 1]]], weighted=True, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
-    assert cli("dist", "job").is_refusal(
-        "plain has --optimizer sgd and scored has --optimizer rowwise-adagrad",
-        "--no-weighted --optimizer sgd makes them alike",
-    )
     Path("plan.json").write_text("[0, 0]")
+    assert [(call.name, call.weighted, call.optimizer) for call in parts("plan.json")] == [
+        ("prod.rank0", False, "sgd"),
+        ("prod.2.rank0", True, "rowwise-adagrad"),
+    ]
     for weighted, weights in ((False, None), (True, [1.0] * 15 + [2.0] * 6)):
-        (part,) = parts("plan.json", weighted=weighted, optimizer="sgd")
+        (part,) = parts("plan.json", weighted=weighted, weight_gradients=False, optimizer="sgd")
         np.testing.assert_equal(numbered_batches(part)[0].weights, weights)
 
 
@@ -195,17 +197,17 @@ def test_hosts_folders_are_one_model_and_a_missing_rank_is_refused(cli, capture)
     Path("plan.json").write_text("[1, 1]")
     (part,) = parts("plan.json", "host0", "host1")
     assert np.array_equal(numbered_batches(part)[0].indices, torch.cat(ids))
-    assert cli("dist", "host1").is_refusal("ranks: 0", "every rank")
-    assert cli("dist", "host0").is_refusal("ranks: 1", "every rank")
+    assert cli("dist", "host1").is_refusal("ranks: 0")
+    assert cli("dist", "host0").is_refusal("ranks: 1")
     capture(0, ["t0"], [[[2, 3]]], "host1/other.npz")
-    assert cli("dist", "host1").is_refusal("other and prod")
+    assert cli("params", "host1", "--plan=balanced").is_refusal("one workload or model")
 
 
-def test_a_modules_second_call_in_a_step_is_refused(cli):
+def test_a_modules_second_call_in_a_step_stays_a_call_of_its_own(cli):
     model = Model()
     with embbench.capture(model, "job/prod.npz"):
         model(("user", 2), ("item", 3), ("user", 4))
-    assert cli("params", "job", "--plan=balanced").is_refusal("prod.user.call2.npz", "further call")
+    assert sorted(call.batch_sizes[0] for call in parts("balanced")) == [(2,), (3,), (4,)]
 
 
 def test_a_capture_without_ids_keeps_its_bags(capture):
@@ -216,21 +218,23 @@ def test_a_capture_without_ids_keeps_its_bags(capture):
     assert batch.matrix.tolist() == [[2, 3], [3, 3]] and len(set(batch.indices)) > 5
 
 
-def test_torchrecs_other_shardings_are_refused_in_its_printed_plan(cli):
+def test_a_printed_plan_keeps_its_uneven_shards_behind_a_launchers_prefix(cli):
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
     from torchrec.distributed import sharding_plan
 
     tables = EmbeddingBagCollection([EmbeddingBagConfig(50, 12, "t0")], device=torch.device("meta"))
-    for placed, words in [
-        (sharding_plan.row_wise(), "t0 is row_wise"),
-        (sharding_plan.data_parallel(), "t0 is data_parallel"),
-        (sharding_plan.column_wise(size_per_rank=[4, 8]), "shards of 4 and of 8 columns"),
+    for placed, shapes in [
+        (sharding_plan.row_wise(), [(25, 12, 2)] * 2),
+        (sharding_plan.data_parallel(), [(50, 12, 1)] * 2),
+        (sharding_plan.column_wise(size_per_rank=[4, 8]), [(50, 4, 2), (50, 8, 2)]),
     ]:
         plan = sharding_plan.construct_module_sharding_plan(
             tables, {"t0": placed}, local_size=2, world_size=2, device_type="cpu"
         )
-        Path("plan.txt").write_text(str(plan))
-        assert cli("params", "--batch-sizes=1,1;", "--dim=12", "--plan=plan.txt").is_refusal(words)
+        Path("plan.txt").write_text(textwrap.indent(str(plan), "[rank0]: "))
+        flags = {"batch_sizes": "1,1;", "dim": 12, "rows": 50}
+        calls = load(WorkloadOptions((), flags, plan="plan.txt"))
+        assert [(*call.rows, *call.dim, call.ranks) for call in calls] == shapes
 
 
 def torchrecs_plan(ranks, **options):
@@ -262,7 +266,7 @@ def test_a_table_that_a_plan_puts_in_other_memory_is_refused(cli):
     plan = torchrecs_plan({"t0": 1}, device="cpu", compute_kernel="fused_uvm")
     Path("plan.txt").write_text(plan)
     flags = ("params", "--batch-sizes=1,1;", "--dim=8", "--plan=plan.txt")
-    assert cli(*flags).is_refusal("t0 on fused_uvm", "--placement device")
+    assert cli(*flags).is_refusal("t0", "fused_uvm", "--placement device")
     assert cli(*flags, "--placement=uvm", "--format=json").json["shard_owners"] == [[1]]
 
 
@@ -273,32 +277,20 @@ def test_a_file_that_holds_no_plan_is_called_so(cli, job):
         assert cli("params", "job", "--plan", file).is_refusal("holds no plan")
 
 
-def test_sequence_tables_are_refused_since_they_may_make_the_slowest_rank(
-    cli, capture, monkeypatch
-):
-    def module(name, **options):
-        specs = [(100, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)]
-        return SplitTableBatchedEmbeddingBagsCodegen(specs, table_names=[name], **options)
-
-    def capture_rank_1(**modules):
-        monkeypatch.setenv("RANK", "1")
-        with embbench.capture(torch.nn.ModuleDict(modules), "job/prod.npz"):
-            for held in modules.values():
-                held(torch.arange(4), torch.arange(5))
-
+def test_sequence_tables_are_placed_too(cli, capture, monkeypatch):
     capture(0, ["first"], [[[2, 2]]])
-    history = module("history", pooling_mode=PoolingMode.NONE)
-    capture_rank_1(sequences=history)
-    refusal = cli("params", "job", "--plan=balanced")
-    assert refusal.is_refusal("history is a sequence table", "embbench explain")
-
-    # Now the folder still has a file of each rank once the sequences are gone.
-    capture_rank_1(sequences=history, pooled=module("second"))
-    refusal = cli("params", "job", "--plan=balanced")
-    assert refusal.is_refusal("history is a sequence table", "without prod.sequences.rank1.npz")
-    Path("job/prod.sequences.rank1.npz").unlink()
-    found = cli("params", "job", "--plan=captured", "--layout=vbe", "--format=json").json
-    assert (found["table_names"], found["owners"]) == (["first", "second"], [0, 1])
+    specs = [(100, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)]
+    history = SplitTableBatchedEmbeddingBagsCodegen(
+        specs, table_names=["history"], pooling_mode=PoolingMode.NONE
+    )
+    monkeypatch.setenv("RANK", "1")
+    with embbench.capture(torch.nn.ModuleDict({"sequences": history}), "job/prod.npz"):
+        history(torch.arange(4), torch.arange(5))
+    Path("plan.json").write_text('{"first": 0, "history": 0}')
+    assert [(call.part.owner, call.pooling, call.layout) for call in parts("plan.json")] == [
+        (0, "sum", "vbe"),
+        (0, "none", "padded"),
+    ]
 
 
 def test_a_note_names_the_worst_step_only_if_it_is_the_whole_jobs(cli, capture, monkeypatch):

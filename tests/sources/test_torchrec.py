@@ -7,11 +7,9 @@ import torch
 
 import embbench
 from embbench.commands.explain import command
-from embbench.sources.load import WorkloadOptions, load
-from embbench.sources.overlay import stored_workload
-from embbench.sources.traces.replay import numbered_batches
+from embbench.sources.load import WorkloadOptions, load, stored_workload
 from tests.support.fake_client import scripted, serve_in_process
-from tests.support.helpers import QUICK, load_workloads
+from tests.support.helpers import QUICK, load_workloads, numbered_batches
 from tests.support.processes import eventually
 from tests.support.sharded_model import BAG_SIZES, batch_at, sizes_at, train
 
@@ -97,17 +95,14 @@ def check_plans_are_known_by_table_name(cli):
     # Rank 1 had no table, and so wrote no file.
     assert owners("tables", "captured") == {name: [0] for name in by_columns}
     assert "nothing of" not in cli("params", "tables").err
-    assert cli("params", "mixed", "--plan=balanced").is_refusal("history_table is row-wise")
-    assert cli("params", "fixed", "--plan=balanced").is_refusal("user_table is data-parallel")
-    shutil.copytree("mixed", "validation", ignore=shutil.ignore_patterns("*s.1.*", "*e.rank?.npz"))
-    (part,) = load(WorkloadOptions(("validation",), {"owner": 0}, plan="round-robin"))
-    assert (part.table_names, part.phases) == (("item_table",), ("forward",))
-    for file in Path("fixed").glob("*_lookups.0.*"):
-        file.unlink()
-    (part,) = load(WorkloadOptions(("fixed",), {"owner": 0}, plan="captured"))
-    assert (part.batch_sizes, part.dim, part.layout) == (((24, 24),), (8,), "padded")
+    assert owners("mixed", "captured")["history_table"] == [0, 1]
+    shutil.copytree(
+        "mixed", "validation", ignore=lambda _, names: [n for n in names if ".eval." not in n]
+    )
+    calls = load(WorkloadOptions(("validation",), plan="round-robin"))
+    assert {call.phases for call in calls} == {("forward",)}
     next(Path("fixed").glob("*_lookups.1.*rank1.npz")).unlink()
-    assert cli("params", "fixed", "--plan=balanced").is_refusal("8 of the 16", "history_table")
+    assert cli("params", "fixed", "--plan=balanced").is_refusal("Rank 1", "modules")
 
 
 def check_each_table_is_costed_whole(monkeypatch):
@@ -182,8 +177,8 @@ def test_a_sharded_model_from_its_capture_to_its_answers(cli, tmp_path, monkeypa
     for file in Path("captures").glob("*.rank0.npz"):
         shutil.move(file, tmp_path)
     assert "nothing of 1 of the job's 2 ranks: 0" in cli("params", "captures").err
-    assert cli("dist", "captures").is_refusal("2 ranks: 0", "every rank")
-    assert cli("params", "captures", "--owner=0").is_refusal("no capture of rank 0")
+    assert cli("dist", "captures").is_refusal("2 ranks: 0")
+    assert cli("params", "captures", "--owner=0").is_refusal("no call of rank 0")
 
 
 @pytest.mark.parametrize("is_used", [False, True])

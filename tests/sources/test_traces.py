@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embbench import UserError, unpack_batches
-from embbench.sources.traces.replay import load_batches
-from embbench.workload.batches import draw_batches, inputs_sha256
+from embbench.workload.batches import inputs_sha256
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import QUICK, load_workloads, tiny
 
 INDICES, OFFSETS = torch.tensor([5, 1, 9, 2, 2]), torch.tensor([0, 2, 2, 3, 5])
@@ -92,7 +92,7 @@ def test_files_replay_exactly(tmp_path, seed, suffix, weighted):
     real = tiny(
         features=3, ranks=2, batch_size=3, batch_std=2, redraw=True, seed=seed, weighted=weighted
     )
-    batches, path = draw_batches(real), tmp_path / f"trace-{seed}-{weighted}{suffix}"
+    batches, path = timed_batches(real), tmp_path / f"trace-{seed}-{weighted}{suffix}"
     if suffix == ".npz":
         arrays = {
             f"{n}/{key}": getattr(one, key)
@@ -112,7 +112,7 @@ def test_files_replay_exactly(tmp_path, seed, suffix, weighted):
                 file,
             )
     (workload,) = load_workloads([str(path)], {"rows": "50", "dim": "8"})
-    assert inputs_sha256(workload, load_batches(workload)) == inputs_sha256(real, batches)
+    assert inputs_sha256(workload, timed_batches(workload)) == inputs_sha256(real, batches)
 
 
 def test_features_are_picked_and_the_report_replays(cli, tmp_path):

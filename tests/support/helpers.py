@@ -12,6 +12,7 @@ from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # fo
 from embbench.report.settings import Settings
 from embbench.sources.entries import Reading
 from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.plans import plan_of
 from embbench.worker import service
 from embbench.worker.clocks import core_waits
 from embbench.worker.messages import Task
@@ -20,6 +21,8 @@ from embbench.worker.sampling import Sampler
 from embbench.worker.survey import survey_backend
 from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.build import build, parse_fields
+from embbench.workload.inputs import batches_of
+from embbench.workload.model import Model, count_sharding
 
 TINY = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "8", "--bag-size", "3")
 QUICK = ("--processes", "1", "--time", "0.001", "--device", "cpu")
@@ -130,3 +133,13 @@ def parse_size_table(text, suffix):
         path = Path(folder, f"sizes{suffix}")
         path.write_text(text)
         return read_size_table(path)
+
+
+def numbered_batches(workload):
+    batches = batches_of(workload)
+    return {step: batches.batch(step) for step in batches.steps.numbers.tolist()}
+
+
+def plan_sharding(workload, plan):
+    model = Model.of(workload)
+    return count_sharding(model, *plan_of(model, plan))

@@ -9,10 +9,12 @@ from embbench.analysis.stats.estimates import Estimate
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import TorchBag
+from embbench.commands.explain.deduplication import of_one_batch
 from embbench.launch.workers import WorkerError
 from embbench.worker.sites import Expanding, SingleProcess
-from embbench.workload.batches import HostBatch, draw_batches
+from embbench.workload.batches import HostBatch
 from embbench.workload.duplicates import deduplicated, fitted
+from embbench.workload.inputs import timed_batches
 from tests.support.deduplication import compared
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import fake_cpu_clock, load_workloads, task, tiny
@@ -57,12 +59,13 @@ def test_the_two_ways_are_right(backend, fields):
 
 def test_expanding_vbes_output_gives_that_of_the_repeated_lookups():
     workload, cpu = tiny(batch_sizes=[[2, 0, 0], [8, 3, 0]], dim=[8, 16]), torch.device("cpu")
-    real = deduplicated(draw_batches(workload)[0], None)
+    real = deduplicated(timed_batches(workload)[0], None)
     ways = [real, real.without_repeats(), real.all_repeats()]
     assert [len(way.batch.indices) for way in ways] == [39, 57, 9]
     for way in ways:
-        vbe = replace(task("torch", workload), batch=way.batch, inverse_indices=way.inverse_indices)
-        padded = replace(task("torch", replace(workload, layout="padded")), batch=way.repeated())
+        vbe = task("torch", of_one_batch(workload, way.batch, "vbe"))
+        vbe = replace(vbe, inverse_indices=way.inverse_indices)
+        padded = task("torch", of_one_batch(workload, way.repeated(), "padded"))
         expanding, repeated = Expanding(vbe, cpu, None), SingleProcess(padded, cpu, None)
         outputs = [
             s.kernel.backend.forward(s.kernel.inputs[0].batch) for s in (expanding, repeated)

@@ -4,15 +4,15 @@ from embbench.backends.protocol import to_device
 from embbench.backends.torch.bag import TorchBag
 from embbench.worker.fresh import Shuffler
 from embbench.worker.verify import verifier
-from embbench.workload.batches import draw_batches
 from embbench.workload.build import build, parse_fields
+from embbench.workload.inputs import timed_batches
 from tests.support.helpers import is_a_sample, measured, tiny
 
 
 def test_a_large_feature_keeps_its_lookups_and_repeats_no_bag():
     fields = {"batch_sizes": "40;9000;4096", "bag_size": 8, "rows": 10**6, "batches": 1}
     workload = build(parse_fields(fields))
-    (host,) = draw_batches(workload)
+    (host,) = timed_batches(workload)
     batch = to_device(workload, host, torch.device("cpu"))
     shuffler = Shuffler(workload, host, batch, host.matrix.sum(axis=1), trains=False)
     drawn = [batch.indices, shuffler.draw(1).batch.indices, shuffler.draw(2).batch.indices]

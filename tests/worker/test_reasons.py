@@ -8,13 +8,12 @@ import torch
 
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
-from embbench.sources.traces.replay import numbered_batches
 from embbench.worker.kernel import LoadedBackend
 from embbench.worker.verify.checks import check_output
 from embbench.worker.verify.mistakes import Comparison, Likeness, Trait
 from embbench.worker.verify.tolerance import Stage, WrongResultError, check
 from tests.support import wrong_kernels
-from tests.support.helpers import failure, tiny
+from tests.support.helpers import failure, numbered_batches, tiny
 
 SIZES = {"batch_sizes": [[20, 6], [3, 40]], "feature_names": ["user", "item"], "rows": 300}
 

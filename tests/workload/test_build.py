@@ -1,7 +1,7 @@
 import pytest
 
 from embbench.errors import UserError
-from embbench.workload.batches import draw_matrices
+from embbench.workload.inputs import draw_matrices
 from embbench.workload.presets import PRESETS
 from tests.support.helpers import load_workloads, workload
 

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 
 import embbench
-from embbench.sources.load import WorkloadOptions, load
-from embbench.sources.overlay import stored_workload
-from embbench.sources.traces.replay import load_batches
+from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.workload.inputs import timed_batches
 
 SHAPE = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "16,8", "--bag-size", "3")
 
@@ -35,7 +34,7 @@ def test_an_owner_replays_a_traces_own_ids_in_each_shard(cli):
     (part,) = load(WorkloadOptions(("t.pt",), {"owner": 1}, plan="plan.json"))
     assert part.dim == (32, 32)
     for workload in (part, stored_workload(part.to_spec(), [])):
-        assert np.array_equal(load_batches(workload)[0].indices, [3, 4, 5, 6] * 2)
+        assert np.array_equal(timed_batches(workload)[0].indices, [3, 4, 5, 6] * 2)
     assert embbench.describe("t.pt", plan="plan.json", owner=0).indices == 3
 
 

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from embbench.workload.batches import draw_batches, inputs_sha256
+from embbench.workload.batches import inputs_sha256
 from embbench.workload.draws import Purpose, sizes, stream
+from embbench.workload.inputs import timed_batches
 from embbench.workload.zipf import RowSampler, Skew, _alias_table
 from tests.support.helpers import load_workloads, tiny
 
@@ -76,7 +77,7 @@ def test_the_alias_table_keeps_every_share(counts):
 def test_redraw_changes_every_batch():
     matrices = [
         batch.matrix.tobytes()
-        for batch in draw_batches(tiny(features=4, ranks=3, batch_std=30, redraw=True))
+        for batch in timed_batches(tiny(features=4, ranks=3, batch_std=30, redraw=True))
     ]
     assert len(set(matrices)) == 3
 
@@ -91,4 +92,4 @@ def test_redraw_changes_every_batch():
 )
 def test_presets_never_change(name, flags, digest):
     (preset,) = load_workloads([name], flags)
-    assert inputs_sha256(preset, draw_batches(preset)).startswith(digest)
+    assert inputs_sha256(preset, timed_batches(preset)).startswith(digest)

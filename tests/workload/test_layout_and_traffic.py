@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from embbench.backends.protocol import to_device
 from embbench.worker.kernel import Inputs
 from embbench.worker.survey import describe
-from embbench.workload.batches import draw_batches
+from embbench.workload.inputs import timed_batches
 from embbench.workload.reuse import count_unique
 from embbench.workload.summary import Traffic
 from embbench.workload.traffic import Counts, backward_traffic
@@ -15,7 +15,7 @@ from tests.support.helpers import tiny
 
 
 def starts(workload):
-    host = draw_batches(workload)[0]
+    host = timed_batches(workload)[0]
     batch = to_device(workload, host, torch.device("cpu"))
     bags = torch.arange(host.bag_starts[-1])
     firsts, _ = Inputs(workload, host, batch).in_output(bags)

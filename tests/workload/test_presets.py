@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from embbench.workload.batches import draw_matrices
+from embbench.workload.inputs import draw_matrices
 from tests.support.helpers import load_workloads
 
 

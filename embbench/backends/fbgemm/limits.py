@@ -4,8 +4,8 @@ beforehand.
 
 from itertools import pairwise
 
-from embbench.workload.batches import batch_counts
 from embbench.workload.footprint import Footprint
+from embbench.workload.inputs import batch_counts
 from embbench.workload.spec import DTYPE_BITS, Workload
 from embbench.workload.traffic import row_bytes
 
@@ -53,6 +53,8 @@ def _separated_features(workload: Workload) -> str | None:
 
 
 def _cpu_limit(workload: Workload, phase: str) -> str | None:
+    if workload.dense and (workload.pooling == "none" or workload.output_dtype != "fp32"):
+        return "FBGEMM's dense module always pools to fp32 on a CPU; --no-dense times the fused one"
     if workload.index_dtype == "int32" and workload.layout == "vbe":
         return "FBGEMM's CPU VBE path corrupts memory with int32 indices; use --index-dtype int64"
     if workload.optimizer == "adam":

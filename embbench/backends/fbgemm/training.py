@@ -22,15 +22,17 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch.overrides import TorchFunctionMode
 
+from embbench.backends.fbgemm.dense import build_dense_module
 from embbench.backends.fbgemm.limits import training_limit
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.notes.results import CPU_VBE
-from embbench.workload.footprint import Footprint
+from embbench.workload.footprint import Footprint, table_bytes
 from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Workload
 from embbench.workload.traffic import element_bytes
 
 BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
+_DENSE_STEP = {"dense-step": "makes a gradient of each whole table, and updates every row"}
 _ALIGNMENT_BYTES = 16  # that batch_index_select_dim0 needs of its input
 # Since Linux 5.14; where it fails, zero_() faults the pages in one by one.
 _MADV_POPULATE_WRITE = 23
@@ -89,6 +91,8 @@ def common_arguments(workload: Workload, device: torch.device) -> dict[str, Any]
 
 
 def build_module(workload: Workload, device: torch.device) -> Any:
+    if workload.dense:
+        return build_dense_module(workload, _places(workload), device)
     memory = location(workload, device)
     compute = ComputeDevice.CPU if device.type == "cpu" else ComputeDevice.CUDA
     places = _places(workload)
@@ -154,14 +158,18 @@ class FbgemmTraining(Backend):
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
+        gradient_bytes = table_bytes(workload) if workload.dense and trains else 0
         if device.type != "cpu" or workload.layout != "vbe":
-            return 0
+            return gradient_bytes
         # Its CPU kernels have no VBE, so offsets, output and gradient are padded to the most bags.
         row = sum(workload.feature_dims) * element_bytes(workload.output_dtype)
-        return int(Footprint(workload).most_bags * (row * (1 + trains) + 8 * workload.features))
+        padded_bytes = Footprint(workload).most_bags * (row * (1 + trains) + 8 * workload.features)
+        return gradient_bytes + int(padded_bytes)
 
     @classmethod
     def extra_work(cls, workload: Workload, device: torch.device, phase: str) -> dict[str, str]:
+        if workload.dense:
+            return {} if phase == "forward" else _DENSE_STEP
         if phase == "forward":
             return {} if _mode_in_effect(workload) == BoundsCheckMode.NONE else BOUNDS_CHECK
         # The CPU kernels take the setting, and round to nearest all the same.
@@ -223,7 +231,11 @@ class FbgemmTraining(Backend):
     def backward(self, batch: Batch, output: torch.Tensor, gradient: torch.Tensor) -> None:
         output.backward(gradient)
         self._steps += 1
-        self._needs_flush = True
+        self._needs_flush = not self.workload.dense
+        if self.workload.dense:  # as the optimizer of the job's dense layers would
+            weights = self._module.weights
+            weights.data.add_(weights.grad, alpha=-LEARNING_RATE)
+            weights.grad = None
         if self.workload.weight_gradients:
             self._weight_gradients = self._leaf.grad
 

@@ -23,6 +23,7 @@ from embbench.backends.torch.sparse import SparseOptimizer, clip, find_runs, sum
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.footprint import Footprint
+from embbench.workload.inputs import with_matrix
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
 from embbench.workload.traffic import element_bytes
@@ -287,7 +288,7 @@ class _Trial:
         self._is_told_pooling = is_told
         matrix = _trial_matrix(workload)
         sizes = tuple(map(tuple, matrix.tolist()))
-        self._tiny = replace(workload, rows=(_TRIAL_ROWS,) * workload.tables, batch_sizes=sizes)
+        self._tiny = with_matrix(workload, sizes, rows=(_TRIAL_ROWS,) * workload.tables)
         self._tables = Tables(self._tiny, device)
         lengths = [
             _trial_lengths(workload, feature, bags, is_told_pooling=is_told)

@@ -15,6 +15,7 @@ from embbench.report.explanation import TableWork
 from embbench.report.records import CONTROL, Case, Report
 from embbench.worker.messages import Measurement, Task, case_id
 from embbench.worker.phases import grouped
+from embbench.workload.shared import shared
 
 _MOST_CALLS = 32
 _SHARE_OF_TIME = 0.05  # of --time, for each call
@@ -33,9 +34,8 @@ class Kind:
 
 def training_phases(task: Task) -> tuple[str, ...]:
     """Where backward and step share their iterations, forward comes free as the difference."""
-    shared = ("backward", "step")
-    is_shared = grouped(shared, task.settings) == [shared]
-    return shared if is_shared else ("forward", "backward")
+    both = ("backward", "step")
+    return both if grouped(both, task.settings) == [both] else ("forward", "backward")
 
 
 def observe(
@@ -55,7 +55,7 @@ def observe(
         for call in draw_calls(kind.sources, task.workload.layout, _MOST_CALLS, on_cpu=on_cpu):
             if len(observations) >= FEWEST_CALLS and time.monotonic() > end:
                 break
-            drawn = replace(task, workload=call.workload, settings=settings)
+            drawn = replace(task, workload=shared(call.workload), settings=settings)
             at_work[:] = [
                 case.id
                 for case in cases.values()

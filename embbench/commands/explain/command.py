@@ -36,6 +36,7 @@ from embbench.sources.load import WorkloadOptions, load_model
 from embbench.textfile import listing_reads
 from embbench.worker.messages import case_id
 from embbench.workload.footprint import Footprint
+from embbench.workload.shared import shared
 from embbench.workload.spec import Workload
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
@@ -156,7 +157,7 @@ def _with_details(
 ) -> Explanation:
     results, settings = setbacks.results, setbacks.results.blank.settings
     try:
-        loads = client.call(settings.timeout_s, remote.survey.count_load, workload)
+        loads = client.call(settings.timeout_s, remote.survey.count_load, shared(workload))
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
     # Random rows are as wide as the workload's mean lookup.

@@ -25,10 +25,14 @@ from embbench.runner.pairs import take_turns
 from embbench.runner.planning import survey_backend
 from embbench.runner.progress import Progress
 from embbench.runner.results import PlannedTask
-from embbench.sources.traces.replay import captured_inverse_indices, typical_batch
 from embbench.worker.messages import DeviceFacts, Task
 from embbench.workload import duplicates
-from embbench.workload.draws import Ints
+from embbench.workload.batches import HostBatch, Listed
+from embbench.workload.inputs import (
+    batches_of,
+    typical_number,
+    with_matrix,
+)
 from embbench.workload.spec import Workload
 
 _FEWEST_PAIRS = 3
@@ -81,7 +85,7 @@ def _has_repeats(workload: Workload, report: Report) -> bool:
     matrix = np.array(params.batch_size_per_feature_per_rank)
     if (matrix < np.maximum(matrix.max(axis=0), workload.planned_batch_size)).any():
         return True
-    captured = captured_inverse_indices(workload)
+    captured = batches_of(workload).inverse_indices(typical_number(workload))
     return bool(captured and (captured[1].max(axis=1, initial=-1) + 1 < captured[1].shape[1]).any())
 
 
@@ -90,13 +94,15 @@ def _compare(
 ) -> Iterator[Deduplication]:
     workload = task.workload
     task = replace(task, settings=replace(task.settings, time_s=_SHARE * task.settings.time_s))
-    batch, captured = duplicates.fitted(typical_batch(workload), captured_inverse_indices(workload))
+    batches, typical = batches_of(workload), typical_number(workload)
+    batch, captured = duplicates.fitted(batches.batch(typical), batches.inverse_indices(typical))
     distinct = duplicates.deduplicated(batch, captured, workload.planned_batch_size)
     full_sizes = [rows.shape[1] for rows in distinct.inverse_indices]
-    padded = _of_one_batch(workload, np.tile(full_sizes, (workload.features, 1)), "padded")
-    check_fits(padded, [])  # before the full batch is made here
+    check_fits(
+        with_matrix(workload, [full_sizes] * workload.features, batches=1), []
+    )  # before the full batch is made here
     full = distinct.repeated()
-    repeated = replace(task, backend="repeated", workload=padded, batch=full)
+    repeated = replace(task, backend="repeated", workload=of_one_batch(workload, full, "padded"))
     if not device.gpu and "step" in task.phases:
         client.server.preload(_IMPORTED_BY_BACKWARD)
 
@@ -109,8 +115,7 @@ def _compare(
         vbe = replace(
             task,
             backend="vbe",
-            workload=_of_one_batch(workload, way.batch.matrix, "vbe"),
-            batch=way.batch,
+            workload=of_one_batch(workload, way.batch, "vbe"),
             inverse_indices=way.inverse_indices,
         )
         contests[lookups] = _contest(client, [vbe, repeated], device, seconds)
@@ -142,17 +147,10 @@ def _compare(
         )
 
 
-def _of_one_batch(workload: Workload, matrix: Ints, layout: str) -> Workload:
-    return replace(
-        workload,
-        layout=layout,
-        batch_sizes=tuple(map(tuple, matrix.tolist())),
-        ranks=matrix.shape[1],
-        batches=1,
-        redraw=False,
-        step_sizes=(),
-        job=None,
-    )
+def of_one_batch(workload: Workload, batch: HostBatch, layout: str) -> Workload:
+    """As a trace, whose bags stay whole when they are shuffled."""
+    stored = {"trace": workload.name, "inputs": Listed({0: batch}), "typical_step": 0}
+    return with_matrix(workload, batch.matrix.tolist(), layout=layout, batches=1, **stored)
 
 
 def _contest(

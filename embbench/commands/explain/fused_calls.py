@@ -8,13 +8,17 @@ import numpy as np
 
 from embbench.commands.explain.table_work import CountedCall
 from embbench.report.explanation import TableWork
-from embbench.workload.sharding import part_of
+from embbench.workload.inputs import (
+    at_one_step,
+    changed,
+    part_of,
+)
+from embbench.workload.model import DIM_MULTIPLE
 from embbench.workload.spec import Workload
 
 _MOST_TABLES = 128
 _FEW_TABLES = 6
 _CUTS = (1, 1, 2, 4)  # into how many column shards a call's tables are cut, of which it takes one
-_DIM_MULTIPLE = 4  # FBGEMM needs a shard's dim to be a multiple of this
 # Filling a huge table on a CPU takes far longer than the calls on it. One of this size already
 # misses the caches, and with this many rows for each lookup its ids hardly collide.
 _ENOUGH_ELEMENTS = 2**24
@@ -72,31 +76,12 @@ def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> li
 
 
 def _shard_dim(dim: int, cut: int) -> int:
-    return dim // next(n for n in (cut, 2, 1) if n == 1 or dim % (n * _DIM_MULTIPLE) == 0)
+    return dim // next(n for n in (cut, 2, 1) if n == 1 or dim % (n * DIM_MULTIPLE) == 0)
 
 
 def _workload(source: CountedCall, step: int, tables: list[int], dims: list[int]) -> Workload:
-    whole = source.workload
-    number = int(source.job.numbers[step])
-    one_step = replace(
-        whole,
-        batch_sizes=source.job.matrix(step),
-        steps=(number,) if whole.trace else (),
-        step_sizes=(),
-        redraw=False,
-        batches=1,
-        job=None,
-        part=None,
-    )
-    features = [feature for table in tables for feature in source.readers[table]]
-    shards = [shard for shard, table in enumerate(tables) for _ in source.readers[table]]
-    return replace(
-        part_of(one_step, features).workload,
-        rows=tuple(whole.rows[table] for table in tables),
-        dim=tuple(dims),
-        feature_tables=tuple(shards),
-        table_names=tuple(map(whole.table_name, tables)),
-    )
+    one_step = at_one_step(source.workload, int(source.job.numbers[step]))
+    return part_of(one_step, tables, dim=tuple(dims), part=None, job=None)
 
 
 def _with_enough_rows(workload: Workload, works: list[TableWork]) -> Workload:
@@ -104,4 +89,4 @@ def _with_enough_rows(workload: Workload, works: list[TableWork]) -> Workload:
     cap = max(_ENOUGH_ELEMENTS // max(workload.dim), _ENOUGH_ROWS_FOR_A_LOOKUP * most_lookups)
     if cap >= max(workload.rows):
         return workload
-    return replace(workload, max_rows=cap, rows=tuple(min(rows, cap) for rows in workload.rows))
+    return changed(workload, max_rows=cap, rows=tuple(min(rows, cap) for rows in workload.rows))

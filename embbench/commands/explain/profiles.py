@@ -28,7 +28,7 @@ def profile_cases(
 ) -> tuple[dict[str, Profile], Events]:
     profiles, events = {}, {}
     for planned in tasks:
-        task, client, phases = planned.task, planned.client, planned.timed_phases
+        task, client, phases = planned.with_batches(), planned.client, planned.timed_phases
         is_too_long = False
         if task.settings.device == "cpu":
             client.server.preload(_IMPORTED_BY_THE_PROFILER)

@@ -10,7 +10,6 @@ from embbench.commands.explain.call_times import Kind, observe, training_phases
 from embbench.commands.explain.setbacks import Setbacks
 from embbench.commands.explain.table_work import CountedCall, WholeTable, whole_tables
 from embbench.launch.fork_server import Client
-from embbench.notes.inputs import InputNote
 from embbench.notes.results import RunNote
 from embbench.report.explanation import CostModel, TableTime
 from embbench.report.records import Report
@@ -18,10 +17,8 @@ from embbench.runner.progress import Progress
 from embbench.units import listed
 from embbench.worker.messages import Task
 from embbench.worker.phases import trains
-from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.spec import KERNEL_FIELDS, Workload
 from embbench.workload.traffic import element_bytes, row_bytes
-
-_KERNEL_FIELDS = [name for name, info in FIELDS.items() if info.group == "kernel"]
 
 
 def cost_tables(
@@ -36,7 +33,7 @@ def cost_tables(
 ) -> tuple[list[CostModel], list[TableTime]]:
     """Beyond the fewest calls that a fit needs, more are measured while they fit into `seconds`."""
     end = time.monotonic() + seconds
-    calls = [CountedCall(own, report.workloads[own.name].params) for own in _trained(workloads)]
+    calls = [CountedCall(own, report.workloads[own.name].params) for own in workloads]
     kinds = list(_kinds(calls, tasks, report, setbacks))
     models: list[CostModel] = []
     priced: dict[str, dict[CountedCall, CostModel]] = defaultdict(dict)  # by backend
@@ -57,19 +54,13 @@ def cost_tables(
     return models, times
 
 
-def _trained(workloads: Sequence[Workload]) -> list[Workload]:
-    """Without the validation calls of a model whose training is there too."""
-    of_validation = {f"{workload.part.model}.eval" for workload in workloads if workload.part}
-    return [own for own in workloads if not (own.part and own.part.model in of_validation)]
-
-
 def _kinds(
     calls: list[CountedCall], tasks: Sequence[Task], report: Report, setbacks: Setbacks
 ) -> Iterator[Kind]:
     alike: dict[tuple[object, ...], list[CountedCall]] = defaultdict(list)
     settings = {call: _settings_of(call, calls) for call in calls}
     for call, like in settings.items():
-        alike[tuple(getattr(like, name) for name in _KERNEL_FIELDS)].append(call)
+        alike[tuple(getattr(like, name) for name in KERNEL_FIELDS)].append(call)
     for backend, task in {task.backend: task for task in tasks}.items():
         cases = [case for case in report.cases if case.backend == backend]
         timed: dict[str, list[str]] = defaultdict(list)
@@ -85,14 +76,10 @@ def _kinds(
             ran = [call for call in own if timed[call.workload.name]]
             trained = [call for call in ran if trains(timed[call.workload.name])]
             if sources := trained or ran:
-                priced = [call for call in own if call in sources or _is_dense(call)]
+                priced = [call for call in own if call in sources or call.workload.dense]
                 phases = training_phases(task) if trained else ("forward",)
                 like = replace(settings[sources[0]], job=None)
                 yield Kind(replace(task, workload=like, phases=phases), sources, priced)
-
-
-def _is_dense(call: CountedCall) -> bool:
-    return any(note.kind == InputNote.DENSE_MODULE.kind for note in call.workload.notes)
 
 
 def _settings_of(call: CountedCall, calls: list[CountedCall]) -> Workload:
@@ -107,8 +94,10 @@ def _settings_of(call: CountedCall, calls: list[CountedCall]) -> Workload:
         for other in calls
         if (other.origins[0].module, other.workload.pooling) == (module, workload.pooling)
     ]
-    if _is_dense(call):
-        workload = next((other.workload for other in siblings if not _is_dense(other)), workload)
+    if call.workload.dense:
+        workload = next(
+            (other.workload for other in siblings if not other.workload.dense), workload
+        )
     uses_vbe = any(other.workload.layout == "vbe" for other in siblings)
     return replace(workload, layout="vbe") if uses_vbe else workload
 

@@ -1,19 +1,15 @@
 """Counts what each table of a model is asked for, and joins its shards into the whole table."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from pathlib import Path
 
 import numpy as np
 
 from embbench.report.explanation import TableWork
-from embbench.sources.traces.capture_meta import CapturePlace
-from embbench.sources.traces.trace_files import read_capture_meta
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
-from embbench.workload.summary import Params, TableOrigin
+from embbench.workload.summary import Params, Shard
 
 
 class CountedCall:
@@ -22,7 +18,11 @@ class CountedCall:
     def __init__(self, workload: Workload, params: Params) -> None:
         self.workload = workload
         self.readers = workload.features_by_table()
-        self.origins, self.tag = _origins(workload)
+        # Tables of different calls are the same table only if their source says so.
+        self.origins = workload.shards or [
+            Shard(workload.table_name(table), workload.name, dim)
+            for table, dim in enumerate(workload.dim)
+        ]
         one_matrix = np.array([params.batch_size_per_feature_per_rank])
         self.job = job = workload.job or StepSizes(one_matrix, np.array([workload.typical_step]))
         self.bags = job.sizes.sum(axis=2)  # [step, feature]
@@ -58,80 +58,46 @@ class CountedCall:
         return works
 
 
-def _origins(workload: Workload) -> tuple[list[TableOrigin], str]:
-    """For each table. The tag tells a module's several calls in one step apart."""
-    if workload.part and len(workload.part.origins) == workload.tables:
-        return list(workload.part.origins), ""
-    meta = None
-    if workload.trace and not workload.trace_files:  # a joined folder has its tables whole
-        meta = read_capture_meta(Path(workload.trace))
-    # Tables of different calls are the same table only if they have a real name.
-    module = _module_of(meta.place) if meta and workload.table_names else workload.name
-    tag = meta.place.tag if meta else ""
-    if not (meta and meta.job and meta.job.origins):
-        names = map(workload.table_name, range(workload.tables))
-        return list(map(TableOrigin, names, [module] * workload.tables, workload.dim)), tag
-    origins = []
-    in_the_file = workload.select_features or range(workload.features)
-    for features in workload.features_by_table():
-        feature = in_the_file[features[0]]
-        whole, table = meta.job.origins[feature], meta.fields["feature_tables"][feature]
-        is_copy = whole.first_row is None
-        share = meta.fields["rows"][table] / whole.rows
-        if is_copy:
-            share = 1 / (meta.place.world_size or 1)
-        # --dim may have made the shard wider or narrower than it was captured.
-        dim = whole.dim * workload.feature_dims[features[0]] // meta.fields["dim"][table]
-        origins.append(TableOrigin(whole.table, _module_of(meta.place), dim, share, is_copy))
-    return origins, tag
-
-
-def _module_of(place: CapturePlace) -> str:
-    """Without the number that tells the several kernels of one TorchRec module apart."""
-    if not place.module or f"{place.short_module}." in f"{place.module}.":
-        return place.short_module
-    return re.sub(r"\.\d+$", "", place.short_module)
-
-
 @dataclass(frozen=True)
 class WholeTable:
     call: CountedCall  # the first that holds a shard of it
-    origin: TableOrigin
+    origin: Shard
     work: TableWork
     owners: list[int]
     is_partial: bool
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _ShardWork:
     call: CountedCall
-    origin: TableOrigin
+    origin: Shard
     work: TableWork
 
 
 def whole_tables(layouts: dict[CountedCall, str]) -> list[WholeTable]:
     """Each table of these calls once, with its work in the mean of all the job's steps."""
-    all_steps = len(np.unique(np.concatenate([call.job.numbers for call in layouts])))
-    shards: dict[object, list[_Shard]] = defaultdict(list)
+    shards: dict[object, list[_ShardWork]] = defaultdict(list)
     for call, layout in layouts.items():
-        works = call.works(range(call.workload.tables), range(len(call.job)), layout)
+        works = call.works(
+            range(call.workload.tables), np.flatnonzero(call.bags.any(axis=1)).tolist(), layout
+        )
         # A module that is called in only some steps costs nothing in the others.
-        called = len(call.job) / all_steps if call.workload.trace else 1
         part = call.workload.part
+        called = part.frequency if part else 1
         for origin, work in zip(call.origins, works, strict=True):
             work = TableWork(*(count * called for count in astuple(work)))
-            shard = _Shard(call, origin, work)
+            shard = _ShardWork(call, origin, work)
             shards[part and part.model, origin.module, origin.table].append(shard)
     return list(map(_joined, shards.values()))
 
 
-def _joined(shards: list[_Shard]) -> WholeTable:
+def _joined(shards: list[_ShardWork]) -> WholeTable:
     """Every column shard sees the table's whole work. Row shards share its lookups, and copies its
     bags too. Dividing by the shares that were seen counts each of them once.
     """
     total, is_partial = np.zeros(4), False
-    for tag in dict.fromkeys(shard.call.tag for shard in shards):
-        own = [shard for shard in shards if shard.call.tag == tag]
+    for tag in dict.fromkeys(shard.origin.call for shard in shards):
+        own = [shard for shard in shards if shard.origin.call == tag]
         seen = sum(shard.origin.share for shard in own)
         times_seen = max(1, seen)
         bags_seen = times_seen if own[0].origin.is_copy else len(own)

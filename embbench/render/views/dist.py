@@ -20,7 +20,7 @@ from embbench.render.views.params import cut_note, largest
 from embbench.render.views.rows import in_one_cell
 from embbench.report.records import Case, Report
 from embbench.units import duration, size
-from embbench.workload.summary import Shard, Sharding
+from embbench.workload.summary import RankLoad, Sharding
 
 _LISTED_RANKS = 16
 _NAMES_WIDTH = 48
@@ -33,11 +33,23 @@ def plan_view(sharding: Sharding) -> View:
     blocks += [Text(note.text, "warning") for note in sharding.caveats]
     blocks.append(Text("Save this output as a file for --plan. A list of ranks splits a table."))
     blocks.append(Text(OWNERS_HEADING, "command"))
-    for name, ranks in zip(sharding.table_names, sharding.shard_owners, strict=True):
+    for table, name in enumerate(sharding.table_names):
         key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name)
-        first, *rest = textwrap.wrap(str(ranks if len(ranks) > 1 else ranks[0]), _LIST_WIDTH)
+        first, *rest = textwrap.wrap(
+            _placement(sharding, table), _LIST_WIDTH, break_on_hyphens=False
+        )
         blocks += [Text(line, "command") for line in (f"{key} = {first}", *rest)]
     return View(blocks, title=f"Plan {sharding.plan}")
+
+
+def _placement(sharding: Sharding, table: int) -> str:
+    kind, ranks = sharding.shardings[table], sharding.shard_owners[table]
+    if kind in ("table-wise", "column-wise"):
+        return str(ranks[0] if kind == "table-wise" else ranks)
+    if kind in ("row-wise", "data-parallel") and ranks == list(range(sharding.world_size)):
+        return f'"{kind}"'
+    columns = sharding.column_shards[table]
+    return f'{{sharding="{kind}",column_shards={columns},ranks={ranks}}}'
 
 
 def _quoted(name: str) -> str:
@@ -77,7 +89,7 @@ def _load_table(sharding: Sharding) -> Table:
     return Table(f"Each rank's load under plan {sharding.plan}", columns, rows, notes)
 
 
-def _load_row(shard: Shard, sharding: Sharding) -> list[str | Text]:
+def _load_row(shard: RankLoad, sharding: Sharding) -> list[str | Text]:
     names = _held(shard, sharding)
     shown = len(names)
     while shown > 1 and len(", ".join(names[:shown])) > _NAMES_WIDTH:
@@ -91,14 +103,15 @@ def _load_row(shard: Shard, sharding: Sharding) -> list[str | Text]:
     ]
 
 
-def _held(shard: Shard, sharding: Sharding) -> list[str]:
+def _held(shard: RankLoad, sharding: Sharding) -> list[str]:
     """A rank's tables, with its share of their columns. Reports before 0.3 have no names."""
     names = []
     for table in shard.tables:
         name = sharding.table_names[table] if sharding.table_names else f"t{table}"
         ranks = sharding.shard_owners[table] if sharding.shard_owners else [shard.rank]
         own = ranks.count(shard.rank)
-        names.append(name if own == len(ranks) else f"{own}/{len(ranks)} of {name}")
+        is_copy = sharding.shardings and sharding.shardings[table] == "data-parallel"
+        names.append(name if own == len(ranks) or is_copy else f"{own}/{len(ranks)} of {name}")
     return names
 
 

@@ -11,10 +11,10 @@ from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note, named_after
 from embbench.workload import values
-from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Floats
 from embbench.workload.spec import FIELDS
+from embbench.workload.steps import split_evenly
 
 _KEYS = {
     "": "T E D mixed_dim weighted batch_params indices_params pooling_params use_cpu "

@@ -22,15 +22,19 @@ from embbench.sources.kineto.events import is_execution_trace, is_trace
 from embbench.sources.kineto.files import ProfileFile, files_by_rank, takes_several
 from embbench.sources.kineto.lookups import Call, KernelSettings, read_call
 from embbench.sources.kineto.modules import Module, modules_of
-from embbench.sources.traces.capture_substitutes import substitute_notes
-from embbench.sources.traces.captured_steps import step_of_job
+from embbench.sources.traces.capture_meta import substitute_notes
 from embbench.units import first_few
 from embbench.workload import values
-from embbench.workload.batches import split_evenly
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
-from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, POOLINGS, Workload
-from embbench.workload.steps import StepSizes, StepWork, check_steps
+from embbench.workload.spec import DENSE, DTYPE_BITS, INTEGER_ROW_DTYPES, POOLINGS, Workload
+from embbench.workload.steps import (
+    StepSizes,
+    check_steps,
+    choose_steps,
+    split_evenly,
+    steps_of_model,
+)
 from embbench.workload.summary import ModelPart
 from embbench.workload.sweeps import MAX_SWEEP
 from embbench.workload.values import distinct_names
@@ -44,28 +48,27 @@ def _takes(source: Source) -> bool:
     return is_trace(source.text) or is_execution_trace(source.text)
 
 
-def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
+def _modules(source: Source) -> tuple[_ByRank, tuple[Note, ...]]:
     by_rank = files_by_rank(source)
-    owner = changes.get("owner")
-    if owner is not None and owner not in by_rank:
-        raise UserError(f"--owner: the profile holds no lookup of rank {owner}")
-    is_one_file = source.place.is_file()
-    model = changes.get("name", source.model_name if is_one_file else source.job_name)
-    has_ranks = len(by_rank) > 1
-    notes = _missing_ranks(by_rank) if has_ranks and owner is None else ()
     held = {
-        rank: modules_of([call for file in by_rank[rank] for call in _calls(file)])
-        for rank in (by_rank if owner is None else [owner])
+        rank: modules_of([call for file in files for call in _calls(file)])
+        for rank, files in by_rank.items()
     }
     if not any(held.values()):
         raise UserError("its lookups hold no bags")
-    if "step" in changes:
-        step, held = _in_one_step(held, changes["step"])
-        changes = changes | {"step": step}
-    entries: list[WorkloadEntry] = []
+    if (count := sum(map(len, held.values()))) > MAX_SWEEP:
+        raise UserError(f"it has {count:,} modules or more, above the limit of {MAX_SWEEP:,}")
+    return held, _missing_ranks(by_rank) if len(held) > 1 else ()
+
+
+def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
+    held, notes = source.once(_modules)
+    model = flags.get("name", source.model_name if source.place.is_file() else source.job_name)
+    has_ranks = len(held) > 1
+    step = _training_step(held, flags["step"]) if "step" in flags else None
+    has_trained = any(not module.is_validation for modules in held.values() for module in modules)
+    entries = []
     for rank, modules in held.items():
-        if (count := len(entries) + len(modules)) > MAX_SWEEP:
-            raise UserError(f"it has {count:,} modules or more, above the limit of {MAX_SWEEP:,}")
         prefix = f"{model}.rank{rank}" if has_ranks else model
         names = distinct_names([f"{prefix}.{_kind(module)}" for module in modules])
         for name, module in zip(names, modules, strict=True):
@@ -73,28 +76,20 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
             part = ModelPart(
                 f"{model}.validation" if module.is_validation else model,
                 rank if has_ranks else None,
-                sum(other.is_validation == module.is_validation for other in modules),
             )
-            entry = _entry(name, module, changes)
-            entries.append(replace(entry, part=part, notes=entry.notes + notes))
+            is_in_step = step in module.calls and not (module.is_validation and has_trained)
+            if step is None or (is_in_step and module.calls[step].bags):
+                entry = _entry(name, module, flags if step is None else flags | {"step": step})
+                entries.append(replace(entry, part=part, notes=entry.notes + notes))
     return entries
 
 
-def _in_one_step(held: _ByRank, step: int | str) -> tuple[int, _ByRank]:
-    """The step's number, which is the same for the whole job, and the modules that it calls."""
-    trained = {rank: [at for at in own if not at.is_validation] for rank, own in held.items()}
-    if not any(trained.values()):
-        trained = held
-    calls = [
-        (rank, np.array([(number, call.indices, call.bags) for number, call in at.calls.items()]))
-        for rank, own in trained.items()
-        for at in own
-    ]
-    number = step_of_job(calls, step)
-    return number, {
-        rank: [at for at in own if number in at.calls and at.calls[number].bags]
-        for rank, own in trained.items()
-    }
+def _training_step(held: _ByRank, step: int | str) -> int:
+    """Its number is needed here, since the bag size is that of the timed step."""
+    modules = [(rank, module) for rank, of_rank in held.items() for module in of_rank]
+    trained = [(rank, module) for rank, module in modules if not module.is_validation] or modules
+    job = steps_of_model([(rank, _job(module, {})) for rank, module in trained])
+    return choose_steps(job, {"step": step}).typical
 
 
 def _calls(file: ProfileFile) -> list[Call]:
@@ -128,6 +123,8 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
     assumed = {"zipf": "uniform indices"}
     training_fields, training_notes = _training(kernel, changes, assumed)
     fields = _kernel_fields(kernel, assumed) | training_fields
+    if kernel.module == "dense":
+        fields |= DENSE | {"bounds_check_mode": Workload.bounds_check_mode}  # it has no mode
     if changes.get("weighted") is False:
         fields["weight_gradients"] = False
     dims = _dims(kernel, assumed)
@@ -137,10 +134,7 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
     assumed["rows"] = f"a table of {rows:,} rows for each feature, from the weights' total size"
 
     job = _job(module, changes)
-    kept = job if "step" in changes else job.at(slice(changes.get("batches")))
-    kept = StepSizes.checked(kept.sizes, kept.numbers, kept.lookups)
-    (position,) = StepWork(kept).to_time(changes.get("step", "typical"), takes_all=False)
-    step = int(job.numbers[position])
+    step = choose_steps(job, changes).typical
     call = module.calls[step]
     assumed["bag_size"] = f"step {step}'s mean bag, {call.bag_size:.4g}, in every feature"
     if module.is_vbe:
@@ -150,16 +144,12 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
     fields |= {
         "name": name,
         "step": changes.get("step"),
+        "batch_sizes": job,
         "rows": rows,
         "dim": dims,
         "bag_size": call.bag_size,
         "layout": "vbe" if module.is_vbe else "padded",
     }
-    if len(job) > 1:
-        fields["batch_sizes"] = job
-    else:
-        fields |= {"batch_sizes": job.matrix(0), "steps": [step] if step else None}
-
     notes = [*lacking_note(f"the trace of {name}", assumed, changes), *_substitutions(kernel)]
     notes += training_notes
     if call.lookup.step is None and len(job) > 1:
@@ -169,6 +159,7 @@ def _entry(name: str, module: Module, changes: Fields) -> WorkloadEntry:
         backends=(INFERENCE_BACKEND,) if kernel.is_inference else (),
         phases=("forward",) if kernel.is_inference or module.is_validation else (),
         notes=tuple(notes),
+        settled=frozenset({"name", "step"}),
     )
 
 
@@ -266,9 +257,7 @@ def _bags_by_feature(call: Call) -> Ints:
 
 
 def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
-    if kernel.module == "dense":
-        yield InputNote.DENSE_MODULE.note()
-    elif kernel.optimizer not in OPTIMIZERS and not kernel.is_inference:
+    if kernel.optimizer not in OPTIMIZERS and kernel.module != "dense" and not kernel.is_inference:
         yield InputNote.OTHER_OPTIMIZER.note(optimizer=kernel.optimizer)
     if kernel.module == "ssd":
         yield InputNote.OTHER_PLACEMENT.note(tables="The trace has rows on SSD, behind a cache")
@@ -283,5 +272,5 @@ def _substitutions(kernel: KernelSettings) -> Iterator[Note]:
         yield InputNote.OTHER_DTYPE.note(tables=f"One lookup has {dtypes} tables")
 
 
-READER = Reader(_takes, _read, applies=("name", "owner", "step"))
+READER = Reader(_takes, _read)
 FILES_READER = replace(READER, takes=takes_several)

@@ -1,6 +1,7 @@
 """Reads the table, framed by #, that TorchRec's planner logs. Its columns vary by release."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,20 +9,12 @@ from typing import TypeVar
 from embbench.errors import UserError, blaming, brief
 from embbench.notes.inputs import InputNote
 from embbench.notes.note import Note
+from embbench.workload.model import SHARDINGS
 from embbench.workload.summary import Prediction
 from embbench.workload.values import MAX_CELLS, MAX_FEATURES, check_features, label, number, whole
 
 T = TypeVar("T")
 
-SHARDINGS = {
-    "TW": "table-wise",
-    "CW": "column-wise",
-    "TWCW": "table-column-wise",
-    "RW": "row-wise",
-    "TWRW": "table-row-wise",
-    "GS": "grid-sharded",
-    "DP": "data-parallel",
-}
 MAX_RANKS = 2**16
 # How the names of TorchRec's compute kernels end, by --placement.
 KERNEL_ENDINGS = {"device": "", "uvm": "_uvm", "uvm-cached": "_uvm_caching"}
@@ -35,12 +28,13 @@ _GAP = re.compile(r"\s{2,}|\t")
 class PlannedTable:
     module: str
     name: str
-    kind: str  # a key of SHARDINGS
+    sharding: str
     kernel: str
+    cache_ratio: float | None
     rows: int
     dim: int  # of a quantised table, the log gives the width of its stored rows
     column_shards: int
-    ranks: tuple[int, ...]  # of each shard, sorted
+    ranks: tuple[int, ...]  # of each shard
     features: int
     batch_sizes: tuple[int, ...]  # of each feature, where they are not the model's
     bags_per_sample: float  # in the mean feature
@@ -51,16 +45,8 @@ class PlannedTable:
     prediction: Prediction | None  # for all its shards together
 
     @property
-    def sharding(self) -> str:
-        return SHARDINGS[self.kind]
-
-    @property
     def is_quantised(self) -> bool:
         return self.kernel.startswith("quant")
-
-    @property
-    def has_whole_rows(self) -> bool:
-        return self.kind in ("TW", "CW", "TWCW")
 
 
 @dataclass(frozen=True)
@@ -70,6 +56,7 @@ class Statistics:
     batch_size: int | None
     predictions: dict[int, Prediction]  # by rank
     notes: list[Note]
+    missing: dict[int, str]  # how a rank's tables fail to add up
 
 
 @dataclass(frozen=True)
@@ -110,16 +97,17 @@ def parse(text: str) -> Statistics:
     if not by_rank:
         notes.append(InputNote.NO_RANK_TABLE.note(world_size=world_size))
     batch_size = _batch_size(lines)  # which follows the tables
-    if missing := _missing_shards(tables, list(by_rank.values())):
+    if missing := _missing_shards(tables, by_rank):
+        first = next(iter(missing.values()))
         if batch_size is None:
-            raise UserError(f"it is cut off: {missing}")
-        notes.append(InputNote.MISSING_SHARDS.note(missing=missing))
+            raise UserError(f"it is cut off: {first}")
+        notes.append(InputNote.MISSING_SHARDS.note(missing=first))
     predictions = {
         rank: predicted
         for rank, row in by_rank.items()
         if (predicted := row.read(_time, "Perf", default=""))
     }
-    return Statistics(tables, world_size, batch_size, predictions, notes)
+    return Statistics(tables, world_size, batch_size, predictions, notes, missing)
 
 
 def _framed_lines(text: str, start: int) -> Iterator[tuple[int, list[str]]]:
@@ -180,7 +168,9 @@ def _table(row: _Row) -> PlannedTable:
 
     # These three are sums over the table's features.
     lengths = row.read(number(), "Sum Pooling Factor", "Pooling Factor")
-    bags = row.read(number(), "Sum Num Poolings", "Num Poolings", default=str(features))
+    bags = row.read(
+        number(), "Sum Num Poolings", "Num Poolings", "Number of Poolings", default=str(features)
+    )
     indices = row.read(number(), "Num Indices", default=str(lengths * bags / features))
     batch_sizes = row.read(_batch_sizes, "Batch Sizes", default="n/a")
     if len(batch_sizes) not in (0, features):
@@ -188,12 +178,13 @@ def _table(row: _Row) -> PlannedTable:
     return PlannedTable(
         module,
         name,
-        kind,
+        SHARDINGS[kind],
         kernel=row.read(label, "Compute Kernel"),
+        cache_ratio=row.read(_cache_ratio, "Cache Load Factor", default="None"),
         rows=row.read(whole(1), "Hash Size"),
         dim=dim,
         column_shards=column_shards,
-        ranks=ranks,
+        ranks=_by_column_shard(ranks) if kind == "GS" else ranks,
         features=features,
         batch_sizes=batch_sizes,
         bags_per_sample=bags / features,
@@ -203,6 +194,16 @@ def _table(row: _Row) -> PlannedTable:
         has_processor="FeatureProcessed" in row.read(str, "Sharder", default=""),
         prediction=row.read(_time, "Perf", default=""),
     )
+
+
+def _cache_ratio(text: str) -> float | None:
+    return None if text == "None" else number(0, 1)(text)
+
+
+def _by_column_shard(ranks: tuple[int, ...]) -> tuple[int, ...]:
+    """The log sorts them, so a host that holds two column shards has each rank twice running."""
+    turns = [ranks[:place].count(rank) for place, rank in enumerate(ranks)]
+    return tuple(rank for _, rank in sorted(zip(turns, ranks, strict=True)))
 
 
 def _kind(text: str) -> str:
@@ -257,10 +258,14 @@ def _batch_size(lines: list[tuple[int, list[str]]]) -> int | None:
     return None
 
 
-def _missing_shards(tables: list[PlannedTable], ranks: list[_Row]) -> str | None:
-    counts = [re.findall(r": (\d{1,9})", row.cells.get("Shards", "")) for row in ranks]
-    stated = sum(int(count) for of_a_rank in counts for count in of_a_rank)
-    listed = sum(len(table.ranks) for table in tables)
-    if listed >= stated:
-        return None
-    return f"its ranks are said to hold {stated:,} shards, and its tables list {listed:,}"
+def _missing_shards(tables: list[PlannedTable], ranks: dict[int, _Row]) -> dict[int, str]:
+    listed = Counter(rank for table in tables for rank in table.ranks)
+    stated = {
+        rank: sum(map(int, re.findall(r": (\d{1,9})", row.cells.get("Shards", ""))))
+        for rank, row in ranks.items()
+    }
+    return {
+        rank: f"rank {rank} is said to hold {count:,} shards, and the tables list {listed[rank]:,}"
+        for rank, count in stated.items()
+        if listed[rank] < count
+    }

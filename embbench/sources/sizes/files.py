@@ -28,9 +28,10 @@ from embbench.sources.entries import (
 )
 from embbench.sources.sizes import grids, logs, reporter_folder, tables
 from embbench.sources.sizes.job import ABSENT, Records, assemble
+from embbench.sources.traces.archives import open_archive
 from embbench.sources.traces.archives import reading as reading_archive
-from embbench.sources.traces.trace_files import holds_batches, holds_sizes_alone, saved_sizes
-from embbench.sources.traces.unpack import SIZES_KEYS
+from embbench.sources.traces.trace_files import holds_batches
+from embbench.sources.traces.unpack import SIZES_KEYS, has_only_sizes
 from embbench.textfile import content_suffix
 from embbench.units import by_number
 from embbench.workload import values
@@ -55,8 +56,13 @@ _HEADER_OF_METRICS = re.compile(r"(?!.*(?:size|stride|feature|rank)).*loss")
 _NAMES_A_RANK = re.compile(r"(?<![a-z])rank[_.=-]?\d")
 
 
-def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    parts, lines = _records(source, changes.get("step"))
+def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
+    is_params = content_suffix(source.path) == ".json" and "step" in flags  # which hold two steps
+    return source.once(_entries, flags["step"] if is_params else None)
+
+
+def _entries(source: Source, step: object) -> list[WorkloadEntry]:
+    parts, lines = _records(source, step)
     if not parts:
         among = " that matches --match" if source.reading.match else ""
         raise UserError(f"there is no table, no array and no line{among} with batch sizes")
@@ -169,7 +175,7 @@ def _content(source: Source) -> Any:
     """A log's or a table's text, or else the data that the file holds."""
     path, suffix = source.path, content_suffix(source.path)
     if path.suffix.lower() == ".npy" or holds_batches(path):
-        content = _saved(path)
+        content = _saved(source)
     elif suffix == ".parquet":
         content = _parquet(path)
     elif re.match(r"""\s*\[\s*{\s*["']""", source.text) or (
@@ -201,13 +207,14 @@ def _plainly_has_no_sizes(path: Path, content: Any, is_beside_logs: bool) -> boo
     return bool(is_other_text or _HEADER_OF_METRICS.match(content))
 
 
-def _saved(path: Path) -> Any:
+def _saved(source: Source) -> Any:
+    path = source.path
     with reading_archive(path):
         if path.suffix.lower() == ".npy":  # mapped, so that its shape is checked before it is read
-            saved = np.lib.format.open_memmap(path, mode="r")
+            saved: Any = np.lib.format.open_memmap(path, mode="r")
             has_more = path.stat().st_size > saved.offset + saved.nbytes
         else:
-            saved, has_more = saved_sizes(path), False
+            saved, has_more = source.saved if _holds_sizes_alone(source) else None, False
             if zipfile.is_zipfile(path):  # it finds a file's last archive, and torch the first
                 with zipfile.ZipFile(path) as archive:
                     has_more = all(member.header_offset for member in archive.infolist())
@@ -304,7 +311,24 @@ def _records_of_arrays(saved: dict[Any, Any], name: str) -> Records:
 
 
 def _takes_arrays(source: Source) -> bool:
-    return source.path.suffix.lower() == ".npy" or holds_sizes_alone(source.path)
+    return source.path.suffix.lower() == ".npy" or (
+        holds_batches(source.path) and _is_readable_sizes(source)
+    )
+
+
+def _is_readable_sizes(source: Source) -> bool:
+    with suppress(UserError):  # the reader of batches says what is wrong with it
+        return _holds_sizes_alone(source)
+    return False
+
+
+def _holds_sizes_alone(source: Source) -> bool:
+    if source.path.suffix.lower() == ".npz":  # its names may settle it, and a capture is large
+        with open_archive(source.path) as archive:
+            has_names = len(archive) != 1 and "arr_0" not in archive
+            if has_names and not has_only_sizes(dict.fromkeys(archive)):
+                return False
+    return has_only_sizes(source.saved)
 
 
 def _takes_several(source: Source) -> bool:

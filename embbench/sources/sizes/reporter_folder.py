@@ -13,7 +13,7 @@ from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.fbgemm_config import reader as config
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
-from embbench.workload.steps import StepSizes, StepWork, check_steps
+from embbench.workload.steps import StepSizes, check_steps, choose_steps
 
 _FILE_NAME = re.compile(r"(tbe-.*)-config-estimation-(\d{1,15})\.json(?:\.gz)?")
 _TABLE_FIELDS = ("feature_tables", "rows", "dim")
@@ -33,18 +33,18 @@ def _takes(source: Source) -> bool:
 
 
 def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
-    return [_module(name, files, changes) for name, files in _modules(source.path).items()]
+    return [_module(source, name, files, changes) for name, files in _modules(source.path).items()]
 
 
-def _module(name: str, files: dict[int, Path], changes: Fields) -> WorkloadEntry:
+def _module(folder: Source, name: str, files: dict[int, Path], changes: Fields) -> WorkloadEntry:
     """The sizes are every step's. The bags and the skew are those of one step."""
     paths = list(files.values())
-    first = _step(paths[0], changes).fields
+    first = _step(folder, paths[0], changes).fields
     check_steps(len(paths), *np.shape(first["batch_sizes"]))
     matrices: list[Ints] = []
     bag_sizes, is_fixed = [], True
     for path in paths:
-        fields = _step(path, changes).fields
+        fields = _step(folder, path, changes).fields
         if any(fields[key] != first[key] for key in _TABLE_FIELDS):
             raise UserError(f"{path.name} has other tables than {paths[0].name}")
         # The ranks take turns at the rest of an even split, or rank 0 would seem the busiest.
@@ -53,10 +53,8 @@ def _module(name: str, files: dict[int, Path], changes: Fields) -> WorkloadEntry
         is_fixed &= "layout" in fields
     lookups = np.rint(np.array(matrices) * np.array(bag_sizes)[:, :, None]).astype(np.int64)
     job = StepSizes.checked(matrices, list(files), None if "bag_size" in changes else lookups)
-    kept = job if "step" in changes else job.at(slice(changes.get("batches")))
-    work = StepWork(kept, changes.get("bag_size", (1.0,)))
-    (position,) = work.to_time(changes.get("step", "typical"), takes_all=False)
-    entry = _step(paths[position], changes)
+    position = job.position_of(choose_steps(job, changes, changes.get("bag_size", (1.0,))).typical)
+    entry = _step(folder, paths[position], changes)
     fields = {key: value for key, value in entry.fields.items() if is_fixed or key != "layout"}
     return replace(
         entry,
@@ -65,8 +63,12 @@ def _module(name: str, files: dict[int, Path], changes: Fields) -> WorkloadEntry
     )
 
 
-def _step(path: Path, changes: Fields) -> WorkloadEntry:
-    source = Source((path,))
+def _one_file(folder: Source, path: Path) -> Source:
+    return Source((path,))
+
+
+def _step(folder: Source, path: Path, changes: Fields) -> WorkloadEntry:
+    source = folder.once(_one_file, path)
     with blaming(path.name):
         entries = config.READER.read(source, changes) if config.READER.takes(source) else []
         if not entries or "batch_sizes" not in entries[0].fields:

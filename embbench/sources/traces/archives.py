@@ -92,13 +92,19 @@ class Archive(Mapping[str, np.ndarray]):
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
-    with reading(path), zipfile.ZipFile(intact_part(path)) as file:
-        check_size(path.stat().st_size, sum(member.file_size for member in file.infolist()))
-        for member in file.infolist():
-            file.open(member).close()  # which compares the entry with the member's own header
-            if _ENTRY_MAGIC in member.extra + member.comment:  # a wrong length hides later entries
-                raise UserError("it is damaged: its table of contents is incomplete")
-        yield Archive(file)
+    with reading(path), (archive := checked_archive(path)).file:
+        yield archive
+
+
+def checked_archive(path: Path) -> Archive:
+    """Call it, and use its result, within `reading`."""
+    file = zipfile.ZipFile(intact_part(path))
+    check_size(path.stat().st_size, sum(member.file_size for member in file.infolist()))
+    for member in file.infolist():
+        file.open(member).close()  # which compares the entry with the member's own header
+        if _ENTRY_MAGIC in member.extra + member.comment:  # a wrong length hides later entries
+            raise UserError("it is damaged: its table of contents is incomplete")
+    return Archive(file)
 
 
 def check_checksums(path: Path) -> None:

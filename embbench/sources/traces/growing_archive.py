@@ -18,7 +18,7 @@ import numpy as np
 
 from embbench.atomic import replacing
 
-_FIRST_KEY = "growing"  # marks such a file
+GROWING_KEY = "growing"  # marks such a file
 _FIRST_NAME_AT = 30  # in any zip file
 _END = b"the end of an embbench capture so far"  # the zip comment, which ends each table
 # What comes before that comment: a zip's last record, which ends with the comment's length.
@@ -35,7 +35,7 @@ class GrowingArchive:
 
     def update(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Makes the file hold these arrays. One that was written before must not have changed."""
-        arrays = {_FIRST_KEY: np.array(True), **arrays}
+        arrays = {GROWING_KEY: np.array(True), **arrays}
         in_use_bytes = sum(entry.file_size for _, entry in self._written.values())
         if self.path.exists() and self._inode_and_size[1] < 2 * in_use_bytes + _ALLOWED_WASTE_BYTES:
             with self.path.open("r+b") as file:
@@ -79,7 +79,7 @@ def _inode_and_size(file: BinaryIO) -> tuple[int, int]:
 def intact_part(path: Path) -> Path | io.BytesIO:
     """Any file as it is, except a growing one whose last write was cut short."""
     with path.open("rb") as file:
-        if file.read(_FIRST_NAME_AT + len(_FIRST_KEY))[_FIRST_NAME_AT:] != _FIRST_KEY.encode():
+        if file.read(_FIRST_NAME_AT + len(GROWING_KEY))[_FIRST_NAME_AT:] != GROWING_KEY.encode():
             return path
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             start = content.rfind(_END)

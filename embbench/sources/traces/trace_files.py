@@ -7,70 +7,155 @@ import re
 import tempfile
 import zipfile
 import zlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
-from embbench.errors import UserError
+from embbench.errors import UserError, blaming
 from embbench.formats import GZIP_MAGIC
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
 from embbench.sources.traces.archives import check_checksums, check_size, open_archive, reading
-from embbench.sources.traces.batch_checks import UnpackedBatch
-from embbench.sources.traces.capture_meta import SIZES_KEY, CaptureMeta
-from embbench.sources.traces.captured_steps import borrowed_batch, stored_calls, stored_job
+from embbench.sources.traces.batch_checks import UnpackedBatch, check_matrix
+from embbench.sources.traces.capture_meta import CaptureMeta
 from embbench.sources.traces.torch_files import load_tensors
 from embbench.sources.traces.unpack import has_only_sizes, listed_batches, unpack_batches
+from embbench.workload.batches import Batches, HostBatch, Listed
 from embbench.workload.build import Fields, parse_fields
 from embbench.workload.draws import Ints
 from embbench.workload.spec import MAX_BATCHES
-from embbench.workload.steps import StepSizes
+from embbench.workload.steps import split_evenly
+from embbench.workload.summary import Shard
+from embbench.workload.values import check_cells
 
 SUFFIXES = (".pt", ".pth", ".gz", ".npz")
 _TORCH_MAGIC = (b"PK", b"\x80")  # a zip archive, or a pickle
 _BATCH_KEY = re.compile(r"(\d+)/(\w+)")
 _NUMBERS_KEY = object()  # under which a loaded .npz has its batches' numbers
 _TABLE_KEYS = ("rows", "dim", "feature_tables")
+_DLRM_TABLES, _DLRM_BATCH = 856, 65_536
 
 
-@dataclass(frozen=True)
-class Trace:
-    batches: dict[int, UnpackedBatch]  # by the number of their step
-    fields: Fields  # what the file says of its tables and kernel
-    sha256: str
-    capture: CaptureMeta | None = None
-    stored_batches: int = 1  # in the file; `batches` holds at most MAX_BATCHES of them
-    job: StepSizes | None = None  # of a capture: every step, with or without its batch
+class Trace(ABC):
+    """Stored batches, with what their file says of its tables and its kernel."""
 
-    @property
-    def kept(self) -> list[int]:
-        return list(self.batches)
+    path: Path
+    fields: Fields
+    meta: CaptureMeta | None = None
+    shards: Sequence[Shard] = ()  # what each table is a part of
+    notes: Sequence[Note] = ()
 
-    @property
-    def numbers(self) -> list[int]:
-        """Of the stored batches; or if a capture had room for none, of its first steps."""
-        if self.batches or self.job is None:
-            return list(self.batches)
-        return list(self.job.numbers[self.job.sizes.any(axis=(1, 2))][:MAX_BATCHES].tolist())
+    @abstractmethod
+    def batches(self, given: Fields) -> Batches:
+        """`given` may say how many to take, and how to divide those that have no matrix."""
 
-    @property
-    def first(self) -> UnpackedBatch:
-        return self.batch(self.numbers[0])
+    def division(self, given: Fields) -> tuple[Fields, list[Note]]:
+        """`given`, with the flags that divide a batch without a matrix under their own names."""
+        return given, []
 
-    def batch(self, number: int) -> UnpackedBatch:
-        if number in self.batches:
-            return self.batches[number]
-        if self.job is None:
-            raise UserError("the file has no such step")
-        return borrowed_batch(self.job, number, self.batches)
+    @cached_property
+    def sha256(self) -> str:
+        with reading(self.path), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
-    @property
-    def has_indices(self) -> bool:
-        return bool(self.batches) and not (self.capture and self.capture.statistics_only)
+
+class SavedBatches(Trace):
+    """A file that is read whole: anything but a capture that has the sizes of every step."""
+
+    def __init__(self, path: Path, content: Any) -> None:
+        if has_only_sizes(content):
+            raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
+        extras = content if isinstance(content, Mapping) else {}
+        self.path, self.meta = path, CaptureMeta.of(extras)
+        self._has_ids = not (self.meta and self.meta.statistics_only)
+        if not self._has_ids:
+            self.notes = [InputNote.NO_IDS.note()]
+            for batch in extras.get("batches", ()):
+                add_blank_ids(batch)
+        stored = listed_batches(content)
+        unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
+        numbers = extras.get(_NUMBERS_KEY, range(len(stored or unpacked)))
+        self._count = len(numbers)
+        numbered = zip(numbers, unpacked, strict=False)
+        self._batches = {number: batch for number, batch in numbered if len(batch.offsets) > 1}
+        if not self._batches:
+            raise UserError("it holds no bags")
+        self._first = first = next(iter(self._batches.values()))
+        of_first_batch = {
+            "feature_names": first.feature_names or None,
+            "weighted": first.per_sample_weights is not None or None,
+            "index_dtype": "int32" if first.indices.dtype == np.int32 else None,
+        }
+        of_tables = {key: extras.get(key) for key in _TABLE_KEYS}
+        captured = parse_fields(self.meta.fields if self.meta else {})
+        self.fields = parse_fields(of_first_batch | of_tables) | captured
+
+    def division(self, given: Fields) -> tuple[Fields, list[Note]]:
+        is_divided = given.keys() & {"trace_features", "trace_batch_sizes"}
+        if is_divided or self._first.batch_size_per_feature_per_rank is not None:
+            return given, []
+        given = dict(given)
+        if "batch_sizes" in given:
+            given["trace_batch_sizes"] = given.pop("batch_sizes")
+            return given, []
+        is_dlrm = len(self._first.offsets) - 1 == _DLRM_TABLES * _DLRM_BATCH
+        assumed = "dlrm_datasets' 856 features are" if is_dlrm else "one feature is"
+        notes = [] if "features" in given else [InputNote.NO_MATRIX.note(assumed=assumed)]
+        given["trace_features"] = given.pop("features", _DLRM_TABLES if is_dlrm else 1)
+        return given, notes
+
+    def batches(self, given: Fields) -> Batches:
+        if self._count > MAX_BATCHES and "batches" not in given:
+            raise UserError(
+                f"its {self._count:,} batches are above the limit of {MAX_BATCHES:,}; "
+                "--batches N takes the first N"
+            )
+        takes_first = "steps" not in given and "step" not in given
+        numbers = list(self._batches)[: given.get("batches") if takes_first else None]
+        batches: dict[int, HostBatch] = {}
+        for number in numbers:
+            with blaming(f"batch {number}"):
+                batches[number] = batch = _divided(self._batches[number], given, len(numbers))
+                first = batches[numbers[0]]
+                has_same_weighting = (batch.weights is None) == (first.weights is None)
+                if batch.matrix.shape != first.matrix.shape or not has_same_weighting:
+                    raise UserError(
+                        "it differs from batch 0 in its features, its ranks or its use of weights"
+                    )
+        rank = (self.meta and self.meta.place.rank) or 0
+        inverse = {
+            number: (rank, batch.inverse_indices)
+            for number, batch in self._batches.items()
+            if batch.inverse_indices is not None
+        }
+        return Listed(batches, inverse, has_ids=self._has_ids)
+
+
+def _divided(batch: UnpackedBatch, given: Fields, count: int) -> HostBatch:
+    """With a matrix. It gets the wanted ranks here, where their lookups can be counted."""
+    matrix, bags = batch.batch_size_per_feature_per_rank, len(batch.offsets) - 1
+    if matrix is None and (features := given.get("trace_features")):
+        if bags % features:
+            raise UserError(
+                f"its {bags:,} bags do not divide among {features:,} features; give --batch-sizes"
+            )
+        matrix = np.full((features, 1), bags // features, dtype=np.int64)
+    elif matrix is None:
+        if "trace_batch_sizes" not in given:
+            raise UserError("it has no matrix, though batch 0 has one")
+        matrix = np.array(given["trace_batch_sizes"], dtype=np.int64)
+        check_matrix(matrix, batch.offsets)
+    ranks: int = given.get("ranks") or matrix.shape[1]
+    if ranks != matrix.shape[1] and "batch_scale" not in given:
+        check_cells(len(matrix), ranks, count)
+        matrix = split_evenly(matrix.sum(axis=1), ranks)
+    return HostBatch(matrix, batch.offsets, cast(Ints, batch.indices), batch.per_sample_weights)
 
 
 def holds_batches(path: Path) -> bool:
@@ -92,89 +177,11 @@ def read_capture_meta(path: Path) -> CaptureMeta | None:
         return CaptureMeta.of(archive)
 
 
-def read_calls(path: Path) -> Ints:
-    """A row for each call in a capture: its step, its lookups and its bags."""
-    if not ((meta := read_capture_meta(path)) and meta.job):
-        batches = read_trace(path).batches.items()
-        return np.array([(n, len(batch.indices), len(batch.offsets) - 1) for n, batch in batches])
-    with open_archive(path) as archive:
-        bags = [archive[key].sum(axis=(1, 2)) for key in archive if key.startswith(SIZES_KEY)]
-        return np.column_stack([stored_calls(archive), np.concatenate(bags).astype(np.int64)])
-
-
-def read_trace(path: Path, *, needs_all_batches: bool = False) -> Trace:
+def load_saved(path: Path) -> Any:
+    """What the file holds, be it batches or only their sizes."""
     with reading(path):
-        if needs_all_batches and path.suffix.lower() == ".npz":  # a zip lists them unread
-            with open_archive(path) as archive:
-                _check_batches(len(keys_by_batch(archive)))
-        trace = _content(path)
-        if not isinstance(trace, Trace):
-            raise UserError("it holds batch sizes and no ids; give it as a WORKLOAD")
-        if needs_all_batches:
-            _check_batches(trace.stored_batches)
-        return trace
-
-
-def holds_sizes_alone(path: Path) -> bool:
-    with suppress(UserError):  # the reader of batches says what is wrong with it
-        return holds_batches(path) and saved_sizes(path) is not None
-    return False
-
-
-def saved_sizes(path: Path) -> Any:
-    """What the file holds, if that is batch sizes without ids. None for any other file."""
-    with reading(path):
-        if path.suffix.lower() == ".npz":
-            with open_archive(path) as archive:
-                keys = list(archive)
-            has_names = len(keys) != 1 and "arr_0" not in keys
-            if has_names and not has_only_sizes(dict.fromkeys(keys)):
-                return None
-        content = _content(path)
-        return None if isinstance(content, Trace) else content
-
-
-def _check_batches(batches: int) -> None:
-    if batches > MAX_BATCHES:
-        raise UserError(
-            f"its {batches:,} batches are above the limit of {MAX_BATCHES:,}; "
-            "--batches N takes the first N"
-        )
-
-
-def _content(path: Path) -> object:
-    """A Trace, or sizes as they were saved."""
-    status = path.stat()
-    check_size(status.st_size, status.st_size)
-    return _read(path, status.st_mtime_ns, status.st_size)
-
-
-@lru_cache(maxsize=4)
-def _read(path: Path, *_version: int) -> object:
-    """`_version` keys the cache, so a changed file is read again."""
-    content = _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
-    if has_only_sizes(content):
-        return content
-    extras = content if isinstance(content, Mapping) else {}
-    meta = CaptureMeta.of(extras)
-    captured_fields = meta.fields if meta else {}
-    fields = parse_fields({key: extras.get(key) for key in _TABLE_KEYS} | captured_fields)
-    if meta and meta.statistics_only:
-        for batch in extras.get("batches", ()):
-            add_blank_ids(batch)
-    stored = listed_batches(content)
-    has_every_step = bool(meta and meta.job)
-    unpacked = []
-    if stored or not has_every_step:
-        unpacked = unpack_batches(stored[:MAX_BATCHES] if stored else content)
-    numbered = zip(extras.get(_NUMBERS_KEY, itertools.count()), unpacked, strict=False)
-    batches = {number: batch for number, batch in numbered if len(batch.offsets) > 1}
-    job = stored_job(extras, batches, meta) if meta and meta.job else None
-    if not batches and not job:
-        raise UserError("it holds no bags")
-    with path.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Trace(batches, fields, sha256, meta, len(stored or unpacked), job)
+        check_size(path.stat().st_size, path.stat().st_size)
+        return _load_npz(path) if path.suffix.lower() == ".npz" else _load_pt(path)
 
 
 def add_blank_ids(batch: dict[str, np.ndarray]) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.sources.traces.replay import load_batches
 from embbench.worker.clocks import devices
 from embbench.worker.clocks.clock import Clock, Stopwatch
 from embbench.worker.distributed.blocks import from_blocks, to_blocks
@@ -21,64 +21,69 @@ from embbench.worker.verify.checks import (
     check_output,
     numbers_to_check,
 )
+from embbench.workload.batches import FeatureInput, HostBatch, assemble, of_ranks
 from embbench.workload.draws import Ints
-from embbench.workload.sharding import (
-    exchange_elements,
-    features_by_owner,
-    part_of,
-    select,
-    split_columns,
+from embbench.workload.inputs import (
+    batches_of,
 )
 from embbench.workload.spec import Workload
 
 
 class Rank:
     def __init__(self, task: Task, member: Membership, device: torch.device, clock: Clock) -> None:
-        shards = split_columns(task.workload, member.shard_owners)
-        self._workload = workload = shards.workload
-        self._owners = shards.owners
-        self._member = member
-        self._device = device
-        self._whole_batches = load_batches(task.workload)
-        if workload is not task.workload:
-            self._whole_batches = [select(batch, shards.features) for batch in self._whole_batches]
-        self._owned = features_by_owner(workload, shards.owners)
+        workload, self._member, self._device = task.workload, member, device
+        steps = batches_of(workload).steps.numbers.tolist()
+        # Each owner's call, and its batch in each step. An owner without bags has no call.
+        self._calls = {owner: call for owner, call in enumerate(member.calls) if call}
+        self._batches = {
+            owner: [_batch(call, step) for step in steps] for owner, call in self._calls.items()
+        }
         self._nothing = torch.empty(0, dtype=TORCH_DTYPES[workload.output_dtype], device=device)
-        self.batches = len(self._whole_batches)
-        self.kernel = self._own_kernel(task.target)
+        self.batches = len(steps)
+        self.kernel = None
+        if call := member.calls[member.rank]:
+            backend, batches = load_backend(task.target), self._batches[member.rank]
+            self.kernel = LoadedBackend(backend, call, Tables(call, device), batches, device)
         self.group = Group(member, device, task.settings.timeout_s)
         warm = devices.clock_for(device, "warm", watched=False, cores=task.settings.threads)
         self.stages = (CpuStages if device.type == "cpu" else Stages)(clock, warm, self.group)
         self.stopwatch: Stopwatch = self.stages
 
-    def _own_kernel(self, target: str) -> LoadedBackend | None:
-        if not (features := self._owned[self._member.rank]):
-            return None
-        part = part_of(self._workload, features)
-        tables = Tables(self._workload, self._device, part.tables)
-        batches = [select(batch, features) for batch in self._whole_batches]
-        return LoadedBackend(load_backend(target), part.workload, tables, batches, self._device)
-
     def now(self) -> float:
         return self.group.wait_for_all()
 
     def check_exchange(self, process: int) -> None:
-        """What arrives is a VBE output of this rank's samples, features in their owners' order."""
-        in_order = [feature for features in self._owned for feature in features]
-        arriving = part_of(replace(self._workload, layout="vbe"), in_order).workload
-        tables = Tables(self._workload, self._device)
-        lookups = {number: len(batch.indices) for number, batch in enumerate(self._whole_batches)}
+        """What arrives from each owner is a VBE output of this rank's samples."""
+        rank = self._member.rank
+        by_step = zip(*self._batches.values(), strict=True)
+        lookups = {n: sum(len(batch.indices) for batch in step) for n, step in enumerate(by_step)}
         for number in numbers_to_check(lookups, process):
             lookup = None
             if self.kernel and number in self.kernel.inputs:
                 lookup = Lookup(self.kernel.backend, self.kernel.inputs[number].batch)
             iteration = self._iteration(number, lookup)
             iteration.forward()
-            own = select(self._whole_batches[number], in_order, self._member.rank)
-            batch = to_device(arriving, own, self._device)
-            inputs = Inputs(arriving, own, batch)
-            rank = self._member.rank
-            check_output(inputs, iteration.arrived, tables.exact_rows, process, rank)
+            blocks = iteration.arrived.split(self._received(number))
+            for owner, call in self._calls.items():
+                whole = self._batches[owner][number]
+                each = zip(whole.features(), whole.matrix, strict=True)
+                batch = assemble(whole.matrix[:, [rank]], (of_ranks(*one, [rank]) for one in each))
+                arriving = replace(call, layout="vbe")
+                inputs = Inputs(arriving, batch, to_device(arriving, batch, self._device))
+                rows = Tables(call, self._device).exact_rows
+                check_output(inputs, blocks[owner], rows, process, rank)
+
+    def _elements(self, owner: int, number: int) -> list[int]:
+        """Of the output that an owner has for each rank."""
+        if owner not in self._calls:
+            return [0] * self._member.world_size
+        return list(
+            (self._calls[owner].feature_dims @ self._batches[owner][number].matrix).tolist()
+        )
+
+    def _received(self, number: int) -> list[int]:
+        owners = range(self._member.world_size)
+        return [self._elements(owner, number)[self._member.rank] for owner in owners]
 
     def iteration(self, number: int, lookup: Lookup | None, trains: bool) -> Iteration:
         iteration = self._iteration(number, lookup)
@@ -87,12 +92,20 @@ class Rank:
         return iteration
 
     def _iteration(self, number: int, lookup: Lookup | None) -> "_RankIteration":
-        member, matrix = self._member, self._whole_batches[number].matrix
-        sent, received = exchange_elements(self._workload, self._owners, matrix, member.rank)
-        own = None
+        rank, held = self._member.rank, None
         if self.kernel and lookup:
-            own = _OwnLookup(lookup, self.kernel.workload, matrix[self._owned[member.rank]])
-        return _RankIteration(self, own, self._nothing, sent.tolist(), received.tolist())
+            held = _OwnLookup(lookup, self.kernel.workload, self._batches[rank][number].matrix)
+        sent = self._elements(rank, number)
+        return _RankIteration(self, held, self._nothing, sent, self._received(number))
+
+
+def _batch(call: Workload, step: int) -> HostBatch:
+    if step in batches_of(call).steps.numbers:
+        return batches_of(call).batch(step)
+    nothing = FeatureInput(
+        np.zeros(0, dtype=np.int64), [], np.zeros(0, np.float32) if call.weighted else None
+    )
+    return assemble(np.zeros((call.features, call.ranks), dtype=np.int64), [nothing])
 
 
 @dataclass(frozen=True)

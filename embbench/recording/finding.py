@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from embbench.sources.traces.capture_meta import FeatureOrigin
+from embbench.workload.model import sharding_name
 
 _RECORDED = {
     "SplitTableBatchedEmbeddingBagsCodegen",
@@ -57,10 +58,32 @@ class LocatedModule:
                 table.embedding_dim,
                 table.local_metadata.shard_offsets[0] if table.local_metadata else None,
                 table.local_metadata.shard_offsets[1] if table.local_metadata else 0,
+                self._sharding_of(table.name),
+                table.pooling.value.lower(),
             )
             for table in (self.config.embedding_tables if self.config else ())
             for feature in table.feature_names
         )
+
+    @property
+    def _sharded_holder(self) -> Any:
+        """The nearest one, which has the plan and the process group."""
+        return next(
+            (one for one in self.holders[::-1] if "ShardedModule" in class_names(one)), None
+        )
+
+    def _sharding_of(self, table: str) -> str | None:
+        planned = getattr(self._sharded_holder, "module_sharding_plan", {}).get(table)
+        return sharding_name(planned.sharding_type) if planned else None
+
+    @property
+    def replica(self) -> tuple[int, ...]:
+        """The ranks that it is sharded over, if they are not all of the job's."""
+        env = getattr(self._sharded_holder, "_env", None)
+        group = getattr(env, "sharding_pg", getattr(env, "process_group", None))
+        if group is None or group.size() == torch.distributed.get_world_size():
+            return ()
+        return tuple(torch.distributed.get_process_group_ranks(group))
 
     @property
     def short_path(self) -> str:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _current_graph_task_id  # -1 outside a backward pass
 
-from embbench.sources.captures.problems import Problems
-from embbench.sources.captures.recording import Recording, WatchedModule
-from embbench.sources.captures.taps import Arguments, InverseIndices, ModelCalls, current_inverse
+from embbench.recording.problems import Problems
+from embbench.recording.recording import Recording, WatchedModule
+from embbench.recording.taps import Arguments, InverseIndices, ModelCalls, current_inverse
 from embbench.sources.traces.batch_checks import MATRIX_KEY
 from embbench.units import size
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from embbench.errors import UserError
-from embbench.sources.captures.finding import LocatedModule, idle_ranks
+from embbench.recording.finding import LocatedModule, idle_ranks
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.sources.traces.trace_files import read_capture_meta
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from embbench.sources.captures.call_sizes import CallSizes
-from embbench.sources.captures.finding import LocatedModule
-from embbench.sources.captures.ids import is_remapping, looked_up
-from embbench.sources.captures.module_facts import ModuleFacts
-from embbench.sources.captures.taps import Arguments, InverseIndices
+from embbench.recording.call_sizes import CallSizes
+from embbench.recording.finding import LocatedModule
+from embbench.recording.ids import is_remapping, looked_up
+from embbench.recording.module_facts import ModuleFacts
+from embbench.recording.taps import Arguments, InverseIndices
 from embbench.sources.traces.batch_checks import MATRIX_KEY, check_matrix, check_offsets
 from embbench.sources.traces.capture_meta import CapturedJob, CaptureMeta, CapturePlace
 from embbench.units import counted
@@ -34,6 +34,10 @@ class WatchedModule:
     place: CapturePlace
     # By whether the calls train, and how many calls of this module came before in their step.
     recordings: dict[tuple[bool, int], "Recording"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Asked now, since the job may end its process group before the last save.
+        self.origins, self.replica = self.located.origins, self.located.replica
 
 
 class Recording:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from embbench.sources.captures.finding import LocatedModule, class_names
+from embbench.recording.finding import LocatedModule, class_names
 from embbench.sources.entries import OUTPUT_DTYPES
 from embbench.sources.fbgemm_optimizer import OptimizerArguments, Settings, optimizer_settings
 from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, POOLINGS

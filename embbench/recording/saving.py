@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from embbench.sources.captures.naming import file_for, may_replace, run_token
-from embbench.sources.captures.problems import Problems
-from embbench.sources.captures.recorder import Recorder
-from embbench.sources.captures.recording import Recording, WatchedModule
+from embbench.recording.naming import file_for, may_replace, run_token
+from embbench.recording.problems import Problems
+from embbench.recording.recorder import Recorder
+from embbench.recording.recording import Recording, WatchedModule
 from embbench.sources.traces.capture_meta import CapturedJob
 from embbench.sources.traces.growing_archive import GrowingArchive
 
@@ -80,7 +80,9 @@ class Saver:
         if file not in self._archives:
             recording.check_replayable()
             self._archives[file] = GrowingArchive(file, self._check_replaceable)
-        job = CapturedJob(self._run, self._started_ns, steps, trains, watched.located.origins)
+        job = CapturedJob(
+            self._run, self._started_ns, steps, trains, watched.origins, watched.replica
+        )
         arrays = {"meta": np.array(recording.meta(place, job).to_json())} | arrays
         archive = self._archives[file]
         (archive.finish if is_final else archive.update)(arrays)

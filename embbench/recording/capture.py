@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from embbench.sources.captures.finding import LocatedModule, all_modules, common_holders
-from embbench.sources.captures.module_facts import module_facts
-from embbench.sources.captures.naming import free_stem, is_idle_rank, places_of, stem_of
-from embbench.sources.captures.problems import Problems
-from embbench.sources.captures.recorder import Recorder
-from embbench.sources.captures.recording import WatchedModule
-from embbench.sources.captures.saving import Saver
-from embbench.sources.captures.taps import ModelTap, ShardedTap, Tap
+from embbench.recording.finding import LocatedModule, all_modules, common_holders
+from embbench.recording.module_facts import module_facts
+from embbench.recording.naming import free_stem, is_idle_rank, places_of, stem_of
+from embbench.recording.problems import Problems
+from embbench.recording.recorder import Recorder
+from embbench.recording.recording import WatchedModule
+from embbench.recording.saving import Saver
+from embbench.recording.taps import ModelTap, ShardedTap, Tap
 from embbench.sources.traces.capture_meta import CapturePlace
 from embbench.workload.values import whole
 

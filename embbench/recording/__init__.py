@@ -1,0 +1,1 @@
+"""What `capture` runs inside a training job."""

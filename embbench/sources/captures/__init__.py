@@ -1,1 +1,0 @@
-"""`embbench.capture`: the part that runs inside a user's training job."""

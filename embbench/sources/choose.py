@@ -1,0 +1,498 @@
+"""Lays the flags over what a source holds: its features, its scale, its steps and its fields."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from embbench.errors import UserError, blaming, suggestion
+from embbench.notes.inputs import INCOMPLETE_KINDS, InputNote, is_settled
+from embbench.notes.note import Note
+from embbench.sources.entries import WorkloadEntry, lacking_note
+from embbench.sources.traces.capture_file import CaptureFile
+from embbench.sources.traces.trace_files import Trace
+from embbench.units import listed
+from embbench.workload import inputs
+from embbench.workload.batches import Batches
+from embbench.workload.build import OPTIONAL_LISTS, Fields, build, override
+from embbench.workload.model import Model, Table
+from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, KERNEL_FIELDS, Workload, flag
+from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps, steps_of_model
+
+OpenTrace = Callable[[str, tuple[str, ...]], Trace]
+_SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
+_MEASURED_IN_A_TRACE = ("batch_sizes", "features", "bag_size")
+_ONLY_FOR_DRAWS = ("batch_size", "batch_std", "batch_dist", "redraw", "bag_std")
+# These say which features there are, so they are laid over a source before some are selected.
+_DEFINING = (*DRAW_FIELDS, "batch_sizes", "step_sizes", "feature_names", "feature_tables")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """An entry under the flags, before its steps are chosen."""
+
+    entry: WorkloadEntry
+    flags: Fields
+    fields: Fields
+    job: StepSizes | None  # None if its batches have one matrix, or draw theirs
+    notes: Sequence[Note] = ()
+    trace: Trace | None = None
+    stored: Batches | None = None  # the trace's
+
+
+class Chosen:
+    """A source's calls under the flags. A rank's are built only when they are asked for."""
+
+    def __init__(
+        self, entries: Sequence[WorkloadEntry], flags: Fields, open_trace: OpenTrace
+    ) -> None:
+        calls = (_prepared(entry, flags, open_trace) for entry in entries)
+        self._calls = [call for call in calls if call]
+        _check_names_exist(flags.get("select_features", ()), self._calls, entries, open_trace)
+        by_model = defaultdict(list)
+        for call in self._calls:
+            if part := call.entry.part:
+                by_model[part.model].append(call)
+        self._choices = {name: _steps_of_all(calls, flags) for name, calls in by_model.items()}
+
+    def calls(self, owner: int | None = None) -> list[Workload]:
+        parts = [call.entry.part for call in self._calls if call.entry.part]
+        if owner is not None and all(part.owner is None for part in parts):
+            raise UserError("--owner needs planner statistics, a capture's folder, or a --plan")
+        if owner is not None and all(part.owner != owner for part in parts):
+            raise UserError(f"--owner: it holds no call of rank {owner}")
+        built = (
+            _built(call, self._choices[part.model] if (part := call.entry.part) else None)
+            for call in self._calls
+            if owner is None or (call.entry.part and call.entry.part.owner == owner)
+        )
+        workloads = [workload for workload in built if workload]
+        if any("batches" in call.entry.fields for call in self._calls):
+            return workloads  # a report says how many calls each rank made, whichever it holds
+        counts = Counter((w.part.model, w.part.owner) for w in workloads if w.part)
+        return [
+            replace(w, part=replace(w.part, calls=counts[w.part.model, w.part.owner]))
+            if w.part
+            else w
+            for w in workloads
+        ]
+
+
+def chosen_model(entry: WorkloadEntry, flags: Fields, open_trace: OpenTrace) -> Model:
+    """Of an entry with whole tables. A plain workload is a model of one call."""
+    if entry.as_model is None:
+        model = Model.of(Chosen([entry], flags, open_trace).calls()[0])
+        return replace(model, copies_are_dense=flags.get("dense", True))
+    flags = {name: value for name, value in flags.items() if name not in entry.settled}
+    of_kernels = {name: flags.pop(name) for name in KERNEL_FIELDS if name in flags}
+    model = entry.as_model(Chosen([entry], flags, open_trace).calls()[0])
+    tables = [_table_under(table, of_kernels, entry.settled) for table in model.tables]
+    # The whole stands for its first pooled table, where bytes are counted.
+    first = min(tables, key=lambda table: table.settings.get("pooling") == "none")
+    like = {name: value for name, value in first.settings.items() if name in KERNEL_FIELDS}
+    whole, copies_are_dense = replace(model.whole, **like), of_kernels.get("dense", True)
+    return replace(model, whole=whole, tables=tables, copies_are_dense=copies_are_dense)
+
+
+def _table_under(table: Table, flags: Fields, settled: frozenset[str]) -> Table:
+    settings = _recorded_under(dict(table.settings), flags)
+    if table.settings.get("pooling") == "none":  # the flags are for pooled tables
+        settings |= {
+            "pooling": "none",
+            "weighted": False,
+            "weight_gradients": False,
+            "layout": "padded",
+        }
+    notes = tuple(note for note in table.notes if not is_settled(note, {*flags, *settled}))
+    return replace(table, settings=settings, notes=notes)
+
+
+def _recorded_under(recorded: Fields, flags: Fields) -> Fields:
+    """A recorded setting gives way with the one that it belongs to."""
+    dropped: tuple[str, ...] = ()
+    if flags.get("optimizer", recorded.get("optimizer")) != recorded.get("optimizer"):
+        dropped += ("weight_decay", "weight_decay_mode")
+    if flags.get("weighted") is False:
+        dropped += ("weight_gradients",)
+    return recorded | {name: getattr(Workload, name) for name in dropped} | flags
+
+
+def _for_its_module(entry: WorkloadEntry, recorded: Fields, flags: Fields) -> Fields:
+    """In a model, the fused tables' flags leave its data-parallel tables as they are."""
+    is_dense = entry.part and flags.get("dense", recorded.get("dense"))
+    return {name: value for name, value in flags.items() if not (is_dense and name in DENSE)}
+
+
+def _prepared(entry: WorkloadEntry, flags: Fields, open_trace: OpenTrace) -> _Call | None:
+    """None if it has none of the selected features."""
+    flags = {name: value for name, value in flags.items() if name not in entry.settled}
+    entry = replace(entry, notes=tuple(note for note in entry.notes if not is_settled(note, flags)))
+    if "name" in flags and entry.part:
+        name = flags.pop("name")
+        part = replace(entry.part, model=f"{name}.{entry.part.model}")
+        entry = replace(
+            entry, fields=entry.fields | {"name": f"{name}.{entry.fields['name']}"}, part=part
+        )
+    if "owner" in entry.fields:
+        raise UserError("owner is not a key of a spec; pass --owner with a --plan")
+    if "trace" in entry.fields:
+        with _blaming_its_trace(entry):
+            return _replayed(entry, flags, _trace_of(entry, open_trace))
+    if "trace" in flags:
+        raise UserError(
+            "trace cannot be swept or set on another workload; give traces as WORKLOAD arguments"
+        )
+    return _drawn(entry, flags)
+
+
+def _trace_of(entry: WorkloadEntry, open_trace: OpenTrace) -> Trace:
+    return entry.trace or open_trace(entry.fields["trace"], entry.fields.get("trace_files", ()))
+
+
+def _blaming_its_trace(entry: WorkloadEntry) -> Any:
+    """A trace that is open already is the WORKLOAD itself, or names its own files."""
+    return (
+        blaming(entry.fields["trace"])
+        if "trace" in entry.fields and not entry.trace
+        else nullcontext()
+    )
+
+
+def _drawn(entry: WorkloadEntry, flags: Fields) -> _Call | None:
+    scale = (entry.fields | flags).get("batch_scale")
+    laid_over, notes = _for_its_module(entry, entry.fields, flags), []
+    # A larger job repeats the present ranks, where --ranks alone would draw new sizes.
+    ranks = (
+        laid_over.pop("ranks", None) if scale and "batch_sizes" in entry.fields | flags else None
+    )
+    fields = override(entry.fields, {n: laid_over.pop(n) for n in _DEFINING if n in laid_over})
+    if wanted := laid_over.pop("select_features", fields.pop("select_features", ())):
+        count = build(
+            {n: fields[n] for n in (*_DEFINING, *_lists()) if n in fields and n != "step_sizes"}
+        ).features
+        if not (features := _numbers(wanted, fields.get("feature_names", ()), count)):
+            return None
+        fields = _selected(fields, features)
+        notes.append(InputNote.SOME_FEATURES.note(count=len(features), features=count))
+    fields = override(fields, laid_over)
+    if "batch_sizes" in entry.fields and "batch_sizes" not in fields:
+        if "step_sizes" in entry.fields and "step" in fields:
+            raise UserError(
+                "--step picks one step's real batch sizes, but other flags ask for a drawn one. "
+                "Use one or the other"
+            )
+        notes.append(InputNote.SIZES_REDRAWN.note())
+    job = fields.pop("step_sizes", None)
+    if job and "steps" in fields:
+        job = StepSizes.checked(job.sizes, fields["steps"], job.lookups)
+    if fields.pop("batch_scale", None):
+        job = _scale(fields, job, scale, ranks)
+    return _Call(entry, flags, fields, job, notes)
+
+
+def _lists() -> Iterator[str]:
+    return (name for name, info in FIELDS.items() if info.per)
+
+
+def _scale(
+    fields: Fields, job: StepSizes | None, scale: Any, ranks: int | None
+) -> StepSizes | None:
+    """Changes the fields, and returns the scaled job."""
+    if "batch_sizes" not in fields:
+        for name in ("batch_size", "batch_std"):
+            fields[name] = tuple(scale * size for size in fields.get(name, getattr(Workload, name)))
+        return None
+    scaled = (job or StepSizes.checked([fields["batch_sizes"]])).scaled(scale, ranks)
+    fields["batch_sizes"] = scaled.first_matrix()
+    return job and scaled
+
+
+def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None:
+    stored_spec = dict(entry.fields)
+    if digest := stored_spec.get("trace_sha256"):
+        if digest != trace.sha256:
+            raise UserError("the file has changed since the workload was made from it")
+        if matrix := stored_spec.get("batch_sizes"):
+            stored_spec["ranks"] = len(matrix[0])
+        # These describe the steps that it timed, and --step chooses among them all.
+        for name in (*_MEASURED_IN_A_TRACE, *(("steps", "batches") if "step" in flags else ())):
+            stored_spec.pop(name, None)
+    given, notes = trace.division(stored_spec | flags)
+    if "batch_sizes" in given:
+        given.setdefault("ranks", len(given["batch_sizes"][0]))
+    stored, recorded = trace.batches(given), trace.fields
+    count, features = stored.steps.sizes.shape[1], tuple[int, ...]()
+    if wanted := given.get("select_features"):
+        if not (features := _numbers(wanted, recorded.get("feature_names", ()), count)):
+            return None
+        given["select_features"], recorded = features, _selected(recorded, features)
+    if "select_features" in flags:
+        notes.append(InputNote.SOME_FEATURES.note(count=len(features), features=count))
+    if trace.meta:
+        settings, substitutes = trace.meta.settings(features)
+        recorded = recorded | settings
+        notes += [note for note in substitutes if not is_settled(note, given)]
+    shaped = inputs.shaped(stored, features, given.get("ranks"), given.get("batch_scale"))
+    if "batch_scale" in given and stored.has_ids:
+        notes.append(InputNote.IDS_SCALED.note())
+    fields = _recorded_under(recorded, _for_its_module(entry, recorded, given))
+    return _Call(entry, given, fields, shaped.steps, [*notes, *trace.notes], trace, stored)
+
+
+def _numbers(wanted: Sequence[int | str], names: Sequence[str], count: int) -> tuple[int, ...]:
+    """Of the wanted features. A name also stands for its column shards, which are numbered."""
+    numbers = [number for number in wanted if isinstance(number, int)]
+    if max(numbers, default=0) >= count:
+        raise UserError(
+            f"--select-features: there is no feature {max(numbers)} among its {count:,}"
+        )
+    by_name = defaultdict(list)
+    for number, name in enumerate(names or (f"f{n}" for n in range(count))):
+        for key in {name, _whole_name(name)}:
+            by_name[key].append(number)
+    return tuple(numbers or dict.fromkeys(n for name in wanted for n in by_name[str(name)]))
+
+
+def _whole_name(feature: str) -> str:
+    return re.sub(r"(\.\d+|\[\d+:\d+\])$", "", feature)
+
+
+def _check_names_exist(
+    wanted: Sequence[int | str],
+    calls: list[_Call],
+    entries: Sequence[WorkloadEntry],
+    open_trace: OpenTrace,
+) -> None:
+    found = {name for call in calls for name in call.fields.get("feature_names", ())}
+    found |= set(map(_whole_name, found))
+    if unknown := [name for name in wanted if isinstance(name, str) and name not in found]:
+        fields = (
+            _trace_of(e, open_trace).fields if "trace" in e.fields else e.fields for e in entries
+        )
+        known = [name for each in fields for name in each.get("feature_names", ())]
+        advice = suggestion(unknown[0], known) if known else "Its features are f0, f1 and so on."
+        raise UserError(f"--select-features: there is no feature {unknown[0]!r}. {advice}")
+
+
+def _selected(fields: Fields, features: Sequence[int]) -> Fields:
+    """What the fields say of these features and their tables."""
+
+    def picked(name: str, numbers: Sequence[int]) -> tuple[Any, ...]:
+        if max(numbers) >= len(fields[name]):
+            raise UserError(f"its {name} has only {len(fields[name])} values")
+        return tuple(fields[name][number] for number in numbers)
+
+    of_feature = picked("feature_tables", features) if "feature_tables" in fields else features
+    tables = {table: number for number, table in enumerate(dict.fromkeys(of_feature))}
+    selected = {"feature_names": tuple(f"f{feature}" for feature in features)} | fields
+    for name in fields:
+        per = "feature" if name == "batch_sizes" else FIELDS[name].per or OPTIONAL_LISTS.get(name)
+        if per and len(fields[name]) > 1:
+            selected[name] = picked(name, list(tables) if per == "table" else features)
+    if job := fields.get("step_sizes"):
+        selected["step_sizes"] = job.of_features(features)
+    return selected | {
+        "features": len(features),
+        "feature_tables": tuple(tables[table] for table in of_feature),
+    }
+
+
+def _steps_of_all(calls: list[_Call], flags: Fields) -> StepChoice | None:
+    """All of a model's calls are timed on the same steps. A report's keep those that they had."""
+    jobs = [
+        (call.entry.part.owner or 0, call.job) for call in calls if call.job and call.entry.part
+    ]
+    is_stored = "step" not in flags and any("batches" in call.entry.fields for call in calls)
+    if is_stored or len(jobs) < max(2, len(calls)):
+        return None
+    missing = [note for note in calls[0].entry.notes if note.kind in INCOMPLETE_KINDS]
+    if missing and flags.get("step") == "worst":
+        raise UserError(f"--step worst needs the whole model. {missing[0].text}")
+    job = steps_of_model(jobs)
+    # The files of a killed job end a few steps apart.
+    ends = [call.trace.job.steps for call in calls if isinstance(call.trace, CaptureFile)]
+    if not len(job := job.at(np.flatnonzero(job.numbers < min(ends, default=np.inf)))):
+        raise UserError("its files have no step in common")
+    kept = set(job.numbers.tolist())
+    for call in calls:
+        if call.job and call.stored and call.stored.kept:
+            kept -= set(call.job.with_bags().numbers.tolist()).difference(call.stored.kept)
+    return choose_steps(job, flags, kept=kept)
+
+
+def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
+    """None if the call is not made in the steps that count."""
+    entry, job, choice = call.entry, call.job, None
+    if job and of_model:
+        job = job.at(np.flatnonzero(np.isin(job.numbers, of_model.job.numbers)))
+        made = job.with_bags().numbers.tolist()
+        if not made:
+            return None
+        if timed := tuple(step for step in of_model.timed if step in made):
+            choice = StepChoice(job, timed, of_model.typical)
+    with _blaming_its_trace(entry):
+        workload = (_built_from_a_trace if call.trace else _built_to_draw)(
+            replace(call, job=job), choice
+        )
+    assumed = _assumed(call) if entry.has_sizes_alone else {}
+    notes = [
+        *entry.notes,
+        *(() if entry.is_typed else lacking_note("the batch sizes", assumed, {})),
+    ]
+    # An older report repeats its trace's notes without their kinds, so they match by text.
+    by_text = {note.text: note for note in (*notes, *call.notes, *workload.notes)}
+    origins = entry.part.origins if entry.part else ()
+    workload = replace(
+        workload,
+        notes=tuple(by_text.values()),
+        backends=entry.backends or workload.backends,
+        phases=entry.phases or workload.phases,
+        note_on_steps=_note_on_steps(workload, of_model),
+        assumed=tuple(assumed),
+        part=entry.part,
+        shards=origins if len(origins) == workload.tables else workload.shards,
+    )
+    if not of_model or not job:
+        return workload
+    frequency = len(job.with_bags()) / len(of_model.job.with_bags())
+    return inputs.as_often_as(workload, frequency)
+
+
+def _note_on_steps(workload: Workload, of_model: StepChoice | None) -> Note | None:
+    job, timed, typical = workload.job, workload.steps, workload.typical_step
+    if of_model:
+        job, timed, typical = of_model.job, of_model.timed, of_model.typical
+    if not (job and len(job) > len(timed) > 0):
+        return InputNote.STEP_TIMED.note(step=timed[0]) if len(timed) == 1 else None
+    worst = job.numbers[StepWork(job, (1,) if of_model else workload.bag_size).worst()]
+    if list(timed) == [worst]:
+        return InputNote.WORST_STEP_TIMED.note(step=worst, steps=len(job))
+    named = f"{'step' if len(timed) == 1 else 'steps'} {listed(list(map(str, timed)))}"
+    return InputNote.STEPS_TIMED.note(0, timed=named, steps=len(job), typical=typical, worst=worst)
+
+
+def _assumed(call: _Call) -> dict[str, str]:
+    """Nothing, once flags have given the tables and the bags: then the user describes a model."""
+    if call.fields.keys() >= {"rows", "dim", "bag_size"}:
+        return {}
+    assumed = {
+        "rows": f"{Workload.rows[0]:,} rows in each table",
+        "dim": f"dim {Workload.dim[0]}",
+        "bag_size": f"{Workload.bag_size[0]:g} ids in each bag",
+        "zipf": "uniform ids",
+    }
+    if call.job and call.job.lookups is not None:
+        del assumed["bag_size"]
+    return {name: text for name, text in assumed.items() if name not in call.fields}
+
+
+def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
+    fields, job = dict(call.fields), call.job
+    step = fields.pop("step", None)
+    workload = build(fields)
+    if job is None and workload.redraw:
+        job = StepSizes.checked(np.stack(inputs.draw_matrices(workload)))
+        if step is None:
+            typical = StepWork(job, workload.bag_size).typical()
+            return replace(workload, job=job, typical_step=typical)
+    if job is None:
+        number = workload.steps[0] if workload.steps else 0
+        if isinstance(step, int) and step != number:
+            raise UserError(
+                f"--step: there is no step {step}, since this workload has only one matrix of "
+                "batch sizes"
+            )
+        return inputs.with_inputs(replace(workload, typical_step=number))
+    choice = choice or choose_steps(job, call.fields, workload.bag_size)
+    if job.lookups is not None and "bag_size" not in fields:
+        workload = replace(workload, bag_size=choice.job.bag_sizes())
+    if step is None and len(job) > 1:
+        return inputs.at_steps(workload, choice, None)
+    # Its batches have that step's sizes, and each has its own ids.
+    (number,) = choice.timed
+    steps = (number,) if number or step is not None else ()
+    matrix = job.matrix(job.position_of(number))
+    workload = replace(workload, batch_sizes=matrix, steps=steps, redraw=False, typical_step=number)
+    return inputs.with_inputs(replace(workload, job=job if step is None else None))
+
+
+def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
+    given, trace, stored, job = call.flags, call.trace, call.stored, call.job
+    assert trace and stored and job
+    choice = choice or choose_steps(job, given, kept=stored.kept)
+    not_its_own = ("step", "ranks", "features", *_MEASURED_IN_A_TRACE, *_ONLY_FOR_DRAWS)
+    fields = {name: value for name, value in call.fields.items() if name not in not_its_own}
+    fields |= {"batch_sizes": choice.job.first_matrix(), "trace_sha256": trace.sha256}
+    recipe = build({"rows": (1,)} | fields)
+    shards = trace.shards and [
+        trace.shards[
+            trace.fields["feature_tables"][
+                (recipe.select_features or range(recipe.features))[readers[0]]
+            ]
+        ]
+        for readers in recipe.features_by_table()
+    ]
+    workload = inputs.at_steps(replace(recipe, shards=tuple(shards)), choice, stored)
+    _check_unchanged(workload, given, stored)
+    notes = [] if "dim" in fields else [InputNote.NO_DIMS.note(dim=Workload.dim[0])]
+    if not workload.row_ranges:  # a row shard takes only the ids in its rows
+        largest = _largest_ids(inputs.changed(workload, max_rows=None))
+        if "rows" not in fields:
+            rows = build(fields | {"rows": tuple(most + 1 for most in largest)}).rows
+            workload = inputs.changed(workload, rows=rows)
+            notes.insert(0, InputNote.NO_ROWS.note())
+        notes += _check_rows(workload, largest)
+    kept = stored.kept if stored.has_ids and stored.kept is not None else choice.timed
+    if borrowed := [step for step in choice.timed if step not in kept]:
+        notes.append(InputNote.IDS_BORROWED.note(steps=listed(list(map(str, borrowed)))))
+    are_the_first = choice.timed == tuple(stored.steps.numbers[: given.get("batches")].tolist())
+    if (
+        are_the_first
+        and set(choice.timed) <= set(stored.kept or choice.timed)
+        and "steps" not in given
+    ):
+        workload = inputs.changed(workload, steps=())
+    return replace(workload, notes=tuple(notes), **trace.meta.how_to_run() if trace.meta else {})
+
+
+def _check_unchanged(workload: Workload, given: Fields, stored: Batches) -> None:
+    """A spec may repeat what the batches fix, but nothing may change it."""
+    for name in (
+        *_MEASURED_IN_A_TRACE,
+        *_ONLY_FOR_DRAWS,
+        *(_SKEW_FIELDS if stored.has_ids else ()),
+    ):
+        value = given.get(name)
+        is_default = name in ("bag_std", *_SKEW_FIELDS) and set(value or ()) == set(
+            getattr(Workload, name)
+        )
+        is_as_measured = name in _MEASURED_IN_A_TRACE and value == getattr(workload, name)
+        if name in given and not (is_default or is_as_measured):
+            raise UserError(f"{flag(name)} cannot change a trace, which is replayed exactly")
+
+
+def _largest_ids(workload: Workload) -> list[int]:
+    batches, largest = inputs.batches_of(workload), [0] * workload.tables
+    for step in batches.steps.numbers.tolist():
+        for table, feature in zip(workload.feature_tables, batches.features(step), strict=True):
+            largest[table] = max(
+                largest[table], *(int(ids.max(initial=0)) for ids in feature.index_chunks), 0
+            )
+    return largest
+
+
+def _check_rows(workload: Workload, largest_ids: list[int]) -> list[Note]:
+    notes = []
+    for table, (rows, largest) in enumerate(zip(workload.rows, largest_ids, strict=True)):
+        if largest >= rows != workload.max_rows:
+            raise UserError(
+                f"index {largest:,} is out of range for table {table}, which has {rows:,} rows; "
+                "--rows sets them"
+            )
+        if largest >= rows:
+            notes = [InputNote.INDICES_WRAPPED.note()]
+    return notes

@@ -1,0 +1,260 @@
+"""A planner's tables as a model, with the shards that it chose.
+
+Some facts are so open that a guess could change the time severalfold. A flag gives each of those
+for the plan's tables, in the order in which the log lists them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from itertools import islice
+
+import numpy as np
+
+from embbench.backends.registry import INFERENCE_BACKEND
+from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
+from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note
+from embbench.sources.planner.statistics import (
+    KERNEL_ENDINGS,
+    PlannedTable,
+    Statistics,
+    is_statistics,
+    parse,
+)
+from embbench.units import counted, first_few
+from embbench.workload import model
+from embbench.workload.build import Fields, parse_fields
+from embbench.workload.spec import DENSE, DRAW_FIELDS, Workload, flag
+from embbench.workload.steps import split_evenly
+from embbench.workload.summary import ModelPart, Prediction
+from embbench.workload.values import check_cells, distinct_names
+
+_SETTLED = frozenset({"name", "batch_size", "batch_scale", "weighted", "weight_gradients"})
+_SCALING = ("dim", "rows", "bag_size", "layout")
+_ASSUMED = {"zipf": "uniform indices", "bag_std": "bags of even size", "pooling": "sum pooling"}
+# However a table's ids are shared among its features, its lookups lie between those that its
+# smallest and its largest batch would make alone. Up to this ratio, an even share is taken.
+_MOST_UNEVEN_BATCHES = 2
+
+
+def _parsed(source: Source) -> Statistics:
+    return parse(source.text)
+
+
+def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
+    plan, settling = _settled(source.once(_parsed), flags)
+    tables, name = plan.tables, flags.get("name", source.model_name)
+    planned, wanted = _batch_sizes(plan, flags)
+    # In inference, one process feeds all the devices.
+    ranks = 1 if all(table.is_quantised for table in tables) else plan.world_size
+    check_cells(sum(table.features for table in tables), ranks)
+    bags = [
+        [
+            round(size * wanted / planned * table.bags_per_sample * ranks)
+            for size in table.batch_sizes or [planned] * table.features
+        ]
+        for table in tables
+    ]
+    names = distinct_names([table.name for table in tables])
+    of_feature = [number for number, table in enumerate(tables) for _ in range(table.features)]
+    fields = {
+        "name": name,
+        "batch_sizes": split_evenly(np.concatenate(bags), ranks),
+        "rows": [table.rows for table in tables],
+        "dim": [table.dim for table in tables],
+        "feature_tables": of_feature,
+        "table_names": names,
+        "feature_names": distinct_names([names[table] for table in of_feature]),
+        "bag_size": [size for table in tables for size in table.bag_sizes],
+    }
+    is_scaled = (
+        wanted != plan.batch_size
+        or flags.get("max_rows", math.inf) < max(table.rows for table in tables)
+        or any(name in flags and name not in settling for name in _SCALING)
+    )
+    has_smaller_batches = any(size < planned for table in tables for size in table.batch_sizes)
+    part = ModelPart(
+        name,
+        is_scaled=is_scaled,
+        is_unsharded=True,
+        batch_size=round(wanted) if has_smaller_batches else None,
+    )
+    notes = [*plan.notes, *lacking_note("planner statistics", _assumed(plan), flags)]
+    notes += [InputNote.PLAN_SCALED.note()] if is_scaled else []
+    by_name = dict(zip(names, _tables(plan, bags, flags), strict=True))
+
+    def as_model(whole: Workload) -> model.Model:
+        chosen = [by_name[name] for name in whole.table_names]
+        return model.Model(
+            whole, chosen, [range(plan.world_size)], _predictions(plan), plan.missing
+        )
+
+    settled = _SETTLED | settling
+    return [
+        WorkloadEntry(
+            parse_fields(fields), notes=tuple(notes), part=part, settled=settled, as_model=as_model
+        )
+    ]
+
+
+def _batch_sizes(plan: Statistics, flags: Fields) -> tuple[float, float]:
+    """A rank's, as planned and as wanted. A feature's own changes in proportion."""
+    for name in ("batch_sizes", *DRAW_FIELDS):
+        if name in flags and name != "batch_size":
+            raise UserError(f"{flag(name)} cannot change a plan; --batch-size N scales it")
+    wanted, *others = flags.get("batch_size", (plan.batch_size,))
+    if wanted is None:
+        raise UserError('it has no line "Batch Size:", so it may be cut off; --batch-size gives it')
+    if others or not wanted:
+        raise UserError("--batch-size takes one value above 0 here: a rank's batch size")
+    return plan.batch_size or wanted, wanted * flags.get("batch_scale", 1)
+
+
+def _tables(plan: Statistics, bags: list[list[int]], flags: Fields) -> Iterator[model.Table]:
+    by_module: dict[str, set[int]] = defaultdict(set)
+    for table, counts in zip(plan.tables, bags, strict=True):
+        by_module[table.module].update(counts if table.is_pooled else ())
+    has_processors = any(table.has_processor for table in plan.tables)
+    for table in plan.tables:
+        # The planner calls feature-processed tables unweighted, but their processor makes weights.
+        is_weighted = table.is_weighted or table.has_processor
+        # --weighted is for those, or where there are none, for all pooled tables.
+        is_weighted = flags.get("weighted", is_weighted) and (is_weighted or not has_processors)
+        memory = (
+            name
+            for name, end in KERNEL_ENDINGS.items()
+            if table.kernel.partition("_")[2] == end[1:]
+        )
+        placement = next(memory, None)
+        settings = {
+            "layout": "vbe" if len(by_module[table.module]) > 1 else "padded",
+            "pooling": "sum" if table.is_pooled else "none",
+            "weighted": is_weighted,
+            # TorchRec passes FBGEMM no mask, so training always computes them.
+            "weight_gradients": is_weighted
+            and flags.get("weight_gradients", not table.is_quantised),
+            "placement": placement or Workload.placement,
+        }
+        planned, notes = f"Tables are planned as {table.kernel}", list[Note]()
+        if placement is None:
+            notes.append(InputNote.OTHER_PLACEMENT.note(tables=planned))
+        if placement == "uvm-cached" and table.cache_ratio:
+            settings["cache_ratio"] = table.cache_ratio
+        if table.is_quantised:
+            settings |= {"backends": (INFERENCE_BACKEND,), "phases": ("forward",)}
+            notes.append(InputNote.OTHER_DTYPE.note(tables=planned))
+        if table.kernel == "dense" and table.sharding != model.DATA_PARALLEL:
+            settings |= DENSE
+        whole = model.whole_table(table.name, table.module, table.rows, table.dim)
+        shards = model.split(whole, table.sharding, table.ranks, table.column_shards)
+        refusal = _why_open(table, plan, flags)
+        yield model.Table(table.module, settings, tuple(notes), tuple(shards), refusal=refusal)
+
+
+def _predictions(plan: Statistics) -> dict[int, Prediction]:
+    """The planner's time for each rank, or else the rank's share of each table's."""
+    shares: dict[int, list[np.ndarray]] = defaultdict(list)
+    for table in plan.tables if len(plan.predictions) < plan.world_size else ():
+        if table.prediction:
+            times = np.array(astuple(table.prediction), dtype=np.float64)
+            for rank in table.ranks:
+                shares[rank].append(times / len(table.ranks))
+    summed = {
+        rank: Prediction(*(time for time in np.sum(each, axis=0).tolist() if not math.isnan(time)))
+        for rank, each in shares.items()
+    }
+    return summed | plan.predictions
+
+
+def _assumed(plan: Statistics) -> dict[str, str]:
+    tables, assumed = plan.tables, dict(_ASSUMED)
+    if any(table.features > 1 for table in tables):
+        assumed["bag_size"] = "a table's mean pooling factor for each of its features"
+    elif all(table.bag_sizes == (1,) for table in tables):
+        assumed["bag_size"] = (
+            "one feature for each table and one id in each bag, which are the planner's defaults"
+        )
+    if not tables[0].is_quantised:
+        assumed |= {"weights_dtype": "fp32 rows", "optimizer": "rowwise Adagrad"}
+    elif plan.batch_size == 1:
+        assumed["batch_size"] = "a batch of one, which shard_quant_model always plans for"
+    return assumed
+
+
+def _why_open(table: PlannedTable, plan: Statistics, flags: Fields) -> str | None:
+    if table.is_quantised and "dim" not in flags:
+        names = (other.name for other in plan.tables if other.is_quantised)
+        return (
+            f"table {table.name} is quantised, so its Emb Dim of {table.dim} may count a row's "
+            "bytes, with its scale, bias and padding. Pass --dim with the real dim: one value, "
+            f"or one for each quantised table ({first_few(list(islice(names, 6)))})"
+        )
+    if _has_open_bags(table) and "bag_size" not in flags:
+        open_tables = list(filter(_has_open_bags, plan.tables))
+        features = sum(other.features for other in open_tables)
+        return (
+            f"the features of table {table.name} have batch sizes from "
+            f"{min(table.batch_sizes):,} to {max(table.batch_sizes):,}, and the planner logs "
+            "only the sum of their pooling factors, so their lookups are unknown. Pass "
+            f"--bag-size with the pooling factors of the {features:,} features of "
+            f"{first_few([other.name for other in open_tables])}"
+        )
+    return None
+
+
+def _settled(plan: Statistics, flags: Fields) -> tuple[Statistics, set[str]]:
+    """The plan with what the flags say of its open facts, and the fields that said it."""
+    tables, used = plan.tables, set()
+    if "dim" in flags and any(table.is_quantised for table in tables):
+        tables = _with_dims(tables, flags["dim"])
+        used.add("dim")
+    if with_bags := _with_bag_sizes(tables, flags.get("bag_size", ())):
+        tables = with_bags
+        used.add("bag_size")
+    return replace(plan, tables=tables), used
+
+
+def _has_open_bags(table: PlannedTable) -> bool:
+    sizes = table.batch_sizes or (0,)
+    return any(table.bag_sizes) and max(sizes) > _MOST_UNEVEN_BATCHES * min(sizes)
+
+
+def _with_dims(tables: list[PlannedTable], dims: tuple[int, ...]) -> list[PlannedTable]:
+    count = sum(table.is_quantised for table in tables)
+    if len(dims) not in (1, count):
+        raise UserError(
+            f"--dim has {len(dims)} values, but the plan has {counted(count, 'quantised table')}"
+        )
+    given = iter(dims * (count // len(dims)))
+    tables = [replace(table, dim=next(given)) if table.is_quantised else table for table in tables]
+    for table in tables:
+        if table.dim % table.column_shards:
+            raise UserError(
+                f"--dim: {table.dim} does not divide into the {table.column_shards} column shards "
+                f"of table {table.name}"
+            )
+    return tables
+
+
+def _with_bag_sizes(tables: list[PlannedTable], sizes: tuple[float, ...]) -> list[PlannedTable]:
+    """Empty, unless there is a size for each feature of the open tables, or of all tables."""
+    if not any(map(_has_open_bags, tables)):
+        return []
+    is_for_all = len(sizes) == sum(table.features for table in tables)
+    if not is_for_all and len(sizes) != sum(
+        table.features for table in tables if _has_open_bags(table)
+    ):
+        return []
+    given = iter(sizes)
+    return [
+        replace(table, bag_sizes=tuple(next(given) for _ in range(table.features)))
+        if is_for_all or _has_open_bags(table)
+        else table
+        for table in tables
+    ]
+
+
+READER = Reader(lambda source: not source.is_document and is_statistics(source.text), _read)

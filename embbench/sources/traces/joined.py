@@ -1,0 +1,300 @@
+"""The files of a captured model as one trace, in which each table is whole again.
+
+This undoes `calls_of`. Column shards all see the same ids, so the first stands for them. Row shards
+see the same bags and share their ids. Copies and replicas each see the samples of some ranks.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from embbench.errors import UserError
+from embbench.notes.inputs import InputNote
+from embbench.sources.traces.capture_file import CaptureFile
+from embbench.sources.traces.trace_files import Trace
+from embbench.units import by_number
+from embbench.workload import model
+from embbench.workload.batches import Batches, FeatureInput, of_ranks, starts_of
+from embbench.workload.build import Fields
+from embbench.workload.spec import DENSE, KERNEL_FIELDS, Workload
+from embbench.workload.steps import StepSizes, check_steps, split_evenly
+from embbench.workload.summary import Shard
+from embbench.workload.values import distinct_names
+
+_OF_A_FUSED_MODULE = (*DENSE, "weight_decay_mode", "stochastic_rounding", "bounds_check_mode")
+
+
+@dataclass(frozen=True)
+class _Held:
+    """One table of one file."""
+
+    file: CaptureFile
+    features: list[int]  # that read it, by their numbers in the file
+    shard: Shard
+    served: tuple[int, ...] = ()  # the ranks whose samples it gets
+
+
+class JoinedCapture(Trace, Batches):
+    """Tables are in the order of their names, so that it does not depend on the captured plan."""
+
+    def __init__(self, folder: Path, files: Sequence[CaptureFile]) -> None:
+        self.path, self._files = folder, files
+        self.sha256 = hashlib.sha256(str([file.checksums for file in files]).encode()).hexdigest()
+        self.has_ids = files[0].has_ids
+        if any(file.has_ids != self.has_ids for file in files):
+            raise UserError(
+                "only some of its files have ids; capture the job again, with a larger max_bytes "
+                "or the same statistics_only on all ranks"
+            )
+        self.ranks = files[0].place.world_size or max(
+            max(_columns(file), file.rank + 1) for file in files
+        )
+        self.replicas = sorted({self._replica_of(file) for file in files})
+        if sorted(chain(*self.replicas)) != list(range(self.ranks)):
+            raise UserError("its modules are sharded over different groups of ranks")
+        self._tables = self._whole_tables()
+        # For each feature of the model: its table, and which of that table's features it is.
+        self._features = [
+            (table, reader)
+            for table, held in enumerate(self._tables)
+            for reader in range(len(held[0].features))
+        ]
+        self.fields = self._fields()
+        self.notes = list(dict.fromkeys(note for file in files for note in file.notes))
+        if any(_columns(held.file) < len(held.served) for held in chain(*self._tables)):
+            self.notes.append(InputNote.FIXED_BATCH_SPLIT.note())
+        self.steps = self._steps()
+        self.kept = set(self.steps.with_bags().numbers.tolist())
+        for file in files:
+            self.kept -= set(file.steps.with_bags().numbers.tolist()).difference(file.kept or ())
+
+    def _replica_of(self, file: CaptureFile) -> tuple[int, ...]:
+        return file.job.replica or tuple(range(self.ranks))
+
+    def _whole_tables(self) -> list[list[_Held]]:
+        by_table: dict[tuple[str, str, str], list[_Held]] = defaultdict(list)
+        for file in self._files:
+            for features, shard in zip(file.module.features_by_table(), file.shards, strict=True):
+                if not (file.job.origins or file.module.table_names):
+                    shard = replace(shard, table=_made_up_name(file, shard))
+                by_table[shard.table, shard.module, shard.call].append(_Held(file, features, shard))
+        names = list(by_table)
+        if len(self._files) > 1:
+            names.sort(key=lambda name: list(map(by_number, name)))
+        return [self._placed(by_table[name]) for name in names]
+
+    def _placed(self, table: list[_Held]) -> list[_Held]:
+        """With each shard's sharding and served ranks, once it is known that none is missing."""
+        shards = [held.shard for held in table]
+        if not table[0].file.job.origins:
+            shards = _shards_without_torchrec(table, self.ranks)
+        distinct, first = set(shards), shards[0]
+        row_shards = max(1, len(distinct) // len(self.replicas) // model.column_shards_of(shards))
+        sharding = first.sharding
+        if sharding == model.TABLE_WISE and len(distinct) > len(self.replicas):  # before 0.4
+            sharding = _sharding_by_shape(shards, row_shards, self.ranks)
+        columns_held = sum(shard.share * len(range(*shard.column_range)) for shard in distinct)
+        times = round(columns_held / first.dim / len(self.replicas), 9)
+        if times != 1 or len({len(held.features) for held in table}) > 1:
+            raise UserError(f"its files hold table {first.table} {times:.3g} times, and not once")
+        placed = []
+        for held, shard in zip(table, shards, strict=True):
+            replica = self._replica_of(held.file)
+            shard = replace(shard, sharding=sharding, rank=replica.index(shard.rank))
+            served = model.served_ranks(shard, row_shards, replica)
+            if _columns(held.file) not in (1, len(served)):
+                raise UserError(
+                    f"{held.file.path.name} has the samples of {_columns(held.file)} ranks, but "
+                    f"its table {shard.table} serves {len(served)}"
+                )
+            placed.append(replace(held, shard=shard, served=served))
+        return sorted(placed, key=lambda held: (held.shard.column_range, held.shard.row_range))
+
+    def _fields(self) -> Fields:
+        firsts = [table[0] for table in self._tables]
+        readers = [(firsts[table], firsts[table].features[n]) for table, n in self._features]
+        return {
+            "table_names": tuple(distinct_names([held.shard.table for held in firsts])),
+            "rows": tuple(held.shard.rows for held in firsts),
+            "dim": tuple(held.shard.dim for held in firsts),
+            "feature_tables": tuple(table for table, _ in self._features),
+            "feature_names": tuple(distinct_names([_name_of(*reader) for reader in readers])),
+            "zipf": tuple(held.file.module.zipf[feature] for held, feature in readers),
+            "weighted": any(file.module.weighted for file in self._files),
+        }
+
+    def _pieces(self, table: int) -> Iterator[list[_Held]]:
+        """The row shards of each call that saw some ranks' samples of the table's first columns."""
+        calls: dict[object, list[_Held]] = defaultdict(list)
+        for held in self._tables[table]:
+            if held.shard.column_range[0] == 0:
+                calls[held.served, held.file.place.tag].append(held)
+        return iter(calls.values())
+
+    def _steps(self) -> StepSizes:
+        """Its worst step is the one whose busiest rank had most work under the captured plan."""
+        numbers = np.unique(np.concatenate([file.steps.numbers for file in self._files]))
+        numbers = numbers[numbers < min(file.job.steps for file in self._files)]
+        if not len(numbers):
+            raise UserError("its files have no step in common")
+        check_steps(len(numbers), len(self._features), self.ranks)
+        sizes, lookups = np.zeros((2, len(numbers), len(self._features), self.ranks), np.int64)
+        by_owner = np.zeros((len(numbers), self.ranks), dtype=np.int64)
+        of_file = {file: file.steps.padded_to(numbers) for file in self._files}
+        for file, steps in of_file.items():
+            assert steps.by_owner is not None
+            by_owner[:, [file.rank]] += steps.by_owner
+        for feature, (table, reader) in enumerate(self._features):
+            for piece in self._pieces(table):
+                for held in piece:
+                    seen = of_file[held.file].of_features([held.features[reader]])
+                    seen = seen.over_ranks(len(held.served))  # a fixed batch has only their sum
+                    assert seen.lookups is not None
+                    lookups[:, feature, held.served] += seen.lookups[:, 0]
+                sizes[:, feature, held.served] += seen.sizes[:, 0]
+        return StepSizes(sizes, numbers, lookups, by_owner)
+
+    def batches(self, given: Fields) -> Batches:
+        return self
+
+    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
+        for table, reader in (self._features[feature] for feature in self._numbers(chosen)):
+            parts, sizes = [], []
+            ranks: list[int] = []
+            for piece in self._pieces(table):
+                if piece := [held for held in piece if step in held.file.steps.numbers]:
+                    parts.append(_with_all_rows(piece, reader, step))
+                    seen = piece[0].file.matrix(step)[piece[0].features[reader]]
+                    served = piece[0].served
+                    sizes += list(split_evenly(seen[0], len(served)) if len(seen) == 1 else seen)
+                    ranks += served
+            feature = _one_after_another(parts)
+            if ranks != sorted(ranks):
+                feature = of_ranks(feature, np.array(sizes), np.argsort(ranks).tolist())
+            yield feature
+
+    def tables(self) -> dict[str, model.Table]:
+        """By their names in `fields`."""
+        by_module = defaultdict(list)
+        for held in chain(*self._tables):
+            by_module[held.shard.module].append(held)
+        tables = [_table(table, by_module[table[0].shard.module]) for table in self._tables]
+        return dict(zip(self.fields["table_names"], tables, strict=True))
+
+    def distinct_features(self) -> Fields:
+        """Selects each feature once, however many tables read it, in the order of the files."""
+        places = {file: place for place, file in enumerate(self._files)}
+        readers = []
+        for feature, (table, reader) in enumerate(self._features):
+            held = min(self._tables[table], key=lambda held: places[held.file])
+            readers.append((places[held.file], held.features[reader], feature, held))
+        first: dict[object, tuple[int, str]] = {}
+        for _, in_file, feature, held in sorted(readers):
+            # With other sizes it is another input. Only TorchRec says which feature is which.
+            name = _name_of(held, in_file)
+            identity = name, self.steps.sizes[:, feature].sum(axis=1).tobytes()
+            first.setdefault(identity if held.file.job.origins else feature, (feature, name))
+        features, names = zip(*first.values(), strict=True)
+        return {"select_features": features, "feature_names": tuple(distinct_names(list(names)))}
+
+
+def _table(table: list[_Held], of_module: list[_Held]) -> model.Table:
+    """With the settings that it would have under any plan."""
+    file, features, shard = table[0].file, table[0].features, table[0].shard
+    fields, notes = file.meta.settings(features)
+    settings = {name: getattr(file.module, name) for name in KERNEL_FIELDS} | fields
+    if file.job.origins and (pooling := file.job.origins[features[0]].pooling):
+        settings["pooling"] = pooling
+    if shard.is_copy and settings["dense"]:  # it would be fused as the module's other tables are
+        like = next((other.file.module for other in of_module if not other.shard.is_copy), Workload)
+        settings |= {name: getattr(like, name) for name in _OF_A_FUSED_MODULE}
+    if any(other.file.module.layout == "vbe" for other in of_module):
+        settings["layout"] = "vbe"
+    was_on_ranks = file.place.rank is not None
+    shards = tuple(dict.fromkeys(held.shard for held in table)) if was_on_ranks else ()
+    settings |= file.meta.how_to_run()
+    return model.Table(shard.module, settings, tuple(notes), shards, shard.call)
+
+
+def _columns(file: CaptureFile) -> int:
+    return int(file.steps.sizes.shape[2])
+
+
+def _made_up_name(file: CaptureFile, shard: Shard) -> str:
+    """A module that gets every rank's samples has tables of its own. Any other may be a copy."""
+    rank = f"rank{file.rank}" if file.place.rank is not None and _columns(file) > 1 else ""
+    return ".".join(filter(None, [rank, file.place.module and shard.module, shard.table]))
+
+
+def _name_of(held: _Held, feature: int) -> str:
+    file = held.file
+    if file.job.origins:
+        return file.job.origins[feature].feature
+    is_bare = file.place.module and not file.module.feature_names
+    return (f"{file.place.short_module}." if is_bare else "") + file.module.feature_name(feature)
+
+
+def _shards_without_torchrec(table: list[_Held], ranks: int) -> list[Shard]:
+    """Namesakes on several ranks are copies if each sees one batch, and else column shards."""
+    first = table[0].shard
+    if all(held.shard.rank == first.rank for held in table):
+        return [held.shard for held in table]
+    if any(held.shard.rows != first.rows for held in table):
+        raise UserError(f"its tables named {first.table} differ in their rows, so they are not one")
+    if all(_columns(held.file) == 1 for held in table):
+        copies = model.split(first, model.DATA_PARALLEL, range(ranks))
+        return [copies[held.shard.rank] for held in table]
+    for held in table[1:]:
+        if in_both := set(held.file.kept or ()).intersection(table[0].file.kept or ()):
+            both = [one.file.features(min(in_both), one.features) for one in (table[0], held)]
+            if not np.array_equal(next(both[0]).ids(), next(both[1]).ids()):
+                raise UserError(
+                    f"{table[0].file.path.name} and {held.file.path.name} both have a table "
+                    f"{first.table}, with different ids, so they are not its column shards"
+                )
+    starts = starts_of(np.array([held.shard.dim for held in table])).tolist()
+    whole = replace(first, dim=starts[-1])
+    return [
+        model.shard_of(whole, model.COLUMN_WISE, held.shard.rank, first.row_range, (start, end))
+        for held, start, end in zip(table, starts, starts[1:], strict=False)
+    ]
+
+
+def _sharding_by_shape(shards: list[Shard], row_shards: int, ranks: int) -> str:
+    if all(shard.share == 1 for shard in shards):
+        return model.COLUMN_WISE
+    if model.column_shards_of(shards) > 1:
+        return model.GRID
+    return model.ROW_WISE if row_shards == ranks else model.TABLE_ROW_WISE
+
+
+def _with_all_rows(piece: list[_Held], reader: int, step: int) -> FeatureInput:
+    """Each bag with the ids that it has in all these row shards."""
+    parts = [next(held.file.features(step, [held.features[reader]])) for held in piece]
+    if len(parts) == 1:
+        return parts[0]
+    if len({len(part.lengths) for part in parts}) > 1:
+        raise UserError(f"the shards of {piece[0].shard.table} differ in the bags of step {step}")
+    shifted = [
+        replace(part, index_chunks=[(part.ids() + held.shard.row_range[0]) % held.shard.rows])
+        for held, part in zip(piece, parts, strict=True)
+    ]
+    together, bags = _one_after_another(shifted), np.arange(len(parts[0].lengths))
+    by_bag = np.tile(bags, len(parts)).repeat(together.lengths).argsort(kind="stable")
+    weights = None if together.weights is None else together.weights[by_bag]
+    lengths = np.sum([part.lengths for part in parts], axis=0)
+    return FeatureInput(lengths, [together.ids()[by_bag]], weights)
+
+
+def _one_after_another(parts: list[FeatureInput]) -> FeatureInput:
+    weights = [part.weights for part in parts if part.weights is not None]
+    return FeatureInput(
+        np.concatenate([np.zeros(0, dtype=np.int64), *(part.lengths for part in parts)]),
+        [chunk for part in parts for chunk in part.index_chunks],
+        np.concatenate(weights) if weights else None,
+    )

@@ -1,0 +1,389 @@
+"""A model's whole tables, their shards under a plan, and the kernel calls that TorchRec then makes.
+
+    sharding          a shard holds          it looks up
+    table-wise        the table              every rank's bags
+    column-wise       some columns           every rank's bags
+    row-wise          some rows              every rank's bags, with the ids in its rows
+    table-row-wise    some rows, in a host   the same, with the ranks in a staggered order
+    grid              both, over hosts       the same
+    data-parallel     a copy                 its own rank's bags
+
+With replica groups, each group holds every table and serves only its own ranks.
+"""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from embbench.errors import UserError, blaming
+from embbench.notes.inputs import InputNote
+from embbench.notes.note import Note
+from embbench.workload.draws import Ints
+from embbench.workload.inputs import batches_of, in_model, part_of, typical_inputs, typical_number
+from embbench.workload.spec import DENSE, KERNEL_FIELDS, Workload
+from embbench.workload.summary import ModelPart, Prediction, RankLoad, Shard, Sharding
+from embbench.workload.traffic import element_bytes, forward_bytes, row_bytes
+from embbench.workload.values import check_cells
+
+TABLE_WISE, COLUMN_WISE, ROW_WISE = "table-wise", "column-wise", "row-wise"
+TABLE_ROW_WISE, GRID, DATA_PARALLEL = "table-row-wise", "grid", "data-parallel"
+BY_ROWS = (ROW_WISE, TABLE_ROW_WISE, GRID)
+SHARDINGS = {  # by the planner's abbreviations
+    "TW": TABLE_WISE,
+    "CW": COLUMN_WISE,
+    "TWCW": "table-column-wise",
+    "RW": ROW_WISE,
+    "TWRW": TABLE_ROW_WISE,
+    "GS": GRID,
+    "DP": DATA_PARALLEL,
+}
+STRATEGIES = ("balanced", "round-robin", COLUMN_WISE, ROW_WISE)
+DIM_MULTIPLE = 4  # FBGEMM needs a shard's dim to be a multiple of this
+_MEMORY = ("placement", "cache_ratio")
+_NAMED_FEATURES = 3
+
+Plan = Sequence[Sequence[Shard]]  # the shards of each table, in one replica
+
+
+@dataclass(frozen=True)
+class Table:
+    """What a model knows of a table, beside its shape and its features."""
+
+    module: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)  # fields in which its calls differ
+    notes: tuple[Note, ...] = ()
+    shards: tuple[Shard, ...] = ()  # under the plan that its source recorded
+    call: str = ""  # as in a shard
+    refusal: str | None = None  # why it cannot be replayed
+
+
+@dataclass(frozen=True)
+class Model:
+    whole: Workload  # every table whole, with the batches of all ranks
+    tables: Sequence[Table]
+    replicas: Sequence[Sequence[int]]  # the groups of ranks that each hold all the tables
+    predictions: Mapping[int, Prediction] = field(default_factory=dict)  # a planner's, by rank
+    missing: Mapping[int, str] = field(default_factory=dict)  # what its source lacks, by rank
+
+    recorded_ranks: int = 0  # of the plan that its tables' shards are of
+    copies_are_dense: bool = True  # as in TorchRec, unless --no-dense asks for the fused module
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Model":
+        return cls(workload, [Table()] * workload.tables, [range(workload.ranks)])
+
+    @property
+    def ranks(self) -> int:
+        return sum(map(len, self.replicas))
+
+    @property
+    def replica_ranks(self) -> int:
+        return len(self.replicas[0])
+
+    def unsharded(self, number: int) -> Shard:
+        table, rows, dim = self.tables[number], self.whole.rows[number], self.whole.dim[number]
+        name = table.shards[0].table if table.shards else self.whole.table_name(number)
+        return whole_table(name, table.module, rows, dim, table.call)
+
+
+def abbreviation(sharding: str) -> str:
+    return next(short for short, name in SHARDINGS.items() if name == sharding)
+
+
+def sharding_name(torchrecs: str) -> str:
+    return torchrecs.removesuffix("_shard").replace("_", "-")
+
+
+def whole_table(name: str, module: str, rows: int, dim: int, call: str = "") -> Shard:
+    return Shard(
+        name, module, dim, rows=rows, row_range=(0, rows), column_range=(0, dim), call=call
+    )
+
+
+def shard_of(
+    table: Shard,
+    sharding: str,
+    rank: int,
+    rows: tuple[int, int],
+    columns: tuple[int, int],
+    copies: int = 1,
+) -> Shard:
+    """`copies` is how many ranks hold a data-parallel table."""
+    rows = min(rows[0], table.rows), min(rows[1], table.rows)  # the last shards may be empty
+    return replace(
+        table,
+        share=(rows[1] - rows[0]) / table.rows / copies,
+        is_copy=sharding == DATA_PARALLEL,
+        sharding=sharding,
+        rank=rank,
+        row_range=rows,
+        column_range=columns,
+    )
+
+
+def split(table: Shard, sharding: str, ranks: Sequence[int], column_shards: int = 1) -> list[Shard]:
+    """Even shards, one for each of `ranks`. A grid lists the ranks of each column shard in turn."""
+    if sharding == DATA_PARALLEL:
+        whole = table.row_range, table.column_range
+        return [shard_of(table, sharding, rank, *whole, len(ranks)) for rank in ranks]
+    if sharding not in BY_ROWS:
+        column_shards = len(ranks)
+    if table.dim % column_shards or len(ranks) % column_shards:
+        raise UserError(
+            f"its {table.dim} columns do not divide into {column_shards} shards over "
+            f"{len(ranks)} ranks"
+        )
+    row_shards = len(ranks) // column_shards
+    block, width = math.ceil(table.rows / row_shards), table.dim // column_shards
+    shards = []
+    for place, rank in enumerate(ranks):
+        column, row = divmod(place, row_shards)
+        rows, columns = (row * block, (row + 1) * block), (column * width, (column + 1) * width)
+        shards.append(shard_of(table, sharding, rank, rows, columns))
+    return shards
+
+
+def column_shards_of(shards: Sequence[Shard]) -> int:
+    return len({shard.column_range for shard in shards})
+
+
+def served_ranks(shard: Shard, row_shards: int, replica: Sequence[int]) -> tuple[int, ...]:
+    """The ranks whose samples the shard gets, in the order of its matrix's columns."""
+    if shard.is_copy:
+        return (replica[shard.rank],)
+    if shard.sharding in (TABLE_ROW_WISE, GRID) and len(replica) % row_shards == 0:
+        # A host has a rank for each row shard. First come the first ranks of all the hosts.
+        return tuple(rank for first in range(row_shards) for rank in replica[first::row_shards])
+    return tuple(replica)
+
+
+def planned(model: Model, strategy: str) -> Plan:
+    """By one of STRATEGIES. A table that a step looks up twice is placed by its first call."""
+    ranks, numbers = range(model.replica_ranks), range(model.whole.tables)
+    tables = list(map(model.unsharded, numbers))
+    if strategy == ROW_WISE:
+        return [split(table, ROW_WISE, ranks) for table in tables]
+    if strategy == "round-robin":
+        owners = [[number % len(ranks)] for number in numbers]
+    else:
+        owners = _balanced(
+            model,
+            [
+                _most_shards(table.dim, len(ranks)) if strategy == COLUMN_WISE else 1
+                for table in tables
+            ],
+        )
+    first: dict[tuple[str, str], list[int]] = {}
+    sharding = COLUMN_WISE if strategy == COLUMN_WISE else TABLE_WISE
+    return [
+        split(table, sharding, first.setdefault((table.module, table.table), held_by))
+        for table, held_by in zip(tables, owners, strict=True)
+    ]
+
+
+def _most_shards(dim: int, ranks: int) -> int:
+    return max(n for n in range(1, ranks + 1) if n == 1 or dim % (n * DIM_MULTIPLE) == 0)
+
+
+def _balanced(model: Model, counts: list[int]) -> list[list[int]]:
+    """Cuts each table into that many column shards. Those that move the most bytes are placed
+    first, each on the rank with the least load so far.
+    """
+    whole = model.whole
+    shard = replace(whole, dim=tuple(dim // n for dim, n in zip(whole.dim, counts, strict=True)))
+    matrix, lookups = _typical_counts(whole, whole.is_whole_model)
+    moved = forward_bytes(shard, matrix.sum(axis=1, keepdims=True), lookups[:, None])[:, 0]
+    costs = np.bincount(whole.feature_tables, moved).repeat(counts)
+    loads = [(0.0, rank) for rank in range(model.replica_ranks)]
+    owners = [0] * len(costs)
+    for place in np.argsort(-costs, kind="stable").tolist():
+        load, owners[place] = loads[0]
+        heapq.heapreplace(loads, (load + costs[place], owners[place]))
+    each = iter(owners)
+    return [[next(each) for _ in range(count)] for count in counts]
+
+
+def _typical_counts(workload: Workload, is_too_large: bool) -> tuple[Ints, Ints]:
+    """The typical step's matrix, and each feature's lookups: expected, if it cannot be drawn."""
+    if is_too_large:
+        matrix = batches_of(workload).matrix(typical_number(workload))
+        return matrix, np.round(matrix.sum(axis=1) * workload.bag_size).astype(np.int64)
+    matrix, features = typical_inputs(workload)
+    return matrix, np.array([feature.lengths.sum() for feature in features])
+
+
+def calls_of(model: Model, plan: Plan, owner: int | None = None) -> list[Workload]:
+    """The kernel calls of every rank, or of one. A call that would have no bags is not made.
+
+    A rank looks up in one call the shards that agree in their module, settings and sharding.
+    """
+    if owner is not None and owner >= model.ranks:
+        raise UserError(f"--owner: there is no rank {owner} in a world of {model.ranks}")
+    whole = model.whole
+    if owner is None:
+        with blaming("with a feature for each shard"):
+            check_cells(sum(len(plan[table]) for table in whole.feature_tables), whole.ranks)
+    held: dict[tuple[Any, ...], list[tuple[int, Shard]]] = defaultdict(list)
+    for number, shards in enumerate(plan):
+        kernel = _kernel_of(model, number)
+        row_shards = len(shards) // column_shards_of(shards)
+        for replica in model.replicas:
+            for shard in shards:
+                if owner in (None, rank := replica[shard.rank]):
+                    # In inference, one process feeds all the devices.
+                    served = served_ranks(shard, row_shards, replica) if whole.ranks > 1 else ()
+                    width = _width(shard) if kernel["pooling"] == "none" else None
+                    key = rank, served, shard.sharding, width, *kernel.values()
+                    held[key].append((number, shard))
+    made = [_call(model, key[0], key[1], held[key]) for key in sorted(held, key=lambda key: key[0])]
+    calls = [call for call in made if call]
+    counts = Counter(call.part.owner for call in calls if call.part)
+    return [
+        replace(call, part=replace(call.part, calls=counts[call.part.owner]))
+        for call in calls
+        if call.part
+    ]
+
+
+def _kernel_of(model: Model, number: int) -> dict[str, Any]:
+    """All that must be equal for two tables to share a call. Their kind of memory need not be."""
+    table = model.tables[number]
+    settings = {
+        name: table.settings.get(name, getattr(model.whole, name)) for name in KERNEL_FIELDS
+    }
+    return settings | dict.fromkeys(_MEMORY) | {"module": table.module, "call": table.call}
+
+
+def _width(shard: Shard) -> int:
+    return shard.column_range[1] - shard.column_range[0]
+
+
+def _call(
+    model: Model, rank: int, served: tuple[int, ...], held: list[tuple[int, Shard]]
+) -> Workload | None:
+    whole, numbers = model.whole, [number for number, _ in held]
+    tables = [model.tables[number] for number in numbers]
+    for table in tables:
+        if table.refusal:
+            raise UserError(table.refusal)
+    shards = [_resized(shard, model.unsharded(number)) for number, shard in held]
+    settings = dict(tables[0].settings)
+    notes = [*whole.notes, *(note for table in tables for note in table.notes)]
+    if len({tuple(map(table.settings.get, _MEMORY)) for table in tables}) > 1:
+        notes.append(InputNote.OTHER_PLACEMENT.note(tables="Its tables differ in their use of UVM"))
+    is_inference = bool(settings.get("backends"))  # which has no dense module
+    if shards[0].is_copy and model.copies_are_dense and not is_inference:
+        settings |= DENSE
+    if shards[0].sharding in BY_ROWS:
+        settings["row_ranges"] = tuple((*shard.row_range, shard.rows) for shard in shards)
+        if settings.get("pooling", whole.pooling) == "mean":  # the readers divide the partial sums
+            settings["pooling"] = "sum"
+    columns = [
+        "" if _width(shard) == shard.dim else "[{}:{}]".format(*shard.column_range)
+        for shard in shards
+    ]
+    readers = whole.features_by_table()
+    part = whole.part or ModelPart(whole.name)
+    call = part_of(
+        whole,
+        numbers,
+        rows=tuple(max(1, end - first) for first, end in (shard.row_range for shard in shards)),
+        dim=tuple(map(_width, shards)),
+        table_names=tuple(
+            whole.table_name(n) + end for n, end in zip(numbers, columns, strict=True)
+        ),
+        feature_names=tuple(
+            whole.feature_name(feature) + end
+            for number, end in zip(numbers, columns, strict=True)
+            for feature in readers[number]
+        ),
+        served_ranks=() if served == tuple(range(whole.ranks)) else served,
+        shards=tuple(shards),
+        notes=tuple(dict.fromkeys(notes)),
+        part=replace(part, owner=rank, is_unsharded=False, prediction=model.predictions.get(rank)),
+        **settings,
+    )
+    return in_model(call, whole.job)
+
+
+def _resized(shard: Shard, table: Shard) -> Shard:
+    """The same part of a table whose rows or dim a flag has changed."""
+    rows = [-(-row * table.rows // shard.rows) for row in shard.row_range]
+    columns = [column * table.dim // shard.dim for column in shard.column_range]
+    if columns[0] == columns[1]:
+        raise UserError(f"--dim: {table.dim} is too few columns for the shards of {table.table}")
+    return replace(
+        shard,
+        rows=table.rows,
+        dim=table.dim,
+        row_range=(rows[0], rows[1]),
+        column_range=(columns[0], columns[1]),
+        call=table.call,
+    )
+
+
+def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
+    """Each rank's load in the typical step. What a rank keeps for itself is not sent."""
+    whole = model.whole
+    numbers = {_identity(shards[0]): number for number, shards in reversed(list(enumerate(plan)))}
+    received = np.zeros(model.ranks, dtype=np.int64)
+    loads = [RankLoad(rank, [], 0, 0, 0, 0, 0, 0, {}) for rank in range(model.ranks)]
+    moved_by: list[dict[str, int]] = [{} for _ in loads]
+    for call in calls_of(
+        replace(model, tables=[replace(t, refusal=None) for t in model.tables]), plan
+    ):
+        assert call.part and call.part.owner is not None
+        rank, (matrix, lookups) = call.part.owner, _typical_counts(call, whole.is_whole_model)
+        if call.typical_step != whole.typical_step:  # it is not made in that step
+            matrix, lookups = 0 * matrix, 0 * lookups
+        bags = matrix.sum(axis=1, keepdims=True)
+        moved = forward_bytes(call, bags, lookups[:, None])[:, 0].tolist()
+        moved_by[rank] |= dict(
+            zip(map(call.feature_name, range(call.features)), moved, strict=True)
+        )
+        outputs = (
+            matrix * lookups[:, None] // np.maximum(bags, 1) if call.pooling == "none" else matrix
+        )
+        to_ranks = np.array(call.feature_dims) @ outputs * element_bytes(call.output_dtype)
+        readers = np.array(call.served_ranks or range(call.ranks))
+        np.add.at(received, readers, to_ranks * (readers != rank))
+        shapes = zip(call.rows, call.dim, call.shards, strict=True)
+        load = loads[rank]
+        loads[rank] = replace(
+            load,
+            tables=sorted({*load.tables, *(numbers[_identity(shard)] for shard in call.shards)}),
+            features=load.features + call.features,
+            table_bytes=load.table_bytes
+            + sum(rows * row_bytes(call, dim) for rows, dim, shard in shapes if not shard.call),
+            lookups=load.lookups + int(lookups.sum()),
+            lookup_bytes=load.lookup_bytes + sum(moved),
+            sent_bytes=load.sent_bytes + int(to_ranks[readers != rank].sum()),
+        )
+    return Sharding(
+        name,
+        model.ranks,
+        [shards[0].rank for shards in plan],
+        [
+            replace(load, received_bytes=int(count), heaviest_features=dict(_heaviest(moved)))
+            for load, count, moved in zip(loads, received, moved_by, strict=True)
+        ],
+        shard_owners=[[shard.rank for shard in shards] for shards in plan],
+        table_names=list(map(whole.table_name, range(whole.tables))),
+        shardings=[shards[0].sharding for shards in plan],
+        column_shards=list(map(column_shards_of, plan)),
+    )
+
+
+def _identity(shard: Shard) -> tuple[str, str]:
+    return shard.module, shard.table
+
+
+def _heaviest(moved: dict[str, int]) -> Iterator[tuple[str, float]]:
+    if total := sum(moved.values()):
+        for name in sorted(moved, key=lambda name: -moved[name])[:_NAMED_FEATURES]:
+            yield name, round(moved[name] / total, 4)
