@@ -1,0 +1,75 @@
+"""A rank's ids are a selection from the model's, under every plan and flag."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from embbench.sources import entries
+from embbench.sources.load import WorkloadOptions, load, stored_workload
+from tests.support.helpers import load_workloads, numbered_batches
+
+MODEL = {"batch_sizes": [[3, 5], [4, 0], [2, 7]], "rows": [10, 50, 7], "dim": 8, "zipf": 1.2}
+MODEL |= {"bag_size": 3, "bag_std": 2, "feature_names": ["user", "item", "hour"]}
+JOB = {"batch_sizes": [[[3, 5], [4, 0], [2, 7]], [[1, 1], [9, 9], [0, 2]]]}
+
+
+def ids_by_feature(calls):
+    """For each step and feature, the ids of its first columns, as rows of the whole table."""
+    found = {}
+    for call in calls:
+        for step, batch in numbered_batches(call).items():
+            for feature, table in enumerate(call.feature_tables):
+                shard = call.shards[table] if call.shards else None
+                if not shard or shard.column_range[0] == 0:
+                    ids = batch.indices[batch.span_of(feature)] + (
+                        shard.row_range[0] if shard else 0
+                    )
+                    name = call.feature_name(feature).partition("[")[0]
+                    found.setdefault((step, name), []).extend(ids.tolist())
+    return {key: sorted(ids) for key, ids in found.items() if ids}
+
+
+@pytest.mark.parametrize("fields", [MODEL, MODEL | JOB], ids=["matrix", "job"])
+@pytest.mark.parametrize("plan", ["balanced", "round-robin", "column-wise", "row-wise", "p.json"])
+def test_every_plan_times_the_models_own_ids(cli, fields, plan):
+    Path("p.json").write_text('["data-parallel", "row-wise", [1, 0]]')
+    calls = load(WorkloadOptions((), fields, plan=plan))
+    assert ids_by_feature(calls) == ids_by_feature(load_workloads([], fields))
+    for call in calls:
+        again = numbered_batches(stored_workload(json.loads(json.dumps(call.to_spec())), []))
+        for step, batch in numbered_batches(call).items():
+            assert np.array_equal(batch.offsets, again[step].offsets)
+            assert np.array_equal(batch.indices, again[step].indices)
+
+
+def test_a_sweep_reads_its_file_once(cli, monkeypatch):
+    reads, read_text = [], entries.read_text
+    monkeypatch.setattr(entries, "read_text", lambda *a: reads.append(a[0]) or read_text(*a))
+    Path("model.json").write_text(json.dumps(MODEL))
+    sweeps = ("owner=0-1", "dim=8,16")
+    assert len(load(WorkloadOptions(("model.json",), sweeps=sweeps, plan="row-wise"))) == 4
+    assert reads == [Path("model.json")]
+
+
+def test_features_are_selected_by_name(cli):
+    Path("model.json").write_text(json.dumps(MODEL))
+    (some,) = load_workloads(["model.json"], {"select_features": "hour,user"})
+    assert (some.feature_names, some.rows) == (("hour", "user"), (7, 10))
+    assert some.batch_sizes == ((2, 7), (3, 5))
+    assert cli("params", "model.json", "--select-features=usr").is_refusal("'usr'", "'user'")
+
+
+def test_a_scaled_job_keeps_each_features_share_and_the_skew_over_ranks():
+    (larger,) = load_workloads([], MODEL | JOB | {"batch_scale": 2, "ranks": 4})
+    assert larger.job.sizes.tolist() == np.tile(2 * np.array(JOB["batch_sizes"]), 2).tolist()
+
+
+def test_a_scaled_trace_is_filled_with_its_own_bags(cli):
+    ids = np.array([1, 2, 3, 8, 9])
+    matrix = [[1, 1], [0, 1]]
+    np.savez("t.npz", indices=ids, offsets=[0, 2, 3, 5], batch_size_per_feature_per_rank=matrix)
+    (batch,) = numbered_batches(*load_workloads(["t.npz"], {"batch_scale": 3})).values()
+    assert batch.matrix.tolist() == [[3, 3], [0, 3]]
+    assert sorted(batch.indices) == sorted(ids.repeat(3))
