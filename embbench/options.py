@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from embbench.errors import blaming
 
@@ -19,6 +19,9 @@ class Option:
     repeatable: bool = False
     shown_default: str | None = None  # for --help, where the field's default does not say it
     switches_off: str | None = None  # a field that becomes False when this option is given
+    # These two are for a workload's fields. One of the group "file" has no flag.
+    per: Literal["table", "feature"] | None = None
+    group: Literal["shape", "kernel", "file"] = "shape"
 
 
 def option(

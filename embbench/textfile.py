@@ -40,7 +40,15 @@ def read_text(path: Path, limit_bytes: int) -> str:
         # Nothing tells Windows-1252 from another code page or from damage, so it is refused.
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        raise UserError(_why_undecodable(error)) from None
+        if error.encoding == "utf-8" and b"\0" in content:
+            raise UserError("it is not a text file") from None
+        lines = re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding))
+        raise UserError(
+            f"line {len(lines)}, character {len(lines[-1]) + 1}: the byte "
+            f"0x{error.object[error.start]:02X} is not {error.encoding.upper()}. The file is "
+            "damaged, or in a code page such as Windows-1252; save it as UTF-8 (in Excel, as CSV "
+            "UTF-8)"
+        ) from None
     if "\0" in text:
         raise UserError("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix(_DOS_END_OF_FILE)
@@ -49,18 +57,6 @@ def read_text(path: Path, limit_bytes: int) -> str:
 def content_suffix(path: Path) -> str:
     """The suffix of what the file holds, which is .csv for sizes.csv.gz too."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _why_undecodable(error: UnicodeDecodeError) -> str:
-    if error.encoding == "utf-8" and b"\0" in error.object:
-        return "it is not a text file"
-    before = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
-    lines = re.split(r"\r\n?|\n", before)
-    return (
-        f"line {len(lines)}, character {len(lines[-1]) + 1}: the byte "
-        f"0x{error.object[error.start]:02X} is not {error.encoding.upper()}. The file is damaged, "
-        "or in a code page such as Windows-1252; save it as UTF-8 (in Excel, as CSV UTF-8)"
-    )
 
 
 def _read_bytes(path: Path, limit_bytes: int) -> bytes:

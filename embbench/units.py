@@ -1,8 +1,6 @@
 """Quantities as people read them."""
 
 import math
-import re
-from collections.abc import Sequence
 
 
 def significant(value: float, digits: int = 3) -> str:
@@ -59,28 +57,3 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {plural or noun + 's'}"
-
-
-def listed(names: Sequence[str], plural: str = "", most: int = 3) -> str:
-    """As "a, b and c". With a `plural`, more than a few are counted instead."""
-    if plural and not 0 < len(names) <= most:
-        return f"{len(names):,} {plural}"
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def listed_up_to(names: Sequence[str], most: int = 4) -> str:
-    """As "a, b and 7 more"."""
-    more = [f"{len(names) - most:,} more"] if len(names) > most else []
-    return listed([*names[:most], *more])
-
-
-def first_few(items: Sequence[object], most: int = 5) -> str:
-    """As "1, 2, 3, ...", for a list whose length is said beside it or does not matter."""
-    more = ", ..." if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
-
-
-def by_number(name: object) -> str:
-    """A sort key under which "rank2" comes before "rank10"."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))

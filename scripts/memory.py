@@ -18,7 +18,8 @@ import psutil
 
 from embbench.backends.registry import target_of
 from embbench.report.settings import Settings
-from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.load import load
+from embbench.sources.options import WorkloadOptions
 from embbench.worker.messages import Task
 from embbench.worker.survey import survey_backend
 

@@ -1,20 +1,18 @@
 """The notes that cases' figures call for, and how those of many cases are said once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import median
-from typing import TypeVar
 
 from embbench.analysis.stats.times import is_launch_bound
-from embbench.notes.note import Note, sentences
-from embbench.notes.results import CPU_VBE, CaseNote, ComparisonNote
-from embbench.report.records import Case, GpuActivity
-from embbench.units import listed
+from embbench.lists import distinct, grouped, listed
+from embbench.notes import CPU_VBE, CaseNote, ComparisonNote, Note, sentences
+from embbench.report.records import Case
 
 _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
-T = TypeVar("T")
-Key = TypeVar("Key")
 # An interval over pairs or over runs already holds the noise that these notes are about.
 NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
 
@@ -25,43 +23,31 @@ def is_cpu_vbe(case: Case) -> bool:
 
 def with_caveats(case: Case) -> Case:
     """The case has its figures, and so far only the notes that its backend declared."""
-    return replace(case, caveats=[*_caveats(case), *case.caveats])
+    measured = [CaseNote.SIMULATED.note()] if case.simulated else _caveats(case)
+    return replace(case, caveats=[*measured, *case.caveats])
 
 
 def _caveats(case: Case) -> Iterator[Note]:
-    if case.simulated:
-        yield CaseNote.SIMULATED.note()
-        return
     if case.interval is None:
         yield CaseNote.ONE_PROCESS.note()
     elif (spread := case.interval.high_us / case.interval.low_us) > _NOISY_SPREAD:
         yield CaseNote.NOISY.note(spread)
-    if drift := _drift(case.samples_us):
+    # The samples' last third over their first counts if it is large, and alike in all processes.
+    drifts = [
+        median(samples[-third:]) / median(samples[:third])
+        for samples in case.samples_us
+        if (third := len(samples) // 3) >= 3
+    ]
+    agree_on_direction = drifts and (min(drifts) > 1 or max(drifts) < 1)
+    if agree_on_direction and not 1 / _DRIFT < (drift := median(drifts)) < _DRIFT:
         yield CaseNote.DRIFT.note(abs(drift - 1), change=drift - 1)
+    if not (processes := case.gpu_activity):
+        return
     if is_launch_bound(case):
         yield CaseNote.LAUNCH_BOUND.note()
-    if case.gpu_activity and not case.device_samples_us:
+    if not case.device_samples_us:
         yield CaseNote.NO_DEVICE_TIME.note()
-    yield from _throttling(case.gpu_activity)
-
-
-def _drift(processes: Sequence[Sequence[float]]) -> float | None:
-    """The last third of the samples over the first, where large and alike in every process."""
-    ratios = []
-    for samples in processes:
-        third = len(samples) // 3
-        if third >= 3:
-            ratios.append(median(samples[-third:]) / median(samples[:third]))
-    if not ratios:
-        return None
-    agree_on_direction = min(ratios) > 1 or max(ratios) < 1
-    drift = median(ratios)
-    is_small = 1 / _DRIFT < drift < _DRIFT
-    return drift if agree_on_direction and not is_small else None
-
-
-def _throttling(processes: Sequence[GpuActivity]) -> Iterator[Note]:
-    if processes and not any(process.clock_mhz for process in processes):
+    if not any(process.clock_mhz for process in processes):
         yield CaseNote.UNWATCHED.note()
     if throttled := sum(len(process.throttled_samples) for process in processes):
         reasons = {reason for process in processes for reason in process.throttle_reasons}
@@ -75,16 +61,15 @@ def unequal_work(groups: Iterable[Sequence[Case]], compared: str) -> list[Note]:
     """One note on the work that only some cases of a group do, or none."""
     differences = []
     for group in groups:
-        timed = [case for case in group if case.is_timed]
-        kinds = [{note.kind for note in case.extra_work} for case in timed]
-        shared = set.intersection(*kinds) if kinds else set()
-        differences += [
-            note for case in timed for note in case.extra_work if note.kind not in shared
-        ]
-    if not differences:
-        return []
+        extra = [case.extra_work for case in group if case.is_timed]
+        doing = Counter(note.kind for note in chain(*extra))
+        differences += [note for note in chain(*extra) if doing[note.kind] < len(extra)]
     clauses = "; ".join(sentences(differences))
-    return [ComparisonNote.UNEQUAL_WORK.note(compared=compared, differences=clauses)]
+    return (
+        [ComparisonNote.UNEQUAL_WORK.note(compared=compared, differences=clauses)]
+        if clauses
+        else []
+    )
 
 
 def folded(notes: Iterable[tuple[str, Note]]) -> list[str]:
@@ -110,14 +95,6 @@ def likeness(note: Note) -> str:
     return note.kind if note.size else note.text
 
 
-def named(case_ids: Sequence[str]) -> str:
-    if len(case_ids) <= 2:
-        return listed(case_ids)
-    return f"{case_ids[0]} and {len(case_ids) - 1:,} other cases"
-
-
-def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
-    groups: dict[Key, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+def named(case_ids: Iterable[str]) -> str:
+    first, *others = ids = distinct(case_ids)
+    return f"{first} and {len(others):,} other cases" if others[1:] else listed(ids)

@@ -56,7 +56,8 @@ def is_usable(model: CostModel) -> bool:
 def fit(backend: str, kind: Workload, calls: Sequence[Observation]) -> CostModel:
     """Each call is held back in turn, and predicted from the others. That gives the error."""
     names = ["call", *_terms(*calls[0].shards[0])]
-    counts = np.array([[1, *_summed_terms(call)] for call in calls])
+    terms = ([list(_terms(*shard).values()) for shard in call.shards] for call in calls)
+    counts = np.array([[1, *np.sum(of_shards, axis=0)] for of_shards in terms])
     passes = [np.array([call.forward_us for call in calls])]
     if calls[0].backward_us is not None:
         passes.append(np.array([call.backward_us for call in calls]))
@@ -81,11 +82,6 @@ def fit(backend: str, kind: Workload, calls: Sequence[Observation]) -> CostModel
         round(error, 4),
         held_back,
     )
-
-
-def _summed_terms(call: Observation) -> list[float]:
-    each_shard = [_terms(work, columns).values() for work, columns in call.shards]
-    return list(map(sum, zip(*each_shard, strict=True)))
 
 
 def _prices(counts: Floats, times_us: Floats) -> Floats:

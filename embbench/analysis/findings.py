@@ -7,49 +7,43 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from embbench.analysis.caveats import grouped, is_cpu_vbe
+from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.cost_model import is_usable
 from embbench.analysis.job_findings import largest_saving
 from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, unpaired
+from embbench.lists import grouped, listed_up_to
 from embbench.report.explanation import (
     Deduplication,
     Explanation,
     PaddingCost,
     TableTime,
 )
-from embbench.report.records import Case, Report
-from embbench.units import listed_up_to, times
+from embbench.report.records import Report
+from embbench.units import times
 
 _LEAST_ERROR = 0.05  # of a single table's cost, however well the calls' times are predicted
 
 
-def padding_costs(report: Report, vbe: str, padded: str) -> list[PaddingCost]:
-    timed = [case for case in report.cases if case.is_timed]
-    twins = {(case.backend, case.phase): case for case in timed if case.workload == padded}
+def padding_costs(report: Report, vbe: str, padded: str) -> Iterator[PaddingCost]:
+    timed = {(case.workload, case.backend, case.phase): case for case in report.timed_cases}
     pairs = [
-        (case, twins[case.backend, case.phase])
-        for case in timed
-        if case.workload == vbe and (case.backend, case.phase) in twins
+        (case, twin)
+        for case in timed.values()
+        if case.workload == vbe and (twin := timed.get((padded, case.backend, case.phase)))
     ]
-    return [_padding_cost(case, twin, error_rate_of_each(len(pairs))) for case, twin in pairs]
-
-
-def _padding_cost(vbe: Case, padded: Case, error_rate: float) -> PaddingCost:
-    vbe_run, padded_run = Run.of(vbe), Run.of(padded)
-    estimate = unpaired([vbe_run], [padded_run], error_rate)
-    return PaddingCost(
-        vbe.backend,
-        vbe.phase,
-        vbe_run.typical_us(),
-        padded_run.typical_us(),
-        estimate.ratio,
-        estimate.low,
-        estimate.high,
-        vbe.bytes.output if vbe.bytes else 0,
-        padded.bytes.output if padded.bytes else 0,
-        vbe.peak_memory_bytes,
-        padded.peak_memory_bytes,
-    )
+    for case, twin in pairs:
+        vbe_run, padded_run = Run.of(case), Run.of(twin)
+        yield PaddingCost(
+            case.backend,
+            case.phase,
+            vbe_run.typical_us(),
+            padded_run.typical_us(),
+            *unpaired([vbe_run], [padded_run], error_rate_of_each(len(pairs))).with_ends,
+            case.bytes.output if case.bytes else 0,
+            twin.bytes.output if twin.bytes else 0,
+            case.peak_memory_bytes,
+            twin.peak_memory_bytes,
+        )
 
 
 def never_pays(contests: Mapping[int, Estimate]) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from embbench.units import counted, figure, listed, percent, times
+from embbench.lists import listed
+from embbench.units import counted, figure, percent, times
 from embbench.workload.summary import Drift, Params, Stats, VbeSaving, WorstStep
 
 _NAMED_DRIFTS = 2
@@ -12,7 +13,7 @@ _STEPS_THAT_TELL = 10  # with fewer, even a steady rise or an unbroken lead can 
 
 
 def variation(stats: Stats | None) -> float:
-    return stats.std / stats.mean if stats and stats.mean else 0.0
+    return (stats.std or 0) / stats.mean if stats and stats.mean else 0.0
 
 
 def notable_features(params: Params, most: int) -> list[int]:

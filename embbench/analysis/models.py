@@ -5,12 +5,13 @@ rank's total is taken round by round, and a step waits for the rank with the lar
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from statistics import median
 
 from embbench.analysis.stats.times import Metric, by_metric, median_interval, process_medians
-from embbench.notes.inputs import INCOMPLETE_KINDS, InputNote
-from embbench.notes.note import Note
+from embbench.lists import distinct
+from embbench.notes import InputNote, Note, missing_parts
 from embbench.report.records import Case, Interval, ModelTimes, OwnerTotal, Report
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.sweeps import swept_model, swept_name
@@ -60,13 +61,13 @@ class TimedModel:
         calls = self.ranks[rank]
         if len(calls) != calls[0].part.calls or not all(call.case.is_timed for call in calls):
             return []
-        if any(note.kind == InputNote.MISSING_MODULES.kind for note in self.missing):
+        if InputNote.MISSING_MODULES.is_among(self.missing):
             return []  # which would be too small for the rank that lacks one
         by_call = [
             [call.part.frequency * time for time in process_medians(by_metric(call.case, metric))]
             for call in calls
         ]
-        return list(map(sum, zip(*by_call, strict=False)))
+        return by_round(sum, by_call)
 
     def total_us(self, rank: int) -> float | None:
         times_us = self.totals_us(rank) if rank in self.ranks else []
@@ -75,7 +76,7 @@ class TimedModel:
     def slowest_us(self, metric: Metric = "call") -> list[float]:
         """The largest total in each round. Empty unless the model is whole, and wholly timed."""
         totals = [] if self.missing else [self.totals_us(rank, metric) for rank in self.ranks]
-        return list(map(max, zip(*totals, strict=False)))
+        return by_round(max, totals)
 
     def table_bytes(self, rank: int) -> int | None:
         """The calls' peaks do not add up like this, as each holds its own process's overhead."""
@@ -114,26 +115,33 @@ class TimedModel:
         return _with_prediction(times)
 
 
+def by_round(combine: Callable[..., float], each: Iterable[list[float]]) -> list[float]:
+    """Combines the n-th values of all these, for the rounds that they all have."""
+    return list(map(combine, zip(*each, strict=False)))
+
+
 def timed_models(report: Report) -> list[TimedModel]:
     """A rank that a plan leaves without work is left out."""
     calls: dict[tuple[str, str, str], dict[int, list[Call]]] = defaultdict(dict)
-    missing: dict[str, dict[Note, None]] = defaultdict(dict)
+    missing = defaultdict[str, list[Note]](list)
     for case in report.cases:
         record = report.workloads[case.workload]
-        is_idle = any(note.kind == InputNote.IDLE_RANK.kind for note in record.caveats)
-        if (part := record.part) and part.owner is not None and not is_idle:
-            name = swept_model(part, record.swept)
+        part = record.in_model
+        if part.owner is not None and not InputNote.IDLE_RANK.is_among(record.caveats):
+            name = model_name(report, case.workload)
             is_repeated = any(shard.call for shard in part.origins)
             call = Call(part, case, 0 if is_repeated else record.params.table_bytes or 0)
             calls[name, case.backend, case.phase].setdefault(part.owner, []).append(call)
-            missing[name] |= {
-                note: None for note in record.caveats if note.kind in INCOMPLETE_KINDS
-            }
-    is_scaled = any(record.part and record.part.is_scaled for record in report.workloads.values())
-    by_order_only = is_scaled or report.environment.hardware.gpu is None
+            missing[name] += missing_parts(record.caveats)
+    is_scaled = any(record.in_model.is_scaled for record in report.workloads.values())
     return [
-        TimedModel(*key, dict(sorted(by_rank.items())), list(missing[key[0]]), by_order_only)
-        for key, by_rank in calls.items()
+        TimedModel(
+            *key,
+            dict(sorted(ranks.items())),
+            distinct(missing[key[0]]),
+            is_scaled or not report.gpu,
+        )
+        for key, ranks in calls.items()
     ]
 
 
@@ -170,10 +178,7 @@ def call_labels(report: Report) -> dict[str, str]:
     parts = {
         name: part
         for name, record in records.items()
-        if (part := record.part)
-        and part.owner is not None
-        and part.origins
-        and part.origins[0].rows
+        if (part := record.in_model).owner is not None and part.origins and part.origins[0].rows
     }
     has_one_model = len({part.model for part in parts.values()}) == 1
 

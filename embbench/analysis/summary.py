@@ -7,27 +7,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from embbench.analysis.caveats import grouped, with_caveats
+from embbench.analysis.caveats import with_caveats
 from embbench.analysis.models import clear_lead, model_times
 from embbench.analysis.stats.times import median_interval, process_medians
-from embbench.analysis.stragglers import find_straggler, missing_parts
-from embbench.notes.note import sentences
-from embbench.report.records import Case, Interval, Report
+from embbench.analysis.stragglers import find_straggler
+from embbench.lists import grouped
+from embbench.notes import missing_parts, sentences
+from embbench.report.records import Case, Report
 
 
 def summarise(report: Report) -> Report:
     """Of a report whose cases have only their samples and their backends' notes."""
     # A phase's rates are compared with each other, so they must all be over the same clock.
-    phases_by_call = {
-        case.phase for case in report.cases if case.is_timed and not case.device_samples_us
-    }
+    phases_by_call = {case.phase for case in report.timed_cases if not case.device_samples_us}
     cases = []
     for case in report.cases:
         if case.status == "ok":
-            case = _with_rates(_with_medians(case), by_call=case.phase in phases_by_call)
-            case = with_caveats(case)
+            case = with_caveats(_with_figures(case, by_call=case.phase in phases_by_call))
             case = replace(case, warnings=sentences(case.caveats))
-        if report.sharding and case.ranks and not missing_parts(report):
+        if report.sharding and case.ranks and not missing_parts(report.input_notes()):
             case = replace(case, straggler=find_straggler(case, report.sharding))
         cases.append(case)
     of_backends = [note for case in report.cases for note in case.caveats]
@@ -40,32 +38,25 @@ def without_copies(reports: Sequence[Report]) -> list[Report]:
     distinct = {}
     for report in reports:
         medians = tuple(case.median_us for case in report.cases)
-        distinct[report.created, report.environment.git, medians] = report
+        distinct[report.created, report.git, medians] = report
     return list(distinct.values())
 
 
-def _with_medians(case: Case) -> Case:
-    medians = process_medians(case)
-    host_medians = [median(activity.host_us) for activity in case.gpu_activity]
-    device_medians = [median(samples) for samples in case.device_samples_us]
+def _with_figures(case: Case, *, by_call: bool) -> Case:
+    medians, on_the_device = process_medians(case), list(map(median, case.device_samples_us))
+    on_the_host = [median(activity.host_us) for activity in case.gpu_activity]
+    call_us = round(median(medians), 4)
+    device_us = round(median(on_the_device), 4) if on_the_device else None
+    time_us = call_us if by_call else device_us or call_us
     return replace(
         case,
-        median_us=round(median(medians), 4),
+        median_us=call_us,
         interval=median_interval(medians),
-        device_median_us=round(median(device_medians), 4) if device_medians else None,
-        device_interval=median_interval(device_medians),
-        host_median_us=median(host_medians) if host_medians else None,
-    )
-
-
-def _with_rates(case: Case, *, by_call: bool) -> Case:
-    by_call = by_call or case.device_median_us is None
-    time_us = case.median_us if by_call else case.device_median_us
-    assert time_us
-    return replace(
-        case,
-        rate_clock="call" if by_call else "device",
-        lookups_per_s=None if case.lookups is None else case.lookups / time_us * 1e6,
+        device_median_us=device_us,
+        device_interval=median_interval(on_the_device),
+        host_median_us=median(on_the_host) if on_the_host else None,
+        rate_clock="call" if by_call or not device_us else "device",
+        lookups_per_s=case.lookups and case.lookups / time_us * 1e6,
         gb_per_s=case.bytes.total / time_us / 1000 if case.bytes else None,
         unique_gb_per_s=case.bytes.unique_total / time_us / 1000 if case.bytes else None,
     )
@@ -89,8 +80,7 @@ def longest_calls(report: Report, cases: Iterable[Case], most: int) -> list[Case
     """The cases of the calls that add most to a step on any backend, in the fullest phases."""
 
     def added_us(case: Case) -> float:
-        part = report.workloads[case.workload].part
-        return (case.median_us or 0) * (part.frequency if part else 1)
+        return case.time_us * report.workloads[case.workload].in_model.frequency
 
     calls = grouped(in_fullest_phase(cases), lambda case: case.workload).values()
     longest = sorted(calls, key=lambda call: -max(map(added_us, call)))
@@ -102,14 +92,12 @@ def fastest_backends(cases: Iterable[Case]) -> dict[tuple[str, str], Case | None
     """By workload and phase. None where the lead is within the noise."""
     winners = {}
     for key, group in same_work(cases).items():
-        first, *others = sorted(group, key=lambda case: case.median_us or 0)
+        first, *others = sorted(group, key=lambda case: case.time_us)
         if others:
-            leads = all(_is_clearly_below(first.interval, other.interval) for other in others)
+            quickest = first.interval
+            leads = quickest and all(
+                slower and slower.low_us > quickest.high_us * clear_lead(quickest, slower)
+                for slower in (other.interval for other in others)
+            )
             winners[key] = first if leads else None
     return winners
-
-
-def _is_clearly_below(lower: Interval | None, higher: Interval | None) -> bool:
-    if lower is None or higher is None:
-        return False
-    return higher.low_us > lower.high_us * clear_lead(lower, higher)

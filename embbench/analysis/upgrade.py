@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from embbench.analysis.caveats import with_caveats
-from embbench.notes.note import Note, untyped
-from embbench.notes.results import CPU_VBE
+from embbench.notes import CPU_VBE, Note, untyped
 from embbench.report.records import Case, Report
 
 _CPU_VBE = Note(

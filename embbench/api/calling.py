@@ -54,8 +54,10 @@ def _result_of_dist(front: Front, sources: Any, options: object) -> Any:
     One file takes the options there, and brings back the result or the exception.
     """
     # An array is parsed here, so that a huge one is refused before it is copied.
-    values = {name: value for name, value in sources.fields.items() if not isinstance(value, str)}
-    sources = replace(sources, fields=sources.fields | parse_fields(values, as_flags=True))
+    values = {
+        name: value for name, value in sources.overrides.items() if not isinstance(value, str)
+    }
+    sources = replace(sources, overrides=sources.overrides | parse_fields(values, as_flags=True))
     variables = {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # to find the same backends
         "OPENBLAS_NUM_THREADS": "1",

@@ -7,11 +7,11 @@ from typing import Any
 
 from embbench.analysis.cost_model import LARGEST_USABLE_ERROR, is_usable
 from embbench.errors import UserError, brief
-from embbench.notes.inputs import InputNote
+from embbench.lists import distinct, listed
+from embbench.notes import InputNote
 from embbench.report.explanation import Explanation
 from embbench.report.reading import read_report
 from embbench.report.records import Report
-from embbench.units import listed
 
 _TORCHRECS_KERNELS = ("fbgemm", "fbgemm-nbit")
 
@@ -52,10 +52,8 @@ def planner(
 def _explanation(report: Report) -> Explanation:
     for record in report.workloads.values():
         # --plan selects features too, but it gives each rank whole tables and records which.
-        is_selected = any(note.kind == InputNote.SOME_FEATURES.kind for note in record.caveats)
-        if is_selected or (
-            record.spec.get("select_features") and not (record.part and record.part.origins)
-        ):
+        is_selected = record.spec.get("select_features") and not record.in_model.origins
+        if is_selected or InputNote.SOME_FEATURES.is_among(record.caveats):
             raise UserError(
                 "the report's costs are of only some features; "
                 "run `embbench explain` without --select-features"
@@ -69,7 +67,7 @@ def _explanation(report: Report) -> Explanation:
 
 
 def _chosen_backend(explanation: Explanation, wanted: str | None) -> str:
-    known = list(dict.fromkeys(model.backend for model in explanation.cost_models))
+    known = distinct(model.backend for model in explanation.cost_models)
     usual = [name for name in _TORCHRECS_KERNELS if name in known]
     if wanted is None and (usual or len(known) == 1):
         wanted = (usual or known)[0]

@@ -1,5 +1,6 @@
 """What the Python API returns: the stored records, which can also display, tabulate and save."""
 
+import io
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from embbench.commands.params import Described, of_sharding
 from embbench.commands.stored import of_history, of_sizes
 from embbench.errors import blaming
 from embbench.formats import PARAMS_FORMAT
-from embbench.notes.note import sentences
+from embbench.notes import sentences
 from embbench.render.blocks import Block
 from embbench.render.formats import html, terminal
 from embbench.render.view import Row
@@ -51,7 +52,7 @@ class _Result:
         save_json(Path(path), {"format": PARAMS_FORMAT} | self._stored())
 
     def __repr__(self) -> str:
-        return terminal.to_text(self._blocks())
+        return terminal.to_text(self._blocks(), io.StringIO()).rstrip()
 
     def _repr_html_(self) -> str:
         return html.for_notebook(self._blocks())

@@ -17,6 +17,7 @@ from torchrec.distributed.planner.shard_estimators import (
 from embbench.analysis.cost_model import cost_us
 from embbench.api.torchrec_balance import BalancingPartitioner
 from embbench.errors import UserError
+from embbench.lists import grouped
 from embbench.report.explanation import CostModel, Explanation, TableTime, TableWork
 from embbench.sources.planner.statistics import KERNEL_ENDINGS
 
@@ -50,10 +51,8 @@ class MeasuredCosts:
         self._is_on_cpu = topology.compute_device == "cpu"
         self._torchrecs = cache(partial(EmbeddingPerfEstimator, topology, constraints))
         self._call_ms: dict[str, float] = {}  # a call's fixed cost, by module
-        self._tables: dict[str, list[TableTime]] = defaultdict(list)
-        for table in explanation.tables:
-            if table.backend == backend:
-                self._tables[table.table].append(table)
+        measured = (table for table in explanation.tables if table.backend == backend)
+        self._tables = grouped(measured, lambda table: table.table)
 
     def estimate(self, sharding_options: list[Any], *args: Any, **keywords: Any) -> None:
         """The other arguments describe the sharders, in a way that differs by release."""
@@ -124,7 +123,7 @@ class MeasuredCosts:
         return forward_us / 1000, backward_us / 1000
 
     def _table_of(self, option: Any) -> TableTime | None:
-        namesakes = self._tables[option.name]
+        namesakes = self._tables.get(option.name, [])
         if len(namesakes) > 1:
             namesakes = [each for each in namesakes if _is_same_module(each.module, option.path)]
         return namesakes[0] if len(namesakes) == 1 and not namesakes[0].is_partial else None

@@ -23,10 +23,11 @@ import click
 from embbench.cli.flags import ClickCommand, Flag, field_flags
 from embbench.commands import catalog
 from embbench.commands.answers import Front
-from embbench.commands.options import MeasureOptions, SourceOptions
+from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError
 from embbench.options import OptionGroup
 from embbench.report.settings import Settings
+from embbench.sources.options import WorkloadOptions
 from embbench.system.cards import find_card
 from embbench.units import counted
 from embbench.workload import spec
@@ -626,5 +627,5 @@ class ScriptCommand(ClickCommand):
             settings = replace(settings, cache="auto")  # FBGEMM too flushes only on a GPU
         overrides = [(str(flag.name), ctx.params[str(flag.name)]) for flag in self._overrides]
         fields = {name: v for name, v in (*line.fields.items(), *overrides) if v is not None}
-        sources = SourceOptions(line.files, fields)
+        sources = WorkloadOptions(line.files, fields)
         return catalog.run.run(front, sources, replace(measuring, settings=settings))

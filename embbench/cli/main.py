@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 import traceback
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
@@ -126,15 +126,16 @@ def _replace_standard_streams() -> _ForgivingFile:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     out, err = (_ForgivingFile(number, "w", closefd=False) for number in (1, 2))
-    sys.stdout, sys.stderr = _as_text(out, sys.stdout), _as_text(err, sys.stderr)
-    return out
-
-
-def _as_text(file: _ForgivingFile, original: TextIO | None) -> TextIO:
-    encoding = original.encoding if original else None
-    return io.TextIOWrapper(
-        io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=True
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(file),
+            getattr(original, "encoding", None),
+            "backslashreplace",
+            line_buffering=True,
+        )
+        for file, original in ((out, sys.stdout), (err, sys.stderr))
     )
+    return out
 
 
 def main() -> None:

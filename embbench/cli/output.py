@@ -30,7 +30,7 @@ class Terminal(Front):
         self.close()
         syntax = self.format
         if syntax == "table":
-            text = self._tables(answer)
+            text = terminal.to_text(answer.view().answer_last(), sys.stdout)
         elif syntax == "markdown":
             text = to_markdown(answer.view().answer_first())
         elif syntax == "html":
@@ -45,20 +45,8 @@ class Terminal(Front):
         for aside in answer.asides:
             self.say(aside, "warning")
 
-    def _tables(self, answer: Answer) -> str:
-        console = terminal.console_for(sys.stdout)
-        with console.capture() as captured:
-            terminal.print_blocks(console, answer.view().answer_last())
-        lines = (
-            terminal.for_encoding(captured.get(), console.encoding).removesuffix("\n").split("\n")
-        )
-        return "".join(line.rstrip(" ") + "\n" for line in lines)
-
     def say(self, message: str, tone: Tone = "plain") -> None:
-        console = terminal.console_for(sys.stderr)
-        with console.capture() as captured:
-            terminal.print_text(console, Text(message, tone), keeps_words=True)
-        self._write(inert(captured.get()))
+        self._write(terminal.to_text([Text(message, tone)], sys.stderr, keeps_words=True))
 
     def fail(self, message: str) -> None:
         self._write(inert(f"Error: {printable(message)}\n"))

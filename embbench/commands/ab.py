@@ -28,15 +28,14 @@ from embbench.analysis.stats.times import NO_DEVICE_TIME
 from embbench.backends.registry import BUILT_IN
 from embbench.commands import sides
 from embbench.commands.answers import Front, of_comparison
-from embbench.commands.options import PairOptions, SourceOptions
+from embbench.commands.options import PairOptions
 from embbench.commands.saving import Outcome, claimed, collect, save
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.workers import CALL_FAILURES, remote
-from embbench.notes.inputs import InputNote
-from embbench.notes.results import RunNote
-from embbench.patterns import CaseFilter
+from embbench.lists import distinct
+from embbench.notes import InputNote, RunNote
 from embbench.render.views.rerun import rerun_lines
 from embbench.report.records import Case, Git, Pairing
 from embbench.report.writing import DEFAULT_FOLDER, ReportFile, new_path
@@ -44,11 +43,12 @@ from embbench.runner.pairs import run_pairs
 from embbench.runner.planning import announce, plan, with_early_batches
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, prepare_device
 from embbench.runner.results import Results, SideName
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from embbench.system import privacy
+from embbench.system.git import checked_out
 from embbench.units import counted
 from embbench.worker.messages import Task
-from embbench.workload.spec import Workload
 
 _SHARED = {"EMBBENCH_SHARED_SERVER": "1"}  # tells the server to enter neither side itself
 
@@ -93,7 +93,8 @@ class AbSide:
             pairs_per_server=design.pairs_per_server,
         )
         blank = self.results.blank
-        if sides.leaves_out_uncommitted_work(spec):
+        here = checked_out(Path.cwd()) if spec.kind == "git" else None
+        if here and here.dirty and here.commit == spec.value:
             blank.caveats.append(RunNote.UNCOMMITTED_WORK.note())
         environment = replace(blank.environment, switches=privacy.switches(spec.variables))
         self.results.blank = replace(blank, pairing=pairing, environment=environment)
@@ -121,14 +122,14 @@ def ab(
     front: Front,
     base_text: str,
     head_text: str,
-    sources: SourceOptions,
+    sources: WorkloadOptions,
     options: PairOptions,
     judging: JudgeOptions,
 ) -> int:
     base = AbSide("base", sides.parse_side(base_text))
     head = AbSide("head", sides.parse_side(head_text))
     _check_usage(base, head, options)
-    _choose_tasks(base, head, sources.for_loading(), options)
+    _choose_tasks(base, head, sources, options)
     variables = [*base.spec.variables.items(), *head.spec.variables.items()]
     with claimed(front, "ab", _report_paths(front)) as files, privacy.hiding(variables):
         try:
@@ -181,19 +182,19 @@ def _choose_tasks(
         calls = loaded[side.name]
         if by_plans:  # a side declines a call that only the other's plan makes
             made = {call.name: call for call in calls}
-            calls = [made.get(name) or _idle(call, side) for name, call in of_either.items()]
+            calls = [
+                made.get(name)
+                or replace(call, notes=(InputNote.IDLE_RANK.note(name=name, side=side.spec.label),))
+                for name, call in of_either.items()
+            ]
         named = [spec.value for spec in (side.spec, other) if spec.backend]
-        backends = tuple(named[:1]) or measuring.backends
+        backends = named[:1] or measuring.backends
         side.tasks = select(calls, replace(measuring, backends=backends), other.backend)
     if len(base.tasks) != len(head.tasks):
         raise UserError(
             "the sides do not have the same workloads; a set: side must not set a field that is "
             "swept"
         )
-
-
-def _idle(call: Workload, side: AbSide) -> Workload:
-    return replace(call, notes=(InputNote.IDLE_RANK.note(name=call.name, side=side.spec.label),))
 
 
 def _report_paths(front: Front) -> list[Path]:
@@ -310,7 +311,7 @@ def _check_named_cases_run(base: AbSide, head: AbSide, measuring: PairOptions) -
 def _check_judging(base: Side, head: Side, judging: JudgeOptions) -> None:
     """What `compare` would refuse only once everything has been measured."""
     check_comparable(base, head, allow_different=judging.allow_different)
-    if judging.metric == "device" and not head.reports[0].environment.hardware.gpu:
+    if judging.metric == "device" and not head.reports[0].gpu:
         raise UserError(NO_DEVICE_TIME)
     judging.tolerances.check_all_match([case.id for case in head.cases])
 
@@ -370,7 +371,7 @@ def confirm(
         base, head = AbSide("base", base_spec), AbSide("head", head_spec)
         base.tasks = head.tasks = _tasks_of_suspects(after, folders, suspects, options)
         tolerances = judging.tolerances.among(suspects)
-        judging = replace(judging, tolerances=tolerances, cases=CaseFilter(tuple(suspects)))
+        judging = replace(judging, tolerances=tolerances, cases=suspects)
         try:
             in_pairs, outcome = measure_sides(base, head, options, judging, [], front)
         except CommitsNotRunError:
@@ -389,11 +390,10 @@ def _tasks_of_suspects(
     for name in dict.fromkeys(case.workload for case in cases):
         record = head.workloads[name]
         workload, swept = stored_workload(record.spec, folders), tuple(record.swept.items())
-        workloads.append(replace(workload, name=name, part=record.part, swept=swept))
+        workloads.append(replace(workload, name=name, part=record.in_model, swept=swept))
     stored = head.reports[0].settings
     settings = replace(
         measuring.settings, device=stored.device, threads=stored.threads, cache=stored.cache
     )
-    backends = tuple(dict.fromkeys(case.backend for case in cases))
-    wanted = CaseFilter(tuple(case.id for case in cases))
+    backends, wanted = distinct(case.backend for case in cases), [case.id for case in cases]
     return select(workloads, replace(measuring, settings=settings, backends=backends, cases=wanted))

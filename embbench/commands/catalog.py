@@ -18,16 +18,16 @@ from embbench.commands.options import (
     ExplainOptions,
     MeasureOptions,
     PairOptions,
-    SourceOptions,
 )
 from embbench.options import OptionGroup
 from embbench.report.settings import Settings
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.spec import FIELDS
 
 _TEXT_FORMATS = ("table", "json", "markdown")
 _PAGE_FORMATS = (*_TEXT_FORMATS, "csv", "html")
 _REPORT_FORMATS = (*_PAGE_FORMATS, "github-benchmark", "bencher", "bencher-v1")
-_SOURCES = OptionGroup(SourceOptions(), "Shape")
+_SOURCES = OptionGroup(WorkloadOptions(), "Shape")
 _REPORT_FILE = "The file or folder to save the report in.  [default: a new file under results/]"
 
 
@@ -41,7 +41,7 @@ class Command:
     help: str
     examples: Sequence[str]  # of its arguments and flags
     arguments: Sequence[str] = ()
-    sources: OptionGroup[SourceOptions] | None = None
+    sources: OptionGroup[WorkloadOptions] | None = None
     options: Sequence[OptionGroup[Any]] = ()
     takes_a_client: bool = False  # last, for workers under the settings of its last options
     # The rest is for the command line alone.
@@ -63,7 +63,7 @@ class Command:
                 for name in FIELDS
                 if name not in taken and (value := given.get(name)) is not None
             }
-            parsed.append(replace(self.sources.parse(given), sources=workloads, fields=fields))
+            parsed.append(replace(self.sources.parse(given), sources=workloads, overrides=fields))
         return parsed + [group.parse(given) for group in self.options]
 
     def run(self, front: Front, *parsed: Any) -> int:

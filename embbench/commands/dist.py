@@ -8,7 +8,7 @@ import numpy as np
 
 from embbench import exits
 from embbench.commands.answers import Front
-from embbench.commands.options import DistOptions, SourceOptions
+from embbench.commands.options import DistOptions
 from embbench.commands.saving import Outcome, claimed, collect
 from embbench.commands.selection import select
 from embbench.errors import UserError, blaming
@@ -16,6 +16,7 @@ from embbench.launch import fork_server, ranks
 from embbench.launch.fork_server import Client, Interpreter, ReusedWorker
 from embbench.launch.ranks import Peers, PeersLostError, Place
 from embbench.launch.workers import remote
+from embbench.lists import distinct
 from embbench.runner.memory import check_params_fit
 from embbench.runner.planning import announce, plan
 from embbench.runner.ranks import RankTask
@@ -23,9 +24,9 @@ from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
 from embbench.runner.rounds import run_rounds
 from embbench.sources.load import Loader
+from embbench.sources.options import WorkloadOptions
 from embbench.worker.messages import Task
 from embbench.workload import model as models
-from embbench.workload.build import check_together
 from embbench.workload.inputs import changed
 from embbench.workload.shared import shared
 from embbench.workload.spec import Workload
@@ -44,7 +45,7 @@ class _DistRun:
     sharding: Sharding
 
 
-def dist(front: Front, sources: SourceOptions, options: DistOptions) -> int:
+def dist(front: Front, sources: WorkloadOptions, options: DistOptions) -> int:
     """The ranks agree on the exit code before any of them leaves."""
     place = ranks.place_under_torchrun()
     run = _prepared(sources, options, place.world_size if place else options.nproc)
@@ -56,12 +57,12 @@ def dist(front: Front, sources: SourceOptions, options: DistOptions) -> int:
     return ranks.run_local_ranks(run.sharding.world_size, run_rank)
 
 
-def _prepared(sources: SourceOptions, measuring: DistOptions, world_size: int | None) -> _DistRun:
+def _prepared(sources: WorkloadOptions, measuring: DistOptions, world_size: int | None) -> _DistRun:
     if ":" in (device := measuring.settings.device):
         raise UserError(f"--device {device}: each rank takes a GPU of its own; use --device cuda")
-    if "owner" in sources.fields:
+    if "owner" in sources.overrides:
         raise UserError("`dist` runs every rank; `embbench run --owner N` runs one")
-    model, plan_name, shards = Loader(sources.for_loading()).planned_model()
+    model, plan_name, shards = Loader(sources).planned_model()
     workload = model.whole
     if world_size is None:
         if not (workload.trace and model.tables[0].shards) or workload.ranks > _MOST_RANKS_UNASKED:
@@ -77,10 +78,7 @@ def _prepared(sources: SourceOptions, measuring: DistOptions, world_size: int | 
     check_params_fit(workload)
     _check_has_exchanges(model, shards)
     calls = [replace(call, job=None) for call in models.calls_of(model, shards)]
-    notes = dict.fromkeys(workload.notes)
-    for call in calls:
-        check_together(call)
-        notes |= dict.fromkeys(call.notes)
+    notes = distinct(note for each in (workload, *calls) for note in each.notes)
     tasks = select([changed(workload, notes=tuple(notes))], measuring)
     unsplit = [[replace(model.unsharded(n), rank=each[0].rank)] for n, each in enumerate(shards)]
     unsharded = models.calls_of(model, unsplit)
@@ -127,10 +125,6 @@ def _run_rank(
         except PeersLostError as error:
             code = exits.FAILED
             front.fail(str(error))
-    return _agreed_exit_code(peers, code)
-
-
-def _agreed_exit_code(peers: Peers, code: int) -> int:
     if code == exits.INTERRUPTED:
         return code
     # No rank leaves before rank 0 has printed, or torchrun would stop it.
@@ -152,7 +146,7 @@ def _measure(client: Client, peers: Peers, place: Place, run: _DistRun, front: F
         _check_all_agree(peers, results)
         results.check_something_can_run()
         announce(results, run.tasks[0].settings, front)
-        held = [shared(call) for call in run.calls if call.part and call.part.owner == peers.rank]
+        held = [shared(call) for call in run.calls if call.part.owner == peers.rank]
         results.tasks = [RankTask(planned, peers, place, held) for planned in results.tasks]
         return collect([results], files, front, partial(run_rounds, most_at_once=1))
 
@@ -184,7 +178,7 @@ def _count_call_by_call(client: Client, results: Results, calls: list[Workload])
     """
     with closing(ReusedWorker(client, _PLANNING_S)) as worker:
         work = [worker.call(remote.survey.describe, shared(call)) for call in calls]
-    frequencies = np.array([call.part and call.part.frequency for call in calls])
+    frequencies = np.array([call.part.frequency for call in calls])
     lookups = float(frequencies @ [each.lookups for each in work])
     for case in results.cases:
         if case.is_open:

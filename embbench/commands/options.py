@@ -3,67 +3,21 @@
 import ast
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from embbench.backends.registry import DEFAULT_BACKENDS
 from embbench.errors import UserError
 from embbench.options import option
-from embbench.patterns import CaseFilter, case_option
+from embbench.patterns import case_option
 from embbench.report.settings import Settings
 from embbench.worker.phases import PHASES, parse_phases
 from embbench.workload.values import boolean, whole
 
-if TYPE_CHECKING:
-    from embbench.sources.load import WorkloadOptions
-
 _GUARD = "__name__ == '__main__'"
 _RUN_SETTINGS = Settings(stops_when_steady=True)
 _PAIR_SETTINGS = Settings(processes=40, time_s=0.15)
-
-
-@dataclass(frozen=True)
-class SourceOptions:
-    """Which workloads are asked for, and how they are read and varied."""
-
-    sources: Sequence[str] = ()  # presets and files
-    fields: Mapping[str, Any] = field(default_factory=dict)  # their options are in `Workload`
-    match: str | None = option(
-        None,
-        lambda regex: str(getattr(regex, "pattern", regex)),
-        "Read only the lines of a log that match. Groups named step and rank say where those are.",
-        "REGEX",
-    )
-    restarted: bool = option(
-        False, boolean, "Where a log or table has differing copies of a step, the last one counts."
-    )
-    plan: str | None = option(
-        None,
-        str,
-        "How to place the tables on the ranks. balanced and column-wise even out the bytes that "
-        "each rank moves, row-wise splits every table over all ranks, and captured is what a "
-        "captured job ran under.",
-        "balanced|round-robin|column-wise|row-wise|captured|FILE",
-    )
-    sweep: Sequence[object] = option(
-        (),
-        tuple,
-        "Try several values of a workload flag, such as dim=32,64, in every combination.",
-        "FIELD=A,B",
-        repeatable=True,
-    )
-
-    def for_loading(self) -> "WorkloadOptions":
-        # These import every reader, which neither --help nor the fork server should wait for.
-        from embbench.sources.entries import Reading
-        from embbench.sources.load import WorkloadOptions
-        from embbench.workload.sweeps import sweep_texts
-
-        sweeps = tuple(text for sweep in self.sweep for text in sweep_texts(sweep))
-        reading = Reading(self.match, self.restarted)
-        return WorkloadOptions(tuple(self.sources), self.fields, sweeps, self.plan, reading)
 
 
 def name_of(backend: object) -> str:
@@ -109,7 +63,7 @@ def _guarded_script() -> Path | None:
 class MeasureOptions:
     """Without backends or phases, a workload's own are run, or else the default ones."""
 
-    backends: tuple[str, ...] = option(
+    backends: Sequence[str] = option(
         (),
         lambda backends: tuple(map(name_of, backends)),
         "A backend's name; or your function or class, as module:name or file.py:name.",
@@ -128,7 +82,7 @@ class MeasureOptions:
         shown_default="all",
     )
     settings: Settings = _RUN_SETTINGS
-    cases: CaseFilter = case_option()
+    cases: Sequence[str] = case_option()
     verbose: bool = option(False, boolean, "Show what the kernels and their libraries print.")
 
     def __post_init__(self) -> None:

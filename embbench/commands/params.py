@@ -1,30 +1,29 @@
 """`params`: what is counted of a workload without allocating its tables."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from embbench import exits
 from embbench.commands.answers import Answer, Front, of_params
-from embbench.commands.options import SourceOptions
 from embbench.commands.saving import report_path
 from embbench.errors import UserError, blaming
 from embbench.formats import PARAMS_FORMAT
-from embbench.notes.inputs import INCOMPLETE_KINDS, SUBSTITUTES, InputNote
-from embbench.notes.note import Note
+from embbench.lists import distinct, grouped
+from embbench.notes import SUBSTITUTES, InputNote, Note, missing_parts
 from embbench.render.views.dist import plan_view, sharding_rows
 from embbench.report.stored_params import StoredParams, model_title
 from embbench.report.writing import check_not_an_input, save_json
 from embbench.runner.memory import check_params_fit
 from embbench.sources.fbgemm_config.writer import to_config, what_is_lost
 from embbench.sources.load import Loader
+from embbench.sources.options import WorkloadOptions
 from embbench.system.privacy import scrub
 from embbench.workload.inputs import batches_of, steps_of, typical_inputs
-from embbench.workload.model import Model, Plan, count_sharding
+from embbench.workload.model import Model, count_sharding
 from embbench.workload.repeats import RepeatFinder
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork, steps_of_model
-from embbench.workload.summary import Params, Sharding
+from embbench.workload.summary import NO_MODEL, Params, Sharding
 
 # These say how a backward or some timed step would be replayed, which changes no size.
 _ONLY_FOR_TIMING = {
@@ -40,16 +39,20 @@ class Described:
     jobs: dict[str, StepSizes] = field(default_factory=dict)  # the sizes of every step, by title
 
 
-def params(front: Front, sources: SourceOptions) -> int:
+def params(front: Front, sources: WorkloadOptions) -> int:
     front.begin("Counting the batches")
-    options = sources.for_loading()
+    options = sources
     # With an owner, a plan asks for the params of that rank's part.
     varied = [*options.overrides, *(text.partition("=")[0].strip() for text in options.sweeps)]
     loader = Loader(options)
     if options.plan and "owner" not in varied and front.format != "fbgemm":
         model, plan_name, plan = loader.planned_model()
-        sharding = _sharding(model, plan_name, plan)
-        _save(front, model.whole.name, {"format": PARAMS_FORMAT} | vars(sharding))
+        whole = model.whole
+        if not whole.is_whole_model:
+            check_params_fit(whole)
+        notes = [*whole.notes, *typical_step_notes(whole)]
+        sharding = replace(count_sharding(model, plan_name, plan), caveats=notes)
+        _save(front, whole.name, {"format": PARAMS_FORMAT} | vars(sharding))
         front.deliver(of_sharding(sharding, front), sharding)
     else:
         described = _describe(loader, assumes=front.format == "fbgemm")
@@ -106,10 +109,7 @@ def _describe(loader: Loader, *, assumes: bool) -> Described:
     if any(workload.is_whole_model for workload in workloads):
         notes.append(InputNote.NOT_DRAWN.note())
     params = {workload.name: _params_of(workload) for workload in workloads}
-    by_model = defaultdict(list)
-    for workload in workloads:
-        name = workload.part.model if workload.part else workload.name
-        by_model[name, workload.swept].append(workload)
+    by_model = grouped(workloads, lambda call: (call.part.model or call.name, call.swept))
     savings = {}
     for (name, _), calls in by_model.items():
         finder = RepeatFinder(calls)
@@ -120,10 +120,10 @@ def _describe(loader: Loader, *, assumes: bool) -> Described:
     models = {}
     jobs = {workload.name: workload.job for workload in workloads if workload.job}
     for name, entry in loader.captured_models():
-        if any(note.kind in INCOMPLETE_KINDS for note in entry.notes):
+        if missing_parts(entry.notes):
             continue
         try:
-            model, calls = loader.described_whole(entry), by_model[name, ()]
+            model, calls = loader.described_whole(entry), by_model.get((name, ()), [])
             whole = _of_these_calls(model.whole, calls)
             described = _model_params(replace(model, whole=whole), calls, params)
             models[name] = replace(described, vbe_savings=savings[name])
@@ -131,12 +131,12 @@ def _describe(loader: Loader, *, assumes: bool) -> Described:
             notes += [note for note in whole.notes if note.kind == InputNote.FIXED_BATCH_SPLIT.kind]
         except UserError as error:
             notes.append(InputNote.NO_WHOLE_MODEL.note(model=name, why=scrub(str(error))))
-    return Described(workloads, StoredParams(params, list(dict.fromkeys(notes)), models), jobs)
+    return Described(workloads, StoredParams(params, distinct(notes), models), jobs)
 
 
 def _lacks_some_ids(workload: Workload) -> bool:
     kept = batches_of(workload).kept
-    return kept is not None and not kept >= set(steps_of(workload).with_bags().numbers.tolist())
+    return kept is not None and not kept >= set(steps_of(workload).made_in())
 
 
 def _with_repeats(params: Params, workload: Workload, finder: RepeatFinder) -> Params:
@@ -148,18 +148,18 @@ def _with_repeats(params: Params, workload: Workload, finder: RepeatFinder) -> P
 def _of_these_calls(whole: Workload, calls: list[Workload]) -> Workload:
     """With their ranks' loads and typical step, since --select-features leaves some calls out."""
     job = steps_of(whole)
-    loads = [(call.part.owner or 0, steps_of(call)) for call in calls if call.part]
+    loads = [(call.part.owner or 0, steps_of(call)) for call in calls]
     if len(job) > 1 and job.by_owner is not None:
         of_calls = steps_of_model(loads, job.by_owner.shape[1], job.numbers[-1] + 1)
         job = replace(job, by_owner=of_calls.padded_to(job.numbers).by_owner)
     typical = int(job.numbers[StepWork(job).typical()])
-    return replace(whole, part=None, job=job, typical_step=typical)
+    return replace(whole, part=NO_MODEL, job=job, typical_step=typical)
 
 
 def _model_params(model: Model, calls: list[Workload], params: dict[str, Params]) -> Params:
     # A module's second call in a step reads the same tables.
     holders = [call for call in calls if not call.shards[0].call]
-    owners = {call.part.owner or 0 for call in calls if call.part}
+    owners = {call.part.owner or 0 for call in calls}
     whole = model.whole
     described = _with_repeats(_params_of(whole), whole, RepeatFinder([whole]))
     # The model lacks a table whose features all read another too, and the shards do not tell apart
@@ -171,13 +171,6 @@ def _model_params(model: Model, calls: list[Workload], params: dict[str, Params]
         table_bytes=sum(params[call.name].table_bytes or 0 for call in holders),
         per_owner=[load for load in described.per_owner if load.rank in owners],
     )
-
-
-def _sharding(model: Model, name: str, plan: Plan) -> Sharding:
-    if not (workload := model.whole).is_whole_model:
-        check_params_fit(workload)
-    notes = [*workload.notes, *typical_step_notes(workload)]
-    return replace(count_sharding(model, name, plan), caveats=notes)
 
 
 def typical_step_notes(workload: Workload) -> list[Note]:
@@ -196,7 +189,7 @@ def _params_of(workload: Workload) -> Params:
         return reporter.known_params(workload)
     if workload.is_whole_model:
         return reporter.expected_params(workload)
-    job, owner = workload.job, workload.part.owner or 0 if workload.part else 0
+    job, owner = workload.job, workload.part.owner or 0
     if workload.part and job and job.by_owner is not None and job.by_owner.shape[1] > 1:
         # Those are the ranks' loads under the captured plan, and this is a call of another.
         assert job.lookups is not None

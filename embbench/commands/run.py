@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from embbench.commands.answers import Front
-from embbench.commands.options import MeasureOptions, SourceOptions
+from embbench.commands.options import MeasureOptions
 from embbench.commands.saving import claimed, collect
 from embbench.commands.selection import select
 from embbench.launch.fork_server import Client
@@ -11,12 +11,13 @@ from embbench.runner.planning import announce, plan, with_early_batches
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
 from embbench.sources.load import load
+from embbench.sources.options import WorkloadOptions
 from embbench.worker.messages import Task
 
 
-def run(front: Front, sources: SourceOptions, measuring: MeasureOptions, client: Client) -> int:
+def run(front: Front, sources: WorkloadOptions, measuring: MeasureOptions, client: Client) -> int:
     front.begin("Preparing the workloads")
-    tasks = select(load(sources.for_loading()), measuring)
+    tasks = select(load(sources), measuring)
     with claimed(front, tasks[0].workload.name) as files:
         results = planned(client, tasks, front)
         outcome = collect([results], files, front)

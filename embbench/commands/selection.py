@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 
 from embbench.analysis.compare.totals import total_name
 from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, targets_by_name
 from embbench.commands.options import MeasureOptions
 from embbench.errors import blaming
+from embbench.lists import distinct
+from embbench.patterns import chosen_ids
 from embbench.worker.messages import Task, case_id
 from embbench.worker.phases import PHASES, parse_phases
 from embbench.workload.spec import Workload
@@ -17,49 +19,37 @@ from embbench.workload.sweeps import swept_model
 def select(
     workloads: Sequence[Workload], options: MeasureOptions, other_backend: str | None = None
 ) -> list[Task]:
-    """A case is also kept if --case names it under `other_backend`, the other side's in an `ab`."""
+    """A case is also kept if --case names its model's slowest rank, or names it under
+    `other_backend`, the other side's in an `ab`.
+    """
     asked = [options.backends or workload.backends or DEFAULT_BACKENDS for workload in workloads]
-    names = {backend: shown_name(backend) for backend in dict.fromkeys(chain(*asked))}
-    chosen, every_id = [], []
-    for workload, backends in zip(map(_for_workers, workloads), asked, strict=True):
-        wanted = options.phases or _phases_in_suite(workload) or PHASES
-        for backend in (backend for backend in names if backend in backends):
-            phases = []
+    names = {backend: shown_name(backend) for backend in distinct(chain(*asked))}
+    offered = []  # each workload and backend, with the ids that choose each of its phases
+    for workload, backends in zip(workloads, asked, strict=True):
+        with blaming(f"workload {workload.name}: phase"):
+            wanted = options.phases or parse_phases(workload.phases) or PHASES
+        titles = [workload.name]
+        if workload.part.owner is not None:
+            titles.append(total_name(swept_model(workload.part, dict(workload.swept))))
+        # Workers need no sizes of the whole job, and the report says which of its steps are timed.
+        notes = distinct(filter(None, [*workload.notes, workload.note_on_steps]))
+        workload = replace(workload, job=None, notes=tuple(notes))
+        for backend in filter(backends.__contains__, names):
+            sides = [names[backend], other_backend or names[backend]]
             # In the order of PHASES, so that inference is measured before the tables are trained.
-            for phase in (phase for phase in PHASES if phase in wanted):
-                either_side = filter(None, (names[backend], other_backend))
-                ids = [
-                    case_id(name, side, phase) for side in either_side for name in _names(workload)
-                ]
-                every_id += ids
-                if any(map(options.cases.keeps, ids)):
-                    phases.append(phase)
-            if phases:
-                chosen.append((workload, backend, tuple(phases)))
-    options.cases.check_each_matches(every_id)
-    targets = targets_by_name(dict.fromkeys(backend for _, backend, _ in chosen))
+            ids = {
+                case_id(title, side, phase): phase
+                for phase, side, title in product(PHASES, sides, titles)
+                if phase in wanted
+            }
+            offered.append((workload, backend, ids))
+    kept = chosen_ids(options.cases, [name for *_, ids in offered for name in ids])
+    targets = targets_by_name(distinct(backend for _, backend, ids in offered if kept & ids.keys()))
     is_default = not (options.backends or any(workload.backends for workload in workloads))
     tasks = {}
-    for workload, backend, kept in chosen:
+    for workload, backend, ids in offered:
         name = names[backend]  # which two spellings of a file's path share
-        task = Task(workload, name, targets[name], kept, options.settings, is_default)
-        tasks[workload.name, name] = task
+        if phases := tuple(distinct(phase for one, phase in ids.items() if one in kept)):
+            task = Task(workload, name, targets[name], phases, options.settings, is_default)
+            tasks[workload.name, name] = task
     return list(tasks.values())
-
-
-def _names(workload: Workload) -> list[str]:
-    """A call is also kept if --case names its model's slowest rank."""
-    if not workload.part or workload.part.owner is None:
-        return [workload.name]
-    return [workload.name, total_name(swept_model(workload.part, dict(workload.swept)))]
-
-
-def _phases_in_suite(workload: Workload) -> tuple[str, ...]:
-    with blaming(f"workload {workload.name}: phase"):
-        return parse_phases(workload.phases)
-
-
-def _for_workers(workload: Workload) -> Workload:
-    """Without the sizes of the whole job, and with the note on which of its steps are timed."""
-    notes = (*workload.notes, *filter(None, [workload.note_on_steps]))
-    return replace(workload, job=None, notes=tuple(dict.fromkeys(notes)))

@@ -13,10 +13,10 @@ from pathlib import Path
 from embbench.backends.registry import shown_name
 from embbench.errors import UserError, blaming
 from embbench.launch.fork_server import Interpreter
-from embbench.sources.load import WorkloadOptions
+from embbench.sources.options import WorkloadOptions
 from embbench.system import privacy, worktree
-from embbench.system.git import checked_out, git
-from embbench.workload.build import field_name
+from embbench.system.git import git
+from embbench.workload.spec import field_name
 
 _KINDS = ("python", "git", "backend", "env", "set")
 
@@ -79,11 +79,6 @@ def _assignment(kind: str, text: str) -> SideSpec:
     if name != "plan" and (name := field_name(name, ["plan"])) == "name":
         raise UserError("a side cannot set the name, since cases are matched by it")
     return SideSpec(privacy.without_folders_of_user(f"set:{text}"), kind, value, name)
-
-
-def leaves_out_uncommitted_work(side: SideSpec) -> bool:
-    here = checked_out(Path.cwd()) if side.kind == "git" else None
-    return here is not None and here.dirty and here.commit == side.value
 
 
 def _find_python(side: str, path: str) -> str:

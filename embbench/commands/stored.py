@@ -20,9 +20,10 @@ from embbench.analysis.upgrade import upgrade
 from embbench.commands.answers import Answer, Front, of_comparison, of_params, of_report
 from embbench.commands.options import ConfirmOptions
 from embbench.errors import UserError, brief
-from embbench.notes.inputs import InputNote
+from embbench.lists import distinct
+from embbench.notes import InputNote
 from embbench.options import repeated
-from embbench.patterns import CaseFilter
+from embbench.patterns import chosen_ids
 from embbench.render.views.history import history_rows, history_view
 from embbench.render.views.size_comparison import size_comparison_rows, size_comparison_view
 from embbench.report.reading import read_all, read_stored
@@ -39,7 +40,7 @@ def show(front: Front, path: str, judging: JudgeOptions) -> int:
     if isinstance(stored, StoredParams):
         front.deliver(of_params(stored, front, {}))
         return exits.OK
-    if judging.cases.patterns:
+    if judging.cases:
         (report,) = _narrowed([stored], judging.cases)
         stored = replace(report, models=model_times(report))
     front.deliver(of_report(stored, front, path))
@@ -92,10 +93,8 @@ def read_given(given: object, name: str) -> Given:
     )
 
 
-def _narrowed(reports: list[Report], cases: CaseFilter) -> list[Report]:
-    ids = [case.id for report in reports for case in report.cases]
-    cases.check_each_matches(ids)
-    kept = set(filter(cases.keeps, ids))
+def _narrowed(reports: list[Report], patterns: Sequence[str]) -> list[Report]:
+    kept = chosen_ids(patterns, [case.id for report in reports for case in report.cases])
     return [narrowed(report, kept) for report in reports]
 
 
@@ -112,7 +111,7 @@ def _ancestry(reports: Sequence[Report]) -> Ancestry:
     """Asks git for the commits' order, since a report names at most its nearest parents."""
     head_line = first_parent_line(Path.cwd(), "HEAD")
     known = set(head_line)
-    commits = {report.environment.git for report in reports if report.environment.git}
+    commits = {report.git for report in reports if report.git}
     if not any(Git.shortened(git.commit) in known for git in commits):
         return Ancestry()  # another repository, or none
     other_lines = []
@@ -128,7 +127,7 @@ def compare(
 ) -> int:
     given = read_given(base, "base"), read_given(head, "head")
     if all(isinstance(side.stored[0], StoredParams) for side in given):
-        if options.confirm or judging.cases.patterns:
+        if options.confirm or judging.cases:
             raise UserError("--confirm and --case are for reports of times, and these are params")
         sizes = _compare_sizes(*given, judging)
         front.deliver(of_sizes(sizes, front))
@@ -161,7 +160,7 @@ def _compare_sizes(base: Given, head: Given, judging: JudgeOptions) -> SizeCompa
     ranks = [max(params.ranks for params in side.values()) for side in sides]
     if ranks[0] != ranks[1]:
         caveats.append(InputNote.OTHER_RANKS.note(base=ranks[0], head=ranks[1]))
-    return SizeComparison(base.label, head.label, features, list(dict.fromkeys(caveats)))
+    return SizeComparison(base.label, head.label, features, distinct(caveats))
 
 
 def _one_params(side: Given) -> StoredParams:

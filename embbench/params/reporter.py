@@ -1,14 +1,14 @@
 """A workload's params, taken one feature at a time and without its tables."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from embbench.notes.inputs import INCOMPLETE_KINDS, InputNote
+from embbench.notes import InputNote, missing_parts
 from embbench.params import changes
 from embbench.params.stats import pooled, size_stats, stats_by_feature, stats_of, stats_of_each
 from embbench.workload.batches import FeatureInput
@@ -19,7 +19,6 @@ from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import (
     HOTTEST_ROWS,
-    BagStats,
     Drift,
     FeatureParams,
     Params,
@@ -34,45 +33,79 @@ _MOST_LISTED_STEPS = 1000  # in `per_batch`, so that the JSON of a long job stay
 _SAMPLED = 2**16  # lookups, which give a share to within about 0.004
 
 
-class _FeatureIds(NamedTuple):
-    """What one feature's ids show, in the typical step."""
-
-    bag_size: Stats
-    unique_rows: int
-    hottest_shares: list[float]
-    zipf: float | None
-
-
-def report_params(workload: Workload, typical: Ints, features: Iterable[FeatureInput]) -> Params:
+def report_params(workload: Workload, typical: Ints, inputs: Iterable[FeatureInput]) -> Params:
     """The sizes of every step, and the bags and ids of the typical one.
 
-    `typical` is that step's matrix, and `features` are its inputs.
+    `typical` is that step's matrix, and `inputs` are its features.
     """
-    params, ids = _of_sizes(workload, typical), list(_counted_ids(workload, features))
+    params = _of_sizes(workload, typical)
+    features = list(map(_with_its_ids, params.per_feature, inputs))
+    counted = _with_features(params, features)
     kept = workload.job and workload.job.counted_in
     if not kept or workload.typical_step in kept:
-        return _with_ids(params, ids)
+        return counted
     # Only the step's total is known, so each feature's bags are like those of the nearest step.
     nearest = min(kept, key=lambda step: abs(step - workload.typical_step))
-    total = sum(each.bag_size.total for each in ids)
-    for feature, real in enumerate(batches_of(workload).features(nearest)):
-        if len(real.lengths) and (shared := ids[feature]).bag_size.total:
-            bags = stats_of(np.resize(real.lengths, typical[feature].sum()))
-            unique = round(shared.unique_rows * min(1, bags.total / shared.bag_size.total))
-            ids[feature] = shared._replace(bag_size=bags, unique_rows=unique)
-            if lookups := (known := params.per_feature[feature]).lookups:
-                params.per_feature[feature] = replace(
-                    known, lookups=replace(lookups, total=bags.total)
-                )
-    params = _with_ids(params, ids)
-    assert params.bag_size
-    return replace(params, indices=total, bag_size=replace(params.bag_size, total=total))
+    for number, real in enumerate(batches_of(workload).features(nearest)):
+        shared = features[number]
+        if len(real.lengths) and shared.indices:
+            bags = stats_of(np.resize(real.lengths, typical[number].sum()))
+            features[number] = replace(
+                shared,
+                bag_size=bags,
+                indices=bags.total,
+                unique_rows=round((shared.unique_rows or 0) * min(1, bags.total / shared.indices)),
+                lookups=shared.lookups and replace(shared.lookups, total=bags.total),
+            )
+    return _with_features(params, features, counted.indices)
+
+
+def _with_its_ids(feature: FeatureParams, inputs: FeatureInput) -> FeatureParams:
+    bags, rows, chunks = stats_of(inputs.lengths), feature.rows or 0, iter(inputs.index_chunks)
+    feature = replace(feature, bag_size=bags, indices=bags.total, unique_rows=0)
+    if not bags.total:
+        return feature
+    # The hottest rows are sampled in the first chunk: drawn chunks are alike, and a real batch is
+    # one chunk.
+    sample = first = next(chunks)
+    if len(first) > _SAMPLED:  # at random, since a stride could hit one place in every bag
+        golden_steps = np.arange(_SAMPLED) * 0.6180339887498949 % 1
+        sample = first[(golden_steps * len(first)).astype(np.int64)]
+    counts = np.sort(np.unique(sample, return_counts=True)[1])[::-1][:HOTTEST_ROWS]
+    shares = [round(count / len(sample), 6) for count in counts.tolist()]
+    unique = count_unique(chain([first], chunks), bags.total, rows)
+    return replace(
+        feature,
+        unique_rows=unique,
+        zipf=fit_exponent(rows, bags.total, unique),
+        hottest_share=min(1.0, round(sum(shares), 4)) if shares else None,
+        hottest_rows=shares,
+    )
+
+
+def _with_features(
+    params: Params, features: list[FeatureParams], lookups: int | None = None
+) -> Params:
+    """`lookups` are the step's, if they are known better than its features' are."""
+    bags = [feature.batch_size.total for feature in features]
+    overall = pooled([feature.bag_size for feature in features if feature.bag_size], bags)
+    overall = replace(overall, total=lookups or overall.total)
+    return replace(params, per_feature=features, bag_size=overall, indices=overall.total)
 
 
 def expected_params(workload: Workload) -> Params:
     """What a draw would give on average, for a whole model, whose batch is too large to draw."""
-    matrix = draw_matrices(workload)[0]
-    return _with_ids(_of_sizes(workload, matrix), list(_expected_ids(workload, matrix)))
+    params, features = _of_sizes(workload, draw_matrices(workload)[0]), []
+    for number, feature in enumerate(params.per_feature):
+        mean, zipf = workload.bag_size[number], workload.zipf[number]
+        lookups = round(mean * feature.batch_size.total)
+        std = max(workload.bag_std[number], math.sqrt(mean % 1 * (1 - mean % 1)))  # of rounding
+        bags = Stats(mean, std, math.floor(mean), math.ceil(mean), lookups)
+        unique = round(expected_rows(Skew(workload.rows[feature.table], zipf), lookups))
+        features.append(
+            replace(feature, bag_size=bags, indices=lookups, unique_rows=unique, zipf=zipf)
+        )
+    return _with_features(params, features)
 
 
 def known_params(workload: Workload) -> Params:
@@ -91,76 +124,29 @@ def known_params(workload: Workload) -> Params:
 
     def counted(record: Any, count: int) -> Any:
         mean = count / max(1, record.batch_size.total)
-        return replace(record, bag_size=BagStats(mean, None, None, None, count), indices=count)
+        return replace(record, bag_size=Stats(mean, None, None, None, count), indices=count)
 
     counts = list(map(round, lookups.tolist()))
     described: Params = counted(params, sum(counts))
     return replace(described, per_feature=list(map(counted, features, counts)))
 
 
-def _counted_ids(workload: Workload, features: Iterable[FeatureInput]) -> Iterator[_FeatureIds]:
-    for table, inputs in zip(workload.feature_tables, features, strict=True):
-        bag_size, rows = stats_of(inputs.lengths), workload.rows[table]
-        unique, shares = _row_use(inputs.index_chunks, bag_size.total, rows)
-        zipf = fit_exponent(rows, bag_size.total, unique) if bag_size.total else None
-        yield _FeatureIds(bag_size, unique, shares, zipf)
-
-
-def _row_use(chunks: Iterable[Ints], lookups: int, rows: int) -> tuple[int, list[float]]:
-    """How many rows are looked up, and the shares of the hottest.
-
-    Those are sampled in the first chunk: drawn chunks are alike, and a real batch is one chunk.
-    """
-    if lookups == 0:
-        return 0, []
-    chunks = iter(chunks)
-    first = next(chunks)
-    sample = first
-    if len(first) > _SAMPLED:  # at random, since a stride could hit one place in every bag
-        golden_steps = np.arange(_SAMPLED) * 0.6180339887498949 % 1
-        sample = first[(golden_steps * len(first)).astype(np.int64)]
-    counts = np.sort(np.unique(sample, return_counts=True)[1])[::-1][:HOTTEST_ROWS]
-    shares = [round(count / len(sample), 6) for count in counts.tolist()]
-    return count_unique(chain([first], chunks), lookups, rows), shares
-
-
-def _expected_ids(workload: Workload, matrix: Ints) -> Iterator[_FeatureIds]:
-    for feature, table in enumerate(workload.feature_tables):
-        mean, zipf = workload.bag_size[feature], workload.zipf[feature]
-        rounding_std = math.sqrt(mean % 1 * (1 - mean % 1))
-        lookups = round(mean * int(matrix[feature].sum()))
-        std = max(workload.bag_std[feature], rounding_std)
-        bag_size = Stats(mean, std, math.floor(mean), math.ceil(mean), lookups)
-        unique = round(expected_rows(Skew(workload.rows[table], zipf), lookups))
-        yield _FeatureIds(bag_size, unique, [], zipf)
-
-
-def _with_ids(params: Params, ids: list[_FeatureIds]) -> Params:
-    features = []
-    for feature, (bag_size, unique, shares, zipf) in zip(params.per_feature, ids, strict=True):
-        features.append(
-            replace(
-                feature,
-                bag_size=BagStats(**vars(bag_size)),
-                indices=bag_size.total,
-                unique_rows=unique,
-                zipf=zipf,
-                hottest_share=min(1.0, round(sum(shares), 4)) if shares else None,
-                hottest_rows=shares,
-            )
-        )
-    bags = [feature.batch_size.total for feature in features]
-    bag_size = pooled([each.bag_size for each in ids], bags)
-    return replace(
-        params, per_feature=features, bag_size=BagStats(**vars(bag_size)), indices=bag_size.total
-    )
-
-
 def _of_sizes(workload: Workload, typical: Ints) -> Params:
     job = steps_of(workload)
     sizes, work = size_stats(job.sizes, typical), StepWork(job, workload.bag_size)
-    each_feature = zip(sizes.per_feature, changes.drifts(job.sizes), strict=True)
-    features = [_feature_params(workload, n, *parts) for n, parts in enumerate(each_feature)]
+    drifts = changes.drifts(job.sizes)
+    features = [
+        FeatureParams(
+            workload.feature_name(feature),
+            table,
+            workload.rows[table],
+            workload.dim[table],
+            sizes.per_feature[feature],
+            table_name=workload.table_names[table] if workload.table_names else None,
+            drift=drifts[feature],
+        )
+        for feature, table in enumerate(workload.feature_tables)
+    ]
     per_batch = stats_of_each(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
     # A run may time other steps in place of the typical one, and then describes theirs.
     is_typical = job.numbers == workload.typical_step
@@ -182,17 +168,16 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
         steps=len(job),
         typical_step=int(job.numbers[position]),
         work=work.unit,
-        frequency=workload.part.frequency if workload.part else 1.0,
+        frequency=workload.part.frequency,
     )
     params = _with_lookups_and_drifts(params, workload, job, position)
-    kinds = {note.kind for note in workload.notes}
-    if kinds & INCOMPLETE_KINDS:
+    if missing_parts(workload.notes):
         return params
     params = replace(params, worst_step=int(job.numbers[work.worst()]))
     if len(job) == 1:
         return params
     # Where the ranks got even shares of a sum, only rounding would set one apart.
-    tells_ranks = InputNote.FIXED_BATCH_SPLIT.kind not in kinds
+    tells_ranks = not InputNote.FIXED_BATCH_SPLIT.is_among(workload.notes)
     worst = changes.worst_step(workload, work, position, tells_ranks)
     if not tells_ranks:
         return replace(params, worst=worst)
@@ -240,21 +225,3 @@ def _mean_lookups(job: StepSizes, counted: StepSizes) -> list[float]:
             break
     means: list[float] = (job.sizes.mean(axis=(0, 2)) * counted.bag_sizes()).round(6).tolist()
     return means
-
-
-def _feature_params(
-    workload: Workload, feature: int, batch_size: Stats, drift: float | None
-) -> FeatureParams:
-    table = workload.feature_tables[feature]
-    return FeatureParams(
-        name=workload.feature_name(feature),
-        table=table,
-        rows=workload.rows[table],
-        dim=workload.dim[table],
-        batch_size=batch_size,
-        bag_size=None,
-        indices=None,
-        unique_rows=None,
-        table_name=workload.table_names[table] if workload.table_names else None,
-        drift=drift,
-    )

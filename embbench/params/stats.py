@@ -76,15 +76,14 @@ def _stats_by_row(counts: Ints, typical: Ints) -> list[Stats]:
 
 def stats_of(counts: Ints) -> Stats:
     """Without percentiles, which would cost a sort."""
-    return _moments(counts.reshape(1, -1))[0] if counts.size else Stats(0.0, 0.0, 0, 0, 0)
+    return Stats(*_moments(counts.reshape(1, -1))[0]) if counts.size else Stats(0.0, 0.0, 0, 0, 0)
 
 
 def _overall(sizes: Ints, per_feature: list[Stats]) -> Stats:
     if sizes.size <= _CELLS_AT_ONCE:
         return stats_of_each(sizes[None])[0]
     stats = pooled(per_feature, [sizes.size // len(per_feature)] * len(per_feature))
-    (percentiles,) = _percentiles(sizes.reshape(1, -1), stats.max)
-    return Stats(*astuple(stats)[:5], *percentiles)
+    return Stats(*astuple(stats)[:5], *_percentiles(sizes.reshape(1, -1))[0])
 
 
 def stats_of_each(groups: Ints) -> list[Stats]:
@@ -93,10 +92,8 @@ def stats_of_each(groups: Ints) -> list[Stats]:
     step = max(1, _CELLS_AT_ONCE // groups[0].size)
     for start in range(0, len(groups), step):
         counts = groups[start : start + step].reshape(-1, groups[0].size)
-        moments = _moments(counts)
-        percentiles = _percentiles(counts, max(group.max for group in moments))
-        for group, (p50, p95, p99) in zip(moments, percentiles, strict=True):
-            stats.append(replace(group, p50=p50, p95=p95, p99=p99))
+        for moments, percentiles in zip(_moments(counts), _percentiles(counts), strict=True):
+            stats.append(Stats(*moments, *percentiles))
     return stats
 
 
@@ -112,14 +109,13 @@ def moments_by_row(counts: Ints) -> dict[str, np.ndarray]:
     }
 
 
-def _moments(counts: Ints) -> list[Stats]:
-    columns = [column.tolist() for column in moments_by_row(counts).values()]
-    return [Stats(*row) for row in zip(*columns, strict=True)]
+def _moments(counts: Ints) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.tolist() for column in moments_by_row(counts).values()), strict=True))
 
 
-def _percentiles(counts: Ints, largest: int) -> list[list[float]]:
+def _percentiles(counts: Ints) -> list[list[float]]:
     """Of each row, interpolated linearly. Sorting narrow integers is faster than selecting."""
-    ordered: Ints = counts.astype(np.int32 if largest < 2**31 else np.int64)
+    ordered: Ints = counts.astype(np.int32 if counts.max() < 2**31 else np.int64)
     ordered.sort(axis=1)
     places = np.array(_PERCENTILES) / 100 * (counts.shape[1] - 1)
     below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
@@ -129,13 +125,11 @@ def _percentiles(counts: Ints, largest: int) -> list[list[float]]:
 
 def pooled(parts: Sequence[Stats], counts: Sequence[int]) -> Stats:
     """The statistics of several groups taken together, without holding their values."""
-    groups = [(part, count) for part, count in zip(parts, counts, strict=True) if count]
-    size, total = sum(counts), sum(part.total for part in parts)
-    mean = math.fsum(part.mean * count for part, count in groups) / size
-    squares = math.fsum(
-        (count - 1) * part.std**2 + count * (part.mean - mean) ** 2 for part, count in groups
-    )
-    std = math.sqrt(squares / (size - 1)) if size > 1 else 0.0
-    return Stats(
-        mean, std, min(part.min for part, _ in groups), max(part.max for part, _ in groups), total
-    )
+    groups = [
+        (count, *astuple(part)[:5]) for part, count in zip(parts, counts, strict=True) if count
+    ]
+    sizes, means, stds, least, most, totals = map(np.array, zip(*groups, strict=True))
+    mean = math.fsum(means * sizes) / sum(counts)
+    squares = math.fsum((sizes - 1) * stds**2 + sizes * (means - mean) ** 2)
+    std = math.sqrt(squares / max(1, sum(counts) - 1))
+    return Stats(mean, std, int(least.min()), int(most.max()), sum(totals.tolist()))

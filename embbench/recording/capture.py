@@ -14,7 +14,7 @@ from embbench.recording.recorder import Problems, Recorder
 from embbench.recording.recording import WatchedModule
 from embbench.recording.saving import Saver, free_stem, is_idle_rank, places_of, stem_of
 from embbench.recording.taps import ModelTap, ShardedTap, Tap
-from embbench.sources.traces.capture_meta import CapturedJob, CapturePlace
+from embbench.sources.traces.capture_meta import CapturedJob
 from embbench.workload.values import whole
 
 _running: dict[Path, Recorder] = {}  # by the stem of their files
@@ -54,7 +54,15 @@ def capture(
             if not modules and not is_idle_rank(model):
                 raise LookupError("the model holds no FBGEMM embedding module")
             places = places_of(model, modules)
-            watched = list(_watchable(modules, places, statistics_only, problems))
+            watched = []
+            for located, place in zip(modules, places, strict=True):
+                with problems.reporting(f"cannot watch {located.name}"):
+                    meta = replace(
+                        module_meta(located), statistics_only=statistics_only, place=place
+                    )
+                    # Asked now, since the job may end its process group before the last save.
+                    job = CapturedJob(origins=located.origins, replica=located.replica)
+                    watched.append(WatchedModule(located, meta, job))
             wanted = stem_of(path)
             stem = free_stem(wanted, places, _running)
             if stem != wanted:
@@ -67,20 +75,6 @@ def capture(
             for tap in _taps(everything, watched, recorder, problems):
                 stack.callback(tap.remove)
         yield result
-
-
-def _watchable(
-    modules: list[LocatedModule],
-    places: list[CapturePlace],
-    statistics_only: bool,
-    problems: Problems,
-) -> Iterator[WatchedModule]:
-    for located, place in zip(modules, places, strict=True):
-        with problems.reporting(f"cannot watch {located.name}"):
-            meta = replace(module_meta(located), statistics_only=statistics_only, place=place)
-            # These are asked now, since the job may end its process group before the last save.
-            job = CapturedJob(origins=located.origins, replica=located.replica)
-            yield WatchedModule(located, meta, job)
 
 
 def _taps(

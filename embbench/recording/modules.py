@@ -1,7 +1,8 @@
 """Finds the FBGEMM modules in a model, with their settings and what TorchRec knows of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ class LocatedModule:
     @property
     def origins(self) -> tuple[FeatureOrigin, ...]:
         """What each feature's table is a shard of, if TorchRec sharded it."""
+        plan = getattr(self._sharded_holder, "module_sharding_plan", {})
         return tuple(
             FeatureOrigin(
                 feature,
@@ -73,7 +75,7 @@ class LocatedModule:
                 table.embedding_dim,
                 table.local_metadata.shard_offsets[0] if table.local_metadata else None,
                 table.local_metadata.shard_offsets[1] if table.local_metadata else 0,
-                self._sharding_of(table.name),
+                sharding_name(plan[table.name].sharding_type) if table.name in plan else None,
                 table.pooling.value.lower(),
             )
             for table in (self.config.embedding_tables if self.config else ())
@@ -86,10 +88,6 @@ class LocatedModule:
         return next(
             (one for one in self.holders[::-1] if "ShardedModule" in class_names(one)), None
         )
-
-    def _sharding_of(self, table: str) -> str | None:
-        planned = getattr(self._sharded_holder, "module_sharding_plan", {}).get(table)
-        return sharding_name(planned.sharding_type) if planned else None
 
     @property
     def replica(self) -> tuple[int, ...]:
@@ -172,6 +170,13 @@ def module_meta(located: LocatedModule) -> CaptureMeta:
     precisions = [spec[3] if is_inference else module.weights_precision for spec in specs]
     dtypes = [str(precision.value) for precision in precisions]
     feature_tables = _feature_tables(module)
+    if located.config:
+        tables, features = located.config.table_names(), located.config.feature_names()
+    else:
+        tables = (
+            [spec[0] for spec in specs] if is_inference else getattr(module, "table_names", None)
+        )
+        features = list(chain(*getattr(module, "feature_names_per_table", None) or ()))
     fields = {
         "rows": [max(1, rows) for rows, _ in shapes],
         "dim": [dim for _, dim in shapes],
@@ -183,8 +188,8 @@ def module_meta(located: LocatedModule) -> CaptureMeta:
         "stochastic_rounding": getattr(module, "stochastic_rounding", None),
         "experimental_tbe": getattr(module, "is_experimental", None),
         "row_alignment": getattr(module, "row_alignment", None),
-        "table_names": _names(_table_names(located), len(specs)),
-        "feature_names": _names(_feature_names(located), len(feature_tables)),
+        "table_names": _names(tables, len(specs)),
+        "feature_names": _names(features, len(feature_tables)),
     }
     if getattr(module, "embedding_table_index_type", None) == torch.int32:  # it casts any others
         fields["index_dtype"] = "int32"
@@ -210,23 +215,7 @@ def _feature_tables(module: Any) -> list[int]:
     return [starts.index(start) for start in module.weights_offsets.tolist()]
 
 
-def _table_names(located: LocatedModule) -> list[str] | None:
-    module = located.module
-    if located.config:
-        return list(located.config.table_names())
-    if located.is_inference:
-        return [spec[0] for spec in module.embedding_specs]
-    return getattr(module, "table_names", None)
-
-
-def _feature_names(located: LocatedModule) -> list[str]:
-    if located.config:
-        return list(located.config.feature_names())
-    by_table = getattr(located.module, "feature_names_per_table", None) or []
-    return [name for names in by_table for name in names]
-
-
-def _names(names: list[str] | None, count: int) -> list[str] | None:
+def _names(names: list[str] | None, count: int) -> Sequence[str] | None:
     """Column shards of one table share its name."""
     is_usable = names and len(names) == count and all(n.strip() and n.isprintable() for n in names)
     return distinct_names(names) if names and is_usable else None
@@ -260,22 +249,18 @@ def _placement(module: Any, is_inference: bool) -> Settings:
         # The load factor is not kept, and FBGEMM shrinks a cache that would not fit the GPU.
         if slots := len(module.lxu_cache_weights):
             fields["cache_ratio"] = min(1.0, slots / int(module.total_cache_hash_size))
-        oddities |= _cache_oddities(module, is_inference)
+        oddities |= {
+            "an LFU cache": module.cache_algorithm.name != "LRU",
+            "a direct-mapped cache": getattr(module, "cache_assoc", None) == 1,
+            "a prefetch pipeline": getattr(module, "prefetch_pipeline", False),
+            "a cache of another type than its rows": not is_inference
+            and module.lxu_cache_weights.dtype != module.weights_precision.as_dtype(),
+            "cache statistics": module.gather_uvm_cache_stats or any(module.record_cache_metrics),
+            "raw embedding streaming": getattr(module, "enable_raw_embedding_streaming", False),
+        }
     if odd := " and ".join(name for name, applies in oddities.items() if applies):
         return fields, {"placement": f"The module is {places[0]} with {odd}"}
     return fields, {}
-
-
-def _cache_oddities(module: Any, is_inference: bool) -> dict[str, Any]:
-    return {
-        "an LFU cache": module.cache_algorithm.name != "LRU",
-        "a direct-mapped cache": getattr(module, "cache_assoc", None) == 1,
-        "a prefetch pipeline": getattr(module, "prefetch_pipeline", False),
-        "a cache of another type than its rows": not is_inference
-        and module.lxu_cache_weights.dtype != module.weights_precision.as_dtype(),
-        "cache statistics": module.gather_uvm_cache_stats or any(module.record_cache_metrics),
-        "raw embedding streaming": getattr(module, "enable_raw_embedding_streaming", False),
-    }
 
 
 def _optimizer(module: Any) -> Settings:

@@ -121,7 +121,8 @@ class Recorder:
                 ):
                     lookups, bags = indices.numel(), arguments["offsets"].numel() - 1
                 elif _is_real_call(arguments):
-                    lookups, bags = arguments["indices"].numel(), _bags(arguments)
+                    lookups, offsets = arguments["indices"].numel(), arguments.get("offsets")
+                    bags = arguments["lengths"].numel() if offsets is None else offsets.numel() - 1
                 else:
                     return
                 if model.is_out_of_step and model.calls_out_of_step > 1:
@@ -267,8 +268,3 @@ def _is_real_call(arguments: Arguments) -> bool:
     if torch.compiler.is_compiling() or not isinstance(indices, Tensor):
         return False
     return not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _bags(arguments: Arguments) -> int:
-    offsets = arguments.get("offsets")
-    return int(arguments["lengths"].numel() if offsets is None else offsets.numel() - 1)

@@ -149,16 +149,6 @@ class Recording:
             "like FBGEMM's bounds check, replay reads row 0."
         )
 
-    def _notes(self) -> dict[str, str]:
-        notes = dict(self._meta.notes)
-        if self._out_of_range:
-            notes["out of range"] = f"At capture, {self._ids_out_of_range()}"
-        if self._pruned:
-            notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
-        if _is_remapping(self.watched.located.module):
-            notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
-        return notes
-
     def arrays(self) -> dict[str, np.ndarray]:
         """All of the file but its meta. Training may go on meanwhile."""
         kept = self.kept.copy()  # before the sizes, so that those include every kept step
@@ -176,7 +166,14 @@ class Recording:
         if self._meta.statistics_only:
             each_feature = zip(self._feature_rows, self._reuse, strict=True)
             fields["zipf"] = [fit_exponent(max(1, rows), *reuse) for rows, reuse in each_feature]
-        return replace(self._meta, fields=fields, place=place, notes=self._notes(), job=job)
+        notes = dict(self._meta.notes)
+        if self._out_of_range:
+            notes["out of range"] = f"At capture, {self._ids_out_of_range()}"
+        if self._pruned:
+            notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
+        if _is_remapping(self.watched.located.module):
+            notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
+        return replace(self._meta, fields=fields, place=place, notes=notes, job=job)
 
 
 def _copied(tensor: torch.Tensor) -> np.ndarray:
@@ -254,7 +251,7 @@ def _looked_up(
     is_kept = (ids != _PRUNED) & (rows > 0)
     if not is_kept.all():
         weights = None if batch.weights is None else batch.weights[is_kept]
-        offsets = starts_of(is_kept.astype(np.int64))[batch.offsets]
+        offsets = starts_of(is_kept)[batch.offsets]
         effective = HostBatch(batch.matrix, offsets, ids[is_kept], weights)
     return effective, int(np.count_nonzero(ids == _PRUNED)), out_of_range + more_out_of_range
 

@@ -95,6 +95,10 @@ def cut_note(shown: int, count: int, which: str) -> list[str]:
     return [f"The {shown} {which} are shown; --format json has all {count:,}."]
 
 
+def warnings(texts: Iterable[str]) -> list[Text]:
+    return [Text(text, "warning") for text in texts]
+
+
 def as_text(cell: str | Text) -> Text:
     return cell if isinstance(cell, Text) else Text(cell)
 

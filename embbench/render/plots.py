@@ -16,10 +16,10 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from embbench.analysis.caveats import grouped
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.history.series import History, Series
 from embbench.analysis.job_findings import notable_features, variation
+from embbench.lists import grouped
 from embbench.render.blocks import cut_note, printable
 from embbench.render.views.comparison import lines_of, said_as
 from embbench.render.views.history import named_series, point_label

@@ -6,10 +6,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.report.explanation import Explanation, Limits
 from embbench.report.settings import Settings
-from embbench.workload.summary import ModelPart, Params, Sharding, Traffic
+from embbench.workload.summary import NO_MODEL, ModelPart, Params, Sharding, Traffic
 
 CONTROL = "control"  # the probe that is taken between the samples
 CPU_PROBE = "cpu"  # the same work, timed only a few times in a process
@@ -75,6 +75,10 @@ class WorkloadRecord:
     notes: list[str] = field(default_factory=list)  # what its file lost, and what was assumed
     part: ModelPart | None = None
     caveats: list[Note] = field(default_factory=list)
+
+    @property
+    def in_model(self) -> ModelPart:
+        return self.part or NO_MODEL
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,10 @@ class Case:
     operators_us: dict[str, float] = field(default_factory=dict)
 
     @property
+    def time_us(self) -> float:
+        return self.median_us or 0
+
+    @property
     def is_timed(self) -> bool:
         return self.status == "ok" and not self.simulated
 
@@ -233,6 +241,21 @@ class Report:
     method: int = 1  # see embbench.version
     models: list[ModelTimes] = field(default_factory=list)
     caveats: list[Note] = field(default_factory=list)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.environment.hardware.gpu
+
+    @property
+    def git(self) -> Git | None:
+        return self.environment.git
+
+    @property
+    def timed_cases(self) -> list[Case]:
+        return [case for case in self.cases if case.is_timed]
+
+    def input_notes(self) -> list[Note]:
+        return [note for record in self.workloads.values() for note in record.caveats]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import msgspec
 
 from embbench.errors import UserError
 from embbench.formats import PARAMS_FORMAT, VERSIONS, check_version
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.workload.summary import Params
 
 

@@ -25,7 +25,7 @@ from typing import Any, cast
 from embbench.launch.workers import CALL_FAILURES, P, T, Worker, remote, wait_for_any
 from embbench.runner.results import PlannedTask
 from embbench.worker.messages import Measurements
-from embbench.worker.phases import PhaseGroup, grouped
+from embbench.worker.phases import PhaseGroup, phase_groups
 
 
 class _State(Enum):
@@ -69,7 +69,7 @@ class Group:
     most_at_once: int = 1  # groups, with this one
 
     def __post_init__(self) -> None:
-        self._waiting = deque(grouped(self.phases, self.tasks[0].task.settings))
+        self._waiting = deque(phase_groups(self.phases, self.tasks[0].task.settings))
         self._resources = ExitStack()
         self.workers: dict[PlannedTask, Worker] = {}
 

@@ -12,8 +12,7 @@ from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.fork_server import Client, ReusedWorker
 from embbench.launch.workers import WorkerError, remote
-from embbench.notes.note import Note
-from embbench.notes.results import RunNote
+from embbench.notes import Note, RunNote
 from embbench.report.records import Case, Environment, Report, Status, WorkloadRecord
 from embbench.report.settings import Settings
 from embbench.runner.memory import check_fits

@@ -19,8 +19,7 @@ from embbench.launch.workers import (
     WorkerTimeoutError,
     remote,
 )
-from embbench.notes.note import sentences
-from embbench.notes.results import RunNote
+from embbench.notes import RunNote, sentences
 from embbench.report.records import Case, Report
 from embbench.worker.messages import DeviceFacts, Measurement, Membership, PlannedCase, Task
 from embbench.workload.footprint import Need

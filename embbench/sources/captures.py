@@ -7,16 +7,14 @@ the model, are they joined into whole tables.
 
 import glob
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from itertools import groupby
+from functools import cache
 from pathlib import Path
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote, check_whole
-from embbench.notes.note import Note
+from embbench.lists import grouped, listed, listed_up_to
+from embbench.notes import InputNote, Note, check_whole
 from embbench.sources.entries import (
     Reader,
     Source,
@@ -32,7 +30,6 @@ from embbench.sources.traces.capture_meta import KIND_TAG, read_capture_meta
 from embbench.sources.traces.joined import JoinedCapture
 from embbench.sources.traces.trace import SavedBatches, Trace
 from embbench.system.privacy import file_name
-from embbench.units import listed, listed_up_to
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import label
 
@@ -65,9 +62,8 @@ def _files(*places: Path) -> list[CaptureFile]:
 
 def _read_folder(source: Source) -> list[WorkloadEntry]:
     """Captures under different names are different models."""
-    by_name = defaultdict(list)
-    for file in sorted(_files(*source.paths), key=lambda file: (file.capture_name, file.rank)):
-        by_name[source.prefix + file.capture_name].append(file)
+    every = sorted(_files(*source.paths), key=lambda file: (file.capture_name, file.rank))
+    by_name = grouped(every, lambda file: source.prefix + file.capture_name)
     return [entry for name, files in by_name.items() for entry in _calls(source, name, files)]
 
 
@@ -80,11 +76,23 @@ def _calls(source: Source, model: str, files: list[CaptureFile]) -> Iterator[Wor
         notes.append(InputNote.ENDED_EARLY.note())
     shortest, longest = (extreme(calls, key=lambda file: file.end) for extreme in (min, max))
     if shortest.end < longest.end:
-        facts = {"steps": shortest.end, "file": shortest.path.name, "most": longest.end}
-        notes.append(InputNote.FILES_END_APART.note(0, **facts))
+        notes.append(
+            InputNote.FILES_END_APART.note(
+                steps=shortest.end, file=shortest.path.name, most=longest.end
+            )
+        )
     if earlier := [file.path.name for file in files if file not in last_run]:
         notes.append(InputNote.EARLIER_CAPTURE.note(files=listed(earlier, "files")))
-    joined = cache(partial(_whole_tables, source.place, model, calls, notes))
+
+    @cache
+    def joined() -> WorkloadEntry:
+        check_whole(notes, "a plan")
+        folder = source.place
+        whole = JoinedCapture(folder, calls)
+        names = tuple(str(file.path.relative_to(folder)) for file in calls)
+        fields = {"name": model, "trace": str(folder), "trace_files": names}
+        return WorkloadEntry(fields, notes=tuple(notes), trace=whole, model=whole.as_model())
+
     for file in calls:
         yield replace(
             _entry(file, source.prefix),
@@ -113,8 +121,7 @@ def _missing_calls(
     """`files` are those of one run, and `calls` those among them that make up a step."""
     is_validation = all(file.place.tag.startswith("eval") for file in calls)
     found = {(file.rank, file.place.call_name(file.place.tag)) for file in calls}
-    for rank, group in groupby(files, key=lambda file: file.rank):
-        of_rank = list(group)
+    for rank, of_rank in grouped(files, lambda file: file.rank).items():
         places = [file.place for file in of_rank]
         # Before 0.4, files list no calls. But only a module that trained has a file tagged eval.
         expected = {place.call_name("") for place in places if place.tag == "eval"}
@@ -133,7 +140,7 @@ def _missing_calls(
 def _missing_ranks(files: list[CaptureFile], calls: list[CaptureFile]) -> list[Note]:
     world_sizes = sorted({file.place.world_size for file in files if file.place.world_size})
     if len(world_sizes) > 1:
-        raise UserError(f"it mixes captures of jobs of {listed(list(map(str, world_sizes)))} ranks")
+        raise UserError(f"it mixes captures of jobs of {listed(world_sizes)} ranks")
     ranks = {file.rank for file in files}.union(files[0].place.idle_ranks)
     world_size = max(world_sizes, default=0)
     if not world_size and files[0].place.rank is not None:
@@ -142,17 +149,7 @@ def _missing_ranks(files: list[CaptureFile], calls: list[CaptureFile]) -> list[N
     return missing_ranks(ranks, world_size)
 
 
-def _whole_tables(
-    folder: Path, name: str, files: list[CaptureFile], notes: list[Note]
-) -> WorkloadEntry:
-    check_whole(notes, "a plan")
-    joined = JoinedCapture(folder, files)
-    names = tuple(str(file.path.relative_to(folder)) for file in files)
-    fields = {"name": name, "trace": str(folder), "trace_files": names}
-    return WorkloadEntry(fields, notes=tuple(notes), trace=joined, model=joined.as_model())
-
-
-def written_to(path: Path) -> tuple[Path, ...]:
+def written_to(path: Path) -> tuple[str, ...]:
     """The files of a capture that was given this path, and added modules and ranks to its name.
 
     A file of that very name stands for itself, unless its module made calls of another kind too.
@@ -162,13 +159,13 @@ def written_to(path: Path) -> tuple[Path, ...]:
     has_other_kinds = path in files and any(KIND_TAG.search(file.stem) for file in files)
     if path.exists() and not has_other_kinds:
         return ()
-    return tuple(file for file in files if _is_named(file, stem))
-
-
-def _is_named(path: Path, stem: str) -> bool:
-    with blaming(path.name):
-        meta = read_capture_meta(path)
-    return path.stem == stem + (meta.place.name_ending if meta else "")
+    named = []
+    for file in files:
+        with blaming(file.name):
+            meta = read_capture_meta(file)
+        if file.stem == stem + (meta.place.name_ending if meta else ""):
+            named.append(str(file))
+    return tuple(named)
 
 
 def is_capture_folder(path: Path) -> bool:

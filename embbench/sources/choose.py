@@ -14,27 +14,34 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, suggestion
-from embbench.notes.inputs import (
-    INCOMPLETE_KINDS,
+from embbench.lists import grouped, listed
+from embbench.notes import (
     InputNote,
+    Note,
     check_whole,
     is_settled,
+    missing_parts,
     with_subjects,
 )
-from embbench.notes.note import Note
 from embbench.sources.entries import WorkloadEntry, lacking_note
 from embbench.sources.traces.trace import Trace
-from embbench.units import listed
 from embbench.workload import inputs
 from embbench.workload.batches import Batches, kept_by_all
-from embbench.workload.build import OPTIONAL_LISTS, Fields, build, override, parse_fields
+from embbench.workload.build import LISTS, build, override, parse_fields
 from embbench.workload.model import Model, Table, with_counts
-from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, KERNEL_FIELDS, Workload, flag
+from embbench.workload.spec import (
+    DENSE,
+    DRAW_FIELDS,
+    KERNEL_FIELDS,
+    SKEW_FIELDS,
+    Fields,
+    Workload,
+    flag,
+)
 from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps, steps_of_model
 from embbench.workload.summary import Shard
 from embbench.workload.sweeps import swept_name
 
-_SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
 _MEASURED_IN_A_TRACE = ("batch_sizes", "features", "bag_size")
 _ONLY_FOR_DRAWS = ("batch_size", "batch_std", "batch_dist", "redraw", "bag_std")
 # These say which features there are, so they are laid over a source before some are selected.
@@ -52,10 +59,6 @@ class _Call:
     notes: Sequence[Note] = ()
     stored: Batches | None = None  # of its trace
 
-    @property
-    def owner(self) -> int | None:
-        return self.entry.part.owner if self.entry.part else None
-
 
 class Chosen:
     """A source's calls under the flags. A rank's are built only when they are asked for."""
@@ -64,9 +67,8 @@ class Chosen:
         calls = [call for entry in entries if (call := _prepared(entry, flags))]
         _check_names_exist(flags.get("select_features", ()), calls, entries)
         self._is_report = any("batches" in entry.fields for entry in entries)
-        self._by_model: dict[str | None, list[_Call]] = defaultdict(list)
-        for call in calls:
-            self._by_model[call.entry.part.model if call.entry.part else None].append(call)
+        self._by_model = grouped(calls, lambda call: call.entry.part.model)
+        self._owners = {call.entry.part.owner for call in calls}
         self._choices = {
             name: _steps_of_all(of_model, flags)
             for name, of_model in self._by_model.items()
@@ -75,20 +77,21 @@ class Chosen:
         }
 
     def calls(self, owner: int | None = None) -> list[Workload]:
-        owners = {call.owner for calls in self._by_model.values() for call in calls}
-        if owner is not None and owners == {None}:
+        if owner is not None and self._owners == {None}:
             raise UserError("--owner needs planner statistics, a capture's folder, or a --plan")
-        if owner not in (None, *owners):
+        if owner not in (None, *self._owners):
             raise UserError(f"--owner: it holds no call of rank {owner}")
         workloads = []
         for name, calls in self._by_model.items():
-            chosen = (call for call in calls if owner in (None, call.owner))
-            built = [w for call in chosen if (w := _built(call, self._choices.get(name or "")))]
+            chosen = (call for call in calls if owner in (None, call.entry.part.owner))
+            built = [w for call in chosen if (w := _built(call, self._choices.get(name)))]
             if not self._is_report:
                 notes = with_subjects([(_subjects(w), w.notes) for w in built])
                 built = [replace(w, notes=of_w) for w, of_w in zip(built, notes, strict=True)]
             if name and not self._is_report:  # which has its counts, whichever calls it holds
-                built = with_counts(built, () if owner is None else {call.owner for call in calls})
+                built = with_counts(
+                    built, () if owner is None else {call.entry.part.owner for call in calls}
+                )
             workloads += built
         return workloads
 
@@ -294,7 +297,7 @@ def _selected(fields: Fields, features: Sequence[int]) -> Fields:
     tables = {table: number for number, table in enumerate(dict.fromkeys(of_feature))}
     selected = {"feature_names": tuple(f"f{feature}" for feature in features)} | fields
     for name in fields:
-        per = "feature" if name == "batch_sizes" else FIELDS[name].per or OPTIONAL_LISTS.get(name)
+        per = "feature" if name == "batch_sizes" else LISTS.get(name)
         if per and len(fields[name]) > 1:
             selected[name] = picked(name, list(tables) if per == "table" else features)
     if job := fields.get("step_sizes"):
@@ -309,7 +312,7 @@ def _steps_of_all(calls: list[_Call], flags: Fields) -> StepChoice | None:
     """All of a model's calls are timed on the same steps. None if each can choose its own."""
     if flags.get("step") == "worst":
         check_whole(calls[0].entry.notes, "--step worst")
-    jobs = [(call.owner or 0, call.job) for call in calls if call.job]
+    jobs = [(call.entry.part.owner or 0, call.job) for call in calls if call.job]
     if len(jobs) < max(2, len(calls)):
         return None
     end = min((call.entry.trace or Trace).end for call in calls)
@@ -322,19 +325,23 @@ def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
     """None if the call is not made in the steps that count."""
     entry, job, choice = call.entry, call.job, None
     if job and of_model:
-        job = job.at(np.flatnonzero(np.isin(job.numbers, of_model.job.numbers)))
-        made = job.with_bags().numbers.tolist()
+        job = job.among(of_model.job.numbers)
+        made = job.made_in()
         if not made:
             return None
         if timed := tuple(step for step in of_model.timed if step in made):
             choice = StepChoice(job, timed, of_model.typical)
     build_it = _built_from_a_trace if entry.trace else _built_to_draw
     workload = build_it(replace(call, job=job), choice)
-    assumed = _assumed(call) if entry.has_sizes_alone else ()
+    assumed: tuple[str, ...] = ()
+    # Once flags have given the tables and the bags, the user describes a model.
+    if entry.has_sizes_alone and not call.fields.keys() >= {"rows", "dim", "bag_size"}:
+        known = {*call.fields, "bag_size"} if job and job.lookups is not None else call.fields
+        assumed = tuple(name for name in ("rows", "dim", "bag_size", "zipf") if name not in known)
     notes = entry.notes + (() if entry.is_typed else lacking_note("the batch sizes", {}, *assumed))
     # An older report repeats its trace's notes without their kinds, so they match by text.
     by_text = {note.text: note for note in (*notes, *call.notes, *workload.notes)}
-    origins = entry.part.origins if entry.part else ()
+    origins = entry.part.origins
     if entry.shared_module:
         module, kind = entry.shared_module
         dims = enumerate(workload.dim)
@@ -366,18 +373,10 @@ def _note_on_steps(
     if not (job and len(job) > len(timed) > 0):
         return InputNote.STEP_TIMED.note(step=timed[0]) if len(timed) == 1 else None
     worst = job.numbers[StepWork(job, (1,) if of_model else workload.bag_size).worst()]
-    is_whole = INCOMPLETE_KINDS.isdisjoint(note.kind for note in notes)
-    named = f"{'step' if len(timed) == 1 else 'steps'} {listed(list(map(str, timed)))}"
-    advice = f", and --step worst picks step {worst}" if is_whole else ""
-    return InputNote.STEPS_TIMED.note(0, timed=named, steps=len(job), typical=typical, worst=advice)
 
-
-def _assumed(call: _Call) -> tuple[str, ...]:
-    """Nothing, once flags have given the tables and the bags: then the user describes a model."""
-    if call.fields.keys() >= {"rows", "dim", "bag_size"}:
-        return ()
-    known = {*call.fields, "bag_size"} if call.job and call.job.lookups is not None else call.fields
-    return tuple(name for name in ("rows", "dim", "bag_size", "zipf") if name not in known)
+    named = f"{'step' if len(timed) == 1 else 'steps'} {listed(timed)}"
+    advice = "" if missing_parts(notes) else f", and --step worst picks step {worst}"
+    return InputNote.STEPS_TIMED.note(timed=named, steps=len(job), typical=typical, worst=advice)
 
 
 def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
@@ -435,7 +434,7 @@ def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
             notes.append(InputNote.INDICES_WRAPPED.note())
     kept = stored.kept if stored.has_ids and stored.kept is not None else choice.timed
     if borrowed := [step for step in choice.timed if step not in kept]:
-        notes.append(InputNote.IDS_BORROWED.note(steps=listed(list(map(str, borrowed)))))
+        notes.append(InputNote.IDS_BORROWED.note(steps=listed(borrowed)))
     are_the_first = choice.timed == tuple(stored.steps.numbers[: given.get("batches")].tolist())
     if (
         are_the_first
@@ -449,7 +448,7 @@ def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
 def _check_unchanged(workload: Workload, given: Fields, stored: Batches) -> None:
     """A spec may repeat what the batches fix, but nothing may change it."""
     for name, value in given.items():
-        if name == "bag_std" or (name in _SKEW_FIELDS and stored.has_ids):
+        if name == "bag_std" or (name in SKEW_FIELDS and stored.has_ids):
             is_changed = set(value) != set(getattr(Workload, name))
         else:
             is_changed = name in _MEASURED_IN_A_TRACE and value != getattr(workload, name)

@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -12,19 +10,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.errors import blaming
+from embbench.lists import first_few, grouped
+from embbench.notes import InputNote, Note
 from embbench.sources.documents import KIND_BY_SUFFIX, MAX_TEXT_BYTES, parse_document
+from embbench.sources.options import Reading
 from embbench.sources.traces.archives import load_saved
 from embbench.sources.traces.trace import Trace
 from embbench.system.privacy import file_name
 from embbench.textfile import content_suffix, read_text
-from embbench.units import first_few
-from embbench.workload.build import Fields
 from embbench.workload.model import Model
-from embbench.workload.spec import Workload, flag
-from embbench.workload.summary import ModelPart
+from embbench.workload.spec import Fields, Workload, flag
+from embbench.workload.summary import NO_MODEL, ModelPart
 from embbench.workload.values import label
 
 T = TypeVar("T")
@@ -45,27 +42,6 @@ _DEFAULTS = {  # as a note words them
 }
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node_)rank[_.=-]?(\d{1,9})(?!\d)")
 _PROCESS_IN_NAME = re.compile(r"(?<![a-z])(?:trainer|worker|process|gpu)[_.=-]?(\d{1,9})(?!\d)")
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How logs and tables are read: --match and --restarted."""
-
-    match: str | None = None
-    restarted: bool = False
-
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        try:
-            return re.compile(self.match or "")
-        except (re.error, OverflowError) as error:
-            raise UserError(f"--match: {self.match!r} is no regular expression: {error}") from None
-
-    def narrowed(self, *patterns: str) -> str:
-        """The flag that reads only the lines which also match these, as it is typed."""
-        every = [self.match, *patterns] if self.match else patterns
-        together = "^" + "".join(f"(?=.*?(?:{pattern}))" for pattern in every)
-        return f"--match {shlex.quote(together if len(every) > 1 else every[0])}"
 
 
 @dataclass(frozen=True)
@@ -151,7 +127,7 @@ class WorkloadEntry:
     sweeps: tuple[str, ...] = ()
     swept: dict[str, str] = field(default_factory=dict)  # one combination of those sweeps
     notes: tuple[Note, ...] = ()
-    part: ModelPart | None = None
+    part: ModelPart = NO_MODEL
     # Of a profile's calls that share one module's tables: that module, and the kind of call.
     shared_module: tuple[str, str] | None = None
     has_sizes_alone: bool = False  # and says nothing of tables or ids
@@ -206,8 +182,10 @@ def lacking_note(source: str, flags: Fields, *defaults: str, **others: str) -> t
 
 def missing_ranks(present: Collection[int], world_size: int) -> list[Note]:
     missing = list(islice((rank for rank in range(world_size) if rank not in present), 6))
-    facts = {"count": world_size - len(present), "world_size": world_size}
-    return [InputNote.MISSING_RANKS.note(0, **facts, ranks=first_few(missing))] if missing else []
+    note = InputNote.MISSING_RANKS.note(
+        count=world_size - len(present), world_size=world_size, ranks=first_few(missing)
+    )
+    return [note] if missing else []
 
 
 def joined_by_job(
@@ -220,10 +198,11 @@ def joined_by_job(
 
     If they are not all of one job, the files whose names have the same pattern are tried together.
     """
-    jobs = defaultdict(list)
-    is_all_one_job = are_one_job(files)
-    for file in files:
-        jobs[None if is_all_one_job else name_pattern(file)].append(file)
-    job_of = {file: tuple(job) for job in jobs.values() if are_one_job(job) for file in job}
+    jobs = (
+        [files]
+        if are_one_job(files)
+        else filter(are_one_job, grouped(files, name_pattern).values())
+    )
+    job_of = {file: tuple(job) for job in jobs for file in job}
     joined = [(group[0], job_of.get(group[0], group)) for group in groups]
     return [job for first, job in joined if first == job[0]]

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.workload.spec import DENSE, Workload
 from embbench.workload.values import MAX_COUNT
 

@@ -10,22 +10,22 @@ read once, whatever is swept.
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.sources import captures, reports, specs
 from embbench.sources.choose import Chosen, chosen_model
-from embbench.sources.entries import Reader, Reading, Source, WorkloadEntry
+from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.sources.fbgemm_config import reader as fbgemm_config
 from embbench.sources.kineto import reader as kineto
 from embbench.sources.kineto.events import of_one_profile
+from embbench.sources.options import WorkloadOptions
 from embbench.sources.planner import reader as planner
 from embbench.sources.plans import plan_of
 from embbench.sources.sizes import files as size_files
@@ -33,12 +33,12 @@ from embbench.sources.sizes.files import of_one_job, with_size_table
 from embbench.sources.traces.joined import JoinedCapture
 from embbench.sources.traces.trace import Trace
 from embbench.system.privacy import without_folders_of_user
-from embbench.workload.build import Fields, field_name, parse_fields
-from embbench.workload.model import Model, Plan, abbreviation, calls_of
+from embbench.workload.build import parse_fields
+from embbench.workload.model import ABBREVIATIONS, Model, Plan, calls_of
 from embbench.workload.presets import DEFAULT_PRESET, PRESETS, preset_fields
-from embbench.workload.spec import Workload, flag
+from embbench.workload.spec import Fields, Workload, field_name, flag
 from embbench.workload.sweeps import check_swept, combinations, swept_name
-from embbench.workload.values import distinct_names
+from embbench.workload.values import distinct_names, dotted
 
 # The first that takes a source reads it, so a narrow reader goes above a broad one.
 _READERS = (
@@ -55,15 +55,6 @@ _READERS = (
     fbgemm_config.READER,
     specs.READER,  # any other document
 )
-
-
-@dataclass(frozen=True)
-class WorkloadOptions:
-    sources: tuple[str, ...] = ()  # presets and files
-    overrides: Mapping[str, object] = field(default_factory=dict)  # by workload field
-    sweeps: tuple[str, ...] = ()
-    plan: str | None = None  # splits each workload into what the ranks own
-    reading: Reading = Reading()
 
 
 class Loader:
@@ -85,15 +76,14 @@ class Loader:
             for swept in combinations(self._options.sweeps):
                 workloads += (calls := self._with_swept_values(source, swept))
                 if swept:  # a model counts once, however many kernel calls it makes
-                    swept_count += len({c.part.model if c.part else c.name for c in calls})
+                    swept_count += len({call.part.model or call.name for call in calls})
                     check_swept(swept_count)
         if not workloads:
             raise UserError("--owner: that rank owns no table, or none with any bags")
         if len({workload.name for workload in workloads}) < len(workloads):
             # Two plans name their kernel calls alike, and the model's name tells them apart.
             workloads = [
-                replace(call, name=f"{call.part.model}.{call.name}") if call.part else call
-                for call in workloads
+                replace(call, name=dotted(call.part.model, call.name)) for call in workloads
             ]
         name, count = Counter(workload.name for workload in workloads).most_common(1)[0]
         if count > 1:
@@ -122,11 +112,9 @@ class Loader:
         if not (self._options.plan or self._options.sweeps or "owner" in self._flags):
             for source in self._sources:
                 entries = source.entries(self._flags)
-                prefix = f"{self._flags['name']}." if "name" in self._flags else ""
+                name = self._flags.get("name")
                 yield from {
-                    prefix + entry.part.model: entry
-                    for entry in entries
-                    if entry.part and entry.joined
+                    dotted(name, entry.part.model): entry for entry in entries if entry.joined
                 }.items()
 
     def described_whole(self, entry: WorkloadEntry) -> Model:
@@ -193,7 +181,7 @@ class _Argument:
         self._open_trace = cache(captures.open_trace)
         self._files = None
         if len(arguments) == 1 and first not in PRESETS:
-            arguments = tuple(map(str, captures.written_to(Path(first)))) or arguments
+            arguments = captures.written_to(Path(first)) or arguments
         if len(arguments) > 1:
             paths = tuple(Path(os.path.abspath(argument)) for argument in arguments)
             self._files = Source(paths, options.reading, prefix)
@@ -244,7 +232,6 @@ def _planned_calls(model: Model, plan: Plan, owner: int | None) -> list[Workload
     """A rank's calls are numbered from its second on, so two plans' calls meet by their names."""
     calls, made = [], Counter[int | None]()
     for call in calls_of(model, plan, owner):
-        assert call.part
         made[rank := call.part.owner] += 1
         name = call.name + f".{made[rank]}" * (made[rank] > 1) + f".rank{rank}" * (owner is None)
         part = replace(call.part, prediction=None)  # which was for the planner's own plan
@@ -260,12 +247,9 @@ def _planners_calls(model: Model, prefix: str | None, owner: int | None) -> list
     plan = whole_tables if owner is None else [table.shards for table in model.tables]
     calls, names = [], []
     for call in calls_of(model, plan, owner):
-        assert call.part
         first = call.shards[0]
-        kind = None if owner is None else abbreviation(first.sharding).lower()
-        names.append(
-            ".".join(filter(None, [prefix, first.module.rpartition(".")[2] or "tables", kind]))
-        )
+        kind = None if owner is None else ABBREVIATIONS[first.sharding].lower()
+        names.append(dotted(prefix, first.module.rpartition(".")[2] or "tables", kind))
         if owner is None:
             part = replace(call.part, owner=None, prediction=None, is_unsharded=True)
             call = replace(call, part=part, notes=(*call.notes, InputNote.UNSHARDED.note()))

@@ -11,7 +11,7 @@ import msgspec
 
 from embbench.errors import UserError, blaming, brief, suggestion
 from embbench.formats import OWNERS_HEADING, PARAMS_FORMAT, REPORT_FORMAT
-from embbench.notes.inputs import check_whole
+from embbench.notes import check_whole
 from embbench.sources.documents import (
     KIND_BY_SUFFIX,
     MAX_TEXT_BYTES,

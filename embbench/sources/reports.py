@@ -8,14 +8,13 @@ from typing import Any
 
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import untyped
+from embbench.notes import InputNote, untyped
 from embbench.report.reading import decode_report
 from embbench.sources.entries import Reader, Source, WorkloadEntry
 from embbench.system import privacy
-from embbench.workload.build import Fields, parse_fields
+from embbench.workload.build import parse_fields
 from embbench.workload.model import Model, Table, split, whole_table
-from embbench.workload.spec import DENSE, Workload
+from embbench.workload.spec import DENSE, Fields, Workload
 from embbench.workload.summary import Sharding
 from embbench.workload.sweeps import swept_model
 
@@ -44,15 +43,14 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
     for record in report.workloads.values():
         fields = stored_fields(record.spec, [source.path.parent])
         notes = record.caveats or list(map(untyped, record.notes))
-        kinds = {note.kind for note in notes}
-        lacks_steps = InputNote.STEPS_TIMED.kind in kinds and "trace" not in fields
+        lacks_steps = InputNote.STEPS_TIMED.is_among(notes) and "trace" not in fields
         if lacks_steps and changes.get("step") == "worst":
             raise UserError(
                 "--step worst: the report holds only the steps that were timed; give the job's file"
             )
-        if _DENSE_NOTE in kinds:  # before 0.4, only this note said so
+        if any(note.kind == _DENSE_NOTE for note in notes):  # before 0.4, only this note said so
             fields |= DENSE
-        if part := record.part:
+        if part := record.in_model:
             is_scaled = part.is_scaled or bool(changes)
             part = replace(part, model=swept_model(part, record.swept), is_scaled=is_scaled)
         notes = [note for note in notes if note.kind not in _OF_THAT_RUN] + unset

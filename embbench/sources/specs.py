@@ -10,9 +10,9 @@ from embbench.formats import check_version
 from embbench.sources.entries import Reader, Source, WorkloadEntry, named_after
 from embbench.sources.sizes.files import with_size_table
 from embbench.workload import values
-from embbench.workload.build import Fields, override, parse_fields
+from embbench.workload.build import override, parse_fields
 from embbench.workload.presets import preset_fields
-from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.spec import FIELDS, Fields, Workload
 from embbench.workload.sweeps import sweep_texts
 from embbench.workload.values import label, listed
 

@@ -7,8 +7,9 @@ who ran what where, and a message from a kernel or a tool, which may quote a sec
 import getpass
 import os
 import re
+import shlex
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -125,3 +126,13 @@ def _without_word(text: str, word: str, placeholder: str) -> str:
     if not word or word in _NOBODY_IN_PARTICULAR:
         return text
     return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", placeholder, text)
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """The home folder is left to the shell, since the line may end up in a public summary."""
+    home = os.path.expanduser("~/")
+    words = (word if home == "/" else re.sub(f"^{re.escape(home)}", "~/", word) for word in words)
+    return " ".join(
+        f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word)
+        for word in words
+    )

@@ -116,7 +116,7 @@ class Route(NamedTuple):
 
 
 def route_of(call: Workload) -> Route:
-    assert call.part
+
     shard = call.shards[0]
     return Route(
         shard.module,
@@ -138,7 +138,7 @@ class _Output:
 
     def __init__(self, call: Workload, number: int, device: torch.device) -> None:
         steps = batches_of(call).steps
-        assert call.part and steps.lookups is not None
+        assert steps.lookups is not None
         self.owner, self._call, self._device = call.part.owner, call, device
         is_pooled = call.pooling != "none"
         self._rows = (steps.sizes if is_pooled else steps.lookups)[number % len(steps)]

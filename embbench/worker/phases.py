@@ -77,7 +77,7 @@ def trains(phases: Iterable[str]) -> bool:
     return any(PHASES[name].trains for name in phases)
 
 
-def grouped(phases: Iterable[str], settings: Settings) -> list[PhaseGroup]:
+def phase_groups(phases: Iterable[str], settings: Settings) -> list[PhaseGroup]:
     """Phases that make the same passes share iterations, where timing pass by pass reads the same.
 
     It does not on a GPU, which would go idle between the passes, nor with a flush before each.

@@ -122,7 +122,7 @@ class _Step:
         self.arrived[exchange] = exchange.forward(outputs, exchange.route.dtype)
 
 
-class Reading(NamedTuple):
+class StageTime(NamedTuple):
     """One stage on one rank."""
 
     elapsed_us: float  # only a lookup's is already without its waits
@@ -143,7 +143,7 @@ class Stages:
 
     def time(self, call: Call) -> Sample:
         self._stages: list[str] = []
-        self._readings: list[Reading] = []
+        self._readings: list[StageTime] = []
         self._begin()
         call()
         by_rank = self._group.gather(self._readings)
@@ -162,16 +162,16 @@ class Stages:
         self._add("waiting", self._group.wait_for_all, 1)
 
     def _add(self, stage: str, call: Call, weight: float) -> None:
-        self._readings.append(Reading(*(weight * time_us for time_us in self._read(stage, call))))
+        self._readings.append(StageTime(*(weight * time_us for time_us in self._read(stage, call))))
         self._stages.append(stage)
 
     def _begin(self) -> None:
         self._group.wait_for_all()
 
-    def _read(self, stage: str, call: Call) -> Reading:
+    def _read(self, stage: str, call: Call) -> StageTime:
         """A cold cache is flushed once in a call, before its first lookup."""
         flushes = stage == "lookup" and stage not in self._stages
-        return Reading((self._clock if flushes else self._unflushed).time(call).elapsed_us)
+        return StageTime((self._clock if flushes else self._unflushed).time(call).elapsed_us)
 
 
 class CpuStages(Stages):
@@ -183,7 +183,7 @@ class CpuStages(Stages):
         self._new_waits_us()  # before the barrier, since a rank that wakes late holds the others up
         super()._begin()
 
-    def _read(self, stage: str, call: Call) -> Reading:
+    def _read(self, stage: str, call: Call) -> StageTime:
         if stage == "lookup":
             reading = super()._read(stage, call)
             self._new_waits_us()
@@ -192,7 +192,7 @@ class CpuStages(Stages):
         result = call()
         elapsed_ns, computed_ns = perf_counter_ns() - start, process_cpu_ns() - computed_before
         del result  # freed off the clock
-        return Reading(elapsed_ns / 1000, self._new_waits_us(), computed_ns / 1000)
+        return StageTime(elapsed_ns / 1000, self._new_waits_us(), computed_ns / 1000)
 
     def _new_waits_us(self) -> float:
         before, self._waited_ns = self._waited_ns, process_wait_ns()
@@ -200,7 +200,7 @@ class CpuStages(Stages):
 
 
 def stage_times_us(
-    stages: Sequence[str], by_rank: Sequence[Sequence[Reading]], rank: int
+    stages: Sequence[str], by_rank: Sequence[Sequence[StageTime]], rank: int
 ) -> dict[str, float]:
     """A call's stages on one rank, laid out again from the readings of all.
 
@@ -221,7 +221,7 @@ def stage_times_us(
     return dict(by_stage_us)
 
 
-def _without_waits(readings: Sequence[Reading]) -> list[float]:
+def _without_waits(readings: Sequence[StageTime]) -> list[float]:
     """Any rank's wait holds up a collective. Waits overlap, so a rank's CPU time is the floor."""
     waited_us = sum(reading.waited_us for reading in readings)
     return [

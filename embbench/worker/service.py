@@ -27,7 +27,7 @@ from embbench.worker import machine, profiler, survey, users_code
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import devices
 from embbench.worker.messages import Failure, Measurements, Membership, Task
-from embbench.worker.phases import grouped
+from embbench.worker.phases import phase_groups
 from embbench.worker.profiler import Event
 from embbench.worker.verify.tolerance import WrongResultError
 
@@ -99,7 +99,7 @@ def measure(task: Task, process: int) -> Measurements:
     gc.collect()  # the last task's tables must be gone before the next ones are made
     whole = Bench(task)
     measurements: Measurements = {}
-    for phases in grouped(task.phases, task.settings):
+    for phases in phase_groups(task.phases, task.settings):
         whole.verify(phases, process)
         whole.sample()
         measurements |= whole.finish()

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
-from embbench.notes.inputs import substitute_needed
-from embbench.notes.note import Note
-from embbench.notes.results import MEASURED_KINDS
+from embbench.notes import MEASURED_KINDS, Note, substitute_needed
 from embbench.params.reporter import report_params
 from embbench.report.explanation import Load, Loads, Reuse
 from embbench.report.records import WorkloadRecord
@@ -69,7 +67,7 @@ def _of_model(task: Task, of_calls: list[PlannedCase]) -> PlannedCase:
         if not case.is_open:
             table = f"{call.shards[0].sharding} table {call.shards[0].table}"
             return PlannedCase(replace(case.record, reason=f"{table}: {case.record.reason}"))
-        if call.part and call.part.owner in task.ranks_here:
+        if call.part.owner in task.ranks_here:
             needs.append(astuple(case.need))
     caveats = dict.fromkeys(note for case in of_calls for note in case.record.caveats)
     extra_work = dict.fromkeys(note for case in of_calls for note in case.record.extra_work)
@@ -145,7 +143,7 @@ def describe(workload: Workload) -> Description:
         params,
         dict(workload.swept),
         [note.text for note in workload.notes],
-        workload.part and replace(workload.part, origins=workload.shards),
+        replace(workload.part, origins=workload.shards) or None,
         list(workload.notes),
     )
     return Description(

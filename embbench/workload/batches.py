@@ -1,7 +1,7 @@
 """Batches on the host, and the batches of a job: listed, or selected from other batches."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embbench.workload.draws import Floats, Ints
+from embbench.workload.draws import Floats, Ints, rounded
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
 from embbench.workload.zipf import extended
@@ -61,11 +61,13 @@ class HostBatch:
     def lookups_by_cell(self) -> Ints:
         return np.diff(self.offsets[starts_of(self.matrix.ravel())]).reshape(self.matrix.shape)
 
-    def features(self, chosen: Iterable[int] | None = None) -> Iterator[FeatureInput]:
-        for feature in range(len(self.matrix)) if chosen is None else chosen:
-            span = self.span_of(feature)
-            weights = None if self.weights is None else self.weights[span]
-            yield FeatureInput(np.diff(self.offsets_of(feature)), [self.indices[span]], weights)
+    def feature(self, number: int) -> FeatureInput:
+        span = self.span_of(number)
+        weights = None if self.weights is None else self.weights[span]
+        return FeatureInput(np.diff(self.offsets_of(number)), [self.indices[span]], weights)
+
+    def features(self) -> Iterator[FeatureInput]:
+        return map(self.feature, range(len(self.matrix)))
 
 
 def starts_of(counts: Ints | NDArray[np.bool_]) -> Ints:
@@ -73,6 +75,11 @@ def starts_of(counts: Ints | NDArray[np.bool_]) -> Ints:
     starts = np.zeros(len(counts) + 1, dtype=np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
+
+
+def sums_of(values: Ints | NDArray[np.bool_], counts: Ints) -> Ints:
+    """The sum of each run of values. The runs are as long as `counts` say, and shaped like them."""
+    return np.diff(starts_of(values)[starts_of(counts.ravel())]).reshape(counts.shape)
 
 
 def assemble(matrix: Ints, features: Iterable[FeatureInput]) -> HostBatch:
@@ -93,18 +100,19 @@ def assemble(matrix: Ints, features: Iterable[FeatureInput]) -> HostBatch:
     return HostBatch(matrix, offsets, indices, weights)
 
 
+def one_after_another(parts: Sequence[FeatureInput]) -> FeatureInput:
+    weights = [part.weights for part in parts if part.weights is not None]
+    return FeatureInput(
+        np.concatenate([_NO_IDS, *(part.lengths for part in parts)]),
+        [chunk for part in parts for chunk in part.index_chunks],
+        np.concatenate(weights) if weights else None,
+    )
+
+
 def of_ranks(feature: FeatureInput, sizes: Ints, ranks: Iterable[int]) -> FeatureInput:
     """The bags of these ranks, in this order. `sizes` is the feature's row of the matrix."""
-    bag_starts = starts_of(sizes)
-    index_starts = starts_of(feature.lengths)[bag_starts]
-    bags = [slice(bag_starts[rank], bag_starts[rank + 1]) for rank in ranks]
-    spans = [slice(index_starts[rank], index_starts[rank + 1]) for rank in ranks]
-    ids, weights = feature.ids(), feature.weights
-    return FeatureInput(
-        np.concatenate([feature.lengths[span] for span in bags]),
-        [ids[span] for span in spans],
-        None if weights is None else np.concatenate([weights[span] for span in spans]),
-    )
+    by_rank = HostBatch(sizes[:, None], starts_of(feature.lengths), feature.ids(), feature.weights)
+    return one_after_another(list(map(by_rank.feature, ranks)))
 
 
 class Batches:
@@ -121,9 +129,11 @@ class Batches:
     def __init__(self, steps: StepSizes) -> None:
         self.steps = steps
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        """Some features of one step, or all of them."""
+    def feature(self, step: int, number: int) -> FeatureInput:
         raise NotImplementedError("only the sizes of these batches were sent to this process")
+
+    def features(self, step: int) -> Iterator[FeatureInput]:
+        return (self.feature(step, number) for number in range(self.steps.sizes.shape[1]))
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
         return None
@@ -135,19 +145,16 @@ class Batches:
     def batch(self, step: int) -> HostBatch:
         return assemble(self.matrix(step), self.features(step))
 
-    def _numbers(self, chosen: Sequence[int] | None) -> Sequence[int]:
-        return range(self.steps.sizes.shape[1]) if chosen is None else chosen
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.steps,)
 
 
 def kept_by_all(job: StepSizes, calls: Iterable[Batches]) -> set[int]:
     """The job's steps in which each of these calls has its real ids, or is not made."""
-    kept = set(job.with_bags().numbers.tolist())
+    kept = set(job.made_in())
     for call in calls:
         if call.kept:
-            kept -= set(call.steps.with_bags().numbers.tolist()) - call.kept
+            kept -= set(call.steps.made_in()) - call.kept
     return kept
 
 
@@ -162,75 +169,79 @@ class Listed(Batches):
         super().__init__(StepSizes(sizes, np.array(list(batches), dtype=np.int64), lookups))
         self._batches, self._inverse = batches, inverse or {}
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        return self._batches[step].features(chosen)
+    def feature(self, step: int, number: int) -> FeatureInput:
+        return self._batches[step].feature(number)
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
         return self._inverse.get(step)
 
 
-class Selected(Batches):
+class Derived(Batches):
+    """Made from other batches. It passes on whatever a subclass does not change."""
+
+    def __init__(self, steps: StepSizes, source: Batches) -> None:
+        self.steps, self.source = steps, source
+        self.kept, self.has_ids = source.kept, source.has_ids
+
+    def feature(self, step: int, number: int) -> FeatureInput:
+        return self.source.feature(step, number)
+
+    def inverse_indices(self, step: int) -> InverseIndices | None:
+        return self.source.inverse_indices(step)
+
+
+class Selected(Derived):
     """Some features of other batches. `steps` may divide their samples over other ranks."""
 
     def __init__(self, source: Batches, features: Sequence[int], ranks: int | None) -> None:
         steps = source.steps.of_features(features) if features else source.steps
-        super().__init__(steps.over_ranks(ranks) if ranks else steps)
-        self.kept, self.has_ids = source.kept, source.has_ids
-        self._source, self._features = source, features or self._numbers(None)
+        super().__init__(steps.over_ranks(ranks) if ranks else steps, source)
+        self._features = list(features or range(steps.sizes.shape[1]))
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        return self._source.features(step, [self._features[n] for n in self._numbers(chosen)])
+    def feature(self, step: int, number: int) -> FeatureInput:
+        return self.source.feature(step, self._features[number])
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
-        inverse = self._source.inverse_indices(step)
-        return inverse and (inverse[0], inverse[1][list(self._features)])
+        inverse = self.source.inverse_indices(step)
+        return inverse and (inverse[0], inverse[1][self._features])
 
 
-class Cut(Batches):
+class Cut(Derived):
     """What a workload's shards see: the samples of the ranks that they serve, and the ids in their
     own rows. A row shard still gets every bag, however empty. Its `steps` have expected lookups.
     """
 
     def __init__(self, source: Batches, workload: Workload) -> None:
-        self._source, self._workload = source, workload
-        ranges = workload.row_ranges or [(0, rows, rows) for rows in workload.rows]
-        self._ranges = [ranges[table] for table in workload.feature_tables]
-        self.shares = np.array([(end - first) / rows for first, end, rows in self._ranges])
-        super().__init__(self.of_sizes(source.steps))
-        self.kept = source.kept
+        self._workload, self._ranks = workload, list(workload.served_ranks)
+        self._ranges = workload.row_ranges or [(0, rows, rows) for rows in workload.rows]
+        shares = np.array([(end - first) / whole for first, end, whole in self._ranges])
+        self.shares = shares.take(workload.feature_tables)
+        super().__init__(self.of_sizes(source.steps), source)
 
     def of_sizes(self, steps: StepSizes) -> StepSizes:
-        if ranks := self._workload.served_ranks:
-            steps = steps.of_ranks(list(ranks))
+        if self._ranks:
+            steps = steps.of_ranks(self._ranks)
         if steps.lookups is None or not self._workload.row_ranges:
             return steps
-        lookups = np.rint(steps.lookups * self.shares[:, None]).astype(np.int64)
-        return replace(steps, lookups=lookups)
+        return replace(steps, lookups=rounded(steps.lookups * self.shares[:, None]))
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        workload, matrix = self._workload, self._source.matrix(step)
-        wholes = self._source.features(step, chosen)
-        for number, feature in zip(self._numbers(chosen), wholes, strict=True):
-            if workload.served_ranks:
-                feature = of_ranks(feature, matrix[number], workload.served_ranks)
-            yield _in_rows(
-                feature, *self._ranges[number], workload.rows[workload.feature_tables[number]]
-            )
+    def feature(self, step: int, number: int) -> FeatureInput:
+        feature, table = self.source.feature(step, number), self._workload.feature_tables[number]
+        if self._ranks:
+            feature = of_ranks(feature, self.source.matrix(step)[number], self._ranks)
+        # Ids are wrapped around the whole table and the shard, which --max-rows may have capped.
+        (first, end, whole), rows = self._ranges[table], self._workload.rows[table]
+        if end - first == whole:
+            most = np.int64(min(whole, rows))
+            return replace(feature, index_chunks=(chunk % most for chunk in feature.index_chunks))
+        ids = feature.ids() % whole
+        is_here = (ids >= first) & (ids < end)
+        lengths = sums_of(is_here, feature.lengths)
+        weights = None if feature.weights is None else feature.weights[is_here]
+        return FeatureInput(lengths, [(ids[is_here] - first) % rows], weights)
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
-        return None if self._workload.served_ranks else self._source.inverse_indices(step)
-
-
-def _in_rows(feature: FeatureInput, first: int, end: int, whole: int, rows: int) -> FeatureInput:
-    """Ids are wrapped around the whole table and the shard, which --max-rows may have capped."""
-    if end - first == whole:
-        most = np.int64(min(whole, rows))
-        return replace(feature, index_chunks=(chunk % most for chunk in feature.index_chunks))
-    ids = feature.ids() % whole
-    is_here = (ids >= first) & (ids < end)
-    offsets: Ints = starts_of(is_here)[starts_of(feature.lengths)]
-    weights = None if feature.weights is None else feature.weights[is_here]
-    return FeatureInput(np.diff(offsets), [(ids[is_here] - first) % rows], weights)
+        return None if self._ranks else self.source.inverse_indices(step)
 
 
 class Filled(Batches):
@@ -238,44 +249,30 @@ class Filled(Batches):
     nearest steps that the lender has kept. Those of a scaled job may need far more ids than that.
     """
 
-    def __init__(
-        self, steps: StepSizes, lender: Batches, lent: Collection[int], *, is_scaled: bool = False
-    ) -> None:
-        super().__init__(steps)
-        self.kept, self.has_ids = lender.kept, lender.has_ids
-        self._lender, self._lent, self._is_scaled = lender, lent, is_scaled
+    def __init__(self, steps: StepSizes, lender: Batches, *, is_scaled: bool = False) -> None:
+        self.steps, self.kept, self.has_ids = steps, lender.kept, lender.has_ids
+        self._lender, self._is_scaled = lender, is_scaled
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
+    def feature(self, step: int, number: int) -> FeatureInput:
         assert self.steps.lookups is not None
-        position = self.steps.position_of(step)
-        nearest_first = sorted(self._lent, key=lambda other: abs(other - step))
-        for feature in self._numbers(chosen):
-            sizes, lookups = (
-                self.steps.sizes[position, feature],
-                self.steps.lookups[position, feature],
-            )
-            count, lent = int(lookups.sum()), list[FeatureInput]()
-            for other in nearest_first:
-                lent += self._lender.features(other, [feature])
-                if sum(int(part.lengths.sum()) for part in lent) >= count:
-                    break
-            usual = _repeated([part.lengths for part in lent], int(sizes.sum()))
-            by_rank = zip(lookups, np.split(usual, sizes.cumsum()[:-1]), strict=True)
-            lengths = [shared_out(n, bags if bags.any() else bags + 1) for n, bags in by_rank]
-            weights = [part.weights for part in lent if part.weights is not None]
-            ids = np.concatenate([_NO_IDS, *(part.ids() for part in lent)])
-            if self._is_scaled and 0 < len(ids) < count:
-                ids = extended(ids, count, step)
-            yield FeatureInput(
-                np.concatenate(lengths),
-                [np.resize(ids, count)],
-                _repeated(weights, count).astype(np.float32) if weights else None,
-            )
-
-
-def _repeated(parts: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """The first `count` values, starting over if there are too few. Zeros if there are none."""
-    return np.resize(np.concatenate([_NO_IDS, *parts]), count)
+        cells = self.steps.position_of(step), number
+        sizes, lookups = self.steps.sizes[cells], self.steps.lookups[cells]
+        count, parts = int(lookups.sum()), []
+        lent = self.kept or (self.steps.numbers.tolist() if self._is_scaled else ())
+        for other in sorted(lent, key=lambda other: abs(other - step)):
+            parts.append(self._lender.feature(other, number))
+            if sum(part.lengths.sum() for part in parts) >= count:
+                break
+        # np.resize starts over where there are too few values, and gives zeros for none.
+        real = one_after_another(parts)
+        usual = np.split(np.resize(real.lengths, sizes.sum()), sizes.cumsum()[:-1])
+        by_rank = zip(lookups, usual, strict=True)
+        lengths = [shared_out(total, bags if bags.any() else bags + 1) for total, bags in by_rank]
+        ids = real.ids()
+        if self._is_scaled and 0 < len(ids) < count:
+            ids = extended(ids, count, step)
+        weights = None if real.weights is None else np.resize(real.weights, count)
+        return FeatureInput(np.concatenate(lengths), [np.resize(ids, count)], weights)
 
 
 def shared_out(total: int, weights: Floats | Ints) -> Ints:
@@ -283,7 +280,7 @@ def shared_out(total: int, weights: Floats | Ints) -> Ints:
     running = weights.cumsum()
     if not running.size or not running[-1]:
         return np.zeros(weights.shape, dtype=np.int64)
-    shares: Ints = np.rint(running * (total / running[-1])).astype(np.int64)
+    shares = rounded(running * (total / running[-1]))
     shares[1:] -= shares[:-1].copy()
     return shares.reshape(weights.shape)
 

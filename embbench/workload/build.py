@@ -5,32 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from embbench.errors import UserError, blaming, brief, suggestion
+import numpy as np
+
+from embbench.errors import UserError, blaming
 from embbench.units import counted
 from embbench.workload.inputs import draw_matrix_rows
-from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, Workload, flag
+from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, Fields, Workload, field_name, flag
 from embbench.workload.steps import StepSizes, holds_steps
 from embbench.workload.values import check_bags, check_cells
 
-Fields = dict[str, Any]
 _JOB_FIELDS = ("steps", "step_sizes")
-# These are empty, or have an entry for each table or feature.
-OPTIONAL_LISTS = {
+# The fields with an entry for each table or feature. Those that are named here may be empty too.
+LISTS = {
+    "feature_tables": "feature",
     "feature_names": "feature",
     "draw_features": "feature",
     "table_names": "table",
     "draw_tables": "table",
     "row_ranges": "table",
-}
-
-
-def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
-    name = str(key).strip().lstrip("-").replace("-", "_")
-    if name not in FIELDS:
-        raise UserError(
-            f"{brief(key)} is not a workload field. {suggestion(name, [*FIELDS, *other_keys])}"
-        )
-    return name
+} | {name: info.per for name, info in FIELDS.items() if info.per}
 
 
 def parse_fields(
@@ -106,19 +99,22 @@ def _asks_for_a_draw(base: Fields, changes: Fields) -> bool:
 
 def build(given: Fields) -> Workload:
     workload = Workload(**(given | _matrix_shape(given)))
-    check_cells(workload.features, workload.ranks, _matrices(workload))
-    workload = replace(workload, feature_tables=_feature_tables(workload))
+    matrices = workload.batches if workload.redraw else 1
+    check_cells(workload.features, workload.ranks, matrices)
     workload = _spread(workload)
     if workload.max_rows:
         workload = replace(
             workload, rows=tuple(min(rows, workload.max_rows) for rows in workload.rows)
         )
     check_together(workload)
+    if workload.batch_sizes is None:
+        check_bags(sum(workload.batch_size) * workload.ranks)
+        # `any` stops at the first row with a bag, so this takes neither time nor memory.
+        if not all(any(map(np.any, draw_matrix_rows(workload, n))) for n in range(matrices)):
+            raise UserError(
+                f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero"
+            )
     return workload
-
-
-def _matrices(workload: Workload) -> int:
-    return workload.batches if workload.redraw else 1
 
 
 def _matrix_shape(given: Fields) -> Fields:
@@ -142,30 +138,24 @@ def _matrix_shape(given: Fields) -> Fields:
     return {"features": len(matrix), "ranks": len(matrix[0])}
 
 
-def _feature_tables(workload: Workload) -> tuple[int, ...]:
+def _spread(workload: Workload) -> Workload:
+    """Repeat single values, so that there is one for each table or feature."""
     tables = workload.feature_tables or tuple(range(workload.features))
-    if len(tables) != workload.features:
-        raise _wrong_length("feature_tables", tables, workload.features, "feature")
     if unread := set(range(max(tables))) - set(tables):
         raise UserError(
             f"--feature-tables: {_typed(tables)} leaves table {min(unread)} without a feature"
         )
-    return tables
-
-
-def _spread(workload: Workload) -> Workload:
-    """Repeat single values, so that there is one for each table or feature."""
-    counts = {"table": max(workload.feature_tables) + 1, "feature": workload.features}
-    spread: Fields = {}
-    for name, info in FIELDS.items():
-        if info.per:
-            items, count = getattr(workload, name), counts[info.per]
-            if len(items) not in (1, count):
-                raise _wrong_length(name, items, count, info.per)
-            spread[name] = items * (count // len(items))
-    for name, per in OPTIONAL_LISTS.items():
-        if (items := getattr(workload, name)) and len(items) != counts[per]:
-            raise _wrong_length(name, items, counts[per], per)
+    counts = {"table": max(tables) + 1, "feature": workload.features}
+    spread: Fields = {"feature_tables": tables}
+    for name, per in LISTS.items():
+        items, count = getattr(workload, name), counts[per]
+        if FIELDS[name].per and len(items) == 1:
+            spread[name] = items * count
+        elif len(items) not in (0, count):
+            raise UserError(
+                f"{flag(name)}: {_typed(items)} has {counted(len(items), 'value')}, "
+                f"but the workload has {counted(count, per)}"
+            )
     return replace(workload, **spread)
 
 
@@ -197,25 +187,6 @@ def check_together(workload: Workload) -> None:
     has_whole_means = all(mean % 1 == 0 for mean in workload.batch_size)
     if workload.redraw and has_whole_means and not any(workload.batch_std):
         raise UserError("--redraw would draw the same matrix every time, because --batch-std is 0")
-    if workload.batch_sizes is None:
-        _check_draws(workload)
-
-
-def _check_draws(workload: Workload) -> None:
-    check_bags(sum(workload.batch_size) * workload.ranks)
-    for batch in range(_matrices(workload)):
-        # This stops at the first row with a bag, so it takes neither time nor memory.
-        if not any(row.any() for row in draw_matrix_rows(workload, batch)):
-            raise UserError(
-                f"--batch-size {_typed(workload.batch_size)} drew a matrix that is all zero"
-            )
-
-
-def _wrong_length(name: str, items: tuple[Any, ...], count: int, per: str) -> UserError:
-    return UserError(
-        f"{flag(name)}: {_typed(items)} has {counted(len(items), 'value')}, "
-        f"but the workload has {counted(count, per)}"
-    )
 
 
 def _typed(value: Any) -> str:

@@ -8,6 +8,7 @@ import math
 from enum import IntEnum
 from functools import cache, lru_cache
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,11 @@ Floats = NDArray[np.float64]
 CHUNK = 2**15  # values drawn at once, few enough that the temporaries stay in cache
 _QUANTILE_BITS = 12
 _NORMAL = NormalDist()
+
+
+def rounded(values: Any) -> Ints:
+    whole: Ints = np.rint(values).astype(np.int64)
+    return whole
 
 
 class Purpose(IntEnum):

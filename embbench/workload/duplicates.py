@@ -3,11 +3,19 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from embbench.workload.batches import HostBatch, InverseIndices, starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.steps import split_evenly
+
+_ASSUMED = (
+    "assumed: a rank's full batch is as large as its largest feature, "
+    "and each other feature's bags repeat evenly to fill it"
+)
+_CAPTURED = "the captured inverse_indices"
+_PARTLY_CAPTURED = (
+    "the owning rank's captured inverse_indices, and assumed to be even on the other ranks"
+)
 
 
 @dataclass(frozen=True)
@@ -19,19 +27,21 @@ class Deduplicated:
     is_real: bool = False  # whether the repeats are the job's, at least on one rank
     basis: str = ""  # where they come from, in words
 
+    @property
+    def full_sizes(self) -> list[int]:
+        return [rows.shape[1] for rows in self.inverse_indices]
+
     def repeated(self) -> HostBatch:
         """The lookups that a model without VBE makes."""
         firsts = _first_bags(self.batch)
         bags = [firsts[:, [rank]] + rows for rank, rows in enumerate(self.inverse_indices)]
-        matrix = np.tile([rows.shape[1] for rows in self.inverse_indices], (len(firsts), 1))
+        matrix = np.tile(self.full_sizes, (len(firsts), 1))
         return bags_of(self.batch, np.concatenate(bags, axis=1).ravel(), matrix)
 
     def without_repeats(self) -> "Deduplicated":
         """The same full batch, were every sample distinct."""
         features = len(self.batch.matrix)
-        each_itself = [
-            np.tile(np.arange(rows.shape[1]), (features, 1)) for rows in self.inverse_indices
-        ]
+        each_itself = [np.tile(np.arange(samples), (features, 1)) for samples in self.full_sizes]
         return Deduplicated(self.repeated(), each_itself)
 
     def all_repeats(self) -> "Deduplicated":
@@ -41,46 +51,43 @@ class Deduplicated:
         return Deduplicated(batch, [np.zeros_like(rows) for rows in self.inverse_indices])
 
 
-def fitted(
-    batch: HostBatch, captured: InverseIndices | None
-) -> tuple[HostBatch, InverseIndices | None]:
-    """Drops captured inverse_indices that no longer fit the batch, as after --ranks."""
-    if captured is None or not captured[1].size:
-        return batch, None
-    rank, inverse = captured
-    distinct = inverse.max(axis=1) + 1
-    matrix = batch.matrix
-    if matrix.shape[1] == 1:
-        # Where every rank keeps as many samples, TorchRec joins them into one fixed batch.
-        ranks = max(1, int(matrix[0, 0] // distinct[0]))
-        matrix, rank = split_evenly(matrix[:, 0], ranks), min(rank, ranks - 1)
-    if rank >= matrix.shape[1] or (matrix[:, rank] != distinct).any():
-        return batch, None
-    return replace(batch, matrix=matrix), (rank, inverse)
-
-
 def deduplicated(
     batch: HostBatch, captured: InverseIndices | None, least_size: int = 0
 ) -> Deduplicated:
-    """Without a capture, each bag repeats equally often and in a row, like one user's samples."""
+    """Without a capture, each bag repeats equally often and in a row, like one user's samples.
+
+    `least_size` is a rank's full batch, where a planner gives features less.
+    """
+    matrix, real = batch.matrix, {}
+    if captured and captured[1].size:
+        rank, inverse = captured
+        kept_bags = inverse.max(axis=1) + 1
+        if matrix.shape[1] == 1:
+            # Where every rank keeps as many samples, TorchRec joins them into one fixed batch.
+            ranks = max(1, int(matrix[0, 0] // kept_bags[0]))
+            matrix, rank = split_evenly(matrix[:, 0], ranks), min(rank, ranks - 1)
+        if rank < matrix.shape[1] and (matrix[:, rank] == kept_bags).all():  # not after --ranks
+            batch, real = replace(batch, matrix=matrix), {rank: inverse}
+    basis = _ASSUMED
+    if least_size:
+        basis = (
+            f"assumed: each feature's bags repeat evenly to fill the plan's batch of {least_size:,}"
+        )
+    elif real:
+        basis, least_size = (
+            _CAPTURED if matrix.shape[1] == 1 else _PARTLY_CAPTURED,
+            inverse.shape[1],
+        )
     full_sizes = np.maximum(batch.matrix.max(axis=0), least_size)
-    if captured:
-        full_sizes = np.maximum(full_sizes, captured[1].shape[1])
-    batch = _with_a_bag_in_every_cell(batch, full_sizes > 0)
+    # Samples that lack a feature all share one empty bag.
+    is_lacking = (batch.matrix == 0) & (full_sizes > 0)
+    lengths = np.insert(np.diff(batch.offsets), _first_bags(batch)[is_lacking], 0)
+    batch = replace(batch, matrix=batch.matrix + is_lacking, offsets=starts_of(lengths))
     inverse_indices = [
-        np.arange(samples) * batch.matrix[:, [rank]] // max(1, samples)
+        real.get(rank, np.arange(samples) * batch.matrix[:, [rank]] // max(1, samples))
         for rank, samples in enumerate(full_sizes.tolist())
     ]
-    if captured:
-        inverse_indices[captured[0]] = captured[1]
-    return Deduplicated(batch, inverse_indices)
-
-
-def _with_a_bag_in_every_cell(batch: HostBatch, has_samples: NDArray[np.bool_]) -> HostBatch:
-    """Samples that lack a feature all share one empty bag."""
-    is_lacking = (batch.matrix == 0) & has_samples
-    lengths = np.insert(np.diff(batch.offsets), _first_bags(batch)[is_lacking], 0)
-    return HostBatch(batch.matrix + is_lacking, starts_of(lengths), batch.indices, batch.weights)
+    return Deduplicated(batch, inverse_indices, bool(real), basis)
 
 
 def _first_bags(batch: HostBatch) -> Ints:

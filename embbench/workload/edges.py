@@ -15,7 +15,8 @@ import numpy as np
 
 from embbench.workload.batches import FeatureInput, HostBatch, assemble
 from embbench.workload.inputs import draw_weights, with_matrix
-from embbench.workload.spec import Workload
+from embbench.workload.spec import SKEW_FIELDS, Workload
+from embbench.workload.summary import NO_MODEL
 
 _MOST_DIMS = 5
 _FEWEST_ROWS = 128
@@ -141,14 +142,12 @@ def _cut_down(workload: Workload, features: list[int], lengths: _Lengths) -> Wor
         batch_std=tuple(map(pstdev, matrix)),
         bag_size=tuple(map(fmean, bags)),
         bag_std=tuple(map(pstdev, bags)),
-        zipf=Workload.zipf * len(features),
-        zipf_offset=Workload.zipf_offset * len(features),
-        heavy_hitters=Workload.heavy_hitters * len(features),
+        **{name: getattr(Workload, name) * len(features) for name in SKEW_FIELDS},
         feature_tables=tuple(tables.index(workload.feature_tables[f]) for f in features),
         feature_names=tuple(str(feature_names[feature]) for feature in features),
         table_names=tuple(str(table_names[table]) for table in tables),
         rows=few_rows(workload, tables, _FEWEST_ROWS),
         dim=tuple(workload.dim[table] for table in tables),
         batches=1,
-        part=None,
+        part=NO_MODEL,
     )

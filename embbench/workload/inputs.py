@@ -14,16 +14,16 @@ import numpy as np
 from embbench.workload.batches import (
     Batches,
     Cut,
+    Derived,
     FeatureInput,
     Filled,
     HostBatch,
     InverseIndices,
     Selected,
     Weights,
-    assemble,
 )
-from embbench.workload.draws import CHUNK, Ints, Purpose, sizes, stream, uniform
-from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.draws import CHUNK, Ints, Purpose, rounded, sizes, stream, uniform
+from embbench.workload.spec import FIELDS, Fields, Workload
 from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps
 from embbench.workload.values import check_cells
 from embbench.workload.zipf import RowSampler, Skew
@@ -78,8 +78,7 @@ def batch_counts(workload: Workload) -> list[tuple[Ints, Ints]]:
     bags = steps.sizes.sum(axis=2)
     if steps.lookups is not None:
         return list(zip(bags, steps.lookups.sum(axis=2), strict=True))
-    lookups = np.minimum(bags * workload.bag_size, 2**62).round().astype(np.int64)
-    return list(zip(bags, lookups, strict=True))
+    return list(zip(bags, rounded(np.minimum(bags * workload.bag_size, 2**62)), strict=True))
 
 
 def draw_matrices(workload: Workload) -> list[Ints]:
@@ -124,22 +123,18 @@ class _Drawn(Batches):
         else:
             matrices = np.stack(draw_matrices(workload))
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
-            self.steps = StepSizes(each, np.array(numbers, dtype=np.int64))
+            self.steps = StepSizes(each, np.array(numbers))
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        workload, batch = self._workload, self._positions.get(step, 0)
-        real = self._real_bags and self._real_bags.features(step, chosen)
-        bags = self.matrix(step).sum(axis=1).tolist()
-        for feature in self._numbers(chosen):
-            place = batch, workload.draw_features[feature] if workload.draw_features else feature
-            if real:
-                lengths = next(real).lengths
-            else:
-                bits = stream(workload.seed, Purpose.BAGS, *place)
-                lengths = sizes(
-                    bits, bags[feature], workload.bag_size[feature], workload.bag_std[feature]
-                )
-            yield FeatureInput(lengths, self._ids(feature, place, int(lengths.sum())))
+    def feature(self, step: int, number: int) -> FeatureInput:
+        workload = self._workload
+        drawn_as = workload.draw_features[number] if workload.draw_features else number
+        place = self._positions.get(step, 0), drawn_as
+        if self._real_bags:
+            lengths = self._real_bags.feature(step, number).lengths
+        else:
+            bits, bags = stream(workload.seed, Purpose.BAGS, *place), self.matrix(step)[number]
+            lengths = sizes(bits, bags.sum(), workload.bag_size[number], workload.bag_std[number])
+        return FeatureInput(lengths, self._ids(number, place, int(lengths.sum())))
 
     def _ids(self, feature: int, place: tuple[int, int], count: int) -> Iterator[Ints]:
         workload = self._workload
@@ -160,35 +155,26 @@ class _Drawn(Batches):
         return self._real_bags.inverse_indices(step) if self._real_bags else None
 
 
-class _Timed(Batches):
+class _Timed(Derived):
     """What the kernel gets: the timed steps that have bags, with weights if the workload has them.
 
     It keeps what it was made from, so that a part of the workload can be made the same way.
     """
 
     def __init__(self, recipe: Workload, source: Batches, stored: Batches | None = None) -> None:
-        self.recipe, self.stored, self._source = recipe, stored, source
-        self._listed = _step_numbers(recipe, source.steps)
-        steps = source.steps
-        super().__init__(steps.of_steps(self._listed).with_bags() if recipe.has_steps else steps)
-        self.kept = source.kept
-
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        return self._source.features(step, chosen)
+        self.recipe, self.stored, steps = recipe, stored, source.steps
+        self._listed = _step_numbers(recipe, steps)
+        timed = steps.of_steps(self._listed).with_bags() if recipe.has_steps else steps
+        super().__init__(timed, source)
 
     def matrix(self, step: int) -> Ints:
-        return self._source.matrix(step)
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        return self._source.inverse_indices(step)
+        return self.source.matrix(step)
 
     def batch(self, step: int) -> HostBatch:
-        batch = assemble(self.matrix(step), self.features(step))
-        if not self.recipe.weighted:
-            return replace(batch, weights=None)
-        if batch.weights is not None:
-            return batch
-        weights = draw_weights(self.recipe, self._listed.index(step), len(batch.indices))
+        batch = super().batch(step)
+        weights = batch.weights if self.recipe.weighted else None
+        if self.recipe.weighted and weights is None:
+            weights = draw_weights(self.recipe, self._listed.index(step), len(batch.indices))
         return replace(batch, weights=weights)
 
 
@@ -199,8 +185,7 @@ def shaped(
     if not scale:
         return Selected(stored, features, ranks)
     selected = Selected(stored, features, None)
-    lent = stored.kept or stored.steps.numbers.tolist()
-    return Filled(selected.steps.scaled(scale, ranks), selected, lent, is_scaled=True)
+    return Filled(selected.steps.scaled(scale, ranks), selected, is_scaled=True)
 
 
 def with_inputs(recipe: Workload, stored: Batches | None = None) -> Workload:
@@ -224,13 +209,14 @@ def with_inputs(recipe: Workload, stored: Batches | None = None) -> Workload:
     if stored and recipe.row_ranges and len(timed.steps):  # real ids need not fall evenly
         lookups = [timed.batch(step).lookups_by_cell() for step in timed.steps.numbers.tolist()]
         timed.steps = replace(timed.steps, lookups=np.stack(lookups))
-    matrices = tuple(map(timed.steps.matrix, range(len(timed.steps) if recipe.step_sizes else 0)))
-    bag_sizes = {"bag_size": tuple((cut.shares * recipe.bag_size).tolist())}
-    left: dict[str, Any] = bag_sizes | _first_batch(timed.steps)
+
+    left: Fields = {"bag_size": tuple((cut.shares * recipe.bag_size).tolist())} | _first_batch(
+        timed.steps
+    )
     return replace(
         recipe,
         **left,
-        step_sizes=matrices,
+        step_sizes=timed.steps.matrices() if recipe.step_sizes else (),
         ranks=cut.steps.sizes.shape[2],
         job=recipe.job and cut.of_sizes(recipe.job),
         inputs=timed,
@@ -238,12 +224,11 @@ def with_inputs(recipe: Workload, stored: Batches | None = None) -> Workload:
     )
 
 
-def _first_batch(timed: StepSizes) -> dict[str, Any]:
+def _first_batch(timed: StepSizes) -> Fields:
     """The fields that describe it."""
-    fields: dict[str, Any] = {"batch_sizes": timed.matrix(0)} if len(timed) else {}
+    fields: Fields = {"batch_sizes": timed.matrix(0)} if len(timed) else {}
     if fields and timed.lookups is not None:
-        means = timed.lookups[0].sum(axis=1) / np.maximum(timed.sizes[0].sum(axis=1), 1)
-        fields["bag_size"] = tuple(means.tolist())
+        fields["bag_size"] = timed.at(slice(1)).bag_sizes()
     return fields
 
 
@@ -274,9 +259,8 @@ def at_steps(recipe: Workload, choice: StepChoice, stored: Batches | None) -> Wo
     recipe = replace(recipe, steps=timed, batches=len(timed), job=job, typical_step=choice.typical)
     if stored is None:
         steps = job.padded_to(np.array(timed))
-        matrices = tuple(map(steps.matrix, range(len(timed))))
         recipe = replace(
-            recipe, batch_sizes=steps.first_matrix(), step_sizes=matrices, redraw=False
+            recipe, batch_sizes=steps.first_matrix(), step_sizes=steps.matrices(), redraw=False
         )
     return with_inputs(recipe, stored)
 
@@ -313,7 +297,6 @@ def in_model(call: Workload, model_job: StepSizes | None, steps: Ints | None) ->
 
 def as_often_as(call: Workload, frequency: float) -> Workload:
     """`frequency` is the share of its model's steps in which the call is made."""
-    assert call.part
     call = replace(call, part=replace(call.part, frequency=round(frequency, 6)))
     if call.job is None or call.typical_step in call.job.with_bags().numbers:
         return call

@@ -22,16 +22,15 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
-from embbench.units import listed_up_to
+from embbench.lists import listed_up_to
+from embbench.notes import InputNote, Note
 from embbench.workload.build import check_together
-from embbench.workload.draws import Ints
+from embbench.workload.draws import Ints, rounded
 from embbench.workload.inputs import batches_of, in_model, part_of, typical_inputs, typical_number
 from embbench.workload.spec import DENSE, KERNEL_FIELDS, Workload
 from embbench.workload.summary import ModelPart, Prediction, RankLoad, Shard, Sharding
 from embbench.workload.traffic import element_bytes, forward_bytes, row_bytes
-from embbench.workload.values import check_cells
+from embbench.workload.values import check_cells, dotted
 
 TABLE_WISE, COLUMN_WISE, ROW_WISE = "table-wise", "column-wise", "row-wise"
 TABLE_ROW_WISE, GRID, DATA_PARALLEL = "table-row-wise", "grid", "data-parallel"
@@ -45,9 +44,11 @@ SHARDINGS = {  # by the planner's abbreviations
     "GS": GRID,
     "DP": DATA_PARALLEL,
 }
+ABBREVIATIONS = {name: short for short, name in SHARDINGS.items()}
 STRATEGIES = ("balanced", "round-robin", COLUMN_WISE, ROW_WISE)
 DIM_MULTIPLE = 4  # FBGEMM needs a shard's dim to be a multiple of this
-_MEMORY = ("placement", "cache_ratio")
+# Tables that share a call must agree in these. Their kind of memory may differ.
+_OF_A_CALL = [name for name in KERNEL_FIELDS if name not in ("placement", "cache_ratio")]
 _NAMED_FEATURES = 3
 _COUNTS_OF_A_RANK = (
     "features",
@@ -101,10 +102,6 @@ class Model:
         table, rows, dim = self.tables[number], self.whole.rows[number], self.whole.dim[number]
         name = table.shards[0].table if table.shards else self.whole.table_name(number)
         return whole_table(name, table.module, rows, dim, table.call)
-
-
-def abbreviation(sharding: str) -> str:
-    return next(short for short, name in SHARDINGS.items() if name == sharding)
 
 
 def sharding_name(torchrecs: str) -> str:
@@ -183,13 +180,8 @@ def planned(model: Model, strategy: str) -> Plan:
     if strategy == "round-robin":
         owners = [[number % len(ranks)] for number in numbers]
     else:
-        owners = _balanced(
-            model,
-            [
-                _most_shards(table.dim, len(ranks)) if strategy == COLUMN_WISE else 1
-                for table in tables
-            ],
-        )
+        most = len(ranks) if strategy == COLUMN_WISE else 1
+        owners = _balanced(model, [most_column_shards(table.dim, most) for table in tables])
     first: dict[tuple[str, str], list[int]] = {}
     sharding = COLUMN_WISE if strategy == COLUMN_WISE else TABLE_WISE
     return [
@@ -198,8 +190,8 @@ def planned(model: Model, strategy: str) -> Plan:
     ]
 
 
-def _most_shards(dim: int, ranks: int) -> int:
-    return max(n for n in range(1, ranks + 1) if n == 1 or dim % (n * DIM_MULTIPLE) == 0)
+def most_column_shards(dim: int, at_most: int) -> int:
+    return max(n for n in range(1, at_most + 1) if n == 1 or dim % (n * DIM_MULTIPLE) == 0)
 
 
 def _balanced(model: Model, counts: list[int]) -> list[list[int]]:
@@ -223,7 +215,7 @@ def _typical_counts(workload: Workload, is_too_large: bool) -> tuple[Ints, Ints]
     """The typical step's matrix, and each feature's lookups: expected, if it cannot be drawn."""
     if is_too_large:
         matrix = batches_of(workload).matrix(typical_number(workload))
-        return matrix, np.round(matrix.sum(axis=1) * workload.bag_size).astype(np.int64)
+        return matrix, rounded(matrix.sum(axis=1) * workload.bag_size)
     matrix, features = typical_inputs(workload)
     return matrix, np.array([feature.lengths.sum() for feature in features])
 
@@ -241,7 +233,8 @@ def calls_of(model: Model, plan: Plan, owner: int | None = None) -> list[Workloa
             check_cells(sum(len(plan[table]) for table in whole.feature_tables), whole.ranks)
     held: dict[tuple[Any, ...], list[tuple[int, Shard]]] = defaultdict(list)
     for number, shards in enumerate(plan):
-        kernel = _kernel_of(model, number)
+        table = model.tables[number]
+        kernel = {name: table.settings.get(name, getattr(whole, name)) for name in _OF_A_CALL}
         row_shards = len(shards) // column_shards_of(shards)
         for replica in model.replicas:
             for shard in shards:
@@ -249,7 +242,15 @@ def calls_of(model: Model, plan: Plan, owner: int | None = None) -> list[Workloa
                     # In inference, one process feeds all the devices.
                     served = served_ranks(shard, row_shards, replica) if whole.ranks > 1 else ()
                     width = _width(shard) if kernel["pooling"] == "none" else None
-                    key = rank, served, shard.sharding, width, *kernel.values()
+                    key = (
+                        rank,
+                        served,
+                        table.module,
+                        table.call,
+                        shard.sharding,
+                        width,
+                        *kernel.values(),
+                    )
                     held[key].append((number, shard))
     by_rank = sorted(held, key=lambda key: key[0])
     calls = [call for key in by_rank for call in _calls(model, key[0], key[1], held[key])]
@@ -264,33 +265,24 @@ def with_counts(calls: list[Workload], owners: Collection[int | None]) -> list[W
     A table's memory counts in the call whose shards have no tag. The chosen steps may lack that
     call, and then another takes its place.
     """
-    parts = [call.part for call in calls if call.part]
-    counts = Counter(part.owner for part in parts)
-    ranks = len(owners or counts)
+    counts = Counter(call.part.owner for call in calls)
     tags = defaultdict(list)
-    for call, part in zip(calls, parts, strict=True):
+    for call in calls:
         for shard in call.shards:
-            tags[part.owner, shard.module, shard.table].append(shard.call)
+            tags[call.part.owner, shard.module, shard.table].append(shard.call)
     return [
         replace(
             call,
-            part=replace(part, calls=counts[part.owner], ranks=ranks),
+            part=replace(call.part, calls=counts[call.part.owner], ranks=len(owners or counts)),
             shards=tuple(
-                replace(s, call="") if s.call == min(tags[part.owner, s.module, s.table]) else s
+                replace(s, call="")
+                if s.call == min(tags[call.part.owner, s.module, s.table])
+                else s
                 for s in call.shards
             ),
         )
-        for call, part in zip(calls, parts, strict=True)
+        for call in calls
     ]
-
-
-def _kernel_of(model: Model, number: int) -> dict[str, Any]:
-    """All that must be equal for two tables to share a call. Their kind of memory need not be."""
-    table = model.tables[number]
-    settings = {
-        name: table.settings.get(name, getattr(model.whole, name)) for name in KERNEL_FIELDS
-    }
-    return settings | dict.fromkeys(_MEMORY) | {"module": table.module, "call": table.call}
 
 
 def _width(shard: Shard) -> int:
@@ -310,7 +302,7 @@ def _calls(
     settings = dict(tables[0].settings)
     notes = [*whole.notes, *(note for table in tables for note in table.notes)]
     if len({table.settings.get("placement") for table in tables}) > 1:
-        names = listed_up_to(list(dict.fromkeys(map(whole.table_name, numbers))))
+        names = listed_up_to(map(whole.table_name, numbers))
         mixed = f"{names} share a call and differ in their use of UVM"
         notes.append(InputNote.OTHER_PLACEMENT.note(tables=mixed))
     ratios = [table.settings.get("cache_ratio", whole.cache_ratio) for table in tables]
@@ -353,7 +345,7 @@ def _calls(
     if call.job and call.layout == "vbe" and tables[0].vbe_steps:
         steps = call.job.with_bags().numbers
         if not (is_vbe := np.isin(steps, list(tables[0].vbe_steps))).all():
-            again = tuple(replace(s, call=f"{s.call}.fixed".lstrip(".")) for s in shards)
+            again = tuple(replace(s, call=dotted(s.call, "fixed")) for s in shards)
             fixed = replace(call, layout="padded", shards=again)
             kinds = [(call, steps[is_vbe]), (fixed, steps[~is_vbe])]
     return [made for kind, steps in kinds if (made := in_model(kind, whole.job, steps))]
@@ -384,7 +376,7 @@ def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
     held: list[set[int]] = [set() for _ in counts]
     moved_by = [Counter[str]() for _ in counts]  # the bytes of each feature
     for call in calls_of(replace(model, tables=tables), plan):
-        assert call.part and call.part.owner is not None
+        assert call.part.owner is not None
         rank, (matrix, lookups) = call.part.owner, _typical_counts(call, whole.is_whole_model)
         if call.typical_step != whole.typical_step:  # it is not made in that step
             matrix, lookups = 0 * matrix, 0 * lookups
@@ -403,13 +395,29 @@ def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
         for rows, dim, shard in zip(call.rows, call.dim, call.shards, strict=True):
             held[rank].add(numbers[shard.module, shard.table])
             load["table_bytes"] += 0 if shard.call else rows * row_bytes(call, dim)
-    settings = [_beyond_the_whole(table, whole) for table in model.tables]
+    settings = [
+        {"module": table.module, "call": table.call}
+        | {
+            name: value
+            for name, value in table.settings.items()
+            if name in KERNEL_FIELDS and value != getattr(whole, name)
+        }
+        for table in model.tables
+    ]
+    heaviest = [
+        {
+            name: round(n / moved.total(), 4)
+            for name, n in moved.most_common(_NAMED_FEATURES)
+            if moved.total()
+        }
+        for moved in moved_by
+    ]
     return Sharding(
         name,
         model.ranks,
         [shards[0].rank for shards in plan],
         [
-            RankLoad(rank, sorted(held[rank]), **load, heaviest_features=_heaviest(moved_by[rank]))
+            RankLoad(rank, sorted(held[rank]), **load, heaviest_features=heaviest[rank])
             for rank, load in enumerate(counts)
         ],
         shard_owners=[[shard.rank for shard in shards] for shards in plan],
@@ -420,17 +428,3 @@ def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
         copies_are_dense=model.copies_are_dense,
         table_settings=settings if settings.count(settings[0]) < len(settings) else [],
     )
-
-
-def _beyond_the_whole(table: Table, whole: Workload) -> dict[str, Any]:
-    settings = {
-        name: value
-        for name, value in table.settings.items()
-        if name in KERNEL_FIELDS and value != getattr(whole, name)
-    }
-    return {"module": table.module, "call": table.call, **settings}
-
-
-def _heaviest(moved: Counter[str]) -> dict[str, float]:
-    total = moved.total()
-    return {name: round(n / total, 4) for name, n in moved.most_common(_NAMED_FEATURES) if total}

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from embbench.errors import UserError, suggestion
-from embbench.workload.build import Fields, parse_fields
+from embbench.workload.build import parse_fields
+from embbench.workload.spec import Fields
 
 
 @dataclass(frozen=True)

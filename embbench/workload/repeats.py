@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from embbench.workload.batches import Batches, FeatureInput, starts_of
-from embbench.workload.draws import Ints
+from embbench.workload.batches import Batches, FeatureInput, starts_of, sums_of
+from embbench.workload.draws import Floats, Ints
 from embbench.workload.duplicates import Deduplicated, bags_of
 from embbench.workload.inputs import (
     at_one_step,
@@ -76,7 +76,7 @@ class RepeatFinder:
             if call.shards and sum(map(len, pieces)) < call.shards[table].rows:
                 return None
             sources.update(piece.batches for piece in pieces.values())
-        steps = set(steps_of(call).with_bags().numbers.tolist())
+        steps = set(steps_of(call).made_in())
         steps = steps.intersection(*(each.kept for each in sources if each.kept is not None))
         typical = typical_number(call)
         return min(sorted(steps), key=lambda step: abs(step - typical), default=None)
@@ -90,7 +90,7 @@ class RepeatFinder:
 
     def savings(self, calls: Iterable[Workload]) -> list[VbeSaving]:
         """Of the pooled features, the largest first. A call counts as often as it is made."""
-        figures: dict[str, list[list[float]]] = defaultdict(list)
+        figures = defaultdict(list)
         counted = set()
         for call in calls:
             identities = _identities(call)
@@ -122,11 +122,11 @@ class RepeatFinder:
         assert step is not None
         sizes = np.stack([each.sizes for each in features])
         is_first = np.concatenate([each.is_first for each in features])
-        matrix = np.diff(starts_of(is_first)[starts_of(sizes.ravel())]).reshape(sizes.shape)
+
         full = batches_of(at_one_step(call, step)).batch(step)
         inverse = np.stack([each.inverse for each in features])
         return Deduplicated(
-            bags_of(full, np.flatnonzero(is_first), matrix),
+            bags_of(full, np.flatnonzero(is_first), sums_of(is_first, sizes)),
             np.split(inverse, sizes[0].cumsum()[:-1], axis=1),
             is_real=True,
             basis=f"those found in the real ids of step {step}",
@@ -176,7 +176,7 @@ def _search(pieces: list[_Piece], step: int, senders: int) -> _Repeats:
     hashes = np.arange(len(sizes), dtype=np.uint64).repeat(sizes)
     lengths = np.zeros(len(hashes), dtype=np.int64)
     for piece in pieces:
-        (bags,) = piece.batches.features(step, [piece.feature])
+        bags = piece.batches.feature(step, piece.feature)
         hashes += _hashes(bags, piece.rows.start)
         lengths += bags.lengths
     _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
@@ -200,10 +200,10 @@ def _hashes(bags: FeatureInput, first_row: int) -> Hashes:
     for scrambler in _SCRAMBLERS:
         hashes ^= hashes >> np.uint64(32)
         hashes *= scrambler
-    return np.diff(starts_of(hashes.view(np.int64))[starts]).view(np.uint64)
+    return sums_of(hashes.view(np.int64), bags.lengths).view(np.uint64)
 
 
-def _figures(call: Workload, feature: int, repeats: _Repeats) -> list[float]:
+def _figures(call: Workload, feature: int, repeats: _Repeats) -> Floats:
     """Its lookups, the repeated ones, and their ids' and pooled rows' bytes, in the mean step."""
     table = call.feature_tables[feature]
     shard = call.shards[table] if call.shards else None
@@ -212,5 +212,6 @@ def _figures(call: Workload, feature: int, repeats: _Repeats) -> list[float]:
     row_bytes = (shard.dim if shard else call.dim[table]) * element_bytes(call.output_dtype)
     saved_bytes = saved_lookups * id_bytes + int((~repeats.is_first).sum()) * row_bytes
     is_exchanged = not (shard and shard.is_copy)
-    frequency = call.part.frequency if call.part else 1.0
-    return [frequency * n for n in (repeats.lookups, saved_lookups, saved_bytes * is_exchanged)]
+    return np.multiply(
+        [repeats.lookups, saved_lookups, saved_bytes * is_exchanged], call.part.frequency
+    )

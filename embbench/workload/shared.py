@@ -3,7 +3,7 @@
 import io
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
@@ -69,8 +69,8 @@ class SharedBatches(Batches):
         ]
         return HostBatch(*arrays)
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        return self.batch(step).features(chosen)
+    def features(self, step: int) -> Iterator[FeatureInput]:
+        return self.batch(step).features()
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
         return self._inverse.get(step)

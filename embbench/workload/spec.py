@@ -2,14 +2,16 @@
 name.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from embbench.notes.note import Note
+from embbench.errors import UserError, brief, suggestion
+from embbench.notes import Note
+from embbench.options import Option, flag_of, option
 from embbench.workload import values
-from embbench.workload.summary import ModelPart, Shard
+from embbench.workload.summary import NO_MODEL, ModelPart, Shard
 from embbench.workload.values import MAX_FEATURES, Matrix, listed, number, whole
 
 if TYPE_CHECKING:  # they import NumPy, which --help does not need
@@ -46,35 +48,18 @@ MAX_BATCHES = 10_000
 MAX_INDICES = 2**32  # in one batch
 
 
-@dataclass(frozen=True)
-class FieldInfo:
-    """How one workload field is read and described."""
-
-    parse: Callable[[Any], Any]
-    help: str
-    metavar: str = "N"
-    per: Literal["table", "feature"] | None = None
-    group: Literal["shape", "kernel", "file"] = "shape"  # "file" fields have no flag
-
-
-def _field(
-    default: Any, parse: Callable[[Any], Any], help: str, metavar: str = "N", **more: Any
-) -> Any:
-    return field(default=default, metadata={"info": FieldInfo(parse, help, metavar, **more)})
-
-
-_of_a_file = partial(_field, group="file")
-_of_the_kernel = partial(_field, group="kernel")
+_of_a_file = partial(option, group="file")
+_of_the_kernel = partial(option, group="kernel")
 
 
 def _each(per: str, default: float, parse: Callable[[Any], Any], help: str) -> Any:
-    return _field(
+    return option(
         (default,), listed(parse), f"{help} One value, or one per {per}.", "N[,N...]", per=per
     )
 
 
 def _choice(options: tuple[str, ...], help: str, group: str = "kernel") -> Any:
-    return _field(options[0], values.choice(*options), help, "|".join(options), group=group)
+    return option(options[0], values.choice(*options), help, "|".join(options), group=group)
 
 
 @dataclass(frozen=True)
@@ -84,16 +69,16 @@ class Workload:
     Per-table and per-feature fields hold one entry for each.
     """
 
-    name: str = _field("custom", values.label, "The workload's name in tables and reports.", "TEXT")
-    batch_sizes: Matrix | None = _field(
+    name: str = option("custom", values.label, "The workload's name in tables and reports.", "TEXT")
+    batch_sizes: Matrix | None = option(
         None,
         values.matrix,
         "Batch sizes, with a row per feature and a column per rank: '1,2;3,4', '[[1,2],[3,4]]', "
         "a flat list for one rank, or a file.",
         "MATRIX",
     )
-    features: int = _field(1, whole(1, MAX_FEATURES), "Draw batch sizes for N features.")
-    ranks: int = _field(1, whole(1, values.MAX_CELLS), "Draw batch sizes for N ranks.")
+    features: int = option(1, whole(1, MAX_FEATURES), "Draw batch sizes for N features.")
+    ranks: int = option(1, whole(1, values.MAX_CELLS), "Draw batch sizes for N ranks.")
     batch_size: tuple[float, ...] = _each(
         "feature", 128.0, number(), "Mean of the drawn batch sizes."
     )
@@ -103,11 +88,11 @@ class Workload:
     batch_dist: str = _choice(
         ("normal", "uniform", "lognormal"), "Distribution of the drawn batch sizes.", "shape"
     )
-    redraw: bool = _field(False, values.boolean, "Draw new batch sizes for every batch.")
+    redraw: bool = option(False, values.boolean, "Draw new batch sizes for every batch.")
     rows: tuple[int, ...] = _each("table", 100_000, whole(1), "Rows of a table.")
     dim: tuple[int, ...] = _each("table", 64, whole(1, 2**20), "Embedding dimension.")
-    max_rows: int | None = _field(None, whole(1), "Cap every table at this many rows.")
-    feature_tables: tuple[int, ...] = _field(
+    max_rows: int | None = option(None, whole(1), "Cap every table at this many rows.")
+    feature_tables: tuple[int, ...] = option(
         (),
         listed(whole(0, MAX_FEATURES)),
         "The table that each feature reads, such as 0,0,1.",
@@ -149,7 +134,7 @@ class Workload:
     trace_batch_sizes: Matrix | None = _of_a_file(
         None, values.matrix, "The matrix of such a trace."
     )
-    select_features: tuple[int, ...] = _field(
+    select_features: tuple[int, ...] = option(
         (),
         values.features,
         "Only these features, by name or number, such as user,item or 0-9,42.",
@@ -170,18 +155,18 @@ class Workload:
     served_ranks: tuple[int, ...] = _of_a_file(
         (), listed(whole()), "The ranks whose samples are looked up, in order."
     )
-    batch_scale: float | None = _field(
+    batch_scale: float | None = option(
         None,
         number(1e-9),
         "Multiply every batch size. With --ranks, further ranks get the sizes of the present ones.",
         "X",
     )
-    owner: int | None = _field(
+    owner: int | None = option(
         None,
         whole(),
         "Only the tables on this rank. Needs planner statistics, a capture's folder or a --plan.",
     )
-    step: int | str | None = _field(
+    step: int | str | None = option(
         None,
         values.step,
         "Only this step of a job. typical has the median work; worst has the most on one rank.",
@@ -193,8 +178,8 @@ class Workload:
     step_sizes: tuple[Matrix, ...] = _of_a_file(
         (), lambda matrices: matrices, "A matrix for each step."
     )
-    batches: int = _field(3, whole(1, MAX_BATCHES), "How many different batches to time.")
-    seed: int = _field(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
+    batches: int = option(3, whole(1, MAX_BATCHES), "How many different batches to time.")
+    seed: int = option(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
     pooling: str = _choice(
         POOLINGS, "How a bag's rows are combined; none gives a row for each index."
     )
@@ -267,7 +252,7 @@ class Workload:
     assumed: tuple[str, ...] = field(default=(), compare=False)
     backends: tuple[str, ...] = field(default=(), compare=False)  # that its file asks for
     phases: tuple[str, ...] = field(default=(), compare=False)
-    part: ModelPart | None = field(default=None, compare=False)
+    part: ModelPart = field(default=NO_MODEL, compare=False)
     shards: tuple[Shard, ...] = field(default=(), compare=False)  # what each table is a part of
 
     @property
@@ -286,12 +271,7 @@ class Workload:
     @property
     def is_whole_model(self) -> bool:
         """A planner's tables before sharding, whose batch may be far too large to draw."""
-        return bool(self.part and self.part.is_unsharded)
-
-    @property
-    def planned_batch_size(self) -> int:
-        """A rank's full batch, where a planner gives features less; else 0."""
-        return (self.part and self.part.batch_size) or 0
+        return self.part.is_unsharded
 
     def feature_name(self, feature: int) -> str:
         return self.feature_names[feature] if self.feature_names else f"f{feature}"
@@ -323,13 +303,26 @@ def _as_lists(value: Any) -> Any:
     )
 
 
-FIELDS: dict[str, FieldInfo] = {
-    item.name: item.metadata["info"] for item in fields(Workload) if item.metadata
+FIELDS: dict[str, Option] = {
+    item.name: item.metadata["option"] for item in fields(Workload) if item.metadata
 }
 KERNEL_FIELDS = tuple(name for name, info in FIELDS.items() if info.group == "kernel")
+SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
 DRAW_FIELDS = ("features", "ranks", "batch_size", "batch_std", "batch_dist", "redraw")
 
 
 def flag(name: str) -> str:
     """A field's name as messages spell it."""
-    return name if FIELDS[name].group == "file" else "--" + name.replace("_", "-")
+    return name if FIELDS[name].group == "file" else flag_of(name)
+
+
+def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
+    name = str(key).strip().lstrip("-").replace("-", "_")
+    if name not in FIELDS:
+        raise UserError(
+            f"{brief(key)} is not a workload field. {suggestion(name, [*FIELDS, *other_keys])}"
+        )
+    return name
+
+
+Fields = dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 
 from embbench.errors import UserError, blaming
 from embbench.workload import values
-from embbench.workload.draws import Floats, Ints
+from embbench.workload.draws import Floats, Ints, rounded
 
 MAX_STEPS = 2**24
 MAX_CELLS_OF_ALL_STEPS = 2**28
@@ -61,15 +61,21 @@ class StepSizes:
     def of_steps(self, numbers: Iterable[int]) -> Self:
         return self.at(np.array(list(map(self.position_of, numbers)), dtype=np.int64))
 
+    def among(self, numbers: Any) -> Self:
+        """Those of these steps that it has."""
+        return self.at(np.flatnonzero(np.isin(self.numbers, numbers)))
+
     def counted(self) -> Self:
         """The steps from which a figure of one feature's lookups may come."""
-        if self.counted_in is None:
-            return self
-        return self.at(np.flatnonzero(np.isin(self.numbers, self.counted_in)))
+        return self if self.counted_in is None else self.among(self.counted_in)
 
     def with_bags(self) -> Self:
         has_bags = self.sizes.any(axis=(1, 2))
         return self if has_bags.all() else self.at(np.flatnonzero(has_bags))
+
+    def made_in(self) -> list[int]:
+        """The numbers of the steps that have bags."""
+        return list(self.with_bags().numbers.tolist())
 
     def padded_to(self, numbers: Ints) -> Self:
         """With exactly these steps. Those that it lacks have no work."""
@@ -97,20 +103,19 @@ class StepSizes:
         tiled = self.of_ranks([rank % present for rank in range(ranks or present)])
         sizes, lookups = np.rint(tiled.sizes * factor), tiled.lookups
         if lookups is not None:
-            lookups = np.rint(lookups * sizes / np.maximum(tiled.sizes, 1)).astype(np.int64)
+            lookups = rounded(lookups * sizes / np.maximum(tiled.sizes, 1))
         with blaming("--batch-scale"):
             scaled = self.checked(sizes, self.numbers, lookups)
         if self.by_owner is None:
             return scaled
-        by_owner = np.rint(self.by_owner * factor * sizes.shape[2] / present)
-        return replace(scaled, by_owner=by_owner.astype(np.int64))
+        return replace(scaled, by_owner=rounded(self.by_owner * factor * sizes.shape[2] / present))
 
     def of_features(self, features: Sequence[int]) -> Self:
         return self._with_cells(lambda cells: cells[:, features])
 
     def with_bag_sizes(self, means: Floats) -> Self:
         """With the lookups that these [step, feature] means give."""
-        return replace(self, lookups=np.rint(self.sizes * means[:, :, None]).astype(np.int64))
+        return replace(self, lookups=rounded(self.sizes * means[:, :, None]))
 
     def bag_sizes(self) -> tuple[float, ...]:
         """Each feature's mean over all steps, where the lookups are known."""
@@ -120,6 +125,9 @@ class StepSizes:
 
     def matrix(self, position: int) -> values.Matrix:
         return tuple(map(tuple, self.sizes[position].tolist()))
+
+    def matrices(self) -> tuple[values.Matrix, ...]:
+        return tuple(map(self.matrix, range(len(self))))
 
     def first_matrix(self) -> values.Matrix:
         return self.matrix(next(place for place, sizes in enumerate(self.sizes) if sizes.any()))
@@ -170,20 +178,12 @@ class StepWork:
         """The position of the step whose busiest rank has most work."""
         return int(self._with_bags[self._deciding[self._with_bags].max(axis=1).argmax()])
 
-    def to_time(self, step: int | str | None, *, takes_all: bool) -> list[int]:
-        """The positions of the steps that a run times. `step` is the value of --step."""
-        if isinstance(step, str):
-            return [self.typical() if step == "typical" else self.worst()]
-        if step is not None:
-            with blaming("--step"):
-                position = self.steps.position_of(step)
-                if position not in self._with_bags:
-                    raise UserError(f"step {step} has no bags")
-            return [position]
+    def to_time(self, *, takes_all: bool) -> list[int]:
+        """The positions of the steps that a run times, unless --step picks one."""
         count = len(self._with_bags)
         if takes_all or count <= _MOST_STEPS_TIMED_WHOLE:
-            return list(map(int, self._with_bags))
-        light, _, heavy = (int(self._lightest_first[int(q * count)]) for q in _TIMED_QUANTILES)
+            return list(self._with_bags)
+        light, _, heavy = (self._lightest_first[int(q * count)] for q in _TIMED_QUANTILES)
         return sorted({light, self.typical(), heavy})
 
 
@@ -212,9 +212,15 @@ def choose_steps(
     if not job.sizes.any():
         raise UserError("its steps hold no bags")
     work = StepWork(job, bag_sizes)
-    timed = work.to_time(step, takes_all=takes_all)
+    if isinstance(step, str):
+        step = int(job.numbers[work.typical() if step == "typical" else work.worst()])
     if step is not None:
-        return StepChoice(job.at(np.array(timed)), (number := int(job.numbers[timed[0]]),), number)
+        with blaming("--step"):
+            job = job.of_steps([step])
+            if not job.sizes.any():
+                raise UserError(f"step {step} has no bags")
+        return StepChoice(job, (step,), step)
+    timed = work.to_time(takes_all=takes_all)
     with_ids = np.flatnonzero(np.isin(job.numbers, list(kept or ())) & job.sizes.any(axis=(1, 2)))
     if len(with_ids) and not takes_all:
         timed = sorted({_stand_in(work, position, with_ids) for position in timed})

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from embbench.notes.note import Note
+from embbench.notes import Note
 
 HOTTEST_ROWS = 20  # as many as FBGEMM's reporter keeps
 Measure = Literal["batch size", "lookups"]
@@ -14,31 +14,18 @@ Measure = Literal["batch size", "lookups"]
 class Stats:
     """`std` is the sample standard deviation, and 0 for a single value.
 
-    Batch sizes have percentiles. Over several steps, `total` is that of the typical one.
+    Batch sizes have percentiles. Over several steps, `total` is that of the typical one. Bag sizes
+    have only that and their mean, if a log counts the lookups and does not say how they spread.
     """
-
-    mean: float
-    std: float
-    min: int
-    max: int
-    total: int
-    p50: float | None = None
-    p95: float | None = None
-    p99: float | None = None
-
-
-@dataclass(frozen=True)
-class BagStats:
-    """As `Stats`. A log that counts lookups does not say how they spread over the bags."""
 
     mean: float
     std: float | None
     min: int | None
     max: int | None
     total: int
-    p50: None = None
-    p95: None = None
-    p99: None = None
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
 
 
 @dataclass(frozen=True)
@@ -110,9 +97,9 @@ class FeatureParams:
     rows: int | None
     dim: int | None
     batch_size: Stats
-    bag_size: BagStats | None
-    indices: int | None
-    unique_rows: int | None
+    bag_size: Stats | None = None
+    indices: int | None = None
+    unique_rows: int | None = None
     table_name: str | None = None
     zipf: float | None = None  # the exponent under which as many distinct rows are expected
     hottest_share: float | None = None  # of the lookups, that go to the hottest rows together
@@ -138,7 +125,7 @@ class Params:
     per_feature: list[FeatureParams]
     per_rank: list[RankParams]
     per_batch: list[Sizes]  # empty for a long job
-    bag_size: BagStats | None
+    bag_size: Stats | None
     indices: int | None
     padding_waste: float  # the share of empty bags, were every feature padded to the largest
     rank_imbalance: float  # the largest rank's bags over the mean rank's
@@ -259,3 +246,9 @@ class ModelPart:
     origins: tuple[Shard, ...] = ()  # for each table, in a report
     frequency: float = 1.0  # the share of the model's steps in which the call is made
     ranks: int = 0  # how many ranks of the model make calls, if that is known
+
+    def __bool__(self) -> bool:
+        return bool(self.model)
+
+
+NO_MODEL = ModelPart("")  # of a workload that stands alone

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from embbench.errors import UserError, blaming, brief
-from embbench.workload.build import field_name
+from embbench.workload.spec import field_name
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import MAX_CELLS, plain, ranges
 

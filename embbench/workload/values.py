@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
@@ -95,14 +95,19 @@ def label(value: Any) -> str:
     return text
 
 
-def distinct_names(names: list[str]) -> list[str]:
+def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
     """A name that repeats is numbered from its second use on."""
     uses = Counter[str]()
-    distinct = []
+    numbered = []
     for name in names:
         uses[name] += 1
-        distinct.append(name if uses[name] == 1 else f"{name}.{uses[name]}")
-    return distinct
+        numbered.append(name if uses[name] == 1 else f"{name}.{uses[name]}")
+    return tuple(numbered)
+
+
+def dotted(*parts: str | None) -> str:
+    """A name from those of its parts that are not empty."""
+    return ".".join(filter(None, parts))
 
 
 def listed(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import embbench
-from embbench.notes.inputs import InputNote
+from embbench.notes import InputNote
 from embbench.report.records import Git
 from embbench.version import METHOD
 from tests.support.fake_client import scripted

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from embbench.analysis.models import contenders, timed_models
-from embbench.notes.inputs import INCOMPLETE_KINDS
-from embbench.notes.note import Note
+from embbench.notes import INCOMPLETE_KINDS, Note
 from tests.support.reports import model_report
 
 LACKING = [Note(kind, "Lacks a part.") for kind in sorted(INCOMPLETE_KINDS)]

@@ -5,8 +5,7 @@ import pytest
 
 from embbench.analysis.stragglers import confirmed_straggler, find_straggler
 from embbench.analysis.summary import summarise
-from embbench.notes.inputs import INCOMPLETE_KINDS
-from embbench.notes.note import Note
+from embbench.notes import INCOMPLETE_KINDS, Note
 from embbench.report.records import RankTimes, Straggler
 from embbench.version import METHOD
 from tests.support.helpers import plan_sharding, tiny

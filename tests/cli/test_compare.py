@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import embbench
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.report.records import Git, Gpu, Hardware, Pairing
 from tests.support.reports import case, report, saved
 

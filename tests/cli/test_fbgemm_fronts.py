@@ -33,7 +33,7 @@ def meaning(cli, monkeypatch):
     asked = []
 
     def run(command, front, sources, measuring):
-        asked.append((*load(sources.for_loading()), measuring))
+        asked.append((*load(sources), measuring))
         return 0
 
     monkeypatch.setattr(catalog.Command, "run", run)

@@ -89,9 +89,8 @@ def luminance(colour):
 
 def test_every_heat_is_easy_to_read_whatever_the_terminals_theme(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    console = terminal.console_for(printed := io.StringIO())
-    terminal.print_blocks(console, [shaded(count, 4) for count in range(1, 5)])
-    styles = [span.style for span in rich.text.Text.from_ansi(printed.getvalue()).spans]
+    printed = terminal.to_text([shaded(count, 4) for count in range(1, 5)], io.StringIO())
+    styles = [span.style for span in rich.text.Text.from_ansi(printed).spans]
     backgrounds = [luminance(style.bgcolor) for style in styles]
     assert len(set(backgrounds)) == 4 and backgrounds == sorted(backgrounds)
     for style in styles:

@@ -6,8 +6,7 @@ import pytest
 
 from embbench.analysis.findings import findings
 from embbench.analysis.models import call_labels
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.render.views.report import report_view
 from embbench.report.explanation import Deduplication, Explanation
 from embbench.version import METHOD

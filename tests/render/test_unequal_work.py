@@ -5,7 +5,7 @@ import torch
 
 from embbench.analysis.caveats import unequal_work
 from embbench.backends.registry import target_of
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.render.views.report import report_view
 from embbench.render.views.results_table import kernel_parts
 from embbench.worker.loading import load_backend

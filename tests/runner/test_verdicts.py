@@ -9,10 +9,11 @@ from torch.distributed import HashStore
 
 from embbench.commands.answers import Front
 from embbench.commands.dist import dist
-from embbench.commands.options import DistOptions, SourceOptions
+from embbench.commands.options import DistOptions
 from embbench.launch import ranks
 from embbench.launch.ranks import Peers, Place
 from embbench.launch.workers import WorkerDiedError, WorkerError
+from embbench.sources.options import WorkloadOptions
 from tests.support.fake_client import scripted
 from tests.support.helpers import TINY
 
@@ -147,7 +148,9 @@ def two_ranks(monkeypatch):
 
     def rank(number):
         thread.rank = number
-        sources = SourceOptions(fields={"batch_sizes": "2,1;1,3", "rows": 50}, plan="round-robin")
+        sources = WorkloadOptions(
+            overrides={"batch_sizes": "2,1;1,3", "rows": 50}, plan="round-robin"
+        )
         code = dist(front := Front(), sources, DistOptions(backends=("torch",)))
         reports.extend(filter(None, [front.result]))
         return code

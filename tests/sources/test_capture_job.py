@@ -17,7 +17,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch.utils.checkpoint import checkpoint
 
 import embbench
-from embbench.notes.inputs import substitute_needed
+from embbench.notes import substitute_needed
 from embbench.recording import saving
 from embbench.sources.traces.growing_archive import GrowingArchive, intact_part
 from embbench.worker.survey import describe

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from embbench import UserError
-from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.load import load
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.batches import inputs_sha256
 from embbench.workload.inputs import timed_batches
 

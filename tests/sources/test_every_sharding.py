@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import embbench
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.spec import KERNEL_FIELDS
 from tests.support.four_ranks import PLANS, RANKS, capture_every_plan
 from tests.support.helpers import numbered_batches, verified

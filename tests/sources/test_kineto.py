@@ -13,7 +13,7 @@ from embbench.backends.fbgemm.nbit import FbgemmNbit
 from embbench.backends.fbgemm.training import FbgemmTraining
 from embbench.backends.protocol import to_device
 from embbench.backends.tables import Tables
-from embbench.notes.inputs import substitute_needed
+from embbench.notes import substitute_needed
 from embbench.workload.inputs import timed_batches
 from tests.sources.test_whole_or_no_verdict import call, tables
 from tests.support.fake_client import scripted

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from embbench.notes.inputs import substitute_needed
-from embbench.sources.load import WorkloadOptions, load
+from embbench.notes import substitute_needed
+from embbench.sources.load import load
+from embbench.sources.options import WorkloadOptions
 from embbench.worker.loading import load_backend
 from embbench.worker.phases import PHASES
 from embbench.worker.survey import why_declined
@@ -316,7 +317,7 @@ def test_flags_apply_where_they_can_and_two_plans_go_together(log):
     calls = load_workloads([log, "new.log"], {"owner": 0, "weighted": True, "placement": "device"})
     assert all(one.weighted == (one.pooling == "sum") for one in calls)
     (sequences,) = [one for one in calls if one.name == "new.sequences.rw"]
-    assert sequences.planned_batch_size == BATCH
+    assert sequences.part.batch_size == BATCH
 
 
 def test_pooling_is_for_the_pooled_tables_only(log):

@@ -15,7 +15,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from tests.sources.test_capture_job import Model
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, numbered_batches

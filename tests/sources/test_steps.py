@@ -9,7 +9,8 @@ from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsRe
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from embbench.errors import UserError
-from embbench.sources.load import WorkloadOptions, load_model
+from embbench.sources.load import load_model
+from embbench.sources.options import WorkloadOptions
 from tests.support.helpers import load_workloads
 
 KEY = "batch_size_per_feature_per_rank"

@@ -7,7 +7,8 @@ import torch
 
 import embbench
 from embbench.commands.explain import command
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from tests.support.fake_client import scripted, serve_in_process
 from tests.support.helpers import QUICK, load_workloads, numbered_batches
 from tests.support.processes import eventually

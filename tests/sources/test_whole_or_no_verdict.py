@@ -16,8 +16,9 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 import embbench
-from embbench.notes.inputs import INCOMPLETE_KINDS
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.notes import INCOMPLETE_KINDS
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from tests.support.helpers import load_workloads, numbered_batches, verified
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -10,8 +10,8 @@ import pytest
 from embbench.backends.registry import target_of
 from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.report.settings import Settings
-from embbench.sources.entries import Reading
-from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.load import load
+from embbench.sources.options import Reading, WorkloadOptions
 from embbench.sources.plans import plan_of
 from embbench.worker import service
 from embbench.worker.clocks import host_time

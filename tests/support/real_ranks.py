@@ -13,7 +13,7 @@ from torch import distributed
 from embbench.worker import exchanges
 from embbench.worker.bench import Bench
 from embbench.worker.messages import Membership
-from embbench.worker.rank import Reading
+from embbench.worker.rank import StageTime
 from embbench.worker.verify.tolerance import WrongResultError
 from embbench.workload.model import Model, Table, calls_of, split
 from embbench.workload.shared import shared
@@ -94,7 +94,7 @@ def scripted_stages_us(bench):
 
     def read(stage, call):
         results = call()
-        return Reading(100 * len(results) if stage == "lookup" else 0)
+        return StageTime(100 * len(results) if stage == "lookup" else 0)
 
     bench._site.stopwatch._read = read
     return bench._time_batch(0, False)["step"].stages_us

@@ -7,7 +7,7 @@ from embbench.analysis.models import model_times
 from embbench.analysis.summary import summarise
 from embbench.analysis.upgrade import with_backend_notes
 from embbench.formats import REPORT_FORMAT, VERSIONS
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.report.records import Case, Environment, Git, Hardware, Report
 from embbench.report.settings import Settings
 from embbench.report.writing import to_json

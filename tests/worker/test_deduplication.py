@@ -13,7 +13,7 @@ from embbench.commands.explain.deduplication import of_one_batch
 from embbench.launch.workers import WorkerError
 from embbench.worker.sites import Expanding, SingleProcess
 from embbench.workload.batches import HostBatch
-from embbench.workload.duplicates import deduplicated, fitted
+from embbench.workload.duplicates import deduplicated
 from embbench.workload.inputs import timed_batches
 from tests.support.deduplication import compared
 from tests.support.fake_client import serve_in_process
@@ -35,9 +35,9 @@ def test_the_full_batch_repeats_each_bag_and_fills_an_absent_feature_with_empty_
 
 def test_a_fixed_batch_of_deduplicated_ranks_is_taken_apart_again():
     batch = HostBatch(np.array([[4]]), np.arange(5), np.arange(4))
-    full = deduplicated(*fitted(batch, (1, np.array([[1, 0, 1, 1]])))).repeated()
+    full = deduplicated(batch, (1, np.array([[1, 0, 1, 1]]))).repeated()
     assert full.indices.tolist() == [0, 0, 1, 1, 3, 2, 3, 3]
-    assert fitted(batch, (0, np.array([[0, 1, 2]])))[1] is None
+    assert not deduplicated(batch, (0, np.array([[0, 1, 2]]))).is_real
 
 
 @pytest.mark.parametrize("backend", ["fbgemm", "torch"])

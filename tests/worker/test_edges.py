@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from embbench.backends.torch.bag import TorchBag
-from embbench.notes.results import CheckNote
+from embbench.notes import CheckNote
 from embbench.worker.loading import load_backend
 from embbench.worker.service import failure_of
 from embbench.worker.verify.mistakes import Trait

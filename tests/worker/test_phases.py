@@ -5,7 +5,7 @@ import pytest
 from embbench.backends.torch.bag import TorchBag
 from embbench.report.settings import Settings
 from embbench.worker.clocks import cpu
-from embbench.worker.phases import PHASES, grouped
+from embbench.worker.phases import PHASES, phase_groups
 from embbench.worker.survey import describe
 from tests.support.helpers import fake_cpu_clock, measured, tiny
 
@@ -54,10 +54,13 @@ def test_step_costs_no_more_iterations_than_backward_alone():
 
 
 def test_iterations_are_shared_only_where_they_measure_the_same():
-    assert grouped(PHASES, Settings("cpu", cache="warm")) == [("forward",), ("backward", "step")]
+    assert phase_groups(PHASES, Settings("cpu", cache="warm")) == [
+        ("forward",),
+        ("backward", "step"),
+    ]
     apart = [("forward",), ("backward",), ("step",)]
-    assert grouped(PHASES, Settings("cpu", cache="cold")) == apart
-    assert grouped(PHASES, Settings("cuda:0", cache="warm")) == apart
+    assert phase_groups(PHASES, Settings("cpu", cache="cold")) == apart
+    assert phase_groups(PHASES, Settings("cuda:0", cache="warm")) == apart
 
 
 def test_a_step_moves_the_bytes_of_both_passes():

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from embbench.sources.load import WorkloadOptions, load
+from embbench.sources.load import load
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.steps import StepSizes
 from tests.support.processes import eventually
 from tests.support.real_ranks import RANKS, run_rank

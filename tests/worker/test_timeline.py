@@ -1,10 +1,10 @@
-from embbench.worker.rank import Reading, stage_times_us
+from embbench.worker.rank import StageTime, stage_times_us
 
 FORWARD, BACKWARD = ["lookup", "waiting", "exchange"], ["exchange", "lookup", "waiting"]
 
 
 def times(stages, *by_rank):
-    readings = [[Reading(*reading) for reading in rank] for rank in by_rank]
+    readings = [[StageTime(*reading) for reading in rank] for rank in by_rank]
     return [stage_times_us(stages, readings, rank) for rank in range(len(by_rank))]
 
 

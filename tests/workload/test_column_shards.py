@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 import embbench
-from embbench.sources.load import WorkloadOptions, load, stored_workload
+from embbench.sources.load import load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.inputs import timed_batches
 
 SHAPE = ("--batch-sizes", "2,1;1,3", "--rows", "50", "--dim", "16,8", "--bag-size", "3")

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from embbench.sources import entries
-from embbench.sources.load import Loader, WorkloadOptions, load, stored_workload
+from embbench.sources.load import Loader, load, stored_workload
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.model import count_sharding
 from tests.support.fake_client import scripted
 from tests.support.helpers import load_workloads, numbered_batches

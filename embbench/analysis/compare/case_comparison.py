@@ -1,15 +1,14 @@
 """Judges each case by each of its times, and says which operators account for a change."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.caveats import NOISE_KINDS
 from embbench.analysis.compare.matching import Match
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.totals import Total, table_bytes
+from embbench.analysis.compare.totals import summed_operators, table_bytes
 from embbench.analysis.stats.estimates import (
     Estimate,
     Run,
@@ -21,7 +20,8 @@ from embbench.analysis.stats.estimates import (
     unpaired,
 )
 from embbench.analysis.stats.times import Metric, by_metric, metrics_to_judge, process_medians
-from embbench.notes.note import Note
+from embbench.lists import distinct
+from embbench.notes import Note
 from embbench.report.records import Case, Pairing
 
 ENOUGH_PROCESSES, ENOUGH_PAIRS = 5, 10
@@ -107,98 +107,96 @@ def judge_cases(
         for match in matches
         if match.base and match.head
     )
-    judge = _Judge(judging, intervals, pairing)
-    cases = []
-    for match in matches:
-        first = match.cases[0]
-        case = replace(
-            _without_a_ratio(match) or judge.compare(match),
-            caveats=judge.caveats(match),
+
+    def estimate_of(base: Sequence[Case], head: Sequence[Case]) -> Estimate:
+        if not pairing:
+            runs = list(map(Run.of, base)), list(map(Run.of, head))
+            return unpaired(*runs, error_rate_of_each(intervals))
+        # Any case can raise a false alarm, so the lower ends share the error rate. A slowdown is
+        # missed only by its own case's upper end, which therefore need not.
+        rates = (error_rate_of_each(count, pairing.looks) for count in (intervals, 1))
+        shared, single = (
+            paired(base[0].samples_us, head[0].samples_us, rate, pairing.pairs_per_server)
+            for rate in rates
+        )
+        return replace(shared, high=single.high, is_paired=True)
+
+    cases = [
+        replace(
+            _without_a_ratio(match) or _gravest(match, judging, estimate_of),
+            caveats=_caveats(match, bool(pairing)),
             base_table_bytes=table_bytes(match.base),
             head_table_bytes=table_bytes(match.head),
             operators=operators_of(match.base, match.head) if pairing else [],
-            calls=[call.id for call in first.calls] if isinstance(first, Total) else [],
+            calls=[call.id for call in getattr(match.cases[0], "calls", ())],
         )
-        cases.append(case)
+        for match in matches
+    ]
     return _with_common_slowdown(cases)
 
 
-@dataclass(frozen=True)
-class _Judge:
-    judging: JudgeOptions
-    intervals: int  # in the whole comparison
-    pairing: Pairing | None
-
-    def compare(self, match: Match) -> CaseComparison:
-        head = match.head
-        base = [case for case in match.base if case.status == "ok"]  # a pooled run may have failed
-        metrics = metrics_to_judge([*base, *head], self.judging.metric)
-        if not metrics:
-            note = f"{_side_without_device_time(head)} has no device time; use --metric call"
-            return CaseComparison(head[0].id, "inconclusive", note=note, metric="device")
-        each = [self._by(metric, base, head) for metric in metrics]
-        gravest = min(each, key=lambda one: (_GRAVEST_FIRST.index(one.verdict), not one.suspect))
-        if len(each) > 1:
-            gravest = replace(gravest, metrics=each)
-        elif self.judging.metric == "both" and any(
-            case.device_samples_us for case in (*base, *head)
-        ):
-            note = f"{_side_without_device_time(head)} has no device time, so only calls are judged"
-            gravest = replace(gravest, note="; ".join(filter(None, [gravest.note, note])))
-        return gravest
-
-    def caveats(self, match: Match) -> list[Note]:
-        notes = []
-        base, head = match.base, match.head
-        for side, cases, other in (("base", base, head), ("head", head, base)):
-            shared = {note.kind for case in other for note in case.caveats}
-            notes += [
-                note if note.kind in shared else replace(note, side=side)
-                for case in cases
-                for note in case.caveats
-                # In pairs, the noise of one side alone cancels in the ratio.
-                if not (self.pairing and note.kind in NOISE_KINDS)
-            ]
-        return list(dict.fromkeys(notes))
-
-    def _estimate(self, base: Sequence[Case], head: Sequence[Case]) -> Estimate:
-        if not self.pairing:
-            error_rate = error_rate_of_each(self.intervals)
-            return unpaired(list(map(Run.of, base)), list(map(Run.of, head)), error_rate)
-        # Any case can raise a false alarm, so the lower ends share the error rate. A slowdown is
-        # missed only by its own case's upper end, which therefore need not.
-        rates = (error_rate_of_each(count, self.pairing.looks) for count in (self.intervals, 1))
-        shared, single = (
-            paired(base[0].samples_us, head[0].samples_us, rate, self.pairing.pairs_per_server)
-            for rate in rates
-        )
-        return replace(shared, high=single.high)
-
-    def _by(self, metric: Metric, base: Sequence[Case], head: Sequence[Case]) -> CaseComparison:
-        before = [by_metric(case, metric) for case in base]
-        after = [by_metric(case, metric) for case in head]
-        estimate = self._estimate(before, after)
-        tolerance = self.judging.tolerances.of(head[0].id)
-        verdict, note = judge(estimate, tolerance), None
-        if verdict == "inconclusive":
-            note = _what_would_settle(estimate, tolerance, bool(self.pairing))
-        is_halfway_to_proof = (estimate.least or 0) > (1 + tolerance) * finite_exp(
-            estimate.noise / 2
-        )
-        return CaseComparison(
-            head[0].id,
+def _gravest(
+    match: Match, judging: JudgeOptions, estimate_of: Callable[..., Estimate]
+) -> CaseComparison:
+    """Judges each of the case's times."""
+    head, tolerance = match.head, judging.tolerances.of(match.id)
+    base = [case for case in match.base if case.status == "ok"]  # a pooled run may have failed
+    each = []
+    for metric in metrics_to_judge(base + head, judging.metric):
+        before, after = ([by_metric(case, metric) for case in side] for side in (base, head))
+        estimate = estimate_of(before, after)
+        verdict = judge(estimate, tolerance)
+        is_open, halfway_to_proof = verdict == "inconclusive", finite_exp(estimate.noise / 2)
+        judged = CaseComparison(
+            match.id,
             verdict,
-            estimate.ratio,
-            estimate.low,
-            estimate.high,
+            *estimate.with_ends,
             pooled_us(before),
             pooled_us(after),
             tolerance,
-            note,
+            _what_would_settle(estimate, tolerance) if is_open else None,
             metric,
             corrected_ratio=estimate.least and estimate.corrected,
-            suspect=verdict == "inconclusive" and is_halfway_to_proof,
+            suspect=is_open and (estimate.least or 0) > (1 + tolerance) * halfway_to_proof,
         )
+        each.append(judged)
+    lacking = "base" if all(case.device_samples_us for case in head) else "head"
+    if not each:
+        note = f"{lacking} has no device time; use --metric call"
+        return CaseComparison(match.id, "inconclusive", note=note, metric="device")
+    gravest = min(each, key=lambda one: (_GRAVEST_FIRST.index(one.verdict), not one.suspect))
+    if len(each) > 1:
+        return replace(gravest, metrics=each)
+    if judging.metric == "both" and any(case.device_samples_us for case in base + head):
+        note = f"{lacking} has no device time, so only calls are judged"
+        return replace(gravest, note="; ".join(filter(None, [gravest.note, note])))
+    return gravest
+
+
+def _what_would_settle(estimate: Estimate, tolerance: float) -> str:
+    if estimate.is_paired:
+        return "more pairs may settle it: name it with --case, and raise --processes"
+    if estimate.processes < ENOUGH_PROCESSES:
+        return f"too few processes; use --processes {ENOUGH_PROCESSES} or more on both sides"
+    # More processes in one run would share that run's offset.
+    advice = "to settle it, use --confirm, or compare folders of several runs"
+    if abs(estimate.corrected / estimate.ratio - 1) > tolerance:
+        return f"the machine's speed or load differed between the runs; {advice}"
+    return advice
+
+
+def _caveats(match: Match, is_paired: bool) -> list[Note]:
+    base, head = (
+        [note for case in side for note in case.caveats] for side in (match.base, match.head)
+    )
+    shared = {note.kind for note in base} & {note.kind for note in head}
+    return distinct(
+        note if note.kind in shared else replace(note, side=side)
+        for side, notes in (("base", base), ("head", head))
+        for note in notes
+        # In pairs, the noise of one side alone cancels in the ratio.
+        if not (is_paired and note.kind in NOISE_KINDS)
+    )
 
 
 def _with_common_slowdown(cases: list[CaseComparison]) -> list[CaseComparison]:
@@ -216,8 +214,8 @@ def _with_common_slowdown(cases: list[CaseComparison]) -> list[CaseComparison]:
 
 
 def _without_a_ratio(match: Match) -> CaseComparison | None:
-    case_id, base, head = match.id, match.base, match.head
-    untimed = CaseComparison(case_id, "failed", base_us=pooled_us(base), head_us=pooled_us(head))
+    base, head = match.base, match.head
+    untimed = CaseComparison(match.id, "failed", base_us=pooled_us(base), head_us=pooled_us(head))
     for case in head:
         if case.status == "failed":
             return replace(untimed, note=f"head: {case.reason}")
@@ -231,12 +229,8 @@ def _without_a_ratio(match: Match) -> CaseComparison | None:
         return replace(untimed, verdict="fixed", note=f"head is verified; base: {base[0].reason}")
     if any(case.simulated for case in (*base, *head)):
         note = "an interpreter's times are meaningless; run it on a GPU"
-        return CaseComparison(case_id, "inconclusive", note=note)
+        return CaseComparison(match.id, "inconclusive", note=note)
     return None
-
-
-def _side_without_device_time(head: Sequence[Case]) -> str:
-    return "base" if all(case.device_samples_us for case in head) else "head"
 
 
 def pooled_us(cases: Sequence[Case]) -> float | None:
@@ -244,25 +238,8 @@ def pooled_us(cases: Sequence[Case]) -> float | None:
     return geometric_mean(medians) if medians else None
 
 
-def _what_would_settle(estimate: Estimate, tolerance: float, is_paired: bool) -> str:
-    if is_paired:
-        return "more pairs may settle it: name it with --case, and raise --processes"
-    if estimate.processes < ENOUGH_PROCESSES:
-        return f"too few processes; use --processes {ENOUGH_PROCESSES} or more on both sides"
-    # More processes in one run would share that run's offset.
-    advice = "to settle it, use --confirm, or compare folders of several runs"
-    if abs(estimate.corrected / estimate.ratio - 1) > tolerance:
-        return f"the machine's speed or load differed between the runs; {advice}"
-    return advice
-
-
 def operators_of(base: Sequence[Case], head: Sequence[Case]) -> list[Operator]:
     """Added up over the cases, with the largest change first. Empty unless all were profiled."""
-    if not (base and head and all(case.operators_us for case in (*base, *head))):
-        return []
-    before, after = Counter[str](), Counter[str]()
-    for totals, cases in ((before, base), (after, head)):
-        for case in cases:
-            totals.update(case.operators_us)
-    operators = [Operator(name, before.get(name), after.get(name)) for name in {**before, **after}]
-    return sorted(operators, key=lambda operator: -abs(operator.change_us))
+    before, after = (summed_operators((case, 1) for case in side) for side in (base, head))
+    operators = [Operator(name, before.get(name), after.get(name)) for name in before | after]
+    return sorted(operators, key=lambda each: -abs(each.change_us)) if before and after else []

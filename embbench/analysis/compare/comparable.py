@@ -2,15 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from embbench.errors import UserError
-from embbench.notes.note import Note
-from embbench.notes.results import ComparisonNote
+from embbench.lists import distinct, listed, listed_up_to
+from embbench.notes import ComparisonNote, Note
 from embbench.report.records import Case, Pairing, Report, WorkloadRecord
-from embbench.units import listed_up_to
-from embbench.workload.spec import FIELDS, Workload
+from embbench.workload.spec import KERNEL_FIELDS, Workload
 
-_KERNEL_FIELDS = [name for name, info in FIELDS.items() if info.group == "kernel"]
 # These settings are among the facts of the machine, or only gather more samples.
 _UNLISTED_SETTINGS = (
     *("device", "threads", "cache"),
@@ -34,7 +33,7 @@ class Side:
 
     @property
     def commits(self) -> set[str | None]:
-        return {git.commit if (git := report.environment.git) else None for report in self.reports}
+        return {report.git.commit if report.git else None for report in self.reports}
 
     @property
     def commit(self) -> str | None:
@@ -44,7 +43,7 @@ class Side:
 
     @property
     def is_one_clean_commit(self) -> bool:
-        is_dirty = any(git.dirty for report in self.reports if (git := report.environment.git))
+        is_dirty = any(report.git and report.git.dirty for report in self.reports)
         return self.commit is not None and not is_dirty
 
 
@@ -89,26 +88,20 @@ def machine(report: Report) -> dict[str, str]:
 
 def work(record: WorkloadRecord) -> dict[str, str]:
     """All that must be equal for two cases to be the same work."""
-    kernel = {name: str(record.spec.get(name, getattr(Workload, name))) for name in _KERNEL_FIELDS}
+    kernel = {name: str(record.spec.get(name, getattr(Workload, name))) for name in KERNEL_FIELDS}
     return {"inputs": record.inputs_sha256[:16]} | kernel
 
 
 def software(report: Report) -> dict[str, str]:
-    environment = report.environment
     facts = {}
-    if git := environment.git:
+    if git := report.git:
         facts["commit"] = f"{git.commit[:8]}+dirty" if git.dirty else git.commit[:8]
     if report.sharding:
         facts["plan"] = report.sharding.plan
-    facts |= environment.versions | environment.switches
-    if (gpu := environment.hardware.gpu) and gpu.driver:
-        facts["driver"] = gpu.driver
+    facts |= report.environment.versions | report.environment.switches
+    if report.gpu and report.gpu.driver:
+        facts["driver"] = report.gpu.driver
     return facts
-
-
-def _settings(report: Report) -> dict[str, str]:
-    settings = vars(report.settings).items()
-    return {name: str(value) for name, value in settings if name not in _UNLISTED_SETTINGS}
 
 
 def differences(base: Report, head: Report, expected: Collection[str] = ()) -> Iterator[Difference]:
@@ -120,18 +113,16 @@ def differences(base: Report, head: Report, expected: Collection[str] = ()) -> I
         for each in differing(before, after, expected, blocks="inputs" not in expected):
             yield replace(each, what=f"{name} {each.what}")
     yield from differing(software(base), software(head), expected)
-    yield from differing(_settings(base), _settings(head))
+    for each in differing(vars(base.settings), vars(head.settings)):
+        if each.what not in _UNLISTED_SETTINGS:
+            yield each
 
 
 def differing(
-    base: dict[str, str],
-    head: dict[str, str],
-    expected: Collection[str] = (),
-    *,
-    blocks: bool = False,
+    base: dict[str, Any], head: dict[str, Any], expected: Collection[str] = (), blocks: bool = False
 ) -> Iterator[Difference]:
     for name in base | head:
-        before, after = base.get(name, "none"), head.get(name, "none")
+        before, after = (str(side.get(name, "none")) for side in (base, head))
         if base.get(name) != head.get(name):
             yield Difference(name, before, after, blocks, name in expected)
 
@@ -140,7 +131,7 @@ def method_notes(reports: Iterable[Report]) -> list[Note]:
     methods = sorted({report.method for report in reports})
     if len(methods) < 2:
         return []
-    return [ComparisonNote.SEVERAL_METHODS.note(methods=" and ".join(map(str, methods)))]
+    return [ComparisonNote.SEVERAL_METHODS.note(methods=listed(methods))]
 
 
 class CommitsNotRunError(UserError):
@@ -190,4 +181,4 @@ def _differences_between(first: Side, other: Side) -> list[Difference]:
         counterparts = [first_with[name] for name in report.workloads if name in first_with]
         for known in {id(known): known for known in (first.reports[0], *counterparts)}.values():
             unlike += differences(known, report, expected)
-    return list(dict.fromkeys(unlike))
+    return distinct(unlike)

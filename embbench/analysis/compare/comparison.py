@@ -7,13 +7,12 @@ what they could hide.
 """
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench import exits
-from embbench.analysis.caveats import folded, grouped, named, unequal_work
+from embbench.analysis.caveats import folded, named, unequal_work
 from embbench.analysis.compare.case_comparison import (
     CaseComparison,
     Operator,
@@ -34,8 +33,9 @@ from embbench.analysis.compare.totals import Total, labels
 from embbench.analysis.stats.times import check_available
 from embbench.errors import UserError
 from embbench.formats import COMPARISON_FORMAT
-from embbench.notes.note import Note, sentences
-from embbench.notes.results import ComparisonNote
+from embbench.lists import distinct, grouped
+from embbench.notes import ComparisonNote, Note, sentences
+from embbench.system.privacy import shell_line
 from embbench.units import change, times
 
 _FAILING = ("slower", "failed", "missing")
@@ -112,19 +112,20 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     reports = [*base.reports, *head.reports]
     complete = all(report.complete for report in reports)
     pairing = next(iter(pairings(base, head)), None)
-    cases = judge_cases(judged, judging, pairing)
     label_of = labels(reports)
-    cases = [replace(case, label=label_of.get(case.id)) for case in cases]
+    cases = [
+        replace(case, label=label_of.get(case.id)) for case in judge_cases(judged, judging, pairing)
+    ]
     caveats = [*_side_notes(base, head), *_side_notes(head, base), *method_notes(reports)]
     caveats += unequal_work([match.base[:1] + match.head[:1] for match in judged], "head/base")
-    caveats = list(dict.fromkeys(caveats))
+    caveats = distinct(caveats)
     unjudged = {
         case.id: Unjudged(case.id, case.reason)
         for match in matched
         if not (match.base or match.head)
         for case in match.declined
     }
-    confirm = None if pairing else f"embbench compare {_paths(base, head)} --confirm"
+    confirm = shell_line(["embbench", "compare", base.label, head.label, "--confirm"])
     return Comparison(
         base.label,
         head.label,
@@ -133,7 +134,9 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
         between_sides,
         warnings_of(caveats, cases),
         complete,
-        decide(cases, confirm=confirm, is_complete=complete, strict=judging.strict),
+        decide(
+            cases, confirm=None if pairing else confirm, is_complete=complete, strict=judging.strict
+        ),
         list(unjudged.values()),
         geometric_mean_of(cases),
         base.commit,
@@ -143,28 +146,19 @@ def compare(base: Side, head: Side, judging: JudgeOptions) -> Comparison:
     )
 
 
-def _paths(*sides: Side) -> str:
-    """As the shell takes them, with the home folder left for it to expand."""
-    return " ".join(
-        f"~/{shlex.quote(side.label[2:])}" if side.label[:2] == "~/" else shlex.quote(side.label)
-        for side in sides
-    )
-
-
 def warnings_of(caveats: Sequence[Note], cases: Sequence[CaseComparison]) -> list[str]:
     return sentences(caveats) + folded((case.id, note) for case in cases for note in case.caveats)
 
 
 def _operator_totals(matched: Sequence[Match]) -> dict[str, list[Operator]]:
-    timed = (match for match in matched if sum(case.is_timed for case in match.cases) == 2)
-    calls = (match for match in timed if not isinstance(match.head[0], Total))
-    suites = grouped(calls, lambda match: f"{match.head[0].backend}/{match.head[0].phase}")
-    totals = {
-        name: operators_of([match.base[0] for match in suite], [match.head[0] for match in suite])
-        for name, suite in suites.items()
-        if len(suite) > 1
-    }
-    return {name: operators for name, operators in totals.items() if operators}
+    timed = (match.cases for match in matched if sum(case.is_timed for case in match.cases) == 2)
+    calls = (pair for pair in timed if not isinstance(pair[0], Total))
+    totals = {}
+    for name, suite in grouped(calls, lambda pair: f"{pair[0].backend}/{pair[0].phase}").items():
+        head, base = zip(*suite, strict=True)
+        if suite[1:] and (operators := operators_of(base, head)):
+            totals[name] = operators
+    return totals
 
 
 def _side_notes(side: Side, other: Side) -> Iterator[Note]:
@@ -174,7 +168,7 @@ def _side_notes(side: Side, other: Side) -> Iterator[Note]:
     for report in side.reports:
         for note in report.caveats:
             yield note if note in of_both else replace(note, text=f"{side.label}: {note.text}")
-        yield from (note for record in report.workloads.values() for note in record.caveats)
+        yield from report.input_notes()
     if not all(report.complete for report in side.reports):
         yield ComparisonNote.INCOMPLETE.note(side=side.label)
     if len(commits := side.commits - {None}) > 1:
@@ -243,7 +237,7 @@ def _findings(cases: Sequence[CaseComparison], verdicts: Sequence[str]) -> Itera
     for verdict in verdicts:
         alike = [case for case in cases if case.verdict == verdict]
         if alike and verdict in _VERBS:
-            yield f"head {_VERBS[verdict]} {named([case.id for case in alike])}"
+            yield f"head {_VERBS[verdict]} {named(case.id for case in alike)}"
         elif alike:
             # A model's total speaks for the others, or else the case that changed most.
             most = max(alike, key=lambda case: (bool(case.calls), abs(math.log(case.ratio or 1))))
@@ -260,7 +254,7 @@ def _doubt(
     if lacking := [case.id for case in inconclusive if not all(case.upper_ends)]:
         return f"there is no interval for {named(lacking)}"
     if strict and inconclusive:
-        ids = named([case.id for case in inconclusive])
+        ids = named(case.id for case in inconclusive)
         return f"{ids} could be slower by more than the tolerance, which --strict does not allow"
     still_open = [case.id for case in inconclusive if not case.rules_out_twice_the_tolerance]
     if must_rule_out and still_open:

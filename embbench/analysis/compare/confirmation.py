@@ -6,8 +6,8 @@ from dataclasses import replace
 from embbench.analysis.compare.case_comparison import CaseComparison
 from embbench.analysis.compare.comparable import Side, differences
 from embbench.analysis.compare.comparison import Comparison, decide, geometric_mean_of, warnings_of
-from embbench.notes.note import Note
-from embbench.notes.results import ComparisonNote
+from embbench.lists import distinct
+from embbench.notes import ComparisonNote, Note
 from embbench.report.records import Report
 
 
@@ -36,7 +36,7 @@ def unconfirmed(stored: Comparison, why: str) -> Comparison:
 
 
 def _revised(stored: Comparison, cases: list[CaseComparison], notes: list[Note]) -> Comparison:
-    caveats = list(dict.fromkeys([*stored.caveats, *notes]))
+    caveats = distinct(stored.caveats + notes)
     return replace(
         stored,
         cases=cases,
@@ -48,8 +48,7 @@ def _revised(stored: Comparison, cases: list[CaseComparison], notes: list[Note])
 
 def gated_as_pairs(comparison: Comparison, *, strict: bool) -> Comparison:
     """--confirm promises what `ab` does, also where it could measure nothing."""
-    cases, is_complete = comparison.cases, comparison.complete
-    gate = decide(cases, confirm=None, is_complete=is_complete, strict=strict)
+    gate = decide(comparison.cases, confirm=None, is_complete=comparison.complete, strict=strict)
     return replace(comparison, gate=gate)
 
 

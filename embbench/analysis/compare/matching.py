@@ -1,14 +1,15 @@
 """Which case of base is set against which case of head."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from embbench.analysis.compare.comparable import Side, pairings, work
 from embbench.analysis.compare.totals import Total, calls_in, with_totals
 from embbench.analysis.summary import without_copies
 from embbench.errors import UserError
-from embbench.patterns import CaseFilter
+from embbench.lists import grouped
+from embbench.patterns import chosen_ids
 from embbench.report.records import Case, Report, WorkloadRecord
 
 
@@ -29,7 +30,7 @@ class Match:
         return self.cases[0].id
 
 
-def aligned(base: Side, head: Side, wanted: CaseFilter) -> tuple[Side, Side]:
+def aligned(base: Side, head: Side, patterns: Sequence[str]) -> tuple[Side, Side]:
     """The sides with the cases that are to be judged, under head's names."""
     base, head = (replace(side, reports=without_copies(side.reports)) for side in (base, head))
     renames = _renames(base, head)
@@ -41,11 +42,11 @@ def aligned(base: Side, head: Side, wanted: CaseFilter) -> tuple[Side, Side]:
 
     by_plans = any(pairing.assigns == "plan" for pairing in pairings(base, head))
     base, head = changed(_only_totals if by_plans else with_totals)
-    if wanted.patterns:
-        wanted.check_each_matches([case.id for case in (*head.cases, *base.cases)])
+    if patterns:
+        chosen = chosen_ids(patterns, [case.id for case in head.cases + base.cases])
         # Between two backends, a case that is named brings its counterpart.
         ids = [{case.id for case in match.cases} for match in matches(base, head)]
-        kept = {name for names in ids if any(map(wanted.keeps, names)) for name in names}
+        kept = {name for names in ids if names & chosen for name in names}
         base, head = changed(lambda report: narrowed(report, kept))
     return base, head
 
@@ -73,17 +74,12 @@ def narrowed(report: Report, case_ids: Collection[str]) -> Report:
 
 def _renames(base: Side, head: Side) -> dict[str, str]:
     """Head's name for each workload that only base has, where just one has the same work."""
-    before, after = (
-        {name: work(record) for name, record in side.workloads.items()} for side in (base, head)
-    )
-    gone, new = before.keys() - after.keys(), after.keys() - before.keys()
-    new_name_of = {}
-    for old_name in sorted(gone):
-        new_names = [name for name in new if after[name] == before[old_name]]
-        is_only_one = sum(before[name] == before[old_name] for name in gone) == 1
-        if is_only_one and len(new_names) == 1:
-            new_name_of[old_name] = new_names[0]
-    return new_name_of
+    before, after = base.workloads, head.workloads
+    gone = grouped(sorted(before.keys() - after), lambda name: str(work(before[name])))
+    new = grouped(after.keys() - before, lambda name: str(work(after[name])))
+    return {
+        old[0]: new[key][0] for key, old in gone.items() if len(old) == len(new.get(key, ())) == 1
+    }
 
 
 def _renamed(

@@ -1,12 +1,12 @@
 """How cases are judged. It imports no NumPy, since --help reads these declarations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from embbench.errors import UserError, blaming
 from embbench.options import option
-from embbench.patterns import CaseFilter, case_option, check_each_matches, matches
+from embbench.patterns import case_option, chosen_ids, matching
 from embbench.workload.values import boolean, choice, number
 
 
@@ -34,20 +34,16 @@ class Tolerances:
 
     def of(self, case_id: str) -> float:
         """The last matching pattern wins."""
-        return next(
-            (value for pattern, value in self.by_pattern[::-1] if matches(pattern, case_id)),
-            self.default,
-        )
+        rules = self.among([case_id]).by_pattern
+        return rules[-1][1] if rules else self.default
 
     def check_all_match(self, case_ids: Sequence[str]) -> None:
-        check_each_matches("--tolerance", [pattern for pattern, _ in self.by_pattern], case_ids)
+        chosen_ids(dict(self.by_pattern), case_ids, "--tolerance")
 
-    def among(self, case_ids: Sequence[str]) -> "Tolerances":
+    def among(self, case_ids: Sequence[str]) -> Self:
         """Without the patterns that match none of these."""
-        kept = [
-            rule for rule in self.by_pattern if any(matches(rule[0], name) for name in case_ids)
-        ]
-        return Tolerances(self.default, tuple(kept))
+        kept = (rule for rule in self.by_pattern if matching(rule[0], case_ids))
+        return replace(self, by_pattern=tuple(kept))
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class JudgeOptions:
         "Which time to judge on a GPU: the whole call's, or the device's without launch delays.",
         "call|device|both",
     )
-    cases: CaseFilter = case_option()  # of stored reports
+    cases: Sequence[str] = case_option()  # of stored reports
     strict: bool = option(
         False,
         boolean,

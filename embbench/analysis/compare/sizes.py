@@ -12,7 +12,7 @@ from typing import Literal, get_args
 from embbench import exits
 from embbench.analysis.compare.options import Tolerances
 from embbench.formats import SIZE_COMPARISON_FORMAT
-from embbench.notes.note import Note
+from embbench.notes import Note
 from embbench.workload.summary import FeatureParams, Measure, Params, Stats, distance_between
 from embbench.workload.values import distinct_names
 
@@ -72,22 +72,6 @@ def feature_changes(
     ]
 
 
-def _sampling_error(params: Params) -> float:
-    """Of a feature's mean lookups, in units of their std. It is 0 if every step was counted."""
-    if not (params.drift_steps and params.steps):
-        return 0
-    return math.sqrt(max(0, 1 / params.drift_steps - 1 / params.steps))
-
-
-def _by_name(workloads: Mapping[str, Params], with_workload: bool) -> dict[str, FeatureParams]:
-    names, features = [], []
-    for workload, params in workloads.items():
-        for feature in params.per_feature:
-            names.append(f"{workload}/{feature.name}" if with_workload else feature.name)
-            features.append(feature)
-    return dict(zip(distinct_names(names), features, strict=True))
-
-
 def _change(
     name: str,
     base: FeatureParams | None,
@@ -103,7 +87,7 @@ def _change(
         name, "unchanged", _ratio(*bags), before, after, _ratio(*lookups), *lookups
     )
     # Were nothing changed, the two would spread alike. Growth must not widen its margin.
-    std = min(side.lookups.std if side.lookups else 0 for side in (base, head))
+    std = min((side.lookups and side.lookups.std) or 0 for side in (base, head))
     measures = zip(get_args(Measure), (bags, lookups), (0, 2 * std * sampling), strict=True)
     moves = [
         replace(change, verdict="grew" if new > old else "shrank", measure=measure)
@@ -126,3 +110,19 @@ def _mean_lookups(
     if base.bag_size and head.bag_size and base.batch_size.total and head.batch_size.total:
         return base.batch_size.mean * base.bag_size.mean, head.batch_size.mean * head.bag_size.mean
     return None, None
+
+
+def _sampling_error(params: Params) -> float:
+    """Of a feature's mean lookups, in units of their std. It is 0 if every step was counted."""
+    if not (params.drift_steps and params.steps):
+        return 0
+    return math.sqrt(max(0, 1 / params.drift_steps - 1 / params.steps))
+
+
+def _by_name(workloads: Mapping[str, Params], with_workload: bool) -> dict[str, FeatureParams]:
+    names, features = [], []
+    for workload, params in workloads.items():
+        for feature in params.per_feature:
+            names.append(f"{workload}/{feature.name}" if with_workload else feature.name)
+            features.append(feature)
+    return dict(zip(distinct_names(names), features, strict=True))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean, median
 
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.analysis.models import TimedModel, call_labels, timed_models
-from embbench.notes.results import CaseNote
+from embbench.analysis.models import TimedModel, by_round, call_labels, timed_models
+from embbench.lists import distinct
+from embbench.notes import CaseNote
 from embbench.report.records import Case, Report
 
 _OF_ONE_CALL = {*NOISE_KINDS, CaseNote.DRIFT.kind}  # whose figures are not the total's
@@ -45,7 +46,7 @@ def labels(reports: Iterable[Report]) -> dict[str, str]:
         names = call_labels(report)
         for case in report.cases:
             record = report.workloads.get(case.workload)
-            if record and record.part and record.part.owner is not None:
+            if record and record.in_model.owner is not None:
                 name = names.get(case.workload)
                 found[case.id] = f"{name}, {case.backend} {case.phase}" if name else case.id
     return found
@@ -62,21 +63,17 @@ def _total(model: TimedModel) -> Total:
     name, calls = total_name(model.name), model.cases
     case_id = f"{name}/{model.backend}/{model.phase}"
     total = Total(case_id, name, model.backend, model.phase, "ok", calls=calls)
-    if failed := [call for call in calls if call.status == "failed"]:
-        return replace(total, status="failed", reason=f"{failed[0].workload}: {failed[0].reason}")
-    if declined := [call for call in calls if call.status == "unsupported"]:
-        return replace(total, status="unsupported", reason=declined[0].reason)
+    gravest = min(calls, key=lambda call: ("failed", "unsupported", "ok").index(call.status))
+    if gravest.status != "ok":
+        where = f"{gravest.workload}: " if gravest.status == "failed" else ""
+        return replace(total, status=gravest.status, reason=f"{where}{gravest.reason}")
     notes = (note for call in calls for note in call.caveats if note.kind not in _OF_ONE_CALL)
-    total = replace(total, caveats=list(dict.fromkeys(notes)), simulated=calls[0].simulated)
+    total = replace(total, caveats=distinct(notes), simulated=calls[0].simulated)
     if not (rounds_us := model.slowest_us()):
         return total
 
     slowest = model.ranks[max(model.ranks, key=lambda rank: median(model.totals_us(rank)))]
-    operators_us = Counter[str]()
-    if all(call.case.operators_us for call in slowest):
-        for call in slowest:
-            times_us = call.case.operators_us.items()
-            operators_us.update({name: call.part.frequency * time for name, time in times_us})
+
     return replace(
         total,
         samples_us=[[time] for time in rounds_us],
@@ -84,14 +81,20 @@ def _total(model: TimedModel) -> Total:
         table_bytes=model.most_table_bytes,
         # The machine's speed in a round is what all the calls saw of it.
         probes_us={
-            probe: list(map(geometric_mean, _rounds(c.probes_us.get(probe, []) for c in calls)))
+            probe: by_round(geometric_mean, (call.probes_us.get(probe, []) for call in calls))
             for probe in calls[0].probes_us
         },
-        core_wait_share=list(map(fmean, _rounds(call.core_wait_share for call in calls))),
-        operators_us=dict(operators_us),
+        core_wait_share=by_round(fmean, (call.core_wait_share for call in calls)),
+        operators_us=summed_operators((call.case, call.part.frequency) for call in slowest),
         slowest_calls=[call.case for call in slowest],
     )
 
 
-def _rounds(by_call: Iterable[list[float]]) -> Iterable[tuple[float, ...]]:
-    return zip(*by_call, strict=False)
+def summed_operators(calls: Iterable[tuple[Case, float]]) -> dict[str, float]:
+    """Added up over cases, each given with how often it counts. Empty unless all were profiled."""
+    totals = Counter[str]()
+    for case, frequency in calls:
+        if not case.operators_us:
+            return {}
+        totals.update({name: frequency * time for name, time in case.operators_us.items()})
+    return dict(totals)

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
 
 from embbench.analysis.caveats import NOISE_KINDS, folded, likeness, named
@@ -17,11 +17,11 @@ from embbench.analysis.stats.estimates import Run, Verdict, error_rate_of_each, 
 from embbench.analysis.stats.times import Metric, by_metric, check_available, metrics_to_judge
 from embbench.analysis.summary import without_copies
 from embbench.formats import HISTORY_FORMAT
-from embbench.notes.note import Note, sentences
-from embbench.notes.results import ComparisonNote
+from embbench.lists import first_few
+from embbench.notes import ComparisonNote, Note, sentences
 from embbench.report.records import Case, Git, Report
 from embbench.system.privacy import HIDDEN
-from embbench.units import counted, first_few
+from embbench.units import counted
 
 _Measured = tuple[Report, Case]
 _VERBS = {"failed": "failed at the last point", "slower": "got slower", "faster": "got faster"}
@@ -121,18 +121,18 @@ class Ancestry:
 def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: Ancestry) -> History:
     """Reports of one clean commit are pooled, until a library or a switch changes."""
     check_available([case for report in reports for case in report.cases], judging.metric)
-    commits = filter(None, (report.environment.git for report in reports))
+    commits = filter(None, (report.git for report in reports))
     line, on_branches = _main_line(commits, ancestry)
     by_series = _by_series(_in_order(without_copies(reports), line), judging.metric)
-    grouped = {key: _by_point(cases) for key, cases in by_series.items()}
-    if grouped:
-        judging.tolerances.check_all_match(list(dict.fromkeys(key.id for key in grouped)))
-    boundaries = sum(len(points) - 1 for points in grouped.values())
+    by_point = {key: _by_point(cases) for key, cases in by_series.items()}
+    if by_point:
+        judging.tolerances.check_all_match([key.id for key in by_point])
+    boundaries = sum(len(points) - 1 for points in by_point.values())
     error_rate = error_rate_of_each(TESTS_PER_BOUNDARY * boundaries)
     label_of = labels(reports)
     series = [
         _series(key, points, judging.tolerances.of(key.id), error_rate, label_of.get(key.id))
-        for key, points in grouped.items()
+        for key, points in by_point.items()
     ]
     series.sort(key=lambda each: not each.is_total)
     caveats = method_notes(reports)
@@ -208,15 +208,11 @@ def _in_order(reports: Sequence[Report], line: dict[str, int]) -> list[Report]:
     """Uncommitted work follows its commit, and reports with no commit come last."""
 
     def position(report: Report) -> tuple[int, bool, str]:
-        if git := report.environment.git:
+        if git := report.git:
             return line[git.commit], git.dirty, report.created
         return len(line), False, report.created
 
-    on_line = [
-        report
-        for report in reports
-        if report.environment.git is None or report.environment.git.commit in line
-    ]
+    on_line = (report for report in reports if not report.git or report.git.commit in line)
     return sorted(on_line, key=position)
 
 
@@ -229,23 +225,17 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
             if case.status == "unsupported" or case.simulated:
                 continue
             metrics = metrics_to_judge([case], wanted_metric)
-            if (
-                case.status == "failed"
-                and wanted_metric != "call"
-                and report.environment.hardware.gpu
-            ):
+            if case.status == "failed" and wanted_metric != "call" and report.gpu:
                 metrics.append("device")  # it has no times, and is a point in both series
+            works = [
+                tuple(work(report.workloads[call.workload]).values()) for call in calls_in(case)
+            ]
+            if isinstance(case, Total):
+                works = [(hashlib.sha256(repr(sorted(works)).encode()).hexdigest()[:16],)]
             for metric in metrics:
-                key = _SeriesKey(case.id, case.workload, where, _work(report, case), metric)
+                key = _SeriesKey(case.id, case.workload, where, works[0], metric)
                 by_series[key].append((report, by_metric(case, metric)))
     return by_series
-
-
-def _work(report: Report, case: Case) -> tuple[str, ...]:
-    of_calls = [tuple(work(report.workloads[call.workload]).values()) for call in calls_in(case)]
-    if isinstance(case, Total):
-        return (hashlib.sha256(repr(sorted(of_calls)).encode()).hexdigest()[:16],)
-    return of_calls[0]
 
 
 def _machine_label(report: Report, names_method: bool) -> str:
@@ -269,7 +259,7 @@ def _machine_label(report: Report, names_method: bool) -> str:
 def _by_point(measurements: Sequence[_Measured]) -> list[list[_Measured]]:
     points: list[list[_Measured]] = []
     for report, case in measurements:
-        git, last = report.environment.git, points[-1][0][0] if points else report
+        git, last = report.git, points[-1][0][0] if points else report
         is_same_code = git and not git.dirty and software(last) == software(report)
         if not (points and is_same_code):
             points.append([])
@@ -295,12 +285,17 @@ def _series(
     for at, by in splits.items():
         verdict, others = judge(by, tolerance), _also_changed(reports[at - 1], reports[at])
         commit = points[timed[at]].commit
-        steps.append(StepChange(timed[at], commit, verdict, by.ratio, by.low, by.high, others))
+        steps.append(StepChange(timed[at], commit, verdict, *by.with_ends, others))
     drift = []
     for first, last, by in trend.drift(list(splits)):
         verdict, others = judge(by, tolerance), _also_changed(reports[first], reports[last])
-        drift.append(Drift(timed[first], timed[last], verdict, by.ratio, by.low, by.high, others))
-    levelled = trend.without(splits)
+        drift.append(Drift(timed[first], timed[last], verdict, *by.with_ends, others))
+    levelled, notes = trend.without(splits), []
+    for report, case in chain(*by_point):
+        notes += case.caveats
+        for call in calls_in(case):
+            notes += report.workloads[call.workload].caveats
+    notes = [note for note in notes if note.kind not in NOISE_KINDS]
     return Series(
         key.id,
         key.workload,
@@ -312,26 +307,11 @@ def _series(
         drift,
         levelled.smallest_visible(len(timed) // 2),
         levelled.smallest_visible(len(timed) - 1),
-        _caveats([measured for pooled in by_point for measured in pooled]),
+        # Of the notes that differ only in their size, the largest stands.
+        list({likeness(note): note for note in sorted(notes, key=lambda note: note.size)}.values()),
         isinstance(by_point[0][0][1], Total),
         label,
     )
-
-
-def _caveats(measured: Sequence[_Measured]) -> list[Note]:
-    """Each note that any point has; of those with a size, the largest."""
-    notes = [
-        note
-        for report, case in measured
-        for note in (*case.caveats, *_input_notes(report, case))
-        if note.kind not in NOISE_KINDS
-    ]
-    by_size = sorted(notes, key=lambda note: note.size)
-    return list({likeness(note): note for note in by_size}.values())
-
-
-def _input_notes(report: Report, case: Case) -> list[Note]:
-    return [note for call in calls_in(case) for note in report.workloads[call.workload].caveats]
 
 
 def _also_changed(before: Report, after: Report) -> list[str]:
@@ -342,7 +322,7 @@ def _also_changed(before: Report, after: Report) -> list[str]:
 
 def _point(pooled: Sequence[_Measured], runs: Sequence[Run], earlier: Report) -> Point:
     report = pooled[0][0]
-    git = report.environment.git
+    git = report.git
     medians = [time for run in runs for time in run.medians_us]
     return Point(
         git.commit if git else None,
@@ -361,7 +341,7 @@ def _conclusion(series: Sequence[Series]) -> str:
     """A model's totals come first among the series, and so are the ones that it names."""
     said = []
     for verdict, verb in _VERBS.items():
-        if ids := list(dict.fromkeys(each.id for each in series if verdict in each.verdicts)):
+        if ids := [each.id for each in series if verdict in each.verdicts]:
             said.append(f"{named(ids)} {verb}.")
     judged = [each for each in series if each.visible_ratio and each.visible_ratio_at_end]
     totals = [each for each in judged if each.is_total]
@@ -371,7 +351,7 @@ def _conclusion(series: Sequence[Series]) -> str:
         at_end = max(each.visible_ratio_at_end or 1 for each in totals or judged)
         later = f", or {slowdown(at_end)} at the last point" if at_end > midway else ""
         said.append(f"{could_hide(midway, of_totals=bool(totals))}{later}.")
-    if unjudged := list(dict.fromkeys(each.id for each in series if not each.visible_ratio)):
+    if unjudged := [each.id for each in series if not each.visible_ratio]:
         said.append(
             f"Cannot tell whether {named(unjudged)} changed: that takes two commits on the same "
             "machine and inputs, with two processes each."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
+from statistics import fmean
 
 import numpy as np
 
@@ -25,7 +26,12 @@ class Trend:
 
     def steps(self) -> dict[int, Estimate]:
         """By the first point at the new level. Each step splits the series for the next search."""
-        levels = self._levels()
+        if not self.points:
+            return {}
+        probes = shared_probes(list(chain(*self.points)))
+        levels = np.array(
+            [fmean(run.levels(probes).mean() for run in runs) for runs in self.points]
+        )
         by_split, segments = {}, [(0, len(self.points))]
         while segments:
             start, stop = segments.pop()
@@ -71,18 +77,6 @@ class Trend:
         if estimate.low is None:
             return None
         return (1 + self.tolerance) * math.exp(min(_LIKELY_FOUND * estimate.noise, 30))
-
-    def _levels(self) -> Floats:
-        """Each point's log time, with the machine's speed taken out."""
-        if not self.points:
-            return np.empty(0)
-        probes = shared_probes(list(chain(*self.points)))
-        return np.array(
-            [
-                np.mean([np.mean(run.times - run.machine(probes)) for run in runs])
-                for runs in self.points
-            ]
-        )
 
     def _change(self, before: slice, after: slice) -> Estimate:
         earlier, later = list(chain(*self.points[before])), list(chain(*self.points[after]))

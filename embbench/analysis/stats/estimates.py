@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal, Self
 
 import numpy as np
@@ -44,6 +45,11 @@ class Estimate:
     machine_shift: float | None = None  # the probes' own ratio
     crowding: float = 0.0  # how much slower head may read for its waits than base, in logs
     least: float | None = None  # the ratio, with as much put down to the machine as could be
+    is_paired: bool = False
+
+    @property
+    def with_ends(self) -> tuple[float, float | None, float | None]:
+        return self.ratio, self.low, self.high
 
     @property
     def corrected(self) -> float:
@@ -74,12 +80,9 @@ class Run:
     def typical_us(self) -> float:
         return math.exp(self.times.mean())
 
-    def machine(self, probes: Sequence[str]) -> Floats:
-        """How slow the machine was for each process, by these probes."""
-        slowness = np.zeros_like(self.times)
-        for name in probes:
-            slowness += self.probes[name] / len(probes)
-        return slowness
+    def levels(self, probes: Sequence[str]) -> Floats:
+        """Each process's log time, less how slow the machine was for it by these probes."""
+        return self.times - sum(self.probes[name] / len(probes) for name in probes)
 
 
 def error_rate_of_each(intervals: int, analyses: int = 1) -> float:
@@ -100,9 +103,8 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     slower alone. Where one side was more crowded, it reaches further in that side's favour.
     """
     probes = shared_probes([*base, *head])
-    sides = [_SideOfRuns(runs, probes) for runs in (base, head)]
-    change = sides[1].time - sides[0].time
-    shift = sides[1].machine - sides[0].machine
+    before, after = sides = _SideOfRuns(base, probes), _SideOfRuns(head, probes)
+    change, shift = after.time - before.time, after.machine - before.machine
     if (fewest := min(side.processes for side in sides)) < 2:
         return Estimate(math.exp(change))
     has_few_probes = CPU_PROBE in probes or "gather" in probes  # the second is in older reports
@@ -110,7 +112,7 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     variance, degrees = _variance_of_a_run(sides, assumed_sd)
     variance *= 1 / len(base) + 1 / len(head)
     noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(variance)
-    crowding = sides[1].crowding - sides[0].crowding
+    crowding = after.crowding - before.crowding
     by_the_machine = [shift * sensitivity for sensitivity in _SENSITIVITIES]
     least = change - max(by_the_machine) - max(crowding, 0)
     most = change - min(by_the_machine) - min(crowding, 0)
@@ -132,11 +134,11 @@ class _SideOfRuns:
     """One side. Each run counts once, however many processes it has."""
 
     def __init__(self, runs: Sequence[Run], probes: Sequence[str]) -> None:
-        self.levels = [run.times - run.machine(probes) for run in runs]
+        self.levels = [run.levels(probes) for run in runs]
         self.means = np.array([levels.mean() for levels in self.levels])
-        self.time = sum(float(run.times.mean()) for run in runs) / len(runs)
-        self.machine = self.time - float(self.means.mean())
-        self.crowding = sum(run.crowding for run in runs) / len(runs)
+        self.time = fmean(run.times.mean() for run in runs)
+        self.machine = self.time - fmean(self.means)
+        self.crowding = fmean(run.crowding for run in runs)
         self.processes = sum(map(len, self.levels))
 
 
@@ -144,8 +146,8 @@ def _variance_of_a_run(sides: Sequence[_SideOfRuns], assumed_sd: float) -> tuple
     """Of one run's mean, with its degrees of freedom: measured if there are runs enough."""
     runs = [levels for side in sides for levels in side.levels]
     within_degrees = sum(len(levels) - 1 for levels in runs)
-    within = sum(_squares(levels) for levels in runs) / max(1, within_degrees)
-    from_processes = within * sum(1 / len(levels) for levels in runs) / len(runs)
+    within = sum(map(_squares, runs)) / max(1, within_degrees)
+    from_processes = within * fmean(1 / len(levels) for levels in runs)
     between_degrees = len(runs) - len(sides)
     measured = sum(_squares(side.means) for side in sides) / max(1, between_degrees)
     if between_degrees >= _FEWEST_DEGREES_TO_MEASURE_IT:
@@ -161,22 +163,17 @@ def _squares(values: Floats) -> float:
 
 
 def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: int = 1) -> Estimate:
-    return over_servers(log_ratios_of_pairs(base, head), error_rate, pairs_per_server)
-
-
-def log_ratios_of_pairs(base: Samples, head: Samples) -> Floats:
-    """Each pair of processes gives the median ratio of samples taken in turn."""
-    pairs = zip(base, head, strict=False)
-    return np.array([_median_log_ratio(before, after) for before, after in pairs])
-
-
-def over_servers(by_pair: Floats, error_rate: float, pairs_per_server: int) -> Estimate:
     """Tukey and McLaughlin's interval for a trimmed mean, in which the unit is the fork server.
 
-    A server gives the mean of its pairs. Trimming keeps one outlying server from deciding.
+    Each pair of processes gives the median ratio of samples taken in turn, and a server the mean of
+    its pairs. Trimming keeps one outlying server from deciding.
     """
+    by_pair = [
+        np.median(np.log(after[: len(before)]) - np.log(before[: len(after)]))
+        for before, after in zip(base, head, strict=False)
+    ]
     starts = range(0, len(by_pair), pairs_per_server)
-    ratios = np.array([by_pair[start : start + pairs_per_server].mean() for start in starts])
+    ratios = np.array([np.mean(by_pair[start : start + pairs_per_server]) for start in starts])
     count = len(ratios)
     trimmed = int(_TRIMMED_SHARE * count) if count >= _FEWEST_SERVERS_TO_TRIM else 0
     kept = np.sort(ratios)[trimmed : count - trimmed]
@@ -186,18 +183,8 @@ def over_servers(by_pair: Floats, error_rate: float, pairs_per_server: int) -> E
     winsorized = ratios.clip(kept[0], kept[-1])
     standard_error = math.sqrt(_squares(winsorized) / len(kept) / (len(kept) - 1))
     noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * standard_error
-    return Estimate(
-        finite_exp(centre),
-        finite_exp(centre - noise),
-        finite_exp(centre + noise),
-        len(by_pair),
-        noise,
-    )
-
-
-def _median_log_ratio(before: Sequence[float], after: Sequence[float]) -> float:
-    turns = min(len(before), len(after))
-    return float(np.median(np.log(after[:turns]) - np.log(before[:turns])))
+    ratio, low, high = map(finite_exp, (centre, centre - noise, centre + noise))
+    return Estimate(ratio, low, high, len(by_pair), noise)
 
 
 def finite_exp(logarithm: float) -> float:

@@ -29,7 +29,7 @@ from torch.overrides import TorchFunctionMode
 from embbench.backends.fbgemm.limits import training_limit
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
-from embbench.notes.results import CPU_VBE
+from embbench.notes import CPU_VBE
 from embbench.workload.footprint import Footprint, table_bytes
 from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Workload
 from embbench.workload.traffic import element_bytes

@@ -23,10 +23,10 @@ from embbench.workload.inputs import (
     part_of,
     steps_of,
 )
-from embbench.workload.model import DIM_MULTIPLE
+from embbench.workload.model import most_column_shards
 from embbench.workload.shared import shared
 from embbench.workload.spec import KERNEL_FIELDS, Workload
-from embbench.workload.summary import Params, Shard
+from embbench.workload.summary import NO_MODEL, Params, Shard
 
 _MOST_CALLS = 32
 _SHARE_OF_TIME = 0.05  # of --time, for each call
@@ -112,7 +112,7 @@ def observe(
     end, task = time.monotonic() + seconds, kind.task
     time_s = max(task.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
     settings = replace(task.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
-    cases = {case.id: case for case in report.cases if case.is_timed}
+    cases = {case.id: case for case in report.timed_cases}
     timed: list[tuple[Shards, Measurements]] = []
     declined = None
     with closing(ReusedWorker(client, settings.timeout_s)) as worker:
@@ -183,9 +183,7 @@ def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
         middle = steps[(len(steps) - 1) // 2 : len(steps) // 2 + 1]
         works = source.works(range(workload.tables), middle, workload.layout)
         times_us = {
-            phase: case.device_median_us or case.median_us or 0
-            for phase, case in whole.items()
-            if case
+            phase: case.device_median_us or case.time_us for phase, case in whole.items() if case
         }
         yield _observation(list(zip(works, workload.dim, strict=True)), times_us)
 
@@ -203,13 +201,17 @@ def _draw_calls(kind: Kind) -> Iterator[tuple[CountedCall, Workload, list[TableW
         step = int(rng.choice(source.timed_steps))
         tables = _draw_tables(source, step, rng)
         cut = max(_CUTS[number // len(sources) % len(_CUTS)], *map(tables.count, tables))
-        dims = tuple(_shard_dim(source.workload.dim[table], cut) for table in tables)
+        whole_dims = (source.workload.dim[table] for table in tables)
+        dims = tuple(dim // most_column_shards(dim, cut) for dim in whole_dims)
         works = source.works(tables, [step], like.layout)
         one_step = at_one_step(source.workload, int(source.job.numbers[step]))
-        workload = part_of(one_step, tables, dim=dims, part=None, job=None)
+        workload = part_of(one_step, tables, dim=dims, part=NO_MODEL, job=None)
         workload = replace(workload, name=f"{workload.name}.{number}", **kernel_of(like))
-        if kind.task.settings.device == "cpu":
-            workload = _with_enough_rows(workload, works)
+        most_lookups = math.ceil(max(work.lookups for work in works))
+        cap = max(_ENOUGH_ELEMENTS // max(dims), _ENOUGH_ROWS_FOR_A_LOOKUP * most_lookups)
+        if kind.task.settings.device == "cpu" and cap < max(workload.rows):
+            rows = tuple(min(rows, cap) for rows in workload.rows)
+            workload = changed(workload, max_rows=cap, rows=rows)
         yield source, workload, works
 
 
@@ -232,15 +234,3 @@ def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> li
     size = int(math.exp(rng.uniform(0, math.log(most + 1))))
     chances = chances[candidates] / chances[candidates].sum()
     return sorted(rng.choice(candidates, size, replace=False, p=chances).tolist())
-
-
-def _shard_dim(dim: int, cut: int) -> int:
-    return dim // next(n for n in (cut, 2, 1) if n == 1 or dim % (n * DIM_MULTIPLE) == 0)
-
-
-def _with_enough_rows(workload: Workload, works: list[TableWork]) -> Workload:
-    most_lookups = math.ceil(max(work.lookups for work in works))
-    cap = max(_ENOUGH_ELEMENTS // max(workload.dim), _ENOUGH_ROWS_FOR_A_LOOKUP * most_lookups)
-    if cap >= max(workload.rows):
-        return workload
-    return changed(workload, max_rows=cap, rows=tuple(min(rows, cap) for rows in workload.rows))

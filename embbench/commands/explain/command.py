@@ -16,7 +16,7 @@ from embbench.commands.answers import Front
 from embbench.commands.explain.deduplication import compare_deduplication
 from embbench.commands.explain.profiles import Events, save_profiler_trace
 from embbench.commands.explain.table_costs import cost_tables
-from embbench.commands.options import ExplainOptions, SourceOptions
+from embbench.commands.options import ExplainOptions
 from embbench.commands.run import planned
 from embbench.commands.saving import claimed, collect, save
 from embbench.commands.selection import select
@@ -24,16 +24,18 @@ from embbench.errors import UserError, blaming
 from embbench.formats import TRACE_FORMAT
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import WorkerError, remote
-from embbench.notes.results import RunNote
+from embbench.notes import RunNote
 from embbench.report.explanation import Explanation
 from embbench.report.records import Report
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.results import Results
 from embbench.sources.load import load_model
+from embbench.sources.options import WorkloadOptions
 from embbench.workload.footprint import Footprint
 from embbench.workload.repeats import RepeatFinder
 from embbench.workload.shared import shared
 from embbench.workload.spec import Workload
+from embbench.workload.summary import NO_MODEL
 from embbench.workload.sweeps import swept_name
 from embbench.workload.traffic import row_bytes
 
@@ -43,10 +45,10 @@ _SHARE_FOR_VBE = 0.35
 _SHARE_FOR_BOTH = 0.6
 
 
-def explain(front: Front, sources: SourceOptions, options: ExplainOptions, client: Client) -> int:
+def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, client: Client) -> int:
     start, trace = time.monotonic(), options.trace
     front.begin("Preparing the workload")
-    calls = load_model(sources.for_loading())
+    calls = load_model(sources)
     if trace:
         with blaming("--trace"):
             check_not_an_input(trace, front.inputs)
@@ -83,7 +85,7 @@ def _looked_up_elements(workload: Workload) -> float:
 def _in_the_other_layout(workload: Workload) -> Workload:
     layout = "padded" if workload.layout == "vbe" else "vbe"
     name = swept_name(workload.name, {"layout": layout})
-    return replace(workload, name=name, layout=layout, swept=(), part=None)
+    return replace(workload, name=name, layout=layout, swept=(), part=NO_MODEL)
 
 
 def _explained(
@@ -149,5 +151,5 @@ def _with_details(
         results.blank = replace(results.blank, limits=limits)
     twin = _in_the_other_layout(workload)
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
-    padding = padding_costs(results.report(), vbe.name, padded.name)
+    padding = list(padding_costs(results.report(), vbe.name, padded.name))
     return replace(explanation, twin=twin.name, loads=loads, padding=padding)

@@ -19,7 +19,8 @@ from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each,
 from embbench.errors import UserError
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import WorkerError
-from embbench.notes.results import RunNote
+from embbench.lists import listed
+from embbench.notes import RunNote
 from embbench.report.explanation import Deduplication
 from embbench.report.records import Case
 from embbench.runner.engine import Group, measure
@@ -28,12 +29,10 @@ from embbench.runner.pairs import take_turns
 from embbench.runner.planning import survey_backend
 from embbench.runner.progress import Progress
 from embbench.runner.results import PlannedTask, Results
-from embbench.units import listed
 from embbench.worker.messages import DeviceFacts, Task
-from embbench.workload import duplicates
 from embbench.workload.batches import HostBatch, Listed
 from embbench.workload.draws import Ints
-from embbench.workload.duplicates import Deduplicated
+from embbench.workload.duplicates import Deduplicated, deduplicated
 from embbench.workload.inputs import (
     batches_of,
     typical_number,
@@ -46,10 +45,6 @@ from embbench.workload.spec import Workload
 _FEWEST_PAIRS = 3
 _SHARE = 0.25  # of --time, for each way
 _IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"  # which takes a second
-_ASSUMED = (
-    "assumed: a rank's full batch is as large as its largest feature, "
-    "and each other feature's bags repeat evenly to fill it"
-)
 
 
 def compare_deduplication(
@@ -114,7 +109,7 @@ def _ways_to_deduplicate(
 
 def _is_deduplicated(workload: Workload, matrix: Ints) -> bool:
     """Whether some feature has fewer bags than there are samples."""
-    if (matrix < np.maximum(matrix.max(axis=0), workload.planned_batch_size)).any():
+    if (matrix < np.maximum(matrix.max(axis=0), workload.part.batch_size or 0)).any():
         return True
     captured = batches_of(workload).inverse_indices(typical_number(workload))
     return bool(captured and (captured[1].max(axis=1, initial=-1) + 1 < captured[1].shape[1]).any())
@@ -122,10 +117,8 @@ def _is_deduplicated(workload: Workload, matrix: Ints) -> bool:
 
 def as_given(workload: Workload) -> Deduplicated:
     batches, typical = batches_of(workload), typical_number(workload)
-    batch, captured = duplicates.fitted(batches.batch(typical), batches.inverse_indices(typical))
-    distinct = duplicates.deduplicated(batch, captured, workload.planned_batch_size)
-    basis = _basis(workload, captured is not None, len(distinct.inverse_indices))
-    return replace(distinct, is_real=captured is not None, basis=basis)
+    captured = batches.inverse_indices(typical)
+    return deduplicated(batches.batch(typical), captured, workload.part.batch_size or 0)
 
 
 def _compare(
@@ -140,9 +133,9 @@ def _compare(
         return
     workload = task.workload
     task = replace(task, settings=replace(task.settings, time_s=_SHARE * task.settings.time_s))
-    full_sizes = [rows.shape[1] for rows in distinct.inverse_indices]
+
     # Before the full batch is made here.
-    check_fits(with_matrix(workload, [full_sizes] * workload.features, batches=1), [])
+    check_fits(with_matrix(workload, [distinct.full_sizes] * workload.features, batches=1), [])
     full = distinct.repeated()
     repeated = replace(task, backend="repeated", workload=of_one_batch(workload, full, "padded"))
     if not device.gpu and "step" in task.phases:
@@ -175,9 +168,7 @@ def _compare(
             phase,
             vbe_us,
             vbe_us * real.ratio,  # at the speed that the machine had in VBE's turns
-            real.ratio,
-            real.low,
-            real.high,
+            *real.with_ends,
             vbe_lookups,
             repeated_lookups,
             repeated_lookups / vbe_lookups,
@@ -220,13 +211,3 @@ def _contest(
         estimate = paired(before.samples_us, after.samples_us, error_rate_of_each(len(phases)))
         contests[phase] = before, estimate
     return contests
-
-
-def _basis(workload: Workload, is_captured: bool, ranks: int) -> str:
-    if samples := workload.planned_batch_size:
-        return f"assumed: each feature's bags repeat evenly to fill the plan's batch of {samples:,}"
-    if not is_captured:
-        return _ASSUMED
-    if ranks == 1:
-        return "the captured inverse_indices"
-    return "the owning rank's captured inverse_indices, and assumed to be even on the other ranks"

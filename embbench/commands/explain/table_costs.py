@@ -11,13 +11,13 @@ import numpy as np
 from embbench.analysis.cost_model import cost_us, fit
 from embbench.commands.explain.call_times import CountedCall, Kind, kernel_of, observe
 from embbench.launch.fork_server import Client
-from embbench.notes.results import RunNote
+from embbench.lists import grouped, listed
+from embbench.notes import RunNote
 from embbench.report.explanation import CostModel, TableTime, TableWork
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
-from embbench.units import listed
 from embbench.worker.messages import Task
-from embbench.worker.phases import grouped, trains
+from embbench.worker.phases import phase_groups, trains
 from embbench.workload.draws import Floats
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Shard
@@ -35,7 +35,7 @@ def cost_tables(
     priced: dict[str, dict[CountedCall, CostModel]] = defaultdict(dict)  # by backend
     for number, kind in enumerate(kinds):
         backend, like = kind.task.backend, kind.task.workload
-        names = listed([call.workload.name for call in kind.priced], "workloads")
+        names = listed((call.workload.name for call in kind.priced), "workloads")
         progress.begin(f"Timing sets of tables: {like.name}/{backend}")
         at_work: list[str] = []  # the cases whose tables are being timed
         where = "in a call of some of its tables"
@@ -46,22 +46,16 @@ def cost_tables(
             models.append(model)
             priced[backend] |= dict.fromkeys(kind.priced, model)
     times = [table for of_backend in priced.values() for table in _ranked(of_backend)]
-    if partial := list(dict.fromkeys(table.table for table in times if table.is_partial)):
+    if partial := [table.table for table in times if table.is_partial]:
         results.blank.caveats.append(RunNote.PARTIAL_TABLES.note(tables=listed(partial, "tables")))
     return models, times
 
 
 def _kinds(calls: list[CountedCall], results: Results) -> Iterator[Kind]:
-    alike: dict[tuple[object, ...], list[CountedCall]] = defaultdict(list)
     settings = {call: _settings_of(call, calls) for call in calls}
-    for call, like in settings.items():
-        alike[tuple(kernel_of(like).values())].append(call)
-    for backend, task in {each.task.backend: each.task for each in results.tasks}.items():
-        timed = {
-            each.task.workload.name: each.timed_phases
-            for each in results.tasks
-            if each.task.backend == backend
-        }
+    alike = grouped(calls, lambda call: tuple(kernel_of(settings[call]).values()))
+    for tasks in grouped(results.tasks, lambda each: each.task.backend).values():
+        task, timed = tasks[-1].task, {each.task.workload.name: each.timed_phases for each in tasks}
         for of_kind in alike.values():
             ran = [call for call in of_kind if timed.get(call.workload.name)]
             trained = [call for call in ran if trains(timed[call.workload.name])]
@@ -75,7 +69,7 @@ def _kinds(calls: list[CountedCall], results: Results) -> Iterator[Kind]:
 def _training_phases(task: Task) -> tuple[str, ...]:
     """Where backward and step share their iterations, forward comes free as the difference."""
     both = ("backward", "step")
-    return both if grouped(both, task.settings) == [both] else ("forward", "backward")
+    return both if phase_groups(both, task.settings) == [both] else ("forward", "backward")
 
 
 def _settings_of(call: CountedCall, calls: list[CountedCall]) -> Workload:
@@ -112,8 +106,8 @@ def _ranked(models: dict[CountedCall, CostModel]) -> list[TableTime]:
         works = call.works(range(call.workload.tables), steps, model.layout)
         for origin, work in zip(call.origins, works, strict=True):
             # A module that is called in only some steps costs nothing in the others.
-            counts = np.multiply(astuple(work), part.frequency if part else 1)
-            table = part and part.model, origin.module, origin.table
+            counts = np.multiply(astuple(work), part.frequency)
+            table = part.model, origin.module, origin.table
             tables[table].append(_ShardWork(call, origin, counts))
     times = [_priced(shards, models[shards[0].call]) for shards in tables.values()]
     all_us = sum(time.median_us for time in times) or 1
@@ -132,7 +126,7 @@ def _priced(shards: list[_ShardWork], model: CostModel) -> TableTime:
     backward_us = cost_us(model.backward_us, work, origin.dim) if model.backward_us else None
     outputs = work.lookups if workload.pooling == "none" else work.bags
     output_bytes = outputs * origin.dim * element_bytes(workload.output_dtype)
-    parts = [shard.call.workload.part for shard in shards]
+    owners = {shard.call.workload.part.owner for shard in shards}
     return TableTime(
         workload.name,
         origin.table,
@@ -149,7 +143,7 @@ def _priced(shards: list[_ShardWork], model: CostModel) -> TableTime:
         backward_us=backward_us,
         module=origin.module,
         dim=origin.dim,
-        owners=sorted({part.owner for part in parts if part and part.owner is not None}),
+        owners=sorted(owner for owner in owners if owner is not None),
         work=work,
         is_partial=is_partial,
     )
@@ -162,8 +156,7 @@ def _whole_work(shards: list[_ShardWork]) -> tuple[TableWork, bool]:
     bags too. Dividing by the shares that were seen counts each of them once.
     """
     total, is_partial = np.zeros(4), False
-    for tag in dict.fromkeys(shard.origin.call for shard in shards):
-        of_call = [shard for shard in shards if shard.origin.call == tag]
+    for of_call in grouped(shards, lambda shard: shard.origin.call).values():
         seen = sum(shard.origin.share for shard in of_call)
         times_seen = max(1, seen)
         bags_seen = times_seen if of_call[0].origin.is_copy else len(of_call)

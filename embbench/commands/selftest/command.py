@@ -16,7 +16,7 @@ from embbench.commands.selftest.workloads import edge_cases, timed_workloads
 from embbench.launch import fork_server
 from embbench.launch.fork_server import Client, ReusedWorker
 from embbench.launch.workers import CALL_FAILURES, remote
-from embbench.notes.results import RunNote
+from embbench.notes import RunNote
 from embbench.render.views.selftest import selftest_view
 from embbench.report.records import Check, SelfTest, TimerReading
 from embbench.report.settings import Settings
@@ -108,16 +108,12 @@ def _judge_timer(timer: str, readings: list[TimerReading]) -> Check:
     taken = [reading for reading in readings if reading.timer == timer]
     if not taken:
         return Check(f"{timer} time", "skipped", "it exists only on a GPU")
-    is_right = all(
-        abs((reading.read_us or 0) / reading.expected_us - 1) <= _TIMER_TOLERANCE
-        for reading in taken
-    )
-    return Check(f"{timer} time", "ok" if is_right else "failed", "; ".join(map(_described, taken)))
-
-
-def _described(reading: TimerReading) -> str:
-    read = duration(reading.read_us) if reading.read_us else "nothing"
-    return f"{reading.work} measured {read}, and should be {duration(reading.expected_us)}"
+    is_right, details = True, []
+    for each in taken:
+        is_right &= abs((each.read_us or 0) / each.expected_us - 1) <= _TIMER_TOLERANCE
+        read = duration(each.read_us) if each.read_us else "nothing"
+        details.append(f"{each.work} measured {read}, and should be {duration(each.expected_us)}")
+    return Check(f"{timer} time", "ok" if is_right else "failed", "; ".join(details))
 
 
 def _not_loaded(client: Client, name: str, error: str) -> Check:

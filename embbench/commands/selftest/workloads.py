@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from embbench.workload.build import build, parse_fields
-from embbench.workload.spec import Workload
-
-Fields = dict[str, object]
+from embbench.workload.spec import Fields, Workload
 
 # Workloads that every backend that takes them must get right.
 EDGE_SHAPES: dict[str, Fields] = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from embbench.analysis.caveats import NOISE_KINDS, folded
-from embbench.notes.note import Note, sentences
+from embbench.notes import Note, sentences
 from embbench.report.records import Case, Interval, Report
 
 

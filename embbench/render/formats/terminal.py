@@ -1,10 +1,8 @@
 """Blocks as rich tables, for a terminal or a CI log."""
 
-import io
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import takewhile
 from typing import TextIO
 
@@ -35,8 +33,9 @@ LOG_WIDTH = 120
 _GAP = 2
 _WRAPPED_WIDTH = 20
 _INDENT = "  "
-_BETWEEN_SENTENCES = re.compile(r"(?<=\.) ")
-# A comment, a flag with its short value, or any word with its quotes.
+_GLUE = "\ue000"  # stands for a space at which no line may break
+_ASCII_RULE = rich.box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+_ASCII_BARS = str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#")
 
 
 def console_for(stream: TextIO) -> Console:
@@ -57,76 +56,51 @@ def console_for(stream: TextIO) -> Console:
         height=None if has_width else LOG_WIDTH,
         markup=False,
         emoji=False,
+        force_jupyter=False,  # or rich would display it there and then
         highlight=False,
     )
 
 
-def to_text(blocks: Iterable[Block]) -> str:
-    """For Python's prompt."""
-    console = console_for(io.StringIO())
-    console.is_jupyter = False  # or rich would display it there and then
-    with console.capture() as captured:
-        print_blocks(console, blocks)
-    return inert("\n".join(line.rstrip() for line in captured.get().splitlines()))
+def to_text(blocks: Iterable[Block], stream: TextIO, *, keeps_words: bool = False) -> str:
+    """As it suits the stream. A blank line parts tables, and the text after one and its footnotes.
 
-
-def print_blocks(console: Console, blocks: Iterable[Block]) -> None:
-    """A blank line parts tables, and the text after a table and its footnotes."""
-    is_in_paragraph = False
-    for number, block in enumerate(blocks):
-        goes_on = isinstance(block, Text) and (block.is_footnote or is_in_paragraph)
-        if number and not goes_on:
-            console.print()
-        if isinstance(block, Text):
-            print_text(console, block)
-        else:
-            _print_table(console, block)
-        is_in_paragraph = isinstance(block, Text) and not block.is_footnote
-
-
-def print_text(console: Console, text: Text, *, keeps_words: bool = False) -> None:
-    """`keeps_words` leaves a word that is longer than the line whole, so that a path can be copied.
-
-    A terminal wraps such a word by itself. A command stays on one line, to be pasted.
+    `keeps_words` leaves a word that is longer than the line whole, so that a path can be copied.
+    A terminal wraps such a word by itself.
     """
-    whole = _rich(text)
+    console, is_in_paragraph = console_for(stream), False
+    with console.capture() as captured:
+        for number, block in enumerate(blocks):
+            goes_on = isinstance(block, Text) and (block.is_footnote or is_in_paragraph)
+            if number and not goes_on:
+                console.print()
+            if isinstance(block, Text):
+                _print_text(console, block, keeps_words)
+            else:
+                _print_table(console, block)
+            is_in_paragraph = isinstance(block, Text) and not block.is_footnote
+    text = re.sub("(?m) +$", "", captured.get())
+    return inert(text.translate(_ASCII_BARS) if console.options.ascii_only else text)
+
+
+def _print_text(console: Console, text: Text, keeps_words: bool = False) -> None:
+    """A command stays on one line, to be pasted. Other lines end with a sentence where they can, so
+    that a search of a log finds it whole.
+    """
     has_long_word = any(cell_len(word) > console.width for word in text.text.split())
     is_left_whole = has_long_word and (keeps_words or console.is_terminal)
+    lines, room = [text.text], console.width - len(_INDENT)
     if text.tone == "command":
-        lines = [rich.text.Text(_INDENT) + whole]
-    elif whole.cell_len <= console.width or is_left_whole:
-        lines = [whole]
-    else:
-        lines = _wrapped(console, text)
+        lines = [_INDENT + text.text]
+    elif _rich(text).cell_len > console.width and not is_left_whole:
+        sentences = re.split(r"(?<=\.) ", _rich(text).plain)
+        glued = (one.replace(" ", _GLUE) if cell_len(one) <= room else one for one in sentences)
+        wrapped = rich.text.Text(" ".join(glued)).wrap(console, room, overflow="fold")
+        lines = []
+        for piece in wrapped:
+            goes_on = bool(lines) and (text.is_footnote or not lines[-1].endswith("."))
+            lines.append(_INDENT * goes_on + piece.plain.rstrip().replace(_GLUE, " "))
     for line in lines:
-        line.rstrip()
-        console.print(line, soft_wrap=True)
-
-
-def _wrapped(console: Console, text: Text) -> list[rich.text.Text]:
-    """Lines end with a sentence where they can, so that a search of a log finds it whole."""
-    room = console.width - len(_INDENT)
-    first, *sentences = _BETWEEN_SENTENCES.split(text.text)
-    parts = [first]
-    for sentence in sentences:
-        if cell_len(f"{parts[-1]} {sentence}") <= room:
-            parts[-1] += f" {sentence}"
-        else:
-            parts.append(sentence)
-    lines: list[rich.text.Text] = []
-    for part in parts:
-        wrapped = _rich(replace(text, text=part)).wrap(console, room, overflow="fold")
-        for number, line in enumerate(wrapped):
-            goes_on = number > 0 or (text.is_footnote and bool(lines))
-            lines.append(rich.text.Text(_INDENT * goes_on) + line)
-    return lines
-
-
-def for_encoding(text: str, encoding: str) -> str:
-    """Sparklines in ASCII, where the stream has no block characters."""
-    if encoding.startswith("utf"):
-        return text
-    return text.translate(str.maketrans("▁▂▃▄▅▆▇█", "_.-:=+*#"))
+        console.print(_rich(Text(line, text.tone)), soft_wrap=True)
 
 
 def _rich(cell: str | Text) -> rich.text.Text:
@@ -147,12 +121,15 @@ def _print_table(console: Console, table: Table) -> None:
         for width, column in zip(widths, columns, strict=True)
     ]
     names = len(list(takewhile(lambda column: not column.numeric, columns))) or 1
-    print_text(console, Text(table.title, "strong"))
+    _print_text(console, Text(table.title, "strong"))
     for place, panel in enumerate(_panels(needed, names, console.width)):
         if place:
             console.print()
         drawn = rich.table.Table(
-            box=_rule(console), show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1)
+            box=_ASCII_RULE if console.options.ascii_only else rich.box.SIMPLE_HEAD,
+            show_edge=False,
+            pad_edge=False,
+            padding=(0, 0, 0, _GAP - 1),
         )
         for number in panel:
             drawn.add_column(
@@ -165,13 +142,7 @@ def _print_table(console: Console, table: Table) -> None:
             drawn.add_row(*(row[number] for number in panel))
         console.print(drawn)
     for note in table.notes:
-        print_text(console, Text(note, "faint", is_footnote=True))
-
-
-def _rule(console: Console) -> rich.box.Box:
-    if console.options.ascii_only:
-        return rich.box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
-    return rich.box.SIMPLE_HEAD
+        _print_text(console, Text(note, "faint", is_footnote=True))
 
 
 def _panels(widths: list[int], names: int, room: int) -> list[list[int]]:

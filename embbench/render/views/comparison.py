@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
-from embbench.analysis.caveats import NOISE_KINDS, folded, grouped, named
+from embbench.analysis.caveats import NOISE_KINDS, folded, named
 from embbench.analysis.compare.case_comparison import CaseComparison, Operator
 from embbench.analysis.compare.comparison import Comparison
-from embbench.notes.note import sentences
+from embbench.lists import grouped, listed_up_to
+from embbench.notes import sentences
 from embbench.render.blocks import (
     Cells,
     Table,
@@ -18,13 +19,14 @@ from embbench.render.blocks import (
     label_column,
     ratio_interval,
     table_of,
+    warnings,
     with_rows,
 )
 from embbench.render.view import Row, View
 from embbench.render.views.results_table import CASE
 from embbench.render.views.rows import in_one_cell
 from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS
-from embbench.units import counted, duration, listed_up_to, significant, size, times
+from embbench.units import counted, duration, significant, size, times
 
 VERDICT_TONES: dict[str, Tone] = {
     "slower": "bad",
@@ -38,7 +40,6 @@ VERDICT_TONES: dict[str, Tone] = {
 }
 
 SHOWN_CALLS = 6  # of a model
-_SAID_AS = {"unchanged": "not slower"}  # it may well be faster
 _NOTES_ON_A_MODEL = 4
 _EXPLAINED_CASES, _SHOWN_OPERATORS = 3, 6
 _OUTSIDE = {
@@ -48,7 +49,7 @@ _OUTSIDE = {
 
 
 def said_as(verdict: str) -> str:
-    return _SAID_AS.get(verdict, verdict)
+    return verdict.replace("unchanged", "not slower")  # it may well be faster
 
 
 def comparison_view(
@@ -103,12 +104,10 @@ def _warnings(comparison: Comparison, details: bool) -> list[Text]:
         for note in case.caveats
         if details or note.kind not in NOISE_KINDS
     ]
-    warnings = sentences(comparison.caveats) + folded(notes)
-    if unlike := [str(each) for each in comparison.differences if details or not each.expected]:
-        warnings.insert(
-            0, f"The sides differ in {listed_up_to(unlike, len(unlike) if details else 6)}."
-        )
-    return [Text(warning, "warning") for warning in warnings]
+    unlike = [each for each in comparison.differences if details or not each.expected]
+    most = len(unlike) if details else 6
+    differences = [f"The sides differ in {listed_up_to(unlike, most)}."] if unlike else []
+    return warnings(differences + sentences(comparison.caveats) + folded(notes))
 
 
 def _gravity(case: CaseComparison) -> tuple[int, float]:
@@ -169,13 +168,13 @@ def _remarks(
     # Each of a model's many calls may have its own words for the same fault.
     most = _NOTES_ON_A_MODEL if comparison.is_of_a_model and not details else len(groups)
     for first, *others in groups[:most]:
-        ids = named([case.id for case in (first, *others)])
+        ids = named(case.id for case in (first, *others))
         yield Text(f"{ids}: {first.note}", VERDICT_TONES[first.verdict])
         yield from reruns.get(first.id, [])
     if groups[most:]:
         yield Text("--details has notes on other cases.")
     for reason, group in grouped(comparison.unjudged, lambda case: case.reason).items():
-        ids = named([case.id for case in group])
+        ids = named(case.id for case in group)
         yield Text(f"{ids}: not judged, since neither side could run it: {reason}", "warning")
 
 

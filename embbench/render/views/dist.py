@@ -8,25 +8,27 @@ from statistics import fmean
 
 from embbench.analysis.stragglers import (
     LEAST_SAVING,
-    balance_would_save_share,
     balance_would_save_us,
     confirmed_straggler,
     headline_cases,
-    missing_parts,
     slowest_rank,
 )
 from embbench.formats import OWNERS_HEADING
+from embbench.lists import first_few
+from embbench.notes import missing_parts, sentences
 from embbench.render.blocks import (
+    Block,
     Cells,
     Table,
     Text,
     capped_table,
     label_column,
+    warnings,
 )
 from embbench.render.view import View
 from embbench.render.views.rows import in_one_cell
 from embbench.report.records import Case, Report
-from embbench.units import counted, duration, first_few, size, times
+from embbench.units import counted, duration, size, times
 from embbench.workload.summary import RankLoad, Sharding
 
 _LISTED_RANKS = 16
@@ -40,12 +42,23 @@ _COUNTED = (
 
 def plan_view(sharding: Sharding) -> View:
     """It ends in TOML, so that what is printed can be given back as a --plan."""
-    blocks: list[Text | Table] = [Text(_balance(sharding), "strong"), _load_table(sharding)]
-    blocks += [Text(note.text, "warning") for note in sharding.caveats]
-    blocks.append(Text("Save this output as a file for --plan. A list splits a table's columns."))
-    blocks.append(Text(OWNERS_HEADING, "command"))
+    loads = [load.lookup_bytes for load in sharding.ranks]
+    balance = (
+        f"Plan {sharding.plan}: rank {loads.index(max(loads))} has the heaviest load, "
+        f"{times(max(loads) / fmean(loads) if any(loads) else 1)} the mean of "
+        f"{counted(len(loads), 'rank')}, in counted bytes."
+    )
+    blocks: list[Block] = [
+        Text(balance, "strong"),
+        _load_table(sharding),
+        *warnings(sentences(sharding.caveats)),
+        Text("Save this output as a file for --plan. A list splits a table's columns."),
+        Text(OWNERS_HEADING, "command"),
+    ]
     for table, name in enumerate(sharding.table_names):
-        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _quoted(name)
+        # A CI log would have some uses of # changed.
+        quoted = json.dumps(name, ensure_ascii=False).replace("#", r"\u0023")
+        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else quoted
         first, *rest = textwrap.wrap(
             _placement(sharding, table), _LIST_WIDTH, break_on_hyphens=False
         )
@@ -61,20 +74,6 @@ def _placement(sharding: Sharding, table: int) -> str:
         return f'"{kind}"'
     columns = sharding.column_shards[table]
     return f'{{sharding="{kind}",column_shards={columns},ranks={ranks}}}'
-
-
-def _quoted(name: str) -> str:
-    # A CI log would have some uses of # changed.
-    return json.dumps(name, ensure_ascii=False).replace("#", r"\u0023")
-
-
-def _balance(sharding: Sharding) -> str:
-    loads = [load.lookup_bytes for load in sharding.ranks]
-    over_the_mean = max(loads) / fmean(loads) if any(loads) else 1
-    return (
-        f"Plan {sharding.plan}: rank {loads.index(max(loads))} has the heaviest load, "
-        f"{times(over_the_mean)} the mean of {counted(len(loads), 'rank')}, in counted bytes."
-    )
 
 
 def _load_table(sharding: Sharding) -> Table:
@@ -127,14 +126,14 @@ def counted_load(report: Report) -> list[Table]:
 
 def stragglers(report: Report) -> list[Text]:
     cases = headline_cases(report)
-    if cases and (missing := missing_parts(report)):
+    if cases and (missing := missing_parts(report.input_notes())):
         return [Text(f"Cannot tell which rank is the slowest. {missing[0].text}", "warning")]
     return [Text(f"{case.backend} {case.phase}: {_verdict(case)}") for case in cases]
 
 
 def _verdict(case: Case) -> str:
     """It names no table, since a call's time does not follow the bytes that were counted."""
-    rank, share = slowest_rank(case), balance_would_save_share(case)
+    rank, share = slowest_rank(case), balance_would_save_us(case) / case.time_us
     if share < LEAST_SAVING:
         return f"even kernel times would save less than {LEAST_SAVING:.0%}."
     if not confirmed_straggler(case):

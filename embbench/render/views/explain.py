@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import chain, starmap
 
-from embbench.analysis.caveats import grouped
 from embbench.analysis.findings import table_labels
+from embbench.lists import grouped
 from embbench.render.blocks import (
     Cells,
     Table,
@@ -101,7 +101,7 @@ def detailed_passes(report: Report, explanation: Explanation) -> Iterator[Table]
     rows = chain(*starmap(_operators, profiles))
     yield table_of("The largest operators with what they call, or on a GPU its kernels", rows)
     if report.limits:
-        yield _bandwidth([case for case in report.cases if case.is_timed], report.limits)
+        yield _bandwidth(report.timed_cases, report.limits)
     title = f"What padding costs {name}: its lookups as one fixed batch, padded with empty bags"
     yield table_of(title, map(_padding, explanation.padding))
     if loads := explanation.loads:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from embbench.analysis.caveats import grouped, named
+from embbench.analysis.caveats import named
 from embbench.analysis.summary import fastest_backends, in_fullest_phase
+from embbench.lists import grouped, listed
 from embbench.render.blocks import Text
-from embbench.render.views.results_table import backend_cell, time_us
+from embbench.render.views.results_table import backend_cell
 from embbench.report.records import Case, Report
-from embbench.units import counted, duration, listed
+from embbench.units import counted, duration
 
 
 def headline(cases: list[Case]) -> list[Text]:
@@ -35,7 +36,7 @@ def _wins(cases: list[Case]) -> Iterator[str]:
     ).items():
         where = f"{len(won):,} of {counted(len(winners), 'comparison')}"
         if is_one_workload:
-            where = listed([phase for _, phase in won])
+            where = listed(phase for _, phase in won)
         if backend:
             name = backend_cell(*(case for case in cases if case.backend == backend)).text
             yield f"{name} is the fastest in {where}."
@@ -45,8 +46,6 @@ def _wins(cases: list[Case]) -> Iterator[str]:
 
 def _times(cases: list[Case]) -> Iterator[str]:
     for of_backend in grouped(in_fullest_phase(cases), lambda case: case.backend).values():
-        quickest, *others = sorted(of_backend, key=time_us)
-        span = duration(time_us(quickest))
-        if others:
-            span = f"from {span} to {duration(time_us(others[-1]))}"
-        yield f"{backend_cell(*of_backend).text} {quickest.phase} takes {span}."
+        quickest, *others = map(duration, sorted(case.time_us for case in of_backend))
+        span = f"from {quickest} to {others[-1]}" if others else quickest
+        yield f"{backend_cell(*of_backend).text} {of_backend[0].phase} takes {span}."

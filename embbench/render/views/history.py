@@ -6,14 +6,22 @@ from dataclasses import asdict
 from itertools import pairwise, starmap
 from statistics import median
 
-from embbench.analysis.caveats import grouped
 from embbench.analysis.history.series import Drift, History, Point, Series, StepChange
-from embbench.render.blocks import Cells, Text, capped_table, if_known, label_column, ratio_interval
+from embbench.lists import first_few, grouped
+from embbench.render.blocks import (
+    Cells,
+    Text,
+    capped_table,
+    if_known,
+    label_column,
+    ratio_interval,
+    warnings,
+)
 from embbench.render.view import Row, View
 from embbench.render.views.comparison import SHOWN_CALLS, VERDICT_TONES
 from embbench.render.views.results_table import CASE
 from embbench.render.views.rows import in_one_cell
-from embbench.units import counted, duration, first_few, size, times
+from embbench.units import counted, duration, size, times
 
 BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 24
@@ -47,7 +55,7 @@ def history_view(history: History, *, details: bool = False) -> View:
     return View(
         tables,
         [*events, *map(Text, changes)],
-        [Text(warning, "warning") for warning in history.warnings],
+        warnings(history.warnings),
         verdict=[Text(history.conclusion, "strong")],
         title=f"History of {counted(history.reports, 'report')}",
     )
@@ -133,8 +141,7 @@ def history_rows(history: History) -> list[Row]:
     rows = []
     for series in history.series:
         steps = {step.point: step.verdict for step in series.steps}
-        names = {"id": series.id, "machine": series.machine, "inputs": series.inputs}
-        names |= {"metric": series.metric}
+        names = {name: getattr(series, name) for name in ("id", "machine", "inputs", "metric")}
         notes = {"warnings": in_one_cell(series.caveats), "notes": in_one_cell(history.caveats)}
         rows += [
             names

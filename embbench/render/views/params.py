@@ -9,6 +9,7 @@ from embbench.analysis.job_findings import (
     unevenness,
     what_is_withheld,
 )
+from embbench.lists import listed
 from embbench.render.blocks import (
     Cells,
     Table,
@@ -19,14 +20,14 @@ from embbench.render.blocks import (
     label_column,
     shaded,
     table_of,
+    warnings,
     with_rows,
 )
 from embbench.render.view import View
 from embbench.report.stored_params import StoredParams
-from embbench.units import counted, figure, listed, percent, size, times
+from embbench.units import counted, figure, percent, size, times
 from embbench.workload.summary import (
     HOTTEST_ROWS,
-    BagStats,
     FeatureParams,
     Params,
     Stats,
@@ -52,8 +53,8 @@ def params_page(stored: StoredParams, *, details: bool = False) -> View:
     blocks = [block for item in shown.items() for block in params_view(*item, details=details)]
     if not shown.keys() >= workloads.keys():
         blocks.append(suite_table(workloads, _CALLS if models else EACH_WORKLOAD))
-    notes = [Text(note.text, "warning") for note in stored.caveats]
-    title = f"Batch sizes of {listed(list(workloads), 'workloads')}"
+    notes = warnings(note.text for note in stored.caveats)
+    title = f"Batch sizes of {listed(workloads, 'workloads')}"
     return View(blocks, [Text(sentence, "strong") for sentence in sentences], notes, title=title)
 
 
@@ -129,7 +130,7 @@ def vbe_savings(savings: Sequence[VbeSaving], most_rows: int) -> Table:
     return capped_table("What VBE would save in a step, on repeated bags", [rows], most_rows)
 
 
-def _spread(stats: Stats | BagStats, with_percentiles: bool, mean: str = "mean") -> Cells:
+def _spread(stats: Stats, with_percentiles: bool, mean: str = "mean") -> Cells:
     percentiles = ("p50", "p95", "p99") if with_percentiles else ()
     return {
         mean: figure(stats.mean),

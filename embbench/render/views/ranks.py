@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from embbench.analysis.caveats import grouped, is_cpu_vbe
+from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.models import TimedModel, contenders, fullest_phases, models_of_several_calls
 from embbench.analysis.stragglers import headline_cases, typical_times
+from embbench.lists import grouped, listed_up_to
 from embbench.render.blocks import (
     Cells,
     Table,
@@ -16,7 +17,7 @@ from embbench.render.blocks import (
 )
 from embbench.render.views.results_table import BACKEND, PHASE, backend_cell, interval_text
 from embbench.report.records import Case, Report
-from embbench.units import duration, listed_up_to, size, times
+from embbench.units import duration, size, times
 
 _HOW_TOTALS_ADD_UP = (
     "A total adds up a rank's calls, each as often as it is made, and leaves out communication."
@@ -106,7 +107,7 @@ def _slowest(model: TimedModel) -> str:
         f"Its tables take {total}."
     )
     if summary.slowest_rank is None:
-        close = list(map(str, contenders(model)))
+        close = contenders(model)
         among = "" if len(close) == ranks else f" of {listed_up_to(close)}"
         text = (
             f"the slowest of {ranks:,} timed ranks takes {total}. "

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import starmap
 
-from embbench.analysis.caveats import folded, grouped, named
+from embbench.analysis.caveats import folded, named
 from embbench.analysis.models import model_name, models_of_several_calls
 from embbench.analysis.summary import longest_calls
-from embbench.notes.inputs import SUBSTITUTES
-from embbench.notes.note import Note, sentences
-from embbench.notes.results import CPU_VBE
-from embbench.render.blocks import Block, Table, Text, with_rows
+from embbench.lists import grouped, listed, listed_up_to
+from embbench.notes import CPU_VBE, SUBSTITUTES, Note, sentences
+from embbench.render.blocks import Block, Table, Text, warnings, with_rows
 from embbench.render.view import View
 from embbench.render.views import dist, explain
 from embbench.render.views.headline import headline, shortfalls
@@ -29,7 +28,7 @@ from embbench.render.views.results_table import (
 )
 from embbench.report.explanation import Explanation
 from embbench.report.records import Case, Environment, Report
-from embbench.units import counted, listed, listed_up_to
+from embbench.units import counted
 from embbench.workload.summary import Params
 
 # The most rows of a table, and notes of one kind. Those of a screen keep it within 50 lines.
@@ -80,7 +79,11 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
         *_notes_on_the_run(report, list(params), conclusion, most_notes),
         *_notes_on_cases(report, details, path),
     ]
-    title = _title(report, list(params))
+    backends = listed((case.backend for case in report.cases), "backends")
+    what = listed((model_name(report, name) for name in params), "workloads")
+    title = (
+        f"{what}: {backends} on {report.gpu.name if report.gpu else 'a CPU'}, {report.created[:10]}"
+    )
     return View(
         with_rows(*tables), conclusion, notes, background, title, fits_a_screen=fits_a_screen
     )
@@ -92,13 +95,6 @@ def _longest(report: Report, cases: list[Case], most_rows: int) -> Table:
     shown = longest_calls(report, cases, most_rows)
     title = f"The calls that add most ({len(shown)} of {len(cases):,} cases; --details shows all)"
     return replace(results_table(report, shown), title=title)
-
-
-def _title(report: Report, names: list[str]) -> str:
-    gpu = report.environment.hardware.gpu
-    backends = listed(list(dict.fromkeys(case.backend for case in report.cases)), "backends")
-    what = listed(list(dict.fromkeys(model_name(report, name) for name in names)), "workloads")
-    return f"{what}: {backends} on {gpu.name if gpu else 'a CPU'}, {report.created[:10]}"
 
 
 def _params(params: dict[str, Params], details: bool) -> list[Table]:
@@ -142,9 +138,7 @@ def _notes_on_the_run(
     subjects |= dict.fromkeys(report.caveats, everything)
     for of_a_kind in grouped(subjects, lambda note: note.kind).values():
         for note in of_a_kind[:most_of_a_kind]:
-            about = (
-                "" if subjects[note] == everything else f"{listed_up_to(list(subjects[note]))}: "
-            )
+            about = "" if subjects[note] == everything else f"{listed_up_to(subjects[note])}: "
             yield Text(about + note.text, "warning")
         if more := of_a_kind[most_of_a_kind:]:
             yield Text(f"--details shows {len(more):,} more of that kind.", "warning")
@@ -157,7 +151,7 @@ def _notes_on_cases(report: Report, details: bool, path: str | None) -> Iterator
         yield Text(f"* {text} --layout padded times it without VBE.", "warning")
     notes = [(case_id, note) for case_id, note in notes if note.kind != CPU_VBE]
     lines = [f"{case_id}: {note.text}" for case_id, note in notes] if details else folded(notes)
-    yield from (Text(line, "warning") for line in lines)
+    yield from warnings(lines)
 
     not_run = [case for case in report.cases if case.status != "ok"]
     not_run.sort(key=lambda case: case.status == "failed")

@@ -3,47 +3,32 @@
 A report holds every workload whole, so it stands in for whatever flags and files made them.
 """
 
-import os
 import shlex
 from operator import attrgetter
 
+from embbench.options import flag_of
 from embbench.render.blocks import Text
 from embbench.report.records import Case, Report
 from embbench.report.settings import Settings
-from embbench.system.privacy import HIDDEN, withheld_paths
+from embbench.system.privacy import HIDDEN, shell_line, withheld_paths
 
 
 def rerun_lines(report: Report, case: Case, path: str, build: str | None = None) -> list[Text]:
     """`path` is where the report is stored, and `build` is the --build of its `ab`."""
     stored = f"./{path}" if path.startswith("-") else path  # or it would be taken for a flag
     words = ["embbench", *_command(report, case, stored, build)]
-    backend = withheld_paths.get(case.backend, case.backend)
-    words += ["--backend", backend]
+    words += ["--backend", withheld_paths.get(case.backend, case.backend)]
     # A pass that only `explain` makes fails all the phases at once, and may need any of them.
-    for failed in _failed_alike(report, case) if words[1] == "explain" else [case]:
-        words += ["--phase", failed.phase]
+    fault = attrgetter("workload", "backend", "reason")
+    for failed in report.cases if words[1] == "explain" else [case]:
+        if fault(failed) == fault(case):
+            words += ["--phase", failed.phase]
     words += _settings(report)
     variables = [_assignment(*switch) for switch in report.environment.switches.items()]
     return [
         Text(f"To run {case.id} again:"),
-        Text(" ".join([*variables, _shell_line(words)]), "command"),
+        Text(" ".join([*variables, shell_line(words)]), "command"),
     ]
-
-
-def _shell_line(words: list[str]) -> str:
-    """The home folder is left to the shell, since the line may end up in a public summary."""
-    home = os.path.expanduser("~/")
-    return " ".join(
-        f"~/{shlex.quote(word.removeprefix(home))}"
-        if word.startswith(home) and home != "/"
-        else shlex.quote(word)
-        for word in words
-    )
-
-
-def _failed_alike(report: Report, case: Case) -> list[Case]:
-    fault = attrgetter("workload", "backend", "reason")
-    return [other for other in report.cases if fault(other) == fault(case)]
 
 
 def _command(report: Report, case: Case, stored: str, build: str | None) -> list[str]:
@@ -54,7 +39,7 @@ def _command(report: Report, case: Case, stored: str, build: str | None) -> list
         return ["explain", stored, *(["--details"] if report.explanation.twin else [])]
     source = [stored, "--case", case.id] if len(report.workloads) > 1 else [stored]
     # Only `ab` can open another commit or another Python, so that side meets itself.
-    side, git = report.pairing.label if report.pairing else "", report.environment.git
+    side, git = report.pairing.label if report.pairing else "", report.git
     if side.startswith("python:"):
         return ["ab", side, side, *source]
     if side.startswith("git:"):
@@ -64,21 +49,15 @@ def _command(report: Report, case: Case, stored: str, build: str | None) -> list
 
 
 def _settings(report: Report) -> list[str]:
-    settings, usual = report.settings, Settings()
+    settings = report.settings
     # `dist` chooses each rank's GPU.
     words = ["--device", settings.device.partition(":")[0] if report.sharding else settings.device]
     if settings.cache not in ("auto", "warm" if settings.device == "cpu" else "cold"):
         words += ["--cache", settings.cache]
-    numbers = {
-        "--threads": (settings.threads, usual.threads),
-        "--time": (settings.time_s, usual.time_s),
-        "--timeout": (settings.timeout_s, usual.timeout_s),
-    }
-    if not report.pairing:  # where it is a limit on the pairs
-        numbers["--processes"] = (settings.processes, usual.processes)
-    for flag, (value, default) in numbers.items():
-        if value != default:
-            words += [flag, f"{value:g}"]
+    # In `ab`, --processes is a limit on the pairs.
+    for name in ["threads", "time_s", "timeout_s"] + ["processes"] * (not report.pairing):
+        if (value := getattr(settings, name)) != getattr(Settings, name):
+            words += [flag_of(name.removesuffix("_s")), f"{value:g}"]
     return words
 
 

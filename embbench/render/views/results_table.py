@@ -5,14 +5,15 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from embbench.analysis.caveats import grouped, is_cpu_vbe, unequal_work
+from embbench.analysis.caveats import is_cpu_vbe, unequal_work
 from embbench.analysis.models import call_labels
 from embbench.analysis.summary import fastest_backends, same_work
-from embbench.notes.note import sentences
+from embbench.lists import distinct, grouped, listed
+from embbench.notes import sentences
 from embbench.render.blocks import Cells, Table, Text, if_known, label_column, table_of
 from embbench.report.records import Case, Interval, Report
-from embbench.units import duration, listed, percent, rate, significant, size, times
-from embbench.workload.spec import FIELDS, Workload
+from embbench.units import duration, percent, rate, significant, size, times
+from embbench.workload.spec import KERNEL_FIELDS, Workload
 from embbench.workload.sweeps import swept_name
 
 BACKEND, PHASE, CASE = map(label_column, ("backend", "phase", "case"))
@@ -28,27 +29,27 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
     """`cases` are those of the report that get a row, in their order."""
     if not cases:
         return table_of("", [])
-    names = list(dict.fromkeys(case.workload for case in cases))
+    names = distinct(case.workload for case in cases)
     records, labels = report.workloads, call_labels(report)
-    titled = list(dict.fromkeys(labels.get(name) or unswept_name(report, name) for name in names))
+    titled = {name: labels.get(name) or unswept_name(report, name) for name in names}
     noun = "call" if labels.keys() >= set(names) else "workload"
     # A call's label has its swept values.
     swept = [field for name in names if name not in labels for field in records[name].swept]
+    has_several = len(set(titled.values())) > 1
     groups, fastest = same_work(cases), fastest_backends(cases)
     firsts = _first_of_each_sweep(report)
     # On a CPU the figure holds the process's overhead, which is tens of megabytes.
-    memory = "peak memory" if report.environment.hardware.gpu else "process memory"
+    memory = "peak memory" if report.gpu else "process memory"
 
     def row(case: Case) -> Cells:
         record, work = records[case.workload], (case.workload, case.phase)
-        name = labels.get(case.workload) or unswept_name(report, case.workload)
-        frequency = record.part.frequency if record.part else 1
+        frequency = record.in_model.frequency
         against_best = against_first = None
         if case.is_timed and work in fastest:
-            ratio = time_us(case) / min(map(time_us, groups[work]))
+            ratio = case.time_us / min(rival.time_us for rival in groups[work])
             against_best = Text(times(ratio), "good" if case is fastest[work] else "plain")
         if case.id in firsts:
-            against_first = times(time_us(case) / time_us(firsts[case.id]))
+            against_first = times(case.time_us / firsts[case.id].time_us)
         measured: Cells = {
             "interval": interval_text(case.interval),
             "device": if_known(duration, case.device_median_us),
@@ -61,7 +62,7 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
             memory: if_known(size, case.peak_memory_bytes),
         }
         return {
-            label_column(noun): name if len(titled) > 1 else None,
+            label_column(noun): titled[case.workload] if has_several else None,
             **{label_column(field): record.swept.get(field) for field in swept},
             BACKEND: backend_cell(case),
             PHASE: case.phase,
@@ -70,7 +71,7 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
             **(measured if case.is_timed else dict.fromkeys(measured)),
         }
 
-    title = f"Results for {listed(titled, f'{noun}s', most=1)}"
+    title = f"Results for {listed(titled.values(), f'{noun}s', most=1)}"
     tables = (report.sharding and report.sharding.table_settings) or [{}]
     first, *others = (kernel_parts(records[name].spec | each) for name in names for each in tables)
     if shared := [part for part in first if all(part in parts for parts in others)]:
@@ -78,13 +79,9 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
     return table_of(title, map(row, cases), _notes(cases, firsts))
 
 
-def time_us(case: Case) -> float:
-    return case.median_us or 0
-
-
 def _median(case: Case) -> Text:
     if case.is_timed:
-        return Text(duration(time_us(case)), "strong")
+        return Text(duration(case.time_us), "strong")
     if case.simulated:
         return Text("meaningless", "warning")
     return Text(case.status, "bad" if case.status == "failed" else "warning")
@@ -105,10 +102,8 @@ def kernel_parts(spec: dict[str, Any]) -> list[str]:
     """The kernel's chief settings, and any other that is not the default."""
     return [
         _ALWAYS_NAMED.get(name, name + "={}").format(spec[name])
-        for name, info in FIELDS.items()
-        if info.group == "kernel"
-        and name in spec
-        and (name in _ALWAYS_NAMED or spec[name] != getattr(Workload, name))
+        for name in KERNEL_FIELDS
+        if name in spec and (name in _ALWAYS_NAMED or spec[name] != getattr(Workload, name))
     ]
 
 
@@ -146,21 +141,17 @@ def _first_of_each_sweep(report: Report) -> dict[str, Case]:
 def _notes(cases: list[Case], firsts: dict[str, Case]) -> Iterator[str]:
     timed = [case for case in cases if case.is_timed]
     if timed:
-        yield _method(min(timed, key=lambda case: len(case.samples_us)))
+        fewest = min(timed, key=lambda case: len(case.samples_us))
+        method = "Results are verified in float64."
+        if fewest.interval:
+            method += (
+                f" A time is the median of {len(fewest.samples_us):,} fresh processes, "
+                f"with a {fewest.interval.confidence:.0%} interval."
+            )
+        yield method
     yield from sentences(unequal_work(same_work(cases).values(), '"vs best"'))
     if pairs := [(firsts[case.id], case) for case in cases if case.id in firsts]:
         yield '"vs first" divides each time by the time at the start of its sweep.'
         yield from sentences(unequal_work(pairs, '"vs first"'))
-    by_device = dict.fromkeys(case.phase for case in timed if case.rate_clock == "device")
-    if by_device:
-        yield f"In {listed(list(by_device))}, rates are over the device's time and not the call's."
-
-
-def _method(case: Case) -> str:
-    verified = "Results are verified in float64."
-    if case.interval is None:
-        return verified
-    return (
-        f"{verified} A time is the median of {len(case.samples_us):,} fresh processes, "
-        f"with a {case.interval.confidence:.0%} interval."
-    )
+    if by_device := [case.phase for case in timed if case.rate_clock == "device"]:
+        yield f"In {listed(by_device)}, rates are over the device's time and not the call's."

@@ -1,30 +1,24 @@
 """Results as rows, for CSV and for pandas."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
-from embbench.notes.note import Note, sentences
+from embbench.notes import Note, sentences
 from embbench.render.view import Row
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams
-from embbench.workload.summary import BagStats, Stats
+from embbench.workload.summary import Stats
 
 _OF_THE_JOB = ("steps", "typical_step", "worst_step", "busiest_rank")
 
 
 def report_rows(report: Report) -> list[Row]:
-    commit = report.environment.git.commit if report.environment.git else None
-    where = {"device": report.environment.device, "commit": commit}
-    swept = {
-        name: {f"swept_{key}": record.swept[key] for key in record.swept}
-        for name, record in report.workloads.items()
-    }
-    return [_case_row(case, report) | where | swept[case.workload] for case in report.cases]
+    return [_case_row(case, report) for case in report.cases]
 
 
 def _case_row(case: Case, report: Report) -> Row:
     """Every field that is one number or word, and the chief figures of the others."""
+    record = report.workloads[case.workload]
     nested = ("interval", "device_interval", "bytes", "straggler")
     row = {
         name: value
@@ -39,7 +33,10 @@ def _case_row(case: Case, report: Report) -> Row:
         "processes": len(case.samples_us),
         "warnings": in_one_cell(case.caveats),
         "extra_work": in_one_cell(case.extra_work),
-        "notes": in_one_cell([*report.workloads[case.workload].caveats, *report.caveats]),
+        "notes": in_one_cell(record.caveats + report.caveats),
+        "device": report.environment.device,
+        "commit": report.git and report.git.commit,
+        **_prefixed("swept", record.swept),
     }
 
 
@@ -52,7 +49,7 @@ def params_rows(stored: StoredParams) -> list[Row]:
     rows = []
     for name, params in stored.workloads.items():
         job = {key: getattr(params, key) for key in _OF_THE_JOB}
-        job |= {f"all_{key}": value for key, value in _flat(params.batch_size).items()}
+        job |= _prefixed("all", vars(params.batch_size))
         job["notes"] = in_one_cell(stored.caveats)
         rows += [{"workload": name} | _flat(feature) | job for feature in params.per_feature]
     return rows
@@ -69,10 +66,12 @@ def rank_rows(stored: StoredParams) -> list[Row]:
 def _flat(record: Any) -> Row:
     row: Row = {}
     for name, value in vars(record).items():
-        if isinstance(value, Stats | BagStats):
-            row |= {f"{name}_{key}": figure for key, figure in vars(value).items()}
-        elif name in ("bag_size", "lookups"):  # unknown, but a table keeps its columns
-            row |= {f"{name}_{item.name}": None for item in fields(BagStats)}
+        if name in ("batch_size", "bag_size", "lookups"):  # a table keeps its columns, known or not
+            row |= _prefixed(name, vars(value) if value else dict.fromkeys(Stats.__annotations__))
         elif not isinstance(value, list):
             row[name] = value
     return row
+
+
+def _prefixed(prefix: str, cells: Row) -> Row:
+    return {f"{prefix}_{name}": value for name, value in cells.items()}

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.notes.results import CaseNote
+from embbench.notes import CaseNote
 from embbench.render.blocks import Text, Tone
 from embbench.render.view import View
 from embbench.render.views.report import report_view
-from embbench.report.records import Gpu, SelfTest
+from embbench.report.records import SelfTest
 from embbench.units import size
 
 # These advise flags that `selftest` lacks. Its benchmark takes few samples on purpose.
@@ -37,7 +37,12 @@ def selftest_view(result: SelfTest, *, details: bool = False) -> View:
 
 
 def _summary(result: SelfTest) -> list[Text]:
-    card = f" ({_card(result.gpu)})" if result.gpu else ""
+    card = ""
+    if gpu := result.gpu:
+        card = (
+            f" ({gpu.name}, {size(gpu.memory_bytes)}, capability {gpu.compute_capability}, "
+            f"driver {gpu.driver or 'unknown'})"
+        )
     lines = [
         Text("Summary of embbench selftest, for a bug report", "strong"),
         Text(f"Device: {result.device}{card}, on {result.system}"),
@@ -49,10 +54,3 @@ def _summary(result: SelfTest) -> list[Text]:
     if result.why_no_gpu:
         lines.append(Text(f"No GPU was tested: {result.why_no_gpu}.", "warning"))
     return lines
-
-
-def _card(gpu: Gpu) -> str:
-    return (
-        f"{gpu.name}, {size(gpu.memory_bytes)}, capability {gpu.compute_capability}, "
-        f"driver {gpu.driver or 'unknown'}"
-    )

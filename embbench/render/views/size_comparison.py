@@ -1,11 +1,12 @@
 """A comparison of batch sizes and lookups as blocks."""
 
-from embbench.analysis.caveats import grouped
 from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
-from embbench.render.blocks import Cells, Text, capped_table, if_known, label_column
+from embbench.lists import grouped, listed_up_to
+from embbench.notes import sentences
+from embbench.render.blocks import Cells, Text, capped_table, if_known, label_column, warnings
 from embbench.render.view import Row, View
 from embbench.render.views.rows import in_one_cell
-from embbench.units import counted, figure, listed_up_to, times
+from embbench.units import counted, figure, times
 
 _LISTED_FEATURES = 30
 _SIDES = ("base", "head")
@@ -24,7 +25,7 @@ def size_comparison_view(comparison: SizeComparison) -> View:
     return View(
         [capped_table(title, [list(map(_cells, features))], _LISTED_FEATURES)],
         [Text(finding, "strong")],
-        [Text(note.text, "warning") for note in comparison.caveats],
+        warnings(sentences(comparison.caveats)),
         title=title,
     )
 

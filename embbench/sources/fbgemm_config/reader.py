@@ -15,14 +15,14 @@ import msgspec
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note, named_after
 from embbench.sources.traces.capture_meta import Count
 from embbench.units import counted
 from embbench.workload import values
-from embbench.workload.build import Fields, parse_fields
+from embbench.workload.build import parse_fields
 from embbench.workload.draws import Ints
+from embbench.workload.spec import Fields
 from embbench.workload.steps import StepSizes, check_steps, choose_steps, split_evenly
 
 _FILE_NAME = re.compile(r"(tbe-.*)-config-estimation-(\d{1,15})\.json(?:\.gz)?")

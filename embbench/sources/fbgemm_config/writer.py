@@ -4,8 +4,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.workload.spec import Workload, flag
 from embbench.workload.summary import FeatureParams, Params
 from embbench.workload.zipf import fit_exponent
@@ -82,7 +81,7 @@ def _batch_params(workload: Workload, params: Params) -> dict[str, Any]:
         return {"B": totals[0], "Bs": totals}
     return {
         "B": max(1, round(params.batch_size.mean)),
-        "sigma_B": math.ceil(params.batch_size.std),
+        "sigma_B": math.ceil(params.batch_size.std or 0),
         "vbe_distribution": "normal",
         "vbe_num_ranks": params.ranks,
         "Bs": totals,

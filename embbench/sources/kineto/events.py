@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 
 from embbench.errors import UserError, blaming
+from embbench.lists import grouped
 from embbench.sources.entries import Source, joined_by_job, rank_in_path
 from embbench.textfile import content_suffix
 
@@ -112,9 +113,7 @@ def _read(path: Path, text: str) -> ProfileFile:
     events.sort(key=lambda event: (event.ts, -event.dur))  # so each comes before those inside it
     backwards = [event for event in events if BACKWARD.fullmatch(event.name)]
     steps = [event for event in events if _STEP.fullmatch(event.name)]
-    threads = defaultdict(list)
-    for event in events:
-        threads[event.pid, event.tid].append(event)
+    threads = grouped(events, attrgetter("pid", "tid"))
     lookups = [found for each in threads.values() for found in _lookups(each, steps, backwards)]
     lookups.sort(key=lambda lookup: lookup.event.ts)
     job = trace.distributed

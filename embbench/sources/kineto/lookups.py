@@ -6,8 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from embbench.errors import UserError
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import listed
+from embbench.notes import InputNote, Note
 from embbench.sources.fbgemm_settings import (
     DENSE_MODULE,
     OUTPUT_DTYPES,
@@ -16,9 +16,7 @@ from embbench.sources.fbgemm_settings import (
     substitute_notes,
 )
 from embbench.sources.kineto.events import BACKWARD, LOOKUP, Event, LookupEvent, ProfileFile
-from embbench.units import listed
-from embbench.workload.build import Fields
-from embbench.workload.spec import BOUNDS_CHECK_MODES, POOLINGS
+from embbench.workload.spec import BOUNDS_CHECK_MODES, POOLINGS, Fields
 
 _FLOATS = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
 _QUANTISED = ("int2", "int4", "int8", "fp16", "fp32")  # in the order of their max_D arguments

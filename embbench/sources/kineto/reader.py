@@ -5,7 +5,6 @@ by those. Modules that are alike are told apart by their turn: a model calls the
 in every step.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, pairwise, zip_longest
@@ -15,8 +14,8 @@ import numpy as np
 
 from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import by_number, first_few, grouped
+from embbench.notes import InputNote, Note
 from embbench.sources.entries import (
     Reader,
     Source,
@@ -31,10 +30,9 @@ from embbench.sources.kineto.events import (
     takes_several,
 )
 from embbench.sources.kineto.lookups import Call, KernelSettings, calls_in
-from embbench.units import by_number, first_few
 from embbench.workload import values
-from embbench.workload.build import Fields, parse_fields
-from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Workload
+from embbench.workload.build import parse_fields
+from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Fields, Workload
 from embbench.workload.steps import (
     StepSizes,
     check_steps,
@@ -70,12 +68,10 @@ class Module:
 
 def _modules_of(rank: int, calls: list[Call]) -> list[Module]:
     """`calls` are in the order in which they were made, and so are the modules."""
-    by_kernel: dict[KernelSettings, list[Call]] = defaultdict(list)
-    for call in calls:
-        by_kernel[call.kernel].append(call)
+
     next_kernels = {id(call): later.kernel for call, later in pairwise(calls)}
     modules = []
-    for alike in by_kernel.values():
+    for alike in grouped(calls, lambda call: call.kernel).values():
         # Old releases never say that autograd was on, so only a difference shows validation.
         training = [call for call in alike if call.lookup.has_autograd] or alike
         trained = list(_training_modules(training, next_kernels))

@@ -14,8 +14,8 @@ import numpy as np
 
 from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import first_few
+from embbench.notes import InputNote, Note
 from embbench.sources.entries import Reader, Source, WorkloadEntry, lacking_note
 from embbench.sources.planner.statistics import (
     KERNEL_ENDINGS,
@@ -24,10 +24,10 @@ from embbench.sources.planner.statistics import (
     is_statistics,
     parse,
 )
-from embbench.units import counted, first_few
+from embbench.units import counted
 from embbench.workload import model
-from embbench.workload.build import Fields, parse_fields
-from embbench.workload.spec import DENSE, DRAW_FIELDS, Workload, flag
+from embbench.workload.build import parse_fields
+from embbench.workload.spec import DENSE, DRAW_FIELDS, Fields, Workload, flag
 from embbench.workload.steps import split_evenly
 from embbench.workload.summary import ModelPart
 from embbench.workload.values import check_cells, distinct_names
@@ -59,7 +59,7 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
         ]
         for table in tables
     ]
-    names = distinct_names([table.name for table in tables])
+    names = distinct_names(table.name for table in tables)
     of_feature = [number for number, table in enumerate(tables) for _ in range(table.features)]
     fields = {
         "name": name,
@@ -68,7 +68,7 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
         "dim": [table.dim for table in tables],
         "feature_tables": of_feature,
         "table_names": names,
-        "feature_names": distinct_names([names[table] for table in of_feature]),
+        "feature_names": distinct_names(names[table] for table in of_feature),
         "bag_size": [size for table in tables for size in table.bag_sizes],
     }
     is_scaled = (
@@ -86,7 +86,7 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
     notes = [*plan.notes, *_lacking(plan, flags)]
     notes += [InputNote.PLAN_SCALED.note()] if is_scaled else []
     whole = model.Model(
-        Workload(table_names=tuple(names)),
+        Workload(table_names=names),
         list(_tables(plan, bags, flags)),
         [range(plan.world_size)],
         plan.predictions,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from embbench.errors import UserError, blaming, brief
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import listed
+from embbench.notes import InputNote, Note
 from embbench.sources.documents import without_colours
-from embbench.units import counted, listed
+from embbench.units import counted
 from embbench.workload.model import SHARDINGS
 from embbench.workload.summary import Prediction
 from embbench.workload.values import MAX_CELLS, MAX_FEATURES, check_features, label, number, whole

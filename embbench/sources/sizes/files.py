@@ -16,27 +16,22 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.notes.note import Note
+from embbench.lists import by_number, grouped
+from embbench.notes import Note
 from embbench.report.stored_params import decode_params
-from embbench.sources.entries import (
-    Reader,
-    Reading,
-    Source,
-    WorkloadEntry,
-    joined_by_job,
-    rank_in_path,
-)
+from embbench.sources.entries import Reader, Source, WorkloadEntry, joined_by_job, rank_in_path
 from embbench.sources.fbgemm_config.reader import FOLDER_READER as REPORTERS_FOLDER
+from embbench.sources.options import Reading
 from embbench.sources.sizes import grids, logs, tables
 from embbench.sources.sizes.job import ABSENT, Records, assemble
 from embbench.sources.traces.archives import holds_batches, open_archive
 from embbench.sources.traces.archives import reading as reading_archive
 from embbench.sources.traces.unpack import SIZES_KEYS, has_only_sizes
 from embbench.textfile import content_suffix
-from embbench.units import by_number
 from embbench.workload import values
-from embbench.workload.build import Fields, parse_fields
+from embbench.workload.build import parse_fields
 from embbench.workload.draws import Ints
+from embbench.workload.spec import Fields
 from embbench.workload.steps import MAX_CELLS_OF_ALL_STEPS, MAX_STEPS, StepSizes, holds_steps
 
 _ROTATED = re.compile(
@@ -154,11 +149,8 @@ def _files_by_log(source: Source) -> dict[Path, list[Path]]:
     paths: Iterable[Path] = source.paths
     if source.path.is_dir():
         paths = sorted(filter(Path.is_file, source.path.rglob("*")), key=by_number)
-    by_log = defaultdict(list)
-    for path in paths:
-        if not _OF_ANOTHER_KIND.search(_name(source, path).strip()):
-            by_log[Path(_ROTATED.sub("", str(path)))].append(path)
-    return by_log
+    wanted = (path for path in paths if not _OF_ANOTHER_KIND.search(_name(source, path).strip()))
+    return grouped(wanted, lambda path: Path(_ROTATED.sub("", str(path))))
 
 
 def _age(path: Path) -> tuple[int, Path]:
@@ -300,7 +292,7 @@ def _records_of_arrays(saved: dict[Any, Any], name: str) -> Records:
         lambda record: f"{name}matrix {record + 1}",
         np.reshape(steps or range(len(sizes)), (-1, 1, 1)),
         not steps,
-        tuple(values.distinct_names(names)),
+        values.distinct_names(names),
         ranks=under("rank", values.whole(), ABSENT),
         lookups=lookups,
     )

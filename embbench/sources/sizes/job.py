@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
-from embbench.sources.entries import Reading
-from embbench.units import first_few
+from embbench.lists import first_few
+from embbench.notes import InputNote, Note
+from embbench.sources.options import Reading
 from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes, check_steps
 

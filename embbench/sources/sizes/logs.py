@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, blaming, brief
+from embbench.lists import distinct
 from embbench.sources.documents import without_colours
-from embbench.sources.entries import Reading
+from embbench.sources.options import Reading
 from embbench.sources.sizes.job import ABSENT, Records
 from embbench.workload import values
-from embbench.workload.draws import Ints
+from embbench.workload.draws import Ints, rounded
 
 MAX_LINES = 2**23
 _SIZES_AT_A_TIME = 2**18
@@ -290,7 +291,7 @@ def _line(place: str, text: str, fields_key: re.Pattern[str], groups: dict[str, 
         names, rows = zip(*_NAMED_ROW.findall(sizes), strict=True)
         listed, sizes = [", ".join(names)], f"[{', '.join(rows)}]"
     shape = _shape_of(sizes) if sizes else (0, 0)
-    every_names = list(dict.fromkeys(filter(None, map(_names, listed))))
+    every_names = distinct(filter(None, map(_names, listed)))
     fitting = [names for names in every_names if len(names) == shape[0] or not sizes]
     if sizes and every_names and len(fitting) != 1:
         raise UserError(
@@ -334,7 +335,7 @@ def _names(listed: str) -> tuple[str, ...]:
     names = [name.strip("'\"") for name in re.findall(rf"{_NAME}|[^\s,]+", listed)]
     with suppress(ValueError):  # JSON escapes letters that are not ASCII
         names = list(map(str, json.loads(f"[{listed}]")))
-    return tuple(values.distinct_names(names))
+    return values.distinct_names(names)
 
 
 def _shape_of(matrix: str) -> tuple[int, int]:
@@ -407,7 +408,7 @@ def _parsed(lines: list[Line]) -> Records:
         # length_per_key adds up the ranks, which then share it as they share the bags.
         shares = sizes.cumsum(axis=2) / np.maximum(1, sizes.sum(axis=2, keepdims=True))
         totals = _numbers(lines, "lookups", (first.shape[0], 1))
-        lookups = np.diff(np.rint(totals * shares).astype(np.int64), prepend=0)
+        lookups = np.diff(rounded(totals * shares), prepend=0)
     labels = np.array([(line.step, line.count, line.rank, line.epoch) for line in lines])
     steps, counts, ranks, epochs = labels.T[:, :, None, None]
     return Records(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from embbench.errors import UserError, brief
-from embbench.sources.entries import Reading
+from embbench.sources.options import Reading
 from embbench.sources.sizes.grids import (
     A_FEATURE,
     A_RANK,

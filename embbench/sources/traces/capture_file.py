@@ -7,20 +7,19 @@ read.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import grouped
+from embbench.notes import InputNote, Note
 from embbench.sources.fbgemm_settings import DENSE_MODULE, substitute_notes
 from embbench.sources.traces.archives import Archive, checked_archive, keys_by_batch, reading
 from embbench.sources.traces.capture_meta import (
@@ -32,7 +31,7 @@ from embbench.sources.traces.capture_meta import (
 )
 from embbench.sources.traces.growing_archive import GROWING_KEY
 from embbench.sources.traces.trace import Trace
-from embbench.sources.traces.unpack import MATRIX_KEY, UnpackedBatch, check_matrix, unpack_batches
+from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, unpack_batches
 from embbench.system.privacy import file_name
 from embbench.workload.batches import (
     Batches,
@@ -42,10 +41,10 @@ from embbench.workload.batches import (
     InverseIndices,
     shared_out,
 )
-from embbench.workload.build import Fields, build, parse_fields
+from embbench.workload.build import build, parse_fields
 from embbench.workload.draws import Ints
 from embbench.workload.model import DATA_PARALLEL, TABLE_WISE, shard_of, whole_table
-from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, MAX_INDICES
+from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, MAX_INDICES, Fields
 from embbench.workload.steps import StepSizes, check_steps
 from embbench.workload.summary import Shard
 from embbench.workload.values import MAX_COUNT, label
@@ -140,22 +139,22 @@ class CaptureFile(Trace, Batches):
         elif not self.job.trains:
             fields["phases"] = ("forward",)
             notes.append(InputNote.NOT_TRAINED.note())
-        if not meta.job and self._unpacked(min(self._keys)).indices.dtype == np.int32:
+        if not meta.job and self._unpacked(min(self._keys))[0].indices.dtype == np.int32:
             fields["index_dtype"] = "int32"
         return fields, notes
-
-    def _calls(self, archive: Archive) -> tuple[np.ndarray, Any]:
-        """Each call's step and lookups, and each call's matrix."""
-        if self.meta.job:
-            return _joined(archive, CALLS_KEY), _joined(archive, SIZES_KEY)
-        calls = [(step, archive[keys["offsets"]][-1]) for step, keys in self._keys.items()]
-        return np.array(calls), [archive[keys[MATRIX_KEY]] for keys in self._keys.values()]
 
     @cached_property
     def steps(self) -> StepSizes:  # type: ignore[override]
         """Where the ids were not kept, a call's lookups are shared out by each feature's bags."""
         with self._archive() as archive:
-            calls, sizes = self._calls(archive)
+            # Each call's step and lookups, and each call's matrix.
+            sizes: Any
+            if self.meta.job:
+                calls, sizes = _joined(archive, CALLS_KEY), _joined(archive, SIZES_KEY)
+            else:
+                every = self._keys.items()
+                calls = np.array([(step, archive[keys["offsets"]][-1]) for step, keys in every])
+                sizes = [archive[keys[MATRIX_KEY]] for _, keys in every]
             if calls.shape[1:] != (2,) or calls.min() < 0 or calls.max() > MAX_INDICES:
                 raise UserError(_DAMAGED)
             numbers, counts = calls.astype(np.int64).T
@@ -172,7 +171,8 @@ class CaptureFile(Trace, Batches):
                     raise UserError(_DAMAGED)
         return replace(job, lookups=_lookups(job.sizes, counts, real), by_owner=counts[:, None])
 
-    def _unpack(self, step: int) -> UnpackedBatch:
+    def _unpack(self, step: int) -> tuple[HostBatch, Ints | None]:
+        """With its inverse indices."""
         matrix = self.matrix(step)
         with self._archive() as archive:
             arrays = {name: archive[key] for name, key in self._keys[step].items()}
@@ -183,18 +183,15 @@ class CaptureFile(Trace, Batches):
             (batch,) = unpack_batches(arrays)
             if (batch.per_sample_weights is not None) != (self.module.weighted and self.has_ids):
                 raise UserError("the capture is damaged: its weights do not agree with its meta")
-            return batch
+        return batch.with_matrix(matrix), batch.inverse_indices
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
+    def feature(self, step: int, number: int) -> FeatureInput:
         if step not in self._keys:
-            return Filled(self.steps, self, self._keys).features(step, chosen)
-        batch = self._unpacked(step)
-        indices = cast(Ints, batch.indices)
-        whole = HostBatch(self.matrix(step), batch.offsets, indices, batch.per_sample_weights)
-        return whole.features(chosen)
+            return Filled(self.steps, self).feature(step, number)
+        return self._unpacked(step)[0].feature(number)
 
     def inverse_indices(self, step: int) -> InverseIndices | None:
-        inverse = self._unpacked(step).inverse_indices if step in self._keys else None
+        inverse = self._unpacked(step)[1] if step in self._keys else None
         return None if inverse is None else (self.rank, inverse)
 
 
@@ -216,13 +213,12 @@ def _name_and_place(path: Path, place: CapturePlace) -> tuple[str, CapturePlace]
 
 def _row_type(tables: dict[int, int], dtypes: Sequence[str]) -> tuple[Fields, list[Note]]:
     """`tables` are by feature. The inference module's may differ in type, and a workload's not."""
-    features_of = defaultdict(list)
-    for feature, table in tables.items():
-        features_of[dtypes[table]].append(str(feature))
+    features_of = grouped(tables, lambda feature: dtypes[tables[feature]])
     known = [dtype for dtype in features_of if dtype in DTYPE_BITS]
     nearest = max(known, key=lambda dtype: len(features_of[dtype]), default="fp16")
     advice = "".join(
-        f" --select-features {','.join(features_of[dtype])} replays the {dtype} tables alone."
+        f" --select-features {','.join(map(str, features_of[dtype]))} replays the {dtype} tables "
+        "alone."
         for dtype in known
     )
     found = " and ".join(sorted(features_of))

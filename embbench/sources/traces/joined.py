@@ -6,27 +6,33 @@ see the same bags and share their ids. Copies and replicas each see the samples 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cache
+from itertools import chain, starmap
 from pathlib import Path
 
 import numpy as np
 
 from embbench.errors import UserError
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.lists import by_number, grouped
+from embbench.notes import InputNote, Note
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import KIND_TAG
 from embbench.sources.traces.trace import Trace
-from embbench.units import by_number
 from embbench.workload import model
-from embbench.workload.batches import Batches, FeatureInput, kept_by_all, of_ranks, starts_of
-from embbench.workload.build import Fields
-from embbench.workload.spec import DENSE, KERNEL_FIELDS, Workload
+from embbench.workload.batches import (
+    Batches,
+    FeatureInput,
+    kept_by_all,
+    of_ranks,
+    one_after_another,
+    starts_of,
+)
+from embbench.workload.spec import DENSE, KERNEL_FIELDS, Fields, Workload
 from embbench.workload.steps import StepSizes, check_steps, split_evenly, steps_of_model
 from embbench.workload.summary import Shard
-from embbench.workload.values import distinct_names
+from embbench.workload.values import distinct_names, dotted
 
 _OF_A_FUSED_MODULE = (*DENSE, "weight_decay_mode", "stochastic_rounding", "bounds_check_mode")
 
@@ -85,8 +91,12 @@ class JoinedCapture(Trace, Batches):
             for features, shard in zip(file.module.features_by_table(), file.shards, strict=True):
                 shard = replace(shard, call=KIND_TAG.sub("", shard.call))
                 if not (file.job.origins or file.module.table_names):
+                    # A module that gets every rank's samples has tables of its own. Any other may
+                    # be a copy.
                     has_all_samples = (file.place.rank, file.place.module) in with_all_samples
-                    shard = replace(shard, table=_made_up_name(file, shard, has_all_samples))
+                    rank = f"rank{file.rank}" if has_all_samples else ""
+                    name = dotted(rank, file.place.module and shard.module, shard.table)
+                    shard = replace(shard, table=name)
                 by_table[shard.table, shard.module, shard.call].append(_Held(file, features, shard))
         names = list(by_table)
         if len(self._files) > 1:
@@ -106,7 +116,12 @@ class JoinedCapture(Trace, Batches):
         row_shards = max(1, len(distinct) // len(self.replicas) // model.column_shards_of(shards))
         sharding = first.sharding
         if sharding == model.TABLE_WISE and len(distinct) > len(self.replicas):  # before 0.4
-            sharding = _sharding_by_shape(shards, row_shards, self.ranks)
+            if all(shard.share == 1 for shard in shards):
+                sharding = model.COLUMN_WISE
+            elif model.column_shards_of(shards) > 1:
+                sharding = model.GRID
+            else:
+                sharding = model.ROW_WISE if row_shards == self.ranks else model.TABLE_ROW_WISE
         columns_held = sum(shard.share * len(range(*shard.column_range)) for shard in distinct)
         times = round(columns_held / first.dim / len(self.replicas), 9)
         if times != 1 or len({len(held.features) for held in table}) > 1:
@@ -128,22 +143,19 @@ class JoinedCapture(Trace, Batches):
         firsts = [table[0] for table in self._tables]
         readers = [(firsts[table], firsts[table].features[n]) for table, n in self._features]
         return {
-            "table_names": tuple(distinct_names([held.shard.table for held in firsts])),
+            "table_names": distinct_names(held.shard.table for held in firsts),
             "rows": tuple(held.shard.rows for held in firsts),
             "dim": tuple(held.shard.dim for held in firsts),
             "feature_tables": tuple(table for table, _ in self._features),
-            "feature_names": tuple(distinct_names([_name_of(*reader) for reader in readers])),
+            "feature_names": distinct_names(starmap(_name_of, readers)),
             "zipf": tuple(held.file.module.zipf[feature] for held, feature in readers),
             "weighted": any(file.module.weighted for file in self._files),
         }
 
-    def _pieces(self, table: int) -> Iterator[list[_Held]]:
+    def _pieces(self, table: int) -> Iterable[list[_Held]]:
         """The row shards of each call that saw some ranks' samples of the table's first columns."""
-        calls: dict[object, list[_Held]] = defaultdict(list)
-        for held in self._tables[table]:
-            if held.shard.column_range[0] == 0:
-                calls[held.served, held.file.place.tag].append(held)
-        return iter(calls.values())
+        firsts = (held for held in self._tables[table] if held.shard.column_range[0] == 0)
+        return grouped(firsts, lambda held: (held.served, held.file.place.tag)).values()
 
     def _steps(self) -> StepSizes:
         """Its worst step is the one whose busiest rank had most work under the captured plan."""
@@ -169,31 +181,35 @@ class JoinedCapture(Trace, Batches):
             notes.append(InputNote.FIXED_BATCH_SPLIT.note())
         return self, notes
 
-    def features(self, step: int, chosen: Sequence[int] | None = None) -> Iterator[FeatureInput]:
-        for table, reader in (self._features[feature] for feature in self._numbers(chosen)):
-            parts, sizes = [], []
-            ranks: list[int] = []
-            for piece in self._pieces(table):
-                if piece := [held for held in piece if step in held.file.steps.numbers]:
-                    parts.append(_with_all_rows(piece, reader, step))
-                    seen = piece[0].file.matrix(step)[piece[0].features[reader]]
-                    served = piece[0].served
-                    sizes += list(split_evenly(seen[0], len(served)) if len(seen) == 1 else seen)
-                    ranks += served
-            feature = _one_after_another(parts)
-            if ranks != sorted(ranks):
-                feature = of_ranks(feature, np.array(sizes), np.argsort(ranks).tolist())
-            yield feature
+    def feature(self, step: int, number: int) -> FeatureInput:
+        table, reader = self._features[number]
+        parts, sizes, ranks = [], [], list[int]()
+        for piece in self._pieces(table):
+            if piece := [held for held in piece if step in held.file.steps.numbers]:
+                parts.append(_with_all_rows(piece, reader, step))
+                seen, served = (
+                    piece[0].file.matrix(step)[piece[0].features[reader]],
+                    piece[0].served,
+                )
+                sizes += list(split_evenly(seen[0], len(served)) if len(seen) == 1 else seen)
+                ranks += served
+        feature = one_after_another(parts)
+        if ranks == sorted(ranks):
+            return feature
+        return of_ranks(feature, np.array(sizes), np.argsort(ranks))
 
     def as_model(self) -> model.Model:
-        by_module = defaultdict(list)
-        for held in chain(*self._tables):
-            by_module[held.shard.module].append(held)
-        vbe_steps = {name: _vbe_steps(module) for name, module in by_module.items()}
-        modules = [table[0].shard.module for table in self._tables]
+        modules = grouped(chain(*self._tables), lambda held: held.shard.module)
+
+        @cache
+        def vbe_steps(module: str) -> frozenset[int]:
+            """TorchRec gives all of a module's tables the same kind of batch."""
+            files = {held.file for held in modules[module] if held.file.module.layout == "vbe"}
+            return frozenset().union(*(file.steps.numbers.tolist() for file in files))
+
         tables = [
-            _table(table, by_module[name], vbe_steps[name])
-            for table, name in zip(self._tables, modules, strict=True)
+            _table(table, modules[name := table[0].shard.module], vbe_steps(name))
+            for table in self._tables
         ]
         return model.Model(Workload(table_names=self.fields["table_names"]), tables, self.replicas)
 
@@ -211,13 +227,7 @@ class JoinedCapture(Trace, Batches):
             identity = name, self.steps.sizes[:, feature].sum(axis=1).tobytes()
             first.setdefault(identity if held.file.job.origins else feature, (feature, name))
         features, names = zip(*first.values(), strict=True)
-        return {"select_features": features, "feature_names": tuple(distinct_names(list(names)))}
-
-
-def _vbe_steps(module: list[_Held]) -> frozenset[int]:
-    """TorchRec gives all of a module's tables the same kind of batch."""
-    files = {held.file for held in module if held.file.module.layout == "vbe"}
-    return frozenset().union(*(file.steps.numbers.tolist() for file in files))
+        return {"select_features": features, "feature_names": distinct_names(names)}
 
 
 def _table(table: list[_Held], of_module: list[_Held], vbe_steps: frozenset[int]) -> model.Table:
@@ -244,12 +254,6 @@ def _columns(file: CaptureFile) -> int:
     return int(file.steps.sizes.shape[2])
 
 
-def _made_up_name(file: CaptureFile, shard: Shard, has_all_samples: bool) -> str:
-    """A module that gets every rank's samples has tables of its own. Any other may be a copy."""
-    rank = f"rank{file.rank}" if has_all_samples else ""
-    return ".".join(filter(None, [rank, file.place.module and shard.module, shard.table]))
-
-
 def _name_of(held: _Held, feature: int) -> str:
     file = held.file
     if file.job.origins:
@@ -270,8 +274,10 @@ def _shards_without_torchrec(table: list[_Held], ranks: int) -> list[Shard]:
         return [copies[held.shard.rank] for held in table]
     for held in table[1:]:
         if in_both := set(held.file.kept or ()).intersection(table[0].file.kept or ()):
-            both = [one.file.features(min(in_both), one.features) for one in (table[0], held)]
-            if not np.array_equal(next(both[0]).ids(), next(both[1]).ids()):
+            one, other = (
+                each.file.feature(min(in_both), each.features[0]) for each in (table[0], held)
+            )
+            if not np.array_equal(one.ids(), other.ids()):
                 raise UserError(
                     f"{table[0].file.path.name} and {held.file.path.name} both have a table "
                     f"{first.table}, with different ids, so they are not its column shards"
@@ -284,17 +290,9 @@ def _shards_without_torchrec(table: list[_Held], ranks: int) -> list[Shard]:
     ]
 
 
-def _sharding_by_shape(shards: list[Shard], row_shards: int, ranks: int) -> str:
-    if all(shard.share == 1 for shard in shards):
-        return model.COLUMN_WISE
-    if model.column_shards_of(shards) > 1:
-        return model.GRID
-    return model.ROW_WISE if row_shards == ranks else model.TABLE_ROW_WISE
-
-
 def _with_all_rows(piece: list[_Held], reader: int, step: int) -> FeatureInput:
     """Each bag with the ids that it has in all these row shards."""
-    parts = [next(held.file.features(step, [held.features[reader]])) for held in piece]
+    parts = [held.file.feature(step, held.features[reader]) for held in piece]
     if len(parts) == 1:
         return parts[0]
     if len({len(part.lengths) for part in parts}) > 1:
@@ -303,17 +301,8 @@ def _with_all_rows(piece: list[_Held], reader: int, step: int) -> FeatureInput:
         replace(part, index_chunks=[(part.ids() + held.shard.row_range[0]) % held.shard.rows])
         for held, part in zip(piece, parts, strict=True)
     ]
-    together, bags = _one_after_another(shifted), np.arange(len(parts[0].lengths))
+    together, bags = one_after_another(shifted), np.arange(len(parts[0].lengths))
     by_bag = np.tile(bags, len(parts)).repeat(together.lengths).argsort(kind="stable")
     weights = None if together.weights is None else together.weights[by_bag]
     lengths = np.sum([part.lengths for part in parts], axis=0)
     return FeatureInput(lengths, [together.ids()[by_bag]], weights)
-
-
-def _one_after_another(parts: list[FeatureInput]) -> FeatureInput:
-    weights = [part.weights for part in parts if part.weights is not None]
-    return FeatureInput(
-        np.concatenate([np.zeros(0, dtype=np.int64), *(part.lengths for part in parts)]),
-        [chunk for part in parts for chunk in part.index_chunks],
-        np.concatenate(weights) if weights else None,
-    )

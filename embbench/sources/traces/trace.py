@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from embbench.errors import UserError, blaming
-from embbench.notes.inputs import InputNote
-from embbench.notes.note import Note
+from embbench.notes import InputNote, Note
 from embbench.sources.traces.archives import NUMBERS_KEY, reading
 from embbench.sources.traces.unpack import (
     UnpackedBatch,
@@ -21,9 +20,8 @@ from embbench.sources.traces.unpack import (
     unpack_batches,
 )
 from embbench.workload.batches import Batches, HostBatch, Listed
-from embbench.workload.build import Fields, parse_fields
-from embbench.workload.draws import Ints
-from embbench.workload.spec import MAX_BATCHES
+from embbench.workload.build import parse_fields
+from embbench.workload.spec import MAX_BATCHES, Fields
 from embbench.workload.steps import split_evenly
 from embbench.workload.values import MAX_COUNT, check_cells
 
@@ -132,4 +130,4 @@ def _divided(batch: UnpackedBatch, given: Fields, count: int) -> HostBatch:
     if ranks != matrix.shape[1] and "batch_scale" not in given:
         check_cells(len(matrix), ranks, count)
         matrix = split_evenly(matrix.sum(axis=1), ranks)
-    return HostBatch(matrix, batch.offsets, cast(Ints, batch.indices), batch.per_sample_weights)
+    return batch.with_matrix(matrix)

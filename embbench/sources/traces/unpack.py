@@ -3,33 +3,37 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from embbench.errors import UserError, blaming, brief
 from embbench.workload import values
-from embbench.workload.batches import starts_of
+from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.spec import MAX_BATCHES, MAX_INDICES
 
 MATRIX_KEY = "batch_size_per_feature_per_rank"
-_KEYS = {
-    "indices": ("indices", "values"),
-    "offsets": ("offsets",),
-    "lengths": ("lengths",),
-    "weights": ("per_sample_weights", "weights"),
-    "matrix": (
-        MATRIX_KEY,
-        "Bs_per_feature_per_rank",
-        "stride_per_key_per_rank",
-        "batch_sizes",
-        "matrix",
-    ),
-    "names": ("feature_names", "keys"),
-    "inverse": ("inverse_indices",),
-}
+_ID_KEYS = ("indices", "values")
+_MATRIX_KEYS = (
+    MATRIX_KEY,
+    "Bs_per_feature_per_rank",
+    "stride_per_key_per_rank",
+    "batch_sizes",
+    "matrix",
+)
+# The keys under which each part of a batch may be, in the order in which `_unpack` takes them.
+_KEYS = (
+    _ID_KEYS,
+    ("offsets",),
+    ("lengths",),
+    ("per_sample_weights", "weights"),
+    _MATRIX_KEYS,
+    ("feature_names", "keys"),
+    ("inverse_indices",),
+)
 JAGGED_FIELDS = (
     "keys",
     "values",
@@ -39,7 +43,7 @@ JAGGED_FIELDS = (
     "stride_per_key_per_rank",
     "inverse_indices",
 )
-SIZES_KEYS = (*_KEYS["matrix"], "stride_per_key")
+SIZES_KEYS = (*_MATRIX_KEYS, "stride_per_key")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,9 @@ class UnpackedBatch:
     feature_names: tuple[str, ...] = ()
     # Where a rank dropped repeated bags: by feature and sample, the kept bag that stands for it.
     inverse_indices: Ints | None = None
+
+    def with_matrix(self, matrix: Ints) -> HostBatch:
+        return HostBatch(matrix, self.offsets, cast(Ints, self.indices), self.per_sample_weights)
 
 
 def unpack_batches(source: Any) -> list[UnpackedBatch]:
@@ -86,7 +93,7 @@ def has_only_sizes(source: Any) -> bool:
     if isinstance(source, Mapping):
         if source and all(isinstance(key, int) for key in source):  # by step
             return has_only_sizes(list(source.values()))
-        has_ids = any(key in source for key in ("batches", "offsets", "lengths", *_KEYS["indices"]))
+        has_ids = any(key in source for key in ("batches", "offsets", "lengths", *_ID_KEYS))
         return not has_ids and any(key in source for key in SIZES_KEYS)
     if not isinstance(source, list | tuple) or not source:
         return getattr(source, "ndim", 0) > 1
@@ -126,7 +133,7 @@ def _as_mapping(batch: Any) -> Mapping[str, Any]:
     if callable(getattr(batch, "values", None)) and callable(getattr(batch, "keys", None)):
         return _from_jagged(batch)
     if hasattr(batch, "indices") and hasattr(batch, "offsets"):
-        return {key: getattr(batch, key, None) for keys in _KEYS.values() for key in keys}
+        return {key: getattr(batch, key, None) for key in chain(*_KEYS)}
     raise UserError(
         f"this {type(batch).__name__} is not a batch: give (indices, offsets) with up to two more "
         "items, a dict, a TBERequest or a KeyedJaggedTensor"
@@ -152,23 +159,18 @@ def _from_sequence(
 
 def _from_jagged(batch: Any) -> dict[str, Any]:
     # Where a method raises for what the batch lacks, a twin returns None.
-    answers: list[Any] = [
-        getattr(batch, f"{name}_or_none", getattr(batch, name, lambda: None))()
+    parts: dict[str, Any] = {
+        name: getattr(batch, f"{name}_or_none", getattr(batch, name, lambda: None))()
         for name in JAGGED_FIELDS
-    ]
-    keys, indices, lengths, offsets, weights, matrix, inverse = answers
-    if not (matrix := values.plain(matrix)) and keys and not (lengths is None and offsets is None):
+    }
+    keys, lengths, offsets = parts["keys"], parts["lengths"], parts["offsets"]
+    matrix = values.plain(parts.pop("stride_per_key_per_rank"))
+    if not matrix and keys and not (lengths is None and offsets is None):
         bags = len(offsets) - 1 if lengths is None else _as_array(lengths, "lengths").size
         matrix = [[bags // len(keys)]] * len(keys)
-    return {
-        "indices": indices,
-        "offsets": offsets,
-        "lengths": lengths,
-        "weights": weights,
-        "matrix": matrix or None,  # KeyedJaggedTensor.empty() has no keys
-        "keys": keys,
-        "inverse_indices": in_order_of(keys, inverse),
-    }
+    inverse = in_order_of(keys, parts["inverse_indices"])
+    # KeyedJaggedTensor.empty() has no keys, and so no matrix.
+    return parts | {"matrix": matrix or None, "inverse_indices": inverse}
 
 
 def in_order_of(names: list[str], inverse: tuple[list[str], Any] | None) -> Any:
@@ -211,8 +213,7 @@ def _integers(value: Any, name: str) -> np.ndarray:
 def _unpack(batch: Any) -> UnpackedBatch:
     given = _as_mapping(batch)
     parts: list[Any] = [
-        next((given[key] for key in keys if given.get(key) is not None), None)
-        for keys in _KEYS.values()
+        next((given[key] for key in keys if given.get(key) is not None), None) for keys in _KEYS
     ]
     indices, offsets, lengths, weights, matrix, names, inverse = parts
     if indices is None or (offsets is None and lengths is None):
@@ -242,23 +243,19 @@ def _unpack(batch: Any) -> UnpackedBatch:
         raise UserError(
             f"there are {len(names)} feature names, but the matrix has {len(matrix)} features"
         )
-    return UnpackedBatch(
-        indices,
-        offsets.astype(np.int64, copy=False),
-        _weights(weights, len(indices)),
-        matrix,
-        names,
-        _inverse_indices(inverse, matrix),
-    )
-
-
-def _inverse_indices(value: Any, matrix: Ints | None) -> Ints | None:
-    if value is None or matrix is None:
-        return None
-    inverse = _integers(value, "inverse_indices").astype(np.int64, copy=False)
+    if weights is not None:
+        weights = _as_array(weights, "weights").reshape(-1).astype(np.float32, copy=False)
+        if len(weights) != len(indices):
+            raise UserError(f"there are {len(weights):,} weights for {len(indices):,} indices")
+        if not np.isfinite(weights).all():
+            raise UserError("the weights hold NaN or infinity")
+    offsets = offsets.astype(np.int64, copy=False)
+    if inverse is None or matrix is None:
+        return UnpackedBatch(indices, offsets, weights, matrix, names)
+    inverse = _integers(inverse, "inverse_indices").astype(np.int64, copy=False)
     if inverse.ndim != 2 or len(inverse) != len(matrix) or inverse.min(initial=0) < 0:
         raise UserError("inverse_indices must have a row of bag numbers for each feature")
-    return inverse
+    return UnpackedBatch(indices, offsets, weights, matrix, names, inverse)
 
 
 def check_offsets(offsets: np.ndarray, indices: int) -> None:
@@ -283,14 +280,3 @@ def check_matrix(matrix: Ints, offsets: np.ndarray) -> None:
             f"the matrix adds up to {matrix.sum():,} bags, "
             f"but the offsets hold {len(offsets) - 1:,}"
         )
-
-
-def _weights(value: Any, indices: int) -> NDArray[np.float32] | None:
-    if value is None:
-        return None
-    weights = _as_array(value, "weights").reshape(-1).astype(np.float32, copy=False)
-    if len(weights) != indices:
-        raise UserError(f"there are {len(weights):,} weights for {indices:,} indices")
-    if not np.isfinite(weights).all():
-        raise UserError("the weights hold NaN or infinity")
-    return weights

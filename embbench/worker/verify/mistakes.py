@@ -15,7 +15,8 @@ from typing import TypeVar
 import torch
 
 from embbench.backends.protocol import widens_rows
-from embbench.units import counted, listed
+from embbench.lists import listed
+from embbench.units import counted
 from embbench.workload.spec import Workload
 
 T = TypeVar("T")

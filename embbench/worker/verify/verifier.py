@@ -21,8 +21,7 @@ from functools import lru_cache, partial
 import torch
 
 from embbench.backends.protocol import Backend, decline
-from embbench.notes.note import Note
-from embbench.notes.results import CheckNote
+from embbench.notes import CheckNote, Note
 from embbench.worker.clocks.clock import Clock
 from embbench.worker.fresh import shufflers_of
 from embbench.worker.kernel import Inputs, LoadedBackend, Lookup

@@ -1,16 +1,50 @@
-"""Notes on a workload's input: what its file does not hold, and what a flag has changed."""
+"""A note is a fact that qualifies a figure. Each is worded here, and code goes by its kind."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache
 from itertools import chain
 
 from embbench.errors import UserError
-from embbench.notes.note import Note, Wording
-from embbench.units import listed_up_to
+from embbench.lists import distinct, listed_up_to
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: str
+    text: str
+    # How large the effect is. Where many cases have a note of one kind, the largest is shown.
+    size: float = 0.0
+    side: str | None = None  # in a comparison, if only "base" or only "head" has it
+
+
+class Wording(Enum):
+    """A member's name is a kind of note, and its value is the sentence with places for facts."""
+
+    @property
+    def kind(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+    def is_among(self, notes: Iterable[Note]) -> bool:
+        return any(note.kind == self.kind for note in notes)
+
+    def note(self, size: float = 0.0, **facts: object) -> Note:
+        return Note(self.kind, self.value.format(size=size, **facts), round(size, 4))
+
+
+def untyped(text: str) -> Note:
+    """A sentence from a stored file that does not say its kind."""
+    return Note("other", text)
+
+
+def sentences(notes: Iterable[Note]) -> list[str]:
+    return distinct(note.text for note in notes)
 
 
 class InputNote(Wording):
+    """About a workload's input: what its file does not hold, and what a flag has changed."""
+
     # Any file.
     NOT_IN_FILE = (
         "Some facts are not in {source}. Until a flag gives them, embbench assumes: {assumptions}."
@@ -180,29 +214,27 @@ class InputNote(Wording):
 
 # A model with one of these notes has no slowest rank, worst step or plan.
 INCOMPLETE_KINDS = {
-    wording.kind
-    for wording in (
-        InputNote.MISSING_MODULES,
-        InputNote.MISSING_RANKS,
-        InputNote.MISSING_SHARDS,
-        InputNote.SOME_PROFILES,
-    )
+    InputNote.MISSING_MODULES.kind,
+    InputNote.MISSING_RANKS.kind,
+    InputNote.MISSING_SHARDS.kind,
+    InputNote.SOME_PROFILES.kind,
 }
 
 # While a workload has a note of one of these kinds, timing it would time something else than its
 # file describes. Each kind has the field whose flag asks for that, and the passes that it spoils.
+_BACKWARD, _BOTH = {"backward"}, {"forward", "backward"}
 SUBSTITUTES = {
-    InputNote.NOT_TRAINED.kind: ("", {"backward"}),  # no flag asks to train on these
-    InputNote.IDLE_RANK.kind: ("", {"forward", "backward"}),
-    "other-optimizer": ("optimizer", {"backward"}),  # in reports before 0.4
-    InputNote.OTHER_PLACEMENT.kind: ("placement", {"forward", "backward"}),
-    InputNote.OTHER_DTYPE.kind: ("weights_dtype", {"forward", "backward"}),
-    InputNote.CAPTURED_OPTIMIZER.kind: ("optimizer", {"backward"}),
-    InputNote.CAPTURED_GLOBAL_DECAY.kind: ("optimizer", {"forward", "backward"}),
-    InputNote.CAPTURED_DECAY.kind: ("weight_decay", {"backward"}),
-    InputNote.CAPTURED_CLIPPING.kind: ("max_gradient", {"backward"}),
-    InputNote.CAPTURED_DTYPES.kind: ("weights_dtype", {"forward", "backward"}),
-    InputNote.CAPTURED_OUTPUT.kind: ("output_dtype", {"forward", "backward"}),
+    InputNote.NOT_TRAINED.kind: ("", _BACKWARD),  # no flag asks to train on these
+    InputNote.IDLE_RANK.kind: ("", _BOTH),
+    "other-optimizer": ("optimizer", _BACKWARD),  # in reports before 0.4
+    InputNote.OTHER_PLACEMENT.kind: ("placement", _BOTH),
+    InputNote.OTHER_DTYPE.kind: ("weights_dtype", _BOTH),
+    InputNote.CAPTURED_OPTIMIZER.kind: ("optimizer", _BACKWARD),
+    InputNote.CAPTURED_GLOBAL_DECAY.kind: ("optimizer", _BOTH),
+    InputNote.CAPTURED_DECAY.kind: ("weight_decay", _BACKWARD),
+    InputNote.CAPTURED_CLIPPING.kind: ("max_gradient", _BACKWARD),
+    InputNote.CAPTURED_DTYPES.kind: ("weights_dtype", _BOTH),
+    InputNote.CAPTURED_OUTPUT.kind: ("output_dtype", _BOTH),
     InputNote.CAPTURED_REMAPPING.kind: ("index_remapping", {"forward"}),
 }
 
@@ -214,22 +246,24 @@ def with_subjects(
 
     A note that only some have begins with the names of them all, so it need be shown only once.
     """
-    names_of = defaultdict(list)
-    for names, notes in holders:
-        for note in notes:
-            names_of[note].append(names)
-    named = {}
-    for note, names_of_each in names_of.items():
-        if len(names_of_each) < len(holders):
-            subject = listed_up_to(list(dict.fromkeys(chain(*names_of_each))))
-            named[note] = replace(note, text=f"{subject}: {note.text}")
-    return [tuple(named.get(note, note) for note in notes) for _, notes in holders]
+
+    @cache
+    def named(note: Note) -> Note:
+        having = [names for names, notes in holders if note in notes]
+        if len(having) == len(holders):
+            return note
+        return replace(note, text=f"{listed_up_to(chain(*having))}: {note.text}")
+
+    return [tuple(map(named, notes)) for _, notes in holders]
+
+
+def missing_parts(notes: Iterable[Note]) -> list[Note]:
+    return [note for note in notes if note.kind in INCOMPLETE_KINDS]
 
 
 def check_whole(notes: Iterable[Note], wanted: str) -> None:
-    for note in notes:
-        if note.kind in INCOMPLETE_KINDS:
-            raise UserError(f"{wanted} needs the whole model. {note.text}")
+    if missing := missing_parts(notes):
+        raise UserError(f"{wanted} needs the whole model. {missing[0].text}")
 
 
 def is_settled(note: Note, given_fields: Collection[str]) -> bool:
@@ -245,3 +279,84 @@ def substitute_needed(notes: Iterable[Note], passes: Collection[str]) -> str | N
         if note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][1].intersection(passes)
     ]
     return " ".join(reasons) or None
+
+
+class CaseNote(Wording):
+    """About one case's time."""
+
+    SIMULATED = "verified under an interpreter, so its times are meaningless"
+    ONE_PROCESS = "one process gives no interval; use --processes 5"
+    NOISY = "noisy times, {size:.2f}x apart between processes; raise --processes"
+    DRIFT = "the time drifted by {change:+.0%} during sampling; a longer --time may steady it"
+    LAUNCH_BOUND = (
+        "launch-bound: the CPU needs about as long to launch the work as the whole call takes"
+    )
+    NO_DEVICE_TIME = (
+        "the backend waits for the GPU inside its call, so there is no device time; "
+        "GB/s and verdicts use the time of the whole call"
+    )
+    UNWATCHED = "NVML did not answer, so the GPU's clock and throttling were not watched"
+    THROTTLED = (
+        "the GPU was throttled ({reasons}) in {size:,.0f} of {samples:,} samples, which still count"
+    )
+
+
+class CheckNote(Wording):
+    """About how far one case was verified."""
+
+    EDGES_DECLINED = "not verified on batches with {corners}, which it declines: {reasons}"
+
+
+# Any other kind of note on a case follows from what its backend declares.
+MEASURED_KINDS = {wording.kind for wording in CaseNote}
+# The kind by which a backend says that its VBE on a CPU is mostly metadata work. Views mark it.
+CPU_VBE = "cpu-vbe"
+
+
+class RunNote(Wording):
+    """About a whole run."""
+
+    NOT_INSTALLED = "Going on without the {backend} backend: {library} is not installed."
+    NO_COMMIT = "The report names no commit, because git cannot read this checkout: {reason}"
+    UNCOMMITTED_WORK = (
+        "Your uncommitted changes are not in this commit. Commit them, or give python:PATH as the "
+        "side, which runs the working tree."
+    )
+    NO_COSTS = "{backend} has no costs for the tables of {workloads}: {reason}"
+    PARTIAL_TABLES = "Only some shards of {tables} were seen, so only those are in the costs."
+    NO_REPEATED_BAGS = (
+        "VBE would save no lookups in {calls}: in the step that was searched, no ids repeat as a "
+        "whole bag within a rank's batch."
+    )
+    REPEATS_UNKNOWN = (
+        "Cannot tell whether VBE would pay in {calls}: that takes real ids, unscaled, and all the "
+        "row shards of a table. A capture's folder has them."
+    )
+    VBE_ON_A_CPU = (
+        "On a CPU, VBE in {backends} spends much of its time on metadata, so whether it pays here "
+        "says nothing of a GPU."
+    )
+    REPEATS_NOT_TIMED = "{name} was not compared with repeated lookups: {reason}"
+    NOT_PROFILED = "{case} was not profiled: {reason}"
+    NO_BANDWIDTH = "The machine's bandwidth was not measured: {reason}"
+    SELFTEST_FAILED = "selftest failed, {check}: {detail}"
+
+
+class ComparisonNote(Wording):
+    """About times that are set against each other."""
+
+    UNEQUAL_WORK = "{compared} compares unequal work: {differences}."
+    RENAMED = "{old} was renamed to {new}: they have the same inputs, and are compared."
+    INCOMPLETE = "{side} is incomplete: its run stopped early, so it lacks cases or processes."
+    SEVERAL_COMMITS = "{side} pools reports from {commits} different commits."
+    NOT_CONFIRMED = "--confirm measured nothing: {reason}."
+    OTHER_CONDITIONS = "--confirm measured in other conditions than the head report: {differences}."
+    SEVERAL_METHODS = (
+        "These reports come from versions of embbench that time kernels differently (methods "
+        "{methods}), which alone can move a time. Measure the older ones again."
+    )
+    OTHER_BRANCHES = (
+        "Left out, as they lie on other branches: {commits} ({names}). "
+        "To follow a branch, run this where it is checked out."
+    )
+    INCOMPLETE_REPORTS = "{count:,} of the reports are incomplete."

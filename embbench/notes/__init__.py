@@ -1,1 +1,0 @@
-"""Every note that embbench attaches to a figure, and the one place where each is worded."""
