@@ -29,7 +29,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 
 import embbench
-from embbench.analysis.stats.estimates import paired
+from embbench.analysis.estimates import paired
 
 RANKS = 2
 BATCHES = 6

@@ -16,7 +16,7 @@ from embbench.worker.clocks.cpu import CpuClock
 from embbench.worker.messages import Task
 from embbench.worker.phases import PHASES
 from embbench.workload.build import build, parse_fields
-from embbench.workload.footprint import Footprint, optimizer_bytes, table_bytes
+from embbench.workload.byte_counts import Footprint, optimizer_bytes, table_bytes
 
 
 def resident_mb(key: str) -> float:

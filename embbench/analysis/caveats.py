@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from statistics import median
 
-from embbench.analysis.stats.times import is_launch_bound
+from embbench.analysis.times import is_launch_bound
 from embbench.lists import distinct, grouped, listed
 from embbench.notes import CPU_VBE, CaseNote, ComparisonNote, Note, sentences
 from embbench.report.records import Case

@@ -12,7 +12,7 @@ from statistics import median
 
 import numpy as np
 
-from embbench.report.explanation import CostModel, FusedCall, TableWork
+from embbench.report.records import CostModel, FusedCall, TableWork
 from embbench.workload.draws import Floats
 from embbench.workload.spec import Workload
 

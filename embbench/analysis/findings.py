@@ -9,16 +9,16 @@ from itertools import pairwise
 
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.cost_model import is_usable
+from embbench.analysis.estimates import Estimate, Run, error_rate_of_each, unpaired
 from embbench.analysis.job_findings import largest_saving
-from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, unpaired
 from embbench.lists import grouped, listed_up_to
-from embbench.report.explanation import (
+from embbench.report.records import (
     Deduplication,
     Explanation,
     PaddingCost,
+    Report,
     TableTime,
 )
-from embbench.report.records import Report
 from embbench.units import times
 
 _LEAST_ERROR = 0.05  # of a single table's cost, however well the calls' times are predicted

@@ -9,8 +9,8 @@ from statistics import median
 
 from embbench.analysis.caveats import with_caveats
 from embbench.analysis.models import clear_lead, model_times
-from embbench.analysis.stats.times import median_interval, process_medians
 from embbench.analysis.stragglers import find_straggler
+from embbench.analysis.times import median_interval, process_medians
 from embbench.lists import grouped
 from embbench.notes import missing_parts, sentences
 from embbench.report.records import Case, Report

@@ -9,9 +9,8 @@ from embbench.analysis.cost_model import LARGEST_USABLE_ERROR, is_usable
 from embbench.errors import UserError, brief
 from embbench.lists import distinct, listed
 from embbench.notes import InputNote
-from embbench.report.explanation import Explanation
 from embbench.report.reading import read_report
-from embbench.report.records import Report
+from embbench.report.records import Explanation, Report
 
 _TORCHRECS_KERNELS = ("fbgemm", "fbgemm-nbit")
 

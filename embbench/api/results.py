@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from embbench.analysis.compare import comparison
 from embbench.analysis.compare.sizes import SizeComparison
-from embbench.analysis.history import series
+from embbench.analysis.history import History
 from embbench.commands.answers import Answer, Front, of_comparison, of_params, of_report
 from embbench.commands.params import Described, of_sharding
 from embbench.commands.stored import of_history, of_sizes
 from embbench.errors import blaming
 from embbench.formats import PARAMS_FORMAT
 from embbench.notes import sentences
-from embbench.render.blocks import Block
+from embbench.render.blocks import Block, Row
 from embbench.render.formats import html, terminal
-from embbench.render.view import Row
 from embbench.render.views.rows import rank_rows
 from embbench.report import records
 from embbench.report.writing import save_json
@@ -100,7 +99,7 @@ class Comparison(_Result, comparison.Comparison):
 
 
 @dataclass(frozen=True, repr=False)
-class HistoryResult(_Result, series.History):
+class HistoryResult(_Result, History):
     """Each case across commits. `to_frame()` has a row for each case and commit."""
 
     _answer = of_history
@@ -149,7 +148,7 @@ class DescribedResult(_Result):
 
 
 def _step_columns(workload: Workload) -> dict[str, object]:
-    from embbench.params.changes import columns_by_step  # imports torch
+    from embbench.params.reporter import columns_by_step  # imports torch
 
     return {"workload": workload.name, **columns_by_step(workload)}
 

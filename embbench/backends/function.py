@@ -24,13 +24,12 @@ from embbench.backends.torch.bag import Group, Lookups, TorchBag
 from embbench.backends.torch.sparse import SparseOptimizer, clip, find_runs, sum_by_row
 from embbench.errors import UserError
 from embbench.workload.batches import HostBatch, starts_of
+from embbench.workload.byte_counts import Footprint, element_bytes
 from embbench.workload.draws import Ints
 from embbench.workload.edges import few_rows
-from embbench.workload.footprint import Footprint
 from embbench.workload.inputs import timed_batches, with_matrix
 from embbench.workload.layout import laid_out
 from embbench.workload.spec import Workload
-from embbench.workload.traffic import element_bytes
 
 Function = Callable[..., Any]
 

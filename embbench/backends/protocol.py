@@ -10,19 +10,15 @@ from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.workload.batches import HostBatch
 from embbench.workload.draws import Ints
-from embbench.workload.spec import FLOAT_DTYPES, OPTIMIZERS, POOLINGS, Workload, flag
+from embbench.workload.spec import FLOAT_DTYPES, OPTIMIZERS, POOLINGS, Workload, as_flags
 
 # Large enough that one step shows in a 16-bit weight. None of these affects the time.
 LEARNING_RATE = 0.5
 EPSILON = 1e-8
 ADAM_BETAS = (0.9, 0.999)
 
-# Fields that a backend would ignore unless it was written for them, and the pass that each changes.
-_OPTIONAL_FIELDS = {
-    "bounds_check_mode": "forward",
-    "weight_decay": "backward",
-    "max_gradient": "backward",
-}
+# Fields that a backend would ignore unless it was written for them, by the pass that they change.
+_OPTIONAL_FIELDS = {"forward": ["bounds_check_mode"], "backward": ["weight_decay", "max_gradient"]}
 _SPARE_BITS = {"fp16": 13, "bf16": 16}  # of an fp32 number, that these types lack
 _DECAY_MODES = {"rowwise-adagrad": ("decouple", "l2"), "adam": ("decouple",)}  # as in FBGEMM
 
@@ -163,12 +159,13 @@ class Backend(ABC):
 def decline(
     backend: type[Backend], workload: Workload, device: torch.device, phase: str
 ) -> str | None:
-    if phase == "backward" and backend.backward is Backend.backward:
+    trains = phase == "backward"
+    if trains and backend.backward is Backend.backward:
         return "this backend is forward only"
-    if phase == "backward" and backend.read_rows is Backend.read_rows:
+    if trains and backend.read_rows is Backend.read_rows:
         return "this backend has no read_rows, without which its backward cannot be verified"
     has_weight_gradients = backend.read_weight_gradients is not Backend.read_weight_gradients
-    if phase == "backward" and workload.weight_gradients and not has_weight_gradients:
+    if trains and workload.weight_gradients and not has_weight_gradients:
         return "this backend does not compute --weight-gradients: it has no read_weight_gradients"
     if workload.weights_dtype not in backend.weights_dtypes:
         is_quantised = workload.weights_dtype not in FLOAT_DTYPES
@@ -177,47 +174,29 @@ def decline(
             f"this backend stores {', '.join(backend.weights_dtypes)} rows, not "
             f"{workload.weights_dtype}; --weights-dtype sets another type{hint}"
         )
-    if workload.pooling not in backend.poolings:
-        return _not_among("--pooling", workload.pooling, backend.poolings)
-    if phase == "backward" and workload.optimizer not in backend.optimizers:
-        return _not_among("--optimizer", workload.optimizer, backend.optimizers)
-    if workload.placement not in backend.placements:
-        return f"this backend has no --placement {workload.placement}; use --placement device"
+    for name in ("pooling", "optimizer", "placement") if trains else ("pooling", "placement"):
+        asked, offered = getattr(workload, name), getattr(backend, f"{name}s")
+        if asked not in offered:
+            return f"this backend has no --{name} {asked}; use --{name} {' or '.join(offered)}"
     if workload.placement != "device" and device.type != "cuda":
         return f"--placement {workload.placement} needs a CUDA device; use --placement device"
-    if reason := _optional_field_limit(backend, workload, phase):
-        return reason
-    if reason := backend.unsupported(workload, device, phase):
-        return reason
-    if backend.needs_gpu and device.type == "cpu" and not backend.simulated:
-        return "this backend needs a GPU"
-    return None
-
-
-def _not_among(option: str, asked: str, offered: tuple[str, ...]) -> str:
-    return f"this backend has no {option} {asked}; use {option} {' or '.join(offered)}"
-
-
-def _optional_field_limit(backend: type[Backend], workload: Workload, phase: str) -> str | None:
-    if phase == "backward" and workload.weight_decay:
+    if trains and workload.weight_decay:
         if workload.optimizer not in _DECAY_MODES:
             return f"--optimizer {workload.optimizer} has no weight decay; use --weight-decay 0"
         if workload.weight_decay_mode not in _DECAY_MODES[workload.optimizer]:
             return "Adam's weight decay is decoupled; use --weight-decay-mode decouple"
     is_beyond_fp16 = workload.max_gradient > torch.finfo(torch.float16).max
-    if phase == "backward" and is_beyond_fp16 and workload.output_dtype == "fp16":
+    if trains and is_beyond_fp16 and workload.output_dtype == "fp16":
         return "--max-gradient is above the largest fp16 number; use --max-gradient 0"
-    ignored = [
+    if ignored := [
         name
-        for name, changed_pass in _OPTIONAL_FIELDS.items()
-        if changed_pass == phase
-        and name not in backend.honours
-        and getattr(workload, name) != getattr(Workload, name)
-    ]
-    if not ignored:
-        return None
-    asked, usual = (
-        " ".join(f"{flag(name)} {getattr(source, name)}" for name in ignored)
-        for source in (workload, Workload)
-    )
-    return f"this backend does not declare support for {asked} in its `honours`; use {usual}"
+        for name in _OPTIONAL_FIELDS[phase]
+        if name not in backend.honours and getattr(workload, name) != getattr(Workload, name)
+    ]:
+        asked, usual = as_flags(workload, ignored), as_flags(Workload, ignored)
+        return f"this backend does not declare support for {asked} in its `honours`; use {usual}"
+    if reason := backend.unsupported(workload, device, phase):
+        return reason
+    if backend.needs_gpu and device.type == "cpu" and not backend.simulated:
+        return "this backend needs a GPU"
+    return None

@@ -13,24 +13,24 @@ from pathlib import Path
 from embbench import exits
 from embbench.analysis.compare import confirmation
 from embbench.analysis.compare.case_comparison import pooled_us
-from embbench.analysis.compare.comparable import (
+from embbench.analysis.compare.comparison import Comparison, compare
+from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.sides import (
     CommitsNotRunError,
     Side,
+    aligned,
     check_commits_run,
     check_comparable,
+    matches,
 )
-from embbench.analysis.compare.comparison import Comparison, compare
-from embbench.analysis.compare.matching import aligned, matches
-from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.stopping import PairDesign, design_pairs
-from embbench.analysis.compare.totals import Total, with_totals
-from embbench.analysis.stats.times import NO_DEVICE_TIME
+from embbench.analysis.models import Total, with_totals
+from embbench.analysis.times import NO_DEVICE_TIME
 from embbench.backends.registry import BUILT_IN
 from embbench.commands import sides
 from embbench.commands.answers import Front, of_comparison
 from embbench.commands.options import PairOptions
-from embbench.commands.saving import Outcome, claimed, collect, save
-from embbench.commands.selection import select
+from embbench.commands.run import Outcome, claimed, collect, save, select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server
 from embbench.launch.workers import CALL_FAILURES, remote

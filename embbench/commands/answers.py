@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from embbench import exits
 from embbench.backends.registry import known_backends
 from embbench.errors import UserError
-from embbench.render.blocks import Table, Text, label_column
-from embbench.render.view import Row, View
+from embbench.render.blocks import Row, Table, Text, View, label_column
 from embbench.runner.progress import Progress
 
 if TYPE_CHECKING:

@@ -242,7 +242,7 @@ doctor = Command(
 )
 
 selftest = Command(
-    "selftest.command:selftest",
+    "selftest:selftest",
     """Check the timers, verify and benchmark every built-in backend, and sum up for a bug report.
 
     Exits with 1 if a check fails, and with 2 if the device is not there.

@@ -9,8 +9,7 @@ import numpy as np
 from embbench import exits
 from embbench.commands.answers import Front
 from embbench.commands.options import DistOptions
-from embbench.commands.saving import Outcome, claimed, collect
-from embbench.commands.selection import select
+from embbench.commands.run import Outcome, claimed, collect, select
 from embbench.errors import UserError, blaming
 from embbench.launch import fork_server, ranks
 from embbench.launch.fork_server import Client, Interpreter, ReusedWorker

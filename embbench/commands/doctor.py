@@ -8,8 +8,7 @@ from embbench.backends.registry import known_backends
 from embbench.commands.answers import Answer, Front
 from embbench.launch import fork_server
 from embbench.launch.workers import CALL_FAILURES, remote
-from embbench.render.blocks import Text
-from embbench.render.view import View
+from embbench.render.blocks import Text, View
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, installation, look_for_device
 from embbench.system.installation import Diagnosis, diagnose, diagnose_toolchain
 

@@ -5,16 +5,16 @@ from functools import partial
 
 from embbench import exits
 from embbench.commands.answers import Answer, Front, of_params
-from embbench.commands.saving import report_path
+from embbench.commands.run import report_path
 from embbench.errors import UserError, blaming
 from embbench.formats import PARAMS_FORMAT
 from embbench.lists import distinct, grouped
 from embbench.notes import SUBSTITUTES, InputNote, Note, missing_parts
-from embbench.render.views.dist import plan_view, sharding_rows
+from embbench.render.views.ranks import plan_view, sharding_rows
 from embbench.report.stored_params import StoredParams, model_title
 from embbench.report.writing import check_not_an_input, save_json
 from embbench.runner.memory import check_params_fit
-from embbench.sources.fbgemm_config.writer import to_config, what_is_lost
+from embbench.sources.fbgemm_config import to_config, what_is_lost
 from embbench.sources.load import Loader
 from embbench.sources.options import WorkloadOptions
 from embbench.system.privacy import scrub
@@ -183,7 +183,7 @@ def typical_step_notes(workload: Workload) -> list[Note]:
 def _params_of(workload: Workload) -> Params:
     if not (workload.is_whole_model or workload.assumed):
         check_params_fit(workload)
-    from embbench.params import changes, reporter  # imports torch; bad input is refused first
+    from embbench.params import reporter
 
     if workload.assumed:
         return reporter.known_params(workload)
@@ -196,5 +196,5 @@ def _params_of(workload: Workload) -> Params:
         job = replace(job, by_owner=job.lookups.sum(axis=(1, 2))[:, None])
     params = reporter.report_params(replace(workload, job=job), *typical_inputs(workload))
     if job and job.by_owner is not None and params.worst_step is not None:
-        return replace(params, per_owner=changes.owner_loads(job, params, owner))
+        return replace(params, per_owner=reporter.owner_loads(job, params, owner))
     return params

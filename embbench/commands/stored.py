@@ -8,14 +8,12 @@ from pathlib import Path
 
 from embbench import exits
 from embbench.analysis.compare import comparison
-from embbench.analysis.compare.comparable import Side
 from embbench.analysis.compare.confirmation import gated_as_pairs
-from embbench.analysis.compare.matching import narrowed
 from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.sides import Side, narrowed
 from embbench.analysis.compare.sizes import SizeComparison, feature_changes
-from embbench.analysis.compare.totals import with_totals
-from embbench.analysis.history.series import Ancestry, History, build_history
-from embbench.analysis.models import model_times
+from embbench.analysis.history import Ancestry, History, build_history
+from embbench.analysis.models import model_times, with_totals
 from embbench.analysis.upgrade import upgrade
 from embbench.commands.answers import Answer, Front, of_comparison, of_params, of_report
 from embbench.commands.options import ConfirmOptions

@@ -22,9 +22,8 @@ from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, check_offse
 from embbench.units import counted
 from embbench.workload.batches import HostBatch, starts_of
 from embbench.workload.build import build, parse_fields
-from embbench.workload.draws import Ints
+from embbench.workload.draws import Ints, count_unique, fit_exponent
 from embbench.workload.steps import MAX_CELLS_OF_ALL_STEPS, MAX_STEPS
-from embbench.workload.zipf import count_unique, fit_exponent
 
 _KNOWN_ARGUMENTS = {
     *("indices", "offsets", "lengths", "per_sample_weights", "feature_requires_grad", MATRIX_KEY),

@@ -1,17 +1,20 @@
-"""The parts that every view is made of.
+"""The parts that every view is made of, and a view: a result's blocks by their role.
 
 Each output format draws them in its own way, and their text stays text.
 """
 
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar, get_args
 
 from embbench.units import significant
 
 Heat = Literal["cold", "cool", "warm", "hot"]
 Tone = Literal["plain", "strong", "faint", "good", "warning", "bad", "command", Heat]
+
+T = TypeVar("T")
+Row = dict[str, Any]  # of a result as CSV, or as a frame
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,6 @@ class Table:
 Block = Text | Table
 # One row of a table, by column. A plain title is a column of numbers, and None is an empty cell.
 Cells = Mapping[str | Column, str | Text | int | None]
-T = TypeVar("T")
 
 
 def table_of(title: str, rows: Iterable[Cells], notes: Iterable[str] = ()) -> Table:
@@ -116,3 +118,25 @@ def printable(text: str) -> str:
     return "".join(
         ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
     )
+
+
+@dataclass(frozen=True)
+class View:
+    results: Sequence[Block]
+    conclusion: Sequence[Text] = ()
+    notes: Sequence[Text] = ()  # that qualify the results
+    background: Sequence[Block] = ()
+    title: str = ""
+    verdict: Sequence[Text] = ()  # of a gate: a page's first line, and a log's last
+    fits_a_screen: bool = False  # so its conclusion stays in sight at the top
+
+    def answer_last(self) -> list[Block]:
+        """For a terminal or a log, whose end is what stays in sight."""
+        notes = [replace(note, is_footnote=True) for note in self.notes]
+        if self.fits_a_screen:
+            return [*self.conclusion, *self.results, *notes, *self.background]
+        return [*self.background, *self.results, *notes, *self.conclusion, *self.verdict]
+
+    def answer_first(self) -> list[Block]:
+        """For a page."""
+        return [*self.verdict, *self.conclusion, *self.results, *self.notes, *self.background]

@@ -17,7 +17,7 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from embbench.analysis.compare.comparison import Comparison
-from embbench.analysis.history.series import History, Series
+from embbench.analysis.history import History, Series
 from embbench.analysis.job_findings import notable_features, variation
 from embbench.lists import grouped
 from embbench.render.blocks import cut_note, printable

@@ -8,7 +8,7 @@ import numpy as np
 from embbench.errors import UserError
 from embbench.system import host
 from embbench.units import size
-from embbench.workload.footprint import Footprint, Need
+from embbench.workload.byte_counts import Footprint, Need
 from embbench.workload.spec import MAX_INDICES, Workload
 
 # A GPU's free memory is read beside one worker. Each further worker has a CUDA context too, of up

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, Literal
 
-from embbench.analysis.stats.times import process_medians
 from embbench.analysis.summary import summarise
+from embbench.analysis.times import process_medians
 from embbench.errors import UserError
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import (
@@ -22,7 +22,7 @@ from embbench.launch.workers import (
 from embbench.notes import RunNote, sentences
 from embbench.report.records import Case, Report
 from embbench.worker.messages import DeviceFacts, Measurement, Membership, PlannedCase, Task
-from embbench.workload.footprint import Need
+from embbench.workload.byte_counts import Need
 from embbench.workload.shared import shared
 
 SideName = Literal["base", "head"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from embbench.analysis.stats.times import steady_error
+from embbench.analysis.times import steady_error
 from embbench.backends.registry import BUILT_IN
 from embbench.launch.workers import remote
 from embbench.runner.engine import Group, Member, measure

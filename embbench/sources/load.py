@@ -19,12 +19,11 @@ from typing import Any
 
 from embbench.errors import UserError, blaming
 from embbench.notes import InputNote, Note
-from embbench.sources import captures, reports, specs
+from embbench.sources import captures, fbgemm_config, reports, specs
 from embbench.sources.choose import Chosen, chosen_model
 from embbench.sources.entries import Reader, Source, WorkloadEntry
-from embbench.sources.fbgemm_config import reader as fbgemm_config
 from embbench.sources.kineto import reader as kineto
-from embbench.sources.kineto.events import of_one_profile
+from embbench.sources.kineto.calls import of_one_profile
 from embbench.sources.options import WorkloadOptions
 from embbench.sources.planner import reader as planner
 from embbench.sources.plans import plan_of

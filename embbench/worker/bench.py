@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from embbench.errors import UserError
-from embbench.report.explanation import Profile
+from embbench.report.records import Profile
 from embbench.worker import users_code
 from embbench.worker.clocks import devices, host_time
 from embbench.worker.clocks.clock import Call, DeviceTimer, Sample, total

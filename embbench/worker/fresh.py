@@ -24,8 +24,8 @@ import torch
 from embbench.backends.protocol import Batch
 from embbench.worker.kernel import Inputs, LoadedBackend
 from embbench.workload.batches import HostBatch
+from embbench.workload.byte_counts import GPU_PIECE_ELEMENTS
 from embbench.workload.draws import Ints
-from embbench.workload.footprint import GPU_PIECE_ELEMENTS
 from embbench.workload.spec import Workload
 
 # With this many orders, a repeat among 10,000 calls has a chance of 1 in 20,000.

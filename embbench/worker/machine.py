@@ -10,8 +10,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embbench.backends.tables import gather_rows
-from embbench.report.explanation import Limits
-from embbench.report.records import TimerReading
+from embbench.report.records import Limits, TimerReading
 from embbench.report.settings import Settings
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.clocks.clock import Call, Clock, DeviceTimer

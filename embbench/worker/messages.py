@@ -7,8 +7,8 @@ from typing import Any
 
 from embbench.report.records import Case, Gpu, GpuActivity, RankTimes, Status, WorkloadRecord
 from embbench.report.settings import Settings
+from embbench.workload.byte_counts import Need
 from embbench.workload.draws import Ints
-from embbench.workload.footprint import Need
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
 

@@ -19,8 +19,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from embbench.backends.protocol import Region
-from embbench.report.explanation import PARTS, Profile, Share
-from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS
+from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS, PARTS, Profile, Share
 from embbench.system import scratch
 from embbench.worker.clocks.clock import Call, Clock, added
 

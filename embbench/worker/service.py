@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy.ma  # noqa: F401  # or np.unique would import it again in every worker
 
 from embbench.errors import UnfairKernelError, UserError
-from embbench.report.explanation import Profile
+from embbench.report.records import Profile
 from embbench.worker import machine, profiler, survey, users_code
 from embbench.worker.bench import Bench
 from embbench.worker.clocks import devices

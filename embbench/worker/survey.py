@@ -10,8 +10,7 @@ import torch
 from embbench.backends.protocol import Backend, decline
 from embbench.notes import MEASURED_KINDS, Note, substitute_needed
 from embbench.params.reporter import report_params
-from embbench.report.explanation import Load, Loads, Reuse
-from embbench.report.records import WorkloadRecord
+from embbench.report.records import Load, Loads, Reuse, WorkloadRecord
 from embbench.worker import users_code
 from embbench.worker.clocks.devices import loaded_versions
 from embbench.worker.loading import load_backend
@@ -19,21 +18,22 @@ from embbench.worker.messages import Description, PlannedCase, Survey, Task
 from embbench.worker.phases import PHASES, Pass, Phase
 from embbench.worker.verify.verifier import edge_notes
 from embbench.workload.batches import HostBatch
+from embbench.workload.byte_counts import (
+    Counts,
+    Need,
+    backward_traffic,
+    device_need,
+    forward_bytes,
+    forward_traffic,
+    mean_traffic,
+)
+from embbench.workload.draws import count_unique
 from embbench.workload.edges import Edge, edges_of
-from embbench.workload.footprint import Need, device_need
 from embbench.workload.inputs import batches_of, timed_batches, typical_number
 from embbench.workload.layout import laid_out
 from embbench.workload.shared import shared_batches
 from embbench.workload.spec import Workload
 from embbench.workload.summary import Traffic
-from embbench.workload.traffic import (
-    Counts,
-    backward_traffic,
-    forward_bytes,
-    forward_traffic,
-    mean_traffic,
-)
-from embbench.workload.zipf import count_unique
 
 
 def survey_backend(target: str, tasks: Sequence[Task]) -> Survey:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embbench.workload.draws import Floats, Ints, rounded
+from embbench.workload.draws import Floats, Ints, extended, rounded
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
-from embbench.workload.zipf import extended
 
 Weights = NDArray[np.float32]
 InverseIndices = tuple[int, Ints]  # a rank, and by feature and sample the bag that stands for it

@@ -22,11 +22,20 @@ from embbench.workload.batches import (
     Selected,
     Weights,
 )
-from embbench.workload.draws import CHUNK, Ints, Purpose, rounded, sizes, stream, uniform
+from embbench.workload.draws import (
+    CHUNK,
+    Ints,
+    Purpose,
+    RowSampler,
+    Skew,
+    rounded,
+    sizes,
+    stream,
+    uniform,
+)
 from embbench.workload.spec import FIELDS, Fields, Workload
 from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps
 from embbench.workload.values import check_cells
-from embbench.workload.zipf import RowSampler, Skew
 
 _CHANGED_BY_A_CUT = ("batch_sizes", "step_sizes", "bag_size")
 _WHICH_BATCHES = (

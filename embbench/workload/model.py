@@ -25,11 +25,11 @@ from embbench.errors import UserError, blaming
 from embbench.lists import listed_up_to
 from embbench.notes import InputNote, Note
 from embbench.workload.build import check_together
+from embbench.workload.byte_counts import element_bytes, forward_bytes, row_bytes
 from embbench.workload.draws import Ints, rounded
 from embbench.workload.inputs import batches_of, in_model, part_of, typical_inputs, typical_number
 from embbench.workload.spec import DENSE, KERNEL_FIELDS, Workload
 from embbench.workload.summary import ModelPart, Prediction, RankLoad, Shard, Sharding
-from embbench.workload.traffic import element_bytes, forward_bytes, row_bytes
 from embbench.workload.values import check_cells, dotted
 
 TABLE_WISE, COLUMN_WISE, ROW_WISE = "table-wise", "column-wise", "row-wise"

@@ -2,7 +2,7 @@
 name.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -326,3 +326,8 @@ def field_name(key: object, other_keys: Sequence[str] = ()) -> str:
 
 
 Fields = dict[str, Any]
+
+
+def as_flags(workload: object, names: Iterable[str]) -> str:
+    """These fields of a workload, as they would be typed."""
+    return " ".join(f"{flag(name)} {getattr(workload, name)}" for name in names)

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from embbench.analysis.compare.options import Tolerances
-from embbench.analysis.stats.estimates import Estimate, Run, judge, paired, unpaired
+from embbench.analysis.estimates import Estimate, Run, judge, paired, unpaired
 from tests.support.reports import case
 
 

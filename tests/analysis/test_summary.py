@@ -1,8 +1,8 @@
 import pytest
 from scipy import stats
 
-from embbench.analysis.stats.times import median_interval
 from embbench.analysis.summary import fastest_backends
+from embbench.analysis.times import median_interval
 from embbench.report.records import GpuActivity, Interval
 from tests.support.reports import case, report, summarise_case
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from embbench.backends.fbgemm import nbit as fbgemm_nbit
-from embbench.backends.fbgemm.limits import CPU_MAX_ADAGRAD_DIM, inference_limit, training_limit
+from embbench.backends.fbgemm.limits import CPU_MAX_ADAGRAD_DIM, inference_limits, training_limits
 from embbench.backends.fbgemm.training import build_module
 from tests.support.helpers import tiny, verified
 
@@ -26,14 +26,14 @@ from tests.support.helpers import tiny, verified
     ],
 )
 def test_declined_with_the_reason(device, phase, fields, words):
-    assert words in training_limit(tiny(**fields), device, phase)
+    assert words in next(training_limits(tiny(**fields), device, phase))
 
 
 @pytest.mark.parametrize(
     "fields", [{"dim": 2048}, {"batch_sizes": [2**30 - 1, 1], "bag_size": 1}, {"optimizer": "adam"}]
 )
 def test_cuda_limits_are_not_too_tight(fields):
-    assert training_limit(tiny(**fields), "cuda", "backward") is None
+    assert not list(training_limits(tiny(**fields), "cuda", "backward"))
 
 
 def test_what_is_just_allowed_on_cpu_runs():
@@ -73,7 +73,7 @@ def test_uvm_and_inference_arguments_construct_on_meta():
 
 def test_the_inference_row_limit_on_cuda():
     limits = [
-        inference_limit(tiny(layout="padded", weights_dtype="int8", dim=dim), "cuda")
+        next(inference_limits(tiny(layout="padded", weights_dtype="int8", dim=dim), "cuda"), None)
         for dim in (4092, 4096)
     ]
     assert limits[0] is None and "4,096 bytes" in limits[1]

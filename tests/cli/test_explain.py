@@ -6,10 +6,10 @@ import pytest
 
 import embbench
 from embbench.analysis import findings
+from embbench.analysis.estimates import Estimate
 from embbench.analysis.findings import break_even, never_pays
-from embbench.analysis.stats.estimates import Estimate
 from embbench.formats import TRACE_FORMAT
-from embbench.report.explanation import (
+from embbench.report.records import (
     Deduplication,
     Share,
 )

@@ -14,8 +14,8 @@ from torchrec.distributed.types import ShardingPlan
 
 import embbench
 from embbench.analysis.cost_model import cost_us
-from embbench.api.torchrec_balance import balanced
-from embbench.commands.explain import call_times, command
+from embbench.api.torchrec_costs import balanced
+from embbench.commands.explain import command, table_costs
 from embbench.report.records import CONTROL
 from embbench.worker.messages import Measurement
 from embbench.workload.inputs import draw_matrices
@@ -43,8 +43,8 @@ def explained(monkeypatch, time_us=time_us, **keywords):
     scripted(monkeypatch, time_us)
     monkeypatch.setattr(command, "compare_deduplication", lambda *_, **__: [])
     # However long the run took, the same calls are measured.
-    monkeypatch.setattr(call_times, "_MOST_CALLS", 20)
-    monkeypatch.setattr(call_times, "FEWEST_CALLS", 20)
+    monkeypatch.setattr(table_costs, "_MOST_CALLS", 20)
+    monkeypatch.setattr(table_costs, "FEWEST_CALLS", 20)
     return embbench.explain(**QUICK | keywords)
 
 

@@ -10,8 +10,8 @@ import torch
 from embbench.backends.protocol import decline, to_device
 from embbench.backends.registry import BUILT_IN, BackendEntry
 from embbench.backends.tables import Tables
-from embbench.commands.selftest import command as selftest
-from embbench.commands.selftest.workloads import edge_cases
+from embbench.commands import selftest
+from embbench.commands.selftest import edge_cases
 from embbench.worker import machine
 from embbench.worker.clocks.cuda import CudaClock
 from embbench.worker.loading import load_backend

@@ -16,7 +16,7 @@ import embbench
 from embbench.analysis.job_findings import findings, notable_features
 from embbench.commands.params import typical_step_notes
 from embbench.params import stats
-from embbench.params.changes import clear_drifts, worst_step
+from embbench.params.reporter import clear_drifts, worst_step
 from embbench.workload.steps import StepWork
 from embbench.workload.summary import Drift
 from tests.support.fake_client import serve_in_process

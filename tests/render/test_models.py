@@ -8,7 +8,7 @@ from embbench.analysis.findings import findings
 from embbench.analysis.models import call_labels
 from embbench.notes import InputNote, Note
 from embbench.render.views.report import report_view
-from embbench.report.explanation import Deduplication, Explanation
+from embbench.report.records import Deduplication, Explanation
 from embbench.version import METHOD
 from embbench.workload.summary import Prediction, Shard, VbeSaving
 from tests.support.reports import case, model_report, report, saved

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from embbench.atomic import replacing
-from embbench.commands.explain.profiles import save_profiler_trace
+from embbench.commands.explain.command import save_profiler_trace
 from embbench.errors import UserError
 from embbench.report.reading import read_report, report_schema
 from embbench.report.writing import ReportFile, to_json

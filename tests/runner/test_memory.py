@@ -11,8 +11,8 @@ from embbench.errors import UserError
 from embbench.runner.memory import check_fits
 from embbench.system import host
 from embbench.worker.verify import checks, inputs
-from embbench.workload import footprint
-from embbench.workload.footprint import Need
+from embbench.workload import byte_counts
+from embbench.workload.byte_counts import Need
 from tests.support.helpers import QUICK, measured, surveyed, tiny
 from tests.support.libraries import HAS_FBGEMM
 from tests.support.live_bytes import LiveBytes
@@ -132,7 +132,7 @@ def test_each_side_on_a_gpu_has_a_context_of_its_own():
 def test_the_gpu_estimate_holds_what_verification_keeps_alive(monkeypatch, fields, phase):
     """With pieces a sixteenth of a GPU's, which workloads of this size can fill."""
     monkeypatch.setattr(inputs, "CPU_PIECE_ELEMENTS", 2**18)
-    monkeypatch.setattr(footprint, "GPU_PIECE_ELEMENTS", 2**18)
+    monkeypatch.setattr(byte_counts, "GPU_PIECE_ELEMENTS", 2**18)
     monkeypatch.setattr(checks, "_MOST_ROW_ELEMENTS", 2**16)
     monkeypatch.setattr(sparse, "searches", lambda device: True)
     work = tiny(features=1, batches=1, **fields)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from embbench.backends.registry import target_of
-from embbench.commands.selftest.workloads import EDGE_SHAPES  # noqa: F401  # for the tests
+from embbench.commands.selftest import EDGE_SHAPES  # noqa: F401  # for the tests
 from embbench.report.settings import Settings
 from embbench.sources.load import load
 from embbench.sources.options import Reading, WorkloadOptions

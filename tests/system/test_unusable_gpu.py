@@ -11,7 +11,7 @@ import torch
 
 from embbench.commands import dist
 from embbench.commands.options import MeasureOptions
-from embbench.commands.selection import select
+from embbench.commands.run import select
 from embbench.errors import UserError
 from embbench.launch import fork_server
 from embbench.launch.ranks import Place

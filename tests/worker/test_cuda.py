@@ -10,7 +10,7 @@ from embbench.errors import UserError
 from embbench.runner.memory import check_fits
 from embbench.worker.clocks import cuda, devices
 from embbench.worker.sampling import Sampler
-from embbench.workload.footprint import Need
+from embbench.workload.byte_counts import Need
 from tests.support.helpers import tiny
 
 CARD = SimpleNamespace(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from embbench.analysis.estimates import Estimate
 from embbench.analysis.findings import break_even
-from embbench.analysis.stats.estimates import Estimate
 from embbench.backends.protocol import Backend
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.backends.torch.bag import TorchBag
@@ -13,8 +13,8 @@ from embbench.commands.explain.deduplication import of_one_batch
 from embbench.launch.workers import WorkerError
 from embbench.worker.sites import Expanding, SingleProcess
 from embbench.workload.batches import HostBatch
-from embbench.workload.duplicates import deduplicated
 from embbench.workload.inputs import timed_batches
+from embbench.workload.repeats import deduplicated
 from tests.support.deduplication import compared
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import fake_cpu_clock, load_workloads, task, tiny

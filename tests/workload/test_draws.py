@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from embbench.workload.batches import inputs_sha256
-from embbench.workload.draws import Purpose, sizes, stream
+from embbench.workload.draws import Purpose, RowSampler, Skew, _alias_table, sizes, stream
 from embbench.workload.inputs import timed_batches
-from embbench.workload.zipf import RowSampler, Skew, _alias_table
 from tests.support.helpers import load_workloads, tiny
 
 

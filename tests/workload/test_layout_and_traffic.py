@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from embbench.backends.protocol import to_device
 from embbench.worker.kernel import Inputs
 from embbench.worker.survey import describe
+from embbench.workload.byte_counts import Counts, backward_traffic
+from embbench.workload.draws import count_unique
 from embbench.workload.inputs import timed_batches
 from embbench.workload.summary import Traffic
-from embbench.workload.traffic import Counts, backward_traffic
-from embbench.workload.zipf import count_unique
 from tests.support.helpers import tiny
 
 

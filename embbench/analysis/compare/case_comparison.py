@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
 from embbench.analysis.caveats import NOISE_KINDS
-from embbench.analysis.compare.matching import Match
 from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.totals import summed_operators, table_bytes
-from embbench.analysis.stats.estimates import (
+from embbench.analysis.compare.sides import Match
+from embbench.analysis.estimates import (
     Estimate,
     Run,
     Verdict,
@@ -19,7 +18,8 @@ from embbench.analysis.stats.estimates import (
     paired,
     unpaired,
 )
-from embbench.analysis.stats.times import Metric, by_metric, metrics_to_judge, process_medians
+from embbench.analysis.models import summed_operators, table_bytes
+from embbench.analysis.times import Metric, by_metric, metrics_to_judge, process_medians
 from embbench.lists import distinct
 from embbench.notes import Note
 from embbench.report.records import Case, Pairing

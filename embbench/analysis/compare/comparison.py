@@ -19,18 +19,20 @@ from embbench.analysis.compare.case_comparison import (
     judge_cases,
     operators_of,
 )
-from embbench.analysis.compare.comparable import (
+from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.sides import (
     Difference,
+    Match,
     Side,
+    aligned,
     check_commits_run,
     check_comparable,
+    matches,
     method_notes,
     pairings,
 )
-from embbench.analysis.compare.matching import Match, aligned, matches
-from embbench.analysis.compare.options import JudgeOptions
-from embbench.analysis.compare.totals import Total, labels
-from embbench.analysis.stats.times import check_available
+from embbench.analysis.models import Total, labels
+from embbench.analysis.times import check_available
 from embbench.errors import UserError
 from embbench.formats import COMPARISON_FORMAT
 from embbench.lists import distinct, grouped

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from embbench.analysis.compare.case_comparison import CaseComparison
-from embbench.analysis.compare.comparable import Side, differences
 from embbench.analysis.compare.comparison import Comparison, decide, geometric_mean_of, warnings_of
+from embbench.analysis.compare.sides import Side, differences
 from embbench.lists import distinct
 from embbench.notes import ComparisonNote, Note
 from embbench.report.records import Report

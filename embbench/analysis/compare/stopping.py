@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from embbench.analysis.compare.case_comparison import ENOUGH_PAIRS, CaseComparison, judge_cases
-from embbench.analysis.compare.comparable import Side
-from embbench.analysis.compare.matching import aligned, matches
 from embbench.analysis.compare.options import JudgeOptions
+from embbench.analysis.compare.sides import Side, aligned, matches
 from embbench.report.records import Report
 
 _FEWEST_SERVERS = 5  # fewer show too little of the noise to stop on

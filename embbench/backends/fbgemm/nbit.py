@@ -9,12 +9,12 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 
-from embbench.backends.fbgemm.limits import inference_limit
+from embbench.backends.fbgemm.limits import inference_limits
 from embbench.backends.fbgemm.training import BOUNDS_CHECK, build_limit, common_arguments, location
 from embbench.backends.protocol import Backend, Batch
 from embbench.backends.tables import TORCH_DTYPES, Tables
+from embbench.workload.byte_counts import row_bytes
 from embbench.workload.spec import Workload
-from embbench.workload.traffic import row_bytes
 
 _PIECE_ELEMENTS = 2**20
 _CUDA_ROW_ALIGNMENT = 16  # its kernels load that many bytes at once
@@ -44,7 +44,7 @@ class FbgemmNbit(Backend):
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
-        return build_limit(device) or inference_limit(workload, device.type)
+        return build_limit(device) or next(inference_limits(workload, device.type), None)
 
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:

@@ -26,13 +26,12 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch.overrides import TorchFunctionMode
 
-from embbench.backends.fbgemm.limits import training_limit
+from embbench.backends.fbgemm.limits import training_limits
 from embbench.backends.protocol import ADAM_BETAS, EPSILON, LEARNING_RATE, Backend, Batch, Region
 from embbench.backends.tables import TORCH_DTYPES, Tables
 from embbench.notes import CPU_VBE
-from embbench.workload.footprint import Footprint, table_bytes
+from embbench.workload.byte_counts import Footprint, element_bytes, table_bytes
 from embbench.workload.spec import BOUNDS_CHECK_MODES, BOUNDS_CHECK_VARIABLE, Workload
-from embbench.workload.traffic import element_bytes
 
 BOUNDS_CHECK = {"bounds-check": "checks bounds in a separate pass"}
 _DENSE_STEP = {"dense-step": "makes a gradient of each whole table, and updates every row"}
@@ -155,7 +154,7 @@ class FbgemmTraining(Backend):
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
         return (
             build_limit(device)
-            or training_limit(workload, device.type, phase)
+            or next(training_limits(workload, device.type, phase), None)
             or _overruled_mode(workload)
         )
 

@@ -24,8 +24,8 @@ from embbench.backends.torch.sparse import (
     weight_gradients,
 )
 from embbench.workload.batches import starts_of
+from embbench.workload.byte_counts import Footprint
 from embbench.workload.draws import Ints
-from embbench.workload.footprint import Footprint
 from embbench.workload.layout import block_starts
 from embbench.workload.spec import Workload
 

@@ -181,25 +181,21 @@ class SparseOptimizer:
             gradient.add_(moved, alpha=self._decay)
         elif self._decay:
             moved.mul_(1 - LEARNING_RATE * self._decay)
-        if self._name == "rowwise-adagrad":
-            gradient = self._rowwise_adagrad(rows, gradient)
-        elif self._name == "adagrad":
-            gradient = self._adagrad(rows, gradient)
-        elif self._name == "adam":
+        if self._name == "adam":
             gradient = self._adam(rows, gradient)
+        elif self._name != "sgd":
+            gradient = self._adagrad(rows, gradient)
         moved.sub_(gradient, alpha=LEARNING_RATE)
         self._weights.index_copy_(0, rows, moved.to(self._weights.dtype))
 
-    def _rowwise_adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        squares = (
-            self._state[0].index_select(0, rows).addcmul_(norms, norms, value=1 / gradient.shape[1])
-        )
-        self._state[0].index_copy_(0, rows, squares)
-        return gradient.div_(squares.sqrt_().add_(EPSILON))
-
     def _adagrad(self, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        squares = gather_rows(self._state[0], rows).addcmul_(gradient, gradient)
+        terms, share = gradient, 1.0
+        if self._name == "rowwise-adagrad":
+            terms, share = (
+                torch.linalg.vector_norm(gradient, dim=1, keepdim=True),
+                1 / gradient.shape[1],
+            )
+        squares = gather_rows(self._state[0], rows).addcmul_(terms, terms, value=share)
         self._state[0].index_copy_(0, rows, squares)
         return gradient.div_(squares.sqrt_().add_(EPSILON))
 

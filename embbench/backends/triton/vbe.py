@@ -25,6 +25,7 @@ from embbench.backends.triton.kernels import (
     update_long,
     update_short,
 )
+from embbench.lists import grouped
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 from embbench.workload.layout import block_starts
@@ -93,9 +94,7 @@ class FeatureClasses:
     """Features grouped by the shape of their tiles. Each class is one launch."""
 
     def __init__(self, shapes: Sequence[TileShape], tiling: Tiling) -> None:
-        members: dict[TileShape, list[int]] = {}
-        for feature, shape in enumerate(shapes):
-            members.setdefault(shape, []).append(feature)
+        members = grouped(range(len(shapes)), shapes.__getitem__)
         self._tiling = tiling
         self._shapes = list(members)
         self._order = np.concatenate(list(members.values()))

@@ -4,45 +4,44 @@ By default it finds each table's cost and whether VBE pays. Under --details it a
 layout, profiles the heaviest call, counts its load and measures the machine's bandwidth.
 """
 
+import json
 import math
 import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from embbench import exits
 from embbench.analysis.findings import findings, padding_costs
+from embbench.atomic import replacing
 from embbench.commands.answers import Front
 from embbench.commands.explain.deduplication import compare_deduplication
-from embbench.commands.explain.profiles import Events, save_profiler_trace
 from embbench.commands.explain.table_costs import cost_tables
 from embbench.commands.options import ExplainOptions
-from embbench.commands.run import planned
-from embbench.commands.saving import claimed, collect, save
-from embbench.commands.selection import select
+from embbench.commands.run import claimed, collect, planned, save, select
 from embbench.errors import UserError, blaming
 from embbench.formats import TRACE_FORMAT
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import WorkerError, remote
 from embbench.notes import RunNote
-from embbench.report.explanation import Explanation
-from embbench.report.records import Report
+from embbench.report.records import Explanation, Report
 from embbench.report.writing import check_not_an_input, check_writable
 from embbench.runner.results import Results
 from embbench.sources.load import load_model
 from embbench.sources.options import WorkloadOptions
-from embbench.workload.footprint import Footprint
+from embbench.workload.byte_counts import Footprint, row_bytes
 from embbench.workload.repeats import RepeatFinder
 from embbench.workload.shared import shared
 from embbench.workload.spec import Workload
 from embbench.workload.summary import NO_MODEL
 from embbench.workload.sweeps import swept_name
-from embbench.workload.traffic import row_bytes
 
 # The two passes get these shares of the time that the run took, so that `explain` takes less than
 # twice as long as `run`. What the first leaves goes to the second.
 _SHARE_FOR_VBE = 0.35
 _SHARE_FOR_BOTH = 0.6
+Events = dict[str, list[dict[str, Any]]]  # by case id
 
 
 def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, client: Client) -> int:
@@ -153,3 +152,24 @@ def _with_details(
     vbe, padded = (workload, twin) if workload.layout == "vbe" else (twin, workload)
     padding = list(padding_costs(results.report(), vbe.name, padded.name))
     return replace(explanation, twin=twin.name, loads=loads, padding=padding)
+
+
+def save_profiler_trace(path: Path, events_by_case: Events) -> None:
+    """One file for Perfetto, with each case's host and GPU as processes that start at time zero."""
+    merged = []
+    pids: dict[tuple[str, object], int] = {}
+    for number, (case_id, events) in enumerate(events_by_case.items()):
+        start = min(event["ts"] for event in events)
+        for event in events:
+            process = (case_id, event["pid"])
+            if process not in pids:
+                pid = pids[process] = len(pids) + 1
+                is_gpu = event.get("cat", "").startswith(("kernel", "gpu_"))
+                named = {"name": f"{case_id} (GPU)" if is_gpu else case_id}
+                merged.append({"ph": "M", "name": "process_name", "pid": pid, "args": named})
+            moved = event | {"pid": pids[process], "ts": round(event["ts"] - start, 3)}
+            if isinstance(event.get("id"), int):  # arrows of different cases must not join
+                moved["id"] += number << 32
+            merged.append(moved)
+    with replacing(path) as file:
+        file.write(json.dumps({"format": TRACE_FORMAT, "traceEvents": merged}).encode())

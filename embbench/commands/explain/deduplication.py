@@ -14,15 +14,14 @@ from functools import partial
 import numpy as np
 
 from embbench.analysis.caveats import is_cpu_vbe
+from embbench.analysis.estimates import Estimate, Run, error_rate_of_each, paired
 from embbench.analysis.findings import break_even, never_pays
-from embbench.analysis.stats.estimates import Estimate, Run, error_rate_of_each, paired
 from embbench.errors import UserError
 from embbench.launch.fork_server import Client
 from embbench.launch.workers import WorkerError
 from embbench.lists import listed
 from embbench.notes import RunNote
-from embbench.report.explanation import Deduplication
-from embbench.report.records import Case
+from embbench.report.records import Case, Deduplication
 from embbench.runner.engine import Group, measure
 from embbench.runner.memory import check_fits
 from embbench.runner.pairs import take_turns
@@ -32,13 +31,12 @@ from embbench.runner.results import PlannedTask, Results
 from embbench.worker.messages import DeviceFacts, Task
 from embbench.workload.batches import HostBatch, Listed
 from embbench.workload.draws import Ints
-from embbench.workload.duplicates import Deduplicated, deduplicated
 from embbench.workload.inputs import (
     batches_of,
     typical_number,
     with_matrix,
 )
-from embbench.workload.repeats import RepeatFinder
+from embbench.workload.repeats import Deduplicated, RepeatFinder, deduplicated
 from embbench.workload.shared import shared
 from embbench.workload.spec import Workload
 

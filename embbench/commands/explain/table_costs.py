@@ -1,27 +1,249 @@
-"""For `explain`: what each table costs, by a model that is fitted to measured fused calls."""
+"""For `explain`: what each table costs.
 
+Calls of random sets of tables and shards are timed, and a cost model is fitted to them.
+"""
+
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import astuple, replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import astuple, dataclass, replace
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from embbench.analysis.cost_model import cost_us, fit
-from embbench.commands.explain.call_times import CountedCall, Kind, kernel_of, observe
-from embbench.launch.fork_server import Client
+from embbench.analysis.cost_model import FEWEST_CALLS, Observation, cost_us, fit
+from embbench.errors import UserError
+from embbench.launch.fork_server import Client, ReusedWorker
+from embbench.launch.workers import remote
 from embbench.lists import grouped, listed
 from embbench.notes import RunNote
-from embbench.report.explanation import CostModel, TableTime, TableWork
+from embbench.report.records import CONTROL, Case, CostModel, Report, TableTime, TableWork
 from embbench.runner.progress import Progress
 from embbench.runner.results import Results
-from embbench.worker.messages import Task
+from embbench.worker.messages import Measurement, Measurements, Task, case_id
 from embbench.worker.phases import phase_groups, trains
+from embbench.workload.byte_counts import element_bytes, row_bytes
 from embbench.workload.draws import Floats
-from embbench.workload.spec import Workload
-from embbench.workload.summary import Shard
-from embbench.workload.traffic import element_bytes, row_bytes
+from embbench.workload.inputs import (
+    at_one_step,
+    changed,
+    part_of,
+    steps_of,
+)
+from embbench.workload.model import most_column_shards
+from embbench.workload.shared import shared
+from embbench.workload.spec import KERNEL_FIELDS, Workload
+from embbench.workload.summary import NO_MODEL, Params, Shard
+
+_MOST_CALLS = 32
+_SHARE_OF_TIME = 0.05  # of --time, for each call
+_LEAST_TIME_S = 0.008  # any less times little but the first calls
+_FEWEST_SAMPLES = 3
+_MOST_TABLES = 128
+_FEW_TABLES = 6
+_CUTS = (1, 1, 2, 4)  # into how many column shards a call's tables are cut, of which it takes one
+# Filling a huge table on a CPU takes far longer than the calls on it. One of this size already
+# misses the caches, and with this many rows for each lookup its ids hardly collide.
+_ENOUGH_ELEMENTS = 2**24
+_ENOUGH_ROWS_FOR_A_LOOKUP = 8
+
+Shards = list[tuple[TableWork, int]]  # each one's work and columns
+
+
+class CountedCall:
+    """One kernel call of a model, with each feature's bags and lookups in every step of the job."""
+
+    def __init__(self, workload: Workload, params: Params) -> None:
+        self.workload = workload
+        self.readers = workload.features_by_table()
+        # Tables of different calls are the same table only if their source says so.
+        self.origins = workload.shards or [
+            Shard(workload.table_name(table), workload.name, dim)
+            for table, dim in enumerate(workload.dim)
+        ]
+        self.job = job = steps_of(workload)
+        self.bags = job.sizes.sum(axis=2)  # [step, feature]
+        if workload.trace and job.lookups is not None:
+            self.lookups = job.lookups.sum(axis=2)
+        else:
+            each = zip(params.per_feature, workload.bag_size, strict=True)
+            self.lookups = self.bags * [
+                (feature.bag_size and feature.bag_size.mean) or asked for feature, asked in each
+            ]
+        # Ids are known for only a few steps, so the typical one stands for all in how they repeat.
+        self._distinct_share = np.array(
+            [
+                (feature.unique_rows or 0) / feature.indices if feature.indices else 1
+                for feature in params.per_feature
+            ]
+        )
+        is_timed = np.isin(job.numbers, workload.steps or job.numbers) | (len(job) == 1)
+        self.timed_steps: list[int] = np.flatnonzero(is_timed & self.bags.any(axis=1)).tolist()
+
+    def works(self, tables: Sequence[int], steps: Sequence[int], layout: str) -> list[TableWork]:
+        """Of a call that holds these tables, in the mean of the steps at these positions."""
+        bags, lookups = self.bags[steps], self.lookups[steps].mean(axis=0)
+        features = [feature for table in tables for feature in self.readers[table]]
+        if layout == "padded":
+            bags = np.broadcast_to(bags[:, features].max(axis=1, keepdims=True), bags.shape)
+        mean_bags, distinct = bags.mean(axis=0), lookups * self._distinct_share
+        works = []
+        for table in tables:
+            readers, rows = self.readers[table], self.workload.rows[table]
+            counts = (
+                mean_bags[readers].sum(),
+                lookups[readers].sum(),
+                min(rows, distinct[readers].sum()),
+            )
+            works.append(TableWork(len(readers), *map(float, counts)))
+        return works
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The calls of a model that one backend makes with the same kernel settings."""
+
+    task: Task  # with the kind's settings, and the phases to time
+    sources: list[CountedCall]  # whose tables are timed
+    priced: list[CountedCall]  # whose tables get a cost
+
+
+def kernel_of(workload: Workload) -> dict[str, Any]:
+    return {name: getattr(workload, name) for name in KERNEL_FIELDS}
+
+
+def observe(
+    client: Client, kind: Kind, report: Report, seconds: float, at_work: list[str]
+) -> list[Observation]:
+    """One worker takes all the calls. Each is built, verified and timed as a run's case is."""
+    end, task = time.monotonic() + seconds, kind.task
+    time_s = max(task.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
+    settings = replace(task.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
+    cases = {case.id: case for case in report.timed_cases}
+    timed: list[tuple[Shards, Measurements]] = []
+    declined = None
+    with closing(ReusedWorker(client, settings.timeout_s)) as worker:
+        for source, workload, works in _draw_calls(kind):
+            if len(timed) >= FEWEST_CALLS and time.monotonic() > end:
+                break
+            drawn = replace(task, workload=shared(workload), settings=settings)
+            at_work[:] = [
+                case.id
+                for case in cases.values()
+                if (case.workload, case.backend) == (source.workload.name, task.backend)
+            ]
+            # A kernel that is made for the whole workload may decline a part of it.
+            survey = worker.call(remote.survey.survey_backend, task.target, [drawn])
+            if reasons := [
+                case.record.reason for case in survey.cases.values() if not case.is_open
+            ]:
+                declined = reasons[0]
+                continue
+            # As a later process, since the run's first one has checked every batch in full.
+            measured = worker.call(remote.measure, drawn, process=1)
+            timed.append((list(zip(works, workload.dim, strict=True)), measured))
+    if len(timed) < FEWEST_CALLS:
+        raise UserError(f"it declines calls of only some tables: {declined}")
+    # A control reads faster in this worker than in the run's, so the two cannot be compared.
+    controls_us = [
+        each.probes_us.get(CONTROL, 0) for _, of_call in timed for each in of_call.values()
+    ]
+    usual_us = median(controls_us)
+    observations = [
+        _observation(shards, {phase: _time_us(each, usual_us) for phase, each in of_call.items()})
+        for shards, of_call in timed
+    ]
+    return [*observations, *_whole_calls(kind, cases)]
+
+
+def _time_us(measured: Measurement, usual_control_us: float) -> float:
+    """The machine's speed changes from call to call, so on a CPU each is put at the usual speed."""
+    if measured.device_samples_us:
+        return median(measured.device_samples_us)
+    control_us = measured.probes_us.get(CONTROL)
+    if control_us and usual_control_us and measured.gpu_activity is None:
+        return median(measured.samples_us) * usual_control_us / control_us
+    return median(measured.samples_us)
+
+
+def _observation(shards: Shards, times_us: dict[str, float]) -> Observation:
+    backward_us = times_us.get("backward")
+    if "step" not in times_us or backward_us is None:
+        return Observation(shards, times_us["forward"], backward_us)
+    # Two medians may cross where forward is next to nothing.
+    forward_us = max(times_us["step"] - backward_us, times_us["step"] / 100)
+    return Observation(shards, forward_us, backward_us)
+
+
+def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
+    """The run's calls, which tie the model to the sizes that matter."""
+    task = kind.task
+    for source in kind.sources:
+        workload = source.workload
+        whole = {
+            phase: cases.get(case_id(workload.name, task.backend, phase)) for phase in task.phases
+        }
+        if kernel_of(workload) != kernel_of(task.workload) or None in whole.values():
+            continue
+        # A case's median sample is one of its middle step.
+        steps = sorted(source.timed_steps, key=lambda step: source.lookups[step].sum())
+        middle = steps[(len(steps) - 1) // 2 : len(steps) // 2 + 1]
+        works = source.works(range(workload.tables), middle, workload.layout)
+        times_us = {
+            phase: case.device_median_us or case.time_us for phase, case in whole.items() if case
+        }
+        yield _observation(list(zip(works, workload.dim, strict=True)), times_us)
+
+
+def _draw_calls(kind: Kind) -> Iterator[tuple[CountedCall, Workload, list[TableWork]]]:
+    """Each takes one timed step of one source. The same model always gives the same calls.
+
+    All run on the kind's kernel. Another, such as a data-parallel table's, has another fixed cost,
+    and the fit would take the difference for work.
+    """
+    sources, like, rng = kind.sources, kind.task.workload, np.random.default_rng(0)
+    order = rng.permutation(len(sources)).tolist()
+    for number in range(_MOST_CALLS):
+        source = sources[order[number % len(order)]]
+        step = int(rng.choice(source.timed_steps))
+        tables = _draw_tables(source, step, rng)
+        cut = max(_CUTS[number // len(sources) % len(_CUTS)], *map(tables.count, tables))
+        whole_dims = (source.workload.dim[table] for table in tables)
+        dims = tuple(dim // most_column_shards(dim, cut) for dim in whole_dims)
+        works = source.works(tables, [step], like.layout)
+        one_step = at_one_step(source.workload, int(source.job.numbers[step]))
+        workload = part_of(one_step, tables, dim=dims, part=NO_MODEL, job=None)
+        workload = replace(workload, name=f"{workload.name}.{number}", **kernel_of(like))
+        most_lookups = math.ceil(max(work.lookups for work in works))
+        cap = max(_ENOUGH_ELEMENTS // max(dims), _ENOUGH_ROWS_FOR_A_LOOKUP * most_lookups)
+        if kind.task.settings.device == "cpu" and cap < max(workload.rows):
+            rows = tuple(min(rows, cap) for rows in workload.rows)
+            workload = changed(workload, max_rows=cap, rows=rows)
+        yield source, workload, works
+
+
+def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> list[int]:
+    """Small sets are as likely as large ones, and busy tables are likelier than idle ones.
+
+    Among few tables one may come twice, as two shards. Otherwise what a table adds could not be
+    told from a call's fixed cost.
+    """
+    table_of, dims = source.workload.feature_tables, source.workload.feature_dims
+    bags = np.bincount(table_of, source.bags[step])
+    elements = np.bincount(table_of, source.lookups[step] * dims)
+    chances = (bags > 0) * (
+        1 / np.count_nonzero(bags) + bags / bags.sum() + elements / max(1, elements.sum())
+    )
+    candidates = np.flatnonzero(chances)
+    if len(candidates) < _FEW_TABLES // 2:
+        candidates = candidates.repeat(2)
+    most = min(len(candidates), _MOST_TABLES, max(_FEW_TABLES, len(candidates) // 3))
+    size = int(math.exp(rng.uniform(0, math.log(most + 1))))
+    chances = chances[candidates] / chances[candidates].sum()
+    return sorted(rng.choice(candidates, size, replace=False, p=chances).tolist())
 
 
 def cost_tables(

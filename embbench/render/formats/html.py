@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import jinja2
 
-from embbench.render.blocks import Block, Table, as_text, printable
-from embbench.render.view import View
+from embbench.render.blocks import Block, Table, View, as_text, printable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("embbench.render.formats", "."),

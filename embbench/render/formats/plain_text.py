@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from embbench.render.blocks import Block, Table, Text, as_text, printable
-from embbench.render.view import Row
+from embbench.render.blocks import Block, Row, Table, Text, as_text, printable
 
 _LINE_COMMAND = re.compile(r"^([^\S\n]*)(?=::)", re.MULTILINE)
 _INLINE_COMMAND = re.compile(r"##(?=(vso)?\[)")

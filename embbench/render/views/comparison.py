@@ -11,9 +11,11 @@ from embbench.lists import grouped, listed_up_to
 from embbench.notes import sentences
 from embbench.render.blocks import (
     Cells,
+    Row,
     Table,
     Text,
     Tone,
+    View,
     capped_table,
     if_known,
     label_column,
@@ -22,7 +24,6 @@ from embbench.render.blocks import (
     warnings,
     with_rows,
 )
-from embbench.render.view import Row, View
 from embbench.render.views.results_table import CASE
 from embbench.render.views.rows import in_one_cell
 from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS

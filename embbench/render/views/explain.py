@@ -15,16 +15,17 @@ from embbench.render.blocks import (
     table_of,
 )
 from embbench.render.views.results_table import BACKEND, CASE, PHASE
-from embbench.report.explanation import (
+from embbench.report.records import (
+    Case,
     Deduplication,
     Explanation,
     Limits,
     Load,
     PaddingCost,
     Profile,
+    Report,
     TableTime,
 )
-from embbench.report.records import Case, Report
 from embbench.units import duration, significant, size, times
 
 _MOST_OWNERS = 4

@@ -6,18 +6,19 @@ from dataclasses import asdict
 from itertools import pairwise, starmap
 from statistics import median
 
-from embbench.analysis.history.series import Drift, History, Point, Series, StepChange
+from embbench.analysis.history import Drift, History, Point, Series, StepChange
 from embbench.lists import first_few, grouped
 from embbench.render.blocks import (
     Cells,
+    Row,
     Text,
+    View,
     capped_table,
     if_known,
     label_column,
     ratio_interval,
     warnings,
 )
-from embbench.render.view import Row, View
 from embbench.render.views.comparison import SHOWN_CALLS, VERDICT_TONES
 from embbench.render.views.results_table import CASE
 from embbench.render.views.rows import in_one_cell

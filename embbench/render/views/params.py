@@ -14,6 +14,7 @@ from embbench.render.blocks import (
     Cells,
     Table,
     Text,
+    View,
     capped_table,
     cut_note,
     if_known,
@@ -23,7 +24,6 @@ from embbench.render.blocks import (
     warnings,
     with_rows,
 )
-from embbench.render.view import View
 from embbench.report.stored_params import StoredParams
 from embbench.units import counted, figure, percent, size, times
 from embbench.workload.summary import (

@@ -9,10 +9,8 @@ from embbench.analysis.models import model_name, models_of_several_calls
 from embbench.analysis.summary import longest_calls
 from embbench.lists import grouped, listed, listed_up_to
 from embbench.notes import CPU_VBE, SUBSTITUTES, Note, sentences
-from embbench.render.blocks import Block, Table, Text, warnings, with_rows
-from embbench.render.view import View
-from embbench.render.views import dist, explain
-from embbench.render.views.headline import headline, shortfalls
+from embbench.render.blocks import Block, Table, Text, View, warnings, with_rows
+from embbench.render.views import explain
 from embbench.render.views.params import (
     EACH_WORKLOAD,
     overall_table,
@@ -20,14 +18,15 @@ from embbench.render.views.params import (
     suite_table,
     vbe_savings,
 )
-from embbench.render.views.ranks import model_findings, rank_table
+from embbench.render.views.ranks import counted_load, model_findings, rank_table, stragglers
 from embbench.render.views.rerun import rerun_lines
 from embbench.render.views.results_table import (
+    headline,
     in_order,
     results_table,
+    shortfalls,
 )
-from embbench.report.explanation import Explanation
-from embbench.report.records import Case, Environment, Report
+from embbench.report.records import Case, Environment, Explanation, Report
 from embbench.units import counted
 from embbench.workload.summary import Params
 
@@ -49,7 +48,7 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     others = [case for case in asked_for if case.id not in in_models]
     conclusion = [
         *model_findings(report),
-        *dist.stragglers(report),
+        *stragglers(report),
         *(map(Text, explanation.findings) if explanation else headline(others)),
         *shortfalls(report),
     ]
@@ -73,7 +72,7 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
 
     background: list[Block] = [_environment(report.environment, details)]
     if not fits_a_screen:
-        background += [*_params(params, details), *dist.counted_load(report)]
+        background += [*_params(params, details), *counted_load(report)]
     most_notes = _DETAILED if details else _NOTES_ON_A_SCREEN if fits_a_screen else _NOTES
     notes = [
         *_notes_on_the_run(report, list(params), conclusion, most_notes),

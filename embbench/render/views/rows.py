@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from embbench.notes import Note, sentences
-from embbench.render.view import Row
+from embbench.render.blocks import Row
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams
 from embbench.workload.summary import Stats

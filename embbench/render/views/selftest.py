@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from embbench.analysis.caveats import NOISE_KINDS
 from embbench.notes import CaseNote
-from embbench.render.blocks import Text, Tone
-from embbench.render.view import View
+from embbench.render.blocks import Text, Tone, View
 from embbench.render.views.report import report_view
 from embbench.report.records import SelfTest
 from embbench.units import size

@@ -3,8 +3,16 @@
 from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
 from embbench.lists import grouped, listed_up_to
 from embbench.notes import sentences
-from embbench.render.blocks import Cells, Text, capped_table, if_known, label_column, warnings
-from embbench.render.view import Row, View
+from embbench.render.blocks import (
+    Cells,
+    Row,
+    Text,
+    View,
+    capped_table,
+    if_known,
+    label_column,
+    warnings,
+)
 from embbench.render.views.rows import in_one_cell
 from embbench.units import counted, figure, times
 

@@ -23,13 +23,15 @@ from embbench.sources.entries import (
     lacking_note,
     missing_ranks,
 )
-from embbench.sources.kineto.events import (
+from embbench.sources.kineto.calls import (
+    Call,
+    KernelSettings,
     ProfileFile,
+    calls_in,
     files_by_rank,
     is_trace,
     takes_several,
 )
-from embbench.sources.kineto.lookups import Call, KernelSettings, calls_in
 from embbench.workload import values
 from embbench.workload.build import parse_fields
 from embbench.workload.spec import DTYPE_BITS, INTEGER_ROW_DTYPES, Fields, Workload

@@ -20,7 +20,7 @@ from embbench.lists import by_number, grouped
 from embbench.notes import Note
 from embbench.report.stored_params import decode_params
 from embbench.sources.entries import Reader, Source, WorkloadEntry, joined_by_job, rank_in_path
-from embbench.sources.fbgemm_config.reader import FOLDER_READER as REPORTERS_FOLDER
+from embbench.sources.fbgemm_config import FOLDER_READER as REPORTERS_FOLDER
 from embbench.sources.options import Reading
 from embbench.sources.sizes import grids, logs, tables
 from embbench.sources.sizes.job import ABSENT, Records, assemble

@@ -14,7 +14,7 @@ from embbench.backends.protocol import EPSILON, Batch
 from embbench.backends.tables import TORCH_DTYPES
 from embbench.worker.kernel import Inputs
 from embbench.worker.verify.tolerance import LARGEST_GRADIENT, uses_fp16
-from embbench.workload.footprint import CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS
+from embbench.workload.byte_counts import CPU_PIECE_ELEMENTS, GPU_PIECE_ELEMENTS
 from embbench.workload.spec import Workload
 
 _MOST_HOT_LOOKUPS = 256

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import numpy as np
 from scipy.special import stdtrit
 
-from embbench.analysis.stats.times import process_medians
+from embbench.analysis.times import process_medians
 from embbench.report.records import CONTROL, CPU_PROBE, Case
 from embbench.workload.draws import Floats
 

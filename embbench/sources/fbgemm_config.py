@@ -1,6 +1,7 @@
-"""FBGEMM's TBEDataConfig, as people type it and as its params reporter writes it.
+"""FBGEMM's TBEDataConfig, as a WORKLOAD and as what `params --format fbgemm` writes.
 
-In a job, the reporter fills a folder with a config for each module and step.
+People type such a config, and in a job FBGEMM's params reporter fills a folder with one for each
+module and step.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -21,9 +23,10 @@ from embbench.sources.traces.capture_meta import Count
 from embbench.units import counted
 from embbench.workload import values
 from embbench.workload.build import parse_fields
-from embbench.workload.draws import Ints
-from embbench.workload.spec import Fields
+from embbench.workload.draws import Ints, fit_exponent
+from embbench.workload.spec import Fields, Workload, as_flags
 from embbench.workload.steps import StepSizes, check_steps, choose_steps, split_evenly
+from embbench.workload.summary import FeatureParams, Params
 
 _FILE_NAME = re.compile(r"(tbe-.*)-config-estimation-(\d{1,15})\.json(?:\.gz)?")
 _TABLE_FIELDS = ("feature_tables", "rows", "dim")
@@ -32,6 +35,21 @@ _TABLE_FIELDS = ("feature_tables", "rows", "dim")
 T = TypeVar("T")
 Amount = Annotated[float, msgspec.Meta(ge=0, le=values.MAX_COUNT)]
 Distribution = Literal["normal", "uniform"] | None
+
+_NOT_HELD = (
+    "pooling",
+    "weights_dtype",
+    "output_dtype",
+    "optimizer",
+    "placement",
+    "weight_decay",
+    "weight_decay_mode",
+    "max_gradient",
+    "bounds_check_mode",
+)
+_ZIPF_Q = 1.0
+_NEARLY_UNIFORM = 0.001  # FBGEMM takes only a positive exponent
+_FEWEST_HITS = 10  # a row with fewer hits may be among the hottest only by chance
 
 
 class _Section(msgspec.Struct, forbid_unknown_fields=True):
@@ -276,3 +294,73 @@ def _module(folder: Source, name: str, files: dict[int, Path], flags: Fields) ->
 
 READER = Reader(_takes, _read)
 FOLDER_READER = Reader(_takes_folder, _read_folder)
+
+
+def to_config(workload: Workload, params: Params) -> dict[str, Any]:
+    features = params.per_feature
+    assert params.bag_size, "a config is written from a workload with all its defaults"
+    rows, dims = [workload.rows[feature.table] for feature in features], workload.feature_dims
+    laws = [_indices_params(feature, workload.index_dtype) for feature in features]
+    bags = [max(1, feature.batch_size.total) for feature in features]
+    batch_params = {
+        "B": max(1, round(params.batch_size.mean)),
+        "sigma_B": math.ceil(params.batch_size.std or 0),
+        "vbe_distribution": "normal",
+        "vbe_num_ranks": params.ranks,
+    }
+    if workload.layout == "padded":
+        bags, batch_params = [max(bags)] * len(bags), {"B": max(bags)}
+    busiest = max(range(len(features)), key=lambda number: features[number].indices or 0)
+    return {
+        "T": params.features,
+        "E": math.ceil(fmean(rows)),
+        "D": math.ceil(fmean(dims)),
+        "mixed_dim": len(set(dims)) > 1,
+        "weighted": workload.weighted,
+        "batch_params": batch_params | {"Bs": bags},
+        # FBGEMM reads this one only where there is no list, and then over E rows.
+        "indices_params": laws[busiest] | {"heavy_hitters": []},
+        "pooling_params": {
+            "L": max(1, math.ceil(params.bag_size.mean)),
+            "sigma_L": math.ceil(params.bag_size.std or 0) or None,
+            "length_distribution": "normal",
+            "Ls": [(feature.indices or 0) / bags[n] for n, feature in enumerate(features)],
+        },
+        "use_cpu": False,
+        "Es": rows,
+        "Ds": dims,
+        "max_indices": None,
+        "embedding_specs": list(zip(workload.rows, workload.dim, strict=True)),
+        "feature_table_map": list(workload.feature_tables),
+        "indices_params_list": laws,
+    }
+
+
+def what_is_lost(workload: Workload) -> list[Note]:
+    lost = [InputNote.CONFIG_REDRAWS.note()]
+    settings = [name for name in _NOT_HELD if getattr(workload, name) != getattr(Workload, name)]
+    if settings:
+        lost.append(InputNote.CONFIG_LACKS_FLAGS.note(flags=as_flags(workload, settings)))
+    return lost
+
+
+def _indices_params(feature: FeatureParams, index_dtype: str) -> dict[str, Any]:
+    """The rows that stand out, and a Zipf law that gives the others as many distinct rows."""
+    hottest: list[float] = []
+    exponent = feature.zipf or 0.0
+    if exponent and feature.rows and feature.indices and feature.unique_rows:
+        often = [share for share in feature.hottest_rows if share * feature.indices >= _FEWEST_HITS]
+        hottest = often[: min(feature.rows, feature.unique_rows) // 2]
+        exponent = fit_exponent(
+            feature.rows - len(hottest),
+            feature.indices * (1 - sum(hottest)),
+            feature.unique_rows - len(hottest),
+            _ZIPF_Q + len(hottest),
+        )
+    return {
+        "heavy_hitters": hottest,
+        "zipf_q": _ZIPF_Q,
+        "zipf_s": max(exponent, _NEARLY_UNIFORM),
+        "index_dtype": f"torch.{index_dtype}",
+        "offset_dtype": f"torch.{index_dtype}",
+    }

@@ -1,1 +1,0 @@
-"""Each case across many commits."""

@@ -1,1 +1,0 @@
-"""Medians, ratios and their intervals."""

@@ -1,1 +1,0 @@
-"""`selftest`: checks of the timers and the built-in backends."""

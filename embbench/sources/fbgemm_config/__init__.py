@@ -1,1 +1,0 @@
-"""FBGEMM's TBEDataConfig, as a WORKLOAD and as what `params --format fbgemm` writes."""
