@@ -5,7 +5,6 @@ An entry becomes a workload in two stages, because a model's calls are all timed
 makes the workload. Each stage has one function for drawn batches and one for those of a trace.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from embbench.sources.traces.trace import Trace
 from embbench.workload import inputs
 from embbench.workload.batches import Batches, kept_by_all
 from embbench.workload.build import LISTS, build, override, parse_fields
-from embbench.workload.model import Model, Table, with_counts
+from embbench.workload.model import Model, Table, with_counts, without_columns
 from embbench.workload.spec import (
     DENSE,
     DRAW_FIELDS,
@@ -190,7 +189,7 @@ def _drawn(entry: WorkloadEntry, flags: Fields) -> _Call | None:
     fields = override(entry.fields, {n: laid_over.pop(n) for n in _DEFINING if n in laid_over})
     if wanted := laid_over.pop("select_features", fields.pop("select_features", ())):
         count = build(fields).features
-        if not (features := _numbers(wanted, fields.get("feature_names", ()), count)):
+        if not (features := _numbers(wanted, _names(fields, count))):
             return None
         fields = _selected(fields, features)
         notes.append(InputNote.SOME_FEATURES.note(count=len(features), features=count))
@@ -239,7 +238,7 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
         given.setdefault("ranks", len(given["batch_sizes"][0]))
     count, features = stored.steps.sizes.shape[1], tuple[int, ...]()
     if wanted := given.get("select_features"):
-        if not (features := _numbers(wanted, recorded.get("feature_names", ()), count)):
+        if not (features := _numbers(wanted, _names(recorded, count), trace.model_names)):
             return None
         given["select_features"], recorded = features, _selected(recorded, features)
     if "select_features" in flags:
@@ -255,29 +254,31 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
     return _Call(entry, given, fields, job, notes, stored)
 
 
-def _numbers(wanted: Sequence[int | str], names: Sequence[str], count: int) -> tuple[int, ...]:
-    """Of the wanted features. A name also stands for its column shards, which are numbered."""
+def _names(fields: Fields, count: int) -> Sequence[str]:
+    return fields.get("feature_names") or [f"f{number}" for number in range(count)]
+
+
+def _numbers(
+    wanted: Sequence[int | str], names: Sequence[str], model_names: Sequence[str] = ()
+) -> tuple[int, ...]:
+    """Of the wanted features. A feature's name in its model also stands for its column shards."""
     numbers = [number for number in wanted if isinstance(number, int)]
-    if max(numbers, default=0) >= count:
+    if max(numbers, default=0) >= len(names):
         raise UserError(
-            f"--select-features: there is no feature {max(numbers)} among its {count:,}"
+            f"--select-features: there is no feature {max(numbers)} among its {len(names):,}"
         )
     by_name = defaultdict(list)
-    for number, name in enumerate(names or (f"f{n}" for n in range(count))):
-        for key in {name, _whole_name(name)}:
+    for number, name in enumerate(names):
+        for key in {name, model_names[number] if model_names else without_columns(name)}:
             by_name[key].append(number)
     return tuple(numbers or dict.fromkeys(n for name in wanted for n in by_name[str(name)]))
-
-
-def _whole_name(feature: str) -> str:
-    return re.sub(r"(\.\d+|\[\d+:\d+\])$", "", feature)
 
 
 def _check_names_exist(
     wanted: Sequence[int | str], calls: list[_Call], entries: Sequence[WorkloadEntry]
 ) -> None:
     found = {name for call in calls for name in call.fields.get("feature_names", ())}
-    found |= set(map(_whole_name, found))
+    found |= set(map(without_columns, found))
     for name in wanted:
         if isinstance(name, str) and name not in found:
             known = [n for e in entries for n in (e.trace or e).fields.get("feature_names", ())]

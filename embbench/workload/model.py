@@ -12,6 +12,7 @@ With replica groups, each group holds every table and serves only its own ranks.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -283,6 +284,11 @@ def with_counts(calls: list[Workload], owners: Collection[int | None]) -> list[W
         )
         for call in calls
     ]
+
+
+def without_columns(feature: str) -> str:
+    """A feature's name in its model. That of a column shard ends with its columns, as in [0:32]."""
+    return re.sub(r"\[\d+:\d+\]$", "", feature)
 
 
 def _width(shard: Shard) -> int:

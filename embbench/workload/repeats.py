@@ -5,7 +5,6 @@ repeats. Bags repeat before a model is sharded. So the ids are searched as the f
 whatever rows a plan or --max-rows leaves to a call, and a table's row shards are searched together.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +30,7 @@ from embbench.workload.inputs import (
     stored_batches,
     typical_number,
 )
+from embbench.workload.model import without_columns
 from embbench.workload.spec import Workload
 from embbench.workload.steps import split_evenly
 from embbench.workload.summary import VbeSaving
@@ -199,7 +199,7 @@ class RepeatFinder:
             ):
                 if identities[feature] not in counted:
                     counted.add(identities[feature])
-                    name = re.sub(r"\[\d+:\d+\]$", "", call.feature_name(feature))  # its columns
+                    name = without_columns(call.feature_name(feature))
                     figures[name].append(_figures(call, feature, repeats))
         savings = []
         for name, parts in figures.items():

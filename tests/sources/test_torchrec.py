@@ -81,6 +81,9 @@ def check_every_id_survives_a_new_plan():
                         )
                         assert np.array_equal(batch.indices[batch.span_of(feature)], ids)
             assert columns == dict.fromkeys(BAG_SIZES, 16)
+    # Rank 1 holds three of this feature's column shards, in one call.
+    selected = load_workloads(["columns"], {"select_features": "history"})
+    assert sorted(call.features for call in selected) == [1, 3]
 
 
 def check_plans_are_known_by_table_name(cli):

@@ -65,6 +65,20 @@ def test_features_are_selected_by_name(cli):
     assert cli("params", "model.json", "--select-features=usr").is_refusal("'usr'", "'user'")
 
 
+def test_a_name_selects_no_feature_whose_name_only_begins_with_it(cli):
+    Path("sizes.csv").write_text("feature,rank0\nclicks,4\nclicks.2,6\nclicks.30,8\n")
+    (one,) = load_workloads(["sizes.csv"], {"select_features": "clicks"})
+    assert one.feature_names == ("clicks",)
+
+
+def test_a_name_selects_its_column_shards_in_a_stored_call(cli):
+    Path("p.json").write_text("[[0, 0], 0, 0]")
+    call, _ = load(WorkloadOptions((), MODEL, plan="p.json"))
+    Path("call.json").write_text(json.dumps(call.to_spec()))
+    (shards,) = load_workloads(["call.json"], {"select_features": "user"})
+    assert shards.feature_names == ("user[0:4]", "user[4:8]")
+
+
 def test_a_scaled_job_keeps_each_features_share_and_the_skew_over_ranks():
     (larger,) = load_workloads([], MODEL | JOB | {"batch_scale": 2, "ranks": 4})
     assert larger.job.sizes.tolist() == np.tile(2 * np.array(JOB["batch_sizes"]), 2).tolist()

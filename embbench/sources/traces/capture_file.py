@@ -70,6 +70,7 @@ class CaptureFile(Trace, Batches):
         self.capture_name, self.place = _name_and_place(path, meta.place)
         self.rank, self.end = self.place.rank or 0, self.job.steps
         self.is_of_a_rank = self.place.rank is not None
+        self.model_names = [origin.feature for origin in self.job.origins]
         self.shards = list(map(self._shard, range(self.module.tables)))
         if self.job.origins:
             everyone = self.job.replica or range(self.place.world_size or 1)

@@ -77,6 +77,10 @@ class JoinedCapture(Trace, Batches):
             for table, held in enumerate(self._tables)
             for reader in range(len(held[0].features))
         ]
+        self._readers = [
+            (first := self._tables[table][0], first.features[n]) for table, n in self._features
+        ]
+        self.model_names = list(starmap(_name_of, self._readers))
         self.fields = self._fields()
         self.steps = self._steps()
         self.kept = kept_by_all(self.steps, files)
@@ -141,14 +145,14 @@ class JoinedCapture(Trace, Batches):
 
     def _fields(self) -> Fields:
         firsts = [table[0] for table in self._tables]
-        readers = [(firsts[table], firsts[table].features[n]) for table, n in self._features]
+
         return {
             "table_names": distinct_names(held.shard.table for held in firsts),
             "rows": tuple(held.shard.rows for held in firsts),
             "dim": tuple(held.shard.dim for held in firsts),
             "feature_tables": tuple(table for table, _ in self._features),
-            "feature_names": distinct_names(starmap(_name_of, readers)),
-            "zipf": tuple(held.file.module.zipf[feature] for held, feature in readers),
+            "feature_names": distinct_names(self.model_names),
+            "zipf": tuple(held.file.module.zipf[feature] for held, feature in self._readers),
             "weighted": any(file.module.weighted for file in self._files),
         }
 

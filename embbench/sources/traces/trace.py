@@ -34,6 +34,8 @@ class Trace(ABC):
 
     path: Path
     fields: Fields
+    # Each feature's name in its model, where those of `fields` are numbered to keep them apart.
+    model_names: Sequence[str] = ()
     is_of_a_rank = False  # of a distributed job
     end = MAX_COUNT  # it knows nothing of its job's steps from this one on
 
