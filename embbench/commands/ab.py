@@ -4,7 +4,6 @@ them. Then profile those that changed.
 
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from embbench import exits
 from embbench.analysis.compare import confirmation
-from embbench.analysis.compare.case_comparison import pooled_us
 from embbench.analysis.compare.comparison import Comparison, compare
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.sides import (
@@ -23,99 +21,31 @@ from embbench.analysis.compare.sides import (
     check_comparable,
     matches,
 )
-from embbench.analysis.compare.stopping import PairDesign, design_pairs
+from embbench.analysis.compare.stopping import design_pairs
 from embbench.analysis.models import Total, with_totals
 from embbench.analysis.times import NO_DEVICE_TIME
 from embbench.backends.registry import BUILT_IN
-from embbench.commands import sides
 from embbench.commands.answers import Front, of_comparison
 from embbench.commands.options import PairOptions
-from embbench.commands.run import Outcome, claimed, collect, save, select
+from embbench.commands.run import Session, claimed, select
+from embbench.commands.sides import AbSide
 from embbench.errors import UserError, blaming
-from embbench.launch import fork_server
-from embbench.launch.workers import CALL_FAILURES, remote
+from embbench.launch.fork_server import Interpreter
+from embbench.launch.workers import start_client
 from embbench.lists import distinct
-from embbench.notes import InputNote, RunNote
+from embbench.notes import InputNote
 from embbench.render.views.rerun import rerun_lines
-from embbench.report.records import Case, Git, Pairing
-from embbench.report.writing import DEFAULT_FOLDER, ReportFile, new_path
+from embbench.report.records import Git
+from embbench.report.writing import DEFAULT_FOLDER, new_path
 from embbench.runner.pairs import run_pairs
-from embbench.runner.planning import announce, plan, with_early_batches
-from embbench.runner.readiness import SURVEY_TIMEOUT_S, prepare_device
-from embbench.runner.results import Results, SideName
-from embbench.sources.load import load, stored_workload
+from embbench.runner.planning import with_early_batches
+from embbench.sources.load import stored_workload
 from embbench.sources.options import WorkloadOptions
 from embbench.system import privacy
-from embbench.system.git import checked_out
 from embbench.units import counted
 from embbench.worker.messages import Task
 
 _SHARED = {"EMBBENCH_SHARED_SERVER": "1"}  # tells the server to enter neither side itself
-
-
-class AbSide:
-    """Base or head. Each step adds what it has made of the side, in the order of these fields."""
-
-    tasks: list[Task]
-    interpreter: fork_server.Interpreter
-    client: fork_server.Client
-    results: Results
-
-    def __init__(self, name: SideName, spec: sides.SideSpec) -> None:
-        self.name, self.spec = name, spec
-
-    def start(self, client: fork_server.Client) -> None:
-        self.client = replace(client, interpreter=self.interpreter)
-        with blaming(self.spec.label):
-            backends = [task.backend for task in self.tasks]
-            self.device = prepare_device(self.client, self.tasks[0].settings, backends)
-
-    def replaces_a_library(self) -> bool:
-        """Whether its commit has another version of a module that the server has imported."""
-        return self.spec.kind == "git" and self.client.call(
-            SURVEY_TIMEOUT_S,
-            remote.users_code.replaces_loaded_modules,
-            self.interpreter.import_path,
-        )
-
-    def plan(self, session: str, design: PairDesign) -> None:
-        spec = self.spec
-        with blaming(spec.label):
-            self.results = plan(self.client, self.tasks, self.device, side=self.name)
-        runs_its_commit = any(case.uses_checkout for case in self.results.cases)
-        pairing = Pairing(
-            session,
-            self.name,
-            spec.label,
-            len(design.analyses),
-            spec.backend,
-            checkout_unused=spec.kind == "git" and not runs_its_commit,
-            pairs_per_server=design.pairs_per_server,
-        )
-        blank = self.results.blank
-        here = checked_out(Path.cwd()) if spec.kind == "git" else None
-        if here and here.dirty and here.commit == spec.value:
-            blank.caveats.append(RunNote.UNCOMMITTED_WORK.note())
-        environment = replace(blank.environment, switches=privacy.switches(spec.variables))
-        self.results.blank = replace(blank, pairing=pairing, environment=environment)
-
-    def profile(self, case: Case) -> None:
-        """In a fresh worker. If that fails, the case gets a note and keeps its verdict."""
-        planned = next(one for one in self.results.tasks if one.task.case_id(case.phase) == case.id)
-        measured, call_us = planned.cases[case.phase], pooled_us([case]) or 0
-        try:
-            operators_us = planned.profile(remote.operator_times, case.phase, call_us)
-            measured.record = replace(measured.record, operators_us=operators_us)
-        except CALL_FAILURES as error:
-            caveats = [*measured.record.caveats, RunNote.NOT_PROFILED.note(case="it", reason=error)]
-            measured.record = replace(measured.record, caveats=caveats)
-
-    def as_planned(self) -> Side:
-        """With all its cases, which have no times yet."""
-        return Side(self.spec.label, [replace(self.results.blank, cases=self.results.records())])
-
-    def as_measured(self) -> Side:
-        return Side(self.spec.label, [self.results.report(is_complete=True)])
 
 
 def ab(
@@ -126,24 +56,26 @@ def ab(
     options: PairOptions,
     judging: JudgeOptions,
 ) -> int:
-    base = AbSide("base", sides.parse_side(base_text))
-    head = AbSide("head", sides.parse_side(head_text))
+    base, head = AbSide("base", base_text), AbSide("head", head_text)
     _check_usage(base, head, options)
     _choose_tasks(base, head, sources, options)
-    variables = [*base.spec.variables.items(), *head.spec.variables.items()]
-    with claimed(front, "ab", _report_paths(front)) as files, privacy.hiding(variables):
+    variables = [*base.variables.items(), *head.variables.items()]
+    with claimed(front, "ab", _report_paths(front)) as session, privacy.hiding(variables):
         try:
-            comparison, outcome = measure_sides(base, head, options, judging, files, front)
+            comparison = measure_sides(base, head, options, judging, session)
         except UserError as error:
             raise UserError(privacy.scrub(str(error))) from None
-    head_report, build = outcome.reports[1], options.build and privacy.scrub(options.build)
+    if session.is_interrupted:  # no verdict, since the error rate does not allow for one here
+        session.announce_saved()
+        raise KeyboardInterrupt
+    head_report, build = session.reports[1], options.build and privacy.scrub(options.build)
     reruns = {
-        case.id: rerun_lines(head_report, case, str(outcome.saved[1]), build)
+        case.id: rerun_lines(head_report, case, session.saved[1], build)
         for case in head_report.cases
-        if case.status == "failed" and len(outcome.saved) == 2
+        if case.status == "failed" and len(session.saved) == 2
     }
-    front.deliver(of_comparison(comparison, front, reruns), (comparison, outcome.reports))
-    outcome.announce_saved(front)
+    front.deliver(of_comparison(comparison, front, reruns), (comparison, session.reports))
+    session.announce_saved()
     return _bisect_code(comparison) if options.bisect else comparison.gate.exit_code
 
 
@@ -158,14 +90,14 @@ def _bisect_code(comparison: Comparison) -> int:
 
 def _check_usage(base: AbSide, head: AbSide, options: PairOptions) -> None:
     settings = options.settings
-    if options.build and "git" not in (base.spec.kind, head.spec.kind):
+    if options.build and not (base.commit or head.commit):
         raise UserError("--build runs in a git: side's worktree, and neither side is one")
     if 2 * (settings.time_s + settings.warm_up_s) >= settings.timeout_s:
         raise UserError(
             f"--timeout {settings.timeout_s:g} is too short for both sides to warm up and run for "
             "--time; raise it"
         )
-    if options.backends and (base.spec.backend or head.spec.backend):
+    if options.backends and (base.backend or head.backend):
         raise UserError("--backend cannot be used with a backend: side, which names its own")
 
 
@@ -173,23 +105,23 @@ def _choose_tasks(
     base: AbSide, head: AbSide, workloads: WorkloadOptions, measuring: PairOptions
 ) -> None:
     """The sides get as many tasks, in the same order, since they are measured task by task."""
-    by_plans = base.spec.sets_plan or head.spec.sets_plan
+    by_plans = base.plan or head.plan
     if by_plans:
         workloads = replace(workloads, plan=workloads.plan or "captured")
-    loaded = {side.name: load(side.spec.workloads(workloads)) for side in (base, head)}
-    of_either = {call.name: call for calls in loaded.values() for call in calls}
-    for side, other in ((base, head.spec), (head, base.spec)):
-        calls = loaded[side.name]
+    loaded = {side: side.workloads(workloads) for side in (base, head)}
+    of_either = loaded[base] | loaded[head]
+    for side, other in ((base, head), (head, base)):
+        calls = loaded[side]
         if by_plans:  # a side declines a call that only the other's plan makes
-            made = {call.name: call for call in calls}
-            calls = [
-                made.get(name)
-                or replace(call, notes=(InputNote.IDLE_RANK.note(name=name, side=side.spec.label),))
+            calls = {
+                name: calls.get(name)
+                or replace(call, notes=(InputNote.IDLE_RANK.note(name=name, side=side.label),))
                 for name, call in of_either.items()
-            ]
-        named = [spec.value for spec in (side.spec, other) if spec.backend]
-        backends = named[:1] or measuring.backends
-        side.tasks = select(calls, replace(measuring, backends=backends), other.backend)
+            }
+        backends = side.backends or other.backends or measuring.backends
+        side.tasks = select(
+            list(calls.values()), replace(measuring, backends=backends), other.backend
+        )
     if len(base.tasks) != len(head.tasks):
         raise UserError(
             "the sides do not have the same workloads; a set: side must not set a field that is "
@@ -208,70 +140,58 @@ def _report_paths(front: Front) -> list[Path]:
 
 
 def measure_sides(
-    base: AbSide,
-    head: AbSide,
-    options: PairOptions,
-    judging: JudgeOptions,
-    files: Sequence[ReportFile],
-    front: Front,
-) -> tuple[Comparison, Outcome]:
-    """The sides have their tasks. An interruption leaves the times saved, and gives no verdict,
-    since the error rate does not allow for one at that point.
-    """
-    settings = head.tasks[0].settings
-    with ExitStack() as stack:
+    base: AbSide, head: AbSide, options: PairOptions, judging: JudgeOptions, session: Session
+) -> Comparison:
+    """The sides have their tasks."""
+    front = session.front
+    with ExitStack() as folders, ExitStack() as servers:
         front.begin("Building and starting the sides" if options.build else "Starting the sides")
+        commits = [side.commit for side in (base, head) if side.commit]
         for side in (base, head):
-            opened = sides.opened(side.spec, [base.spec, head.spec], options.build)
-            side.interpreter = stack.enter_context(opened)
-        _start(base, head, options.verbose, stack)
+            side.open(commits, options.build, folders)
+        _start(base, head, options.verbose, servers)
 
-        design = design_pairs(settings.processes, len(head.tasks), head.client.shares_its_server)
-        session = secrets.token_hex(8)
+        design = design_pairs(
+            options.settings.processes, len(head.tasks), head.client.shares_its_server
+        )
+        key = secrets.token_hex(8)
         for side in (base, head):
-            side.plan(session, design)
+            side.plan_cases(key, design)
         _check_something_can_be_judged(base, head)
         _check_named_cases_run(base, head, options)
         _check_judging(*aligned(base.as_planned(), head.as_planned(), judging.cases), judging)
-        announce(head.results, settings, front)
 
         work = partial(run_pairs, design=design, judging=judging)
-        outcome = collect([base.results, head.results], files, front, work)
-        try:
-            if outcome.is_interrupted:
-                raise KeyboardInterrupt
-            _profile(base, head, judging, front, every_case=options.details)
-        except KeyboardInterrupt:
-            outcome.announce_saved(front)
-            raise
+        session.collect([base.results, head.results], work)
+        _profile(base, head, judging, front, every_case=options.details)
     before, after = base.as_measured(), head.as_measured()
-    return compare(before, after, judging), save([*before.reports, *after.reports], files)
+    session.save([*before.reports, *after.reports])
+    return compare(before, after, judging)
 
 
-def _start(base: AbSide, head: AbSide, verbose: bool, stack: ExitStack) -> None:
+def _start(base: AbSide, head: AbSide, verbose: bool, servers: ExitStack) -> None:
     """The sides share a server if they can, so that torch is imported only once."""
-    start = partial(fork_server.start_client, head.tasks[0].settings.threads, verbose)
-    python, variables = base.interpreter.python, base.spec.variables
-    if (python, variables) == (head.interpreter.python, head.spec.variables):
-        shared = fork_server.Interpreter(python, variables=variables | _SHARED)
-        with ExitStack() as attempt:
-            client = attempt.enter_context(start(shared))
-            _draw_batches(base, head)
-            base.start(client)
-            head.start(client)
-            if not (base.replaces_a_library() or head.replaces_a_library()):
-                stack.push(attempt.pop_all())
-                return
-    # Both servers import torch while the first side starts.
-    clients = {side.name: stack.enter_context(start(side.interpreter)) for side in (base, head)}
-    _draw_batches(base, head)
-    for side in (base, head):
-        side.start(clients[side.name])
+
+    def start_under(*interpreters: Interpreter) -> None:
+        threads = head.tasks[0].settings.threads
+        clients = [
+            servers.enter_context(start_client(threads, verbose, each)) for each in interpreters
+        ]
+        _draw_batches(base, head)
+        base.start(clients[0])
+        head.start(clients[-1])
+
+    if (base.python, base.variables) == (head.python, head.variables):
+        start_under(Interpreter(base.python, variables=base.variables | _SHARED))
+        if not (base.replaces_a_library() or head.replaces_a_library()):
+            return
+        servers.close()
+    start_under(base.interpreter, head.interpreter)
 
 
 def _draw_batches(base: AbSide, head: AbSide) -> None:
     """While a server starts. The sides share them, unless one sets a field and so has others."""
-    if "set" in (base.spec.kind, head.spec.kind):
+    if "set" in (base.kind, head.kind):
         base.tasks, head.tasks = with_early_batches(base.tasks), with_early_batches(head.tasks)
     else:
         tasks = with_early_batches(base.tasks + head.tasks)
@@ -280,13 +200,13 @@ def _draw_batches(base: AbSide, head: AbSide) -> None:
 
 def _check_something_can_be_judged(base: AbSide, head: AbSide) -> None:
     """A head that can run nothing fails, and one that mends a commit passes. Both are verdicts."""
-    if not (head.spec.kind == "git" and base.results.records("ok")):
-        with blaming(head.spec.label):
+    if not (head.commit and base.results.records("ok")):
+        with blaming(head.label):
             head.results.check_something_can_run()
     not_loaded = base.results.records("failed")
-    if base.spec.kind == "git" and not_loaded:
+    if base.commit and not_loaded:
         return
-    with blaming(base.spec.label):
+    with blaming(base.label):
         base.results.check_something_can_run()
         if not_loaded:
             raise UserError(f"{not_loaded[0].id}: {not_loaded[0].reason}")
@@ -363,22 +283,20 @@ def confirm(
     front.say(f"Measuring {counted(len(suspects), 'case')} again, in pairs.")
     with blaming("--confirm"):
         switches = after.reports[0].environment.switches.items()
-        known = tuple((name, value) for name, value in switches if value != privacy.HIDDEN)
-        base_spec, head_spec = (
-            replace(sides.parse_side(f"git:{Git.shortened(str(side.commit))}"), switches=known)
-            for side in (before, after)
-        )
-        base, head = AbSide("base", base_spec), AbSide("head", head_spec)
+        base = AbSide("base", f"git:{Git.shortened(str(before.commit))}")
+        head = AbSide("head", f"git:{Git.shortened(str(after.commit))}")
+        known = {name: value for name, value in switches if value != privacy.HIDDEN}
+        base.variables = head.variables = known
         base.tasks = head.tasks = _tasks_of_suspects(after, folders, suspects, options)
         tolerances = judging.tolerances.among(suspects)
         judging = replace(judging, tolerances=tolerances, cases=suspects)
         try:
-            in_pairs, outcome = measure_sides(base, head, options, judging, [], front)
+            in_pairs = measure_sides(base, head, options, judging, Session(front))
         except CommitsNotRunError:
             if standing := confirmation.without_the_commits_code(stored):
                 return standing
             raise
-    unlike = confirmation.unlike_the_report(after.reports[0], outcome.reports[1])
+    unlike = confirmation.unlike_the_report(after.reports[0], head.results.blank)
     return confirmation.confirmed(stored, in_pairs, unlike)
 
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from embbench import exits
 from embbench.backends.registry import known_backends
 from embbench.errors import UserError
-from embbench.render.blocks import Row, Table, Text, View, label_column
-from embbench.runner.progress import Progress
+from embbench.render.blocks import Row, Table, Text, Tone, View, label_column
 
 if TYPE_CHECKING:
     from embbench.analysis.compare.comparison import Comparison
@@ -34,7 +33,7 @@ class Answer:
 
 
 @dataclass
-class Front(Progress):
+class Front:
     """Whom a command's body works for. This one is Python's: it keeps the result, and is silent."""
 
     format: str = "html"  # as in a notebook
@@ -50,7 +49,14 @@ class Front(Progress):
         self.result = result or answer.data
 
     def fail(self, message: str) -> None:
+        """An error that cannot be raised, since other ranks still wait for this one."""
         self.error = message
+
+    def say(self, message: str, tone: Tone = "plain") -> None:
+        """A line for the user."""
+
+    def begin(self, doing: str) -> None:
+        """What starts now. A log mentions it only if the command has long been silent."""
 
 
 def of_report(report: "Report", front: Front, path: str | None = None) -> Answer:

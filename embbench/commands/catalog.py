@@ -72,7 +72,7 @@ class Command:
         with ExitStack() as stack:
             front.inputs = stack.enter_context(listing_reads())
             if self.takes_a_client:  # its server imports torch while this process imports the body
-                from embbench.launch.fork_server import start_client
+                from embbench.launch.workers import start_client
 
                 client = start_client(parsed[-1].settings.threads, parsed[-1].verbose)
                 parsed += (stack.enter_context(client),)

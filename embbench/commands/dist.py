@@ -1,6 +1,6 @@
 """`dist`: launch ranks, or be one. Each measures its share; rank 0 also saves and prints."""
 
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 
@@ -9,15 +9,15 @@ import numpy as np
 from embbench import exits
 from embbench.commands.answers import Front
 from embbench.commands.options import DistOptions
-from embbench.commands.run import Outcome, claimed, collect, select
+from embbench.commands.run import Session, claimed, select
 from embbench.errors import UserError, blaming
-from embbench.launch import fork_server, ranks
-from embbench.launch.fork_server import Client, Interpreter, ReusedWorker
-from embbench.launch.ranks import Peers, PeersLostError, Place
-from embbench.launch.workers import remote
+from embbench.launch import ranks
+from embbench.launch.fork_server import Interpreter
+from embbench.launch.ranks import Peers, PeersLostError
+from embbench.launch.workers import Client, remote, start_client
 from embbench.lists import distinct
 from embbench.runner.memory import check_params_fit
-from embbench.runner.planning import announce, plan
+from embbench.runner.planning import plan
 from embbench.runner.ranks import RankTask
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
@@ -46,11 +46,11 @@ class _DistRun:
 
 def dist(front: Front, sources: WorkloadOptions, options: DistOptions) -> int:
     """The ranks agree on the exit code before any of them leaves."""
-    place = ranks.place_under_torchrun()
-    run = _prepared(sources, options, place.world_size if place else options.nproc)
+    peers = ranks.peers_under_torchrun()
+    run = _prepared(sources, options, peers.world_size if peers else options.nproc)
     run_rank = partial(_run_rank, run, options.verbose, front)
-    if place:
-        return run_rank(place, None)
+    if peers:
+        return run_rank(peers)
     with claimed(front, run.tasks[0].workload.name):
         pass  # a bad -o is refused before any rank has started
     return ranks.run_local_ranks(run.sharding.world_size, run_rank)
@@ -98,25 +98,19 @@ def _check_has_exchanges(model: models.Model, plan: models.Plan) -> None:
             raise UserError(f"table {table} is {sharding}, but not once on every rank. {advice}")
 
 
-def _run_rank(
-    run: _DistRun,
-    verbose: bool,
-    front: Front,
-    place: Place,
-    peers: Peers | None,
-) -> int:
-    threads, interpreter = run.tasks[0].settings.threads, Interpreter(variables=place.variables)
-    with fork_server.start_client(threads, verbose, interpreter) as client:
-        peers = peers or ranks.join_torchrun()  # it imports torch while the fork server does
+def _run_rank(run: _DistRun, verbose: bool, front: Front, peers: Peers) -> int:
+    interpreter = Interpreter(variables=peers.variables())
+    with start_client(run.tasks[0].settings.threads, verbose, interpreter) as client:
+        peers.join()  # under torchrun, this imports torch while the fork server does
         try:
             # Only rank 0 prints and saves.
-            outcome = _measure(client, peers, place, run, Front() if peers.rank else front)
+            session = _measure(client, peers, run, Front() if peers.rank else front)
             if peers.rank == 0:
-                code = outcome.conclude(front)
-            elif outcome.is_interrupted:
+                code = session.conclude()
+            elif session.is_interrupted:
                 code = exits.INTERRUPTED
             else:
-                code = exits.OK if outcome.reports[0].complete else exits.FAILED
+                code = exits.OK if session.reports[0].complete else exits.FAILED
         except UserError as error:
             code = exits.BAD_INPUT
             if peers.rank == 0:  # the others have the same error
@@ -132,50 +126,49 @@ def _run_rank(
     return code or exits.FAILED
 
 
-def _measure(client: Client, peers: Peers, place: Place, run: _DistRun, front: Front) -> Outcome:
+def _measure(client: Client, peers: Peers, run: _DistRun, front: Front) -> Session:
     with ExitStack() as stack:
         front.begin("Starting the ranks")
         try:
-            files = stack.enter_context(claimed(front, run.tasks[0].workload.name))
+            session = stack.enter_context(claimed(front, run.tasks[0].workload.name))
             with blaming(f"rank {peers.rank}"):
-                results = _plan_rank(client, peers.rank, place, run)
+                results = _plan_rank(client, peers, run)
         except UserError as error:
             peers.gather(str(error), _PLANNING_S)
             raise
         _check_all_agree(peers, results)
         results.check_something_can_run()
-        announce(results, run.tasks[0].settings, front)
         held = [shared(call) for call in run.calls if call.part.owner == peers.rank]
-        results.tasks = [RankTask(planned, peers, place, held) for planned in results.tasks]
-        return collect([results], files, front, partial(run_rounds, most_at_once=1))
+        results.tasks = [RankTask(planned, peers, held) for planned in results.tasks]
+        session.collect([results], partial(run_rounds, most_at_once=1))
+    return session
 
 
-def _plan_rank(client: Client, rank: int, place: Place, run: _DistRun) -> Results:
-    settings, number = run.tasks[0].settings, place.local_rank
+def _plan_rank(client: Client, peers: Peers, run: _DistRun) -> Results:
+    settings, number = run.tasks[0].settings, peers.on_this_machine.index(peers.rank)
     # Asked without opening a device, or every rank would take memory on the first GPU.
     if settings.device != "cpu" and not client.call(_PLANNING_S, remote.devices.why_no_gpu, 0):
         if reason := client.call(_PLANNING_S, remote.devices.why_no_gpu, number):
             raise UserError(  # the lowest rank's error is printed, so its number of ranks fits
-                f"each of the {place.local_world_size} ranks on this machine needs a GPU of its "
-                f"own, and {reason}. Use --device cpu, or --nproc {number} --ranks {number}"
+                f"each of the {len(peers.on_this_machine)} ranks on this machine needs a GPU of "
+                f"its own, and {reason}. Use --device cpu, or --nproc {number} --ranks {number}"
             )
         settings = replace(settings, device=f"cuda:{number}")
     device = prepare_device(client, settings, [task.backend for task in run.tasks])
-    on_this_machine = range(rank - number, rank - number + place.local_world_size)
-    ranks_here = [rank] if device.gpu else on_this_machine
+    ranks_here = [peers.rank] if device.gpu else peers.on_this_machine
     tasks = [replace(task, calls=run.calls, ranks_here=ranks_here) for task in run.tasks]
     results = plan(client, tasks, device)
     results.blank = replace(results.blank, sharding=run.sharding)
-    if rank == 0:
-        _count_call_by_call(client, results, run.unsharded)
+    if peers.rank == 0:
+        _count_call_by_call(results, run.unsharded)
     return results
 
 
-def _count_call_by_call(client: Client, results: Results, calls: list[Workload]) -> None:
+def _count_call_by_call(results: Results, calls: list[Workload]) -> None:
     """Calls differ in their settings and their frequency, so the model's work is not one call's.
     They are unsharded, so that a lookup counts once under any plan.
     """
-    with closing(ReusedWorker(client, _PLANNING_S)) as worker:
+    with results.client.worker(_PLANNING_S) as worker:
         work = [worker.call(remote.survey.describe, shared(call)) for call in calls]
     frequencies = np.array([call.part.frequency for call in calls])
     lookups = float(frequencies @ [each.lookups for each in work])

@@ -6,8 +6,7 @@ from functools import partial
 from embbench import exits
 from embbench.backends.registry import known_backends
 from embbench.commands.answers import Answer, Front
-from embbench.launch import fork_server
-from embbench.launch.workers import CALL_FAILURES, remote
+from embbench.launch.workers import CALL_FAILURES, remote, start_client
 from embbench.render.blocks import Text, View
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, installation, look_for_device
 from embbench.system.installation import Diagnosis, diagnose, diagnose_toolchain
@@ -23,7 +22,7 @@ class Checkup:
 
 def doctor(front: Front) -> int:
     errors: dict[str, str | None] = {}
-    with fork_server.start_client(threads=1) as client:
+    with start_client(threads=1) as client:
         device = look_for_device(client, "auto")
         versions = dict(device.versions)
         for name, entry in known_backends().items():

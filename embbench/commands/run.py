@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, product
 from pathlib import Path
 
@@ -18,12 +18,12 @@ from embbench.backends.registry import DEFAULT_BACKENDS, shown_name, targets_by_
 from embbench.commands.answers import Answer, Front, of_report
 from embbench.commands.options import MeasureOptions
 from embbench.errors import UserError, blaming
-from embbench.launch.fork_server import Client
+from embbench.launch.workers import Client
 from embbench.lists import distinct
 from embbench.patterns import chosen_ids
 from embbench.report.records import Report
 from embbench.report.writing import ReportFile, check_not_an_input, new_path
-from embbench.runner.planning import announce, plan, with_early_batches
+from embbench.runner.planning import plan, with_early_batches
 from embbench.runner.ranks import RankLostError
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
@@ -39,18 +39,16 @@ from embbench.workload.sweeps import swept_model
 def run(front: Front, sources: WorkloadOptions, measuring: MeasureOptions, client: Client) -> int:
     front.begin("Preparing the workloads")
     tasks = select(load(sources), measuring)
-    with claimed(front, tasks[0].workload.name) as files:
-        results = planned(client, tasks, front)
-        outcome = collect([results], files, front)
-    return outcome.conclude(front)
+    with claimed(front, tasks[0].workload.name) as session:
+        session.collect([planned(client, tasks)])
+    return session.conclude()
 
 
-def planned(client: Client, tasks: Sequence[Task], front: Front) -> Results:
+def planned(client: Client, tasks: Sequence[Task]) -> Results:
     tasks = with_early_batches(tasks)
     device = prepare_device(client, tasks[0].settings, [task.backend for task in tasks])
     results = plan(client, tasks, device)
     results.check_something_can_run()
-    announce(results, tasks[0].settings, front)
     return results
 
 
@@ -93,28 +91,71 @@ def select(
     return list(tasks.values())
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A failure to save is told here and not raised, so that the results are still shown."""
+@dataclass
+class Session:
+    """A command's reports, and the file of each if it saves them.
 
-    reports: list[Report]
+    A failure to save is raised only at the end, so that the results are still shown.
+    """
+
+    front: Front
+    files: Sequence[ReportFile] = ()
+    reports: Sequence[Report] = ()
     is_interrupted: bool = False
-    saved: list[Path] = field(default_factory=list)
-    save_error: str | None = None
 
-    def announce_saved(self, front: Front) -> None:
-        if self.save_error:
-            raise UserError(self.save_error)
+    def collect(
+        self,
+        results: Sequence[Results],
+        work: Callable[..., None] = run_rounds,
+        *,
+        goes_on: bool = False,
+    ) -> None:
+        """Calls `work` with the results and a function that announces each case.
+
+        With `goes_on`, the caller has more to add, so the reports are saved as incomplete.
+        """
+
+        def begin(doing: str) -> None:
+            if self.files and all(file.is_due() for file in self.files):
+                self.save([each.report() for each in results])
+            self.front.begin(doing)
+
+        if results[-1].chose_the_device:
+            device = results[-1].device
+            self.front.say(f"--device auto chose {device.device}: {device.why}.")
+        is_complete = False
+        try:
+            with suppress(RankLostError):  # which has failed its case, and says why there
+                work(*results, begin)
+                is_complete = not goes_on
+        finally:
+            with _uninterrupted():
+                self.save([each.report(is_complete) for each in results])
+
+    def save(self, reports: Sequence[Report]) -> None:
+        self.reports = reports
+        for report, file in zip(reports, self.files, strict=False):
+            # An earlier file is not replaced until there is something to put in its place.
+            if report.complete or any(case.status != "unsupported" for case in report.cases):
+                file.save(report)
+
+    @property
+    def saved(self) -> list[str]:
+        return [str(file.saved_to) for file in self.files if file.saved_to]
+
+    def announce_saved(self) -> None:
+        for file in self.files:
+            if file.error:
+                raise UserError(f"the results are not saved: {file.error}")
         for path in self.saved:
-            front.say(f"Saved {path}")
+            self.front.say(f"Saved {path}")
 
-    def conclude(self, front: Front, answer: Answer | None = None) -> int:
+    def conclude(self, answer: Answer | None = None) -> int:
         """Shows the answer, or else the report. Says how the run ended, and gives its exit code."""
-        path = str(self.saved[0]) if self.saved else None
-        front.deliver(answer or of_report(self.reports[0], front, path))
-        self.announce_saved(front)
+        self.front.deliver(answer or of_report(self.reports[0], self.front, *self.saved))
+        self.announce_saved()
         if self.is_interrupted:
-            front.say("Interrupted.", "warning")
+            self.front.say("Interrupted.", "warning")
             return exits.INTERRUPTED
         statuses = {case.status for report in self.reports for case in report.cases}
         return exits.FAILED if "failed" in statuses else exits.OK
@@ -130,65 +171,23 @@ def report_path(output: str | None, label: str) -> list[Path]:
 
 
 @contextmanager
-def claimed(
-    front: Front, label: str, paths: list[Path] | None = None
-) -> Iterator[list[ReportFile]]:
-    """The files for the command's reports. Without `paths` it has one, named after `label`."""
+def claimed(front: Front, label: str, paths: list[Path] | None = None) -> Iterator[Session]:
+    """Without `paths` the session has one file, named after `label`. Once it has begun to measure,
+    Ctrl-C ends only the block.
+    """
     with ExitStack() as stack:
         with blaming("-o"):
             paths = paths or report_path(front.output or front.default_folder, label)
             for path in paths:
                 check_not_an_input(path, front.inputs)
             files = [stack.enter_context(closing(ReportFile(path))) for path in paths]
-        yield files
-
-
-def collect(
-    results: Sequence[Results],
-    files: Sequence[ReportFile],
-    front: Front,
-    work: Callable[..., None] = run_rounds,
-    *,
-    goes_on: bool = False,
-) -> Outcome:
-    """Calls `work` with the results and a function that announces each case.
-
-    `files` has one for each of `results`, or none.
-
-    With `goes_on`, the caller has more to add, so the reports are saved as incomplete.
-    """
-
-    def reports(is_complete: bool) -> list[Report]:
-        return [each.report(is_complete) for each in results]
-
-    def begin(doing: str) -> None:
-        if files and all(file.is_due() for file in files):
-            save(reports(is_complete=False), files)
-        front.begin(doing)
-
-    is_complete = is_interrupted = False
-    try:
-        with suppress(RankLostError):  # which has failed its case, and says why there
-            work(*results, begin)
-            is_complete = not goes_on
-    except KeyboardInterrupt:
-        is_interrupted = True
-    finally:
-        with _uninterrupted():
-            outcome = save(reports(is_complete), files, is_interrupted)
-    return outcome
-
-
-def save(
-    reports: list[Report], files: Sequence[ReportFile], is_interrupted: bool = False
-) -> Outcome:
-    for report, file in zip(reports, files, strict=False):
-        # An earlier file is not replaced until there is something to put in its place.
-        if report.complete or any(case.status != "unsupported" for case in report.cases):
-            file.save(report)
-    errors = [f"the results are not saved: {file.error}" for file in files if file.error]
-    saved = [file.saved_to for file in files if file.saved_to]
-    return Outcome(reports, is_interrupted, saved, errors[0] if errors else None)
+        session = Session(front, files)
+        try:
+            yield session
+        except KeyboardInterrupt:
+            if not session.reports:
+                raise
+            session.is_interrupted = True
 
 
 @contextmanager

@@ -3,22 +3,18 @@
 import platform
 import re
 import textwrap
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from embbench import exits
 from embbench.backends.registry import BUILT_IN, library_of
 from embbench.commands.answers import Answer, Front
-from embbench.commands.run import Outcome, claimed, collect, planned
-from embbench.launch import fork_server
-from embbench.launch.fork_server import Client, ReusedWorker
-from embbench.launch.workers import CALL_FAILURES, remote
+from embbench.commands.run import Session, claimed, planned
+from embbench.launch.workers import CALL_FAILURES, Client, remote, start_client
 from embbench.notes import RunNote
 from embbench.render.views.selftest import selftest_view
 from embbench.report.records import Check, SelfTest, TimerReading
 from embbench.report.settings import Settings
-from embbench.report.writing import ReportFile
 from embbench.runner.planning import survey_backend
 from embbench.runner.readiness import is_absent, prepare_device
 from embbench.system.privacy import scrub
@@ -40,10 +36,7 @@ _FOLDERS = re.compile(r"(?<![\w/])~?/(?:[^\s/]+/)*(?=\S)")
 
 def selftest(front: Front, asked: Settings) -> int:
     front.begin("Starting")
-    with (
-        fork_server.start_client(threads=1) as client,
-        claimed(front, "selftest") as files,
-    ):
+    with start_client(threads=1) as client, claimed(front, "selftest") as session:
         device = prepare_device(client, asked, BUILT_IN)
         scale, processes = (_GPU_SCALE, 2) if device.gpu else (_CPU_SCALE, 1)
         settings = Settings(device.device, processes=processes, time_s=0.05, timeout_s=_TIMEOUT_S)
@@ -71,8 +64,9 @@ def selftest(front: Front, asked: Settings) -> int:
             _task(each, name, settings) for each in timed_workloads(scale) for name in runnable
         ]
         checks = list(map(_shareable, checks))
-        outcome, check = _benchmark(client, timed, checks, files, front)
-        checks.append(_shareable(check))
+        checks.append(_shareable(_benchmark(client, timed, checks, session)))
+    if session.is_interrupted:
+        checks.append(Check("benchmark", "failed", "interrupted"))
     why_no_gpu = "--device cpu was given" if asked.device == "cpu" else _without_paths(device.why)
     result = SelfTest(
         passed=all(check.status != "failed" for check in checks),
@@ -83,11 +77,9 @@ def selftest(front: Front, asked: Settings) -> int:
         versions=versions,
         checks=checks,
         timer_readings=readings,
-        report=outcome.reports[0] if outcome.reports else None,
+        report=session.reports[0] if session.reports else None,
     )
-    code = outcome.conclude(
-        front, Answer(result, partial(selftest_view, result, details=front.details))
-    )
+    code = session.conclude(Answer(result, partial(selftest_view, result, details=front.details)))
     return code or (exits.OK if result.passed else exits.FAILED)
 
 
@@ -139,7 +131,7 @@ def _check_edge_cases(client: Client, name: str, cases: list[list[Task]], survey
     """Of each case, the backend runs the first task that it takes."""
     verified = 0
     failures: list[str] = []
-    with closing(ReusedWorker(client, _TIMEOUT_S)) as worker:
+    with client.worker(_TIMEOUT_S) as worker:
         for case in cases:
             for task in case:
                 phases = tuple(p for p in PHASES if survey.cases[task.case_id(p)].is_open)
@@ -155,19 +147,17 @@ def _check_edge_cases(client: Client, name: str, cases: list[list[Task]], survey
     return Check(name, "ok", f"{verified} cases verified, {len(cases) - verified} declined")
 
 
-def _benchmark(
-    client: Client, tasks: list[Task], checks: list[Check], files: list[ReportFile], front: Front
-) -> tuple[Outcome, Check]:
+def _benchmark(client: Client, tasks: list[Task], checks: list[Check], session: Session) -> Check:
     result = partial(Check, "benchmark")
     if not tasks:
-        return Outcome([]), result("failed", "no backend can run")
+        return result("failed", "no backend can run")
     try:
-        results = planned(client, tasks, front)
+        results = planned(client, tasks)
         limits = client.call(
             _TIMEOUT_S, remote.machine.measure_limits, results.blank.settings, _ROW_BYTES
         )
     except CALL_FAILURES as error:  # such as too little memory; the other checks are still shown
-        return Outcome([]), result("failed", str(error))
+        return result("failed", str(error))
     results.blank = replace(results.blank, limits=limits)
     # The times must not be trusted later by someone who has only the report.
     results.blank.caveats.extend(
@@ -175,12 +165,10 @@ def _benchmark(
         for check in checks
         if check.status == "failed"
     )
-    outcome = collect([results], files, front)
-    if outcome.is_interrupted:
-        return outcome, result("failed", "interrupted")
+    session.collect([results])
     if failed := results.records("failed"):
-        return outcome, result("failed", f"{failed[0].id}: {failed[0].reason}")
-    return outcome, result("ok", f"a copy moves {significant(limits.stream_gb_per_s)} GB/s")
+        return result("failed", f"{failed[0].id}: {failed[0].reason}")
+    return result("ok", f"a copy moves {significant(limits.stream_gb_per_s)} GB/s")
 
 
 def _shareable(check: Check) -> Check:

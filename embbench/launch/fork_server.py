@@ -1,20 +1,19 @@
-"""Starts the fork server, and workers from it."""
+"""Starts the process that workers are forked from."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
 
 from embbench.errors import UserError
-from embbench.launch.workers import CALL_FAILURES, Log, P, T, Worker, remote
 from embbench.system import scratch
 
 _BOOTSTRAP = Path(__file__).parents[1] / "worker" / "bootstrap.py"
@@ -58,8 +57,8 @@ class ForkServer:
     def __init__(self, threads: int, verbose: bool, interpreter: Interpreter) -> None:
         self.interpreter = interpreter
         self._environment = worker_environment(threads) | interpreter.environment()
-        self._log = Log()
-        self._output = 2 if verbose else self._log.descriptor
+        self._log = os.memfd_create("embbench-log")  # in memory, so a full disk does not stop a run
+        self._output = 2 if verbose else self._log
         self._preloaded: dict[str, None] = {}
         self._start()
         scratch.remove_abandoned()  # while the server imports torch
@@ -79,7 +78,7 @@ class ForkServer:
 
     def close(self) -> None:
         self._stop()
-        os.close(self._log.descriptor)
+        os.close(self._log)
 
     def _stop(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -100,103 +99,36 @@ class ForkServer:
         for module in list(self._preloaded):
             self.preload(module)
 
-    @contextmanager
-    def worker(self, timeout_s: float) -> Iterator[Worker]:
-        ours, theirs = Pipe()
-        with ours:
-            with theirs:
-                worker = Worker(ours, self._fork(theirs), timeout_s, self._reap, self._log)
-            try:
-                yield worker
-            finally:
-                worker.end()
+    def log_size(self) -> int:
+        return os.fstat(self._log).st_size
 
-    def _fork(self, channel: Connection) -> int:
+    def last_words(self, since: int = 0) -> str:
+        tail = os.pread(self._log, 4096, max(since, self.log_size() - 4096))
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", tail.decode(errors="replace")).strip().splitlines()
+        return lines[-1].strip()[:300] if lines else ""
+
+    def fork(self, channel: Connection) -> int:
+        """Gives the pid of a worker that serves the channel."""
         for _ in range(2):
             try:
-                pid: int = self._ask("fork", handle=channel.fileno())
-                return pid
+                return self._ask("fork", handle=channel.fileno())
             except (EOFError, OSError):
-                last_words = self._log.last_words() or "it ended without a word"
+                last_words = self.last_words() or "it ended without a word"
                 # If an import crashed, let it cost only the workers that need it.
                 self._preloaded = {}
                 self.restart()
         raise UserError(f"{self.interpreter.python} cannot start a worker: {last_words}")
 
-    def _reap(self, pid: int) -> int | None:
-        try:
-            code: int = self._ask("reap", pid)
-        except (EOFError, OSError):
-            return None
-        return code
+    def reap(self, pid: int) -> int | None:
+        """Ends a worker, and gives its exit code unless the server is gone."""
+        with suppress(EOFError, OSError):
+            return self._ask("reap", pid)
+        return None
 
-    def _ask(self, name: str, *arguments: Any, handle: int | None = None) -> Any:
+    def _ask(self, name: str, *arguments: int, handle: int | None = None) -> int:
         self._connection.send((name, arguments))
         if handle is not None:
             send_handle(self._connection, handle, self._process.pid)
         if not self._connection.poll(_SERVER_TIMEOUT_S):
             raise TimeoutError
-        return self._connection.recv()
-
-
-@dataclass(frozen=True)
-class Client:
-    """Gives fresh workers under one interpreter.
-
-    If that is not the server's, the two sides of an `ab` share the server. A side's variables and
-    import path then take effect in each worker, after torch has been imported.
-    """
-
-    server: ForkServer
-    interpreter: Interpreter
-
-    @property
-    def shares_its_server(self) -> bool:
-        return self.interpreter is not self.server.interpreter
-
-    @contextmanager
-    def worker(self, timeout_s: float) -> Iterator[Worker]:
-        with self.server.worker(timeout_s) as worker:
-            if self.shares_its_server:
-                side = self.interpreter
-                worker.send(remote.users_code.enter_side, side.environment(), side.import_path)
-            yield worker
-
-    def call(
-        self, timeout_s: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """One call, in a worker that does nothing else."""
-        with self.worker(timeout_s) as worker:
-            return worker.call(function, *args, **kwargs)
-
-
-class ReusedWorker:
-    """One worker for many calls, each with the whole timeout. Another replaces it if one fails."""
-
-    def __init__(self, client: Client, timeout_s: float) -> None:
-        self._client, self._timeout_s = client, timeout_s
-        self._resources = ExitStack()
-        self._worker: Worker | None = None
-
-    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        if self._worker is None:
-            self._worker = self._resources.enter_context(self._client.worker(self._timeout_s))
-        self._worker.restart_timeout()
-        try:
-            return self._worker.call(function, *args, **kwargs)
-        except CALL_FAILURES:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._worker = None
-        self._resources.close()
-
-
-@contextmanager
-def start_client(
-    threads: int, verbose: bool = False, interpreter: Interpreter | None = None
-) -> Iterator[Client]:
-    """Does not wait, so that the caller can go on while the server imports torch."""
-    with closing(ForkServer(threads, verbose, interpreter or Interpreter())) as server:
-        yield Client(server, server.interpreter)
+        return int(self._connection.recv())

@@ -11,12 +11,11 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -30,23 +29,6 @@ _PR_SET_PDEATHSIG = 1
 _PARTING_S = 10.0
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where this process stands among the ranks. The last two are not needed under torchrun."""
-
-    world_size: int
-    local_rank: int
-    local_world_size: int
-    meeting_folder: Path | None = None  # where the ranks' workers find each other
-    variables: Mapping[str, str] = field(default_factory=dict)  # of the workers' environment
-
-
-class Store(Protocol):
-    def set(self, key: str, value: bytes, /) -> None: ...
-    def get(self, key: str, /) -> bytes: ...
-    def check(self, keys: list[str], /) -> bool: ...
-
-
 class PeersLostError(Exception):
     """Some rank no longer answers at all."""
 
@@ -55,25 +37,33 @@ def named(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
+@dataclass
 class Peers:
-    """Every rank makes the same calls in the same order."""
+    """This process among the ranks. Every rank makes the same calls in the same order."""
 
-    def __init__(
-        self,
-        store: Store,
-        rank: int,
-        world_size: int,
-        prefix: str,
-        ended: Callable[[], Mapping[int, str]] = dict,
-    ) -> None:
-        """`ended` says which ranks are known to have ended, and how."""
-        self._ended = ended
-        self.rank, self.world_size = rank, world_size
-        self._store, self._prefix, self._round = store, prefix, 0
+    rank: int
+    world_size: int
+    on_this_machine: range
+    folder: Path | None = None  # where ranks and workers meet, if torchrun has not started them
+    forked: Mapping[int, BaseProcess] = field(default_factory=dict)  # by rank, for rank 0
+    _round: int = 0
+
+    def variables(self) -> dict[str, str]:
+        """For the workers' environment. A kernel may ask for its rank as under torchrun."""
+        if not self.folder:
+            return {}
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(self.rank))
+        return variables | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.world_size))
+
+    def join(self) -> None:
+        """Comes before all of the calls below."""
+        self._store = _FolderStore(self.folder) if self.folder else torchruns_store()
 
     def key(self, name: object) -> str:
         """A key in the store. The same name gives a new key after every gather."""
-        return f"{self._prefix}/{self._round}/{name}"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return f"embbench/{attempt}/{self._round}/{name}"
 
     def gather(self, value: Any, timeout_s: float) -> list[Any]:
         """Every rank's value as plain JSON data, once all have given theirs."""
@@ -83,8 +73,9 @@ class Peers:
         try:
             self._store.set(keys[self.rank], msgspec.json.encode(value))
             while not self._store.check(keys):
-                for rank, how in self._ended().items():
-                    if not self._store.check([keys[rank]]):
+                for rank, process in self.forked.items():
+                    if not (process.is_alive() or self._store.check([keys[rank]])):
+                        how = describe_exit(process.exitcode)
                         raise PeersLostError(f"rank {rank} {how}, which ended the run")
                 if time.monotonic() > deadline and (silent := self._silent(keys)):
                     raise PeersLostError(f"{named(silent)} stopped answering")
@@ -104,16 +95,16 @@ class Peers:
         self._store.set(self.key("alarm"), b"")
 
     def is_alarmed(self) -> bool:
+        are_alive = all(process.is_alive() for process in self.forked.values())
         try:
-            return self._store.check([self.key("alarm")]) or bool(self._ended())
+            return self._store.check([self.key("alarm")]) or not are_alive
         except RuntimeError:  # the store is gone, as the next gather will say
             return True
 
 
-RunRank = Callable[[Place, Peers], int]  # gives the exit code
-
-
 class _FolderStore:
+    """As much of torch's `Store` as the ranks use."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -132,27 +123,24 @@ class _FolderStore:
         return all(self._file(key).exists() for key in keys)
 
 
-def run_local_ranks(ranks: int, run_rank: RunRank) -> int:
+def run_local_ranks(ranks: int, run_rank: Callable[[Peers], int]) -> int:
     """Returns rank 0's exit code. No rank outlives the call."""
-    with ExitStack() as stack:
-        folder = stack.enter_context(scratch.folder())
-        peers_of = partial(Peers, _FolderStore(folder), world_size=ranks, prefix="embbench")
-        others: dict[int, BaseProcess] = {}
-        stack.callback(_stop, others)
-        for rank in range(1, ranks):
-            work = partial(run_rank, _place(rank, ranks, folder), peers_of(rank))
-            process = multiprocessing.get_context("fork").Process(target=_be_forked, args=[work])
-            process.start()
-            others[rank] = process
-        return run_rank(_place(0, ranks, folder), peers_of(0, ended=partial(_ended, others)))
-
-
-def _place(rank: int, ranks: int, folder: Path) -> Place:
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    # A kernel may ask for its rank as it would under torchrun.
-    variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-    return Place(ranks, rank, ranks, folder, variables)
+    forked: dict[int, BaseProcess] = {}
+    with scratch.folder() as folder:
+        try:
+            for rank in range(1, ranks):
+                work = run_rank, Peers(rank, ranks, range(ranks), folder)
+                process = multiprocessing.get_context("fork").Process(target=_be_forked, args=work)
+                process.start()
+                forked[rank] = process
+            return run_rank(Peers(0, ranks, range(ranks), folder, forked))
+        finally:
+            for other in forked.values():
+                other.terminate()
+            for other in forked.values():
+                other.join(_PARTING_S)
+                other.kill()
+                other.join()
 
 
 def _end_with_parent() -> None:
@@ -160,48 +148,28 @@ def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _be_forked(work: Callable[[], int]) -> None:
+def _be_forked(run_rank: Callable[[Peers], int], peers: Peers) -> None:
     code = exits.INTERRUPTED
     with suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.setsid()  # Ctrl-C is for rank 0, which saves the report and then stops the others
         _end_with_parent()
-        code = work()
+        code = run_rank(peers)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # nothing is left to clean up
     os._exit(code)
 
 
-def _ended(others: Mapping[int, BaseProcess]) -> dict[int, str]:
-    return {
-        rank: describe_exit(process.exitcode)
-        for rank, process in others.items()
-        if process.exitcode is not None
-    }
-
-
-def _stop(others: Mapping[int, BaseProcess]) -> None:
-    for process in others.values():
-        process.terminate()
-    for process in others.values():
-        process.join(_PARTING_S)
-        process.kill()
-        process.join()
-
-
-def place_under_torchrun() -> Place | None:
-    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
+def peers_under_torchrun() -> Peers | None:
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
+    if not os.environ.keys() >= {*names, "MASTER_ADDR"}:
         return None
-    return Place(
-        int(os.environ["WORLD_SIZE"]),
-        int(os.environ["LOCAL_RANK"]),
-        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-    )
+    rank, world_size, local_rank = (int(os.environ[name]) for name in names)
+    first, local_ranks = rank - local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    return Peers(rank, world_size, range(first, first + local_ranks))
 
 
-def join_torchrun() -> Peers:
+def torchruns_store() -> Any:  # whose declared type takes no bytes
     from torch import distributed  # slow to import
 
     _end_with_parent()
-    store, rank, world_size = next(distributed.rendezvous("env://"))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Peers(store, rank, world_size, f"embbench/{attempt}")
+    return next(distributed.rendezvous("env://"))[0]

@@ -5,18 +5,19 @@ A call names a function of the worker's, as in `worker.call(remote.survey.descri
 
 import os
 import pkgutil
-import re
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 import psutil
 
 from embbench.errors import UserError
+from embbench.launch.fork_server import ForkServer, Interpreter
 from embbench.system.privacy import scrub
 from embbench.worker.messages import Failure
 
@@ -80,50 +81,73 @@ def error_of(failure: Failure) -> Exception:
     return WorkerError(failure.reason)
 
 
-class Log:
-    """What workers print. It is in memory, so a full disk does not stop a run."""
+@dataclass(frozen=True)
+class Client:
+    """Gives fresh workers under one interpreter.
 
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("embbench-log")
+    If that is not the server's, the two sides of an `ab` share the server. A side's variables and
+    import path then take effect in each worker, after torch has been imported.
+    """
 
-    def size(self) -> int:
-        return os.fstat(self.descriptor).st_size
+    server: ForkServer
+    interpreter: Interpreter
 
-    def last_words(self, since: int = 0) -> str:
-        tail = os.pread(self.descriptor, 4096, max(since, self.size() - 4096))
-        lines = re.sub(r"\x1b\[[0-9;]*m", "", tail.decode(errors="replace")).strip().splitlines()
-        return lines[-1].strip()[:300] if lines else ""
+    @property
+    def shares_its_server(self) -> bool:
+        return self.interpreter is not self.server.interpreter
+
+    def worker(self, timeout_s: float) -> "closing[Worker]":
+        return closing(Worker(self, timeout_s))
+
+    def call(
+        self, timeout_s: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """One call, in a worker that does nothing else."""
+        with self.worker(timeout_s) as worker:
+            return worker.call(function, *args, **kwargs)
+
+
+@contextmanager
+def start_client(
+    threads: int, verbose: bool = False, interpreter: Interpreter | None = None
+) -> Iterator[Client]:
+    """Does not wait, so that the caller can go on while the server imports torch."""
+    with closing(ForkServer(threads, verbose, interpreter or Interpreter())) as server:
+        yield Client(server, server.interpreter)
 
 
 class Worker:
-    """It makes the calls that it is sent in order, and none after one that fails."""
+    """Its process makes the calls that it is sent in order, and none after one that fails."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        pid: int,
-        timeout_s: float,
-        reap: Callable[[int], int | None],
-        log: Log,
-    ) -> None:
-        self.connection = connection
-        self._pid = pid
-        self._timeout_s = timeout_s
-        self._reap = reap
-        self._log = log
-        self._has_ended = False
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self._client, self._server, self._timeout_s = client, client.server, timeout_s
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = Pipe()
+        with theirs:
+            self._pid = self._server.fork(theirs)
+        self.connection = ours
         self._unanswered = 0
         self._error: Exception | None = None
         self.restart_timeout()
+        if self._client.shares_its_server:
+            side = self._client.interpreter
+            self.send(remote.users_code.enter_side, side.environment(), side.import_path)
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """It has the whole timeout. If an earlier call has failed, a fresh process makes it."""
+        if self._error:
+            self.close()
+            self._start()
+        self.restart_timeout()
         self.send(function, *args, **kwargs)
         return cast(T, self.answer())
 
     def send(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
         """Start a call without waiting for it."""
         if not self._unanswered:
-            self._log_start = self._log.size()
+            self._log_start = self._server.log_size()
         with suppress(OSError):  # waiting for the answer tells how the worker died
             self.connection.send((function, args, kwargs))
         self._unanswered += 1
@@ -187,15 +211,16 @@ class Worker:
             self.signal(signal.SIGCONT)
 
     def signal(self, number: int) -> None:
-        if not self._has_ended:
+        if not self.connection.closed:
             with suppress(OSError):
                 os.kill(self._pid, number)
 
-    def end(self) -> int | None:
-        if self._has_ended:
+    def close(self) -> int | None:
+        """Ends the process. The first call gives its exit code, if that is known."""
+        if self.connection.closed:
             return None
-        self._has_ended = True
-        return self._reap(self._pid)
+        with self.connection:
+            return self._server.reap(self._pid)
 
     def _status(self) -> str:
         try:
@@ -204,9 +229,9 @@ class Worker:
             return psutil.STATUS_ZOMBIE
 
     def _death(self) -> WorkerDiedError:
-        code = self.end()
+        code = self.close()
         cause = describe_exit(code)
-        if last_words := self._log.last_words(self._log_start):
+        if last_words := self._server.last_words(self._log_start):
             cause += f": {last_words}"
         is_from_outside = code is None or -code in _SENT_BY_OTHERS
         kind = WorkerKilledError if is_from_outside else WorkerDiedError

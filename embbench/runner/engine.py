@@ -2,16 +2,16 @@
 
 A group is one fresh worker for each of some tasks that are timed against each other. In `run` that
 is a single task, and in `ab` it is the two sides'. For each set of phases that share their
-iterations, a group goes through two states, with its samples in between:
+iterations, its workers
 
-    VERIFYING  its workers build their tables and check the kernel, all at once
-               then every other group is paused, and its workers take their samples in turns
-    CHECKING   they check the timed calls, and the measurements are recorded
+1. build their tables and check the kernel, all at once,
+2. take their samples in turns, while every other group is paused,
+3. check the timed calls, and have their measurements recorded.
 
-After the last set it is DONE. A worker that fails is ended with the rest of its group, and fresh
-ones take the phases that are still open.
+A worker that fails is ended with the rest of its group, and fresh ones take the phases that are
+still open.
 
-Most of a worker's life is not timed, so a few groups may be in those states at the same time.
+Most of a worker's life is not timed, so a few groups may be at steps 1 and 3 at the same time.
 """
 
 import signal
@@ -19,19 +19,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, cast
 
 from embbench.launch.workers import CALL_FAILURES, P, T, Worker, remote, wait_for_any
 from embbench.runner.results import PlannedTask
-from embbench.worker.messages import Measurements
 from embbench.worker.phases import PhaseGroup, phase_groups
-
-
-class _State(Enum):
-    VERIFYING = auto()
-    CHECKING = auto()
-    DONE = auto()
 
 
 class _MemberFailedError(Exception):
@@ -69,66 +61,54 @@ class Group:
     most_at_once: int = 1  # groups, with this one
 
     def __post_init__(self) -> None:
-        self._waiting = deque(phase_groups(self.phases, self.tasks[0].task.settings))
         self._resources = ExitStack()
         self.workers: dict[PlannedTask, Worker] = {}
 
-    def verify(self) -> None:
-        """Begin the next phases that are still open."""
-        while self._waiting and not any(task.open_among(self._waiting[0]) for task in self.tasks):
-            self._waiting.popleft()
-        if not self._waiting:
-            self.close()
-            self.state = _State.DONE
-            return
-        self._members = [
-            Member(planned, self._worker(planned), phases)
-            for planned in self.tasks
-            if (phases := planned.open_among(self._waiting[0]))
-        ]
-        first = self._members[0]
+    def life(self, running: Iterable["Group"]) -> Iterator["Group"]:
+        """Gives way whenever its workers have a long wait ahead."""
+        for phases in phase_groups(self.phases, self.tasks[0].task.settings):
+            while members := self._members(phases):
+                try:
+                    yield from self._measure(members, running)
+                    break
+                except _MemberFailedError:
+                    self.close()
+        self.close()
+
+    def _members(self, phases: PhaseGroup) -> list[Member]:
+        members = []
+        for planned in self.tasks:
+            if still_open := planned.open_among(phases):
+                if planned not in self.workers:
+                    self.workers[planned] = self._resources.enter_context(planned.worker())
+                members.append(Member(planned, self.workers[planned], still_open))
+        return members
+
+    def _measure(self, members: list[Member], running: Iterable["Group"]) -> Iterator["Group"]:
+        first = members[0]
         self.announce(f"Measuring {self.stage}: {first.planned.task.case_id(first.phases[0])}")
-        for member in self._members:
+        for member in members:
             member.worker.restart_timeout()
             member.worker.send(remote.bench.verify, member.phases, self.process)
-        self.state = _State.VERIFYING
+        yield self
+        for member in members:
+            member.answer()
 
-    def _worker(self, planned: PlannedTask) -> Worker:
-        if planned not in self.workers:
-            self.workers[planned] = self._resources.enter_context(planned.worker())
-        return self.workers[planned]
+        with paused(_workers(group for group in running if group is not self)):
+            self.take_turns(members)
 
-    def is_ready(self) -> bool:
-        return all(member.worker.is_ready() for member in self._members)
-
-    def go_on(self, others: Iterable[Worker]) -> None:
-        """Wait for the present state to end, and enter the next."""
-        try:
-            answers = [member.answer() for member in self._members]
-            if self.state is _State.VERIFYING:
-                self._sample(others)
-            else:
-                self._record(answers)
-        except _MemberFailedError:
-            self.close()
-            self.verify()
-
-    def _sample(self, others: Iterable[Worker]) -> None:
-        with paused(others):
-            self.take_turns(self._members)
-        # The last checks time the kernel too, so the members make them one after another.
-        for member in self._members[:-1]:
-            member.call(remote.bench.finish)
-        self._members[-1].worker.send(remote.bench.finish)
-        self.state = _State.CHECKING
-
-    def _record(self, answers: list[Measurements]) -> None:
-        """All members' samples are kept or none, so that process p of each is the same group."""
-        for member, measurements in zip(self._members, answers, strict=True):
+        answers = []
+        for member in members:  # one after another, since the last checks time the kernel too
+            member.worker.send(remote.bench.finish)
+            yield self
+            answers.append(member.answer())
+        # All members' samples are kept or none, so that process p of each is the same group.
+        for member, measurements in zip(members, answers, strict=True):
             for phase in member.phases:
                 member.planned.add(phase, measurements[phase])
-        self._waiting.popleft()
-        self.verify()
+
+    def is_ready(self) -> bool:
+        return all(worker.is_ready() for worker in self.workers.values())
 
     def close(self) -> None:
         while self.workers:  # so that they all free their memory at the same time
@@ -147,19 +127,19 @@ def paused(workers: Iterable[Worker]) -> Iterator[None]:
 def measure(groups: Iterable[Group]) -> None:
     """Starts the groups in order, each as soon as there is room for it."""
     waiting = deque(groups)
-    running: list[Group] = []
+    running: dict[Group, Iterator[Group]] = {}  # each with the rest of its life
     try:
         while waiting or running:
+            due = list(running)  # one that is alone waits for its workers itself
             if waiting and all(len(running) < each.most_at_once for each in (waiting[0], *running)):
-                running.append(waiting.popleft())
-                running[-1].verify()
-            elif len(running) == 1:
-                running[0].go_on(others=())
-            else:
+                group = waiting.popleft()
+                running[group], due = group.life(running), [group]
+            elif len(running) > 1:
                 wait_for_any(_workers(running))
-                for group in filter(Group.is_ready, running):
-                    group.go_on(_workers(other for other in running if other is not group))
-            running = [group for group in running if group.state is not _State.DONE]
+                due = list(filter(Group.is_ready, running))
+            for group in due:
+                if next(running[group], None) is None:
+                    del running[group]
     finally:
         for group in running:
             group.close()

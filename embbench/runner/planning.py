@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,13 +9,11 @@ from pathlib import Path
 from embbench.backends.registry import BUILT_IN, FBGEMM, library_of
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
-from embbench.launch.fork_server import Client, ReusedWorker
-from embbench.launch.workers import WorkerError, remote
+from embbench.launch.workers import Client, Worker, WorkerError, remote
 from embbench.notes import Note, RunNote
 from embbench.report.records import Case, Environment, Report, Status, WorkloadRecord
 from embbench.report.settings import Settings
 from embbench.runner.memory import check_fits
-from embbench.runner.progress import Progress
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, fbgemm_error, is_absent
 from embbench.runner.results import PlannedTask, Results, SideName
 from embbench.system import host, privacy
@@ -67,7 +64,7 @@ def plan(
     versions = {"embbench": VERSION} | device.versions
     caveats: list[Note] = []
     workloads = {task.workload.name: task.workload for task in tasks}
-    with closing(ReusedWorker(client, max(settings.timeout_s, SURVEY_TIMEOUT_S))) as scout:
+    with client.worker(max(settings.timeout_s, SURVEY_TIMEOUT_S)) as scout:
         for backend in dict.fromkeys(task.backend for task in tasks):
             asking = [task for task in tasks if task.backend == backend]
             survey, absence = _survey(scout, client, asking, device)
@@ -117,12 +114,7 @@ def plan(
         for task in tasks
         if task.case_id(task.phases[0]) in cases
     ]
-    return Results(blank, device, planned)
-
-
-def announce(results: Results, asked: Settings, progress: Progress) -> None:
-    if asked.device == "auto":
-        progress.say(f"--device auto chose {results.device.device}: {results.device.why}.")
+    return Results(blank, client, device, planned, chose_the_device=asked.device == "auto")
 
 
 def survey_backend(client: Client, tasks: Sequence[Task]) -> Survey:
@@ -131,7 +123,7 @@ def survey_backend(client: Client, tasks: Sequence[Task]) -> Survey:
 
 
 def _survey(
-    scout: ReusedWorker, client: Client, tasks: Sequence[Task], device: DeviceFacts
+    scout: Worker, client: Client, tasks: Sequence[Task], device: DeviceFacts
 ) -> tuple[Survey, list[Note]]:
     """A backend that does not load fails its cases, unless the user or the installation is to
     blame. If nobody named it and its library is absent, it declines them with a note.
@@ -171,7 +163,7 @@ def _all_cases(tasks: Sequence[Task], status: Status, reason: str) -> Survey:
 
 
 def _describe(
-    scout: ReusedWorker, workloads: dict[str, Workload], settings: Settings
+    scout: Worker, workloads: dict[str, Workload], settings: Settings
 ) -> dict[str, Description]:
     """Makes the batches. As far as there is room, `workloads` keep them for all later workers."""
     room_bytes = _room_for_batches_bytes()

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from embbench.launch.ranks import Peers, PeersLostError, Place, named
+from embbench.launch.ranks import Peers, PeersLostError, named
 from embbench.launch.workers import (
     CALL_FAILURES,
     Worker,
@@ -41,14 +41,11 @@ class RankLostError(WorkerError):
 class RankTask(PlannedTask):
     """One rank's view of a task that all ranks measure together. They agree on every answer."""
 
-    def __init__(
-        self, planned: PlannedTask, peers: Peers, place: Place, calls: Sequence[Workload]
-    ) -> None:
+    def __init__(self, planned: PlannedTask, peers: Peers, calls: Sequence[Workload]) -> None:
         settings = replace(planned.task.settings, stops_when_steady=False)  # no rank stops alone
         self.task = replace(planned.task, settings=settings)
         self.client, self.cases, self.side = planned.client, planned.cases, None
         self._peers = peers
-        self._place = place
         self._calls = calls
 
     @contextmanager
@@ -61,7 +58,7 @@ class RankTask(PlannedTask):
                 self._calls,
                 self._peers.key("group"),
                 file,
-                self._place.meeting_folder,
+                self._peers.folder,
             )
             with super().worker(member) as worker:
                 yield worker

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from embbench.backends.registry import FBGEMM, Library, modules_to_preload
 from embbench.errors import UserError
-from embbench.launch.fork_server import Client
-from embbench.launch.workers import WorkerError, remote
+from embbench.launch.workers import Client, WorkerError, remote
 from embbench.report.settings import Settings
 from embbench.system import host
 from embbench.system.cards import Card, find_card

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from embbench.analysis.summary import summarise
 from embbench.analysis.times import process_medians
 from embbench.errors import UserError
-from embbench.launch.fork_server import Client
 from embbench.launch.workers import (
     CALL_FAILURES,
+    Client,
     T,
     Worker,
     WorkerError,
@@ -114,8 +114,10 @@ class PlannedTask:
 @dataclass
 class Results:
     blank: Report  # all but the cases
+    client: Client
     device: DeviceFacts
     tasks: list[PlannedTask]
+    chose_the_device: bool  # under --device auto
 
     @property
     def cases(self) -> list[PlannedCase]:

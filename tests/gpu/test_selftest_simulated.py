@@ -117,9 +117,11 @@ def test_a_wrong_result_fails_and_only_then_is_the_worker_replaced(run, monkeypa
     workers, call = {}, InProcessWorker.call
 
     def recording_call(worker, function, *args, **kwargs):
-        if "process" in kwargs:
-            workers[args[0].workload.name] = worker
-        return call(worker, function, *args, **kwargs)
+        try:
+            return call(worker, function, *args, **kwargs)
+        finally:
+            if "process" in kwargs:
+                workers[args[0].workload.name] = worker.process
 
     monkeypatch.setattr(InProcessWorker, "call", recording_call)
     result = run("--format=json", wrong=f"{__name__}:WrongForOneCell")

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from embbench.launch import fork_server
-from embbench.launch.workers import remote
+from embbench.launch.workers import Client, WorkerError, remote, start_client
 from embbench.runner import memory
-from tests.support.fake_client import InProcessClient, InProcessWorker, ScriptedWorker, scripted
+from tests.support.fake_client import InProcessWorker, ScriptedWorker, scripted
 
 SIZES = ("--batch-sizes=3,4", "--rows=10", "--phase=forward", "--processes=5", "--format=json")
 
@@ -17,7 +16,7 @@ SIZES = ("--batch-sizes=3,4", "--rows=10", "--phase=forward", "--processes=5", "
 @pytest.fixture
 def samplings(monkeypatch):
     """For each sampling: how many workers lived, how many were not paused, and when it may stop."""
-    samplings, alive, paused, start = [], set(), set(), InProcessClient.worker
+    samplings, alive, paused, start = [], set(), set(), Client.worker
 
     @contextmanager
     def among(workers, worker):
@@ -33,7 +32,7 @@ def samplings(monkeypatch):
     def sample(worker, steady_errors):
         samplings.append((len(alive), len(alive - paused), steady_errors))
 
-    monkeypatch.setattr(InProcessClient, "worker", counted_worker)
+    monkeypatch.setattr(Client, "worker", counted_worker)
     monkeypatch.setattr(InProcessWorker, "paused", lambda worker: among(paused, worker))
     monkeypatch.setattr(ScriptedWorker, "sample", sample)
     monkeypatch.setattr(memory.host, "cores", lambda: 3.0)
@@ -86,10 +85,23 @@ def test_a_process_may_stop_early_only_if_no_time_was_asked_for(cli, monkeypatch
 
 
 def test_a_paused_worker_is_stopped_and_then_goes_on():
-    with fork_server.start_client(1) as client, client.worker(60) as worker:
+    with start_client(1) as client, client.worker(60) as worker:
         worker.send(remote.devices.find_device, "cpu")
         with worker.paused():
             while psutil.Process(worker._pid).status() == psutil.STATUS_SLEEPING:
                 os.sched_yield()
             assert psutil.Process(worker._pid).status() == psutil.STATUS_STOPPED
         assert worker.answer().device == "cpu"
+
+
+def test_a_worker_is_replaced_only_after_a_call_has_failed():
+    with start_client(1) as client, client.worker(60) as worker:
+        first = worker.call(os.getpid)
+        assert worker.call(os.getpid) == first
+        with pytest.raises(WorkerError, match="SIGABRT"):
+            worker.call(os.abort)
+        second = worker.call(os.getpid)
+        with pytest.raises(WorkerError, match="ValueError"):
+            worker.call(int, "no number")
+        assert worker.call(os.getpid) not in (first, second)
+        assert not psutil.pid_exists(second)

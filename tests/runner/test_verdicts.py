@@ -11,7 +11,7 @@ from embbench.commands.answers import Front
 from embbench.commands.dist import dist
 from embbench.commands.options import DistOptions
 from embbench.launch import ranks
-from embbench.launch.ranks import Peers, Place
+from embbench.launch.ranks import Peers
 from embbench.launch.workers import WorkerDiedError, WorkerError
 from embbench.sources.options import WorkloadOptions
 from tests.support.fake_client import scripted
@@ -143,8 +143,8 @@ def test_an_interrupted_ab_gives_no_verdict(cli, monkeypatch, tmp_path):
 def two_ranks(monkeypatch):
     """Each rank's runner in a thread. Gives their exit codes and rank 0's report."""
     store, thread, reports = HashStore(), threading.local(), []
-    monkeypatch.setattr(ranks, "place_under_torchrun", lambda: Place(2, thread.rank, 2))
-    monkeypatch.setattr(ranks, "join_torchrun", lambda: Peers(store, thread.rank, 2, "test"))
+    monkeypatch.setattr(ranks, "peers_under_torchrun", lambda: Peers(thread.rank, 2, range(2)))
+    monkeypatch.setattr(ranks, "torchruns_store", lambda: store)
 
     def rank(number):
         thread.rank = number

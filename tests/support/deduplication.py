@@ -3,7 +3,7 @@
 import math
 
 from embbench.commands.explain import deduplication
-from embbench.launch import fork_server
+from embbench.launch.workers import start_client
 from embbench.worker.clocks.devices import find_device
 from tests.support.helpers import task
 
@@ -11,7 +11,7 @@ from tests.support.helpers import task
 def compared(backend, workload, phases=("forward", "step"), device="cpu", with_extremes=True):
     """The workers must be served in this process."""
     asked = task(backend, workload, phases, device, processes=1)
-    with fork_server.start_client(1) as client:
+    with start_client(1) as client:
         facts = find_device(device)
         return list(
             deduplication._compare(

@@ -2,11 +2,11 @@
 
 import pickle
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from embbench.launch import fork_server
+from embbench.launch import workers
 from embbench.launch.fork_server import Interpreter
 from embbench.launch.workers import WorkerError, error_of
 from embbench.report.records import RankTimes
@@ -18,9 +18,17 @@ from embbench.worker.messages import DeviceFacts, Measurement, PlannedCase, Surv
 class InProcessWorker:
     """A stand-in has a method for each function of the worker's that it replaces, by its name."""
 
-    def __init__(self, stand_in):
-        self.stand_in = stand_in
+    def __init__(self, client, timeout_s):
+        self.client = client
+        self.start()
+
+    def start(self):
+        self.process = object()
+        self.stand_in = self.client.server.stand_in(self.client.interpreter)
         self.bench = self.error = None
+
+    def close(self):
+        pass
 
     def send(self, remote, *args, **kwargs):
         if self.error:  # as in a process, nothing runs after a failure
@@ -45,6 +53,8 @@ class InProcessWorker:
         return self.value
 
     def call(self, remote, *args, **kwargs):
+        if self.error:
+            self.start()
         self.send(remote, *args, **kwargs)
         return self.answer()
 
@@ -67,20 +77,14 @@ class InProcessWorker:
         return nullcontext()
 
 
-@dataclass(frozen=True)
-class InProcessClient(fork_server.Client):
-    @contextmanager
-    def worker(self, timeout_s):
-        yield InProcessWorker(self.server.stand_in(self.interpreter))
-
-
 def serve_in_process(monkeypatch, stand_in=lambda interpreter: None):
-    def start_client(threads, verbose=False, interpreter=None):
-        server = SimpleNamespace(interpreter=interpreter or Interpreter(), stand_in=stand_in)
-        server.preload = server.hold_trace = server.restart = lambda *arguments: None
-        return nullcontext(InProcessClient(server, server.interpreter))
+    def fork_server(threads, verbose, interpreter):
+        server = SimpleNamespace(interpreter=interpreter, stand_in=stand_in)
+        server.preload = server.restart = server.close = lambda *arguments: None
+        return server
 
-    monkeypatch.setattr(fork_server, "start_client", start_client)
+    monkeypatch.setattr(workers, "ForkServer", fork_server)
+    monkeypatch.setattr(workers, "Worker", InProcessWorker)
     monkeypatch.setattr(engine, "wait_for_any", lambda workers: None)
 
 

@@ -13,8 +13,8 @@ from embbench.commands import dist
 from embbench.commands.options import MeasureOptions
 from embbench.commands.run import select
 from embbench.errors import UserError
-from embbench.launch import fork_server
-from embbench.launch.ranks import Place
+from embbench.launch.ranks import Peers
+from embbench.launch.workers import start_client
 from embbench.system import cards, gpu_code, installation
 from embbench.system.cards import Card
 from embbench.system.installation import Installation, diagnose
@@ -205,8 +205,8 @@ def test_two_ranks_on_one_gpu_are_told_what_to_do(gpu):
     tasks = select([tiny()], MeasureOptions())
     run = SimpleNamespace(tasks=tasks, sharding=SimpleNamespace(shard_owners=[[0], [1]]))
     advice = r"a GPU of its own, and torch sees 1 GPU\. Use --device cpu, or --nproc 1 --ranks 1$"
-    with fork_server.start_client(1) as client, pytest.raises(UserError, match=advice):
-        dist._plan_rank(client, 1, Place(2, 1, 2), run)
+    with start_client(1) as client, pytest.raises(UserError, match=advice):
+        dist._plan_rank(client, Peers(1, 2, range(2)), run)
 
 
 def test_a_mig_instance_has_its_cards_clock(gpu, monkeypatch):

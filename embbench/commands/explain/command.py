@@ -19,11 +19,10 @@ from embbench.commands.answers import Front
 from embbench.commands.explain.deduplication import compare_deduplication
 from embbench.commands.explain.table_costs import cost_tables
 from embbench.commands.options import ExplainOptions
-from embbench.commands.run import claimed, collect, planned, save, select
+from embbench.commands.run import claimed, planned, select
 from embbench.errors import UserError, blaming
 from embbench.formats import TRACE_FORMAT
-from embbench.launch.fork_server import Client
-from embbench.launch.workers import WorkerError, remote
+from embbench.launch.workers import Client, WorkerError, remote
 from embbench.notes import RunNote
 from embbench.report.records import Explanation, Report
 from embbench.report.writing import check_not_an_input, check_writable
@@ -58,17 +57,13 @@ def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, cli
     twins = [_in_the_other_layout(heaviest)] if options.details else []
     tasks = select([*calls, *twins], options)
     events: Events = {}
-    with claimed(front, heaviest.name) as files:
-        results = planned(client, tasks, front)
-        outcome = collect([results], files, front, goes_on=True)
-        try:
-            if not outcome.is_interrupted:
-                run_s = time.monotonic() - start
-                report, events = _explained(client, results, calls, options, run_s, front)
-                outcome = save([report], files)
-        except KeyboardInterrupt:
-            outcome = replace(outcome, is_interrupted=True)
-    code = outcome.conclude(front)
+    with claimed(front, heaviest.name) as session:
+        results = planned(client, tasks)
+        session.collect([results], goes_on=True)
+        run_s = time.monotonic() - start
+        report, events = _explained(results, calls, heaviest, options, run_s, front)
+        session.save([report])
+    code = session.conclude()
     if trace and events:
         save_profiler_trace(trace, events)
         front.say(f"Saved {trace}")
@@ -88,27 +83,23 @@ def _in_the_other_layout(workload: Workload) -> Workload:
 
 
 def _explained(
-    client: Client,
     results: Results,
     calls: list[Workload],
+    heaviest: Workload,
     options: ExplainOptions,
     run_s: float,
     front: Front,
 ) -> tuple[Report, Events]:
     details, start = options.details, time.monotonic()
-    names = {call.name for call in calls}  # without the twin
-    tasks = [each for each in results.tasks if each.task.workload.name in names]
-    heaviest = replace(max(calls, key=_looked_up_elements), job=None)  # it is sent to workers
-
     seconds = math.inf if details else _SHARE_FOR_VBE * run_s
     repeats = RepeatFinder(calls)
-    contests = compare_deduplication(repeats, tasks, results, front, seconds, details)
+    contests = compare_deduplication(repeats, results, front, seconds, details)
 
     spent_s = _SHARE_FOR_VBE * run_s if details else time.monotonic() - start
-    models, tables = cost_tables(client, calls, results, front, _SHARE_FOR_BOTH * run_s - spent_s)
+    models, tables = cost_tables(calls, results, front, _SHARE_FOR_BOTH * run_s - spent_s)
 
     profiles, events = {}, {}
-    for each in tasks:
+    for each in results.tasks:
         if (details or options.trace) and each.task.workload.name == heaviest.name:
             for phase in each.timed_phases:
                 case = each.task.case_id(phase)
@@ -128,18 +119,18 @@ def _explained(
         cost_models=[model for model in models if model.backend not in wrong],
     )
     if details:
-        explanation = _with_details(client, explanation, heaviest, results)
+        explanation = _with_details(explanation, heaviest, results)
     report = results.report(is_complete=True)
     explanation = replace(explanation, findings=findings(report, explanation))
     return replace(report, explanation=explanation), events
 
 
-def _with_details(
-    client: Client, explanation: Explanation, workload: Workload, results: Results
-) -> Explanation:
-    settings = results.blank.settings
+def _with_details(explanation: Explanation, workload: Workload, results: Results) -> Explanation:
+    client, settings = results.client, results.blank.settings
     try:
-        loads = client.call(settings.timeout_s, remote.survey.count_load, shared(workload))
+        loads = client.call(
+            settings.timeout_s, remote.survey.count_load, shared(replace(workload, job=None))
+        )
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None
     # Random rows are as wide as the workload's mean lookup.

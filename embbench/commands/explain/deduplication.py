@@ -7,7 +7,7 @@ batch is expanded to get the first way, and a fixed batch is searched for repeat
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,9 +16,9 @@ import numpy as np
 from embbench.analysis.caveats import is_cpu_vbe
 from embbench.analysis.estimates import Estimate, Run, error_rate_of_each, paired
 from embbench.analysis.findings import break_even, never_pays
+from embbench.commands.answers import Front
 from embbench.errors import UserError
-from embbench.launch.fork_server import Client
-from embbench.launch.workers import WorkerError
+from embbench.launch.workers import Client, WorkerError
 from embbench.lists import listed
 from embbench.notes import RunNote
 from embbench.report.records import Case, Deduplication
@@ -26,7 +26,6 @@ from embbench.runner.engine import Group, measure
 from embbench.runner.memory import check_fits
 from embbench.runner.pairs import take_turns
 from embbench.runner.planning import survey_backend
-from embbench.runner.progress import Progress
 from embbench.runner.results import PlannedTask, Results
 from embbench.worker.messages import DeviceFacts, Task
 from embbench.workload.batches import HostBatch, Listed
@@ -47,15 +46,14 @@ _IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"  # which takes a
 
 def compare_deduplication(
     finder: RepeatFinder,
-    tasks: Sequence[PlannedTask],
     results: Results,
-    progress: Progress,
+    front: Front,
     seconds: float,
     details: bool,
 ) -> list[Deduplication]:
     """Beyond a few pairs for each task, it goes on only while that fits into `seconds`."""
     ways = _ways_to_deduplicate(finder, results)
-    tasks = [planned for planned in tasks if planned.task.workload.name in ways]
+    tasks = [planned for planned in results.tasks if planned.task.workload.name in ways]
     comparisons: list[Deduplication] = []
     end = time.monotonic() + seconds
     for number, planned in enumerate(tasks):
@@ -64,7 +62,7 @@ def compare_deduplication(
             continue
         task = replace(planned.task, phases=phases if details else phases[-1:])
         name = f"{task.workload.name}/{task.backend}"
-        progress.begin(f"Timing VBE against repeated lookups: {name}")
+        front.begin(f"Timing VBE against repeated lookups: {name}")
         at_stake, where = list(map(task.case_id, planned.timed_phases)), "against repeated lookups"
         with results.attempt(at_stake, where, RunNote.REPEATS_NOT_TIMED, name=name):
             # The pass uses both layouts, so it would blame this one for the other's fault.

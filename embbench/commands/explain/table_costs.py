@@ -7,7 +7,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import astuple, dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
@@ -15,13 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embbench.analysis.cost_model import FEWEST_CALLS, Observation, cost_us, fit
+from embbench.commands.answers import Front
 from embbench.errors import UserError
-from embbench.launch.fork_server import Client, ReusedWorker
-from embbench.launch.workers import remote
+from embbench.launch.workers import Client, remote
 from embbench.lists import grouped, listed
 from embbench.notes import RunNote
 from embbench.report.records import CONTROL, Case, CostModel, Report, TableTime, TableWork
-from embbench.runner.progress import Progress
 from embbench.runner.results import Results
 from embbench.worker.messages import Measurement, Measurements, Task, case_id
 from embbench.worker.phases import phase_groups, trains
@@ -125,7 +123,7 @@ def observe(
     cases = {case.id: case for case in report.timed_cases}
     timed: list[tuple[Shards, Measurements]] = []
     declined = None
-    with closing(ReusedWorker(client, settings.timeout_s)) as worker:
+    with client.worker(settings.timeout_s) as worker:
         for source, workload, works in _draw_calls(kind):
             if len(timed) >= FEWEST_CALLS and time.monotonic() > end:
                 break
@@ -247,7 +245,7 @@ def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> li
 
 
 def cost_tables(
-    client: Client, workloads: list[Workload], results: Results, progress: Progress, seconds: float
+    workloads: list[Workload], results: Results, front: Front, seconds: float
 ) -> tuple[list[CostModel], list[TableTime]]:
     """Beyond the fewest calls that a fit needs, more are measured while they fit into `seconds`."""
     end, report = time.monotonic() + seconds, results.report()
@@ -258,13 +256,13 @@ def cost_tables(
     for number, kind in enumerate(kinds):
         backend, like = kind.task.backend, kind.task.workload
         names = listed((call.workload.name for call in kind.priced), "workloads")
-        progress.begin(f"Timing sets of tables: {like.name}/{backend}")
+        front.begin(f"Timing sets of tables: {like.name}/{backend}")
         at_work: list[str] = []  # the cases whose tables are being timed
         where = "in a call of some of its tables"
         with results.attempt(at_work, where, RunNote.NO_COSTS, backend=backend, workloads=names):
             results.check_has_not_failed(backend)
             share_s = (end - time.monotonic()) / (len(kinds) - number)
-            model = fit(backend, like, observe(client, kind, report, share_s, at_work))
+            model = fit(backend, like, observe(results.client, kind, report, share_s, at_work))
             models.append(model)
             priced[backend] |= dict.fromkeys(kind.priced, model)
     times = [table for of_backend in priced.values() for table in _ranked(of_backend)]
