@@ -1,6 +1,6 @@
 """Patterns for case ids, as --case and --tolerance take them."""
 
-import re
+import fnmatch
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,8 +10,7 @@ from embbench.options import option
 
 def matching(pattern: str, case_ids: Iterable[str]) -> list[str]:
     """Only * and ? are special, since swept names hold brackets."""
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return list(filter(re.compile(expression).fullmatch, case_ids))
+    return fnmatch.filter(case_ids, pattern.replace("[", "[[]"))
 
 
 def chosen_ids(patterns: Iterable[str], case_ids: Sequence[str], flag: str = "--case") -> set[str]:

@@ -211,6 +211,7 @@ class _Line:
         self.fields: dict[str, Any] = {"name": ctx.info_name, "layout": "padded"}
         self.refused: dict[str, str] = {}  # why, by what was typed
         self.remarks: list[str] = []
+        self.set_by: dict[str, str] = {}  # the flag that has set each field
         self.flags = {flag.name or "": flag for flag in flags}
         self.values = {name: ctx.params[name] for name in self.flags}
         self.typed = dict(self._spellings(arguments))
@@ -254,18 +255,17 @@ class _Line:
             self.refused[self.typed.get(name, name)] = str(error)
 
     def set(self, field_name: str, value: object, flag: str) -> None:
+        self.set_by[field_name] = flag
         with self.reading(flag):
             self.fields[field_name] = spec.FIELDS[field_name].parse(value)
 
 
 def _read_plain_flags(line: _Line) -> None:
     """Those whose value is a field's."""
-    set_by = {}
     for name, flag in line.flags.items():
         is_replaced = line["tbe_config"] and flag.sets not in spec.KERNEL_FIELDS
         if flag.sets and line[name] is not None and not is_replaced:
             line.set(flag.sets, line[name], name)
-            set_by[flag.sets] = name
     fields = line.fields
     if "zipf" in fields:
         fields["zipf"] = [alpha if alpha > 1 else 0 for alpha in fields["zipf"]]
@@ -273,13 +273,12 @@ def _read_plain_flags(line: _Line) -> None:
         shapes = re.findall(r"\(([^,)]*),([^,)]*)", line["tbe_embedding_specs"])
         for column, name in enumerate(("rows", "dim")):
             line.set(name, [shape[column] for shape in shapes], "tbe_embedding_specs")
-            set_by[name] = "tbe_embedding_specs"
-    _count_features(line, set_by)
+    _count_features(line)
 
 
-def _count_features(line: _Line, set_by: Mapping[str, str]) -> None:
-    """Refuses the lists of another length. `set_by` names the flag that set each field."""
-    fields = line.fields
+def _count_features(line: _Line) -> None:
+    """Refuses the lists of another length."""
+    fields, set_by = line.fields, line.set_by
     lists = {name: fields[name] for name in set_by if spec.FIELDS[name].per and name in fields}
     if not lists:
         return

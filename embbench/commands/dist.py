@@ -21,7 +21,6 @@ from embbench.runner.planning import plan
 from embbench.runner.ranks import RankTask
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
-from embbench.runner.rounds import run_rounds
 from embbench.sources.load import Loader
 from embbench.sources.options import WorkloadOptions
 from embbench.worker.messages import Task
@@ -102,19 +101,12 @@ def _run_rank(run: _DistRun, verbose: bool, front: Front, peers: Peers) -> int:
     interpreter = Interpreter(variables=peers.variables())
     with start_client(run.tasks[0].settings.threads, verbose, interpreter) as client:
         peers.join()  # under torchrun, this imports torch while the fork server does
+        audience = Front() if peers.rank else front  # only rank 0 prints and saves
         try:
-            # Only rank 0 prints and saves.
-            session = _measure(client, peers, run, Front() if peers.rank else front)
-            if peers.rank == 0:
-                code = session.conclude()
-            elif session.is_interrupted:
-                code = exits.INTERRUPTED
-            else:
-                code = exits.OK if session.reports[0].complete else exits.FAILED
-        except UserError as error:
+            code = _measure(client, peers, run, audience).conclude()
+        except UserError as error:  # which all ranks have
             code = exits.BAD_INPUT
-            if peers.rank == 0:  # the others have the same error
-                front.fail(str(error))
+            audience.fail(str(error))
         except PeersLostError as error:
             code = exits.FAILED
             front.fail(str(error))
@@ -140,7 +132,7 @@ def _measure(client: Client, peers: Peers, run: _DistRun, front: Front) -> Sessi
         results.check_something_can_run()
         held = [shared(call) for call in run.calls if call.part.owner == peers.rank]
         results.tasks = [RankTask(planned, peers, held) for planned in results.tasks]
-        session.collect([results], partial(run_rounds, most_at_once=1))
+        session.collect([results])
     return session
 
 

@@ -39,9 +39,8 @@ class Described:
     jobs: dict[str, StepSizes] = field(default_factory=dict)  # the sizes of every step, by title
 
 
-def params(front: Front, sources: WorkloadOptions) -> int:
+def params(front: Front, options: WorkloadOptions) -> int:
     front.begin("Counting the batches")
-    options = sources
     # With an owner, a plan asks for the params of that rank's part.
     varied = [*options.overrides, *(text.partition("=")[0].strip() for text in options.sweeps)]
     loader = Loader(options)

@@ -5,7 +5,6 @@ Reports are saved as their results arrive, and however the work ends.
 
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,7 +22,7 @@ from embbench.lists import distinct
 from embbench.patterns import chosen_ids
 from embbench.report.records import Report
 from embbench.report.writing import ReportFile, check_not_an_input, new_path
-from embbench.runner.planning import plan, with_early_batches
+from embbench.runner.planning import plan, with_batches
 from embbench.runner.ranks import RankLostError
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
@@ -45,7 +44,7 @@ def run(front: Front, sources: WorkloadOptions, measuring: MeasureOptions, clien
 
 
 def planned(client: Client, tasks: Sequence[Task]) -> Results:
-    tasks = with_early_batches(tasks)
+    tasks = with_batches(tasks)
     device = prepare_device(client, tasks[0].settings, [task.backend for task in tasks])
     results = plan(client, tasks, device)
     results.check_something_can_run()
@@ -194,8 +193,8 @@ def claimed(front: Front, label: str, paths: list[Path] | None = None) -> Iterat
 def _uninterrupted() -> Iterator[None]:
     """A second Ctrl-C must not cost the results. Only the main thread hears one."""
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if callable(signal.getsignal(name)):
+        for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if callable(signal.getsignal(name)):
+                with suppress(ValueError):  # in another thread
                     stack.callback(signal.signal, name, signal.signal(name, signal.SIG_IGN))
         yield

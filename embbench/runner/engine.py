@@ -19,9 +19,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from embbench.launch.workers import CALL_FAILURES, P, T, Worker, remote, wait_for_any
+from embbench.launch.workers import CALL_FAILURES, Worker, remote, wait_for_any
 from embbench.runner.results import PlannedTask
 from embbench.worker.phases import PhaseGroup, phase_groups
 
@@ -37,10 +37,6 @@ class Member:
     planned: PlannedTask
     worker: Worker
     phases: PhaseGroup
-
-    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        self.worker.send(function, *args, **kwargs)
-        return cast(T, self.answer())
 
     def answer(self) -> Any:
         try:
@@ -77,7 +73,7 @@ class Group:
 
     def _members(self, phases: PhaseGroup) -> list[Member]:
         members = []
-        for planned in self.tasks:
+        for planned in self.tasks[::-1] if self.process % 2 else self.tasks:  # who goes first
             if still_open := planned.open_among(phases):
                 if planned not in self.workers:
                     self.workers[planned] = self._resources.enter_context(planned.worker())
@@ -104,8 +100,7 @@ class Group:
             answers.append(member.answer())
         # All members' samples are kept or none, so that process p of each is the same group.
         for member, measurements in zip(members, answers, strict=True):
-            for phase in member.phases:
-                member.planned.add(phase, measurements[phase])
+            member.planned.add(measurements)
 
     def is_ready(self) -> bool:
         return all(worker.is_ready() for worker in self.workers.values())

@@ -38,22 +38,21 @@ def run_pairs(
     for pair in range(most_pairs):
         if pair in design.analyses:
             undecided = undecided_cases(base.report(), head.report(), pair, judging)
+        stage = f"pair {pair + 1} of up to {most_pairs}"
         # The sides were asked for as many tasks, in the same order. A case that only one side can
         # run is still measured, so that it shows as missing or new.
-        matches = [
-            ([after, before] if pair % 2 else [before, after], phases)
+        groups = [
+            Group([before, after], phases, pair, take_turns, announce, stage)
             for before, after in zip(base.tasks, head.tasks, strict=True)
             if (phases := [p for p in after.task.phases if after.task.case_id(p) in undecided])
         ]
-        if not matches:
+        if not groups:
             break
-        if pair and pair % design.pairs_per_server == 0:
-            for planned in matches[0][0]:
-                if not planned.client.shares_its_server:  # or its workers each vary their layout
-                    planned.client.server.restart()
-        stage = f"pair {pair + 1} of up to {most_pairs}"
-        for tasks, phases in matches:
-            measure([Group(tasks, phases, pair, take_turns, announce, stage)])
+        # The workers of a shared server each vary their layout.
+        if pair and pair % design.pairs_per_server == 0 and not head.client.shares_its_server:
+            base.client.server.restart()
+            head.client.server.restart()
+        measure(groups)
 
 
 def take_turns(members: list[Member]) -> None:
@@ -78,6 +77,7 @@ def take_turns(members: list[Member]) -> None:
         for member in members:
             # An idle pool spins for a while, and would take cores from the side at work.
             with paused(set(workers) - {member.worker} if has_pool else ()):
-                member.call(remote.bench.take_turn, samples, is_last=turn == turns - 1)
+                member.worker.send(remote.bench.take_turn, samples, is_last=turn == turns - 1)
+                member.answer()
     for worker in workers if is_pinned else ():
         worker.keep_to(os.sched_getaffinity(0))

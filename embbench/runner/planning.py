@@ -1,5 +1,6 @@
 """Decides which cases will run, and checks that they fit, before any table is allocated."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +11,9 @@ from embbench.backends.registry import BUILT_IN, FBGEMM, library_of
 from embbench.errors import UserError
 from embbench.formats import REPORT_FORMAT, VERSIONS
 from embbench.launch.workers import Client, Worker, WorkerError, remote
+from embbench.lists import grouped
 from embbench.notes import Note, RunNote
 from embbench.report.records import Case, Environment, Report, Status, WorkloadRecord
-from embbench.report.settings import Settings
 from embbench.runner.memory import check_fits
 from embbench.runner.readiness import SURVEY_TIMEOUT_S, fbgemm_error, is_absent
 from embbench.runner.results import PlannedTask, Results, SideName
@@ -20,20 +21,24 @@ from embbench.system import host, privacy
 from embbench.system.git import checked_out, why_git_declines
 from embbench.version import METHOD, VERSION
 from embbench.worker.messages import Description, DeviceFacts, PlannedCase, Survey, Task
-from embbench.workload.shared import numbers_in, shared_batches
+from embbench.workload.shared import numbers_in, shared, shared_batches
 from embbench.workload.spec import Workload
 
 _MOST_WITH_KEPT_BATCHES = 256  # each may hold an open file
-_SHARE_OF_MEMORY_FOR_BATCHES = 1 / 8
-_MOST_EARLY_NUMBERS, _BYTES_OF_A_NUMBER = 2**26, 12  # an index may have a weight
+_SHARE_OF_MEMORY_FOR_BATCHES = 1 / 6
+_BYTES_OF_A_NUMBER = 12  # at most, where an index has a weight
+_MOST_EARLY_NUMBERS = 2**26
 
 
-def with_early_batches(tasks: Sequence[Task]) -> list[Task]:
-    """Draws and checksums as many batches as it can while the server is still importing torch.
-    Larger ones wait until `plan` has found that they fit.
+def with_batches(tasks: Sequence[Task], most_numbers: float = _MOST_EARLY_NUMBERS) -> list[Task]:
+    """Draws and checksums as many batches as there is room to keep for all later workers.
+
+    A command calls this while the server is still importing torch. Larger batches wait until `plan`
+    has found that they fit.
     """
-    workloads = {task.workload.name: task.workload for task in tasks}
-    room = min(_MOST_EARLY_NUMBERS, _room_for_batches_bytes() / _BYTES_OF_A_NUMBER)
+    workloads = _workloads_of(tasks)
+    room_bytes = host.available_memory() * _SHARE_OF_MEMORY_FOR_BATCHES
+    room = min(most_numbers, room_bytes / _BYTES_OF_A_NUMBER)
     for name, workload in list(workloads.items())[:_MOST_WITH_KEPT_BATCHES]:
         if (room := room - numbers_in(workload)) < 0:
             break
@@ -43,8 +48,8 @@ def with_early_batches(tasks: Sequence[Task]) -> list[Task]:
     return [replace(task, workload=workloads[task.workload.name]) for task in tasks]
 
 
-def _room_for_batches_bytes() -> float:
-    return host.available_memory() * _SHARE_OF_MEMORY_FOR_BATCHES
+def _workloads_of(tasks: Sequence[Task]) -> dict[str, Workload]:
+    return {task.workload.name: task.workload for task in tasks}
 
 
 def plan(
@@ -63,10 +68,8 @@ def plan(
     cases: dict[str, PlannedCase] = {}
     versions = {"embbench": VERSION} | device.versions
     caveats: list[Note] = []
-    workloads = {task.workload.name: task.workload for task in tasks}
     with client.worker(max(settings.timeout_s, SURVEY_TIMEOUT_S)) as scout:
-        for backend in dict.fromkeys(task.backend for task in tasks):
-            asking = [task for task in tasks if task.backend == backend]
+        for asking in grouped(tasks, lambda task: task.backend).values():
             survey, absence = _survey(scout, client, asking, device)
             versions |= survey.versions
             caveats += absence
@@ -77,11 +80,14 @@ def plan(
         for case in cases.values():
             if case.is_open:
                 needs[case.record.workload].append(case.need)
-        for name, workload in workloads.items():
+        for name, workload in _workloads_of(tasks).items():
             check_fits(workload, needs[name], device.free_bytes, copies=2 if side else 1)
-        descriptions = _describe(scout, workloads, settings)
+        tasks = with_batches(tasks, math.inf)
+        descriptions = {
+            name: _describe(scout, workload, device)
+            for name, workload in _workloads_of(tasks).items()
+        }
 
-    tasks = [replace(task, workload=workloads[task.workload.name]) for task in tasks]
     for case in cases.values():
         case.record = _completed(case.record, descriptions[case.record.workload])
 
@@ -162,25 +168,14 @@ def _all_cases(tasks: Sequence[Task], status: Status, reason: str) -> Survey:
     )
 
 
-def _describe(
-    scout: Worker, workloads: dict[str, Workload], settings: Settings
-) -> dict[str, Description]:
-    """Makes the batches. As far as there is room, `workloads` keep them for all later workers."""
-    room_bytes = _room_for_batches_bytes()
-    descriptions: dict[str, Description] = {}
-    for name, workload in workloads.items():
-        batches = shared_batches(workload)
-        drawn = replace(workload, inputs=batches)
-        room_bytes -= batches.size_bytes
-        if room_bytes > 0 and len(descriptions) < _MOST_WITH_KEPT_BATCHES:
-            workloads[name] = drawn
-        try:
-            descriptions[name] = scout.call(remote.survey.describe, drawn)
-        except WorkerError as error:
-            raise UserError(f"cannot make the batches of workload {name}: {error}") from None
-        if settings.device != "cpu":
-            _check_cache_misses(workload, descriptions[name])
-    return descriptions
+def _describe(scout: Worker, workload: Workload, device: DeviceFacts) -> Description:
+    try:
+        described = scout.call(remote.survey.describe, shared(workload))
+    except WorkerError as error:
+        raise UserError(f"cannot make the batches of workload {workload.name}: {error}") from None
+    if device.gpu:
+        _check_cache_misses(workload, described)
+    return described
 
 
 def _check_cache_misses(workload: Workload, described: Description) -> None:

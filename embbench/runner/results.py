@@ -21,7 +21,7 @@ from embbench.launch.workers import (
 )
 from embbench.notes import RunNote, sentences
 from embbench.report.records import Case, Report
-from embbench.worker.messages import DeviceFacts, Measurement, Membership, PlannedCase, Task
+from embbench.worker.messages import DeviceFacts, Measurements, Membership, PlannedCase, Task
 from embbench.workload.byte_counts import Need
 from embbench.workload.shared import shared
 
@@ -89,10 +89,11 @@ class PlannedTask:
     def answer(self, worker: Worker) -> Any:
         return worker.answer()
 
-    def add(self, phase: str, measurement: Measurement) -> None:
-        self.cases[phase].measurements.append(measurement)
-        if self.side == "base":
-            self.cases[phase].has_failed_once = False
+    def add(self, measurements: Measurements) -> None:
+        for phase, measurement in measurements.items():
+            self.cases[phase].measurements.append(measurement)
+            if self.side == "base":
+                self.cases[phase].has_failed_once = False
 
     def fail(self, phases: Sequence[str], error: Exception) -> None:
         """A failure that the kernel may not have caused counts only if it repeats. Until then the

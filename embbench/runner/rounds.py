@@ -10,13 +10,11 @@ from embbench.runner.memory import copies_that_fit
 from embbench.runner.results import PlannedTask, Results
 from embbench.system import host
 
+_MOST_AT_ONCE = 5
 
-def run_rounds(results: Results, announce: Callable[[str], None], most_at_once: int = 5) -> None:
-    at_once = {
-        planned: min(most_at_once, _fitting_at_once(planned))
-        for planned in results.tasks
-        if planned.needs
-    }
+
+def run_rounds(results: Results, announce: Callable[[str], None]) -> None:
+    at_once = {planned: _fitting_at_once(planned) for planned in results.tasks if planned.needs}
     rounds = results.blank.settings.processes
     measure(
         Group(
@@ -35,13 +33,15 @@ def run_rounds(results: Results, announce: Callable[[str], None], most_at_once: 
 
 def _fitting_at_once(planned: PlannedTask) -> int:
     """A plug-in's processes run alone: two might race to build one file, and one could not be
-    paused with all its child processes while the other samples.
+    paused with all its child processes while the other samples. So do those of `dist`, which keep
+    in step with the other ranks.
     """
     task = planned.task
-    if task.settings.device != "cpu" or task.settings.threads > 1 or task.backend not in BUILT_IN:
+    is_one_core = task.settings.device == "cpu" and task.settings.threads == 1
+    if task.calls or task.backend not in BUILT_IN or not is_one_core:
         return 1
     # With one more than there are cores, none is idle while a worker waits for its turn.
-    return max(1, min(int(host.cores()) + 1, copies_that_fit(planned.needs)))
+    return max(1, min(_MOST_AT_ONCE, int(host.cores()) + 1, copies_that_fit(planned.needs)))
 
 
 def _sample(members: list[Member]) -> None:
@@ -53,4 +53,5 @@ def _sample(members: list[Member]) -> None:
             earlier = member.planned.cases[phase].measurements
             steady_errors[phase] = steady_error([process.samples_us for process in earlier])
     member.worker.restart_timeout()
-    member.call(remote.bench.sample, steady_errors)
+    member.worker.send(remote.bench.sample, steady_errors)
+    member.answer()

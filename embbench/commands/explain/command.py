@@ -53,7 +53,7 @@ def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, cli
             check_writable(trace, TRACE_FORMAT)
             if front.output and Path(front.output).resolve() == trace.resolve():
                 raise UserError(f"{trace} is where -o puts the report")
-    heaviest = max(calls, key=_looked_up_elements)
+    heaviest = max(calls, key=lambda call: max(Footprint(call).looked_up_elements))
     twins = [_in_the_other_layout(heaviest)] if options.details else []
     tasks = select([*calls, *twins], options)
     events: Events = {}
@@ -70,10 +70,6 @@ def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, cli
     elif trace and code == exits.OK:
         raise UserError(f"cannot write {trace}: no case was profiled")
     return code
-
-
-def _looked_up_elements(workload: Workload) -> float:
-    return float(max(Footprint(workload).looked_up_elements))
 
 
 def _in_the_other_layout(workload: Workload) -> Workload:

@@ -197,7 +197,7 @@ def _contest(
     for pair in range(first.task.settings.processes):
         if pair >= _FEWEST_PAIRS and (time.monotonic() - start) * (1 + 1 / pair) > seconds:
             break
-        measure([Group(sides[::-1] if pair % 2 else sides, phases, pair, take_turns)])
+        measure([Group(sides, phases, pair, take_turns)])
         for case in cases.values():
             if case.record.reason:
                 raise WorkerError(case.record.reason)
