@@ -38,7 +38,7 @@ from embbench.render.views.rerun import rerun_lines
 from embbench.report.records import Git
 from embbench.report.writing import DEFAULT_FOLDER, new_path
 from embbench.runner.pairs import run_pairs
-from embbench.runner.planning import with_batches
+from embbench.runner.planning import with_kept_batches
 from embbench.sources.load import stored_workload
 from embbench.sources.options import WorkloadOptions
 from embbench.system import privacy
@@ -192,9 +192,9 @@ def _start(base: AbSide, head: AbSide, verbose: bool, servers: ExitStack) -> Non
 def _draw_batches(base: AbSide, head: AbSide) -> None:
     """While a server starts. The sides share them, unless one sets a field and so has others."""
     if "set" in (base.kind, head.kind):
-        base.tasks, head.tasks = with_batches(base.tasks), with_batches(head.tasks)
+        base.tasks, head.tasks = with_kept_batches(base.tasks), with_kept_batches(head.tasks)
     else:
-        tasks = with_batches(base.tasks + head.tasks)
+        tasks = with_kept_batches(base.tasks + head.tasks)
         base.tasks, head.tasks = tasks[: len(base.tasks)], tasks[len(base.tasks) :]
 
 

@@ -22,7 +22,7 @@ from embbench.lists import distinct
 from embbench.patterns import chosen_ids
 from embbench.report.records import Report
 from embbench.report.writing import ReportFile, check_not_an_input, new_path
-from embbench.runner.planning import plan, with_batches
+from embbench.runner.planning import plan, with_kept_batches
 from embbench.runner.ranks import RankLostError
 from embbench.runner.readiness import prepare_device
 from embbench.runner.results import Results
@@ -44,7 +44,7 @@ def run(front: Front, sources: WorkloadOptions, measuring: MeasureOptions, clien
 
 
 def planned(client: Client, tasks: Sequence[Task]) -> Results:
-    tasks = with_batches(tasks)
+    tasks = with_kept_batches(tasks)
     device = prepare_device(client, tasks[0].settings, [task.backend for task in tasks])
     results = plan(client, tasks, device)
     results.check_something_can_run()

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
@@ -61,9 +60,9 @@ class Peers:
         self._store = _FolderStore(self.folder) if self.folder else torchruns_store()
 
     def key(self, name: object) -> str:
-        """A key in the store. The same name gives a new key after every gather."""
+        """A key that can name a file too. The same name gives a new one after every gather."""
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return f"embbench/{attempt}/{self._round}/{name}"
+        return f"embbench-{attempt}-{self._round}-{name}"
 
     def gather(self, value: Any, timeout_s: float) -> list[Any]:
         """Every rank's value as plain JSON data, once all have given theirs."""
@@ -108,19 +107,16 @@ class _FolderStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def _file(self, key: str) -> Path:
-        return self._folder / quote(key, safe="")
-
     def set(self, key: str, value: bytes, /) -> None:
-        draft = self._file(f"{key}.{os.getpid()}")  # so that no rank reads half a value
+        draft = self._folder / f"{key}.{os.getpid()}"  # so that no rank reads half a value
         draft.write_bytes(value)
-        draft.replace(self._file(key))
+        draft.replace(self._folder / key)
 
     def get(self, key: str, /) -> bytes:
-        return self._file(key).read_bytes()
+        return (self._folder / key).read_bytes()
 
     def check(self, keys: list[str], /) -> bool:
-        return all(self._file(key).exists() for key in keys)
+        return all((self._folder / key).exists() for key in keys)
 
 
 def run_local_ranks(ranks: int, run_rank: Callable[[Peers], int]) -> int:

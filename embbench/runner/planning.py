@@ -30,7 +30,9 @@ _BYTES_OF_A_NUMBER = 12  # at most, where an index has a weight
 _MOST_EARLY_NUMBERS = 2**26
 
 
-def with_batches(tasks: Sequence[Task], most_numbers: float = _MOST_EARLY_NUMBERS) -> list[Task]:
+def with_kept_batches(
+    tasks: Sequence[Task], most_numbers: float = _MOST_EARLY_NUMBERS
+) -> list[Task]:
     """Draws and checksums as many batches as there is room to keep for all later workers.
 
     A command calls this while the server is still importing torch. Larger batches wait until `plan`
@@ -82,7 +84,7 @@ def plan(
                 needs[case.record.workload].append(case.need)
         for name, workload in _workloads_of(tasks).items():
             check_fits(workload, needs[name], device.free_bytes, copies=2 if side else 1)
-        tasks = with_batches(tasks, math.inf)
+        tasks = with_kept_batches(tasks, math.inf)
         descriptions = {
             name: _describe(scout, workload, device)
             for name, workload in _workloads_of(tasks).items()

@@ -41,7 +41,7 @@ _MARKS = 65_521  # a prime, and small enough that the sum over all ranks fits 32
 
 def _store(member: Membership, timeout: timedelta) -> distributed.Store:
     if member.meeting_folder:
-        store = distributed.FileStore(str(member.meeting_folder / member.group.replace("/", "-")))
+        store = distributed.FileStore(str(member.meeting_folder / member.group))
         store.set_timeout(timeout)
         return store
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -209,6 +209,13 @@ def test_a_build_ends_when_ab_is_killed(repository):
         assert len(git("worktree", "list").splitlines()) == 2
 
 
+def test_what_a_build_leaves_running_ends_with_it(tmp_path):
+    os.mkfifo(fifo := tmp_path / "held")
+    with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as held:
+        worktree.build("exec 4>held; sleep 600 &", tmp_path, "git:HEAD", {})
+        assert eventually(lambda: held.read() == b"", 20)  # None while a writer has it open
+
+
 def test_gits_reason_is_passed_on(cli, repository, monkeypatch):
     commit("first")
     scripted(monkeypatch, lambda call: 100)

@@ -7,7 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -48,15 +48,12 @@ _CUTS = (1, 1, 2, 4)  # into how many column shards a call's tables are cut, of 
 _ENOUGH_ELEMENTS = 2**24
 _ENOUGH_ROWS_FOR_A_LOOKUP = 8
 
-Shards = list[tuple[TableWork, int]]  # each one's work and columns
-
 
 class CountedCall:
     """One kernel call of a model, with each feature's bags and lookups in every step of the job."""
 
     def __init__(self, workload: Workload, params: Params) -> None:
         self.workload = workload
-        self.readers = workload.features_by_table()
         # Tables of different calls are the same table only if their source says so.
         self.origins = workload.shards or [
             Shard(workload.table_name(table), workload.name, dim)
@@ -81,23 +78,18 @@ class CountedCall:
         is_timed = np.isin(job.numbers, workload.steps or job.numbers) | (len(job) == 1)
         self.timed_steps: list[int] = np.flatnonzero(is_timed & self.bags.any(axis=1)).tolist()
 
-    def works(self, tables: Sequence[int], steps: Sequence[int], layout: str) -> list[TableWork]:
-        """Of a call that holds these tables, in the mean of the steps at these positions."""
+    def counts(self, steps: Sequence[int], layout: str, tables: Sequence[int] = ()) -> Floats:
+        """Each table's `TableWork` as a row, in the mean of the steps at these positions. With
+        `tables`, it is of a call that holds only those.
+        """
+        table_of, tables = self.workload.feature_tables, tables or range(self.workload.tables)
         bags, lookups = self.bags[steps], self.lookups[steps].mean(axis=0)
-        features = [feature for table in tables for feature in self.readers[table]]
         if layout == "padded":
-            bags = np.broadcast_to(bags[:, features].max(axis=1, keepdims=True), bags.shape)
-        mean_bags, distinct = bags.mean(axis=0), lookups * self._distinct_share
-        works = []
-        for table in tables:
-            readers, rows = self.readers[table], self.workload.rows[table]
-            counts = (
-                mean_bags[readers].sum(),
-                lookups[readers].sum(),
-                min(rows, distinct[readers].sum()),
-            )
-            works.append(TableWork(len(readers), *map(float, counts)))
-        return works
+            most = bags[:, np.isin(table_of, tables)].max(axis=1, keepdims=True)
+            bags = np.broadcast_to(most, bags.shape)
+        by_feature = None, bags.mean(axis=0), lookups, lookups * self._distinct_share
+        *counts, distinct = (np.bincount(table_of, each) for each in by_feature)
+        return np.column_stack([*counts, np.minimum(distinct, self.workload.rows)])[tables]
 
 
 @dataclass(frozen=True)
@@ -121,10 +113,10 @@ def observe(
     time_s = max(task.settings.time_s * _SHARE_OF_TIME, _LEAST_TIME_S)
     settings = replace(task.settings, time_s=time_s, min_samples=_FEWEST_SAMPLES)
     cases = {case.id: case for case in report.timed_cases}
-    timed: list[tuple[Shards, Measurements]] = []
+    timed: list[tuple[Floats, Workload, Measurements]] = []
     declined = None
     with client.worker(settings.timeout_s) as worker:
-        for source, workload, works in _draw_calls(kind):
+        for source, workload, counts in _draw_calls(kind):
             if len(timed) >= FEWEST_CALLS and time.monotonic() > end:
                 break
             drawn = replace(task, workload=shared(workload), settings=settings)
@@ -142,17 +134,19 @@ def observe(
                 continue
             # As a later process, since the run's first one has checked every batch in full.
             measured = worker.call(remote.measure, drawn, process=1)
-            timed.append((list(zip(works, workload.dim, strict=True)), measured))
+            timed.append((counts, workload, measured))
     if len(timed) < FEWEST_CALLS:
         raise UserError(f"it declines calls of only some tables: {declined}")
     # A control reads faster in this worker than in the run's, so the two cannot be compared.
     controls_us = [
-        each.probes_us.get(CONTROL, 0) for _, of_call in timed for each in of_call.values()
+        each.probes_us.get(CONTROL, 0) for *_, of_call in timed for each in of_call.values()
     ]
     usual_us = median(controls_us)
     observations = [
-        _observation(shards, {phase: _time_us(each, usual_us) for phase, each in of_call.items()})
-        for shards, of_call in timed
+        _observation(
+            counts, workload, {phase: _time_us(each, usual_us) for phase, each in of_call.items()}
+        )
+        for counts, workload, of_call in timed
     ]
     return [*observations, *_whole_calls(kind, cases)]
 
@@ -167,7 +161,8 @@ def _time_us(measured: Measurement, usual_control_us: float) -> float:
     return median(measured.samples_us)
 
 
-def _observation(shards: Shards, times_us: dict[str, float]) -> Observation:
+def _observation(counts: Floats, call: Workload, times_us: dict[str, float]) -> Observation:
+    shards = [(TableWork(*row), dim) for row, dim in zip(counts.tolist(), call.dim, strict=True)]
     backward_us = times_us.get("backward")
     if "step" not in times_us or backward_us is None:
         return Observation(shards, times_us["forward"], backward_us)
@@ -189,14 +184,13 @@ def _whole_calls(kind: Kind, cases: dict[str, Case]) -> Iterator[Observation]:
         # A case's median sample is one of its middle step.
         steps = sorted(source.timed_steps, key=lambda step: source.lookups[step].sum())
         middle = steps[(len(steps) - 1) // 2 : len(steps) // 2 + 1]
-        works = source.works(range(workload.tables), middle, workload.layout)
         times_us = {
             phase: case.device_median_us or case.time_us for phase, case in whole.items() if case
         }
-        yield _observation(list(zip(works, workload.dim, strict=True)), times_us)
+        yield _observation(source.counts(middle, workload.layout), workload, times_us)
 
 
-def _draw_calls(kind: Kind) -> Iterator[tuple[CountedCall, Workload, list[TableWork]]]:
+def _draw_calls(kind: Kind) -> Iterator[tuple[CountedCall, Workload, Floats]]:
     """Each takes one timed step of one source. The same model always gives the same calls.
 
     All run on the kind's kernel. Another, such as a data-parallel table's, has another fixed cost,
@@ -211,16 +205,16 @@ def _draw_calls(kind: Kind) -> Iterator[tuple[CountedCall, Workload, list[TableW
         cut = max(_CUTS[number // len(sources) % len(_CUTS)], *map(tables.count, tables))
         whole_dims = (source.workload.dim[table] for table in tables)
         dims = tuple(dim // most_column_shards(dim, cut) for dim in whole_dims)
-        works = source.works(tables, [step], like.layout)
+        counts = source.counts([step], like.layout, tables)
         one_step = at_one_step(source.workload, int(source.job.numbers[step]))
         workload = part_of(one_step, tables, dim=dims, part=NO_MODEL, job=None)
         workload = replace(workload, name=f"{workload.name}.{number}", **kernel_of(like))
-        most_lookups = math.ceil(max(work.lookups for work in works))
+        most_lookups = math.ceil(max(lookups for _, _, lookups, _ in counts))
         cap = max(_ENOUGH_ELEMENTS // max(dims), _ENOUGH_ROWS_FOR_A_LOOKUP * most_lookups)
         if kind.task.settings.device == "cpu" and cap < max(workload.rows):
             rows = tuple(min(rows, cap) for rows in workload.rows)
             workload = changed(workload, max_rows=cap, rows=rows)
-        yield source, workload, works
+        yield source, workload, counts
 
 
 def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> list[int]:
@@ -229,9 +223,8 @@ def _draw_tables(source: CountedCall, step: int, rng: np.random.Generator) -> li
     Among few tables one may come twice, as two shards. Otherwise what a table adds could not be
     told from a call's fixed cost.
     """
-    table_of, dims = source.workload.feature_tables, source.workload.feature_dims
-    bags = np.bincount(table_of, source.bags[step])
-    elements = np.bincount(table_of, source.lookups[step] * dims)
+    _, bags, lookups, _ = source.counts([step], "vbe").T
+    elements = lookups * source.workload.dim
     chances = (bags > 0) * (
         1 / np.count_nonzero(bags) + bags / bags.sum() + elements / max(1, elements.sum())
     )
@@ -323,10 +316,9 @@ def _ranked(models: dict[CountedCall, CostModel]) -> list[TableTime]:
     tables: dict[object, list[_ShardWork]] = defaultdict(list)
     for call, model in models.items():
         part, steps = call.workload.part, np.flatnonzero(call.bags.any(axis=1)).tolist()
-        works = call.works(range(call.workload.tables), steps, model.layout)
-        for origin, work in zip(call.origins, works, strict=True):
-            # A module that is called in only some steps costs nothing in the others.
-            counts = np.multiply(astuple(work), part.frequency)
+        # A module that is called in only some steps costs nothing in the others.
+        of_tables = call.counts(steps, model.layout) * part.frequency
+        for origin, counts in zip(call.origins, of_tables, strict=True):
             table = part.model, origin.module, origin.table
             tables[table].append(_ShardWork(call, origin, counts))
     times = [_priced(shards, models[shards[0].call]) for shards in tables.values()]
