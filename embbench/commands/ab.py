@@ -27,7 +27,7 @@ from embbench.analysis.times import NO_DEVICE_TIME
 from embbench.backends.registry import BUILT_IN
 from embbench.commands.answers import Front, of_comparison
 from embbench.commands.options import PairOptions
-from embbench.commands.run import Session, claimed, select
+from embbench.commands.run import Collector, claimed, select
 from embbench.commands.sides import AbSide
 from embbench.errors import UserError, blaming
 from embbench.launch.fork_server import Interpreter
@@ -60,22 +60,22 @@ def ab(
     _check_usage(base, head, options)
     _choose_tasks(base, head, sources, options)
     variables = [*base.variables.items(), *head.variables.items()]
-    with claimed(front, "ab", _report_paths(front)) as session, privacy.hiding(variables):
+    with claimed(front, "ab", _report_paths(front)) as collector, privacy.hiding(variables):
         try:
-            comparison = measure_sides(base, head, options, judging, session)
+            comparison = measure_sides(base, head, options, judging, collector)
         except UserError as error:
             raise UserError(privacy.scrub(str(error))) from None
-    if session.is_interrupted:  # no verdict, since the error rate does not allow for one here
-        session.announce_saved()
+    if collector.is_interrupted:  # no verdict, since the error rate does not allow for one here
+        collector.announce_saved()
         raise KeyboardInterrupt
-    head_report, build = session.reports[1], options.build and privacy.scrub(options.build)
+    head_report, build = collector.reports[1], options.build and privacy.scrub(options.build)
     reruns = {
-        case.id: rerun_lines(head_report, case, session.saved[1], build)
+        case.id: rerun_lines(head_report, case, collector.saved[1], build)
         for case in head_report.cases
-        if case.status == "failed" and len(session.saved) == 2
+        if case.status == "failed" and len(collector.saved) == 2
     }
-    front.deliver(of_comparison(comparison, front, reruns), (comparison, session.reports))
-    session.announce_saved()
+    front.deliver(of_comparison(comparison, front, reruns), (comparison, collector.reports))
+    collector.announce_saved()
     return _bisect_code(comparison) if options.bisect else comparison.gate.exit_code
 
 
@@ -140,10 +140,10 @@ def _report_paths(front: Front) -> list[Path]:
 
 
 def measure_sides(
-    base: AbSide, head: AbSide, options: PairOptions, judging: JudgeOptions, session: Session
+    base: AbSide, head: AbSide, options: PairOptions, judging: JudgeOptions, collector: Collector
 ) -> Comparison:
     """The sides have their tasks."""
-    front = session.front
+    front = collector.front
     with ExitStack() as folders, ExitStack() as servers:
         front.begin("Building and starting the sides" if options.build else "Starting the sides")
         commits = [side.commit for side in (base, head) if side.commit]
@@ -154,18 +154,18 @@ def measure_sides(
         design = design_pairs(
             options.settings.processes, len(head.tasks), head.client.shares_its_server
         )
-        key = secrets.token_hex(8)
+        session = secrets.token_hex(8)
         for side in (base, head):
-            side.plan_cases(key, design)
+            side.plan_cases(session, design)
         _check_something_can_be_judged(base, head)
         _check_named_cases_run(base, head, options)
         _check_judging(*aligned(base.as_planned(), head.as_planned(), judging.cases), judging)
 
         work = partial(run_pairs, design=design, judging=judging)
-        session.collect([base.results, head.results], work)
+        collector.collect([base.results, head.results], work)
         _profile(base, head, judging, front, every_case=options.details)
     before, after = base.as_measured(), head.as_measured()
-    session.save([*before.reports, *after.reports])
+    collector.save([*before.reports, *after.reports])
     return compare(before, after, judging)
 
 
@@ -291,7 +291,7 @@ def confirm(
         tolerances = judging.tolerances.among(suspects)
         judging = replace(judging, tolerances=tolerances, cases=suspects)
         try:
-            in_pairs = measure_sides(base, head, options, judging, Session(front))
+            in_pairs = measure_sides(base, head, options, judging, Collector(front))
         except CommitsNotRunError:
             if standing := confirmation.without_the_commits_code(stored):
                 return standing

@@ -9,7 +9,7 @@ import numpy as np
 from embbench import exits
 from embbench.commands.answers import Front
 from embbench.commands.options import DistOptions
-from embbench.commands.run import Session, claimed, select
+from embbench.commands.run import Collector, claimed, select
 from embbench.errors import UserError, blaming
 from embbench.launch import ranks
 from embbench.launch.fork_server import Interpreter
@@ -103,7 +103,11 @@ def _run_rank(run: _DistRun, verbose: bool, front: Front, peers: Peers) -> int:
         peers.join()  # under torchrun, this imports torch while the fork server does
         audience = Front() if peers.rank else front  # only rank 0 prints and saves
         try:
-            code = _measure(client, peers, run, audience).conclude()
+            collector = _measure(client, peers, run, audience)
+            # The others then wait for rank 0's code, however long it takes to print.
+            code = (
+                exits.OK if peers.rank and collector.reports[0].complete else collector.conclude()
+            )
         except UserError as error:  # which all ranks have
             code = exits.BAD_INPUT
             audience.fail(str(error))
@@ -118,11 +122,11 @@ def _run_rank(run: _DistRun, verbose: bool, front: Front, peers: Peers) -> int:
     return code or exits.FAILED
 
 
-def _measure(client: Client, peers: Peers, run: _DistRun, front: Front) -> Session:
+def _measure(client: Client, peers: Peers, run: _DistRun, front: Front) -> Collector:
     with ExitStack() as stack:
         front.begin("Starting the ranks")
         try:
-            session = stack.enter_context(claimed(front, run.tasks[0].workload.name))
+            collector = stack.enter_context(claimed(front, run.tasks[0].workload.name))
             with blaming(f"rank {peers.rank}"):
                 results = _plan_rank(client, peers, run)
         except UserError as error:
@@ -132,8 +136,8 @@ def _measure(client: Client, peers: Peers, run: _DistRun, front: Front) -> Sessi
         results.check_something_can_run()
         held = [shared(call) for call in run.calls if call.part.owner == peers.rank]
         results.tasks = [RankTask(planned, peers, held) for planned in results.tasks]
-        session.collect([results])
-    return session
+        collector.collect([results])
+    return collector
 
 
 def _plan_rank(client: Client, peers: Peers, run: _DistRun) -> Results:

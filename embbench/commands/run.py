@@ -38,9 +38,9 @@ from embbench.workload.sweeps import swept_model
 def run(front: Front, sources: WorkloadOptions, measuring: MeasureOptions, client: Client) -> int:
     front.begin("Preparing the workloads")
     tasks = select(load(sources), measuring)
-    with claimed(front, tasks[0].workload.name) as session:
-        session.collect([planned(client, tasks)])
-    return session.conclude()
+    with claimed(front, tasks[0].workload.name) as collector:
+        collector.collect([planned(client, tasks)])
+    return collector.conclude()
 
 
 def planned(client: Client, tasks: Sequence[Task]) -> Results:
@@ -91,7 +91,7 @@ def select(
 
 
 @dataclass
-class Session:
+class Collector:
     """A command's reports, and the file of each if it saves them.
 
     A failure to save is raised only at the end, so that the results are still shown.
@@ -170,9 +170,9 @@ def report_path(output: str | None, label: str) -> list[Path]:
 
 
 @contextmanager
-def claimed(front: Front, label: str, paths: list[Path] | None = None) -> Iterator[Session]:
-    """Without `paths` the session has one file, named after `label`. Once it has begun to measure,
-    Ctrl-C ends only the block.
+def claimed(front: Front, label: str, paths: list[Path] | None = None) -> Iterator[Collector]:
+    """Without `paths` the collector has one file, named after `label`. Once it has begun to
+    measure, Ctrl-C ends only the block.
     """
     with ExitStack() as stack:
         with blaming("-o"):
@@ -180,13 +180,13 @@ def claimed(front: Front, label: str, paths: list[Path] | None = None) -> Iterat
             for path in paths:
                 check_not_an_input(path, front.inputs)
             files = [stack.enter_context(closing(ReportFile(path))) for path in paths]
-        session = Session(front, files)
+        collector = Collector(front, files)
         try:
-            yield session
+            yield collector
         except KeyboardInterrupt:
-            if not session.reports:
+            if not collector.reports:
                 raise
-            session.is_interrupted = True
+            collector.is_interrupted = True
 
 
 @contextmanager

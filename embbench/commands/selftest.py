@@ -9,7 +9,7 @@ from functools import partial
 from embbench import exits
 from embbench.backends.registry import BUILT_IN, library_of
 from embbench.commands.answers import Answer, Front
-from embbench.commands.run import Session, claimed, planned
+from embbench.commands.run import Collector, claimed, planned
 from embbench.launch.workers import CALL_FAILURES, Client, remote, start_client
 from embbench.notes import RunNote
 from embbench.render.views.selftest import selftest_view
@@ -36,7 +36,7 @@ _FOLDERS = re.compile(r"(?<![\w/])~?/(?:[^\s/]+/)*(?=\S)")
 
 def selftest(front: Front, asked: Settings) -> int:
     front.begin("Starting")
-    with start_client(threads=1) as client, claimed(front, "selftest") as session:
+    with start_client(threads=1) as client, claimed(front, "selftest") as collector:
         device = prepare_device(client, asked, BUILT_IN)
         scale, processes = (_GPU_SCALE, 2) if device.gpu else (_CPU_SCALE, 1)
         settings = Settings(device.device, processes=processes, time_s=0.05, timeout_s=_TIMEOUT_S)
@@ -64,8 +64,8 @@ def selftest(front: Front, asked: Settings) -> int:
             _task(each, name, settings) for each in timed_workloads(scale) for name in runnable
         ]
         checks = list(map(_shareable, checks))
-        checks.append(_shareable(_benchmark(client, timed, checks, session)))
-    if session.is_interrupted:
+        checks.append(_shareable(_benchmark(client, timed, checks, collector)))
+    if collector.is_interrupted:
         checks.append(Check("benchmark", "failed", "interrupted"))
     why_no_gpu = "--device cpu was given" if asked.device == "cpu" else _without_paths(device.why)
     result = SelfTest(
@@ -77,9 +77,9 @@ def selftest(front: Front, asked: Settings) -> int:
         versions=versions,
         checks=checks,
         timer_readings=readings,
-        report=session.reports[0] if session.reports else None,
+        report=collector.reports[0] if collector.reports else None,
     )
-    code = session.conclude(Answer(result, partial(selftest_view, result, details=front.details)))
+    code = collector.conclude(Answer(result, partial(selftest_view, result, details=front.details)))
     return code or (exits.OK if result.passed else exits.FAILED)
 
 
@@ -147,7 +147,9 @@ def _check_edge_cases(client: Client, name: str, cases: list[list[Task]], survey
     return Check(name, "ok", f"{verified} cases verified, {len(cases) - verified} declined")
 
 
-def _benchmark(client: Client, tasks: list[Task], checks: list[Check], session: Session) -> Check:
+def _benchmark(
+    client: Client, tasks: list[Task], checks: list[Check], collector: Collector
+) -> Check:
     result = partial(Check, "benchmark")
     if not tasks:
         return result("failed", "no backend can run")
@@ -165,7 +167,7 @@ def _benchmark(client: Client, tasks: list[Task], checks: list[Check], session: 
         for check in checks
         if check.status == "failed"
     )
-    session.collect([results])
+    collector.collect([results])
     if failed := results.records("failed"):
         return result("failed", f"{failed[0].id}: {failed[0].reason}")
     return result("ok", f"a copy moves {significant(limits.stream_gb_per_s)} GB/s")

@@ -57,13 +57,13 @@ def explain(front: Front, sources: WorkloadOptions, options: ExplainOptions, cli
     twins = [_in_the_other_layout(heaviest)] if options.details else []
     tasks = select([*calls, *twins], options)
     events: Events = {}
-    with claimed(front, heaviest.name) as session:
+    with claimed(front, heaviest.name) as collector:
         results = planned(client, tasks)
-        session.collect([results], goes_on=True)
+        collector.collect([results], goes_on=True)
         run_s = time.monotonic() - start
         report, events = _explained(results, calls, heaviest, options, run_s, front)
-        session.save([report])
-    code = session.conclude()
+        collector.save([report])
+    code = collector.conclude()
     if trace and events:
         save_profiler_trace(trace, events)
         front.say(f"Saved {trace}")
