@@ -15,6 +15,7 @@ _NOISY_SPREAD = 1.25
 _DRIFT = 1.1
 # An interval over pairs or over runs already holds the noise that these notes are about.
 NOISE_KINDS = {CaseNote.NOISY.kind, CaseNote.ONE_PROCESS.kind}
+SAMPLING_KINDS = {*NOISE_KINDS, CaseNote.DRIFT.kind}  # of one case's samples, and not of its work
 
 
 def is_cpu_vbe(case: Case) -> bool:

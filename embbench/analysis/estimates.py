@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Literal, Self
 
@@ -42,19 +43,14 @@ class Estimate:
     high: float | None = None
     processes: int = 1  # on the side with fewer
     noise: float = 0.0  # half the interval's width, in logs
-    machine_shift: float | None = None  # the probes' own ratio
-    crowding: float = 0.0  # how much slower head may read for its waits than base, in logs
+    # The ratio if the kernel follows the probes exactly, and less any crowding of head.
+    corrected: float | None = None
     least: float | None = None  # the ratio, with as much put down to the machine as could be
     is_paired: bool = False
 
     @property
     def with_ends(self) -> tuple[float, float | None, float | None]:
         return self.ratio, self.low, self.high
-
-    @property
-    def corrected(self) -> float:
-        """The ratio if the kernel follows the probes exactly, and less any crowding of head."""
-        return self.ratio / (self.machine_shift or 1) / math.exp(max(self.crowding, 0))
 
 
 @dataclass(frozen=True)
@@ -103,53 +99,48 @@ def unpaired(base: Sequence[Run], head: Sequence[Run], error_rate: float) -> Est
     slower alone. Where one side was more crowded, it reaches further in that side's favour.
     """
     probes = shared_probes([*base, *head])
-    before, after = sides = _SideOfRuns(base, probes), _SideOfRuns(head, probes)
-    change, shift = after.time - before.time, after.machine - before.machine
-    if (fewest := min(side.processes for side in sides)) < 2:
+    change, shift, crowding = (_means(head, probes) - _means(base, probes)).tolist()
+    sides = [[run.levels(probes) for run in runs] for runs in (base, head)]
+    if (fewest := min(sum(map(len, side)) for side in sides)) < 2:
         return Estimate(math.exp(change))
     has_few_probes = CPU_PROBE in probes or "gather" in probes  # the second is in older reports
     assumed_sd = _BETWEEN_RUN_SD_WITHOUT_CONTROLS if has_few_probes else _BETWEEN_RUN_SD
     variance, degrees = _variance_of_a_run(sides, assumed_sd)
     variance *= 1 / len(base) + 1 / len(head)
     noise = float(stdtrit(degrees, 1 - error_rate / 2)) * math.sqrt(variance)
-    crowding = after.crowding - before.crowding
     by_the_machine = [shift * sensitivity for sensitivity in _SENSITIVITIES]
     least = change - max(by_the_machine) - max(crowding, 0)
     most = change - min(by_the_machine) - min(crowding, 0)
     low, high = min(least - noise, change), max(most + noise, change)
-    machine_shift = math.exp(shift) if probes else None
-    return Estimate(
-        finite_exp(change),
-        finite_exp(low),
-        finite_exp(high),
-        fewest,
-        noise,
-        machine_shift,
-        crowding,
-        finite_exp(least),
-    )
+    ratio, low, high, least = map(finite_exp, (change, low, high, least))
+    corrected = ratio / math.exp(shift) / math.exp(max(crowding, 0))
+    return Estimate(ratio, low, high, fewest, noise, corrected, least)
 
 
-class _SideOfRuns:
-    """One side. Each run counts once, however many processes it has."""
-
-    def __init__(self, runs: Sequence[Run], probes: Sequence[str]) -> None:
-        self.levels = [run.levels(probes) for run in runs]
-        self.means = np.array([levels.mean() for levels in self.levels])
-        self.time = fmean(run.times.mean() for run in runs)
-        self.machine = self.time - fmean(self.means)
-        self.crowding = fmean(run.crowding for run in runs)
-        self.processes = sum(map(len, self.levels))
+def _means(runs: Sequence[Run], probes: Sequence[str]) -> Floats:
+    """One side's time, the machine's part in that, and its crowding. Each run counts once, however
+    many processes it has.
+    """
+    time = fmean(run.times.mean() for run in runs)
+    return np.array([time, time - mean_level(runs, probes), fmean(run.crowding for run in runs)])
 
 
-def _variance_of_a_run(sides: Sequence[_SideOfRuns], assumed_sd: float) -> tuple[float, float]:
-    """Of one run's mean, with its degrees of freedom: measured if there are runs enough."""
-    runs = [levels for side in sides for levels in side.levels]
+def mean_level(runs: Sequence[Run], probes: Sequence[str]) -> float:
+    return fmean(run.levels(probes).mean() for run in runs)
+
+
+def _variance_of_a_run(sides: list[list[Floats]], assumed_sd: float) -> tuple[float, float]:
+    """Of one run's mean, with its degrees of freedom: measured if there are runs enough. A side is
+    the levels of each of its runs.
+    """
+    runs = list(chain(*sides))
     within_degrees = sum(len(levels) - 1 for levels in runs)
-    within = sum(map(_squares, runs)) / max(1, within_degrees)
+    within = sum(map(squares, runs)) / max(1, within_degrees)
     from_processes = within * fmean(1 / len(levels) for levels in runs)
     between_degrees = len(runs) - len(sides)
-    measured = sum(_squares(side.means) for side in sides) / max(1, between_degrees)
+    measured = sum(squares([levels.mean() for levels in side]) for side in sides) / max(
+        1, between_degrees
+    )
     if between_degrees >= _FEWEST_DEGREES_TO_MEASURE_IT:
         return max(measured, from_processes), between_degrees
     variance = max(assumed_sd**2 + from_processes, measured)
@@ -158,8 +149,9 @@ def _variance_of_a_run(sides: Sequence[_SideOfRuns], assumed_sd: float) -> tuple
     return variance, within_degrees * (variance / from_processes) ** 2
 
 
-def _squares(values: Floats) -> float:
-    return float(values.var()) * len(values)
+def squares(values: Floats | list[float]) -> float:
+    """Their sum, around the mean."""
+    return float(np.var(values)) * len(values)
 
 
 def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: int = 1) -> Estimate:
@@ -181,7 +173,7 @@ def paired(base: Samples, head: Samples, error_rate: float, pairs_per_server: in
     if count < 2:
         return Estimate(math.exp(centre))
     winsorized = ratios.clip(kept[0], kept[-1])
-    standard_error = math.sqrt(_squares(winsorized) / len(kept) / (len(kept) - 1))
+    standard_error = math.sqrt(squares(winsorized) / len(kept) / (len(kept) - 1))
     noise = float(stdtrit(len(kept) - 1, 1 - error_rate / 2)) * standard_error
     ratio, low, high = map(finite_exp, (centre, centre - noise, centre + noise))
     return Estimate(ratio, low, high, len(by_pair), noise)

@@ -59,24 +59,23 @@ def break_even(
     The ends are where the ends of the ratios' intervals cross 1. So there is no answer unless VBE
     was shown faster at some duplication.
     """
-    ratios, highs, lows = {}, {}, {}
-    for lookups, each in contests.items():
-        if each.low is None or each.high is None:
-            return None
-        ratios[lookups], highs[lookups], lows[lookups] = each.ratio, each.high, each.low
-    middle, most, fewest = map(_lookups_at_a_tie, (ratios, highs, lows))
+    lookups = sorted(contests, reverse=True)
+    by_end = list(zip(*(contests[each].with_ends for each in lookups), strict=True))
+    if not all(map(all, by_end)):
+        return None
+    middle, fewest, most = (_lookups_at_a_tie(lookups, ratios) for ratios in by_end)
     if not (middle and most and fewest):
         return None
     return repeated_lookups / middle, repeated_lookups / most, repeated_lookups / fewest
 
 
-def _lookups_at_a_tie(ratios: Mapping[int, float]) -> float | None:
-    """The full batch stays as it is, so between two measured points VBE's time is taken as linear
-    in its lookups.
+def _lookups_at_a_tie(lookups: Sequence[int], ratios: Sequence[float]) -> float | None:
+    """The lookups fall. The full batch stays as it is, so between two measured points VBE's time is
+    taken as linear in its lookups.
     """
-    points = sorted(((lookups, 1 / ratio) for lookups, ratio in ratios.items()), reverse=True)
-    if points[0][1] <= 1:
-        return points[0][0]
+    if ratios[0] >= 1:
+        return lookups[0]
+    points = zip(lookups, (1 / ratio for ratio in ratios), strict=True)
     for (more, slower), (fewer, quicker) in pairwise(points):
         if quicker < 1:
             return fewer + (more - fewer) * (1 - quicker) / (slower - quicker)

@@ -5,12 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, pairwise
-from statistics import fmean, median
+from itertools import accumulate, chain, groupby, pairwise
+from statistics import median
 
 import numpy as np
 
-from embbench.analysis.caveats import NOISE_KINDS, folded, likeness, named
+from embbench.analysis.caveats import folded, likeness, named
 from embbench.analysis.compare.comparison import could_hide, slowdown
 from embbench.analysis.compare.options import JudgeOptions
 from embbench.analysis.compare.sides import differing, machine, method_notes, software, work
@@ -20,14 +20,16 @@ from embbench.analysis.estimates import (
     Verdict,
     error_rate_of_each,
     judge,
+    mean_level,
     shared_probes,
+    squares,
     unpaired,
 )
-from embbench.analysis.models import Total, calls_in, labels, table_bytes
+from embbench.analysis.models import Total, calls_in, labels, notes_on, table_bytes
 from embbench.analysis.summary import without_copies
 from embbench.analysis.times import Metric, by_metric, check_available, metrics_to_judge
 from embbench.formats import HISTORY_FORMAT
-from embbench.lists import first_few
+from embbench.lists import first_few, grouped
 from embbench.notes import ComparisonNote, Note, sentences
 from embbench.report.records import Case, Git, Report
 from embbench.system.privacy import HIDDEN
@@ -35,6 +37,7 @@ from embbench.units import counted
 from embbench.workload.draws import Floats
 
 _Measured = tuple[Report, Case]
+_Line = dict[str, None]  # commits, newest first
 _VERBS = {"failed": "failed at the last point", "slower": "got slower", "faster": "got faster"}
 
 _WINDOW = 8  # commits on either side that a change is judged on
@@ -51,10 +54,10 @@ class Point:
     created: str
     median_us: float | None  # None where the case failed
     processes: int
-    low_us: float | None = None  # the range of its processes' medians
-    high_us: float | None = None
-    changed: list[str] = field(default_factory=list)  # libraries and switches, since the last point
-    table_bytes: int | None = None  # of a model: its fullest rank's
+    low_us: float | None  # the range of its processes' medians
+    high_us: float | None
+    changed: list[str]  # libraries and switches, since the last point
+    table_bytes: int | None  # of a model: its fullest rank's
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class StepChange:
     ratio: float
     low: float | None
     high: float | None
-    also_changed: list[str] = field(default_factory=list)  # libraries and switches
+    also_changed: list[str]  # libraries and switches
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Drift:
     ratio: float
     low: float | None
     high: float | None
-    also_changed: list[str] = field(default_factory=list)
+    also_changed: list[str]
 
 
 @dataclass(frozen=True)
@@ -89,14 +92,14 @@ class Series:
     inputs: str
     points: list[Point]
     steps: list[StepChange]
-    metric: Metric = "call"
-    drift: list[Drift] = field(default_factory=list)
+    metric: Metric
+    drift: list[Drift]
     # The smallest lasting slowdown that would probably show: midway, and at the last commit.
-    visible_ratio: float | None = None
-    visible_ratio_at_end: float | None = None
-    caveats: list[Note] = field(default_factory=list)
-    is_total: bool = False  # a model's slowest rank
-    label: str | None = None  # of a model's call: what a table calls it
+    visible_ratio: float | None
+    visible_ratio_at_end: float | None
+    caveats: list[Note]
+    is_total: bool  # a model's slowest rank
+    label: str | None  # of a model's call: what a table calls it
 
     @property
     def verdicts(self) -> set[str]:
@@ -112,8 +115,8 @@ class History:
     reports: int
     series: list[Series]
     warnings: list[str]
-    conclusion: str = ""
-    caveats: list[Note] = field(default_factory=list)
+    conclusion: str
+    caveats: list[Note]
 
 
 @dataclass(frozen=True)
@@ -132,16 +135,17 @@ class Ancestry:
     """What the repository around the current folder knows. Lines are newest first."""
 
     head_line: Sequence[str] = ()
-    other_lines: Sequence[Sequence[str]] = field(default_factory=list)
+    other_lines: Sequence[Sequence[str]] = ()
 
 
 def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: Ancestry) -> History:
     """Reports of one clean commit are pooled, until a library or a switch changes."""
     check_available([case for report in reports for case in report.cases], judging.metric)
-    commits = filter(None, (report.git for report in reports))
-    line, on_branches = _main_line(commits, ancestry)
-    by_series = _by_series(_in_order(without_copies(reports), line), judging.metric)
-    by_point = {key: _by_point(cases) for key, cases in by_series.items()}
+    on_line, on_branches = _along_the_main_line(without_copies(reports), ancestry)
+    by_point = {
+        key: [list(pooled) for _, pooled in groupby(measurements, _code)]
+        for key, measurements in _by_series(on_line, judging.metric).items()
+    }
     if by_point:
         judging.tolerances.check_all_match([key.id for key in by_point])
     boundaries = sum(len(points) - 1 for points in by_point.values())
@@ -163,9 +167,13 @@ def build_history(reports: Sequence[Report], judging: JudgeOptions, ancestry: An
     return History(len(reports), series, warnings, _conclusion(series), caveats)
 
 
-def _main_line(commits: Iterable[Git], ancestry: Ancestry) -> tuple[dict[str, int], list[str]]:
-    """Each commit's position on one line of first parents, and those known to have branched off."""
-    measured = {Git.shortened(git.commit): git for git in commits}
+def _along_the_main_line(
+    reports: list[Report], ancestry: Ancestry
+) -> tuple[list[Report], list[str]]:
+    """The reports in the order of one line of first parents, and the commits that are known to have
+    branched off. Uncommitted work follows its commit, and reports with no commit come last.
+    """
+    measured = {Git.shortened(git.commit): git for report in reports if (git := report.git)}
     lines = [(name, *git.first_parents) for name, git in measured.items()]
     parent_of = {
         child: parent
@@ -173,40 +181,42 @@ def _main_line(commits: Iterable[Git], ancestry: Ancestry) -> tuple[dict[str, in
         for child, parent in pairwise(line)
     }
     line = _longest_line(measured, parent_of, ancestry.head_line)
-    rank = {name: number for number, name in enumerate(reversed(line))}
-    off_line = {
+    off_line = [
         name
-        for name in measured.keys() - rank.keys()
-        if any(older in rank for older in _line_from(name, parent_of))
-    }
-    kept = [git for name, git in measured.items() if name not in off_line]
-    if all(Git.shortened(git.commit) in rank for git in kept):
-        kept.sort(key=lambda git: rank[Git.shortened(git.commit)])
-    else:
-        kept = _by_depth_and_date(kept)
-    position = {git.commit: number for number, git in enumerate(kept)}
-    return position, [name[:8] for name in measured if name in off_line]
+        for name in measured
+        if name not in line and not line.keys().isdisjoint(_line_from(name, parent_of))
+    ]
+    commits = [measured[name] for name in reversed(line) if name in measured]
+    if len(commits) + len(off_line) < len(measured):  # no parents lead to the others
+        commits = _by_depth_and_date(
+            [git for name, git in measured.items() if name not in off_line]
+        )
+    in_time = sorted(reports, key=lambda report: (report.is_dirty, report.created))
+    by_commit = grouped(in_time, lambda report: report.commit)
+    ordered = [report for git in commits for report in by_commit[git.commit]]
+    return ordered + by_commit.get(None, []), [name[:8] for name in off_line]
 
 
-def _line_from(commit: str, parent_of: dict[str, str]) -> list[str]:
+def _line_from(commit: str, parent_of: dict[str, str]) -> _Line:
     line = {commit: None}
     while commit in parent_of and (commit := parent_of[commit]) not in line:
         line[commit] = None
-    return list(line)
+    return line
 
 
 def _longest_line(
     measured: dict[str, Git], parent_of: dict[str, str], head_line: Sequence[str]
-) -> list[str]:
+) -> _Line:
     """Through the checkout's newest measured commit, and through as many others as can be."""
     anchor = next((name for name in head_line if name in measured), None)
     tips = measured.keys() - set(parent_of.values()) or measured.keys()
     tips |= {anchor} if anchor else set()
 
-    def merit(line: list[str]) -> tuple[bool, int, int]:
-        return anchor in line, len(measured.keys() & line), measured[line[0]].committed_at
+    def merit(tip: str) -> tuple[bool, int, int]:
+        line = _line_from(tip, parent_of)
+        return anchor in line, len(measured.keys() & line), measured[tip].committed_at
 
-    return max((_line_from(tip, parent_of) for tip in sorted(tips)), key=merit, default=[])
+    return _line_from(max(sorted(tips), key=merit, default=""), parent_of)
 
 
 def _by_depth_and_date(commits: list[Git]) -> list[Git]:
@@ -219,18 +229,6 @@ def _by_depth_and_date(commits: list[Git]) -> list[Git]:
         later = (n for n, other in enumerate(ordered) if other.committed_at > git.committed_at)
         ordered.insert(next(later, len(ordered)), git)
     return ordered
-
-
-def _in_order(reports: Sequence[Report], line: dict[str, int]) -> list[Report]:
-    """Uncommitted work follows its commit, and reports with no commit come last."""
-
-    def position(report: Report) -> tuple[int, bool, str]:
-        if git := report.git:
-            return line[git.commit], git.dirty, report.created
-        return len(line), False, report.created
-
-    on_line = (report for report in reports if not report.git or report.git.commit in line)
-    return sorted(on_line, key=position)
 
 
 def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Measured]]:
@@ -273,15 +271,10 @@ def _machine_label(report: Report, names_method: bool) -> str:
     return ", ".join(parts)
 
 
-def _by_point(measurements: Sequence[_Measured]) -> list[list[_Measured]]:
-    points: list[list[_Measured]] = []
-    for report, case in measurements:
-        git, last = report.git, points[-1][0][0] if points else report
-        is_same_code = git and not git.dirty and software(last) == software(report)
-        if not (points and is_same_code):
-            points.append([])
-        points[-1].append((report, case))
-    return points
+def _code(measured: _Measured) -> object:
+    """A point pools reports while this stays the same. Uncommitted work is never the same twice."""
+    report, _ = measured
+    return software(report) if report.git and not report.is_dirty else id(report)
 
 
 def _series(
@@ -297,22 +290,19 @@ def _series(
     timed = [number for number, measured in enumerate(runs) if measured]
     trend = Trend([runs[number] for number in timed], tolerance, error_rate)
     splits = trend.steps()
-    reports = [firsts[number] for number in timed]
-    steps = []
+
+    steps, drift = [], []
     for at, by in splits.items():
-        verdict, others = judge(by, tolerance), _also_changed(reports[at - 1], reports[at])
-        commit = points[timed[at]].commit
-        steps.append(StepChange(timed[at], commit, verdict, *by.with_ends, others))
-    drift = []
-    for first, last, by in trend.drift(list(splits)):
-        verdict, others = judge(by, tolerance), _also_changed(reports[first], reports[last])
-        drift.append(Drift(timed[first], timed[last], verdict, *by.with_ends, others))
-    levelled, notes = trend.without(splits), []
-    for report, case in chain(*by_point):
-        notes += case.caveats
-        for call in calls_in(case):
-            notes += report.workloads[call.workload].caveats
-    notes = [note for note in notes if note.kind not in NOISE_KINDS]
+        point, others = timed[at], _also_changed(firsts[timed[at - 1]], firsts[timed[at]])
+        steps.append(
+            StepChange(point, points[point].commit, judge(by, tolerance), *by.with_ends, others)
+        )
+    for start, end, by in trend.drift(splits):
+        first, last = timed[start], timed[end]
+        others = _also_changed(firsts[first], firsts[last])
+        drift.append(Drift(first, last, judge(by, tolerance), *by.with_ends, others))
+    levelled = trend.without(splits)
+    notes = [note for report, case in chain(*by_point) for note in notes_on(case, report)]
     return Series(
         key.id,
         key.workload,
@@ -339,11 +329,10 @@ def _also_changed(before: Report, after: Report) -> list[str]:
 
 def _point(pooled: Sequence[_Measured], runs: Sequence[Run], earlier: Report) -> Point:
     report = pooled[0][0]
-    git = report.git
     medians = [time for run in runs for time in run.medians_us]
     return Point(
-        git.commit if git else None,
-        bool(git and git.dirty),
+        report.commit,
+        report.is_dirty,
         report.created,
         median(medians) if medians else None,
         len(medians),
@@ -387,9 +376,7 @@ class Trend:
         if not self.points:
             return {}
         probes = shared_probes(list(chain(*self.points)))
-        levels = np.array(
-            [fmean(run.levels(probes).mean() for run in runs) for runs in self.points]
-        )
+        levels = np.array([mean_level(runs, probes) for runs in self.points])
         by_split, segments = {}, [(0, len(self.points))]
         while segments:
             start, stop = segments.pop()
@@ -403,7 +390,7 @@ class Trend:
                     break
         return dict(sorted(by_split.items()))
 
-    def drift(self, steps: Sequence[int]) -> Iterator[tuple[int, int, Estimate]]:
+    def drift(self, steps: Iterable[int]) -> Iterator[tuple[int, int, Estimate]]:
         """For each stretch between steps whose ends differ: its first point, and its last."""
         for start, stop in pairwise([0, *steps, len(self.points)]):
             if stop - start < _FEWEST_FOR_DRIFT:
@@ -462,7 +449,7 @@ def _is_sudden(levels: Floats, split: int) -> bool:
     """Whether a step fits better than a slope does. No one commit is to blame for a slope."""
     if len(levels) <= 2:
         return True
-    as_a_step = sum(float(part.var()) * len(part) for part in (levels[:split], levels[split:]))
+    as_a_step = squares(levels[:split]) + squares(levels[split:])
     positions = np.arange(len(levels))
     slope = np.polynomial.Polynomial.fit(positions, levels, 1)
-    return as_a_step <= float(np.sum((levels - slope(positions)) ** 2))
+    return as_a_step <= squares(levels - slope(positions))

@@ -5,15 +5,17 @@ rank's total is taken round by round, and a step waits for the rank with the lar
 reports are judged, a whole model is one case, MODEL.slowest-rank.
 """
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import fmean, geometric_mean, median
 
-from embbench.analysis.caveats import NOISE_KINDS
+from embbench.analysis.caveats import NOISE_KINDS, SAMPLING_KINDS
 from embbench.analysis.times import Metric, by_metric, median_interval, process_medians
 from embbench.lists import distinct
-from embbench.notes import CaseNote, InputNote, Note, missing_parts
+from embbench.notes import InputNote, Note, missing_parts
 from embbench.report.records import Case, Interval, ModelTimes, OwnerTotal, Report
 from embbench.workload.summary import ModelPart, Prediction
 from embbench.workload.sweeps import swept_model, swept_name
@@ -25,8 +27,6 @@ _FEWEST_ROUNDS = 3  # that can show a rank to be the slowest
 _CLEAR_LEAD = 1.05
 _CLEAR_LEAD_OF_FEW = 1.5
 _ENOUGH_CONFIDENCE = 0.9  # which five processes reach
-
-_OF_ONE_CALL = {*NOISE_KINDS, CaseNote.DRIFT.kind}  # whose figures are not the total's
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ class TimedModel:
     phase: str
     ranks: dict[int, list[Call]]
     missing: list[Note]  # what its source lacks
-    by_order_only: bool  # scaled or on a CPU, so unlike a planner's prediction in size
 
     @property
     def cases(self) -> list[Case]:
@@ -73,47 +72,43 @@ class TimedModel:
         ]
         return by_round(sum, by_call)
 
-    def total_us(self, rank: int) -> float | None:
-        times_us = self.totals_us(rank) if rank in self.ranks else []
-        return round(median(times_us), 4) if times_us else None
-
     def slowest_us(self, metric: Metric = "call") -> list[float]:
         """The largest total in each round. Empty unless the model is whole, and wholly timed."""
         totals = [] if self.missing else [self.totals_us(rank, metric) for rank in self.ranks]
         return by_round(max, totals)
 
-    def table_bytes(self, rank: int) -> int | None:
-        """The calls' peaks do not add up like this, as each holds its own process's overhead."""
-        return sum(call.table_bytes for call in self.ranks[rank]) if self.totals_us(rank) else None
+    @property
+    def leader(self) -> int:
+        """The rank with the largest total, in a model that is wholly timed."""
+        return max(self.ranks, key=lambda rank: median(self.totals_us(rank)))
 
     @property
     def most_table_bytes(self) -> int:
-        return max(self.table_bytes(rank) or 0 for rank in self.ranks)
+        return max(self.of_rank(rank).table_bytes or 0 for rank in self.ranks)
+
+    def of_rank(self, rank: int) -> OwnerTotal:
+        """The calls' peaks do not add up as their tables do, since each holds its own process's
+        overhead.
+        """
+        calls, times_us = self.ranks[rank], self.totals_us(rank)
+        return OwnerTotal(
+            rank,
+            calls[0].part.calls,
+            round(median(times_us), 4) if times_us else None,
+            median_interval(times_us),
+            _predicted_us(calls[0].part.prediction, self.phase),
+            sum(call.table_bytes for call in calls) if times_us else None,
+        )
 
     def times(self) -> ModelTimes:
-        totals = [
-            OwnerTotal(
-                rank,
-                calls[0].part.calls,
-                self.total_us(rank),
-                median_interval(self.totals_us(rank)),
-                _predicted_us(calls[0].part.prediction, self.phase),
-                self.table_bytes(rank),
-            )
-            for rank, calls in self.ranks.items()
-        ]
-        times = ModelTimes(
-            self.name, self.backend, self.phase, totals, by_order_only=self.by_order_only
-        )
+        times = ModelTimes(self.name, self.backend, self.phase, list(map(self.of_rank, self.ranks)))
         longest_us = self.slowest_us()
-        if len(totals) < 2 or not longest_us:
+        if len(self.ranks) < 2 or not longest_us:
             return times
-        leader = max(totals, key=lambda total: total.median_us or 0).owner
-        rounds = zip(self.totals_us(leader), longest_us, strict=False)
         times = replace(
             times,
-            slowest_rank=leader if contenders(self) == [leader] else None,
-            slowest_in=sum(leader_us >= most_us for leader_us, most_us in rounds),
+            slowest_rank=self.leader if contenders(self) == [self.leader] else None,
+            slowest_in=sum(map(operator.ge, self.totals_us(self.leader), longest_us)),
             rounds=len(longest_us),
         )
         return _with_prediction(times)
@@ -137,20 +132,18 @@ def timed_models(report: Report) -> list[TimedModel]:
             call = Call(part, case, 0 if is_repeated else record.params.table_bytes or 0)
             calls[name, case.backend, case.phase].setdefault(part.owner, []).append(call)
             missing[name] += missing_parts(record.caveats)
-    is_scaled = any(record.in_model.is_scaled for record in report.workloads.values())
     return [
-        TimedModel(
-            *key,
-            dict(sorted(ranks.items())),
-            distinct(missing[key[0]]),
-            is_scaled or not report.gpu,
-        )
+        TimedModel(*key, dict(sorted(ranks.items())), distinct(missing[key[0]]))
         for key, ranks in calls.items()
     ]
 
 
 def model_times(report: Report) -> list[ModelTimes]:
-    return [model.times() for model in timed_models(report)]
+    is_scaled = any(record.in_model.is_scaled for record in report.workloads.values())
+    return [
+        replace(model.times(), by_order_only=is_scaled or not report.gpu)
+        for model in timed_models(report)
+    ]
 
 
 def models_of_several_calls(report: Report) -> list[TimedModel]:
@@ -204,11 +197,9 @@ def contenders(model: TimedModel) -> list[int]:
     """The ranks that may be the slowest: the one with the largest total, and those that it does not
     clearly lead, round by round.
     """
-    rounds_us = {rank: model.totals_us(rank) for rank in model.ranks}
-    longest_us = max(rounds_us.values(), key=median)
-    ranks = []
-    for rank, times_us in rounds_us.items():
-        leads = [longest / time for longest, time in zip(longest_us, times_us, strict=False)]
+    ranks, longest_us = [], model.totals_us(model.leader)
+    for rank in model.ranks:
+        leads = list(map(operator.truediv, longest_us, model.totals_us(rank)))
         interval = median_interval(leads) if len(leads) >= _FEWEST_ROUNDS else None
         if interval is None or interval.low_us <= clear_lead(interval):
             ranks.append(rank)
@@ -265,6 +256,12 @@ def calls_in(case: Case) -> list[Case]:
     return case.calls if isinstance(case, Total) else [case]
 
 
+def notes_on(case: Case, report: Report) -> list[Note]:
+    """Its own and those of its inputs, without those on noise, which an interval shows."""
+    of_inputs = (report.workloads[call.workload].caveats for call in calls_in(case))
+    return [note for note in chain(case.caveats, *of_inputs) if note.kind not in NOISE_KINDS]
+
+
 def table_bytes(cases: Sequence[Case]) -> int | None:
     """Of one case in several reports, if it is a model's total."""
     return next((case.table_bytes for case in cases if isinstance(case, Total)), None)
@@ -298,13 +295,11 @@ def _total(model: TimedModel) -> Total:
     if gravest.status != "ok":
         where = f"{gravest.workload}: " if gravest.status == "failed" else ""
         return replace(total, status=gravest.status, reason=f"{where}{gravest.reason}")
-    notes = (note for call in calls for note in call.caveats if note.kind not in _OF_ONE_CALL)
+    notes = (note for call in calls for note in call.caveats if note.kind not in SAMPLING_KINDS)
     total = replace(total, caveats=distinct(notes), simulated=calls[0].simulated)
     if not (rounds_us := model.slowest_us()):
         return total
-
-    slowest = model.ranks[max(model.ranks, key=lambda rank: median(model.totals_us(rank)))]
-
+    slowest = model.ranks[model.leader]
     return replace(
         total,
         samples_us=[[time] for time in rounds_us],

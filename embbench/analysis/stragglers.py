@@ -5,7 +5,7 @@ from statistics import NormalDist, mean
 
 import numpy as np
 
-from embbench.report.records import Case, RankTimes, Report, Straggler
+from embbench.report.records import Case, RankTimes, Straggler
 from embbench.workload.summary import Sharding
 
 _ERROR_RATE = 0.025  # of naming one of several even ranks
@@ -15,12 +15,6 @@ LEAST_SAVING = 0.02  # as a share of the case's time
 _PRIOR_SD = 0.25  # in logs
 _PRIOR_DEGREES = 4
 _SHORTEST_US = 1e-3  # keeps the logarithm finite for a rank that owns no table
-
-
-def headline_cases(report: Report, *, every_phase: bool = False) -> list[Case]:
-    """Of the cases timed on several ranks, each backend's last phase, which has most work."""
-    cases = [case for case in report.timed_cases if case.ranks and case.ranks[0][1:]]
-    return cases if every_phase else list({case.backend: case for case in cases}.values())
 
 
 def typical_times(case: Case) -> list[RankTimes]:
@@ -42,25 +36,19 @@ def balance_would_save_us(case: Case) -> float:
 
 def find_straggler(case: Case, sharding: Sharding) -> Straggler | None:
     """The rank with the longest lookup, or None if it does not stand out."""
-    rank = slowest_rank(case)
-    if not (slowest_in := _stands_out_in(case, rank)):
-        return None
+    rank, slowest_in = slowest_rank(case), stands_out_in(case)
     features = sharding.ranks[rank].heaviest_features
-    return Straggler(rank, slowest_in, features, balance_would_save_us(case))
+    return (
+        Straggler(rank, slowest_in, features, balance_would_save_us(case)) if slowest_in else None
+    )
 
 
-def confirmed_straggler(case: Case) -> Straggler | None:
-    """The stored straggler, if it stands out: older reports name the slowest rank regardless."""
-    if case.straggler and _stands_out_in(case, case.straggler.rank):
-        return case.straggler
-    return None
-
-
-def _stands_out_in(case: Case, rank: int) -> int:
-    """In how many processes the rank was the slowest, or 0 unless it stands out.
+def stands_out_in(case: Case) -> int:
+    """In how many processes the slowest rank was the slowest, or 0 unless it stands out.
 
     That is a one-sided test of its lead over the median of the others, in logs.
     """
+    rank = slowest_rank(case)
     lookups_us = [[rank_times.lookup_us for rank_times in process] for process in case.ranks]
     slowest_in = sum(process[rank] == max(process) for process in lookups_us)
     times = np.log(np.maximum(lookups_us, _SHORTEST_US))

@@ -74,10 +74,8 @@ def is_launch_bound(case: Case) -> bool:
     A backend that waits for the GPU has no device time. Its host time holds the GPU's work too, and
     so does not show what launching costs.
     """
-    if not case.gpu_activity or not case.device_samples_us:
-        return False
-    host_us = median(median(activity.host_us) for activity in case.gpu_activity)
-    return host_us >= _LAUNCH_BOUND_SHARE * median(process_medians(case))
+    host_us = case.host_median_us if case.device_samples_us else None
+    return host_us is not None and host_us >= _LAUNCH_BOUND_SHARE * case.time_us
 
 
 def by_metric(case: Case, metric: Metric) -> Case:

@@ -433,6 +433,14 @@ class Report:
         return self.environment.git
 
     @property
+    def commit(self) -> str | None:
+        return self.git.commit if self.git else None
+
+    @property
+    def is_dirty(self) -> bool:
+        return bool(self.git and self.git.dirty)
+
+    @property
     def timed_cases(self) -> list[Case]:
         return [case for case in self.cases if case.is_timed]
 

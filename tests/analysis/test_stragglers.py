@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from embbench.analysis.stragglers import confirmed_straggler, find_straggler
+from embbench.analysis.stragglers import find_straggler, stands_out_in
 from embbench.analysis.summary import summarise
 from embbench.notes import INCOMPLETE_KINDS, Note
 from embbench.report.records import RankTimes, Straggler
@@ -52,10 +52,17 @@ def test_a_stored_straggler_is_kept_but_named_only_if_it_stands_out(
     cli, tmp_path, lookups_us, is_named
 ):
     older = timed([lookups_us] * 2, straggler=Straggler(1, 2, {"f1": 1.0}, 5.0))
-    assert bool(confirmed_straggler(older)) == is_named
+    assert bool(stands_out_in(older)) == is_named
     path = saved(tmp_path / "r.json", sharded(older))
     assert ("wait for rank 1" if is_named else "cannot tell") in cli("show", path).said
     assert cli("show", path, "--format=json").json["cases"][0]["straggler"]["rank"] == 1
+
+
+def test_the_straggler_is_the_steps_in_whatever_order_the_phases_were_named(cli, tmp_path):
+    step, forward = timed([(20, 80)] * 3, phase="step"), timed([(80, 20)] * 3)
+    stored = summarise(replace(sharded(step), cases=[step, forward]))
+    said = cli("show", saved(tmp_path / "r.json", stored)).said
+    assert "torch step: the others wait for rank 1" in said
 
 
 @pytest.mark.parametrize("kind", sorted(INCOMPLETE_KINDS))

@@ -156,7 +156,7 @@ def _gravest(
             tolerance,
             _what_would_settle(estimate, tolerance) if is_open else None,
             metric,
-            corrected_ratio=estimate.least and estimate.corrected,
+            corrected_ratio=estimate.corrected,
             suspect=is_open and (estimate.least or 0) > (1 + tolerance) * halfway_to_proof,
         )
         each.append(judged)
@@ -180,7 +180,7 @@ def _what_would_settle(estimate: Estimate, tolerance: float) -> str:
         return f"too few processes; use --processes {ENOUGH_PROCESSES} or more on both sides"
     # More processes in one run would share that run's offset.
     advice = "to settle it, use --confirm, or compare folders of several runs"
-    if abs(estimate.corrected / estimate.ratio - 1) > tolerance:
+    if estimate.corrected and abs(estimate.corrected / estimate.ratio - 1) > tolerance:
         return f"the machine's speed or load differed between the runs; {advice}"
     return advice
 

@@ -79,13 +79,13 @@ class Comparison:
     warnings: list[str]
     complete: bool
     gate: Gate
-    unjudged: list[Unjudged] = field(default_factory=list)
-    geometric_mean: GeometricMean | None = None
-    base_commit: str | None = None
-    head_commit: str | None = None
-    caveats: list[Note] = field(default_factory=list)  # of the whole; each case has some as well
+    unjudged: list[Unjudged]
+    geometric_mean: GeometricMean | None
+    base_commit: str | None
+    head_commit: str | None
+    caveats: list[Note]  # of the whole; each case has some as well
     # Where all of a suite was profiled: its operators added up, by backend and phase.
-    operator_totals: dict[str, list[Operator]] = field(default_factory=dict)
+    operator_totals: dict[str, list[Operator]]
 
     @property
     def is_of_a_model(self) -> bool:
@@ -186,12 +186,9 @@ def geometric_mean_of(cases: Sequence[CaseComparison]) -> GeometricMean | None:
     judged = [(case.metrics or [case])[0] for case in measured if case.ratio]
     if len(judged) < 2:
         return None
-    ratio = geometric_mean(case.ratio or 1 for case in judged)
-    ends = [(case.low, case.high) for case in judged if case.low and case.high]
-    if len(ends) < len(judged):
-        return GeometricMean(len(judged), ratio, None, None)
-    low, high = map(geometric_mean, zip(*ends, strict=True))
-    return GeometricMean(len(judged), ratio, low, high)
+    ratios, *ends = zip(*((case.ratio, case.low, case.high) for case in judged), strict=True)
+    low, high = (geometric_mean(end) if all(end) else None for end in ends)
+    return GeometricMean(len(judged), geometric_mean(ratios), low, high)
 
 
 def decide(

@@ -39,7 +39,7 @@ class Side:
 
     @property
     def commits(self) -> set[str | None]:
-        return {report.git.commit if report.git else None for report in self.reports}
+        return {report.commit for report in self.reports}
 
     @property
     def commit(self) -> str | None:
@@ -49,8 +49,7 @@ class Side:
 
     @property
     def is_one_clean_commit(self) -> bool:
-        is_dirty = any(report.git and report.git.dirty for report in self.reports)
-        return self.commit is not None and not is_dirty
+        return self.commit is not None and not any(report.is_dirty for report in self.reports)
 
 
 def pairings(base: Side, head: Side) -> list[Pairing]:
@@ -266,10 +265,11 @@ def _renamed(
     for case in report.cases:
         name = new_names.get(case.workload, case.workload)
         cases.append(replace(case, workload=name, id=name + case.id.removeprefix(case.workload)))
-    workloads = {name: one for name, one in report.workloads.items() if name not in new_names}
-    for old_name in new_names.keys() & report.workloads.keys():
-        record, name = report.workloads[old_name], new_names[old_name]
-        if record.part and (part := of_head[name].part):  # its model may have been renamed too
+    workloads = {}
+    for old_name, record in report.workloads.items():
+        name = new_names.get(old_name, old_name)
+        if name != old_name and record.part and (part := of_head[name].part):
+            # Its model may have been renamed too.
             record = replace(record, part=replace(record.part, model=part.model))
         workloads[name] = record
     return replace(report, cases=cases, workloads=workloads)

@@ -46,7 +46,7 @@ class SizeComparison:
     base: str
     head: str
     features: list[FeatureChange]
-    caveats: list[Note] = field(default_factory=list)
+    caveats: list[Note]
 
     @property
     def passed(self) -> bool:

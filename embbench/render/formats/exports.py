@@ -3,42 +3,35 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from embbench.analysis.caveats import NOISE_KINDS, folded
-from embbench.notes import Note, sentences
+from embbench.analysis.caveats import folded
+from embbench.analysis.models import notes_on
+from embbench.notes import sentences
 from embbench.report.records import Case, Interval, Report
 
 
-def _times(report: Report) -> Iterator[tuple[str, float, Interval | None]]:
+def _times(report: Report) -> Iterator[tuple[Case, str, float, Interval | None]]:
     """A name, a median and an interval for each clock of each case."""
-    for case in report.cases:
-        if case.median_us is not None and not case.simulated:
-            yield case.id, case.median_us, case.interval
-            if case.device_median_us is not None:
-                yield f"{case.id} (device)", case.device_median_us, case.device_interval
-
-
-def _notes(case: Case, report: Report) -> list[Note]:
-    """Without those on noise, which the interval shows."""
-    notes = [*case.caveats, *report.workloads[case.workload].caveats]
-    return [note for note in notes if note.kind not in NOISE_KINDS]
+    for case in report.timed_cases:
+        yield case, case.id, case.time_us, case.interval
+        if case.device_median_us is not None:
+            yield case, f"{case.id} (device)", case.device_median_us, case.device_interval
 
 
 def notes_left_out(report: Report, output_format: str) -> list[str]:
     """Bencher's formats have no place for a sentence."""
     cases = report.cases if output_format.startswith("bencher") else []
-    return folded((case.id, note) for case in cases for note in _notes(case, report))
+    return folded((case.id, note) for case in cases for note in notes_on(case, report))
 
 
 def _github_benchmark(report: Report) -> list[dict[str, Any]]:
     """github-action-benchmark's customSmallerIsBetter."""
-    caveats = {case.id: sentences(_notes(case, report)) for case in report.cases}
     entries = []
-    for name, median_us, interval in _times(report):
+    for case, name, median_us, interval in _times(report):
         entry = {"name": name, "unit": "us", "value": median_us}
         if interval:
             reach = max(interval.high_us - median_us, median_us - interval.low_us)
             entry["range"] = f"± {reach:.3f}"
-        if notes := caveats[name.removesuffix(" (device)")]:
+        if notes := sentences(notes_on(case, report)):
             entry["extra"] = "\n".join(notes)
         entries.append(entry)
     return entries
@@ -47,7 +40,7 @@ def _github_benchmark(report: Report) -> list[dict[str, Any]]:
 def _bencher(report: Report) -> dict[str, Any]:
     """Bencher Metric Format. Its built-in latency measure is in nanoseconds."""
     benchmarks = {}
-    for name, median_us, interval in _times(report):
+    for _, name, median_us, interval in _times(report):
         times_us = {"value": median_us}
         if interval:
             times_us |= {"lower_value": interval.low_us, "upper_value": interval.high_us}

@@ -12,11 +12,11 @@ from embbench.analysis.models import TimedModel, contenders, fullest_phases, mod
 from embbench.analysis.stragglers import (
     LEAST_SAVING,
     balance_would_save_us,
-    confirmed_straggler,
-    headline_cases,
     slowest_rank,
+    stands_out_in,
     typical_times,
 )
+from embbench.analysis.summary import in_fullest_phase
 from embbench.formats import OWNERS_HEADING
 from embbench.lists import first_few, grouped, listed_up_to
 from embbench.notes import missing_parts, sentences
@@ -65,8 +65,13 @@ def rank_table(report: Report, most_rows: int, *, details: bool) -> Table:
     notes = [_HOW_TOTALS_ADD_UP] if groups else []
     if any(each.by_order_only and each.ranks[0].predicted_us for each in report.models):
         notes.append("The planner's times are for GPUs at full size, so compare the order only.")
-    groups += [list(_real_ranks(case)) for case in headline_cases(report, every_phase=details)]
+    cases = _on_several_ranks(report)
+    groups += [list(_real_ranks(case)) for case in (cases if details else in_fullest_phase(cases))]
     return capped_table("Time by rank", groups, most_rows, notes)
+
+
+def _on_several_ranks(report: Report) -> list[Case]:
+    return [case for case in report.timed_cases if case.ranks and case.ranks[0][1:]]
 
 
 def _totals(model: TimedModel, is_named: bool) -> Iterator[Cells]:
@@ -231,7 +236,7 @@ def counted_load(report: Report) -> list[Table]:
 
 
 def stragglers(report: Report) -> list[Text]:
-    cases = headline_cases(report)
+    cases = in_fullest_phase(_on_several_ranks(report))
     if cases and (missing := missing_parts(report.input_notes())):
         return [Text(f"Cannot tell which rank is the slowest. {missing[0].text}", "warning")]
     return [Text(f"{case.backend} {case.phase}: {_verdict(case)}") for case in cases]
@@ -242,7 +247,7 @@ def _verdict(case: Case) -> str:
     rank, share = slowest_rank(case), balance_would_save_us(case) / case.time_us
     if share < LEAST_SAVING:
         return f"even kernel times would save less than {LEAST_SAVING:.0%}."
-    if not confirmed_straggler(case):
+    if not stands_out_in(case):  # older reports store the slowest rank as a straggler regardless
         processes = counted(len(case.ranks), "process", "processes")
         return f"cannot tell from {processes} if rank {rank} is the slowest; more --processes may."
     return (

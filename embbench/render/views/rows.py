@@ -35,7 +35,7 @@ def _case_row(case: Case, report: Report) -> Row:
         "extra_work": in_one_cell(case.extra_work),
         "notes": in_one_cell(record.caveats + report.caveats),
         "device": report.environment.device,
-        "commit": report.git and report.git.commit,
+        "commit": report.commit,
         **_prefixed("swept", record.swept),
     }
 

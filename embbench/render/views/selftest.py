@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
-from embbench.analysis.caveats import NOISE_KINDS
-from embbench.notes import CaseNote
+from embbench.analysis.caveats import SAMPLING_KINDS
 from embbench.render.blocks import Text, Tone, View
 from embbench.render.views.report import report_view
 from embbench.report.records import SelfTest
 from embbench.units import size
 
-# These advise flags that `selftest` lacks. Its benchmark takes few samples on purpose.
-_ON_SAMPLING = {*NOISE_KINDS, CaseNote.DRIFT.kind}
 _STATUSES: dict[str, tuple[str, Tone]] = {
     "ok": ("ok", "good"),
     "skipped": ("skipped", "plain"),
@@ -25,9 +22,10 @@ def selftest_view(result: SelfTest, *, details: bool = False) -> View:
     summary = View([], _summary(result), verdict=[verdict])
     if result.report is None:
         return summary
-    # Each workload is meant for only some backends, so a declined case is no news.
+    # Each workload is meant for only some backends, so a declined case is no news. The benchmark
+    # takes few samples on purpose, and the notes on that advise flags that `selftest` lacks.
     attempted = [
-        replace(case, caveats=[note for note in case.caveats if note.kind not in _ON_SAMPLING])
+        replace(case, caveats=[note for note in case.caveats if note.kind not in SAMPLING_KINDS])
         for case in result.report.cases
         if case.status != "unsupported"
     ]
