@@ -97,10 +97,12 @@ def findings(report: Report, explanation: Explanation) -> list[str]:
 
 
 def table_labels(tables: Sequence[TableTime]) -> list[str]:
-    """Of one backend's tables. A name that several have comes with its module."""
-    uses = Counter(table.table for table in tables)
+    """A name that several of a backend's tables have comes with its module."""
+    uses = Counter((time.backend, time.table) for time in tables)
     return [
-        f"{time.table} of {time.module or time.workload}" if uses[time.table] > 1 else time.table
+        f"{time.table} of {time.module or time.workload}"
+        if uses[time.backend, time.table] > 1
+        else time.table
         for time in tables
     ]
 

@@ -5,7 +5,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from heapq import merge
 from itertools import accumulate, chain, groupby, pairwise
+from operator import attrgetter
 from statistics import median
 
 import numpy as np
@@ -19,6 +21,7 @@ from embbench.analysis.estimates import (
     Run,
     Verdict,
     error_rate_of_each,
+    finite_exp,
     judge,
     mean_level,
     shared_probes,
@@ -221,14 +224,10 @@ def _longest_line(
 
 def _by_depth_and_date(commits: list[Git]) -> list[Git]:
     """A shallow clone's commit has no depth. It alone is placed by its date."""
-    ordered = sorted(
-        (git for git in commits if git.depth is not None),
-        key=lambda git: (git.depth, git.committed_at),
-    )
-    for git in sorted((git for git in commits if git.depth is None), key=lambda g: g.committed_at):
-        later = (n for n, other in enumerate(ordered) if other.committed_at > git.committed_at)
-        ordered.insert(next(later, len(ordered)), git)
-    return ordered
+    by_date = sorted(commits, key=attrgetter("committed_at"))
+    deep = sorted((git for git in by_date if git.depth is not None), key=attrgetter("depth"))
+    shallow = (git for git in by_date if git.depth is None)
+    return list(merge(deep, shallow, key=attrgetter("committed_at")))
 
 
 def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey, list[_Measured]]:
@@ -421,7 +420,7 @@ class Trend:
         )
         if estimate.low is None:
             return None
-        return (1 + self.tolerance) * math.exp(min(_LIKELY_FOUND * estimate.noise, 30))
+        return (1 + self.tolerance) * finite_exp(_LIKELY_FOUND * estimate.noise)
 
     def _change(self, before: slice, after: slice) -> Estimate:
         earlier, later = list(chain(*self.points[before])), list(chain(*self.points[after]))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from embbench import exits
 from embbench.backends.registry import known_backends
 from embbench.errors import UserError
-from embbench.render.blocks import Row, Table, Text, Tone, View, label_column
+from embbench.render.blocks import Cells, Label, Row, Text, Tone, View, table_of
 
 if TYPE_CHECKING:
     from embbench.analysis.compare.comparison import Comparison
@@ -102,10 +102,13 @@ def list_names(front: Front) -> int:
     kinds: dict[str, Mapping[str, Any]] = {"preset": PRESETS, "backend": known_backends()}
     data, tables, rows = {}, [], []
     for kind, entries in kinds.items():
-        cells = [[name, entry.description] for name, entry in entries.items()]
-        data[f"{kind}s"] = items = [{"name": name, "description": text} for name, text in cells]
-        columns = [label_column("name"), label_column("what it is")]
-        tables.append(Table(f"{kind.title()}s", columns, cells))
+        items = [{"name": name, "description": each.description} for name, each in entries.items()]
+        data[f"{kind}s"] = items
+        cells: list[Cells] = [
+            {Label("name"): name, Label("what it is"): each.description}
+            for name, each in entries.items()
+        ]
+        tables.append(table_of(f"{kind.title()}s", cells))
         rows += [{"kind": kind} | item for item in items]
     front.deliver(Answer(data, partial(View, tables), rows.copy))
     return exits.OK

@@ -4,10 +4,12 @@ Each output format draws them in its own way, and their text stays text.
 """
 
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal, TypeVar, get_args
 
+from embbench.lists import distinct, grouped
 from embbench.units import significant
 
 Heat = Literal["cold", "cool", "warm", "hot"]
@@ -24,50 +26,55 @@ class Text:
     is_footnote: bool = False  # in a terminal, no blank line parts it from what is above
 
 
-@dataclass(frozen=True)
-class Column:
-    title: str
-    numeric: bool = True
+class Label(str):
+    """The title of a column of words. A plain title is that of a column of numbers."""
+
+
+BACKEND, PHASE, CASE = map(Label, ("backend", "phase", "case"))
 
 
 @dataclass(frozen=True)
 class Table:
     title: str
-    columns: list[Column]
-    rows: list[list[str | Text]]
-    notes: list[str] = field(default_factory=list)
+    columns: list[str]
+    rows: list[list[Text]]
+    notes: list[str]
 
 
 Block = Text | Table
-# One row of a table, by column. A plain title is a column of numbers, and None is an empty cell.
-Cells = Mapping[str | Column, str | Text | int | None]
+Cell = str | Text | int | None  # None is an empty one
+Cells = Mapping[str, Cell]  # one row of a table, by column
 
 
-def table_of(title: str, rows: Iterable[Cells], notes: Iterable[str] = ()) -> Table:
-    """Each column is declared once, beside its cell. One that is empty in every row is left out."""
-    rows = list(rows)
-    keys = dict.fromkeys(key for row in rows for key in row)
-    filled = [key for key in keys if any(row.get(key) not in (None, "") for row in rows)]
+def table_of(
+    title: str,
+    rows: Iterable[Cells],
+    notes: Iterable[str] = (),
+    most: int | None = None,
+    shared_by: Sequence[str] = (),
+) -> Table:
+    """Each column is declared once, beside its cell. One that is empty in every row is left out.
+
+    Of rows that come largest first, it keeps the `most`. Those that agree in the columns
+    `shared_by` are a group, and each group gets an even share.
+    """
+    groups = grouped(rows, lambda row: tuple(map(row.get, shared_by))).values()
+    count = max(map(len, groups), default=0)
+    shown = max(1, most // len(groups)) if most and groups else count
+    if shown < count:
+        title += f" (the top {shown} of {count:,})"
+    rows = [row for group in groups for row in group[:shown]]
+    columns = distinct(chain(*rows))
+    filled = [key for key in columns if any(row.get(key) not in (None, "") for row in rows)]
     return Table(
-        title,
-        [Column(key) if isinstance(key, str) else key for key in filled],
-        [[_cell(row.get(key)) for key in filled] for row in rows],
-        list(notes),
+        title, filled, [[_cell(row.get(key)) for key in filled] for row in rows], list(notes)
     )
 
 
-def _cell(value: str | Text | int | None) -> str | Text:
-    return f"{value:,}" if isinstance(value, int) else value or ""
-
-
-def capped_table(
-    title: str, groups: Collection[Sequence[Cells]], most_rows: int, notes: Iterable[str] = ()
-) -> Table:
-    """The groups share the rows evenly. Each has its largest first."""
-    shown, count = max(1, most_rows // (len(groups) or 1)), max(map(len, groups), default=0)
-    if shown < count:
-        title += f" (the top {shown} of {count:,})"
-    return table_of(title, (row for rows in groups for row in rows[:shown]), notes)
+def _cell(value: Cell) -> Text:
+    if isinstance(value, Text):
+        return value
+    return Text(f"{value:,}" if isinstance(value, int) else value or "")
 
 
 def with_rows(*tables: Table) -> list[Table]:
@@ -99,14 +106,6 @@ def cut_note(shown: int, count: int, which: str) -> list[str]:
 
 def warnings(texts: Iterable[str]) -> list[Text]:
     return [Text(text, "warning") for text in texts]
-
-
-def as_text(cell: str | Text) -> Text:
-    return cell if isinstance(cell, Text) else Text(cell)
-
-
-def label_column(title: str) -> Column:
-    return Column(title, numeric=False)
 
 
 def printable(text: str) -> str:

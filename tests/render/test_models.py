@@ -46,8 +46,8 @@ def nightly(**keywords):
 
 
 def cells(table, title):
-    number = [column.title for column in table.columns].index(title)
-    return [getattr(row[number], "text", row[number]) for row in table.rows]
+    number = table.columns.index(title)
+    return [row[number].text for row in table.rows]
 
 
 @pytest.mark.parametrize("backends", [("torch",), ("fbgemm", "torch")])

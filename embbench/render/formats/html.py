@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import jinja2
 
-from embbench.render.blocks import Block, Table, View, as_text, printable
+from embbench.render.blocks import Block, Label, Table, View, printable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("embbench.render.formats", "."),
@@ -12,8 +12,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"printable": printable, "as_text": as_text}
+_TEMPLATES.filters["printable"] = printable
 _TEMPLATES.tests["table"] = lambda block: isinstance(block, Table)
+_TEMPLATES.tests["numeric"] = lambda column: not isinstance(column, Label)
 # The classes keep dollar signs in names from being set as mathematics.
 _CELL = """{% from "blocks.html" import draw %}
 <div class="tex2jax_ignore mathjax_ignore">{{ draw(blocks, "h4") }}</div>"""

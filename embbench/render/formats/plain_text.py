@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from embbench.render.blocks import Block, Row, Table, Text, as_text, printable
+from embbench.render.blocks import Block, Label, Row, Table, Text, printable
 
 _LINE_COMMAND = re.compile(r"^([^\S\n]*)(?=::)", re.MULTILINE)
 _INLINE_COMMAND = re.compile(r"##(?=(vso)?\[)")
@@ -27,25 +27,24 @@ def to_markdown(blocks: Iterable[Block]) -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Text) and block.tone == "command":
+    if isinstance(block, Table):
+        return _table(block)
+    if block.tone == "command":
         return f"    {printable(block.text)}"  # an indented code block, which no text can close
-    if isinstance(block, Text):
-        return re.sub(r"^(\d*)([-+.)] |#)", r"\1\\\2", _cell(block))
-    return _table(block)
+    return re.sub(r"^(\d*)([-+.)] |#)", r"\1\\\2", _cell(block))
 
 
 def _table(table: Table) -> str:
-    rows = [
-        [_escaped(column.title) for column in table.columns],
-        ["---:" if column.numeric else "---" for column in table.columns],
-        *([_cell(cell) for cell in row] for row in table.rows),
+    rows: list[Iterable[str]] = [
+        map(_escaped, table.columns),
+        ["---" if isinstance(column, Label) else "---:" for column in table.columns],
+        *(map(_cell, row) for row in table.rows),
     ]
     lines = "\n".join("| " + " | ".join(row) + " |" for row in rows)
     return "\n\n".join([f"### {_escaped(table.title)}", lines, *map(_escaped, table.notes)])
 
 
-def _cell(cell: str | Text) -> str:
-    text = as_text(cell)
+def _cell(text: Text) -> str:
     escaped = _escaped(text.text).strip()
     return f"**{escaped}**" if text.tone in ("strong", "bad") and escaped else escaped
 

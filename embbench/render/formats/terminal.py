@@ -12,7 +12,7 @@ import rich.text
 from rich.cells import cell_len
 from rich.console import Console
 
-from embbench.render.blocks import Block, Table, Text, as_text, printable
+from embbench.render.blocks import Block, Label, Table, Text, printable
 from embbench.render.formats.plain_text import inert
 
 _STYLES = {
@@ -103,24 +103,20 @@ def _print_text(console: Console, text: Text, keeps_words: bool = False) -> None
         console.print(_rich(Text(line, text.tone)), soft_wrap=True)
 
 
-def _rich(cell: str | Text) -> rich.text.Text:
-    text = as_text(cell)
+def _rich(text: Text) -> rich.text.Text:
     return rich.text.Text(inert(printable(text.text)), style=_STYLES[text.tone])
 
 
 def _print_table(console: Console, table: Table) -> None:
-    columns = table.columns
-    cells = [[_rich(cell) for cell in row] for row in table.rows]
-    widths = [
-        max(cell_len(column.title), *(row[number].cell_len for row in cells), 0)
-        for number, column in enumerate(columns)
-    ]
+    lines = [list(map(_rich, row)) for row in (map(Text, table.columns), *table.rows)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+    are_labels = [isinstance(column, Label) for column in table.columns]
     # Long names wrap, before the numbers beside them are moved away.
     needed = [
-        width if column.numeric else min(width, _WRAPPED_WIDTH)
-        for width, column in zip(widths, columns, strict=True)
+        min(width, _WRAPPED_WIDTH) if is_label else width
+        for width, is_label in zip(widths, are_labels, strict=True)
     ]
-    names = len(list(takewhile(lambda column: not column.numeric, columns))) or 1
+    names = len(list(takewhile(bool, are_labels))) or 1
     _print_text(console, Text(table.title, "strong"))
     for place, panel in enumerate(_panels(needed, names, console.width)):
         if place:
@@ -133,12 +129,12 @@ def _print_table(console: Console, table: Table) -> None:
         )
         for number in panel:
             drawn.add_column(
-                _rich(columns[number].title),
-                justify="right" if columns[number].numeric else "left",
+                lines[0][number],
+                justify="left" if are_labels[number] else "right",
                 overflow="fold",
                 no_wrap=widths[number] == needed[number] and len(panel) > 2,
             )
-        for row in cells:
+        for row in lines[1:]:
             drawn.add_row(*(row[number] for number in panel))
         console.print(drawn)
     for note in table.notes:

@@ -10,22 +10,21 @@ from embbench.analysis.compare.comparison import Comparison
 from embbench.lists import grouped, listed_up_to
 from embbench.notes import sentences
 from embbench.render.blocks import (
+    CASE,
     Cells,
+    Label,
     Row,
     Table,
     Text,
     Tone,
     View,
-    capped_table,
     if_known,
-    label_column,
     ratio_interval,
     table_of,
     warnings,
     with_rows,
 )
-from embbench.render.views.results_table import CASE
-from embbench.render.views.rows import in_one_cell
+from embbench.render.views.rows import in_one_cell, picked
 from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS
 from embbench.units import counted, duration, significant, size, times
 
@@ -66,10 +65,13 @@ def comparison_view(
         title += f", with a tolerance of {' or '.join(f'{each * 100:g}%' for each in tolerances)}"
     others = [_row(line) for line in lines if not line.label]
     calls = [_row(line) for line in sorted(lines, key=_gravity) if line.label]
-    most_calls = len(calls) if details else SHOWN_CALLS
     tables = with_rows(
         table_of(title, others),
-        capped_table("Calls, the gravest first" if others else title, [calls], most_calls),
+        table_of(
+            "Calls, the gravest first" if others else title,
+            calls,
+            most=None if details else SHOWN_CALLS,
+        ),
     )
     tables[-1].notes.extend(_table_notes(comparison))
     return View(
@@ -126,7 +128,7 @@ def _row(case: CaseComparison) -> Cells:
         "head": if_known(duration, case.head_us),
         "head/base": f"{significant(case.ratio, 4)}x" if case.ratio else "",
         "95% interval": ratio_interval(case.low, case.high, 4),
-        label_column("verdict"): Text(verdict, VERDICT_TONES[case.verdict]),
+        Label("verdict"): Text(verdict, VERDICT_TONES[case.verdict]),
         "table memory": " -> ".join(dict.fromkeys(map(size, memory))),
     }
 
@@ -151,7 +153,7 @@ def _operator_tables(comparison: Comparison, details: bool) -> Iterator[Table]:
 def _operator_row(operator: Operator) -> Cells:
     sign = "-" if operator.change_us < 0 else "+"
     return {
-        label_column("operator"): operator.name,
+        Label("operator"): operator.name,
         "base": if_known(duration, operator.base_us) or "not run",
         "head": if_known(duration, operator.head_us) or "not run",
         "change": sign + duration(abs(operator.change_us)),
@@ -189,7 +191,7 @@ def lines_of(comparison: Comparison) -> list[CaseComparison]:
             is_plain = not case.metrics and line.metric == "call"
             ending = "" if is_plain else f" ({line.metric})"
             label = case.label and case.label + ending
-            lines.append(replace(line, id=line.id + ending, label=label, calls=case.calls))
+            lines.append(replace(line, id=line.id + ending, label=label))
     return lines
 
 
@@ -197,11 +199,9 @@ def comparison_rows(comparison: Comparison) -> list[Row]:
     rows, notes = [], in_one_cell(comparison.caveats)
     for case in comparison.cases:
         row = asdict(case)
-        for by_metric in row.pop("metrics"):
-            row |= {
-                f"{by_metric['metric']}_{key}": by_metric[key] for key in ("ratio", "low", "high")
-            }
-        del row["caveats"], row["calls"], row["operators"]
+        for by_metric in case.metrics:
+            row |= picked(by_metric, ("ratio", "low", "high"), by_metric.metric + "_{}")
+        del row["metrics"], row["caveats"], row["calls"], row["operators"]
         rows.append(row | {"warnings": in_one_cell(case.caveats), "notes": notes})
     return rows
 

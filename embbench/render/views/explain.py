@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from itertools import chain, starmap
 
 from embbench.analysis.findings import table_labels
-from embbench.lists import grouped
 from embbench.render.blocks import (
+    BACKEND,
+    CASE,
+    PHASE,
     Cells,
+    Label,
     Table,
-    capped_table,
     if_known,
-    label_column,
     ratio_interval,
     table_of,
 )
-from embbench.render.views.results_table import BACKEND, CASE, PHASE
 from embbench.report.records import (
     Case,
     Deduplication,
@@ -34,10 +34,7 @@ _LISTED_LOADS = 10
 
 
 def table_costs(explanation: Explanation, most_rows: int) -> Table:
-    groups = [
-        list(map(_cost, table_labels(tables), tables))
-        for tables in grouped(explanation.tables, lambda table: table.backend).values()
-    ]
+    rows = map(_cost, table_labels(explanation.tables), explanation.tables)
     title = "Each table in a call of its own"  # as up to 0.2
     note = "Each time holds a call's fixed cost, so they add up to more than the whole."
     if errors := [model.error for model in explanation.cost_models]:
@@ -46,14 +43,14 @@ def table_costs(explanation: Explanation, most_rows: int) -> Table:
             "A call's fixed cost is left out. The median error on held-back calls is "
             f"{'at most ' * (len(errors) > 1)}{max(errors):.1%}."
         )
-    return capped_table(title, groups, most_rows, [note])
+    return table_of(title, rows, [note], most_rows, shared_by=[BACKEND])
 
 
 def _cost(label: str, table: TableTime) -> Cells:
     ranks = table.owners
     return {
         BACKEND: table.backend,
-        label_column("table"): label,
+        Label("table"): label,
         "on rank": f"{len(ranks)} ranks" if ranks[_MOST_OWNERS:] else ", ".join(map(str, ranks)),
         "lookups": table.lookups,
         "forward": if_known(duration, table.forward_us),
@@ -67,7 +64,7 @@ def vbe_contests(contests: list[Deduplication], most_rows: int) -> Table:
     def row(contest: Deduplication) -> Cells:
         return {
             BACKEND: contest.backend,
-            label_column("call"): contest.workload,
+            Label("call"): contest.workload,
             PHASE: contest.phase,
             "duplication": times(contest.duplication),
             "with VBE": duration(contest.vbe_us),
@@ -78,10 +75,9 @@ def vbe_contests(contests: list[Deduplication], most_rows: int) -> Table:
         }
 
     longest_first = sorted(contests, key=lambda contest: -contest.vbe_us)
-    groups = [list(map(row, each)) for each in grouped(longest_first, lambda c: c.backend).values()]
     title = "VBE with its expansion to the full batch, against looking every sample up"
     assumed = [f"The repeats are {each.basis}." for each in contests if not each.is_captured]
-    return capped_table(title, groups, most_rows, assumed[:1])
+    return table_of(title, map(row, longest_first), assumed[:1], most_rows, shared_by=[BACKEND])
 
 
 def _break_even(contest: Deduplication) -> str:
@@ -120,8 +116,8 @@ def _operators(case_id: str, profile: Profile) -> Iterator[Cells]:
         yield {
             CASE: case_id,
             "share": f"{operator.share:.1%}",
-            label_column("part"): operator.part,
-            label_column("name"): operator.name,
+            Label("part"): operator.part,
+            Label("name"): operator.name,
         }
 
 
@@ -160,7 +156,7 @@ def _load(workload: str, kind: str, loads: list[Load]) -> Table:
     total = sum(load.bytes for load in loads)
     rows: list[Cells] = [
         {
-            label_column(kind): load.name,
+            Label(kind): load.name,
             "bags": load.bags,
             "lookups": load.lookups,
             "forward bytes": size(load.bytes),
@@ -168,6 +164,6 @@ def _load(workload: str, kind: str, loads: list[Load]) -> Table:
         }
         for load in sorted(loads, key=lambda load: -load.bytes)
     ]
-    return capped_table(
-        f"Load of {workload} by {kind}, counted and not timed", [rows], _LISTED_LOADS
+    return table_of(
+        f"Load of {workload} by {kind}, counted and not timed", rows, most=_LISTED_LOADS
     )

@@ -9,19 +9,19 @@ from statistics import median
 from embbench.analysis.history import Drift, History, Point, Series, StepChange
 from embbench.lists import first_few, grouped
 from embbench.render.blocks import (
+    CASE,
     Cells,
+    Label,
     Row,
     Text,
     View,
-    capped_table,
     if_known,
-    label_column,
     ratio_interval,
+    table_of,
     warnings,
 )
 from embbench.render.views.comparison import SHOWN_CALLS, VERDICT_TONES
-from embbench.render.views.results_table import CASE
-from embbench.render.views.rows import in_one_cell
+from embbench.render.views.rows import in_one_cell, picked
 from embbench.units import counted, duration, size, times
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -41,9 +41,9 @@ def history_view(history: History, *, details: bool = False) -> View:
     )
     for (machine, are_calls), group in by_table.items():
         where = f" on {machine}" if has_machines else ""
-        most = (SHOWN_CALLS if are_calls else _SHOWN_TOTALS) if is_cut else len(group)
+        most = (SHOWN_CALLS if are_calls else _SHOWN_TOTALS) if is_cut else None
         title = f"Calls{where}" if are_calls else machine
-        tables.append(capped_table(title, [list(starmap(_row, group))], most))
+        tables.append(table_of(title, starmap(_row, group), most=most))
         events += [line for name, series in group[:most] for line in _events(name + where, series)]
     if is_cut and events[_SHOWN_EVENTS:]:
         events[_SHOWN_EVENTS:] = [Text("--details has the other changes.")]
@@ -97,7 +97,7 @@ def _row(name: str, series: Series) -> Cells:
         "first": if_known(duration, first.median_us) or "failed",
         "last": if_known(duration, last.median_us) or "failed",
         "table memory": if_known(size, last.table_bytes),
-        label_column("trend"): sparkline([point.median_us for point in series.points]),
+        Label("trend"): sparkline([point.median_us for point in series.points]),
     }
 
 
@@ -142,7 +142,7 @@ def history_rows(history: History) -> list[Row]:
     rows = []
     for series in history.series:
         steps = {step.point: step.verdict for step in series.steps}
-        names = {name: getattr(series, name) for name in ("id", "machine", "inputs", "metric")}
+        names = picked(series, ("id", "machine", "inputs", "metric"))
         notes = {"warnings": in_one_cell(series.caveats), "notes": in_one_cell(history.caveats)}
         rows += [
             names

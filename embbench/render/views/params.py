@@ -12,13 +12,12 @@ from embbench.analysis.job_findings import (
 from embbench.lists import listed
 from embbench.render.blocks import (
     Cells,
+    Label,
     Table,
     Text,
     View,
-    capped_table,
     cut_note,
     if_known,
-    label_column,
     shaded,
     table_of,
     warnings,
@@ -92,7 +91,7 @@ def overall_table(name: str, params: Params) -> Table:
     lookups = params.lookups if params.is_job else None
     measures = {"batch size": params.batch_size, "lookups": lookups, "bag size": params.bag_size}
     rows = (
-        {label_column(""): measure, **_spread(stats, params.is_job), "total": stats.total}
+        {Label(""): measure, **_spread(stats, params.is_job), "total": stats.total}
         for measure, stats in measures.items()
         if stats
     )
@@ -103,7 +102,7 @@ def suite_table(params: Mapping[str, Params], title: str) -> Table:
     """A line for each workload."""
     rows: list[Cells] = [
         {
-            label_column("workload"): name,
+            Label("workload"): name,
             "features x ranks": f"{each.features:,} x {each.ranks:,}",
             **_spread(each.batch_size, False),
             "bags": each.batch_size.total,
@@ -119,7 +118,7 @@ def suite_table(params: Mapping[str, Params], title: str) -> Table:
 def vbe_savings(savings: Sequence[VbeSaving], most_rows: int) -> Table:
     rows: list[Cells] = [
         {
-            label_column("feature"): saving.feature,
+            Label("feature"): saving.feature,
             "lookups": saving.lookups,
             "duplication": times(saving.duplication),
             "saved lookups": saving.saved_lookups,
@@ -127,7 +126,7 @@ def vbe_savings(savings: Sequence[VbeSaving], most_rows: int) -> Table:
         }
         for saving in savings
     ]
-    return capped_table("What VBE would save in a step, on repeated bags", [rows], most_rows)
+    return table_of("What VBE would save in a step, on repeated bags", rows, most=most_rows)
 
 
 def _spread(stats: Stats, with_percentiles: bool, mean: str = "mean") -> Cells:
@@ -144,7 +143,7 @@ def _spread(stats: Stats, with_percentiles: bool, mean: str = "mean") -> Cells:
 def _features_over_the_steps(features: list[FeatureParams], left_out: list[str]) -> Table:
     rows: list[Cells] = [
         {
-            label_column("feature"): feature.name,
+            Label("feature"): feature.name,
             **_spread(feature.batch_size, True),
             "drift": if_known(times, feature.drift),
             "mean lookups": figure(feature.lookups.mean) if feature.lookups else None,
@@ -169,7 +168,7 @@ def _features_in_one_step(
             f"in top {HOTTEST_ROWS} rows": if_known("{:.0%}".format, feature.hottest_share),
         }
         return {
-            label_column("feature"): feature.name,
+            Label("feature"): feature.name,
             **({} if params.is_job else _spread(feature.batch_size, False, "batch mean")),
             "total": feature.batch_size.total,
             "bag mean": figure(bags.mean) if bags else None,
@@ -192,7 +191,7 @@ def _matrix(params: Params, features: list[int]) -> Table:
     most = max(map(max, matrix))
     rows: list[Cells] = [
         {
-            label_column("feature"): params.per_feature[feature].name,
+            Label("feature"): params.per_feature[feature].name,
             **{f"r{rank}": shaded(bags, most) for rank, bags in enumerate(matrix[feature])},
         }
         for feature in features
@@ -207,11 +206,11 @@ def _ranks(params: Params) -> Table:
     )
     rows: list[Cells] = [
         {
-            label_column("rank"): f"r{number}",
+            Label("rank"): f"r{number}",
             **_spread(rank.batch_size, params.is_job),
             f"steps with most {params.work}": rank.busiest_in,
         }
         for number, rank in busiest_first
     ]
     title = "Batch size per rank" + ", over all steps" * params.is_job
-    return capped_table(title, [rows], _LISTED_RANKS)
+    return table_of(title, rows, most=_LISTED_RANKS)

@@ -21,17 +21,20 @@ from embbench.formats import OWNERS_HEADING
 from embbench.lists import first_few, grouped, listed_up_to
 from embbench.notes import missing_parts, sentences
 from embbench.render.blocks import (
+    BACKEND,
+    PHASE,
     Block,
     Cells,
+    Label,
+    Row,
     Table,
     Text,
     View,
-    capped_table,
     if_known,
-    label_column,
+    table_of,
     warnings,
 )
-from embbench.render.views.results_table import BACKEND, PHASE, backend_cell, interval_text
+from embbench.render.views.results_table import backend_cell, interval_text
 from embbench.render.views.rows import in_one_cell
 from embbench.report.records import Case, Report
 from embbench.units import counted, duration, size, times
@@ -57,17 +60,19 @@ def rank_table(report: Report, most_rows: int, *, details: bool) -> Table:
     """Without `details`, of each backend's fullest phase."""
     models = models_of_several_calls(report)
     is_named = len({model.name for model in models}) > 1
-    groups = [
-        list(_totals(model, is_named))
+    rows = [
+        row
         for model in (models if details else fullest_phases(models))
         if any(map(model.totals_us, model.ranks))
+        for row in _totals(model, is_named)
     ]
-    notes = [_HOW_TOTALS_ADD_UP] if groups else []
+    notes = [_HOW_TOTALS_ADD_UP] if rows else []
     if any(each.by_order_only and each.ranks[0].predicted_us for each in report.models):
         notes.append("The planner's times are for GPUs at full size, so compare the order only.")
     cases = _on_several_ranks(report)
-    groups += [list(_real_ranks(case)) for case in (cases if details else in_fullest_phase(cases))]
-    return capped_table("Time by rank", groups, most_rows, notes)
+    for case in cases if details else in_fullest_phase(cases):
+        rows += _real_ranks(case)
+    return table_of("Time by rank", rows, notes, most_rows, shared_by=["model", BACKEND, PHASE])
 
 
 def _on_several_ranks(report: Report) -> list[Case]:
@@ -79,7 +84,7 @@ def _totals(model: TimedModel, is_named: bool) -> Iterator[Cells]:
         # The planner prints each part of a time in whole milliseconds, or to one digit.
         predicted = f"about {rank.predicted_us / 1000:,.4g} ms" if rank.predicted_us else ""
         yield {
-            label_column("model"): model.name if is_named else None,
+            Label("model"): model.name if is_named else None,
             BACKEND: backend_cell(*model.cases),
             PHASE: model.phase,
             "rank": str(rank.owner),
@@ -190,18 +195,18 @@ def _placement(sharding: Sharding, table: int) -> str:
 def _load_table(sharding: Sharding) -> Table:
     rows: list[Cells] = [
         {
-            label_column("rank"): str(load.rank),
+            Label("rank"): str(load.rank),
             "lookups": load.lookups,
             "load": size(load.lookup_bytes),
             "sent": size(load.sent_bytes),
             "received": size(load.received_bytes),
             "table size": size(load.table_bytes),
-            label_column("tables"): first_few(_held(load, sharding), _NAMED_TABLES) or "none",
+            Label("tables"): first_few(_held(load, sharding), _NAMED_TABLES) or "none",
         }
         for load in sorted(sharding.ranks, key=lambda load: -load.lookup_bytes)
     ]
     title = f"Each rank's load under plan {sharding.plan}"
-    return capped_table(title, [rows], _LISTED_RANKS, [_COUNTED])
+    return table_of(title, rows, [_COUNTED], _LISTED_RANKS)
 
 
 def _held(load: RankLoad, sharding: Sharding) -> list[str]:
@@ -217,7 +222,7 @@ def _held(load: RankLoad, sharding: Sharding) -> list[str]:
     return names
 
 
-def sharding_rows(sharding: Sharding) -> list[dict[str, object]]:
+def sharding_rows(sharding: Sharding) -> list[Row]:
     return [
         asdict(rank)
         | {

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import starmap
+from functools import partial
+from itertools import chain, starmap
 
 from embbench.analysis.caveats import folded, named
 from embbench.analysis.models import model_name, models_of_several_calls
 from embbench.analysis.summary import longest_calls
-from embbench.lists import grouped, listed, listed_up_to
-from embbench.notes import CPU_VBE, SUBSTITUTES, Note, sentences
+from embbench.lists import distinct, grouped, listed
+from embbench.notes import CPU_VBE, is_settled, sentences, with_subjects
 from embbench.render.blocks import Block, Table, Text, View, warnings, with_rows
 from embbench.render.views import explain
 from embbench.render.views.params import (
@@ -28,6 +29,7 @@ from embbench.render.views.results_table import (
 )
 from embbench.report.records import Case, Environment, Explanation, Report
 from embbench.units import counted
+from embbench.workload.spec import FIELDS
 from embbench.workload.summary import Params
 
 # The most rows of a table, and notes of one kind. Those of a screen keep it within 50 lines.
@@ -126,19 +128,15 @@ def _notes_on_the_run(
     said = " ".join(
         [line.text for line in conclusion] + [case.reason or "" for case in report.cases]
     )
-    everything = dict.fromkeys(model_name(report, name) for name in names)
-    subjects: dict[Note, dict[str, None]] = {}
-    for name in names:
-        for note in report.workloads[name].caveats:
-            # Where a substitute matters, it is the reason why a case was declined.
-            names_a_substitute = note.kind in SUBSTITUTES and SUBSTITUTES[note.kind][0]
-            if not names_a_substitute and note.text not in said:
-                subjects.setdefault(note, {})[model_name(report, name)] = None
-    subjects |= dict.fromkeys(report.caveats, everything)
-    for of_a_kind in grouped(subjects, lambda note: note.kind).values():
-        for note in of_a_kind[:most_of_a_kind]:
-            about = "" if subjects[note] == everything else f"{listed_up_to(subjects[note])}: "
-            yield Text(about + note.text, "warning")
+    holders = []
+    for model, calls in grouped(names, partial(model_name, report)).items():
+        notes = distinct(note for name in calls for note in report.workloads[name].caveats)
+        # Where a substitute matters, it is the reason why a case was declined.
+        news = [note for note in notes if not is_settled(note, FIELDS) and note.text not in said]
+        holders.append(([model], news))
+    notes = distinct(chain(*with_subjects(holders), report.caveats))
+    for of_a_kind in grouped(notes, lambda note: note.kind).values():
+        yield from warnings(sentences(of_a_kind[:most_of_a_kind]))
         if more := of_a_kind[most_of_a_kind:]:
             yield Text(f"--details shows {len(more):,} more of that kind.", "warning")
 

@@ -10,13 +10,12 @@ from embbench.analysis.models import call_labels
 from embbench.analysis.summary import fastest_backends, in_fullest_phase, same_work
 from embbench.lists import distinct, grouped, listed
 from embbench.notes import sentences
-from embbench.render.blocks import Cells, Table, Text, if_known, label_column, table_of
+from embbench.render.blocks import BACKEND, PHASE, Cells, Label, Table, Text, if_known, table_of
 from embbench.report.records import Case, Interval, Report
 from embbench.units import counted, duration, percent, rate, significant, size, times
 from embbench.workload.spec import KERNEL_FIELDS, Workload
 from embbench.workload.sweeps import swept_name
 
-BACKEND, PHASE, CASE = map(label_column, ("backend", "phase", "case"))
 _ALWAYS_NAMED = {
     "pooling": "{} pooling",
     "weights_dtype": "{} rows",
@@ -62,8 +61,8 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
             memory: if_known(size, case.peak_memory_bytes),
         }
         return {
-            label_column(noun): titled[case.workload] if has_several else None,
-            **{label_column(field): record.swept.get(field) for field in swept},
+            Label(noun): titled[case.workload] if has_several else None,
+            **{Label(field): record.swept.get(field) for field in swept},
             BACKEND: backend_cell(case),
             PHASE: case.phase,
             "made in": f"{percent(frequency)} of steps" if frequency < 1 else None,

@@ -10,6 +10,7 @@ from embbench.report.stored_params import StoredParams
 from embbench.workload.summary import Stats
 
 _OF_THE_JOB = ("steps", "typical_step", "worst_step", "busiest_rank")
+_STATS = Stats.__annotations__
 
 
 def report_rows(report: Report) -> list[Row]:
@@ -25,10 +26,8 @@ def _case_row(case: Case, report: Report) -> Row:
         for name, value in vars(case).items()
         if name not in nested and not isinstance(value, list | dict)
     }
-    row |= {
-        name: getattr(case.interval, name, None) for name in ("low_us", "high_us", "confidence")
-    }
-    row |= {f"{name}_bytes": getattr(case.bytes, name, None) for name in ("weights", "total")}
+    row |= picked(case.interval, ("low_us", "high_us", "confidence"))
+    row |= picked(case.bytes, ("weights", "total"), "{}_bytes")
     return row | {
         "processes": len(case.samples_us),
         "warnings": in_one_cell(case.caveats),
@@ -36,7 +35,7 @@ def _case_row(case: Case, report: Report) -> Row:
         "notes": in_one_cell(record.caveats + report.caveats),
         "device": report.environment.device,
         "commit": report.commit,
-        **_prefixed("swept", record.swept),
+        **{f"swept_{field}": value for field, value in record.swept.items()},
     }
 
 
@@ -48,8 +47,7 @@ def params_rows(stored: StoredParams) -> list[Row]:
     """A row for each feature, which repeats the figures of its whole job."""
     rows = []
     for name, params in stored.workloads.items():
-        job = {key: getattr(params, key) for key in _OF_THE_JOB}
-        job |= _prefixed("all", vars(params.batch_size))
+        job = picked(params, _OF_THE_JOB) | picked(params.batch_size, _STATS, "all_{}")
         job["notes"] = in_one_cell(stored.caveats)
         rows += [{"workload": name} | _flat(feature) | job for feature in params.per_feature]
     return rows
@@ -67,11 +65,12 @@ def _flat(record: Any) -> Row:
     row: Row = {}
     for name, value in vars(record).items():
         if name in ("batch_size", "bag_size", "lookups"):  # a table keeps its columns, known or not
-            row |= _prefixed(name, vars(value) if value else dict.fromkeys(Stats.__annotations__))
+            row |= picked(value, _STATS, name + "_{}")
         elif not isinstance(value, list):
             row[name] = value
     return row
 
 
-def _prefixed(prefix: str, cells: Row) -> Row:
-    return {f"{prefix}_{name}": value for name, value in cells.items()}
+def picked(record: object, fields: Iterable[str], title: str = "{}") -> Row:
+    """Each field's name goes into the `title`. A record that is None gives empty cells."""
+    return {title.format(name): getattr(record, name, None) for name in fields}

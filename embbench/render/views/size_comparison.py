@@ -3,21 +3,11 @@
 from embbench.analysis.compare.sizes import FeatureChange, SizeComparison
 from embbench.lists import grouped, listed_up_to
 from embbench.notes import sentences
-from embbench.render.blocks import (
-    Cells,
-    Row,
-    Text,
-    View,
-    capped_table,
-    if_known,
-    label_column,
-    warnings,
-)
-from embbench.render.views.rows import in_one_cell
+from embbench.render.blocks import Cells, Label, Row, Text, View, if_known, table_of, warnings
+from embbench.render.views.rows import in_one_cell, picked
 from embbench.units import counted, figure, times
 
 _LISTED_FEATURES = 30
-_SIDES = ("base", "head")
 
 
 def size_comparison_view(comparison: SizeComparison) -> View:
@@ -31,7 +21,7 @@ def size_comparison_view(comparison: SizeComparison) -> View:
     if all(feature.base_lookups is None for feature in features):
         finding += " Lookups are not known on both sides, so only batch sizes are compared."
     return View(
-        [capped_table(title, [list(map(_cells, features))], _LISTED_FEATURES)],
+        [table_of(title, map(_cells, features), most=_LISTED_FEATURES)],
         [Text(finding, "strong")],
         warnings(sentences(comparison.caveats)),
         title=title,
@@ -40,13 +30,13 @@ def size_comparison_view(comparison: SizeComparison) -> View:
 
 def size_comparison_rows(comparison: SizeComparison) -> list[Row]:
     return [
-        {"name": feature.name, "verdict": feature.verdict, "ratio": feature.ratio}
+        picked(feature, ("name", "verdict", "ratio"))
         | {
             f"{side}_{name}": getattr(getattr(feature, side), name, None)
             for name in ("mean", "p95", "max")
-            for side in _SIDES
+            for side in ("base", "head")
         }
-        | {name: value for name, value in vars(feature).items() if "lookups" in name}
+        | picked(feature, ("lookups_ratio", "base_lookups", "head_lookups"))
         | {"notes": in_one_cell(comparison.caveats)}
         for feature in comparison.features
     ]
@@ -54,12 +44,12 @@ def size_comparison_rows(comparison: SizeComparison) -> list[Row]:
 
 def _cells(feature: FeatureChange) -> Cells:
     return {
-        label_column("feature"): feature.name,
+        Label("feature"): feature.name,
         "base mean": figure(feature.base.mean) if feature.base else None,
         "head mean": figure(feature.head.mean) if feature.head else None,
         "head/base": if_known(times, feature.ratio),
         "base lookups": if_known(figure, feature.base_lookups),
         "head lookups": if_known(figure, feature.head_lookups),
         "lookups ratio": if_known(times, feature.lookups_ratio),
-        label_column("verdict"): Text(feature.verdict, "bad" if feature.distance else "plain"),
+        Label("verdict"): Text(feature.verdict, "bad" if feature.distance else "plain"),
     }
