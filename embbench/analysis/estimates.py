@@ -57,7 +57,6 @@ class Estimate:
 class Run:
     """One case in one report."""
 
-    medians_us: list[float]
     times: Floats  # the log of each process's median
     probes: dict[str, Floats]  # the log of each process's probe, by name
     crowding: float = 0.0  # how much slower it may read for its waits for a core, in logs
@@ -71,7 +70,7 @@ class Run:
             if len(times_us) == len(medians)
         }
         crowded = np.clip(np.array(case.core_wait_share or [0]) / _CROWDED_SHARE, 0, 1)
-        return cls(medians, np.log(medians), probes, _MOST_FROM_CROWDING * float(crowded.mean()))
+        return cls(np.log(medians), probes, _MOST_FROM_CROWDING * float(crowded.mean()))
 
     def typical_us(self) -> float:
         return math.exp(self.times.mean())

@@ -30,7 +30,13 @@ from embbench.analysis.estimates import (
 )
 from embbench.analysis.models import Total, calls_in, labels, notes_on, table_bytes
 from embbench.analysis.summary import without_copies
-from embbench.analysis.times import Metric, by_metric, check_available, metrics_to_judge
+from embbench.analysis.times import (
+    Metric,
+    by_metric,
+    check_available,
+    metrics_to_judge,
+    process_medians,
+)
 from embbench.formats import HISTORY_FORMAT
 from embbench.lists import first_few, grouped
 from embbench.notes import ComparisonNote, Note, sentences
@@ -107,8 +113,7 @@ class Series:
     @property
     def verdicts(self) -> set[str]:
         """Of its steps and its drift, and "failed" if it failed at the last point."""
-        verdicts: set[str] = {change.verdict for change in self.steps}
-        verdicts |= {change.verdict for change in self.drift}
+        verdicts: set[str] = {change.verdict for change in self.steps + self.drift}
         return verdicts if self.points[-1].median_us else verdicts | {"failed"}
 
 
@@ -283,11 +288,11 @@ def _series(
     error_rate: float,
     label: str | None,
 ) -> Series:
-    runs = [[Run.of(case) for _, case in pooled if case.status == "ok"] for pooled in by_point]
+    ok = [[case for _, case in pooled if case.status == "ok"] for pooled in by_point]
     firsts = [pooled[0][0] for pooled in by_point]
-    points = list(map(_point, by_point, runs, [firsts[0], *firsts]))
-    timed = [number for number, measured in enumerate(runs) if measured]
-    trend = Trend([runs[number] for number in timed], tolerance, error_rate)
+    points = list(map(_point, ok, firsts, [firsts[0], *firsts]))
+    timed = [number for number, cases in enumerate(ok) if cases]
+    trend = Trend([list(map(Run.of, cases)) for cases in ok if cases], tolerance, error_rate)
     splits = trend.steps()
 
     steps, drift = [], []
@@ -326,9 +331,8 @@ def _also_changed(before: Report, after: Report) -> list[str]:
     return [str(difference) for difference in changes if difference.what != "commit"]
 
 
-def _point(pooled: Sequence[_Measured], runs: Sequence[Run], earlier: Report) -> Point:
-    report = pooled[0][0]
-    medians = [time for run in runs for time in run.medians_us]
+def _point(cases: Sequence[Case], report: Report, earlier: Report) -> Point:
+    medians = process_medians(*cases)
     return Point(
         report.commit,
         report.is_dirty,
@@ -338,7 +342,7 @@ def _point(pooled: Sequence[_Measured], runs: Sequence[Run], earlier: Report) ->
         min(medians, default=None),
         max(medians, default=None),
         _also_changed(earlier, report),
-        table_bytes([case for _, case in pooled]),
+        table_bytes(cases),
     )
 
 

@@ -24,8 +24,8 @@ NO_DEVICE_TIME = (
 )
 
 
-def process_medians(case: Case) -> list[float]:
-    return [median(samples) for samples in case.samples_us]
+def process_medians(*cases: Case) -> list[float]:
+    return [median(samples) for case in cases for samples in case.samples_us]
 
 
 def median_interval(medians: Sequence[float]) -> Interval | None:

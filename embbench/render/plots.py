@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, starmap
-from typing import Any
+from typing import Any, get_args
 
 import matplotlib
 import numpy as np
@@ -19,7 +19,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from embbench.analysis.compare.comparison import Comparison
 from embbench.analysis.history import History, Series
 from embbench.analysis.job_findings import notable_features, variation
-from embbench.lists import grouped
+from embbench.lists import distinct, grouped
 from embbench.render.blocks import cut_note, printable
 from embbench.render.views.comparison import lines_of, said_as
 from embbench.render.views.history import named_series, point_label
@@ -27,9 +27,8 @@ from embbench.render.views.results_table import in_order, unswept_name
 from embbench.report.records import Case, Report
 from embbench.report.stored_params import StoredParams
 from embbench.units import duration, times
-from embbench.workload.draws import Ints
 from embbench.workload.steps import StepSizes
-from embbench.workload.summary import Params
+from embbench.workload.summary import Measure, Params
 
 _BLUE, _RED, _GREEN, _AMBER, _GREY = "#1f5fa8", "#b3261e", "#12743c", "#c98a00", "#8a93a3"
 _COLOURS = {"slower": _RED, "faster": _GREEN, "unchanged": _BLUE, "inconclusive": _AMBER}
@@ -140,7 +139,7 @@ def _of_a_report(report: Report) -> Iterator[Plot]:
 def _sweep(report: Report, name: str, cases: list[Case]) -> Plot:
     """A curve over the last swept field, for each backend and value of the other fields."""
     *fields, last = report.workloads[cases[0].workload].swept
-    values = list(dict.fromkeys(report.workloads[case.workload].swept[last] for case in cases))
+    values = distinct(report.workloads[case.workload].swept[last] for case in cases)
     curves: dict[str, list[Any]] = {}
     for case in cases:
         swept, band = report.workloads[case.workload].swept, case.interval
@@ -204,9 +203,7 @@ def _trend(name: str, series: Series) -> Plot:
 
 def _of_params(stored: StoredParams, jobs: Mapping[str, StepSizes]) -> Iterator[Plot]:
     """Of whole models where there are any, and only of what varies."""
-    described = stored.models_first()
-    for name in [name for name in described if name not in stored.workloads] or described:
-        params = described[name]
+    for name, params in (stored.whole_models() or stored.workloads).items():
         if params.is_job and (job := jobs.get(name)):
             yield from _of_a_job(name, params, job)
         yield from _heat_maps(name, params)
@@ -214,27 +211,26 @@ def _of_params(stored: StoredParams, jobs: Mapping[str, StepSizes]) -> Iterator[
 
 def _of_a_job(name: str, params: Params, job: StepSizes) -> Iterator[Plot]:
     """All features together, and then those that vary, each in the measure that varies more."""
-    measures = {"batch size": job.sizes, "lookups": job.lookups}
-    for measure, counts in measures.items():
-        if counts is not None and np.ptp(counts, axis=0).any():
-            yield _over_the_steps(f"{name}: all features, {measure}", counts, job.numbers, params)
+    for measure in get_args(Measure):
+        yield from _over_the_steps(f"{name}: all features", job, measure, params)
     for number in notable_features(params, _MOST_FEATURES) if params.features > 1 else ():
         feature = params.per_feature[number]
         by_size, by_lookups = variation(feature.batch_size), variation(feature.lookups)
         measure = "lookups" if by_lookups > _MORE_VARIED * by_size else "batch size"
         steps = job.counted() if measure == "lookups" else job
-        counts = steps.lookups if measure == "lookups" else steps.sizes
-        if counts is not None and np.ptp(counts[:, number], axis=0).any():
-            title = f"{name}: feature {feature.name}, {measure}"
-            yield _over_the_steps(title, counts[:, [number]], steps.numbers, params)
+        title = f"{name}: feature {feature.name}"
+        yield from _over_the_steps(title, steps.of_features([number]), measure, params)
 
 
-def _over_the_steps(title: str, counts: Ints, numbers: Ints, params: Params) -> Plot:
-    """A long job is drawn in stretches of steps. Their band keeps every spike."""
-    stretches = (np.array_split(each, min(len(each), _MOST_POINTS)) for each in (numbers, counts))
+def _over_the_steps(title: str, job: StepSizes, measure: str, params: Params) -> Iterator[Plot]:
+    """If it varies. A long job is drawn in stretches of steps. Their band keeps every spike."""
+    counts = job.lookups if measure == "lookups" else job.sizes
+    if counts is None or not np.ptp(counts, axis=0).any():
+        return
+    stretches = np.array_split(np.arange(len(job)), min(len(job), _MOST_POINTS))
     points = [
-        (steps.mean(), part.mean(), part.min(), part.max())
-        for steps, part in zip(*stretches, strict=True)
+        (job.numbers[steps].mean(), counts[steps].mean(), counts[steps].min(), counts[steps].max())
+        for steps in stretches
     ]
     axes = _chart(2.4)
     _curve(axes, points)
@@ -245,7 +241,7 @@ def _over_the_steps(title: str, counts: Ints, numbers: Ints, params: Params) -> 
         axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel="step", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _finished(title, axes, "The mean, and a band from the least to the most.")
+    yield _finished(f"{title}, {measure}", axes, "The mean, and a band from the least to the most.")
 
 
 def _steps(params: Params) -> dict[str, int]:

@@ -32,10 +32,10 @@ class StoredParams:
             keys["workloads"] = self.workloads
         return keys | {"caveats": self.caveats}
 
-    def models_first(self) -> dict[str, Params]:
-        """Each whole model, and then the workloads. A single workload is its own model."""
+    def whole_models(self) -> dict[str, Params]:
+        """By their titles. A single workload is its own model, which is not given again."""
         models = self.models if len(self.workloads) > 1 else {}
-        return {model_title(name): params for name, params in models.items()} | self.workloads
+        return {model_title(name): params for name, params in models.items()}
 
 
 def model_title(name: str) -> str:

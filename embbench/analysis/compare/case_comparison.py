@@ -234,7 +234,7 @@ def _without_a_ratio(match: Match) -> CaseComparison | None:
 
 
 def pooled_us(cases: Sequence[Case]) -> float | None:
-    medians = [time for case in cases for time in process_medians(case)]
+    medians = process_medians(*cases)
     return geometric_mean(medians) if medians else None
 
 

@@ -41,16 +41,16 @@ EACH_WORKLOAD = "Batch sizes of each workload"
 
 
 def params_page(stored: StoredParams, *, details: bool = False) -> View:
-    workloads, described = stored.workloads, stored.models_first()
-    models = {name: params for name, params in described.items() if name not in workloads}
-    shown = described if details or len(workloads) == 1 else models
+    workloads, models = stored.workloads, stored.whole_models()
+    shows_each = details or len(workloads) == 1
+    shown = models | workloads if shows_each else models
     summed_up = shown or workloads
     sentences = list(what_is_withheld(workloads.values()))
     for name, params in list(summed_up.items())[:_MOST_WITH_FINDINGS]:
         for sentence in (*findings(params), *(lesser_findings(params) if shown else ())):
             sentences.append(f"{name}: {sentence}" if len(summed_up) > 1 else sentence)
     blocks = [block for item in shown.items() for block in params_view(*item, details=details)]
-    if not shown.keys() >= workloads.keys():
+    if not shows_each:
         blocks.append(suite_table(workloads, _CALLS if models else EACH_WORKLOAD))
     notes = warnings(note.text for note in stored.caveats)
     title = f"Batch sizes of {listed(workloads, 'workloads')}"

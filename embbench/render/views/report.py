@@ -42,8 +42,9 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
     `details` asks for everything.
     """
     explanation, cases = report.explanation, in_order(report)
-    twin = explanation.twin if explanation else None  # which has the same params and notes
-    asked_for = [case for case in cases if case.workload != twin] or cases
+    explained = explanation or Explanation("")
+    # The twin has the same params and notes.
+    asked_for = [case for case in cases if case.workload != explained.twin] or cases
     params = {case.workload: report.workloads[case.workload].params for case in asked_for}
     in_models = {case.id for model in models_of_several_calls(report) for case in model.cases}
     calls = [case for case in cases if case.id in in_models]
@@ -62,18 +63,17 @@ def report_view(report: Report, *, details: bool = False, path: str | None = Non
         times = [_longest(report, others, rows)]
     else:
         times = [_longest(report, calls, _CALLS), results_table(report, others)]
-    explained = explanation or Explanation("")
     tables = [
         explain.table_costs(explained, 2 * rows),
         rank_table(report, rows, details=details),
         *times,
         vbe_savings(explained.vbe_savings, rows),
         explain.vbe_contests(explained.deduplication, rows),
-        *(() if fits_a_screen else explain.detailed_passes(report, explained)),
     ]
 
     background: list[Block] = [_environment(report.environment, details)]
     if not fits_a_screen:
+        tables += explain.detailed_passes(report, explained)
         background += [*_params(params, details), *counted_load(report)]
     most_notes = _DETAILED if details else _NOTES_ON_A_SCREEN if fits_a_screen else _NOTES
     notes = [

@@ -1,5 +1,6 @@
 """A report's cases as one table, and what they show in a sentence or two."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
@@ -26,8 +27,6 @@ _ALWAYS_NAMED = {
 
 def results_table(report: Report, cases: list[Case], *, details: bool = False) -> Table:
     """`cases` are those of the report that get a row, in their order."""
-    if not cases:
-        return table_of("", [])
     names = distinct(case.workload for case in cases)
     records, labels = report.workloads, call_labels(report)
     titled = {name: labels.get(name) or unswept_name(report, name) for name in names}
@@ -72,8 +71,9 @@ def results_table(report: Report, cases: list[Case], *, details: bool = False) -
 
     title = f"Results for {listed(titled.values(), f'{noun}s', most=1)}"
     tables = (report.sharding and report.sharding.table_settings) or [{}]
-    first, *others = (kernel_parts(records[name].spec | each) for name in names for each in tables)
-    if shared := [part for part in first if all(part in parts for parts in others)]:
+    specs = [records[name].spec | each for name in names for each in tables]
+    uses = Counter(chain(*map(kernel_parts, specs)))
+    if shared := [part for part in uses if uses[part] == len(specs)]:
         title += f": {', '.join(shared)}"
     return table_of(title, map(row, cases), _notes(cases, firsts))
 
@@ -150,7 +150,7 @@ def _notes(cases: list[Case], firsts: dict[str, Case]) -> Iterator[str]:
         yield method
     yield from sentences(unequal_work(same_work(cases).values(), '"vs best"'))
     if pairs := [(firsts[case.id], case) for case in cases if case.id in firsts]:
-        yield '"vs first" divides each time by the time at the start of its sweep.'
+        yield '"vs first" divides each time by the first one that its sweep measured.'
         yield from sentences(unequal_work(pairs, '"vs first"'))
     if by_device := [case.phase for case in timed if case.rate_clock == "device"]:
         yield f"In {listed(by_device)}, rates are over the device's time and not the call's."
