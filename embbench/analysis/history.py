@@ -47,7 +47,6 @@ from embbench.workload.draws import Floats
 
 _Measured = tuple[Report, Case]
 _Line = dict[str, None]  # commits, newest first
-_VERBS = {"failed": "failed at the last point", "slower": "got slower", "faster": "got faster"}
 
 _WINDOW = 8  # commits on either side that a change is judged on
 _FEWEST_FOR_DRIFT = 4
@@ -112,9 +111,7 @@ class Series:
 
     @property
     def verdicts(self) -> set[str]:
-        """Of its steps and its drift, and "failed" if it failed at the last point."""
-        verdicts: set[str] = {change.verdict for change in self.steps + self.drift}
-        return verdicts if self.points[-1].median_us else verdicts | {"failed"}
+        return {change.verdict for change in self.steps + self.drift}
 
 
 @dataclass(frozen=True)
@@ -254,7 +251,14 @@ def _by_series(reports: Sequence[Report], wanted_metric: str) -> dict[_SeriesKey
             for metric in metrics:
                 key = _SeriesKey(case.id, case.workload, where, works[0], metric)
                 by_series[key].append((report, by_metric(case, metric)))
-    return by_series
+    # A case that never had a device time gets no series of them for its failures alone.
+    return {
+        key: measurements
+        for key, measurements in by_series.items()
+        if key.metric == "call"
+        or wanted_metric == "device"
+        or any(case.is_timed for _, case in measurements)
+    }
 
 
 def _machine_label(report: Report, names_method: bool) -> str:
@@ -348,10 +352,14 @@ def _point(cases: Sequence[Case], report: Report, earlier: Report) -> Point:
 
 def _conclusion(series: Sequence[Series]) -> str:
     """A model's totals come first among the series, and so are the ones that it names."""
-    said = []
-    for verdict, verb in _VERBS.items():
+    # Of a case whose inputs changed, only the newest series says whether it still fails.
+    by_age = sorted(series, key=lambda each: each.points[-1].created)
+    newest = {(each.id, each.machine): each.points[-1] for each in by_age}
+    failed = [each.id for each in series if not newest[each.id, each.machine].median_us]
+    said = [f"{named(failed)} failed at the last point."] if failed else []
+    for verdict in ("slower", "faster"):
         if ids := [each.id for each in series if verdict in each.verdicts]:
-            said.append(f"{named(ids)} {verb}.")
+            said.append(f"{named(ids)} got {verdict}.")
     judged = [each for each in series if each.visible_ratio and each.visible_ratio_at_end]
     totals = [each for each in judged if each.is_total]
     if judged:

@@ -13,7 +13,7 @@ def simulated_run(rng, slowdown, sensitivity, machine_sd):
     """Five processes on a machine whose speed moves within a run and between runs."""
     machine = rng.normal(0, machine_sd) + rng.normal(0, machine_sd, 5)
     times = np.log(slowdown) + sensitivity * machine + rng.normal(0, 0.02) + rng.normal(0, 0.05, 5)
-    return Run(np.exp(times).tolist(), times, {"control": machine + rng.normal(0, 0.03, 5)})
+    return Run(times, {"control": machine + rng.normal(0, 0.03, 5)})
 
 
 @pytest.mark.parametrize(("sensitivity", "machine_sd"), [(1, 0), (0.7, 0.06), (1, 0.06), (2, 0.06)])

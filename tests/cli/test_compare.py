@@ -276,6 +276,28 @@ def test_a_failed_commit_stays_in_the_history_of_device_times(cli, tmp_path):
     assert [point["median_us"] for point in series["points"]] == [50, None, 50]
 
 
+def test_a_failure_on_a_gpu_starts_no_series_of_device_times(cli, tmp_path):
+    hardware = Hardware("CPU", "x86_64", 2, 1, Gpu("GPU", 1, 1, 1, "9.0"))
+    waits = case(STEADY)  # for the GPU, and so has no device time
+    for depth, one in enumerate([waits, case([], status="failed", reason="crash"), waits]):
+        commit = Git(f"{depth:08d}", False, depth=depth)
+        saved(tmp_path / "h" / f"{depth}.json", report(one, git=commit, hardware=hardware))
+    found = cli("history", "h", "--format=json").json
+    assert [series["metric"] for series in found["series"]] == ["call"]
+    assert found["conclusion"].startswith("No case was shown to get slower or faster.")
+
+
+@pytest.mark.parametrize("failed_night", [1, 2])
+def test_only_a_cases_newest_inputs_say_whether_it_still_fails(cli, tmp_path, failed_night):
+    for night in (1, 2):
+        one = case([], status="failed", reason="crash") if night == failed_night else case(STEADY)
+        stored = report(one, created=f"2026-01-0{night}")
+        workloads = {"w": replace(stored.workloads["w"], inputs_sha256=str(night))}
+        saved(tmp_path / "h" / f"{night}.json", replace(stored, workloads=workloads))
+    conclusion = cli("history", "h", "--format=json").json["conclusion"]
+    assert conclusion.startswith("w/torch/forward failed at the last point.") == (failed_night == 2)
+
+
 def test_history_keeps_machines_apart(cli, tmp_path):
     saved(
         tmp_path / "h" / "other.json",

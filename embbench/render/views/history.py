@@ -63,10 +63,10 @@ def history_view(history: History, *, details: bool = False) -> View:
 
 
 def _weight(series: Series) -> tuple[object, ...]:
-    """A model's totals lead. Then come the newest, those that changed, and the longest calls."""
-    last, verdicts = series.points[-1], series.verdicts
+    """A model's totals lead. Then come the newest, the failed, the changed and the longest."""
+    last = series.points[-1]
     call_us = last.median_us or 0 if series.label else 0
-    return series.is_total, last.created, "failed" in verdicts, bool(verdicts), call_us
+    return series.is_total, last.created, not last.median_us, bool(series.verdicts), call_us
 
 
 def named_series(history: History) -> list[tuple[str, Series]]:
