@@ -87,9 +87,7 @@ class TimedModel:
         return max(self.of_rank(rank).table_bytes or 0 for rank in self.ranks)
 
     def of_rank(self, rank: int) -> OwnerTotal:
-        """The calls' peaks do not add up as their tables do, since each holds its own process's
-        overhead.
-        """
+        """Its memory is its tables', since each call's peak holds its own process's overhead."""
         calls, times_us = self.ranks[rank], self.totals_us(rank)
         return OwnerTotal(
             rank,
@@ -105,10 +103,11 @@ class TimedModel:
         longest_us = self.slowest_us()
         if len(self.ranks) < 2 or not longest_us:
             return times
+        leader = self.leader
         times = replace(
             times,
-            slowest_rank=self.leader if contenders(self) == [self.leader] else None,
-            slowest_in=sum(map(operator.ge, self.totals_us(self.leader), longest_us)),
+            slowest_rank=leader if contenders(self) == [leader] else None,
+            slowest_in=sum(map(operator.ge, self.totals_us(leader), longest_us)),
             rounds=len(longest_us),
         )
         return _with_prediction(times)

@@ -36,11 +36,11 @@ def balance_would_save_us(case: Case) -> float:
 
 def find_straggler(case: Case, sharding: Sharding) -> Straggler | None:
     """The rank with the longest lookup, or None if it does not stand out."""
-    rank, slowest_in = slowest_rank(case), stands_out_in(case)
+    if not (slowest_in := stands_out_in(case)):
+        return None
+    rank = slowest_rank(case)
     features = sharding.ranks[rank].heaviest_features
-    return (
-        Straggler(rank, slowest_in, features, balance_would_save_us(case)) if slowest_in else None
-    )
+    return Straggler(rank, slowest_in, features, balance_would_save_us(case))
 
 
 def stands_out_in(case: Case) -> int:

@@ -64,11 +64,11 @@ def table_of(
     if shown < count:
         title += f" (the top {shown} of {count:,})"
     rows = [row for group in groups for row in group[:shown]]
-    columns = distinct(chain(*rows))
-    filled = [key for key in columns if any(row.get(key) not in (None, "") for row in rows)]
-    return Table(
-        title, filled, [[_cell(row.get(key)) for key in filled] for row in rows], list(notes)
-    )
+    columns = [
+        key for key in distinct(chain(*rows)) if any(row.get(key) not in (None, "") for row in rows)
+    ]
+    cells = [[_cell(row.get(key)) for key in columns] for row in rows]
+    return Table(title, columns, cells, list(notes))
 
 
 def _cell(value: Cell) -> Text:

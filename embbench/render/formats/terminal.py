@@ -108,8 +108,9 @@ def _rich(text: Text) -> rich.text.Text:
 
 
 def _print_table(console: Console, table: Table) -> None:
-    lines = [list(map(_rich, row)) for row in (map(Text, table.columns), *table.rows)]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+    titles = [_rich(Text(column)) for column in table.columns]
+    rows = [list(map(_rich, row)) for row in table.rows]
+    widths = [max(cell.cell_len for cell in cells) for cells in zip(titles, *rows, strict=True)]
     are_labels = [isinstance(column, Label) for column in table.columns]
     # Long names wrap, before the numbers beside them are moved away.
     needed = [
@@ -129,12 +130,12 @@ def _print_table(console: Console, table: Table) -> None:
         )
         for number in panel:
             drawn.add_column(
-                lines[0][number],
+                titles[number],
                 justify="left" if are_labels[number] else "right",
                 overflow="fold",
                 no_wrap=widths[number] == needed[number] and len(panel) > 2,
             )
-        for row in lines[1:]:
+        for row in rows:
             drawn.add_row(*(row[number] for number in panel))
         console.print(drawn)
     for note in table.notes:
