@@ -12,7 +12,7 @@ import torch
 from embbench.recording.modules import LocatedModule, all_modules, common_holders, module_meta
 from embbench.recording.recorder import Problems, Recorder
 from embbench.recording.recording import WatchedModule
-from embbench.recording.saving import Saver, free_stem, is_idle_rank, places_of, stem_of
+from embbench.recording.saving import Saver, free_stem, places_of, stem_of
 from embbench.recording.taps import ModelTap, ShardedTap, Tap
 from embbench.sources.traces.capture_meta import CapturedJob
 from embbench.workload.values import whole
@@ -50,11 +50,7 @@ def capture(
             recorder = Recorder(whole(1)(every), whole()(max_bytes), problems)
             everything = all_modules(model)
             modules = [located for located in everything if located.is_embedding]
-            # A rank without tables writes nothing, but must count this capture as the others do.
-            if not modules and not is_idle_rank(model):
-                raise LookupError("the model holds no FBGEMM embedding module")
             places = places_of(model, modules)
-            watched = []
             for located, place in zip(modules, places, strict=True):
                 with problems.reporting(f"cannot watch {located.name}"):
                     meta = replace(
@@ -62,51 +58,43 @@ def capture(
                     )
                     # Asked now, since the job may end its process group before the last save.
                     job = CapturedJob(origins=located.origins, replica=located.replica)
-                    watched.append(WatchedModule(located, meta, job))
+                    recorder.modules.append(WatchedModule(located, meta, job))
             wanted = stem_of(path)
             stem = free_stem(wanted, places, _running)
             if stem != wanted:
                 problems.report(
                     f"{path} is not a capture and is left as it is; writing to {stem}*.npz instead"
                 )
-            saver = Saver(stem, recorder, watched, result.files, problems)
+            saver = Saver(stem, recorder, result.files)
             _running[stem] = recorder
-            stack.push(partial(_finish, stem, recorder, saver, watched, problems))
-            for tap in _taps(everything, watched, recorder, problems):
+            stack.push(partial(_finish, stem, recorder, saver))
+            for tap in _taps(everything, recorder):
                 stack.callback(tap.remove)
         yield result
 
 
 def _taps(
-    everything: list[LocatedModule],
-    modules: list[WatchedModule],
-    recorder: Recorder,
-    problems: Problems,
+    everything: list[LocatedModule], recorder: Recorder
 ) -> Iterator[ModelTap | ShardedTap | Tap]:
-    for depth, holder in enumerate(common_holders([watched.located for watched in modules])):
+    holders = common_holders([watched.located for watched in recorder.modules])
+    for depth, holder in enumerate(holders):
         yield ModelTap(holder, depth, recorder.model_calls)
     # Also those with no table on this rank, so that all ranks give a batch the same step.
     for sharded in (located.module for located in everything if located.is_sharded):
         for stage in ShardedTap.STAGES:
             yield ShardedTap(sharded, stage, recorder.model_calls)
-    for watched in modules:
+    for watched in recorder.modules:
         compiled = (
             f"cannot record the calls of {watched.located.name} under torch.compile, as that would "
             "change the compiled graph; capture some steps under "
             'torch.compiler.set_stance("force_eager")'
         )
-        when_compiled = partial(problems.report, compiled)
+        when_compiled = partial(recorder.problems.report, compiled)
         yield Tap(watched.located.module, recorder.recorder_of(watched), when_compiled)
 
 
 def _finish(
-    stem: Path,
-    recorder: Recorder,
-    saver: Saver,
-    modules: list[WatchedModule],
-    problems: Problems,
-    raised: type[BaseException] | None,
-    *_: object,
+    stem: Path, recorder: Recorder, saver: Saver, raised: type[BaseException] | None, *_: object
 ) -> None:
     if _running.get(stem) is not recorder:  # this is a forked child, and the files are its parent's
         return
@@ -114,7 +102,8 @@ def _finish(
     # A train pipeline raises StopIteration when its batches run out.
     recorder.is_stopped |= raised not in (None, StopIteration)
     saver.finish()
-    for watched in modules:
+    problems = recorder.problems
+    for watched in recorder.modules:
         name = watched.located.name
         if not watched.recordings and not any(f" {name}" in said for said in problems.listed):
             problems.report(
@@ -122,7 +111,7 @@ def _finish(
                 "or only by code that torch.compile or a CUDA graph had recorded before the "
                 "capture began"
             )
-        for recording in watched.recordings.values():
+        for recording in watched.recordings:
             for problem in recording.problems():
                 problems.report(f"{name}: {problem}")
 

@@ -17,10 +17,11 @@ from embbench.workload.model import sharding_name
 from embbench.workload.spec import BOUNDS_CHECK_MODES, DTYPE_BITS, POOLINGS
 from embbench.workload.values import distinct_names
 
+_DENSE = "DenseTableBatchedEmbeddingBagsCodegen"
 _RECORDED = {
     "SplitTableBatchedEmbeddingBagsCodegen",
     "IntNBitTableBatchedEmbeddingBagsCodegen",
-    "DenseTableBatchedEmbeddingBagsCodegen",
+    _DENSE,
 }
 _NOT_RECORDED = {"SSDTableBatchedEmbeddingBags", "SSDIntNBitTableBatchedEmbeddingBags"}
 _WITH_OWNED_FORWARD = {"ShardedModule", "ScriptModule", "GraphModule"}
@@ -166,7 +167,6 @@ def module_meta(located: LocatedModule) -> CaptureMeta:
         raise TypeError(f"embbench does not replay {type(module).__name__}")
     specs = module.embedding_specs
     is_inference, shapes = located.is_inference, located.shapes
-    is_dense = "DenseTableBatchedEmbeddingBagsCodegen" in class_names(module)
     precisions = [spec[3] if is_inference else module.weights_precision for spec in specs]
     dtypes = [str(precision.value) for precision in precisions]
     feature_tables = _feature_tables(module)
@@ -194,7 +194,7 @@ def module_meta(located: LocatedModule) -> CaptureMeta:
     if getattr(module, "embedding_table_index_type", None) == torch.int32:  # it casts any others
         fields["index_dtype"] = "int32"
     notes = {} if fields["output_dtype"] else {"output_dtype": "The module's output is quantised"}
-    if is_dense:
+    if _DENSE in class_names(module):
         fields["optimizer"] = "sgd"
         notes["dense"] = "The module is FBGEMM's dense one"
     else:
@@ -217,8 +217,9 @@ def _feature_tables(module: Any) -> list[int]:
 
 def _names(names: list[str] | None, count: int) -> Sequence[str] | None:
     """Column shards of one table share its name."""
-    is_usable = names and len(names) == count and all(n.strip() and n.isprintable() for n in names)
-    return distinct_names(names) if names and is_usable else None
+    if names and len(names) == count and all(name.strip() and name.isprintable() for name in names):
+        return distinct_names(names)
+    return None
 
 
 def _bounds_check_mode(module: Any, is_inference: bool) -> str:

@@ -11,13 +11,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from types import FrameType
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _current_graph_task_id  # -1 outside a backward pass
 
-from embbench.recording.recording import Recording, WatchedModule
+from embbench.recording.recording import Recording, Steps, WatchedModule
 from embbench.recording.taps import Arguments, InverseIndices, ModelCalls, current_inverse
 from embbench.sources.traces.unpack import MATRIX_KEY
 from embbench.units import size
@@ -66,21 +67,9 @@ def _is_signal_handler(frame: FrameType) -> bool:
 
 
 @dataclass(slots=True)
-class Steps:
-    """Steps that train and steps that do not are counted apart."""
-
-    number: int = -1  # of the current one
-    model_call: int = -1
-    lookups: int = 0
-    most_lookups: int = -1
-    largest: int = -1
-
-
-@dataclass(slots=True)
 class _Turns:
     """One module's calls in one kind of step."""
 
-    trains: bool
     steps: Steps
     step: int = -2  # of its last call
     calls: int = 0  # in that step
@@ -91,13 +80,13 @@ class _Turns:
 class Recorder:
     def __init__(self, every: int, max_bytes: int, problems: Problems) -> None:
         self.model_calls = ModelCalls()
-        self.steps = {True: Steps(), False: Steps()}  # by whether they train
+        self.training, self._validating = Steps(trains=True), Steps(trains=False)
+        self.modules: list[WatchedModule] = []
+        self.problems = problems
         self.is_stopped = False  # before its block was over
         self._stride, self._max_bytes = every, max_bytes
-        self._problems = problems
-        self._steps_of: dict[Recording, Steps] = {}
         self._kept_bytes: dict[tuple[Recording, int], int] = {}  # by recording and step
-        self._used_bytes = 0
+        self._free_bytes = max_bytes
         # A server may call its model from several threads, and a job from a signal handler.
         self._lock = threading.RLock()
 
@@ -108,8 +97,8 @@ class Recorder:
         After a change, run `scripts/speed.py capture`.
         """
         model, lock = self.model_calls, self._lock
-        validating = _Turns(False, self.steps[False])
-        training = validating if watched.meta.is_inference else _Turns(True, self.steps[True])
+        validating = _Turns(self._validating)
+        training = validating if watched.meta.is_inference else _Turns(self.training)
 
         def record(arguments: Arguments) -> None:
             try:
@@ -162,21 +151,17 @@ class Recorder:
                     recording.sizes.queue.append((step, lookups, bags, cells))
                     if bags > 0:
                         steps.lookups += lookups
-                        recording.held, recording.held_step = (
-                            (arguments, current_inverse.get()),
-                            step,
-                        )
+                        recording.held = arguments, current_inverse.get()
+                        recording.held_step = step
                         if (
                             lookups > recording.most_lookups
                             or steps.lookups > steps.most_lookups
                             or step == steps.largest
                             or not step % self._stride
                         ):
-                            self._keep_wanted(steps, recording, lookups)
+                            self._keep_wanted(recording, lookups)
             except Exception as error:
-                self._problems.report_error(
-                    f"cannot record a call of {watched.located.name}", error
-                )
+                self.problems.report_error(f"cannot record a call of {watched.located.name}", error)
 
         return record
 
@@ -188,31 +173,28 @@ class Recorder:
         if others := sum(other[0] == earlier for other in turns.recordings):
             tags.append(("vbe" if cells else "fixed") + (str(others) if others > 1 else ""))
         tag = ".".join(tags)
-        if turns.trains:  # so that a reader misses it, should it fail to be recorded
+        if turns.steps.trains:  # so that a reader misses it, should it fail to be recorded
             watched.tags_in_training.add(tag)
         if len(turns.recordings) >= _MOST_FILES:
             raise ValueError(f"it makes more than {_MOST_FILES} different calls in a step")
-        recording = Recording(watched, arguments)
-        self._steps_of[recording] = turns.steps
-        turns.recordings[kind] = watched.recordings[turns.trains, tag] = recording
+        recording = turns.recordings[kind] = Recording(watched, turns.steps, tag, arguments)
+        turns.steps.recordings.append(recording)
+        watched.recordings.append(recording)
 
-    def _keep_wanted(self, steps: Steps, latest: Recording, lookups: int) -> None:
-        outdone = []
+    def _keep_wanted(self, latest: Recording, lookups: int) -> None:
+        steps = latest.steps
+        were_largest = latest.largest_step, steps.largest
         if lookups > latest.most_lookups:
-            outdone.append((latest, latest.largest_step))
             latest.most_lookups, latest.largest_step = lookups, steps.number
         if steps.lookups > steps.most_lookups:
-            if steps.largest != steps.number:
-                outdone += [(recording, steps.largest) for recording in self._steps_of]
             steps.most_lookups, steps.largest = steps.lookups, steps.number
-        for recording, step in outdone:
-            if step % self._stride and not self._is_largest(recording, step):
-                self._drop(recording, step)
         # This call may have shown that the step is the largest, and its earlier calls are wanted.
-        others = self._steps_of if steps.largest == steps.number else ()
-        for recording in (latest, *others):
-            is_of_this_step = recording.held_step == steps.number
-            if recording.held and is_of_this_step and self._steps_of[recording] is steps:
+        concerned = steps.recordings if steps.largest == steps.number else [latest]
+        for recording, step in product(concerned, were_largest):
+            if step % self._stride and not recording.is_largest(step):
+                self._drop(recording, step)
+        for recording in (latest, *concerned):
+            if recording.held and recording.held_step == steps.number:
                 call, recording.held = recording.held, None
                 self._keep(recording, steps.number, *call)
 
@@ -224,25 +206,18 @@ class Recorder:
         if self._make_room(recording, step, needed_bytes):
             recording.keep(step, arguments, inverse)
             self._kept_bytes[recording, step] = needed_bytes
-            self._used_bytes += needed_bytes
-        elif self._is_largest(recording, step):
-            self._problems.report(
+            self._free_bytes -= needed_bytes
+        elif recording.is_largest(step):
+            self.problems.report(
                 f"{recording.watched.located.name}: the ids of a large step do not fit in "
                 f"max_bytes ({size(self._max_bytes)}), so only its sizes are kept"
             )
 
-    def _is_largest(self, recording: Recording, step: int) -> bool:
-        return step in (recording.largest_step, self._steps_of[recording].largest)
-
     def _make_room(self, recording: Recording, step: int, needed_bytes: int) -> bool:
-        is_largest = self._is_largest(recording, step)
-        while (
-            self._used_bytes + needed_bytes > self._max_bytes
-            or len(recording.kept) >= _MOST_KEPT_STEPS
-        ):
-            spare = [kept for kept in self._kept_bytes if not self._is_largest(*kept)]
-            spare_bytes = sum(self._kept_bytes[kept] for kept in spare)
-            if self._used_bytes - spare_bytes + needed_bytes > self._max_bytes:
+        is_largest = recording.is_largest(step)
+        while needed_bytes > self._free_bytes or len(recording.kept) >= _MOST_KEPT_STEPS:
+            spare = [kept for kept in self._kept_bytes if not Recording.is_largest(*kept)]
+            if needed_bytes > self._free_bytes + sum(self._kept_bytes[kept] for kept in spare):
                 return False
             if any(number for _, number in spare):
                 self._stride *= 2
@@ -257,7 +232,7 @@ class Recorder:
 
     def _drop(self, recording: Recording, step: int) -> None:
         recording.kept.pop(step, None)
-        self._used_bytes -= self._kept_bytes.pop((recording, step), 0)
+        self._free_bytes += self._kept_bytes.pop((recording, step), 0)
 
 
 def _is_real_call(arguments: Arguments) -> bool:

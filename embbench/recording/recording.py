@@ -21,7 +21,6 @@ from embbench.sources.traces.capture_meta import (
 from embbench.sources.traces.unpack import MATRIX_KEY, check_matrix, check_offsets, in_order_of
 from embbench.units import counted
 from embbench.workload.batches import HostBatch, starts_of
-from embbench.workload.build import build, parse_fields
 from embbench.workload.draws import Ints, count_unique, fit_exponent
 from embbench.workload.steps import MAX_CELLS_OF_ALL_STEPS, MAX_STEPS
 
@@ -36,6 +35,10 @@ Call = tuple[int, int, int, list[int]]
 _CELLS_AT_ONCE = 2**14  # converting them keeps other threads out of Python for about 0.3 ms
 
 _PRUNED = -1
+_REMAPPINGS = {  # an inference module's tensors, each with the operator that reads it
+    "index_remapping_hash_table": "pruned_hashmap_lookup",
+    "index_remappings_array": "pruned_array_lookup",
+}
 
 
 @dataclass(eq=False)
@@ -43,16 +46,28 @@ class WatchedModule:
     located: LocatedModule
     meta: CaptureMeta  # what all its files share
     job: CapturedJob
-    # By whether the calls train, and their tag.
-    recordings: dict[tuple[bool, str], "Recording"] = field(default_factory=dict)
+    recordings: list["Recording"] = field(default_factory=list)
     tags_in_training: set[str] = field(default_factory=set)  # also of calls that are not recorded
+
+
+@dataclass(slots=True)
+class Steps:
+    """Steps that train and steps that do not are counted apart."""
+
+    trains: bool
+    number: int = -1  # of the current one
+    model_call: int = -1
+    lookups: int = 0
+    most_lookups: int = -1
+    largest: int = -1
+    recordings: list["Recording"] = field(default_factory=list)  # of all modules
 
 
 class Recording:
     """All its calls are of one kind: VBE or not, weighted or not, and for as many ranks."""
 
-    def __init__(self, watched: WatchedModule, first: Arguments) -> None:
-        self.watched = watched
+    def __init__(self, watched: WatchedModule, steps: Steps, tag: str, first: Arguments) -> None:
+        self.watched, self.steps, self.tag = watched, steps, tag
         self._meta = meta = watched.meta
         shapes = watched.located.shapes
         self._feature_rows = [shapes[table][0] for table in meta.fields["feature_tables"]]
@@ -60,13 +75,15 @@ class Recording:
             if isinstance(first[name], torch.Tensor | list):
                 raise TypeError(f"its forward takes {name}, which FBGEMM's own does not")
         matrix, is_weighted = first.get(MATRIX_KEY), self._weights(first) is not None
-        self._fields = meta.fields | {"weighted": is_weighted}
-        self._fields["layout"] = "vbe" if matrix else "padded"
+        self.fields = meta.fields | {
+            "weighted": is_weighted,
+            "layout": "vbe" if matrix else "padded",
+        }
         if is_weighted and not meta.is_inference:
             wanted = first.get("feature_requires_grad")
-            self._fields["weight_gradients"] = wanted is None or bool(wanted.any())
+            self.fields["weight_gradients"] = wanted is None or bool(wanted.any())
         if first["indices"].dtype == torch.int32:
-            self._fields["index_dtype"] = "int32"
+            self.fields["index_dtype"] = "int32"
         self.sizes = CallSizes((len(self._feature_rows), len(matrix[0]) if matrix else 1))
         self.kept: dict[int, dict[str, np.ndarray]] = {}  # by step
         # The last call, while its ids may yet be wanted.
@@ -75,6 +92,10 @@ class Recording:
         self._pruned = self._out_of_range = 0
         # For each feature, the lookups and unique rows of its fullest call.
         self._reuse = [(0, 0)] * len(self._feature_rows)
+
+    def is_largest(self, step: int) -> bool:
+        """Whether the step has its largest call, or the most lookups of all modules together."""
+        return step in (self.largest_step, self.steps.largest)
 
     def _weights(self, arguments: Arguments) -> torch.Tensor | None:
         is_sequence = self._meta.fields["pooling"] == "none"  # such a lookup ignores weights
@@ -95,12 +116,7 @@ class Recording:
 
     def keep(self, step: int, arguments: Arguments, inverse: torch.Tensor | None) -> None:
         """Copies a forward's arguments, since FBGEMM's bounds check rewrites them."""
-        given = self._host_batch(arguments)
-        batch, pruned, out_of_range = _looked_up(
-            self.watched.located.module, given, self._feature_rows
-        )
-        self._pruned += pruned
-        self._out_of_range += out_of_range
+        batch = self._looked_up(self._host_batch(arguments))
         arrays: dict[str, np.ndarray] = {"offsets": batch.offsets, MATRIX_KEY: batch.matrix}
         if inverse is not None:
             arrays["inverse_indices"] = _copied(inverse).reshape(inverse.shape)
@@ -130,6 +146,34 @@ class Recording:
             raise ValueError("its per_sample_weights are too few, or hold NaN or infinity")
         return HostBatch(matrix, offsets, ids, copied_weights)
 
+    def _looked_up(self, batch: HostBatch) -> HostBatch:
+        """The batch as FBGEMM really looks it up. A pruned id adds nothing to its bag."""
+        module, ids, counts = (
+            self.watched.located.module,
+            batch.indices,
+            np.diff(batch.index_starts),
+        )
+        if remap := _remapping_of(module):
+            ids = self._in_range(ids, np.repeat(module.original_rows_per_table.tolist(), counts))
+            # The remapping takes no pruned id.
+            indices = torch.from_numpy(np.maximum(ids, 0)).to(module.current_device)
+            new_ids = remap(indices, torch.from_numpy(batch.offsets).to(indices))
+            ids = np.where(ids == _PRUNED, _PRUNED, new_ids.cpu().numpy())
+        rows = np.repeat(self._feature_rows, counts)
+        ids = self._in_range(ids, rows)
+        self._pruned += int(np.count_nonzero(ids == _PRUNED))
+        is_kept = (ids != _PRUNED) & (rows > 0)
+        if is_kept.all():
+            return replace(batch, indices=ids)
+        weights = None if batch.weights is None else batch.weights[is_kept]
+        return HostBatch(batch.matrix, starts_of(is_kept)[batch.offsets], ids[is_kept], weights)
+
+    def _in_range(self, ids: Ints, rows: Ints) -> Ints:
+        """An id that is out of range reads row 0, and is counted."""
+        is_outside = (ids < _PRUNED) | (ids >= rows)
+        self._out_of_range += int(np.count_nonzero(is_outside))
+        return np.where(is_outside, 0, ids).astype(ids.dtype)
+
     def _count_reuse(self, batch: HostBatch) -> None:
         for feature, (most, _) in enumerate(self._reuse):
             ids = batch.indices[batch.span_of(feature)]
@@ -157,11 +201,8 @@ class Recording:
                 arrays |= {f"{step}/{key}": array for key, array in batch.items()}
         return arrays
 
-    def check_replayable(self) -> None:
-        build(parse_fields(self._fields))
-
     def meta(self, place: CapturePlace, job: CapturedJob) -> CaptureMeta:
-        fields: dict[str, Any] = dict(self._fields)
+        fields: dict[str, Any] = dict(self.fields)
         if self._meta.statistics_only:
             each_feature = zip(self._feature_rows, self._reuse, strict=True)
             fields["zipf"] = [fit_exponent(max(1, rows), *reuse) for rows, reuse in each_feature]
@@ -170,7 +211,7 @@ class Recording:
             notes["out of range"] = f"At capture, {self._ids_out_of_range()}"
         if self._pruned:
             notes["pruned"] = f"Left out of their bags: {counted(self._pruned, 'pruned id')}."
-        if _is_remapping(self.watched.located.module):
+        if _remapping_of(self.watched.located.module):
             notes["remapping"] = "The ids were remapped at capture, so remapping is not timed."
         return replace(self._meta, fields=fields, place=place, notes=notes, job=job)
 
@@ -223,54 +264,12 @@ class CallSizes:
         self._chunks.append((calls, matrices))
 
 
-def _is_remapping(module: Any) -> bool:
-    return getattr(module, "index_remapping_hash_table_cpu", None) is not None or any(
-        getattr(module, name, torch.empty(0)).numel()
-        for name in ("index_remapping_hash_table", "index_remappings_array")
-    )
-
-
-def _looked_up(
-    module: Any, batch: HostBatch, feature_rows: list[int]
-) -> tuple[HostBatch, int, int]:
-    """The batch as FBGEMM really looks it up, and how many ids were pruned and out of range.
-
-    A pruned id adds nothing to its bag, and one that is out of range reads row 0.
-    """
-    counts = np.diff(batch.index_starts)
-    ids, out_of_range = batch.indices, 0
-    if _is_remapping(module):
-        ids, out_of_range = _in_range(
-            ids, np.repeat(module.original_rows_per_table.tolist(), counts)
-        )
-        ids = _remapped(module, ids, batch.offsets)
-    rows = np.repeat(feature_rows, counts)
-    ids, more_out_of_range = _in_range(ids, rows)
-    effective = replace(batch, indices=ids)
-    is_kept = (ids != _PRUNED) & (rows > 0)
-    if not is_kept.all():
-        weights = None if batch.weights is None else batch.weights[is_kept]
-        offsets = starts_of(is_kept)[batch.offsets]
-        effective = HostBatch(batch.matrix, offsets, ids[is_kept], weights)
-    return effective, int(np.count_nonzero(ids == _PRUNED)), out_of_range + more_out_of_range
-
-
-def _in_range(ids: Ints, rows: Ints) -> tuple[Ints, int]:
-    is_outside = (ids < _PRUNED) | (ids >= rows)
-    return np.where(is_outside, 0, ids).astype(ids.dtype), int(np.count_nonzero(is_outside))
-
-
-def _remapped(module: Any, ids: Ints, offsets: Ints) -> Ints:
-    # The lookups take no pruned id.
-    indices = torch.from_numpy(np.maximum(ids, 0)).to(module.current_device)
-    bounds = torch.from_numpy(offsets).to(indices)
-    if module.index_remapping_hash_table_cpu is not None:
-        new_ids = module.index_remapping_hash_table_cpu.lookup(indices, bounds)
-    elif module.index_remapping_hash_table.numel():
-        table = module.index_remapping_hash_table, module.index_remapping_hash_table_offsets
-        new_ids = torch.ops.fbgemm.pruned_hashmap_lookup(indices, bounds, *table)
-    else:
-        array = module.index_remappings_array, module.index_remappings_array_offsets
-        new_ids = torch.ops.fbgemm.pruned_array_lookup(indices, bounds, *array)
-    remapped: Ints = np.where(ids == _PRUNED, _PRUNED, new_ids.cpu().numpy())
-    return remapped
+def _remapping_of(module: Any) -> Any:
+    """The function from indices and offsets to the module's own ids, or None if it has none."""
+    if (on_host := getattr(module, "index_remapping_hash_table_cpu", None)) is not None:
+        return on_host.lookup
+    name = next((name for name in _REMAPPINGS if len(getattr(module, name, ()))), None)
+    if name is None:
+        return None
+    lookup = getattr(torch.ops.fbgemm, _REMAPPINGS[name])
+    return lambda *batch: lookup(*batch, getattr(module, name), getattr(module, f"{name}_offsets"))

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,12 @@ import torch.distributed as dist
 
 from embbench.errors import UserError
 from embbench.recording.modules import LocatedModule, idle_ranks
-from embbench.recording.recorder import Problems, Recorder
-from embbench.recording.recording import Recording, WatchedModule
+from embbench.recording.recorder import Recorder
+from embbench.recording.recording import Recording
 from embbench.sources.traces.capture_meta import CapturePlace, read_capture_meta
 from embbench.sources.traces.growing_archive import GrowingArchive
+from embbench.workload.build import build, parse_fields
+from embbench.workload.values import dotted
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 4.0
 
@@ -32,16 +34,8 @@ _captures_so_far: Counter[Path] = Counter()  # by stem
 
 
 class Saver:
-    def __init__(
-        self,
-        stem: Path,
-        recorder: Recorder,
-        modules: list[WatchedModule],
-        files: list[Path],
-        problems: Problems,
-    ) -> None:
-        self._stem, self._recorder, self._modules = stem, recorder, modules
-        self._files, self._problems = files, problems
+    def __init__(self, stem: Path, recorder: Recorder, files: list[Path]) -> None:
+        self._stem, self._recorder, self._files = stem, recorder, files
         self._run, self._started_ns = run_token(stem), time.time_ns()
         self._is_run_shared = _has_process_group()
         self._archives: dict[Path, GrowingArchive] = {}
@@ -63,33 +57,33 @@ class Saver:
 
     def _save_all(self, *, is_final: bool) -> None:
         files = []
-        for watched in self._modules:
-            recordings = watched.recordings.copy()
-            has_trained = any(trains for trains, _ in recordings)
-            saved = []
+        for watched in self._recorder.modules:
             # Calls without gradients have the plain name until the module trains. They are saved
             # first, so that they are under their new name before the plain one is taken.
-            for trains, tag in sorted(recordings, key=itemgetter(0)):
-                in_name = f"eval.{tag}".rstrip(".") if has_trained and not trains else tag
-                with self._problems.reporting(f"cannot save {watched.located.name}"):
-                    file = self._save(recordings[trains, tag], trains, in_name, is_final)
-                    saved.append((not trains, file))
-            files += [file for _, file in sorted(saved, key=itemgetter(0))]
+            recordings = sorted(watched.recordings, key=attrgetter("steps.trains"))
+            saved: dict[bool, list[Path]] = {True: [], False: []}
+            for recording in recordings:
+                trains, tag = recording.steps.trains, recording.tag
+                if recordings[-1].steps.trains and not trains:
+                    tag = dotted("eval", tag)
+                with self._recorder.problems.reporting(f"cannot save {watched.located.name}"):
+                    saved[trains].append(self._save(recording, tag, is_final))
+            files += saved[True] + saved[False]
         self._files[:] = dict.fromkeys(files + self._files)
 
     def _calls_in_a_step(self) -> Iterator[str]:
         """Every file lists them, so that a reader can tell which it lacks."""
-        is_serving = self._recorder.steps[True].number < 0
-        for watched in self._modules:
-            recorded = [tag for _, tag in watched.recordings.copy()]
+        is_serving = self._recorder.training.number < 0
+        for watched in self._recorder.modules:
+            recorded = [recording.tag for recording in watched.recordings]
             tags = recorded if is_serving else sorted(watched.tags_in_training.copy())
             yield from map(watched.meta.place.call_name, tags if recorded else [""])
 
-    def _save(self, recording: Recording, trains: bool, tag: str, is_final: bool) -> Path:
+    def _save(self, recording: Recording, tag: str, is_final: bool) -> Path:
         watched, sizes = recording.watched, recording.sizes
         place = replace(watched.meta.place, tag=tag)
         file = file_for(self._stem, place)
-        current_step = self._recorder.steps[trains].number
+        current_step = recording.steps.number
         arrays = recording.arrays()
         self._recorder.is_stopped |= sizes.is_full
         # The current step may yet call this module, or would have if it had not been cut short.
@@ -100,7 +94,7 @@ class Saver:
         if not is_final and self._saved.get(file) == state:
             return file
         if file not in self._archives:
-            recording.check_replayable()
+            build(parse_fields(recording.fields))  # which refuses what cannot be replayed
             self._archives[file] = GrowingArchive(file, self._check_replaceable)
         job = replace(
             watched.job,
@@ -108,7 +102,7 @@ class Saver:
             is_run_shared=self._is_run_shared,
             started_ns=self._started_ns,
             steps=steps,
-            trains=trains,
+            trains=recording.steps.trains,
             calls=tuple(self._calls_in_a_step()),
             ended_early=self._recorder.is_stopped,
         )
@@ -123,10 +117,6 @@ class Saver:
             raise FileExistsError(f"{file} holds something else, and is left as it is")
 
 
-def is_idle_rank(model: torch.nn.Module) -> bool:
-    return _has_process_group() and dist.get_rank() in idle_ranks(model, dist.get_world_size())
-
-
 def places_of(model: torch.nn.Module, modules: list[LocatedModule]) -> list[CapturePlace]:
     texts = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     rank, world_size = (int(text) if text.isdecimal() else None for text in texts)
@@ -134,9 +124,12 @@ def places_of(model: torch.nn.Module, modules: list[LocatedModule]) -> list[Capt
         world_size = None
     if _has_process_group():
         rank, world_size = dist.get_rank(), dist.get_world_size()
+    idle = idle_ranks(model, world_size or 0)
+    # A rank without tables writes nothing, but must count this capture as the others do.
+    if not modules and rank not in idle:
+        raise LookupError("the model holds no FBGEMM embedding module")
     paths = [""] if len(modules) == 1 else _in_file_names([located.path for located in modules])
     short_paths = _in_file_names([located.short_path for located in modules])
-    idle = idle_ranks(model, world_size or 0)
     return [
         CapturePlace(path, short_path, rank, world_size, len(modules), idle_ranks=idle)
         for path, short_path in zip(paths, short_paths, strict=True)
