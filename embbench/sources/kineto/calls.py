@@ -41,7 +41,7 @@ _START = attrgetter("ts")
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})")
 
 _FLOATS = {"float": "fp32", "c10::Half": "fp16", "c10::BFloat16": "bf16"}
-_QUANTISED = ("int2", "int4", "int8", "fp16", "fp32")  # in the order of their max_D arguments
+_QUANTISED = ("int2", "int4", "int8", "fp16", "fp32", "fp8")  # as their max_D arguments follow
 _POOLINGS: dict[int | None, str] = dict(enumerate(POOLINGS))
 _FP8_MAX_DIM = 15  # the position of fp8's max_D, counted from D_offsets
 
@@ -265,20 +265,16 @@ class KernelSettings:
     notes: tuple[Note, ...]  # on what no workload can reproduce
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     lookup: LookupEvent
     kernel: KernelSettings
     bags: int
-    indices: int
+    bag_size: float
     is_vbe: bool
     ranks: int | None
     most_bags: int | None  # in one feature
     gradient_width: int | None  # the sum of the dims, where the lookup does not say it
-
-    @property
-    def bag_size(self) -> float:
-        return self.indices / max(1, self.bags)
 
 
 @dataclass(frozen=True)
@@ -329,15 +325,15 @@ def _inputs(event: Event) -> list[_Input]:
 
 
 def _call(lookup: LookupEvent, gradients: set[tuple[Any, ...]]) -> Call:
-    name = LOOKUP.fullmatch(lookup.event.name)
-    assert name
+    operator = lookup.event.name
+    module, optimizer = LOOKUP.findall(operator)[0]
     inputs = _inputs(lookup.event)
     # Releases differ in the tensors that come first. D_offsets is the last before a number.
     first_number = next(
         n for n, argument in enumerate(inputs) if not argument.dims and argument.type
     )
     before, after = inputs[: first_number - 1], inputs[first_number - 1 :]
-    is_inference = name["module"] == "int_nbit_split"
+    is_inference = module == "int_nbit_split"
     indices, offsets, pooling, weights, *rest = after[7 if is_inference else 5 :]
     features, bags = after[0].length - 1, offsets.length - 1
     if features < 1 or bags < 0:
@@ -353,24 +349,25 @@ def _call(lookup: LookupEvent, gradients: set[tuple[Any, ...]]) -> Call:
     ranks = next((int(dims[1]) - 1 for dims in matrices if int(dims[0]) == features), None)
     scalars = [argument.number for argument in rest if argument.type == "Scalar"]
     # The output's type, then max_B and two more of VBE's, which are -1 for a fixed batch.
-    most_bags = scalars[1] if lookup.event.name.endswith("_pt2") and len(scalars) == 4 else None
+    most_bags = scalars[1] if operator.endswith("_pt2") and len(scalars) == 4 else None
     is_vbe = bool(ranks or bags % features or most_bags is not None)
 
     elements, in_uvm = _weight_elements(before)
-    # A list of tensors hides their type, but the operators inside take them one by one.
-    weight_tensors = [*before, *(one for one in inner if one.length in (elements, in_uvm))]
-    dtypes = [_FLOATS[one.type] for one in weight_tensors if one.type in _FLOATS and one.length][:1]
-    max_dim = after[2].number
     if is_inference:
-        widest = dict(zip((*_QUANTISED, "fp8"), [*after[2:7], *after[_FP8_MAX_DIM:]], strict=False))
-        dims = {dtype: width.number for dtype, width in widest.items() if width.number}
+        widest = zip(_QUANTISED, [*after[2:7], *after[_FP8_MAX_DIM:]], strict=False)
+        dims = {dtype: width.number for dtype, width in widest if width.number}
         max_dim, dtypes = max(dims.values(), default=None), list(dims)
+        output_dtype = rest[0].number
+    else:
+        # A list of tensors hides their type, but the operators inside take them one by one.
+        tensors = [*before, *(one for one in inner if one.length in (elements, in_uvm))]
+        dtypes = [_FLOATS[one.type] for one in tensors if one.type in _FLOATS and one.length][:1]
+        max_dim, output_dtype = after[2].number, _output_dtype(operator, rest)
     total_dim, gradient_width = after[1].number, None
     if total_dim is None and not is_vbe:
-        like = name["optimizer"] or "Dense", bags // features
+        like = optimizer or "Dense", bags // features
         widths = [int(gradient[2]) for gradient in gradients if gradient[:2] == like]
         gradient_width = widths[0] if len(widths) == 1 else None
-    output_dtype = _output_dtype(lookup.event.name, rest, is_inference)
     fields: Fields = {
         "weights_dtype": next(iter(dtypes), None),
         "pooling": _POOLINGS.get(pooling.number),
@@ -385,15 +382,15 @@ def _call(lookup: LookupEvent, gradients: set[tuple[Any, ...]]) -> Call:
         if not is_inference:  # the values of a feature_requires_grad are not recorded
             fields["weight_gradients"] = None if rest[0].dims else True
     facts: dict[str, str] = {}
-    if name["module"] == "dense":
+    if module == "dense":
         fields |= DENSE_MODULE
     elif not is_inference:
-        training, facts = _training(name["optimizer"] or "", rest)
+        training, facts = _training(optimizer, rest)
         fields |= training
     elif len(rest) > 3 and rest[3].number:
         fields["row_alignment"] = rest[3].number
-    if name["module"] == "ssd" or in_uvm:
-        where = "on SSD, behind a cache" if name["module"] == "ssd" else "in UVM"
+    if module == "ssd" or in_uvm:
+        where = "on SSD, behind a cache" if module == "ssd" else "in UVM"
         facts["placement"] = f"The trace has rows {where}"
     if output_dtype not in (None, *OUTPUT_DTYPES):
         facts["output_dtype"] = ""
@@ -402,11 +399,12 @@ def _call(lookup: LookupEvent, gradients: set[tuple[Any, ...]]) -> Call:
     notes = list(substitute_notes(facts, fields.get("optimizer", "")))
     if len(dtypes) > 1:
         notes.append(InputNote.OTHER_DTYPE.note(tables=f"One lookup has {listed(dtypes)} tables"))
-    kind = "nbit" if is_inference else (name["optimizer"] or name["module"]).replace("_", "-")
+    kind = "nbit" if is_inference else (optimizer or module).replace("_", "-")
     kernel = KernelSettings(
         kind, features, elements + in_uvm, total_dim, max_dim, tuple(fields.items()), tuple(notes)
     )
-    return Call(lookup, kernel, bags, indices.length, is_vbe, ranks, most_bags, gradient_width)
+    bag_size = indices.length / max(1, bags)
+    return Call(lookup, kernel, bags, bag_size, is_vbe, ranks, most_bags, gradient_width)
 
 
 def _bounds_check(lookup: LookupEvent, is_inference: bool) -> str | None:
@@ -442,10 +440,9 @@ def _training(optimizer: str, rest: list[_Input]) -> Settings:
 def _weight_elements(before: list[_Input]) -> tuple[int, int]:
     """How many weights are on the device or the host, and how many are in UVM."""
     for argument in before:
-        if argument.type == "TensorList":  # a CPU passes three tensors, and has no UVM
-            return int(argument.dims[0][0]), 0 if len(argument.dims) == 3 else int(
-                argument.dims[1][0]
-            )
+        if argument.type == "TensorList":
+            is_cpu = len(argument.dims) == 3  # which passes three tensors, and has no UVM
+            return int(argument.dims[0][0]), 0 if is_cpu else int(argument.dims[1][0])
     if before[0].type == "unsigned char":
         return before[0].length, before[1].length
     # On a GPU a placeholder comes first, and UVM's rows last.
@@ -456,9 +453,7 @@ def _weight_elements(before: list[_Input]) -> tuple[int, int]:
     return sum(lengths), managed
 
 
-def _output_dtype(operator: str, rest: list[_Input], is_inference: bool) -> int | None:
-    if is_inference:
-        return rest[0].number
+def _output_dtype(operator: str, rest: list[_Input]) -> int | None:
     if operator.endswith("_cpu"):
         return rest[-1].number
     is_early = operator.endswith("_pt2") or "dense" in operator

@@ -14,7 +14,7 @@ import numpy as np
 
 from embbench.backends.registry import INFERENCE_BACKEND
 from embbench.errors import UserError
-from embbench.lists import by_number, first_few, grouped
+from embbench.lists import first_few, grouped
 from embbench.notes import InputNote, Note
 from embbench.sources.entries import (
     Reader,
@@ -64,32 +64,36 @@ class Module:
         return next(iter(self.calls.values()))
 
     @property
+    def ending(self) -> str:
+        """Of its name and its model's. Validation is no part of a step, so it has its own total."""
+        return ".validation" if self.is_validation else ""
+
+    @property
     def is_vbe(self) -> bool:
         return any(call.is_vbe for call in self.calls.values())
 
 
 def _modules_of(rank: int, calls: list[Call]) -> list[Module]:
     """`calls` are in the order in which they were made, and so are the modules."""
-
-    next_kernels = {id(call): later.kernel for call, later in pairwise(calls)}
+    next_calls = dict(pairwise(calls))
     modules = []
     for alike in grouped(calls, lambda call: call.kernel).values():
         # Old releases never say that autograd was on, so only a difference shows validation.
         training = [call for call in alike if call.lookup.has_autograd] or alike
-        trained = list(_training_modules(training, next_kernels))
+        trained = list(_training_modules(training, next_calls))
         modules += trained
         if len(training) < len(alike):
             validation = [call for call in alike if not call.lookup.has_autograd]
             for of_module in _in_turns(validation, len(trained)):
                 modules.append(Module(dict(enumerate(of_module)), is_validation=True))
-    places = {id(call): place for place, call in enumerate(calls)}
+    places = {call: place for place, call in enumerate(calls)}
     with_bags = [
         of_kind
         for number, module in enumerate(modules)
         for of_kind in _by_kind_of_batch(module, f"rank{rank}.module{number}")
         if any(call.bags for call in of_kind.calls.values())
     ]
-    return sorted(with_bags, key=lambda module: places[id(module.first)])
+    return sorted(with_bags, key=lambda module: places[module.first])
 
 
 def _by_kind_of_batch(module: Module, name: str) -> list[Module]:
@@ -104,9 +108,7 @@ def _by_kind_of_batch(module: Module, name: str) -> list[Module]:
     ]
 
 
-def _training_modules(
-    alike: list[Call], next_kernels: dict[int, KernelSettings]
-) -> Iterator[Module]:
+def _training_modules(alike: list[Call], next_calls: dict[Call, Call]) -> Iterator[Module]:
     if alike[0].lookup.step is not None:
         for of_module in _by_turn(alike, lambda call: call.lookup.step):
             yield Module({call.lookup.step or 0: call for call in of_module})
@@ -114,7 +116,7 @@ def _training_modules(
     if any(call.lookup.next_backward is not None for call in alike):
         turns = _by_turn(alike, lambda call: call.lookup.next_backward)
     else:
-        followers = [next_kernels[id(call)] for call in alike if id(call) in next_kernels]
+        followers = [next_calls[call].kernel for call in alike if call in next_calls]
         turns = _in_turns(alike, _period(followers))
     for turn in turns:
         for of_module in _in_turns(turn, _period_of_bags(turn)):
@@ -165,7 +167,6 @@ def _modules(source: Source) -> tuple[dict[int, list[Module]], tuple[Note, ...]]
 def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
     held, notes = source.once(_modules)
     model = flags.get("name", source.model_name if source.place.is_file() else source.job_name)
-    has_ranks = len(held) > 1
     has_trained = any(not module.is_validation for modules in held.values() for module in modules)
     entries = []
     # What the profile does not say is mostly the same for all its modules, so it has one note.
@@ -175,33 +176,30 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
         "bag_size": "one step's mean bag in every feature",
     }
     for rank, modules in held.items():
-        prefix = f"{model}.rank{rank}" if has_ranks else model
-        # Validation is no part of a training step, so it has a total of its own.
-        endings = [".validation" if module.is_validation else "" for module in modules]
-        kinds = [
-            f"{prefix}.{m.first.kernel.kind}{end}" for m, end in zip(modules, endings, strict=True)
-        ]
-        for name, module, ending in zip(distinct_names(kinds), modules, endings, strict=True):
+        prefix, owner = (f"{model}.rank{rank}", rank) if len(held) > 1 else (model, None)
+        names = distinct_names(
+            f"{prefix}.{each.first.kernel.kind}{each.ending}" for each in modules
+        )
+        for name, module in zip(names, modules, strict=True):
             if not (module.is_validation and has_trained and "step" in flags):
                 entry = _entry(name, module, flags, defaults, assumed)
-                entries.append(
-                    replace(entry, part=ModelPart(model + ending, rank if has_ranks else None))
-                )
+                entries.append(replace(entry, part=ModelPart(model + module.ending, owner)))
     notes = lacking_note("the profile", flags, *defaults, **assumed) + notes
     return [replace(entry, notes=notes + entry.notes) for entry in entries]
 
 
 def _missing(by_rank: dict[int, list[ProfileFile]]) -> Iterator[Note]:
     steps = {
-        rank: {lookup.step for file in files for lookup in file.lookups} - {None}
+        rank: {lookup.step for file in files for lookup in file.lookups if lookup.step is not None}
         for rank, files in by_rank.items()
     }
     every_step = set().union(*steps.values())
     world_size = max(max(by_rank) + 1, *(file.world_size for file in chain(*by_rank.values())))
     yield from missing_ranks(by_rank, world_size)
-    if short := [rank for rank, files in by_rank.items() if files and steps[rank] != every_step]:
-        lacking = first_few(sorted(every_step - steps[short[0]], key=by_number))
-        yield InputNote.SOME_PROFILES.note(rank=short[0], steps=lacking)
+    for rank, files in by_rank.items():
+        if files and (lacking := sorted(every_step - steps[rank])):
+            yield InputNote.SOME_PROFILES.note(rank=rank, steps=first_few(lacking))
+            break
 
 
 def _entry(
