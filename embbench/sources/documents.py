@@ -18,7 +18,6 @@ _MAX_LISTS = MAX_CELLS // 4
 _SEPARATORS = (string.whitespace + ",;:=[]{}-").encode()
 _AS_WORDS = bytes(ord(" " if byte in _SEPARATORS else "w") for byte in range(256))
 _IN_A_ROW_OF_NUMBERS = (string.whitespace + string.digits + ",.-").encode()
-_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def without_colours(text: str) -> str:
@@ -35,7 +34,7 @@ def parse_document(text: str, suffix: str) -> Any:
         if _count_values(document, 0, {}) > _MAX_VALUES:
             raise UserError(f"it expands to more than the limit of {_MAX_VALUES:,} values")
     except RecursionError:
-        raise UserError(_TOO_DEEP) from None
+        raise UserError(f"it is nested deeper than the limit of {MAX_NESTING} levels") from None
     except UserError:
         raise
     except ValueError as error:
@@ -80,7 +79,7 @@ def _without_repeats(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
 def _count_values(node: Any, depth: int, counted: dict[int, int]) -> int:
     """`counted` remembers each node, so that YAML's aliases are counted without being expanded."""
     if depth > MAX_NESTING:
-        raise UserError(_TOO_DEEP)
+        raise RecursionError
     if not isinstance(node, dict | list):
         return 0
     if id(node) not in counted:

@@ -61,13 +61,14 @@ def plan_of(model: Model, plan: str | None) -> tuple[str, Plan]:
     """Its name and its shards. Without a `plan`, tables stay where a planner or a job had them, or
     else are balanced.
     """
-    if plan and plan not in PLANS and not os.path.exists(plan):
+    recorded = [table.shards for table in model.tables]
+    plan = plan or ("captured" if all(recorded) else "balanced")
+    if plan not in PLANS and not os.path.exists(plan):
         raise UserError(f"--plan: {plan!r} is neither a plan nor a file. {suggestion(plan, PLANS)}")
     check_whole(model.whole.notes, "a plan")
     if not model.whole.is_whole_model:
         _check_bags_fit(model)
-    recorded = [table.shards for table in model.tables]
-    if plan == "captured" or (not plan and all(recorded)):
+    if plan == "captured":
         if not all(recorded):
             raise UserError(
                 "only the folder of a capture on ranks, or planner statistics, have a captured "
@@ -78,8 +79,8 @@ def plan_of(model: Model, plan: str | None) -> tuple[str, Plan]:
                 f"the job was captured on {ranks} ranks, so {model.whole.ranks} need another --plan"
             )
         return "planner" if model.whole.is_whole_model else "captured", recorded
-    if not plan or plan in PLANS:
-        return plan or "balanced", models.planned(model, plan or "balanced")
+    if plan in PLANS:
+        return plan, models.planned(model, plan)
     with blaming(plan):
         return file_name(Path(plan).name), _read(Path(plan), model)
 
@@ -109,14 +110,15 @@ def _read(path: Path, model: Model) -> Plan:
             for table in statistics.parse(text).tables
         }
     if by_name:
-        placements = [_of_table(by_name, table) for table in tables]
+        entries = [_of_table(by_name, table) for table in tables]
     else:
-        placements = _in_document(_document(text, content_suffix(path)), model)
+        entries = _in_document(_document(text, content_suffix(path)), model)
     plan = []
-    for number, (table, placement) in enumerate(zip(tables, placements, strict=True)):
+    for number, (table, entry) in enumerate(zip(tables, entries, strict=True)):
         with blaming(f"table {model.whole.table_name(number)}"):
-            if placement is None:
+            if entry is None:
                 raise UserError("it has no rank")
+            placement = entry if by_name else _placement(entry)
             # Its shards may be uneven, and only the second table of a printed plan says so.
             is_split = len(placement.ranks) > 1 and placement.sharding != models.DATA_PARALLEL
             if is_printed and is_split and not placement.exact:
@@ -183,8 +185,8 @@ def _document(text: str, suffix: str) -> Any:
     return parse_document(blank_lines + owners, ".toml")
 
 
-def _in_document(placed: Any, model: Model) -> list[_Placement | None]:
-    """A placement for each table, in order or by name: bare, under `owners`, or as `params` and
+def _in_document(placed: Any, model: Model) -> list[Any]:
+    """What it says of each table, in order or by name: bare, under `owners`, or as `params` and
     `dist` store them.
     """
     names = list(map(model.whole.table_name, range(model.whole.tables)))
@@ -198,11 +200,7 @@ def _in_document(placed: Any, model: Model) -> list[_Placement | None]:
         placed = [placed.get(name) for name in names]
     if not isinstance(placed, list) or len(placed) != len(names):
         raise UserError(f"{brief(placed)} does not place each of the {len(names)} tables once")
-    placements = []
-    for name, given in zip(names, placed, strict=True):
-        with blaming(f"table {name}"):
-            placements.append(None if given is None else _placement(given))
-    return placements
+    return placed
 
 
 def _under_its_key(document: dict[str, Any], names: list[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 from embbench.backends.registry import relative_to
@@ -16,6 +17,7 @@ from embbench.workload.spec import FIELDS, Fields, Workload
 from embbench.workload.sweeps import sweep_texts
 from embbench.workload.values import label, listed
 
+_Entries = dict[str, dict[str, Any]]  # the keys of each table or feature, by its name
 _HOW_TO_RUN = ("backend", "phase", "sweep")
 _OF_A_MATRIX = {"batch_sizes", "step_sizes", "feature_names"}
 _STRUCTURE = ("preset", "tables", "workloads", "version", "description", *_HOW_TO_RUN)
@@ -57,9 +59,9 @@ def _entry(source: Source, keys: dict[str, Any], defaults: WorkloadEntry) -> Wor
     preset = preset_fields(str(keys["preset"])) if keys.get("preset") else {}
     fields = override(override(preset, defaults.fields), given)
     if keys.get("tables") is not None:
-        fields |= _columns(_listed_keys(keys["tables"], "tables"), "table", fields)
+        fields |= _columns(_by_name(keys["tables"], "table"), "table", fields)
     if features is not None:
-        columns = _feature_fields(_listed_keys(features, "features"), fields)
+        columns = _feature_fields(_by_name(features, "feature"), fields)
         if "batch_sizes" in given and "batch_sizes" not in columns:
             # The spec gives both the matrix and the features, so they must fit.
             matrix = {name: given[name] for name in given.keys() & _OF_A_MATRIX}
@@ -83,53 +85,57 @@ def _listed_keys(value: Any, key: str) -> list[dict[str, Any]]:
     raise UserError(f"{key}: {brief(value)} is not a list of entries with keys")
 
 
-def _columns(
-    entries: list[dict[str, Any]], per: str, fields: Fields, extra: tuple[str, ...] = ()
-) -> Fields:
+def _by_name(section: Any, per: str) -> _Entries:
+    entries = _listed_keys(section, f"{per}s")
+    names = [entry.get("name", f"{per[0]}{number}") for number, entry in enumerate(entries)]
+    named = dict(zip(listed(label)(names), entries, strict=True))
+    if len(named) < len(names):
+        raise UserError(f"two {per}s have the same name, in {brief(names)}")
+    return named
+
+
+def _columns(entries: _Entries, per: str, fields: Fields, *other_keys: str) -> Fields:
     """One list for each field. What an entry leaves out comes from the workload's own value."""
     keys = [name for name, info in FIELDS.items() if info.per == per]
-    names = [entry.get("name", f"{per[0]}{number}") for number, entry in enumerate(entries)]
-    columns: Fields = {f"{per}_names": listed(label)(names)}
-    if len(set(columns[f"{per}_names"])) < len(names):
-        raise UserError(f"two {per}s have the same name, in {brief(names)}")
-    known = ["name", *keys, *extra]
-    for name, entry in zip(names, entries, strict=True):
+    known = ["name", *keys, *other_keys]
+    for name, entry in entries.items():
         for key in entry:
             if key not in known:
                 raise UserError(
                     f"{per} {name}: {key!r} is not a key of a {per}. {suggestion(key, known)}"
                 )
+    columns: Fields = {f"{per}_names": tuple(entries)}
     for key in keys:
-        if not any(key in entry for entry in entries):
+        is_given = [key in entry for entry in entries.values()]
+        if not any(is_given):
             continue
         inherited = fields.get(key, getattr(Workload, key))
-        if len(inherited) not in (1, len(entries)) and not all(key in entry for entry in entries):
+        if len(inherited) not in (1, len(entries)) and not all(is_given):
             raise UserError(
                 f"{key} has {len(inherited)} values, but there are {len(entries)} {per}s"
             )
         column = []
-        for number, (name, entry) in enumerate(zip(names, entries, strict=True)):
+        for name, default in zip(entries, cycle(inherited)):
             with blaming(f"{per} {name}: {key}"):
-                column += FIELDS[key].parse([entry.get(key, inherited[number % len(inherited)])])
+                column += FIELDS[key].parse([entries[name].get(key, default)])
         columns[key] = tuple(column)
     return columns
 
 
-def _feature_fields(entries: list[dict[str, Any]], fields: Fields) -> Fields:
-    columns = _columns(entries, "feature", fields, extra=("table", "batch_sizes"))
+def _feature_fields(entries: _Entries, fields: Fields) -> Fields:
+    columns = _columns(entries, "feature", fields, "table", "batch_sizes")
     columns["features"] = len(entries)
-    names = columns["feature_names"]
-    if any("batch_sizes" in entry for entry in entries):
-        if lacking := [names[n] for n, entry in enumerate(entries) if "batch_sizes" not in entry]:
-            raise UserError(f"feature {lacking[0]} has no batch_sizes, though other features have")
+    if rows := [entry["batch_sizes"] for entry in entries.values() if "batch_sizes" in entry]:
+        for name, entry in entries.items():
+            if "batch_sizes" not in entry:
+                raise UserError(f"feature {name} has no batch_sizes, though other features have")
         with blaming("batch_sizes"):
-            columns["batch_sizes"] = values.matrix([entry["batch_sizes"] for entry in entries])
+            columns["batch_sizes"] = values.matrix(rows)
     tables = {name: number for number, name in enumerate(fields.get("table_names", ()))}
-    is_named_after_a_table = any(name in tables for name in names)
-    if is_named_after_a_table or any("table" in entry for entry in entries):
+    # A feature that names no table reads its namesake.
+    if any("table" in entry or name in tables for name, entry in entries.items()):
         chosen = [
-            _table_number(name, entry.get("table", name), tables)
-            for name, entry in zip(names, entries, strict=True)
+            _table_number(name, entry.get("table", name), tables) for name, entry in entries.items()
         ]
         if unread := set(tables.values()) - set(chosen):
             raise UserError(f"no feature reads table {list(tables)[min(unread)]}")

@@ -114,9 +114,7 @@ def parse(text: str) -> Statistics:
             raise UserError(f"it is cut off: {first}")
         notes.append(InputNote.MISSING_SHARDS.note(missing=first))
     predictions = {
-        rank: predicted
-        for rank, row in by_rank.items()
-        if (predicted := row.read(_time, "Perf", default=""))
+        rank: row.read(_time, "Perf") for rank, row in by_rank.items() if "Perf" in row.cells
     }
     return Statistics(tables, world_size, batch_size, predictions, notes, missing or {})
 
@@ -131,24 +129,24 @@ def _framed_lines(text: str, start: int) -> Iterator[tuple[int, list[str]]]:
 
 
 def _rows(lines: list[tuple[int, list[str]]], first_title: str) -> Iterator[_Row]:
+    are_ranks = first_title == "Rank"
     titles: list[str] = []
     for line, cells in lines:
         if cells[0] == first_title:
             titles = [title.partition(" (")[0] for title in cells]
             titles = [_EARLIER_TITLES.get(title, title) for title in titles]
-        elif first_title == "Rank" and len(cells) == len(titles) - 1 and cells[0].isdecimal():
-            yield _Row(line, dict(zip(titles, cells, strict=False)), set())  # it lists no shards
-        elif titles and _is_row(cells, first_title):
-            if len(cells) != len(titles):
+        elif titles and _is_row(cells, are_ranks):
+            # The last cell of a rank is blank if it holds no shards.
+            if len(cells) not in (len(titles), len(titles) - are_ranks):
                 raise UserError(
                     f"line {line} has {len(cells)} columns, but its table has {len(titles)}; "
                     "is it cut off or wrapped?"
                 )
-            yield _Row(line, dict(zip(titles, cells, strict=True)), set(titles))
+            yield _Row(line, dict(zip(titles, cells, strict=False)), set(titles))
 
 
-def _is_row(cells: list[str], first_title: str) -> bool:
-    if first_title == "Rank":
+def _is_row(cells: list[str], are_ranks: bool) -> bool:
+    if are_ranks:
         return cells[0].isdecimal()
     return len(cells) > 1 and bool(re.fullmatch("[A-Z]{2,4}", cells[1]))
 
@@ -245,10 +243,8 @@ def _batch_sizes(text: str) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _time(text: str) -> Prediction | None:
+def _time(text: str) -> Prediction:
     """In ms: the total, then forward's compute and communication, and backward's."""
-    if not text:
-        return None
     total, _, parts = text.removesuffix(")").partition("(")
     each_us = [1000 * number()(part) for part in parts.split(",") if part]
     compute_us = (each_us[0], each_us[2]) if len(each_us) >= 4 else ()

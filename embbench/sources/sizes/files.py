@@ -52,8 +52,8 @@ _NAMES_A_RANK = re.compile(r"(?<![a-z])rank[_.=-]?\d")
 
 
 def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
-    is_params = content_suffix(source.path) == ".json" and "step" in flags  # which hold two steps
-    return source.once(_entries, flags["step"] if is_params else None)
+    may_be_params = content_suffix(source.path) == ".json"  # which hold two steps
+    return source.once(_entries, flags.get("step") if may_be_params else None)
 
 
 def _entries(source: Source, step: object) -> list[WorkloadEntry]:
@@ -80,9 +80,10 @@ def _entries(source: Source, step: object) -> list[WorkloadEntry]:
 
 def _records(source: Source, step: object) -> tuple[list[Records], list[logs.Line]]:
     """Of all the source's files, in the order in which they were written."""
-    lines_by_log: dict[Path, list[logs.Line]] = {}
+    parts: dict[str, list[Records]] = defaultdict(list)  # by the file's name without its numbers
+    lines: list[logs.Line] = []
     others: dict[Path, Any] = {}  # what the files that are no logs hold
-    count = 0
+    is_folder, count = source.path.is_dir(), 0
 
     def count_sizes(more: int) -> None:
         nonlocal count
@@ -97,25 +98,22 @@ def _records(source: Source, step: object) -> tuple[list[Records], list[logs.Lin
                 contents[path] = _content(source.of_file(path))
         if any(isinstance(text, str) and logs.prints_sizes(text) for text in contents.values()):
             texts = {_name(source, path): text for path, text in contents.items()}
-            lines_by_log[log] = logs.read_lines(texts, rank_in_path(log), source.reading)
-            count_sizes(sum(prod(line.shape) for line in lines_by_log[log]))
+            found = logs.read_lines(texts, rank_in_path(log), source.reading)
+            count_sizes(sum(prod(line.shape) for line in found))
+            parts[re.sub(r"\d", "", str(log))] += logs.records_of(found, source.reading)
+            lines += [line for line in found if line.sizes]
         else:
             others |= contents
-    lines = [line for line in chain(*lines_by_log.values()) if line.sizes]
-
-    parts: dict[str, list[Records]] = defaultdict(list)  # by the file's name without its numbers
-    for log, found in lines_by_log.items():
-        parts[re.sub(r"\d", "", str(log))] += logs.records_of(found, source.reading)
     for path, content in others.items():
-        if not (source.path.is_dir() and _plainly_has_no_sizes(path, content, bool(lines))):
+        if not (is_folder and _plainly_has_no_sizes(path, content, bool(lines))):
             with source.blaming(path):
                 part = _of_its_rank(_records_of(content, source, path, step), source, path)
             parts[re.sub(r"\d", "", str(path))].append(part)
             count_sizes(part.sizes.size)
     # A job that is started again under another name goes on from a later step.
     every = list(chain(*sorted(parts.values(), key=_first_step)))
-    if (ranks := _ranks_of(every)) and every[0].sizes.shape[2] == 1:
-        for path in others if source.path.is_dir() else ():
+    if is_folder and (ranks := _ranks_of(every)) and every[0].sizes.shape[2] == 1:
+        for path in others:
             if rank_in_path(path) not in {None, *ranks}:
                 raise UserError(f"{_name(source, path)}is named after a rank, but has no sizes")
     return every, lines

@@ -5,7 +5,7 @@ table runs, and without any a line is a feature. Anything else is refused with i
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,11 +76,7 @@ class _Labels:
 
     names: list[str]
     of_cells: Ints  # positions in `names`, which broadcast over [line, column of sizes]
-    rows: Sequence[int | None] | Ints  # where each first stands
-    columns: Sequence[int]
-
-    def fault(self, grid: Grid, at: int, fault: str) -> UserError:
-        return grid.fault(self.rows[at], self.columns[at], fault)
+    fault: Callable[[int, str], UserError]  # at the cell where a label first stands
 
 
 def records_of(grid: Grid, reading: Reading, file: str) -> Records:
@@ -109,9 +105,9 @@ def records_of(grid: Grid, reading: Reading, file: str) -> Records:
     cube = np.zeros(shape)
     cube[steps.of_cells, features.of_cells, ranks.of_cells] = numbers[grid.cells[:, axes.sizes]]
     kept_ranks = [at for at, name in enumerate(ranks.names) if not is_a(SUMMARY, name)]
-    kept_features = _features(grid, features, cube[:, :, kept_ranks], bool(axes.across))
-    _check_summaries(grid, features, cube[:, :, kept_ranks], kept_features)
-    _check_summaries(grid, ranks, cube[:, kept_features].swapaxes(1, 2), kept_ranks)
+    kept_features = _features(features, cube[:, :, kept_ranks], bool(axes.across))
+    _check_summaries(features, cube[:, :, kept_ranks], kept_features)
+    _check_summaries(ranks, cube[:, kept_features].swapaxes(1, 2), kept_ranks)
     is_size = np.isin(features.of_cells, kept_features) & np.isin(ranks.of_cells, kept_ranks)
     if is_job:  # a blank is an unfinished step, which the job may or may not have
         is_size = is_size & (grid.cells[:, axes.sizes] > 0)
@@ -128,7 +124,7 @@ def records_of(grid: Grid, reading: Reading, file: str) -> Records:
         for what, at in beside.items()
     }
     if shape[2] > 1 or re.search(r"\D|[1-9]", ranks.names[0]) or axes.down.get("rank") is not None:
-        others["ranks"] = _rank_numbers(grid, ranks, kept_ranks, is_job)[ranks.of_cells, None]
+        others["ranks"] = _rank_numbers(ranks, kept_ranks, is_job)[ranks.of_cells, None]
     return Records(
         _whole(grid, numbers, axes.sizes, is_size),
         lambda row: f"{file}line {grid.lines[row]} ({brief(grid.text(row))})",
@@ -318,15 +314,19 @@ def _labels(grid: Grid, axes: _Axes, axis: str) -> _Labels:
         names = [grid.titles[at] for at in axes.sizes]
         if not any(names) or (len(names) == 1 and is_a(SIZE, names[0])):
             names = list(map(str, range(len(names))))
-        labels = _Labels(names, np.arange(len(names))[None], [None] * len(names), axes.sizes)
         if len(set(names)) < len(names):
             repeat = next(at for at, name in enumerate(names) if names.index(name) < at)
-            raise labels.fault(grid, repeat, f"repeats a {axis}")
-        return labels
+            raise grid.fault(None, axes.sizes[repeat], f"repeats a {axis}")
+        positions = np.arange(len(names))[None]
+        return _Labels(names, positions, lambda at, fault: grid.fault(None, axes.sizes[at], fault))
     column = axes.down.get(axis)
     if column is None:
         positions = np.arange(len(grid.cells) if axis in axes.down else 1)
-        return _Labels(list(map(str, positions.tolist())), positions[:, None], (), ())
+        return _Labels(
+            list(map(str, positions.tolist())),
+            positions[:, None],
+            lambda at, fault: grid.fault(at, 0, fault),
+        )
     cells = grid.cells[:, column]
     if any((other or 0) > column for other in axes.down.values()):
         # A printed MultiIndex and merged cells leave out an outer label that repeats.
@@ -334,10 +334,11 @@ def _labels(grid: Grid, axes: _Axes, axis: str) -> _Labels:
     _, firsts, of_cells = np.unique(cells, return_index=True, return_inverse=True)
     rows = np.sort(firsts)
     names = [grid.texts[cell] for cell in cells[rows].tolist()]
-    return _Labels(names, np.searchsorted(rows, firsts)[of_cells, None], rows, [column] * len(rows))
+    positions = np.searchsorted(rows, firsts)[of_cells, None]
+    return _Labels(names, positions, lambda at, fault: grid.fault(rows[at], column, fault))
 
 
-def _features(grid: Grid, features: _Labels, cube: Floats, is_wide: bool) -> list[int]:
+def _features(features: _Labels, cube: Floats, is_wide: bool) -> list[int]:
     """Those that are no summaries. `mean` is a feature if it is not the mean of the others."""
     names = features.names
     kept = [at for at, name in enumerate(names) if not is_a(SUMMARY, name)]
@@ -350,15 +351,14 @@ def _features(grid: Grid, features: _Labels, cube: Floats, is_wide: bool) -> lis
         if not _is_summary(names[at], cube[:, at], others):
             kept.append(at)
         elif not (is_footer or (is_a(TOTAL, names[at]) and others.shape[1] > 1)):
-            raise features.fault(grid, at, "could be a feature or a summary; rename or remove it")
+            raise features.fault(at, "could be a feature or a summary; rename or remove it")
     return sorted(kept)
 
 
-def _check_summaries(grid: Grid, labels: _Labels, cube: Floats, kept: list[int]) -> None:
+def _check_summaries(labels: _Labels, cube: Floats, kept: list[int]) -> None:
     for at in sorted(set(range(len(labels.names))) - set(kept)):
         if not _is_summary(labels.names[at], cube[:, at], cube[:, kept]):
             raise labels.fault(
-                grid,
                 at,
                 "is taken for a summary, but does not agree with the sizes; if it is none, name it",
             )
@@ -379,7 +379,7 @@ def _is_summary(name: str, given: Floats, others: Floats) -> bool:
     return not ((abs(given - expected) >= 1) | (np.isnan(given) > np.isnan(expected))).any()
 
 
-def _rank_numbers(grid: Grid, ranks: _Labels, kept: list[int], is_job: bool) -> Ints:
+def _rank_numbers(ranks: _Labels, kept: list[int], is_job: bool) -> Ints:
     """Ranks that only have names keep their order. A summary takes the first one's number."""
     numbers: list[float] = []
     stems = set()
@@ -390,7 +390,7 @@ def _rank_numbers(grid: Grid, ranks: _Labels, kept: list[int], is_job: bool) -> 
         )
         stems.add(parts and re.sub(r"[\W\d_]", "", parts[1]))
         if len(stems) > 1:
-            raise ranks.fault(grid, at, f"is not a rank like {brief(ranks.names[kept[0]])}")
+            raise ranks.fault(at, f"is not a rank like {brief(ranks.names[kept[0]])}")
         numbers.append(float(parts[2].replace(",", ".")) if parts else len(numbers))
     # People count the GPUs of one matrix from 1.
     first = int(not is_job and len(numbers) > 1 and min(numbers) == 1)
@@ -403,7 +403,7 @@ def _step_numbers(grid: Grid, steps: _Labels) -> Ints:
     numbers = _parsed([re.sub(r"(?i)^step\D?", "", name) for name in steps.names], grid)
     is_faulty = (numbers % 1 != 0) | (numbers > MAX_COUNT)
     if is_faulty.any():
-        raise steps.fault(grid, int(is_faulty.argmax()), "is not the number of a step")
+        raise steps.fault(int(is_faulty.argmax()), "is not the number of a step")
     return numbers.astype(np.int64)
 
 
