@@ -18,7 +18,7 @@ from embbench.sources.fbgemm_config import to_config, what_is_lost
 from embbench.sources.load import Loader
 from embbench.sources.options import WorkloadOptions
 from embbench.system.privacy import scrub
-from embbench.workload.inputs import batches_of, steps_of, typical_inputs
+from embbench.workload.inputs import steps_of, typical_inputs
 from embbench.workload.model import Model, count_sharding
 from embbench.workload.repeats import RepeatFinder
 from embbench.workload.spec import Workload
@@ -134,8 +134,8 @@ def _describe(loader: Loader, *, assumes: bool) -> Described:
 
 
 def _lacks_some_ids(workload: Workload) -> bool:
-    kept = batches_of(workload).kept
-    return kept is not None and not kept >= set(steps_of(workload).made_in())
+    job = steps_of(workload)
+    return job.kept is not None and not set(job.made_in()) <= set(job.kept)
 
 
 def _with_repeats(params: Params, workload: Workload, finder: RepeatFinder) -> Params:

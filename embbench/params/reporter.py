@@ -64,7 +64,7 @@ def report_params(workload: Workload, typical: Ints, inputs: Iterable[FeatureInp
     params = _of_sizes(workload, typical)
     features = list(map(_with_its_ids, params.per_feature, inputs))
     counted = _with_features(params, features)
-    kept = workload.job and workload.job.counted_in
+    kept = workload.job and workload.job.kept
     if not kept or workload.typical_step in kept:
         return counted
     # Only the step's total is known, so each feature's bags are like those of the nearest step.
@@ -241,7 +241,7 @@ def _mean_lookups(job: StepSizes, counted: StepSizes) -> list[float]:
 
     A capture counts every Nth step and also the largest ones, which are no fair sample.
     """
-    made, kept = job.with_bags().numbers, counted.numbers
+    made, kept = np.array(job.made_in()), counted.numbers
     for stride in kept[kept > 0] if len(kept) < len(made) else ():
         if np.isin(made[made % stride == 0], kept).all():
             counted = counted.of_steps(kept[kept % stride == 0])

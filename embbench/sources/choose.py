@@ -25,19 +25,27 @@ from embbench.notes import (
 from embbench.sources.entries import WorkloadEntry, lacking_note
 from embbench.sources.traces.trace import Trace
 from embbench.workload import inputs
-from embbench.workload.batches import Batches, kept_by_all
-from embbench.workload.build import LISTS, build, override, parse_fields
+from embbench.workload.batches import Batches
+from embbench.workload.build import build, override, parse_fields
 from embbench.workload.model import Model, Table, with_counts, without_columns
 from embbench.workload.spec import (
     DENSE,
     DRAW_FIELDS,
     KERNEL_FIELDS,
+    LISTS,
     SKEW_FIELDS,
     Fields,
     Workload,
     flag,
 )
-from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps, steps_of_model
+from embbench.workload.steps import (
+    StepChoice,
+    StepSizes,
+    StepWork,
+    choose_steps,
+    kept_by_all,
+    steps_of_model,
+)
 from embbench.workload.summary import Shard
 from embbench.workload.sweeps import swept_name
 
@@ -246,11 +254,10 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
     settings, substitutes = trace.settings(features)
     recorded = recorded | settings
     notes += [note for note in substitutes if not is_settled(note, given)]
-    shaped = inputs.shaped(stored, features, given.get("ranks"), given.get("batch_scale"))
+    job = inputs.shaped(stored.steps, features, given.get("ranks"), given.get("batch_scale"))
     if "batch_scale" in given and stored.has_ids:
         notes.append(InputNote.IDS_SCALED.note())
     fields = _recorded_under(recorded, _for_its_module(entry, recorded, given))
-    job = replace(shaped.steps, counted_in=None if stored.kept is None else tuple(stored.kept))
     return _Call(entry, given, fields, job, notes, stored)
 
 
@@ -318,8 +325,8 @@ def _steps_of_all(calls: list[_Call], flags: Fields) -> StepChoice | None:
         return None
     end = min((call.entry.trace or Trace).end for call in calls)
     job = steps_of_model(jobs, 1 + max(rank for rank, _ in jobs), end)
-    kept = kept_by_all(job, (call.stored for call in calls if call.stored))
-    return choose_steps(job, flags, kept=kept)
+    stored = (call.stored.steps for call in calls if call.stored)
+    return choose_steps(kept_by_all(job, stored), flags)
 
 
 def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
@@ -359,10 +366,7 @@ def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
         part=entry.part,
         shards=origins if len(origins) == workload.tables else workload.shards,
     )
-    if not of_model or not job:
-        return workload
-    frequency = len(job.with_bags()) / len(of_model.job.with_bags())
-    return inputs.as_often_as(workload, frequency)
+    return inputs.as_often_as(workload, made, of_model.job) if job and of_model else workload
 
 
 def _note_on_steps(
@@ -396,24 +400,24 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
                 f"--step: there is no step {step}, since this workload has only one matrix of "
                 "batch sizes"
             )
-        return inputs.with_inputs(replace(workload, typical_step=number))
+        return inputs.changed(workload, typical_step=number)
     choice = choice or choose_steps(job, call.fields, workload.bag_size)
     if job.lookups is not None and "bag_size" not in fields:
         workload = replace(workload, bag_size=choice.job.bag_sizes())
     if step is None and len(job) > 1:
-        return inputs.at_steps(workload, choice, None)
+        return inputs.at_steps(workload, choice)
     # Its batches have that step's sizes, and each has its own ids.
     (number,) = choice.timed
     steps = (number,) if number or step is not None else ()
     matrix = job.matrix(job.position_of(number))
     workload = replace(workload, batch_sizes=matrix, steps=steps, redraw=False, typical_step=number)
-    return inputs.with_inputs(replace(workload, job=job if step is None else None))
+    return inputs.changed(workload, job=job if step is None else None)
 
 
 def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
     given, trace, stored, job = call.flags, call.entry.trace, call.stored, call.job
     assert trace and stored and job
-    choice = choice or choose_steps(job, given, kept=stored.kept)
+    choice = choice or choose_steps(job, given)
     from_the_batches = ("step", "ranks", "features", *_MEASURED_IN_A_TRACE, *_ONLY_FOR_DRAWS)
     fields = {name: value for name, value in call.fields.items() if name not in from_the_batches}
     fields |= {"batch_sizes": choice.job.first_matrix(), "trace_sha256": trace.sha256}
@@ -433,15 +437,11 @@ def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
                 )
         if np.greater(needed, workload.rows).any():
             notes.append(InputNote.INDICES_WRAPPED.note())
-    kept = stored.kept if stored.has_ids and stored.kept is not None else choice.timed
-    if borrowed := [step for step in choice.timed if step not in kept]:
+    borrowed = [] if job.kept is None else [step for step in choice.timed if step not in job.kept]
+    if borrowed and stored.has_ids:
         notes.append(InputNote.IDS_BORROWED.note(steps=listed(borrowed)))
     are_the_first = choice.timed == tuple(stored.steps.numbers[: given.get("batches")].tolist())
-    if (
-        are_the_first
-        and set(choice.timed) <= set(stored.kept or choice.timed)
-        and "steps" not in given
-    ):
+    if are_the_first and not (borrowed and job.kept) and "steps" not in given:
         workload = inputs.changed(workload, steps=())
     return replace(workload, notes=tuple(notes))
 

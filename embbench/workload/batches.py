@@ -1,7 +1,7 @@
-"""Batches on the host, and the batches of a job: listed, or selected from other batches."""
+"""Batches on the host, and the batches of a job."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -121,7 +121,6 @@ class Batches:
     """
 
     steps: StepSizes
-    kept: Set[int] | None = None  # the steps that have real ids, if only some do
     has_ids = True  # if not, only the bags' lengths are real
     senders: Sequence[int] = ()  # the ranks whose samples one captured call got, even in one column
 
@@ -138,23 +137,13 @@ class Batches:
         return None
 
     def matrix(self, step: int) -> Ints:
-        matrix: Ints = self.steps.sizes[self.steps.position_of(step)]
-        return matrix
+        return self.steps.cells(step)
 
     def batch(self, step: int) -> HostBatch:
         return assemble(self.matrix(step), self.features(step))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.steps,)
-
-
-def kept_by_all(job: StepSizes, calls: Iterable[Batches]) -> set[int]:
-    """The job's steps in which each of these calls has its real ids, or is not made."""
-    kept = set(job.made_in())
-    for call in calls:
-        if call.kept:
-            kept -= set(call.steps.made_in()) - call.kept
-    return kept
 
 
 class Listed(Batches):
@@ -175,103 +164,52 @@ class Listed(Batches):
         return self._inverse.get(step)
 
 
-class Derived(Batches):
-    """Made from other batches. It passes on whatever a subclass does not change."""
+def in_rows(feature: FeatureInput, first: int, end: int, whole: int, most: int) -> FeatureInput:
+    """With the ids in these rows of a table of `whole` rows. It keeps every bag, however empty.
 
-    def __init__(self, steps: StepSizes, source: Batches) -> None:
-        self.steps, self.source = steps, source
-        self.kept, self.has_ids = source.kept, source.has_ids
-
-    def feature(self, step: int, number: int) -> FeatureInput:
-        return self.source.feature(step, number)
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        return self.source.inverse_indices(step)
-
-
-class Selected(Derived):
-    """Some features of other batches. `steps` may divide their samples over other ranks."""
-
-    def __init__(self, source: Batches, features: Sequence[int], ranks: int | None) -> None:
-        steps = source.steps.of_features(features) if features else source.steps
-        super().__init__(steps.over_ranks(ranks) if ranks else steps, source)
-        self._features = list(features or range(steps.sizes.shape[1]))
-
-    def feature(self, step: int, number: int) -> FeatureInput:
-        return self.source.feature(step, self._features[number])
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        inverse = self.source.inverse_indices(step)
-        return inverse and (inverse[0], inverse[1][self._features])
-
-
-class Cut(Derived):
-    """What a workload's shards see: the samples of the ranks that they serve, and the ids in their
-    own rows. A row shard still gets every bag, however empty. Its `steps` have expected lookups.
+    Ids are wrapped around the whole table and the shard, which --max-rows may cap at `most`.
     """
-
-    def __init__(self, source: Batches, workload: Workload) -> None:
-        self._workload, self._ranks = workload, list(workload.served_ranks)
-        self._ranges = workload.row_ranges or [(0, rows, rows) for rows in workload.rows]
-        shares = np.array([(end - first) / whole for first, end, whole in self._ranges])
-        self.shares = shares.take(workload.feature_tables)
-        super().__init__(self.of_sizes(source.steps), source)
-
-    def of_sizes(self, steps: StepSizes) -> StepSizes:
-        if self._ranks:
-            steps = steps.of_ranks(self._ranks)
-        if steps.lookups is None or not self._workload.row_ranges:
-            return steps
-        return replace(steps, lookups=rounded(steps.lookups * self.shares[:, None]))
-
-    def feature(self, step: int, number: int) -> FeatureInput:
-        feature, table = self.source.feature(step, number), self._workload.feature_tables[number]
-        if self._ranks:
-            feature = of_ranks(feature, self.source.matrix(step)[number], self._ranks)
-        # Ids are wrapped around the whole table and the shard, which --max-rows may have capped.
-        (first, end, whole), rows = self._ranges[table], self._workload.rows[table]
-        if end - first == whole:
-            most = np.int64(min(whole, rows))
-            return replace(feature, index_chunks=(chunk % most for chunk in feature.index_chunks))
-        ids = feature.ids() % whole
-        is_here = (ids >= first) & (ids < end)
-        lengths = sums_of(is_here, feature.lengths)
-        weights = None if feature.weights is None else feature.weights[is_here]
-        return FeatureInput(lengths, [(ids[is_here] - first) % rows], weights)
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        return None if self._ranks else self.source.inverse_indices(step)
+    if end - first == whole:
+        rows = np.int64(min(whole, most))
+        return replace(feature, index_chunks=(chunk % rows for chunk in feature.index_chunks))
+    ids = feature.ids() % whole
+    is_here = (ids >= first) & (ids < end)
+    weights = None if feature.weights is None else feature.weights[is_here]
+    return FeatureInput(sums_of(is_here, feature.lengths), [(ids[is_here] - first) % most], weights)
 
 
-class Filled(Batches):
-    """Steps of which only the sizes and lookups are known. They take their bags and ids from the
-    nearest steps that the lender has kept. Those of a scaled job may need far more ids than that.
+def borrowed(
+    wanted: StepSizes,
+    step: int,
+    number: int,
+    lend: Callable[[int, int], FeatureInput],
+    *,
+    is_scaled: bool = False,
+) -> FeatureInput:
+    """A feature in a step of which only the `wanted` sizes and lookups are known.
+
+    It takes its bags and ids from the nearest kept steps, as `lend(step, number)` gives them. That
+    of a scaled job may need far more ids than those have.
     """
-
-    def __init__(self, steps: StepSizes, lender: Batches, *, is_scaled: bool = False) -> None:
-        self.steps, self.kept, self.has_ids = steps, lender.kept, lender.has_ids
-        self._lender, self._is_scaled = lender, is_scaled
-
-    def feature(self, step: int, number: int) -> FeatureInput:
-        assert self.steps.lookups is not None
-        cells = self.steps.position_of(step), number
-        sizes, lookups = self.steps.sizes[cells], self.steps.lookups[cells]
-        count, parts = int(lookups.sum()), []
-        lent = self.kept or (self.steps.numbers.tolist() if self._is_scaled else ())
-        for other in sorted(lent, key=lambda other: abs(other - step)):
-            parts.append(self._lender.feature(other, number))
-            if sum(part.lengths.sum() for part in parts) >= count:
-                break
-        # np.resize starts over where there are too few values, and gives zeros for none.
-        real = one_after_another(parts)
-        usual = np.split(np.resize(real.lengths, sizes.sum()), sizes.cumsum()[:-1])
-        by_rank = zip(lookups, usual, strict=True)
-        lengths = [shared_out(total, bags if bags.any() else bags + 1) for total, bags in by_rank]
-        ids = real.ids()
-        if self._is_scaled and 0 < len(ids) < count:
-            ids = extended(ids, count, step)
-        weights = None if real.weights is None else np.resize(real.weights, count)
-        return FeatureInput(np.concatenate(lengths), [np.resize(ids, count)], weights)
+    assert wanted.lookups is not None
+    cells = wanted.position_of(step), number
+    sizes, lookups = wanted.sizes[cells], wanted.lookups[cells]
+    count, parts = int(lookups.sum()), []
+    lent = wanted.kept or (wanted.numbers.tolist() if is_scaled else ())
+    for other in sorted(lent, key=lambda other: abs(other - step)):
+        parts.append(lend(other, number))
+        if sum(part.lengths.sum() for part in parts) >= count:
+            break
+    # np.resize starts over where there are too few values, and gives zeros for none.
+    real = one_after_another(parts)
+    usual = np.split(np.resize(real.lengths, sizes.sum()), sizes.cumsum()[:-1])
+    by_rank = zip(lookups, usual, strict=True)
+    lengths = [shared_out(total, bags if bags.any() else bags + 1) for total, bags in by_rank]
+    ids = real.ids()
+    if is_scaled and 0 < len(ids) < count:
+        ids = extended(ids, count, step)
+    weights = None if real.weights is None else np.resize(real.weights, count)
+    return FeatureInput(np.concatenate(lengths), [np.resize(ids, count)], weights)
 
 
 def shared_out(total: int, weights: Floats | Ints) -> Ints:

@@ -10,20 +10,20 @@ import numpy as np
 from embbench.errors import UserError, blaming
 from embbench.units import counted
 from embbench.workload.inputs import draw_matrix_rows
-from embbench.workload.spec import DENSE, DRAW_FIELDS, FIELDS, Fields, Workload, field_name, flag
+from embbench.workload.spec import (
+    DENSE,
+    DRAW_FIELDS,
+    FIELDS,
+    LISTS,
+    Fields,
+    Workload,
+    field_name,
+    flag,
+)
 from embbench.workload.steps import StepSizes, holds_steps
 from embbench.workload.values import check_bags, check_cells
 
 _JOB_FIELDS = ("steps", "step_sizes")
-# The fields with an entry for each table or feature. Those that are named here may be empty too.
-LISTS = {
-    "feature_tables": "feature",
-    "feature_names": "feature",
-    "draw_features": "feature",
-    "table_names": "table",
-    "draw_tables": "table",
-    "row_ranges": "table",
-} | {name: info.per for name, info in FIELDS.items() if info.per}
 
 
 def parse_fields(
@@ -120,12 +120,8 @@ def build(given: Fields) -> Workload:
 def _matrix_shape(given: Fields) -> Fields:
     matrix = given.get("batch_sizes")
     if matrix is None:
-        lists = [
-            value
-            for name, value in given.items()
-            if FIELDS[name].per or name.endswith(("_tables", "_names"))
-        ]
-        return {"features": given.get("features", max(map(len, lists), default=1))}
+        longest = max((len(given[name]) for name in LISTS if name in given), default=1)
+        return {"features": given.get("features", longest)}
     if _asks_for_a_draw(given, given):
         others = ", ".join(
             f"{flag(name)} {_typed(given[name])}" for name in DRAW_FIELDS if name in given

@@ -13,17 +13,17 @@ import numpy as np
 
 from embbench.workload.batches import (
     Batches,
-    Cut,
-    Derived,
     FeatureInput,
-    Filled,
     HostBatch,
     InverseIndices,
-    Selected,
     Weights,
+    borrowed,
+    in_rows,
+    of_ranks,
 )
 from embbench.workload.draws import (
     CHUNK,
+    Floats,
     Ints,
     Purpose,
     RowSampler,
@@ -33,11 +33,11 @@ from embbench.workload.draws import (
     stream,
     uniform,
 )
-from embbench.workload.spec import FIELDS, Fields, Workload
+from embbench.workload.spec import LISTS, Fields, Workload
 from embbench.workload.steps import StepChoice, StepSizes, StepWork, choose_steps
 from embbench.workload.values import check_cells
 
-_CHANGED_BY_A_CUT = ("batch_sizes", "step_sizes", "bag_size")
+_OF_A_PART = LISTS | {"batch_sizes": "feature", "select_features": "feature", "shards": "table"}
 _WHICH_BATCHES = (
     *("trace", "trace_files", "select_features", "batch_scale", "draw_features", "draw_tables"),
     *("row_ranges", "served_ranks", "steps", "step_sizes", "redraw", "inputs", "job", "shards"),
@@ -46,7 +46,7 @@ _WHICH_BATCHES = (
 
 def batches_of(workload: Workload) -> Batches:
     """Its `steps` are the timed ones. Batches that share one matrix are numbered from 0."""
-    return workload.inputs or _Timed(workload, _Drawn(workload))
+    return workload.inputs or _Timed(workload)
 
 
 def timed_batches(workload: Workload) -> list[HostBatch]:
@@ -112,125 +112,155 @@ def draw_weights(workload: Workload, batch: int, count: int) -> Weights:
     return weights
 
 
-def _step_numbers(workload: Workload, source: StepSizes | None = None) -> list[int]:
-    if workload.steps and workload.has_steps:
-        return list(workload.steps)
-    return source.numbers[: workload.batches].tolist() if source else list(range(workload.batches))
+class _Timed(Batches):
+    """What the kernel gets. Its `steps` are the timed ones that have bags.
 
-
-class _Drawn(Batches):
-    """Each feature of each batch has a stream of its own, so a part of a model draws its features
-    just as the whole does. With `real_bags`, only the ids are drawn.
+    A cut leaves what the workload's shards see: the samples of the ranks that they serve, and the
+    ids in their own rows.
     """
 
-    def __init__(self, workload: Workload, real_bags: Batches | None = None) -> None:
-        self._workload, self._real_bags = workload, real_bags
-        numbers = _step_numbers(workload, real_bags.steps if real_bags else None)
-        self._positions = {number: position for position, number in enumerate(numbers)}
-        if real_bags:
-            self.steps, self.kept = real_bags.steps, real_bags.kept
+    def __init__(self, recipe: Workload, stored: Batches | None = None) -> None:
+        self._recipe, self.stored = recipe, stored
+        self._in_the_file = recipe.select_features or range(recipe.features)
+        if stored:
+            job = shaped(stored.steps, recipe.select_features, recipe.ranks, recipe.batch_scale)
+            numbers = recipe.steps or job.numbers[: recipe.batches].tolist()
         else:
-            matrices = np.stack(draw_matrices(workload))
+            numbers = recipe.steps if recipe.steps and recipe.has_steps else range(recipe.batches)
+            matrices = np.stack(draw_matrices(recipe))
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
-            self.steps = StepSizes(each, np.array(numbers))
+            job = StepSizes(each, np.array(numbers))
+        self._positions = {number: position for position, number in enumerate(numbers)}
+        self.uncut, self._cut = job, _cut_sizes(recipe, job)
+        super().__init__(self.timed_of(self._cut))
 
-    def feature(self, step: int, number: int) -> FeatureInput:
-        workload = self._workload
-        drawn_as = workload.draw_features[number] if workload.draw_features else number
-        place = self._positions.get(step, 0), drawn_as
-        if self._real_bags:
-            lengths = self._real_bags.feature(step, number).lengths
-        else:
-            bits, bags = stream(workload.seed, Purpose.BAGS, *place), self.matrix(step)[number]
-            lengths = sizes(bits, bags.sum(), workload.bag_size[number], workload.bag_std[number])
-        return FeatureInput(lengths, self._ids(number, place, int(lengths.sum())))
-
-    def _ids(self, feature: int, place: tuple[int, int], count: int) -> Iterator[Ints]:
-        workload = self._workload
-        table = workload.feature_tables[feature]
-        skew = Skew(
-            workload.row_ranges[table][2] if workload.row_ranges else workload.rows[table],
-            workload.zipf[feature],
-            workload.zipf_offset[feature],
-            workload.heavy_hitters[feature],
-        )
-        number = workload.draw_tables[table] if workload.draw_tables else table
-        sampler = RowSampler(skew, workload.seed, number)
-        bits = stream(workload.seed, Purpose.INDICES, *place)
-        for start in range(0, count, CHUNK):
-            yield sampler.draw(bits, min(CHUNK, count - start))
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        return self._real_bags.inverse_indices(step) if self._real_bags else None
-
-
-class _Timed(Derived):
-    """What the kernel gets: the timed steps that have bags, with weights if the workload has them.
-
-    It keeps what it was made from, so that a part of the workload can be made the same way.
-    """
-
-    def __init__(self, recipe: Workload, source: Batches, stored: Batches | None = None) -> None:
-        self.recipe, self.stored, steps = recipe, stored, source.steps
-        self._listed = _step_numbers(recipe, steps)
-        timed = steps.of_steps(self._listed).with_bags() if recipe.has_steps else steps
-        super().__init__(timed, source)
+    def timed_of(self, job: StepSizes) -> StepSizes:
+        if not self._recipe.has_steps:
+            return job
+        return job.of_steps(job.of_steps(self._positions).made_in())
 
     def matrix(self, step: int) -> Ints:
-        return self.source.matrix(step)
+        return self._cut.cells(step)
 
     def batch(self, step: int) -> HostBatch:
         batch = super().batch(step)
-        weights = batch.weights if self.recipe.weighted else None
-        if self.recipe.weighted and weights is None:
-            weights = draw_weights(self.recipe, self._listed.index(step), len(batch.indices))
+        weights = batch.weights if self._recipe.weighted else None
+        if self._recipe.weighted and weights is None:
+            weights = draw_weights(self._recipe, self._positions[step], len(batch.indices))
         return replace(batch, weights=weights)
+
+    def feature(self, step: int, number: int) -> FeatureInput:
+        recipe, feature = self._recipe, self._before_the_cut(step, number)
+        if recipe.served_ranks:
+            feature = of_ranks(feature, self.uncut.cells(step)[number], recipe.served_ranks)
+        if not (_is_cut(recipe) or (self.stored and recipe.max_rows)):
+            return feature
+        table = recipe.feature_tables[number]
+        return in_rows(feature, *_row_range(recipe, table), recipe.rows[table])
+
+    def _before_the_cut(self, step: int, number: int) -> FeatureInput:
+        """Each feature of each batch has streams of its own, so a part of a model draws its
+        features just as the whole does.
+        """
+        recipe = self._recipe
+        drawn_as = recipe.draw_features[number] if recipe.draw_features else number
+        place = self._positions.get(step, 0), drawn_as
+        if self.stored:
+            if recipe.batch_scale:
+                real = borrowed(self.uncut, step, number, self._real, is_scaled=True)
+            else:
+                real = self._real(step, number)
+            if self.stored.has_ids:
+                return real
+            lengths = real.lengths
+        else:
+            bits, bags = stream(recipe.seed, Purpose.BAGS, *place), self.uncut.cells(step)[number]
+            lengths = sizes(bits, bags.sum(), recipe.bag_size[number], recipe.bag_std[number])
+        return FeatureInput(lengths, _draw_ids(recipe, number, place, int(lengths.sum())))
+
+    def _real(self, step: int, number: int) -> FeatureInput:
+        assert self.stored
+        return self.stored.feature(step, self._in_the_file[number])
+
+    def inverse_indices(self, step: int) -> InverseIndices | None:
+        if not self.stored or self._recipe.batch_scale or self._recipe.served_ranks:
+            return None
+        inverse = self.stored.inverse_indices(step)
+        return inverse and (inverse[0], inverse[1][list(self._in_the_file)])
+
+
+def _draw_ids(recipe: Workload, feature: int, place: tuple[int, int], count: int) -> Iterator[Ints]:
+    table = recipe.feature_tables[feature]
+    _, _, rows = _row_range(recipe, table)
+    skew = Skew(
+        rows, recipe.zipf[feature], recipe.zipf_offset[feature], recipe.heavy_hitters[feature]
+    )
+    drawn_as = recipe.draw_tables[table] if recipe.draw_tables else table
+    sampler = RowSampler(skew, recipe.seed, drawn_as)
+    bits = stream(recipe.seed, Purpose.INDICES, *place)
+    for start in range(0, count, CHUNK):
+        yield sampler.draw(bits, min(CHUNK, count - start))
 
 
 def shaped(
-    stored: Batches, features: Sequence[int], ranks: int | None, scale: float | None
-) -> Batches:
-    """A file's batches with the chosen features, on the wanted ranks and at the wanted scale."""
-    if not scale:
-        return Selected(stored, features, ranks)
-    selected = Selected(stored, features, None)
-    return Filled(selected.steps.scaled(scale, ranks), selected, is_scaled=True)
+    stored: StepSizes, features: Sequence[int], ranks: int | None, scale: float | None
+) -> StepSizes:
+    """A file's sizes with the chosen features, on the wanted ranks and at the wanted scale."""
+    job = stored.of_features(features) if features else stored
+    if scale:
+        return job.scaled(scale, ranks)
+    return job.over_ranks(ranks) if ranks else job
 
 
-def with_inputs(recipe: Workload, stored: Batches | None = None) -> Workload:
-    """`recipe` is a workload as its spec has it, and `stored` the batches of its trace."""
-    is_cut = recipe.row_ranges or recipe.served_ranks
-    if not (stored or is_cut):
-        return replace(recipe, inputs=None)
-    source: Batches
-    if stored:
-        source = shaped(stored, recipe.select_features, recipe.ranks, recipe.batch_scale)
-        recipe = replace(recipe, **_first_batch(_Timed(recipe, source).steps))
-        source = source if source.has_ids else _Drawn(recipe, source)
-    else:
-        source = _Drawn(recipe)
-    if not (is_cut or recipe.max_rows):
-        return replace(recipe, inputs=_Timed(recipe, source, stored))
-    cut = Cut(source, recipe)
-    timed = _Timed(recipe, cut, stored)
-    if not is_cut:
-        return replace(recipe, inputs=timed)
+def _is_cut(recipe: Workload) -> bool:
+    return bool(recipe.row_ranges or recipe.served_ranks)
+
+
+def _row_range(recipe: Workload, table: int) -> tuple[int, int, int]:
+    rows = recipe.rows[table]
+    return recipe.row_ranges[table] if recipe.row_ranges else (0, rows, rows)
+
+
+def _shares(recipe: Workload) -> Floats:
+    """Of each feature's lookups, those that its rows may expect."""
+    shares = [(end - first) / whole for first, end, whole in recipe.row_ranges]
+    return np.take(shares or [1.0] * recipe.tables, recipe.feature_tables)
+
+
+def _cut_sizes(recipe: Workload, job: StepSizes) -> StepSizes:
+    if recipe.served_ranks:
+        job = job.of_ranks(recipe.served_ranks)
+    if job.lookups is None or not recipe.row_ranges:
+        return job
+    return replace(job, lookups=rounded(job.lookups * _shares(recipe)[:, None]))
+
+
+def stored_batches(workload: Workload) -> Batches | None:
+    """Those of its file, before any flag or plan has changed them."""
+    return workload.inputs.stored if isinstance(workload.inputs, _Timed) else None
+
+
+def changed(workload: Workload, stored: Batches | None = None, **fields: Any) -> Workload:
+    """As `replace`, for fields that bear on the batches. `stored` gives it those of its trace."""
+    stored = stored or stored_batches(workload)
+    recipe = replace(workload.before_the_cut(), **fields, inputs=None)
+    if not (stored or _is_cut(recipe)):
+        return recipe
+    timed = _Timed(recipe, stored)
+    of_its_file = _first_batch(timed.timed_of(timed.uncut)) if stored else {}
+    recipe = replace(recipe, **of_its_file, inputs=timed)
+    if not _is_cut(recipe):
+        return recipe
     if stored and recipe.row_ranges and len(timed.steps):  # real ids need not fall evenly
         lookups = [timed.batch(step).lookups_by_cell() for step in timed.steps.numbers.tolist()]
         timed.steps = replace(timed.steps, lookups=np.stack(lookups))
-
-    left: Fields = {"bag_size": tuple((cut.shares * recipe.bag_size).tolist())} | _first_batch(
-        timed.steps
-    )
-    return replace(
-        recipe,
-        **left,
-        step_sizes=timed.steps.matrices() if recipe.step_sizes else (),
-        ranks=cut.steps.sizes.shape[2],
-        job=recipe.job and cut.of_sizes(recipe.job),
-        inputs=timed,
-        uncut={name: getattr(recipe, name) for name in _CHANGED_BY_A_CUT},
-    )
+    left = {
+        "bag_size": tuple((_shares(recipe) * recipe.bag_size).tolist()),
+        "step_sizes": timed.steps.matrices() if recipe.step_sizes else (),
+        "ranks": timed.steps.sizes.shape[2],
+        "job": recipe.job and _cut_sizes(recipe, recipe.job),
+    } | _first_batch(timed.steps)
+    return replace(recipe, **left, uncut={name: getattr(recipe, name) for name in left})
 
 
 def _first_batch(timed: StepSizes) -> Fields:
@@ -241,73 +271,64 @@ def _first_batch(timed: StepSizes) -> Fields:
     return fields
 
 
-def _taken_apart(workload: Workload) -> tuple[Workload, Batches | None]:
-    """What `with_inputs` made it from."""
-    if not isinstance(timed := workload.inputs, _Timed):
-        return workload, None
-    names = (*workload.uncut, "ranks", "job") if workload.uncut else ()
-    before_the_cut = {name: getattr(timed.recipe, name) for name in names}
-    return replace(workload, **before_the_cut, uncut={}), timed.stored
-
-
-def stored_batches(workload: Workload) -> Batches | None:
-    """Those of its file, before any flag or plan has changed them."""
-    return _taken_apart(workload)[1]
-
-
-def changed(workload: Workload, **fields: Any) -> Workload:
-    """As `replace`, for fields that bear on the batches."""
-    recipe, stored = _taken_apart(workload)
-    return with_inputs(replace(recipe, **fields), stored)
-
-
-def at_steps(recipe: Workload, choice: StepChoice, stored: Batches | None) -> Workload:
+def at_steps(workload: Workload, choice: StepChoice, stored: Batches | None = None) -> Workload:
     """Timed on the chosen steps of its job."""
-    job, timed = choice.job, choice.timed
-    check_cells(recipe.features, recipe.ranks, len(timed))
-    recipe = replace(recipe, steps=timed, batches=len(timed), job=job, typical_step=choice.typical)
-    if stored is None:
+    job, timed, to_draw = choice.job, choice.timed, {}
+    check_cells(workload.features, job.sizes.shape[2], len(timed))
+    if not workload.trace:
         steps = job.padded_to(np.array(timed))
-        recipe = replace(
-            recipe, batch_sizes=steps.first_matrix(), step_sizes=steps.matrices(), redraw=False
-        )
-    return with_inputs(recipe, stored)
+        to_draw = {
+            "batch_sizes": steps.first_matrix(),
+            "step_sizes": steps.matrices(),
+            "redraw": False,
+        }
+    return changed(
+        workload,
+        stored,
+        steps=timed,
+        batches=len(timed),
+        job=job,
+        typical_step=choice.typical,
+        **to_draw,
+    )
 
 
 def at_one_step(workload: Workload, step: int) -> Workload:
-    recipe, stored = _taken_apart(workload)
+    recipe = workload.before_the_cut()
     if not (recipe.job and recipe.has_steps):
         return changed(workload, batches=1)
-    return at_steps(recipe, StepChoice(recipe.job, (step,), step), stored)
+    return at_steps(recipe, StepChoice(recipe.job, (step,), step))
 
 
-def in_model(call: Workload, model_job: StepSizes | None, steps: Ints | None) -> Workload | None:
+def in_model(
+    call: Workload, model_job: StepSizes | None, steps: list[int] | None
+) -> Workload | None:
     """A part of a model, as often as it is made: in these steps, or else whenever it has bags.
 
     None if it never is. One that is made in none of the timed steps is timed on steps of its own.
     """
+    of_the_model = batches_of(call).steps
     if call.job is None or model_job is None:
-        return call if batches_of(call).steps.sizes[:1].any() else None
-    made = call.job.with_bags().numbers if steps is None else steps
-    if not len(made):
+        return call if of_the_model.sizes[:1].any() else None
+    made = call.job.made_in() if steps is None else steps
+    if not made:
         return None
-    batches = batches_of(call)
-    timed = tuple(np.intersect1d(batches.steps.numbers, made).tolist())
+    timed = of_the_model.among(made).numbers.tolist()
     if steps is not None or not timed:
-        recipe, stored = _taken_apart(call)
-        job = (recipe.job or call.job).of_steps(made)
+        job = (call.before_the_cut().job or call.job).of_steps(made)
         deciding = call.job.of_steps(made)
         if call.row_ranges:  # a table's row shards differ in their lookups, and must choose alike
             deciding = replace(deciding, lookups=None)
-        choice = choose_steps(deciding, {"steps": timed} if timed else {}, kept=batches.kept)
-        call = at_steps(recipe, replace(choice, job=job), stored)
-    return as_often_as(call, len(made) / len(model_job.with_bags()))
+        choice = choose_steps(deciding, {"steps": sorted(timed)} if timed else {})
+        call = at_steps(call, replace(choice, job=job))
+    return as_often_as(call, made, model_job)
 
 
-def as_often_as(call: Workload, frequency: float) -> Workload:
-    """`frequency` is the share of its model's steps in which the call is made."""
-    call = replace(call, part=replace(call.part, frequency=round(frequency, 6)))
-    if call.job is None or call.typical_step in call.job.with_bags().numbers:
+def as_often_as(call: Workload, made: Sequence[int], model_job: StepSizes) -> Workload:
+    """The call is `made` in these steps of its model's job."""
+    frequency = round(len(made) / len(model_job.made_in()), 6)
+    call = replace(call, part=replace(call.part, frequency=frequency))
+    if call.job is None or call.typical_step in call.job.made_in():
         return call
     return replace(call, typical_step=typical_number(call))
 
@@ -317,43 +338,35 @@ def part_of(workload: Workload, tables: Sequence[int], **fields: Any) -> Workloa
 
     A table may come twice, as two column shards do. `fields` are laid over the result.
     """
-    whole, stored = _taken_apart(workload)
+    whole, stored = workload.before_the_cut(), stored_batches(workload)
     readers = whole.features_by_table()
-    features = [feature for table in tables for feature in readers[table]]
-    chosen = {"table": tables, "feature": features}
-    picked: dict[str, Any] = {
-        name: tuple(getattr(whole, name)[number] for number in chosen[info.per])
-        for name, info in FIELDS.items()
-        if info.per
+    features = tuple(feature for table in tables for feature in readers[table])
+    # Where the whole lists no numbers or names, it counts from 0. A part must list those.
+    part: Fields = {
+        "feature_names": tuple(map(whole.feature_name, features)),
+        "table_names": tuple(map(whole.table_name, tables)),
     }
-    identities: dict[str, Sequence[Any]] = {"row_ranges": whole.row_ranges, "shards": whole.shards}
-    if not (stored and stored.has_ids):
-        identities["draw_tables"] = whole.draw_tables or range(whole.tables)
-        picked["draw_features"] = _picked(whole.draw_features or range(whole.features), features)
-    picked |= {name: _picked(items, tables) for name, items in identities.items() if items}
     if stored:
-        in_the_file = whole.select_features or range(whole.features)
-        picked["select_features"] = _picked(in_the_file, features)
-        picked["batch_sizes"] = _picked(whole.batch_sizes or (), features)
-    else:
+        part["select_features"] = features
+    if not (stored and stored.has_ids):
+        part |= {"draw_features": features, "draw_tables": tuple(tables)}
+    for name, per in _OF_A_PART.items():
+        if items := getattr(whole, name):
+            part[name] = _picked(items, tables if per == "table" else features)
+    if not stored:
         matrices = tuple(_picked(matrix, features) for matrix in _matrices(whole))
-        picked["batch_sizes"] = next((m for m in matrices if any(map(any, m))), matrices[0])
+        part["batch_sizes"] = next((m for m in matrices if any(map(any, m))), matrices[0])
         if whole.has_steps:
-            picked |= {
-                "step_sizes": matrices,
-                "steps": tuple(_step_numbers(whole)),
-                "redraw": False,
-            }
-    part = replace(
-        whole,
-        features=len(features),
-        feature_tables=tuple(place for place, table in enumerate(tables) for _ in readers[table]),
-        feature_names=tuple(map(whole.feature_name, features)),
-        table_names=tuple(map(whole.table_name, tables)),
-        job=whole.job and whole.job.of_features(features),
-        **picked,
-    )
-    return with_inputs(replace(part, **fields), stored)
+            steps = whole.steps or tuple(range(whole.batches))
+            part |= {"step_sizes": matrices, "steps": steps, "redraw": False}
+    part |= {
+        "features": len(features),
+        "feature_tables": tuple(
+            place for place, table in enumerate(tables) for _ in readers[table]
+        ),
+        "job": whole.job and whole.job.of_features(features),
+    }
+    return changed(whole, **part | fields)
 
 
 def _picked(items: Sequence[Any], numbers: Sequence[int]) -> tuple[Any, ...]:

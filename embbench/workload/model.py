@@ -347,13 +347,13 @@ def _calls(
         **settings,
     )
     check_together(call)
-    kinds: list[tuple[Workload, Ints | None]] = [(call, None)]
-    if call.job and call.layout == "vbe" and tables[0].vbe_steps:
-        steps = call.job.with_bags().numbers
-        if not (is_vbe := np.isin(steps, list(tables[0].vbe_steps))).all():
+    kinds: list[tuple[Workload, list[int] | None]] = [(call, None)]
+    if call.job and call.layout == "vbe" and (vbe_steps := tables[0].vbe_steps):
+        made_in = set(call.job.made_in())
+        if made_in - vbe_steps:
             again = tuple(replace(s, call=dotted(s.call, "fixed")) for s in shards)
             fixed = replace(call, layout="padded", shards=again)
-            kinds = [(call, steps[is_vbe]), (fixed, steps[~is_vbe])]
+            kinds = [(call, sorted(made_in & vbe_steps)), (fixed, sorted(made_in - vbe_steps))]
     return [made for kind, steps in kinds if (made := in_model(kind, whole.job, steps))]
 
 

@@ -177,7 +177,9 @@ class RepeatFinder:
                 return None
             sources.update(piece.batches for piece in pieces.values())
         steps = set(steps_of(call).made_in())
-        steps = steps.intersection(*(each.kept for each in sources if each.kept is not None))
+        steps = steps.intersection(
+            *(each.steps.kept for each in sources if each.steps.kept is not None)
+        )
         typical = typical_number(call)
         return min(sorted(steps), key=lambda step: abs(step - typical), default=None)
 

@@ -3,7 +3,7 @@ name.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -241,7 +241,7 @@ class Workload:
     # Its batches, unless the fields draw them. Use `inputs.batches_of`, which gives either.
     inputs: "Batches | None" = field(default=None, compare=False, repr=False)
     # Where `row_ranges` or `served_ranks` cut the batches, the fields above describe what is left.
-    # These are their values before the cut, which a spec must hold.
+    # These are their values before the cut.
     uncut: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     job: "StepSizes | None" = field(default=None, compare=False, repr=False)  # every step
     typical_step: int = field(default=0, compare=False)  # its number
@@ -285,27 +285,36 @@ class Workload:
             readers[table].append(feature)
         return readers
 
+    def before_the_cut(self) -> "Workload":
+        return replace(self, **self.uncut, uncut={})
+
     def to_spec(self) -> dict[str, Any]:
         """The fields as a report stores them: enough to build this workload again."""
-        unused = DRAW_FIELDS if self.batch_sizes else ()
-        spec = {name: getattr(self, name) for name in FIELDS if name not in unused}
-        spec |= self.uncut
+        whole = self.before_the_cut()
+        unused = DRAW_FIELDS if whole.batch_sizes else ()
+        spec = {name: getattr(whole, name) for name in FIELDS if name not in unused}
         return {name: _as_lists(value) for name, value in spec.items() if value not in (None, ())}
 
 
 def _as_lists(value: Any) -> Any:
     if not isinstance(value, tuple):
         return value
-    return (
-        [_as_lists(item) for item in value]
-        if value and isinstance(value[0], tuple)
-        else list(value)
-    )
+    is_nested = value and isinstance(value[0], tuple)
+    return list(map(_as_lists, value) if is_nested else value)
 
 
 FIELDS: dict[str, Option] = {
     item.name: item.metadata["option"] for item in fields(Workload) if item.metadata
 }
+# The fields with an entry for each table or feature. Those that are named here may be empty too.
+LISTS = {
+    "feature_tables": "feature",
+    "feature_names": "feature",
+    "draw_features": "feature",
+    "table_names": "table",
+    "draw_tables": "table",
+    "row_ranges": "table",
+} | {name: info.per for name, info in FIELDS.items() if info.per}
 KERNEL_FIELDS = tuple(name for name, info in FIELDS.items() if info.group == "kernel")
 SKEW_FIELDS = ("zipf", "zipf_offset", "heavy_hitters")
 DRAW_FIELDS = ("features", "ranks", "batch_size", "batch_std", "batch_dist", "redraw")

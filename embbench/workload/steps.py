@@ -1,7 +1,7 @@
 """The batch sizes of every step of a job, and which steps stand for it."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, Literal, Self
@@ -15,8 +15,8 @@ from embbench.workload.draws import Floats, Ints, rounded
 MAX_STEPS = 2**24
 MAX_CELLS_OF_ALL_STEPS = 2**28
 _MOST_STEPS_TIMED_WHOLE = 8
-# A longer job is timed on the middle step of its lightest, its middle and its heaviest third.
-_TIMED_QUANTILES = (1 / 6, 1 / 2, 5 / 6)
+# A longer job is timed on its typical step, and the middle ones of its lightest and heaviest third.
+_TIMED_QUANTILES = (1 / 6, 5 / 6)
 _MOST_UNLIKE = 1.25  # a step stands for another only if their work is within this factor
 
 
@@ -30,9 +30,9 @@ class StepSizes:
     # [step, rank that ran the calls]: their lookups, which a capture counts without reading ids.
     # Where these are known, they decide which step is typical and which is the worst.
     by_owner: Ints | None = None
-    # The steps in which each feature's lookups were counted, if in the others a call's total is
-    # only shared out among its features.
-    counted_in: tuple[int, ...] | None = None
+    # The steps that have real ids, if only some do. In the others, a call's lookups are only shared
+    # out among its features.
+    kept: tuple[int, ...] | None = None
 
     @classmethod
     def checked(cls, matrices: Any, numbers: Any = None, lookups: Any = None) -> Self:
@@ -67,15 +67,11 @@ class StepSizes:
 
     def counted(self) -> Self:
         """The steps from which a figure of one feature's lookups may come."""
-        return self if self.counted_in is None else self.among(self.counted_in)
-
-    def with_bags(self) -> Self:
-        has_bags = self.sizes.any(axis=(1, 2))
-        return self if has_bags.all() else self.at(np.flatnonzero(has_bags))
+        return self if self.kept is None else self.among(self.kept)
 
     def made_in(self) -> list[int]:
         """The numbers of the steps that have bags."""
-        return list(self.with_bags().numbers.tolist())
+        return list(self.numbers[self.sizes.any(axis=(1, 2))].tolist())
 
     def padded_to(self, numbers: Ints) -> Self:
         """With exactly these steps. Those that it lacks have no work."""
@@ -101,14 +97,13 @@ class StepSizes:
         present = self.sizes.shape[2]
         check_steps(len(self), self.sizes.shape[1], ranks or present)
         tiled = self.of_ranks([rank % present for rank in range(ranks or present)])
-        sizes, lookups = np.rint(tiled.sizes * factor), tiled.lookups
+        sizes, lookups, by_owner = np.rint(tiled.sizes * factor), tiled.lookups, self.by_owner
         if lookups is not None:
             lookups = rounded(lookups * sizes / np.maximum(tiled.sizes, 1))
+        if by_owner is not None:
+            by_owner = rounded(by_owner * factor * sizes.shape[2] / present)
         with blaming("--batch-scale"):
-            scaled = self.checked(sizes, self.numbers, lookups)
-        if self.by_owner is None:
-            return scaled
-        return replace(scaled, by_owner=rounded(self.by_owner * factor * sizes.shape[2] / present))
+            return replace(self, sizes=_checked_array(sizes), lookups=lookups, by_owner=by_owner)
 
     def of_features(self, features: Sequence[int]) -> Self:
         return self._with_cells(lambda cells: cells[:, features])
@@ -122,6 +117,11 @@ class StepSizes:
         assert self.lookups is not None
         lookups, bags = (each.sum(axis=(0, 2), dtype=float) for each in (self.lookups, self.sizes))
         return tuple((lookups / np.maximum(1, bags)).tolist())
+
+    def cells(self, number: int) -> Ints:
+        """The sizes of the step that has this number."""
+        matrix: Ints = self.sizes[self.position_of(number)]
+        return matrix
 
     def matrix(self, position: int) -> values.Matrix:
         return tuple(map(tuple, self.sizes[position].tolist()))
@@ -156,13 +156,10 @@ class StepWork:
         self.unit: Literal["bags", "lookups"] = "lookups" if is_lookups else "bags"
         self._weights = np.array(bag_sizes) if is_weighed else np.ones(steps.sizes.shape[1])
         self.by_rank: Floats = np.einsum("sfr,f->sr", self._counts, self._weights)
-        # A step without bags counts in the statistics, but cannot stand for the job.
-        self._with_bags = np.flatnonzero(steps.sizes.any(axis=(1, 2)))
         self._deciding = self.by_rank if steps.by_owner is None else steps.by_owner
         self.totals = self._deciding.sum(axis=1)
-        totals = self.totals[self._with_bags]
-        self._lightest_first = self._with_bags[np.argsort(totals, kind="stable")]
-        self._sorted_totals = np.sort(totals)
+        # A step without bags counts in the statistics, but cannot stand for the job.
+        self._with_bags = np.flatnonzero(steps.sizes.any(axis=(1, 2)))
 
     def by_feature(self, rank: int) -> Floats:
         """[step, feature], for the samples of one rank."""
@@ -171,20 +168,30 @@ class StepWork:
 
     def typical(self) -> int:
         """The position of the step of median work. Of equal steps, this is the first."""
-        median = self._sorted_totals[(len(self._sorted_totals) - 1) // 2]
-        return int(self._lightest_first[np.searchsorted(self._sorted_totals, median)])
+        totals = self.totals[self._with_bags]
+        is_median = totals == np.quantile(totals, 0.5, method="lower")
+        return int(self._with_bags[is_median.argmax()])
 
     def worst(self) -> int:
         """The position of the step whose busiest rank has most work."""
         return int(self._with_bags[self._deciding[self._with_bags].max(axis=1).argmax()])
 
-    def to_time(self, *, takes_all: bool) -> list[int]:
-        """The positions of the steps that a run times, unless --step picks one."""
-        count = len(self._with_bags)
-        if takes_all or count <= _MOST_STEPS_TIMED_WHOLE:
-            return list(self._with_bags)
-        light, _, heavy = (self._lightest_first[int(q * count)] for q in _TIMED_QUANTILES)
-        return sorted({light, self.typical(), heavy})
+    def to_time(self) -> list[int]:
+        """The positions of the steps that a run times, unless a flag picks them."""
+        timed = made = self._with_bags
+        if len(made) > _MOST_STEPS_TIMED_WHOLE:
+            lightest_first = made[np.argsort(self.totals[made], kind="stable")]
+            light, heavy = (lightest_first[int(q * len(made))] for q in _TIMED_QUANTILES)
+            timed = np.array([light, self.typical(), heavy])
+        with_ids = made[np.isin(self.steps.numbers[made], self.steps.kept or ())]
+        return sorted({self._stand_in(position, with_ids) for position in timed.tolist()})
+
+    def _stand_in(self, position: int, with_ids: Ints) -> int:
+        """The step with real ids that is nearest in work, unless none is near."""
+        distances = abs(np.log1p(self.totals[with_ids]) - np.log1p(self.totals[position]))
+        if position in with_ids or not (distances <= np.log(_MOST_UNLIKE)).any():
+            return position
+        return int(with_ids[distances.argmin()])
 
 
 @dataclass(frozen=True)
@@ -195,45 +202,32 @@ class StepChoice:
 
 
 def choose_steps(
-    job: StepSizes,
-    given: Mapping[str, Any],
-    bag_sizes: Sequence[float] = (1.0,),
-    kept: Collection[int] | None = None,
+    job: StepSizes, given: Mapping[str, Any], bag_sizes: Sequence[float] = (1.0,)
 ) -> StepChoice:
-    """The one place that decides which steps are timed, by the `given` step, steps and batches.
-
-    `kept` are the steps that have real ids, if only some do.
-    """
+    """The one place that decides which steps are timed, by the `given` step, steps and batches."""
     step = given.get("step")
     takes_all = step is None and ("steps" in given or "batches" in given)
     if takes_all:
-        numbers = given.get("steps") or sorted(kept or ()) or job.numbers.tolist()
+        numbers = given.get("steps") or sorted(job.kept or job.numbers.tolist())
         job = job.of_steps(numbers[: given.get("batches")])
     if not job.sizes.any():
         raise UserError("its steps hold no bags")
     work = StepWork(job, bag_sizes)
+    typical = int(job.numbers[work.typical()])
     if isinstance(step, str):
-        step = int(job.numbers[work.typical() if step == "typical" else work.worst()])
+        step = typical if step == "typical" else int(job.numbers[work.worst()])
     if step is not None:
         with blaming("--step"):
             job = job.of_steps([step])
             if not job.sizes.any():
                 raise UserError(f"step {step} has no bags")
         return StepChoice(job, (step,), step)
-    timed = work.to_time(takes_all=takes_all)
-    with_ids = np.flatnonzero(np.isin(job.numbers, list(kept or ())) & job.sizes.any(axis=(1, 2)))
-    if len(with_ids) and not takes_all:
-        timed = sorted({_stand_in(work, position, with_ids) for position in timed})
-    # A spec lists the steps of its whole model, also those in which this call has no bags.
-    numbers = job.numbers if takes_all and "steps" in given else job.numbers[timed]
-    return StepChoice(job, tuple(numbers.tolist()), int(job.numbers[work.typical()]))
-
-
-def _stand_in(work: StepWork, position: int, with_ids: Ints) -> int:
-    """The step with real ids that is nearest in work, unless none is near."""
-    distances = abs(np.log1p(work.totals[with_ids]) - np.log1p(work.totals[position]))
-    is_near = position not in with_ids and distances.min() <= np.log(_MOST_UNLIKE)
-    return int(with_ids[distances.argmin()]) if is_near else position
+    if takes_all:
+        # A spec lists the steps of its whole model, also those in which this call has no bags.
+        timed = job.numbers.tolist() if "steps" in given else job.made_in()
+    else:
+        timed = job.numbers[work.to_time()].tolist()
+    return StepChoice(job, tuple(timed), typical)
 
 
 def steps_of_model(calls: Sequence[tuple[int, StepSizes]], ranks: int, end: int) -> StepSizes:
@@ -252,6 +246,15 @@ def steps_of_model(calls: Sequence[tuple[int, StepSizes]], ranks: int, end: int)
         bags[:, rank] += steps.sizes.sum(axis=(1, 2))
         work[:, rank] += counts.sum(axis=(1, 2)) if steps.by_owner is None else steps.by_owner[:, 0]
     return StepSizes(bags[:, None], numbers, by_owner=work)
+
+
+def kept_by_all(job: StepSizes, calls: Iterable[StepSizes]) -> StepSizes:
+    """The job, which has kept the steps in which each of its calls has real ids, or is not made."""
+    kept = set(job.made_in())
+    for call in calls:
+        if call.kept:
+            kept -= set(call.made_in()).difference(call.kept)
+    return replace(job, kept=tuple(kept))
 
 
 def split_evenly(totals: Ints, ranks: int) -> Ints:

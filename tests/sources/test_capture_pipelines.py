@@ -106,8 +106,8 @@ def first_id(trace, step):
 
 def batches_by_step(file):
     trace = open_trace(file)
-    assert list(trace.kept) == trace.steps.numbers.tolist()
-    numbers = {step: first_id(trace, step) for step in trace.kept}
+    assert list(trace.steps.kept) == trace.steps.numbers.tolist()
+    numbers = {step: first_id(trace, step) for step in trace.steps.kept}
     for step, number in numbers.items():
         assert trace.matrix(step).tolist() == [[number + 1]]
         assert trace.batch(step).indices.tolist() == [number] * (number + 1)

@@ -36,9 +36,9 @@ from embbench.system.privacy import file_name
 from embbench.workload.batches import (
     Batches,
     FeatureInput,
-    Filled,
     HostBatch,
     InverseIndices,
+    borrowed,
     shared_out,
 )
 from embbench.workload.build import build, parse_fields
@@ -75,8 +75,7 @@ class CaptureFile(Trace, Batches):
         if self.job.origins:
             everyone = self.job.replica or range(self.place.world_size or 1)
             self.senders = (self.rank,) if self.shards[0].is_copy else tuple(everyone)
-        self.kept = self._keys.keys()
-        self.has_ids = bool(self.kept) and not meta.statistics_only
+        self.has_ids = bool(self._keys) and not meta.statistics_only
         self._unpacked = lru_cache(_MOST_HELD_STEPS)(self._unpack)
 
     @property
@@ -115,7 +114,7 @@ class CaptureFile(Trace, Batches):
     def batches(self, given: Fields) -> tuple[Batches, list[Note]]:
         notes = [InputNote.ENDED_EARLY.note()] if self.ended_early else []
         if not self.has_ids:
-            notes.append((InputNote.NO_IDS if self.kept else InputNote.NO_ROOM_FOR_IDS).note())
+            notes.append((InputNote.NO_IDS if self._keys else InputNote.NO_ROOM_FOR_IDS).note())
         return self, notes
 
     def settings(self, features: Sequence[int]) -> tuple[Fields, list[Note]]:
@@ -170,7 +169,8 @@ class CaptureFile(Trace, Batches):
                 real[position] = HostBatch(job.sizes[position], offsets, offsets).lookups_by_cell()
                 if real[position].min() < 0 or real[position].sum() > counts[position]:
                     raise UserError(_DAMAGED)
-        return replace(job, lookups=_lookups(job.sizes, counts, real), by_owner=counts[:, None])
+        lookups = _lookups(job.sizes, counts, real)
+        return StepSizes(job.sizes, job.numbers, lookups, counts[:, None], tuple(self._keys))
 
     def _unpack(self, step: int) -> tuple[HostBatch, Ints | None]:
         """With its inverse indices."""
@@ -188,7 +188,7 @@ class CaptureFile(Trace, Batches):
 
     def feature(self, step: int, number: int) -> FeatureInput:
         if step not in self._keys:
-            return Filled(self.steps, self).feature(step, number)
+            return borrowed(self.steps, step, number, self.feature)
         return self._unpacked(step)[0].feature(number)
 
     def inverse_indices(self, step: int) -> InverseIndices | None:

@@ -24,13 +24,18 @@ from embbench.workload import model
 from embbench.workload.batches import (
     Batches,
     FeatureInput,
-    kept_by_all,
     of_ranks,
     one_after_another,
     starts_of,
 )
 from embbench.workload.spec import DENSE, KERNEL_FIELDS, Fields, Workload
-from embbench.workload.steps import StepSizes, check_steps, split_evenly, steps_of_model
+from embbench.workload.steps import (
+    StepSizes,
+    check_steps,
+    kept_by_all,
+    split_evenly,
+    steps_of_model,
+)
 from embbench.workload.summary import Shard
 from embbench.workload.values import distinct_names, dotted
 
@@ -82,8 +87,7 @@ class JoinedCapture(Trace, Batches):
         ]
         self.model_names = list(starmap(_name_of, self._readers))
         self.fields = self._fields()
-        self.steps = self._steps()
-        self.kept = kept_by_all(self.steps, files)
+        self.steps = kept_by_all(self._steps(), (file.steps for file in files))
 
     def _replica_of(self, file: CaptureFile) -> tuple[int, ...]:
         return file.job.replica or tuple(range(self.ranks))
@@ -277,7 +281,7 @@ def _shards_without_torchrec(table: list[_Held], ranks: int) -> list[Shard]:
         copies = model.split(first, model.DATA_PARALLEL, range(ranks))
         return [copies[held.shard.rank] for held in table]
     for held in table[1:]:
-        if in_both := set(held.file.kept or ()).intersection(table[0].file.kept or ()):
+        if in_both := set(held.file.steps.kept or ()).intersection(table[0].file.steps.kept or ()):
             one, other = (
                 each.file.feature(min(in_both), each.features[0]) for each in (table[0], held)
             )
