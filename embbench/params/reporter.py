@@ -172,8 +172,8 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
     ]
     per_batch = stats_of_each(job.sizes) if len(job) <= _MOST_LISTED_STEPS else []
     # A run may time other steps in place of the typical one, and then describes theirs.
-    is_typical = job.numbers == workload.typical_step
-    position = int(is_typical.argmax()) if is_typical.any() else work.typical()
+    step = workload.typical_step
+    position = job.position_of(step) if step in job.numbers else work.typical()
     params = Params(
         features=workload.features,
         tables=workload.tables,
@@ -181,7 +181,7 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
         batch_size_per_feature_per_rank=typical.tolist(),
         batch_size=sizes.overall,
         per_feature=features,
-        per_rank=[RankParams(stats) for stats in sizes.per_rank],
+        per_rank=list(map(RankParams, sizes.per_rank)),
         per_batch=list(map(Sizes, per_batch)) * (1 if workload.job else workload.batches),
         bag_size=None,
         indices=None,
@@ -191,6 +191,7 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
         steps=len(job),
         typical_step=int(job.numbers[position]),
         work=work.unit,
+        drift_steps=len(job),
         frequency=workload.part.frequency,
     )
     params = _with_lookups_and_drifts(params, workload, job, position)
@@ -201,23 +202,18 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
         return params
     # Where the ranks got even shares of a sum, only rounding would set one apart.
     tells_ranks = not InputNote.FIXED_BATCH_SPLIT.is_among(workload.notes)
-    worst = worst_step(workload, work, position, tells_ranks)
+    params = replace(params, worst=worst_step(workload, work, position, tells_ranks))
     if not tells_ranks:
-        return replace(params, worst=worst)
+        return params
     times = _times_busiest(work)
-    return replace(
-        params,
-        per_rank=list(map(RankParams, sizes.per_rank, times)),
-        worst=worst,
-        busiest_rank=_often_busiest(times, len(job)),
-    )
+    per_rank = list(map(RankParams, sizes.per_rank, times))
+    return replace(params, per_rank=per_rank, busiest_rank=_often_busiest(times, len(job)))
 
 
 def _with_lookups_and_drifts(
     params: Params, workload: Workload, job: StepSizes, typical: int
 ) -> Params:
     clear = list(clear_drifts(workload, job.sizes, "batch size"))
-    params = replace(params, drift_steps=len(job))
     counted = job.counted()
     if job.lookups is not None and counted.lookups is not None and len(counted):
         clear += clear_drifts(workload, counted.lookups, "lookups")

@@ -14,7 +14,7 @@ import torch
 
 from embbench.errors import blaming
 from embbench.workload import values
-from embbench.workload.draws import Ints
+from embbench.workload.draws import Floats, Ints
 from embbench.workload.steps import StepSizes, StepWork, holds_steps
 from embbench.workload.summary import Stats
 
@@ -76,24 +76,26 @@ def _stats_by_row(counts: Ints, typical: Ints) -> list[Stats]:
 
 def stats_of(counts: Ints) -> Stats:
     """Without percentiles, which would cost a sort."""
-    return Stats(*_moments(counts.reshape(1, -1))[0]) if counts.size else Stats(0.0, 0.0, 0, 0, 0)
+    if not counts.size:
+        return Stats(0.0, 0.0, 0, 0, 0)
+    return Stats(*(column.item() for column in moments_by_row(counts[None]).values()))
 
 
 def _overall(sizes: Ints, per_feature: list[Stats]) -> Stats:
     if sizes.size <= _CELLS_AT_ONCE:
         return stats_of_each(sizes[None])[0]
     stats = pooled(per_feature, [sizes.size // len(per_feature)] * len(per_feature))
-    return Stats(*astuple(stats)[:5], *_percentiles(sizes.reshape(1, -1))[0])
+    return Stats(*astuple(stats)[:5], *_percentiles(sizes.reshape(1, -1))[0].tolist())
 
 
 def stats_of_each(groups: Ints) -> list[Stats]:
     """Statistics of each entry along the first axis."""
-    stats = []
+    stats: list[Stats] = []
     step = max(1, _CELLS_AT_ONCE // groups[0].size)
     for start in range(0, len(groups), step):
         counts = groups[start : start + step].reshape(-1, groups[0].size)
-        for moments, percentiles in zip(_moments(counts), _percentiles(counts), strict=True):
-            stats.append(Stats(*moments, *percentiles))
+        columns = *moments_by_row(counts).values(), *_percentiles(counts).T
+        stats += map(Stats, *(column.tolist() for column in columns))
     return stats
 
 
@@ -109,17 +111,13 @@ def moments_by_row(counts: Ints) -> dict[str, np.ndarray]:
     }
 
 
-def _moments(counts: Ints) -> list[tuple[Any, ...]]:
-    return list(zip(*(column.tolist() for column in moments_by_row(counts).values()), strict=True))
-
-
-def _percentiles(counts: Ints) -> list[list[float]]:
+def _percentiles(counts: Ints) -> Floats:
     """Of each row, interpolated linearly. Sorting narrow integers is faster than selecting."""
     ordered: Ints = counts.astype(np.int32 if counts.max() < 2**31 else np.int64)
     ordered.sort(axis=1)
     places = np.array(_PERCENTILES) / 100 * (counts.shape[1] - 1)
     below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
-    percentiles: list[list[float]] = (below + (above - below) * (places % 1)).round(6).tolist()
+    percentiles: Floats = (below + (above - below) * (places % 1)).round(6)
     return percentiles
 
 

@@ -24,7 +24,7 @@ from embbench.sources.entries import (
     named_after,
 )
 from embbench.sources.sizes.files import ARRAYS_READER
-from embbench.sources.traces.archives import holds_batches, load_saved
+from embbench.sources.traces.archives import holds_batches
 from embbench.sources.traces.capture_file import CaptureFile
 from embbench.sources.traces.capture_meta import KIND_TAG, read_capture_meta
 from embbench.sources.traces.joined import JoinedCapture
@@ -39,13 +39,12 @@ def open_trace(path: str | Path, files: Sequence[str] = ()) -> Trace:
     path = Path(path)
     if files:
         return JoinedCapture(path, [CaptureFile(path / name) for name in files])
-    return CaptureFile(path) if read_capture_meta(path) else SavedBatches(path, load_saved(path))
+    return _trace_in(Source((path,)))
 
 
-def _read_file(source: Source) -> list[WorkloadEntry]:
+def _trace_in(source: Source) -> Trace:
     path = source.path
-    trace = CaptureFile(path) if read_capture_meta(path) else SavedBatches(path, source.saved)
-    return [_entry(trace)]
+    return CaptureFile(path) if read_capture_meta(path) else SavedBatches(path, source.saved)
 
 
 def _entry(trace: Trace, prefix: str = "") -> WorkloadEntry:
@@ -208,6 +207,6 @@ def _takes_folder(source: Source) -> bool:
 
 
 FILE_READER = Reader(
-    lambda source: holds_batches(source.path), lambda source, _: source.once(_read_file)
+    lambda source: holds_batches(source.path), lambda source, _: [_entry(source.once(_trace_in))]
 )
 FOLDER_READER = Reader(_takes_folder, lambda source, _: source.once(_read_folder))

@@ -389,7 +389,7 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
     step = fields.pop("step", None)
     workload = build(fields)
     if job is None and workload.redraw:
-        job = StepSizes.checked(np.stack(inputs.draw_matrices(workload)))
+        job = StepSizes.checked(inputs.draw_matrices(workload))
         if step is None:
             typical = StepWork(job, workload.bag_size).typical()
             return replace(workload, job=job, typical_step=typical)
@@ -409,7 +409,7 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
     # Its batches have that step's sizes, and each has its own ids.
     (number,) = choice.timed
     steps = (number,) if number or step is not None else ()
-    matrix = job.matrix(job.position_of(number))
+    matrix = choice.job.matrix(0)
     workload = replace(workload, batch_sizes=matrix, steps=steps, redraw=False, typical_step=number)
     return inputs.changed(workload, job=job if step is None else None)
 
@@ -418,7 +418,7 @@ def _built_from_a_trace(call: _Call, choice: StepChoice | None) -> Workload:
     given, trace, stored, job = call.flags, call.entry.trace, call.stored, call.job
     assert trace and stored and job
     choice = choice or choose_steps(job, given)
-    from_the_batches = ("step", "ranks", "features", *_MEASURED_IN_A_TRACE, *_ONLY_FOR_DRAWS)
+    from_the_batches = ("step", "ranks", *_MEASURED_IN_A_TRACE, *_ONLY_FOR_DRAWS)
     fields = {name: value for name, value in call.fields.items() if name not in from_the_batches}
     fields |= {"batch_sizes": choice.job.first_matrix(), "trace_sha256": trace.sha256}
     workload = inputs.at_steps(build({"rows": (1,)} | fields), choice, stored)

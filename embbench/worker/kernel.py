@@ -66,7 +66,7 @@ class Inputs:
 
     @cached_property
     def _blocks(self) -> list[torch.Tensor]:
-        counts, *others = self.layout.all_blocks()
+        counts, *others = self.layout.blocks
         return list(map(self.tensor, [counts.cumsum(), *others]))
 
     def in_output(self, bags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -170,7 +170,7 @@ def count_load(workload: Workload) -> Loads:
     batch = batches_of(workload).batch(typical_number(workload))
     bags = batch.matrix
     lookups = batch.lookups_by_cell()
-    cells = np.stack([bags, lookups, forward_bytes(workload, bags, lookups)], axis=2)
+    cells = np.stack([bags, lookups, forward_bytes(workload, bags.T, lookups.T).T], axis=2)
     return Loads(
         [
             Load(workload.feature_name(feature), *sums)

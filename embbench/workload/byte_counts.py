@@ -5,8 +5,8 @@ too. What a call needs beside them is taken to be a multiple of its input and ou
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -52,9 +52,17 @@ def state_bytes(workload: Workload, dim: int) -> int:
 
 
 def forward_traffic(workload: Workload, counts: Counts) -> Traffic:
+    index = element_bytes(workload.index_dtype)
+    widths = [row_bytes(workload, dim) for dim in workload.dim]
+    looked_up = _dot(counts.lookups, [widths[table] for table in workload.feature_tables])
+    unique = _dot(counts.unique_rows, widths)
     written = counts.lookups if workload.pooling == "none" else counts.bags
-    looked_up, unique = _bytes_of_rows(workload, counts)
-    moved = _input_bytes(workload, counts) | {"output": _output_bytes(workload, written)}
+    moved = {
+        "indices": sum(counts.lookups) * index,
+        "offsets": (sum(counts.bags) + 1) * index,
+        "per_sample_weights": sum(counts.lookups) * 4 * workload.weighted,
+        "output": _output_bytes(workload, written),
+    }
     return Traffic(
         weights=looked_up,
         unique_weights=unique,
@@ -72,38 +80,24 @@ def backward_traffic(workload: Workload, counts: Counts) -> Traffic:
 
     A per-sample weight's gradient takes its lookup's row, and is as large as the weight.
     """
-    looked_up, unique = _bytes_of_rows(workload, counts)
-    moved = _input_bytes(workload, counts) | {"output": 0, "weights_written": unique}
-    looked_up *= workload.weight_gradients
-    moved["per_sample_weights"] *= 1 + workload.weight_gradients
-    states = [state_bytes(workload, dim) for dim in workload.dim]
-    moved["optimizer_state"] = 2 * _dot(counts.unique_rows, states)
-    update, gradients = sum(moved.values()) + unique, _output_bytes(workload, counts.lookups)
+    forward = forward_traffic(workload, counts)
+    looked_up, unique = forward.weights * workload.weight_gradients, forward.unique_weights
+    per_sample = forward.per_sample_weights * (1 + workload.weight_gradients)
+    state = 2 * _dot(counts.unique_rows, [state_bytes(workload, dim) for dim in workload.dim])
+    update = forward.indices + forward.offsets + per_sample + 2 * unique + state
+    gradients = _output_bytes(workload, counts.lookups)
     distinct_gradients = counts.lookups if workload.pooling == "none" else counts.filled_bags
-    return Traffic(
+    return replace(
+        forward,
         weights=unique + looked_up,
-        unique_weights=unique,
-        **moved,
+        per_sample_weights=per_sample,
+        output=0,
         gradients=gradients,
+        weights_written=unique,
+        optimizer_state=state,
         total=update + gradients + looked_up,
         unique_total=update + _output_bytes(workload, distinct_gradients),
     )
-
-
-def _input_bytes(workload: Workload, counts: Counts) -> dict[str, int]:
-    index = element_bytes(workload.index_dtype)
-    return {
-        "indices": sum(counts.lookups) * index,
-        "offsets": (sum(counts.bags) + 1) * index,
-        "per_sample_weights": sum(counts.lookups) * 4 * workload.weighted,
-    }
-
-
-def _bytes_of_rows(workload: Workload, counts: Counts) -> tuple[int, int]:
-    """Of a row for each lookup, and of the distinct rows."""
-    widths = [row_bytes(workload, dim) for dim in workload.dim]
-    by_feature = [widths[table] for table in workload.feature_tables]
-    return _dot(counts.lookups, by_feature), _dot(counts.unique_rows, widths)
 
 
 def _output_bytes(workload: Workload, rows_by_feature: Sequence[int]) -> int:
@@ -111,10 +105,10 @@ def _output_bytes(workload: Workload, rows_by_feature: Sequence[int]) -> int:
 
 
 def forward_bytes(workload: Workload, bags: Ints, lookups: Ints) -> Ints:
-    """Forward's total, less the closing offset, for counts that have a row for each feature."""
+    """Forward's total, less the closing offset, for counts whose last axis is the features."""
     index = element_bytes(workload.index_dtype)
-    rows = np.array([[row_bytes(workload, dim)] for dim in workload.feature_dims])
-    outputs = np.array(workload.feature_dims)[:, None] * element_bytes(workload.output_dtype)
+    rows = np.array([row_bytes(workload, dim) for dim in workload.feature_dims])
+    outputs = np.array(workload.feature_dims) * element_bytes(workload.output_dtype)
     written = outputs * (lookups if workload.pooling == "none" else bags)
     moved: Ints = lookups * (rows + index + 4 * workload.weighted) + bags * index + written
     return moved
@@ -136,14 +130,12 @@ class Need:
     managed_bytes: float = 0  # of tables that UVM keeps on the host, beside those two on the GPU
 
 
-def table_bytes(workload: Workload, tables: Iterable[int] | None = None) -> int:
-    chosen = range(workload.tables) if tables is None else tables
-    return sum(workload.rows[table] * row_bytes(workload, workload.dim[table]) for table in chosen)
+def table_bytes(workload: Workload) -> int:
+    return _dot(workload.rows, [row_bytes(workload, dim) for dim in workload.dim])
 
 
 def optimizer_bytes(workload: Workload) -> int:
-    shapes = zip(workload.rows, workload.dim, strict=True)
-    return sum(rows * state_bytes(workload, dim) for rows, dim in shapes)
+    return _dot(workload.rows, [state_bytes(workload, dim) for dim in workload.dim])
 
 
 class Footprint:

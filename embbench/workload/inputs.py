@@ -56,9 +56,7 @@ def timed_batches(workload: Workload) -> list[HostBatch]:
 
 def steps_of(workload: Workload) -> StepSizes:
     """Its whole job. A workload with one matrix is a job of one step."""
-    return workload.job or StepSizes(
-        draw_matrices(workload)[0][None], np.array([workload.typical_step])
-    )
+    return workload.job or StepSizes(draw_matrices(workload)[:1], np.array([workload.typical_step]))
 
 
 def typical_number(workload: Workload) -> int:
@@ -85,17 +83,17 @@ def batch_counts(workload: Workload) -> list[tuple[Ints, Ints]]:
     """The bags and the lookups of each feature, for each timed batch that differs in them."""
     steps = batches_of(workload).steps.at(slice(None if workload.has_steps else 1))
     bags = steps.sizes.sum(axis=2)
-    if steps.lookups is not None:
-        return list(zip(bags, steps.lookups.sum(axis=2), strict=True))
-    return list(zip(bags, rounded(np.minimum(bags * workload.bag_size, 2**62)), strict=True))
+    expected = rounded(np.minimum(bags * workload.bag_size, 2**62))
+    lookups = expected if steps.lookups is None else steps.lookups.sum(axis=2)
+    return list(zip(bags, lookups, strict=True))
 
 
-def draw_matrices(workload: Workload) -> list[Ints]:
+def draw_matrices(workload: Workload) -> Ints:
     """The matrix of each batch, or a single one if all batches share it."""
     if matrices := workload.step_sizes or (workload.batch_sizes and [workload.batch_sizes]):
-        return [np.array(matrix, dtype=np.int64) for matrix in matrices]
+        return np.array(matrices, dtype=np.int64)
     batches = range(workload.batches if workload.redraw else 1)
-    return [np.stack(list(draw_matrix_rows(workload, batch))) for batch in batches]
+    return np.array([list(draw_matrix_rows(workload, batch)) for batch in batches])
 
 
 def draw_matrix_rows(workload: Workload, batch: int) -> Iterator[Ints]:
@@ -127,7 +125,7 @@ class _Timed(Batches):
             numbers = recipe.steps or job.numbers[: recipe.batches].tolist()
         else:
             numbers = recipe.steps if recipe.steps and recipe.has_steps else range(recipe.batches)
-            matrices = np.stack(draw_matrices(recipe))
+            matrices = draw_matrices(recipe)
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
             job = StepSizes(each, np.array(numbers))
         self._positions = {number: position for position, number in enumerate(numbers)}
@@ -376,7 +374,7 @@ def _picked(items: Sequence[Any], numbers: Sequence[int]) -> tuple[Any, ...]:
 def _matrices(workload: Workload) -> Sequence[Any]:
     if workload.batch_sizes:
         return workload.step_sizes or [workload.batch_sizes]
-    return [tuple(map(tuple, matrix.tolist())) for matrix in draw_matrices(workload)]
+    return [tuple(map(tuple, matrix)) for matrix in draw_matrices(workload).tolist()]
 
 
 def with_matrix(workload: Workload, matrix: Sequence[Sequence[int]], **fields: Any) -> Workload:

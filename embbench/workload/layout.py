@@ -39,29 +39,26 @@ def laid_out(workload: Workload, batch: HostBatch) -> HostBatch:
 
 
 class OutputLayout:
-    """For a batch that is already laid out."""
+    """For a batch that is already laid out.
+
+    `blocks` are each block's number of rows, shift, stride and dim, in input order. Counting the
+    rows of all features, row r starts at `r * stride + shift`.
+    """
 
     def __init__(self, workload: Workload, batch: HostBatch) -> None:
-        self._dims = dims = np.array(workload.feature_dims)
-        # Rows in each block, and the step between them.
-        self._counts, self._strides = batch.matrix, dims
+        strides = dims = np.array(workload.feature_dims)
+        counts = batch.matrix
         self.shape: tuple[int, ...]
         if workload.pooling == "none":
-            self._counts = np.diff(batch.index_starts)[:, None]
-            self._blocks = batch.index_starts[:-1, None] * dims[0]
+            counts = np.diff(batch.index_starts)[:, None]
+            starts = batch.index_starts[:-1] * dims[0]
             self.shape = (len(batch.indices), int(dims[0]))
         elif workload.layout == "padded":
-            self._blocks, self._strides = starts_of(dims)[:-1, None], np.full_like(dims, dims.sum())
-            self.shape = (int(batch.matrix[0, 0]), int(dims.sum()))
+            starts, strides = starts_of(dims)[:-1], np.full_like(dims, dims.sum())
+            self.shape = (int(counts[0, 0]), int(dims.sum()))
         else:
-            self._blocks = block_starts(batch.matrix, dims)
-            self.shape = (int(batch.matrix.sum(axis=1) @ dims),)
-
-    def all_blocks(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """Each block's number of rows, shift, stride and dim, in input order.
-
-        Counting the rows of all features, row r starts at `r * stride + shift`.
-        """
-        counts, ranks = self._counts.flatten(), self._counts.shape[1]
-        strides, dims = np.repeat(self._strides, ranks), np.repeat(self._dims, ranks)
-        return counts, self._blocks.ravel() - starts_of(counts)[:-1] * strides, strides, dims
+            starts = block_starts(counts, dims).ravel()
+            self.shape = (int(counts.sum(axis=1) @ dims),)
+        strides, dims = np.repeat([strides, dims], counts.shape[1], axis=1)
+        counts = counts.flatten()
+        self.blocks = counts, starts - starts_of(counts)[:-1] * strides, strides, dims

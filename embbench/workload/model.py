@@ -14,7 +14,7 @@ With replica groups, each group holds every table and serves only its own ranks.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from statistics import fmean
@@ -51,14 +51,7 @@ DIM_MULTIPLE = 4  # FBGEMM needs a shard's dim to be a multiple of this
 # Tables that share a call must agree in these. Their kind of memory may differ.
 _OF_A_CALL = [name for name in KERNEL_FIELDS if name not in ("placement", "cache_ratio")]
 _NAMED_FEATURES = 3
-_COUNTS_OF_A_RANK = (
-    "features",
-    "table_bytes",
-    "lookups",
-    "lookup_bytes",
-    "sent_bytes",
-    "received_bytes",
-)
+_COUNTS_OF_A_RANK = ("features", "table_bytes", "lookups", "sent_bytes", "received_bytes")
 
 Plan = Sequence[Sequence[Shard]]  # the shards of each table, in one replica
 
@@ -202,7 +195,7 @@ def _balanced(model: Model, counts: list[int]) -> list[list[int]]:
     whole = model.whole
     shard = replace(whole, dim=tuple(dim // n for dim, n in zip(whole.dim, counts, strict=True)))
     matrix, lookups = _typical_counts(whole, whole.is_whole_model)
-    moved = forward_bytes(shard, matrix.sum(axis=1, keepdims=True), lookups[:, None])[:, 0]
+    moved = forward_bytes(shard, matrix.sum(axis=1), lookups)
     costs = np.bincount(whole.feature_tables, moved).repeat(counts)
     loads, owners = np.zeros(model.replica_ranks), [0] * len(costs)
     for place in np.argsort(-costs, kind="stable"):
@@ -242,7 +235,7 @@ def calls_of(model: Model, plan: Plan, owner: int | None = None) -> list[Workloa
                 if owner in (None, rank := replica[shard.rank]):
                     # In inference, one process feeds all the devices.
                     served = served_ranks(shard, row_shards, replica) if whole.ranks > 1 else ()
-                    width = _width(shard) if kernel["pooling"] == "none" else None
+                    width = shard.width if kernel["pooling"] == "none" else None
                     key = (
                         rank,
                         served,
@@ -286,13 +279,14 @@ def with_counts(calls: list[Workload], owners: Collection[int | None]) -> list[W
     ]
 
 
+def _with_columns(name: str, shard: Shard) -> str:
+    first, end = shard.column_range
+    return name if shard.width == shard.dim else f"{name}[{first}:{end}]"
+
+
 def without_columns(feature: str) -> str:
     """A feature's name in its model. That of a column shard ends with its columns, as in [0:32]."""
     return re.sub(r"\[\d+:\d+\]$", "", feature)
-
-
-def _width(shard: Shard) -> int:
-    return shard.column_range[1] - shard.column_range[0]
 
 
 def _calls(
@@ -321,30 +315,23 @@ def _calls(
         settings["row_ranges"] = tuple((*shard.row_range, shard.rows) for shard in shards)
         if settings.get("pooling", whole.pooling) == "mean":  # the readers divide the partial sums
             settings["pooling"] = "sum"
-    columns = [
-        "" if _width(shard) == shard.dim else "[{}:{}]".format(*shard.column_range)
-        for shard in shards
-    ]
-    readers = whole.features_by_table()
     part = whole.part or ModelPart(whole.name)
     call = part_of(
         whole,
         numbers,
         rows=tuple(max(1, end - first) for first, end in (shard.row_range for shard in shards)),
-        dim=tuple(map(_width, shards)),
-        table_names=tuple(
-            whole.table_name(n) + end for n, end in zip(numbers, columns, strict=True)
-        ),
-        feature_names=tuple(
-            whole.feature_name(feature) + end
-            for number, end in zip(numbers, columns, strict=True)
-            for feature in readers[number]
-        ),
+        dim=tuple(shard.width for shard in shards),
         served_ranks=() if served == tuple(range(whole.ranks)) else served,
         shards=tuple(shards),
         notes=tuple(dict.fromkeys(notes)),
         part=replace(part, owner=rank, is_unsharded=False, prediction=model.predictions.get(rank)),
         **settings,
+    )
+    of_features = (shards[table] for table in call.feature_tables)
+    call = replace(
+        call,
+        table_names=tuple(map(_with_columns, call.table_names, shards)),
+        feature_names=tuple(map(_with_columns, call.feature_names, of_features)),
     )
     check_together(call)
     kinds: list[tuple[Workload, list[int] | None]] = [(call, None)]
@@ -374,33 +361,7 @@ def _resized(shard: Shard, table: Shard) -> Shard:
 
 
 def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
-    """Each rank's load in the typical step. What a rank keeps for itself is not sent."""
     whole = model.whole
-    numbers = {(plan[n][0].module, plan[n][0].table): n for n in reversed(range(len(plan)))}
-    tables = [replace(table, refusal=None, vbe_steps=frozenset()) for table in model.tables]
-    counts = [dict.fromkeys(_COUNTS_OF_A_RANK, 0) for _ in range(model.ranks)]
-    held: list[set[int]] = [set() for _ in counts]
-    moved_by = [Counter[str]() for _ in counts]  # the bytes of each feature
-    for call in calls_of(replace(model, tables=tables), plan):
-        assert call.part.owner is not None
-        rank, (matrix, lookups) = call.part.owner, _typical_counts(call, whole.is_whole_model)
-        if call.typical_step != whole.typical_step:  # it is not made in that step
-            matrix, lookups = 0 * matrix, 0 * lookups
-        bags, lookups, load = matrix.sum(axis=1, keepdims=True), lookups[:, None], counts[rank]
-        load["features"] += call.features
-        load["lookups"] += int(lookups.sum())
-        for feature, (moved,) in enumerate(forward_bytes(call, bags, lookups).tolist()):
-            moved_by[rank][call.feature_name(feature)] += moved
-            load["lookup_bytes"] += moved
-        outputs = matrix * lookups // np.maximum(bags, 1) if call.pooling == "none" else matrix
-        to_ranks = np.dot(call.feature_dims, outputs) * element_bytes(call.output_dtype)
-        for reader, sent in zip(call.served_ranks or count(), to_ranks.tolist(), strict=False):
-            if reader != rank:
-                load["sent_bytes"] += sent
-                counts[reader]["received_bytes"] += sent
-        for rows, dim, shard in zip(call.rows, call.dim, call.shards, strict=True):
-            held[rank].add(numbers[shard.module, shard.table])
-            load["table_bytes"] += 0 if shard.call else rows * row_bytes(call, dim)
     settings = [
         {"module": table.module, "call": table.call}
         | {
@@ -410,22 +371,11 @@ def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
         }
         for table in model.tables
     ]
-    heaviest = [
-        {
-            name: round(n / moved.total(), 4)
-            for name, n in moved.most_common(_NAMED_FEATURES)
-            if moved.total()
-        }
-        for moved in moved_by
-    ]
     return Sharding(
         name,
         model.ranks,
         [shards[0].rank for shards in plan],
-        [
-            RankLoad(rank, sorted(held[rank]), **load, heaviest_features=heaviest[rank])
-            for rank, load in enumerate(counts)
-        ],
+        list(_loads(model, plan)),
         shard_owners=[[shard.rank for shard in shards] for shards in plan],
         table_names=list(map(whole.table_name, range(whole.tables))),
         shardings=[shards[0].sharding for shards in plan],
@@ -434,3 +384,40 @@ def count_sharding(model: Model, name: str, plan: Plan) -> Sharding:
         copies_are_dense=model.copies_are_dense,
         table_settings=settings if settings.count(settings[0]) < len(settings) else [],
     )
+
+
+def _loads(model: Model, plan: Plan) -> Iterator[RankLoad]:
+    """Each rank's in the typical step. What a rank keeps for itself is not sent."""
+    whole = model.whole
+    numbers = {(plan[n][0].module, plan[n][0].table): n for n in reversed(range(len(plan)))}
+    tables = [replace(table, refusal=None, vbe_steps=frozenset()) for table in model.tables]
+    counts = [dict.fromkeys(_COUNTS_OF_A_RANK, 0) for _ in range(model.ranks)]
+    held: list[set[int]] = [set() for _ in counts]
+    moved_by = [Counter[str]() for _ in counts]  # the bytes of each feature
+    for call in calls_of(replace(model, tables=tables), plan):
+        assert call.part.owner is not None
+        rank, load = call.part.owner, counts[call.part.owner]
+        load["features"] += call.features
+        for rows, dim, shard in zip(call.rows, call.dim, call.shards, strict=True):
+            held[rank].add(numbers[shard.module, shard.table])
+            load["table_bytes"] += 0 if shard.call else rows * row_bytes(call, dim)
+        matrix, lookups = _typical_counts(call, whole.is_whole_model)
+        if call.typical_step != whole.typical_step:  # it is not made in that step
+            matrix, lookups = 0 * matrix, 0 * lookups
+        bags = matrix.sum(axis=1)
+        load["lookups"] += int(lookups.sum())
+        for feature, moved in enumerate(forward_bytes(call, bags, lookups).tolist()):
+            moved_by[rank][call.feature_name(feature)] += moved
+        outputs = matrix.T * lookups // np.maximum(bags, 1) if call.pooling == "none" else matrix.T
+        to_ranks = outputs @ call.feature_dims * element_bytes(call.output_dtype)
+        for reader, sent in zip(call.served_ranks or count(), to_ranks.tolist(), strict=False):
+            if reader != rank:
+                load["sent_bytes"] += sent
+                counts[reader]["received_bytes"] += sent
+    for rank, by_feature in enumerate(moved_by):
+        total = by_feature.total()
+        heaviest = by_feature.most_common(_NAMED_FEATURES if total else 0)
+        shares = {name: round(moved / total, 4) for name, moved in heaviest}
+        yield RankLoad(
+            rank, sorted(held[rank]), **counts[rank], lookup_bytes=total, heaviest_features=shares
+        )

@@ -8,6 +8,7 @@ whatever rows a plan or --max-rows leaves to a call, and a table's row shards ar
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -143,13 +144,8 @@ class _Repeats:
     distinct_lookups: int
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """One feature's ids in some rows of its table."""
-
-    batches: Batches
-    feature: int
-    rows: range
+# One feature's ids, by the rows that they are in: the batches that hold them, and its number there.
+_Pieces = dict[range, tuple[Batches, int]]
 
 
 class RepeatFinder:
@@ -157,14 +153,14 @@ class RepeatFinder:
 
     def __init__(self, calls: Sequence[Workload]) -> None:
         self.calls = calls
-        self._pieces: dict[Hashable, dict[range, _Piece]] = defaultdict(dict)
-        self._found: dict[Hashable, _Repeats] = {}
+        self._pieces: dict[Hashable, _Pieces] = defaultdict(dict)
+        self._found = cache(self._search)
         for call in filter(_has_real_ids, calls):
             uncut = changed(call, max_rows=None, row_ranges=(), rows=(2**62,) * call.tables)
             for feature, identity in enumerate(_identities(call)):
                 shard = call.shards[call.feature_tables[feature]] if call.shards else None
                 rows = range(*shard.row_range) if shard and not call.row_ranges else range(2**62)
-                self._pieces[identity].setdefault(rows, _Piece(batches_of(uncut), feature, rows))
+                self._pieces[identity].setdefault(rows, (batches_of(uncut), feature))
 
     def _step_of(self, call: Workload) -> int | None:
         """The step nearest to the typical one in which all its features have whole, real bags."""
@@ -175,7 +171,7 @@ class RepeatFinder:
             pieces = self._pieces[identity]
             if call.shards and sum(map(len, pieces)) < call.shards[table].rows:
                 return None
-            sources.update(piece.batches for piece in pieces.values())
+            sources.update(batches for batches, _ in pieces.values())
         steps = set(steps_of(call).made_in())
         steps = steps.intersection(
             *(each.steps.kept for each in sources if each.steps.kept is not None)
@@ -238,12 +234,28 @@ class RepeatFinder:
         """Of each feature, or of none if the call cannot be searched."""
         if (step := self._step_of(call)) is None:
             return []
-        identities = _identities(call)
-        for identity in identities:
-            if (identity, step) not in self._found:
-                pieces = list(self._pieces[identity].values())
-                self._found[identity, step] = _search(pieces, step, len(_senders(call)))
-        return [self._found[identity, step] for identity in identities]
+        return [self._found(identity, step, len(_senders(call))) for identity in _identities(call)]
+
+    def _search(self, identity: Hashable, step: int, senders: int) -> _Repeats:
+        pieces = self._pieces[identity]
+        batches, feature = next(iter(pieces.values()))
+        sizes = batches.matrix(step)[feature]
+        if len(sizes) == 1 and senders:  # a fixed batch has every rank's samples in one column
+            sizes = split_evenly(sizes[0], senders)
+        # Starting from its rank, a bag's hash can equal only those of the same rank's bags.
+        hashes = np.arange(len(sizes), dtype=np.uint64).repeat(sizes)
+        lengths = np.zeros(len(hashes), dtype=np.int64)
+        for rows, (batches, feature) in pieces.items():
+            bags = batches.feature(step, feature)
+            hashes += _hashes(bags, rows.start)
+            lengths += bags.lengths
+        _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+        is_first = firsts[groups] == np.arange(len(hashes))
+        distinct_before = starts_of(is_first)
+        inverse = distinct_before[firsts[groups]] - distinct_before[starts_of(sizes)[:-1]].repeat(
+            sizes
+        )
+        return _Repeats(sizes, is_first, inverse, int(lengths.sum()), int(lengths[is_first].sum()))
 
 
 def _has_real_ids(call: Workload) -> bool:
@@ -268,24 +280,6 @@ def _identities(call: Workload) -> list[Hashable]:
         shard, readers[table] = call.shards[table], readers[table] + 1
         identities.append((shard.module, shard.table, shard.call, readers[table], samples))
     return identities
-
-
-def _search(pieces: list[_Piece], step: int, senders: int) -> _Repeats:
-    sizes = pieces[0].batches.matrix(step)[pieces[0].feature]
-    if len(sizes) == 1 and senders:  # a fixed batch has every rank's samples in one column
-        sizes = split_evenly(sizes[0], senders)
-    # Starting from its rank, a bag's hash can equal only those of the same rank's bags.
-    hashes = np.arange(len(sizes), dtype=np.uint64).repeat(sizes)
-    lengths = np.zeros(len(hashes), dtype=np.int64)
-    for piece in pieces:
-        bags = piece.batches.feature(step, piece.feature)
-        hashes += _hashes(bags, piece.rows.start)
-        lengths += bags.lengths
-    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    is_first = firsts[groups] == np.arange(len(hashes))
-    distinct_before = starts_of(is_first)
-    inverse = distinct_before[firsts[groups]] - distinct_before[starts_of(sizes)[:-1]].repeat(sizes)
-    return _Repeats(sizes, is_first, inverse, int(lengths.sum()), int(lengths[is_first].sum()))
 
 
 def _hashes(bags: FeatureInput, first_row: int) -> Hashes:

@@ -3,32 +3,20 @@
 import io
 import mmap
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from embbench.workload.batches import (
-    Batches,
-    FeatureInput,
-    HostBatch,
-    InverseIndices,
-    inputs_sha256,
-)
-from embbench.workload.inputs import batch_counts, batches_of, typical_number
+from embbench.workload.batches import Batches, HostBatch, inputs_sha256
+from embbench.workload.inputs import batch_counts, batches_of
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes
 
 _ALIGNMENT = 64
 _MOST_COPIED_NUMBERS = 2**14
-
-
-@dataclass(frozen=True)
-class _Array:
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
 
 
 class SharedBatches(Batches):
@@ -37,23 +25,22 @@ class SharedBatches(Batches):
     Small batches are simply copied, since a process may hold only so many open files.
     """
 
-    def __init__(self, batches: Batches, typical: int, is_small: bool) -> None:
+    def __init__(self, workload: Workload) -> None:
         file: BinaryIO = io.BytesIO()
-        if not is_small:
+        if numbers_in(workload) > _MOST_COPIED_NUMBERS:
             self._file = file = os.fdopen(os.memfd_create("embbench-batches"), "wb")
             self._path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        self._arrays: dict[int, list[_Array]] = {}
-        lookups = []
+        batches, lookups = batches_of(workload), []
+        self._views = {}
         for step in batches.steps.numbers.tolist():
             batch = batches.batch(step)
             parts = batch.matrix, batch.offsets, batch.indices, batch.weights
-            self._arrays[step] = [_write(file, part) for part in parts if part is not None]
+            self._views[step] = [_write(file, part) for part in parts if part is not None]
             lookups.append(batch.lookups_by_cell())
         file.flush()
         self.size_bytes = file.tell()
         self._copy = file.getvalue() if isinstance(file, io.BytesIO) else None
         self._digests: dict[tuple[tuple[int, ...], ...], str] = {}
-        self._inverse = {typical: batches.inverse_indices(typical)}
         super().__init__(StepSizes(batches.steps.sizes, batches.steps.numbers, np.stack(lookups)))
 
     def batch(self, step: int) -> HostBatch:
@@ -63,23 +50,13 @@ class SharedBatches(Batches):
         else:
             with open(self._path, "rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        arrays: list[Any] = [
-            np.ndarray(array.shape, array.dtype, memory, array.offset)
-            for array in self._arrays[step]
-        ]
-        return HostBatch(*arrays)
-
-    def features(self, step: int) -> Iterator[FeatureInput]:
-        return self.batch(step).features()
-
-    def inverse_indices(self, step: int) -> InverseIndices | None:
-        return self._inverse.get(step)
+        return HostBatch(*(view(memory) for view in self._views[step]))
 
     def sha256(self, workload: Workload) -> str:
         """The digest of these batches and that workload's tables. It goes along to workers."""
         tables = workload.rows, workload.dim, workload.feature_tables
         if tables not in self._digests:
-            self._digests[tables] = inputs_sha256(workload, list(map(self.batch, self._arrays)))
+            self._digests[tables] = inputs_sha256(workload, list(map(self.batch, self._views)))
         return self._digests[tables]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,11 +64,12 @@ class SharedBatches(Batches):
         return object.__new__, (SharedBatches,), state
 
 
-def _write(file: BinaryIO, array: np.ndarray) -> _Array:
+def _write(file: BinaryIO, array: np.ndarray) -> Callable[[mmap.mmap], Any]:
+    """The result views the array in the file's memory."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
-    place = _Array(file.tell(), array.dtype.str, array.shape)
+    view = partial[np.ndarray](np.ndarray, array.shape, array.dtype.str, offset=file.tell())
     file.write(np.ascontiguousarray(array).data)
-    return place
+    return view
 
 
 def numbers_in(workload: Workload) -> float:
@@ -101,10 +79,8 @@ def numbers_in(workload: Workload) -> float:
 
 
 def shared_batches(workload: Workload) -> SharedBatches:
-    if isinstance(workload.inputs, SharedBatches):
-        return workload.inputs
-    is_small = numbers_in(workload) <= _MOST_COPIED_NUMBERS
-    return SharedBatches(batches_of(workload), typical_number(workload), is_small)
+    inputs = workload.inputs
+    return inputs if isinstance(inputs, SharedBatches) else SharedBatches(workload)
 
 
 def shared(workload: Workload) -> Workload:

@@ -231,6 +231,10 @@ class Shard:
     column_range: tuple[int, int] = (0, 0)
     call: str = ""  # where a step looks the table up again: "call2" and so on
 
+    @property
+    def width(self) -> int:
+        return self.column_range[1] - self.column_range[0]
+
 
 @dataclass(frozen=True)
 class ModelPart:

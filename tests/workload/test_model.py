@@ -48,6 +48,13 @@ def test_every_plan_times_the_models_own_ids(cli, fields, plan):
             assert np.array_equal(batch.indices, again[step].indices)
 
 
+def test_a_spec_that_cuts_drawn_sizes_is_stored_with_their_draw(cli):
+    spec = {"features": 2, "ranks": 3, "batch_size": 9, "batch_std": 4, "served_ranks": [2, 0]}
+    Path("call.json").write_text(json.dumps(spec))
+    (call,) = load_workloads(["call.json"], {})
+    assert stored_workload(call.to_spec(), []).batch_sizes == call.batch_sizes
+
+
 def test_a_sweep_reads_its_file_once(cli, monkeypatch):
     reads, read_text = [], entries.read_text
     monkeypatch.setattr(entries, "read_text", lambda *a: reads.append(a[0]) or read_text(*a))

@@ -8,8 +8,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import chain, starmap
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +32,6 @@ from embbench.workload.steps import (
     StepSizes,
     check_steps,
     kept_by_all,
-    split_evenly,
     steps_of_model,
 )
 from embbench.workload.summary import Shard
@@ -50,6 +48,7 @@ class _Held:
     features: list[int]  # that read it, by their numbers in the file
     shard: Shard
     served: tuple[int, ...] = ()  # the ranks whose samples it gets
+    feature: int = 0  # where it stands for just one of its `features`
 
 
 class JoinedCapture(Trace, Batches):
@@ -76,16 +75,13 @@ class JoinedCapture(Trace, Batches):
         if sorted(chain(*self.replicas)) != list(range(self.ranks)):
             raise UserError("its modules are sharded over different groups of ranks")
         self._tables = self._whole_tables()
-        # For each feature of the model: its table, and which of that table's features it is.
+        # For each feature of the model, all the shards that it reads.
         self._features = [
-            (table, reader)
-            for table, held in enumerate(self._tables)
-            for reader in range(len(held[0].features))
+            [replace(held, feature=held.features[reader]) for held in table]
+            for table in self._tables
+            for reader in range(len(table[0].features))
         ]
-        self._readers = [
-            (first := self._tables[table][0], first.features[n]) for table, n in self._features
-        ]
-        self.model_names = list(starmap(_name_of, self._readers))
+        self.model_names = [_name_of(shards[0]) for shards in self._features]
         self.fields = self._fields()
         self.steps = kept_by_all(self._steps(), (file.steps for file in files))
 
@@ -130,7 +126,7 @@ class JoinedCapture(Trace, Batches):
                 sharding = model.GRID
             else:
                 sharding = model.ROW_WISE if row_shards == self.ranks else model.TABLE_ROW_WISE
-        columns_held = sum(shard.share * len(range(*shard.column_range)) for shard in distinct)
+        columns_held = sum(shard.share * shard.width for shard in distinct)
         times = round(columns_held / first.dim / len(self.replicas), 9)
         if times != 1 or len({len(held.features) for held in table}) > 1:
             raise UserError(f"its files hold table {first.table} {times:.3g} times, and not once")
@@ -149,20 +145,21 @@ class JoinedCapture(Trace, Batches):
 
     def _fields(self) -> Fields:
         firsts = [table[0] for table in self._tables]
-
         return {
             "table_names": distinct_names(held.shard.table for held in firsts),
             "rows": tuple(held.shard.rows for held in firsts),
             "dim": tuple(held.shard.dim for held in firsts),
-            "feature_tables": tuple(table for table, _ in self._features),
+            "feature_tables": tuple(n for n, held in enumerate(firsts) for _ in held.features),
             "feature_names": distinct_names(self.model_names),
-            "zipf": tuple(held.file.module.zipf[feature] for held, feature in self._readers),
+            "zipf": tuple(
+                held.file.module.zipf[feature] for held in firsts for feature in held.features
+            ),
             "weighted": any(file.module.weighted for file in self._files),
         }
 
-    def _pieces(self, table: int) -> Iterable[list[_Held]]:
-        """The row shards of each call that saw some ranks' samples of the table's first columns."""
-        firsts = (held for held in self._tables[table] if held.shard.column_range[0] == 0)
+    def _pieces(self, feature: int) -> Iterable[list[_Held]]:
+        """The row shards of each call that saw some ranks' samples of its table's first columns."""
+        firsts = (held for held in self._features[feature] if held.shard.column_range[0] == 0)
         return grouped(firsts, lambda held: (held.served, held.file.place.tag)).values()
 
     def _steps(self) -> StepSizes:
@@ -173,10 +170,10 @@ class JoinedCapture(Trace, Batches):
         check_steps(len(numbers), len(self._features), self.ranks)
         sizes, lookups = np.zeros((2, len(numbers), len(self._features), self.ranks), np.int64)
         of_file = {file: file.steps.padded_to(numbers) for file in self._files}
-        for feature, (table, reader) in enumerate(self._features):
-            for piece in self._pieces(table):
+        for feature in range(len(self._features)):
+            for piece in self._pieces(feature):
                 for held in piece:
-                    seen = of_file[held.file].of_features([held.features[reader]])
+                    seen = of_file[held.file].of_features([held.feature])
                     seen = seen.over_ranks(len(held.served))  # a fixed batch has only their sum
                     assert seen.lookups is not None
                     lookups[:, feature, held.served] += seen.lookups[:, 0]
@@ -190,33 +187,25 @@ class JoinedCapture(Trace, Batches):
         return self, notes
 
     def feature(self, step: int, number: int) -> FeatureInput:
-        table, reader = self._features[number]
-        parts, sizes, ranks = [], [], list[int]()
-        for piece in self._pieces(table):
+        parts, ranks = [], list[int]()
+        for piece in self._pieces(number):
             if piece := [held for held in piece if step in held.file.steps.numbers]:
-                parts.append(_with_all_rows(piece, reader, step))
-                seen, served = (
-                    piece[0].file.matrix(step)[piece[0].features[reader]],
-                    piece[0].served,
-                )
-                sizes += list(split_evenly(seen[0], len(served)) if len(seen) == 1 else seen)
-                ranks += served
+                parts.append(_with_all_rows(piece, step))
+                ranks += piece[0].served
         feature = one_after_another(parts)
         if ranks == sorted(ranks):
             return feature
-        return of_ranks(feature, np.array(sizes), np.argsort(ranks))
+        return of_ranks(feature, self.matrix(step)[number, ranks], np.argsort(ranks))
 
     def as_model(self) -> model.Model:
         modules = grouped(chain(*self._tables), lambda held: held.shard.module)
-
-        @cache
-        def vbe_steps(module: str) -> frozenset[int]:
-            """TorchRec gives all of a module's tables the same kind of batch."""
-            files = {held.file for held in modules[module] if held.file.module.layout == "vbe"}
-            return frozenset().union(*(file.steps.numbers.tolist() for file in files))
-
+        # TorchRec gives all of a module's tables the same kind of batch.
+        vbe_steps = defaultdict[str, frozenset[int]](frozenset)
+        for file in self._files:
+            if file.module.layout == "vbe":
+                vbe_steps[file.shards[0].module] |= set(file.steps.numbers.tolist())
         tables = [
-            _table(table, modules[name := table[0].shard.module], vbe_steps(name))
+            _table(table, modules[name := table[0].shard.module], vbe_steps[name])
             for table in self._tables
         ]
         return model.Model(Workload(table_names=self.fields["table_names"]), tables, self.replicas)
@@ -225,13 +214,13 @@ class JoinedCapture(Trace, Batches):
         """Selects each feature once, however many tables read it, in the order of the files."""
         places = {file: place for place, file in enumerate(self._files)}
         readers = []
-        for feature, (table, reader) in enumerate(self._features):
-            held = min(self._tables[table], key=lambda held: places[held.file])
-            readers.append((places[held.file], held.features[reader], feature, held))
+        for feature, shards in enumerate(self._features):
+            held = min(shards, key=lambda held: places[held.file])
+            readers.append((places[held.file], held.feature, feature, held))
         first: dict[object, tuple[int, str]] = {}
-        for _, in_file, feature, held in sorted(readers):
+        for *_, feature, held in sorted(readers):
             # With other sizes it is another input. Only TorchRec says which feature is which.
-            name = _name_of(held, in_file)
+            name = _name_of(held)
             identity = name, self.steps.sizes[:, feature].sum(axis=1).tobytes()
             first.setdefault(identity if held.file.job.origins else feature, (feature, name))
         features, names = zip(*first.values(), strict=True)
@@ -262,8 +251,8 @@ def _columns(file: CaptureFile) -> int:
     return int(file.steps.sizes.shape[2])
 
 
-def _name_of(held: _Held, feature: int) -> str:
-    file = held.file
+def _name_of(held: _Held) -> str:
+    file, feature = held.file, held.feature
     if file.job.origins:
         return file.job.origins[feature].feature
     is_bare = file.place.module and not file.module.feature_names
@@ -298,9 +287,9 @@ def _shards_without_torchrec(table: list[_Held], ranks: int) -> list[Shard]:
     ]
 
 
-def _with_all_rows(piece: list[_Held], reader: int, step: int) -> FeatureInput:
+def _with_all_rows(piece: list[_Held], step: int) -> FeatureInput:
     """Each bag with the ids that it has in all these row shards."""
-    parts = [held.file.feature(step, held.features[reader]) for held in piece]
+    parts = [held.file.feature(step, held.feature) for held in piece]
     if len(parts) == 1:
         return parts[0]
     if len({len(part.lengths) for part in parts}) > 1:
