@@ -128,14 +128,17 @@ class _Timed(Batches):
             matrices = draw_matrices(recipe)
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
             job = StepSizes(each, np.array(numbers))
+        # A step's place in the list seeds whatever is drawn for it.
         self._positions = {number: position for position, number in enumerate(numbers)}
         self.uncut, self._cut = job, _cut_sizes(recipe, job)
         super().__init__(self.timed_of(self._cut))
 
     def timed_of(self, job: StepSizes) -> StepSizes:
+        """The timed steps of its job, before or after the cut."""
         if not self._recipe.has_steps:
             return job
-        return job.of_steps(job.of_steps(self._positions).made_in())
+        listed = job.of_steps(self._positions)
+        return listed.among(listed.made_in())
 
     def matrix(self, step: int) -> Ints:
         return self._cut.cells(step)
