@@ -242,9 +242,14 @@ def steps_of_model(calls: Sequence[tuple[int, StepSizes]], ranks: int, end: int)
     bags, work = np.zeros((2, len(numbers), ranks), dtype=np.int64)
     for rank, job in calls:
         steps = job.padded_to(numbers)
-        counts = steps.sizes if steps.lookups is None else steps.lookups
         bags[:, rank] += steps.sizes.sum(axis=(1, 2))
-        work[:, rank] += counts.sum(axis=(1, 2)) if steps.by_owner is None else steps.by_owner[:, 0]
+        if steps.by_owner is None:
+            counts = steps.sizes if steps.lookups is None else steps.lookups
+            work[:, rank] += counts.sum(axis=(1, 2))
+        elif steps.by_owner.shape[1] == 1:
+            work[:, rank] += steps.by_owner[:, 0]
+        else:  # a call of a new plan has the counts of all the ranks that were captured
+            work = steps.by_owner
     return StepSizes(bags[:, None], numbers, by_owner=work)
 
 

@@ -155,6 +155,15 @@ def test_all_ranks_are_timed_on_the_same_steps_and_borrow_ids_that_were_not_kept
         parts("balanced")
 
 
+def test_a_report_of_a_plan_has_the_worst_step_of_its_capture(cli, capture, monkeypatch):
+    for rank, spike in ((0, 5), (1, 7)):
+        matrices = [[[40 + rank if step == spike else 10, 10]] for step in range(12)]
+        capture(rank, [f"table{rank}"], matrices, every=4)
+    scripted(monkeypatch, lambda call: 10)
+    assert cli("run", "job", "--plan=round-robin", *STEP, "-o", "r.json").code == 0
+    assert {call.steps for call in parts(None, "r.json", step="worst")} == {(7,)}
+
+
 def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):
     ids = capture(0, ["late", "steady"], [[[0, 0], [2, 2]], [[3, 1], [2, 2]]])
     capture(1, ["zero"], [[[1, 1]]] * 2)
