@@ -75,7 +75,7 @@ def _prepared(sources: WorkloadOptions, measuring: DistOptions, world_size: int 
         )
     check_params_fit(workload)
     _check_has_exchanges(model, shards)
-    calls = [replace(call, job=None) for call in models.calls_of(model, shards)]
+    calls = [call.without_job() for call in models.calls_of(model, shards)]
     notes = distinct(note for each in (workload, *calls) for note in each.notes)
     tasks = select([changed(workload, notes=tuple(notes))], measuring)
     unsplit = [[replace(model.unsharded(n), rank=each[0].rank)] for n, each in enumerate(shards)]

@@ -66,9 +66,9 @@ def select(
         titles = [workload.name]
         if workload.part.owner is not None:
             titles.append(total_name(swept_model(workload.part, dict(workload.swept))))
-        # Workers need no sizes of the whole job, and the report says which of its steps are timed.
+        # The report says which of the job's steps are timed.
         notes = distinct(filter(None, [*workload.notes, workload.note_on_steps]))
-        workload = replace(workload, job=None, notes=tuple(notes))
+        workload = replace(workload.without_job(), notes=tuple(notes))
         for backend in filter(backends.__contains__, names):
             sides = [names[backend], other_backend or names[backend]]
             # In the order of PHASES, so that inference is measured before the tables are trained.

@@ -38,7 +38,6 @@ class SharedBatches(Batches):
             self._views[step] = [_write(file, part) for part in parts if part is not None]
             lookups.append(batch.lookups_by_cell())
         file.flush()
-        self.size_bytes = file.tell()
         self._copy = file.getvalue() if isinstance(file, io.BytesIO) else None
         self._digests: dict[tuple[tuple[int, ...], ...], str] = {}
         super().__init__(StepSizes(batches.steps.sizes, batches.steps.numbers, np.stack(lookups)))

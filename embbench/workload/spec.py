@@ -288,6 +288,10 @@ class Workload:
     def before_the_cut(self) -> "Workload":
         return replace(self, **self.uncut, uncut={})
 
+    def without_job(self) -> "Workload":
+        """For workers, which need no sizes of a job that may have millions of steps."""
+        return replace(self, job=None, uncut=self.uncut and {**self.uncut, "job": None})
+
     def to_spec(self) -> dict[str, Any]:
         """The fields as a report stores them: enough to build this workload again."""
         whole = self.before_the_cut()

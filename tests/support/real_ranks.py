@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +103,7 @@ def run_rank(rank, folder, replicas):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     whole, calls = model_and_calls(replicas)
-    held = [shared(replace(call, job=None)) for call in calls if call.part.owner == rank]
+    held = [shared(call.without_job()) for call in calls if call.part.owner == rank]
     (progress := Path(folder, f"progress{rank}")).write_bytes(bytes(8))
     member = Membership(rank, RANKS, held, "group", str(progress), Path(folder))
     bench = Bench(task("torch", whole, ["step"]), member)

@@ -1,12 +1,15 @@
 """A rank's ids are a selection from the model's, under every plan and flag."""
 
 import json
+import pickle
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from embbench.commands.options import MeasureOptions
+from embbench.commands.run import select
 from embbench.sources import entries
 from embbench.sources.load import Loader, load, stored_workload
 from embbench.sources.options import WorkloadOptions
@@ -84,6 +87,12 @@ def test_a_name_selects_its_column_shards_in_a_stored_call(cli):
     Path("call.json").write_text(json.dumps(call.to_spec()))
     (shards,) = load_workloads(["call.json"], {"select_features": "user"})
     assert shards.feature_names == ("user[0:4]", "user[4:8]")
+
+
+def test_a_task_carries_no_sizes_of_the_steps_that_it_does_not_time():
+    job = {"batch_sizes": np.arange(1, 60_001).reshape(10_000, 3, 2) % 50 + 1}
+    calls = load(WorkloadOptions((), MODEL | job, plan="row-wise"))
+    assert max(len(pickle.dumps(task)) for task in select(calls, MeasureOptions())) < 20_000
 
 
 def test_a_scaled_job_keeps_each_features_share_and_the_skew_over_ranks():

@@ -125,7 +125,7 @@ def _with_details(explanation: Explanation, workload: Workload, results: Results
     client, settings = results.client, results.blank.settings
     try:
         loads = client.call(
-            settings.timeout_s, remote.survey.count_load, shared(replace(workload, job=None))
+            settings.timeout_s, remote.survey.count_load, shared(workload.without_job())
         )
     except WorkerError as error:
         raise UserError(f"cannot count the load of {workload.name}: {error}") from None

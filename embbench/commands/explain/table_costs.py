@@ -275,7 +275,7 @@ def _kinds(calls: list[CountedCall], results: Results) -> Iterator[Kind]:
             if sources := trained or ran:
                 priced = [call for call in of_kind if call in sources or call.workload.dense]
                 phases = _training_phases(task) if trained else ("forward",)
-                like = replace(settings[sources[0]], job=None)
+                like = settings[sources[0]].without_job()
                 yield Kind(replace(task, workload=like, phases=phases), sources, priced)
 
 
