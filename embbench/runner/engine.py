@@ -2,16 +2,16 @@
 
 A group is one fresh worker for each of some tasks that are timed against each other. In `run` that
 is a single task, and in `ab` it is the two sides'. For each set of phases that share their
-iterations, its workers
+iterations, it goes through three states:
 
-1. build their tables and check the kernel, all at once,
-2. take their samples in turns, while every other group is paused,
-3. check the timed calls, and have their measurements recorded.
+    verifying  its workers build their tables and check the kernel, all at once
+    sampling   they take their samples in turns, while every other group is paused
+    checking   they check the timed calls, and their measurements are recorded
 
 A worker that fails is ended with the rest of its group, and fresh ones take the phases that are
 still open.
 
-Most of a worker's life is not timed, so a few groups may be at steps 1 and 3 at the same time.
+Most of a worker's life is not timed, so a few groups may be verifying or checking at once.
 """
 
 import signal
@@ -65,7 +65,9 @@ class Group:
         for phases in phase_groups(self.phases, self.tasks[0].task.settings):
             while members := self._members(phases):
                 try:
-                    yield from self._measure(members, running)
+                    yield from self._verifying(members)
+                    self._sampling(members, running)
+                    yield from self._checking(members)
                     break
                 except _MemberFailedError:
                     self.close()
@@ -80,7 +82,7 @@ class Group:
                 members.append(Member(planned, self.workers[planned], still_open))
         return members
 
-    def _measure(self, members: list[Member], running: Iterable["Group"]) -> Iterator["Group"]:
+    def _verifying(self, members: list[Member]) -> Iterator["Group"]:
         first = members[0]
         self.announce(f"Measuring {self.stage}: {first.planned.task.case_id(first.phases[0])}")
         for member in members:
@@ -90,9 +92,11 @@ class Group:
         for member in members:
             member.answer()
 
+    def _sampling(self, members: list[Member], running: Iterable["Group"]) -> None:
         with paused(_workers(group for group in running if group is not self)):
             self.take_turns(members)
 
+    def _checking(self, members: list[Member]) -> Iterator["Group"]:
         answers = []
         for member in members:  # one after another, since the last checks time the kernel too
             member.worker.send(remote.bench.finish)
