@@ -53,7 +53,7 @@ class InputNote(Wording):
         "The workload's batch sizes are replaced by a draw around each feature's mean, "
         "so their skew over ranks is lost."
     )
-    SOME_FEATURES = "--select-features keeps {count:,} of the {features:,} features."
+    SOME_FEATURES = "These figures are of the selected features alone."
     SWITCH_NOT_SET = (
         "The report was measured with {name}={value}; set that variable yourself to match it."
     )

@@ -119,10 +119,10 @@ def _describe(loader: Loader, *, assumes: bool) -> Described:
     models = {}
     jobs = {workload.name: workload.job for workload in workloads if workload.job}
     for name, entry in loader.captured_models():
-        if missing_parts(entry.notes):
+        if missing_parts(entry.notes) or not (calls := by_model.get((name, ()), [])):
             continue
         try:
-            model, calls = loader.described_whole(entry), by_model.get((name, ()), [])
+            model = loader.described_whole(entry, calls[0].typical_step)
             whole = _of_these_calls(model.whole, calls)
             described = _model_params(replace(model, whole=whole), calls, params)
             models[name] = replace(described, vbe_savings=savings[name])
@@ -145,12 +145,11 @@ def _with_repeats(params: Params, workload: Workload, finder: RepeatFinder) -> P
 
 
 def _of_these_calls(whole: Workload, calls: list[Workload]) -> Workload:
-    """With their ranks' loads and typical step, since --select-features leaves some calls out."""
+    """With their ranks' loads and typical step, since --select-features leaves some lookups out."""
     job = steps_of(whole)
     loads = [(call.part.owner or 0, steps_of(call)) for call in calls]
-    if len(job) > 1 and job.by_owner is not None:
-        of_calls = steps_of_model(loads, job.by_owner.shape[1], job.numbers[-1] + 1)
-        job = replace(job, by_owner=of_calls.padded_to(job.numbers).by_owner)
+    of_calls = steps_of_model(loads, 1 + max(rank for rank, _ in loads), job.numbers[-1] + 1)
+    job = replace(job, by_owner=of_calls.padded_to(job.numbers).by_owner)
     typical = int(job.numbers[StepWork(job).typical()])
     return replace(whole, part=NO_MODEL, job=job, typical_step=typical)
 

@@ -196,11 +196,10 @@ def _drawn(entry: WorkloadEntry, flags: Fields) -> _Call | None:
     )
     fields = override(entry.fields, {n: laid_over.pop(n) for n in _DEFINING if n in laid_over})
     if wanted := laid_over.pop("select_features", fields.pop("select_features", ())):
-        count = build(fields).features
-        if not (features := _numbers(wanted, _names(fields, count))):
+        if not (features := _numbers(wanted, _names(fields, build(fields).features))):
             return None
         fields = _selected(fields, features)
-        notes.append(InputNote.SOME_FEATURES.note(count=len(features), features=count))
+        notes.append(InputNote.SOME_FEATURES.note())
     fields = override(fields, laid_over)
     if "batch_sizes" in entry.fields and "batch_sizes" not in fields:
         if "step_sizes" in entry.fields and "step" in fields:
@@ -250,11 +249,13 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
             return None
         given["select_features"], recorded = features, _selected(recorded, features)
     if "select_features" in flags:
-        notes.append(InputNote.SOME_FEATURES.note(count=len(features), features=count))
+        notes.append(InputNote.SOME_FEATURES.note())
     settings, substitutes = trace.settings(features)
     recorded = recorded | settings
     notes += [note for note in substitutes if not is_settled(note, given)]
     job = inputs.shaped(stored.steps, features, given.get("ranks"), given.get("batch_scale"))
+    if InputNote.SOME_FEATURES.is_among([*entry.notes, *notes]):
+        job = replace(job, by_owner=None)  # a rank's count is of all its features
     if "batch_scale" in given and stored.has_ids:
         notes.append(InputNote.IDS_SCALED.note())
     fields = _recorded_under(recorded, _for_its_module(entry, recorded, given))

@@ -164,6 +164,24 @@ def test_a_report_of_a_plan_has_the_worst_step_of_its_capture(cli, capture, monk
     assert {call.steps for call in parts(None, "r.json", step="worst")} == {(7,)}
 
 
+@pytest.mark.parametrize("step", [None, "worst"])
+def test_the_figures_of_selected_features_owe_nothing_to_the_others(cli, capture, step):
+    for rank in (0, 1):
+        small = [[30 + rank if number == 2 else 5, 5] for number in range(6)]
+        large = [[900 if number == 4 else 50, 50] for number in range(6)]
+        capture(rank, [f"small{rank}", f"large{rank}"], list(zip(small, large, strict=True)))
+    assert embbench.describe("job", step=step).model.worst_step == 4
+    selected = embbench.describe("job", select_features="f0", step=step).model
+    assert selected.worst_step == 2
+    assert [load.in_worst_step for load in selected.per_owner] == [3 * 35, 3 * 36]
+
+
+def test_a_feature_number_counts_in_each_call_and_describes_no_whole_model(cli, job):
+    described = cli("params", "job", "--select-features=1", "--format=json").json
+    assert [each["features"] for each in described["workloads"].values()] == [1, 1]
+    assert "model" not in described
+
+
 def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):
     ids = capture(0, ["late", "steady"], [[[0, 0], [2, 2]], [[3, 1], [2, 2]]])
     capture(1, ["zero"], [[[1, 1]]] * 2)
