@@ -13,7 +13,7 @@ import torch
 from speed_common import CPU, FIELDS
 from torch.nn.functional import embedding_bag
 
-from embbench.backends.function import backend_of, read_function
+from embbench.backends.function import backend_of
 from embbench.backends.protocol import Backend, to_device
 from embbench.backends.tables import Tables
 from embbench.backends.torch.bag import TorchBag
@@ -62,7 +62,7 @@ def _in_turns(workload: Workload) -> _Seconds:
     tables, batch = Tables(workload, CPU), to_device(workload, timed_batches(workload)[0], CPU)
     backends: dict[str, Backend] = {
         "torch": TorchBag(workload, tables, CPU),
-        "function": backend_of(read_function(pooled, "pooled"))(workload, tables, CPU),
+        "function": backend_of(pooled, "pooled")(workload, tables, CPU),
     }
     seconds: _Seconds = defaultdict(list)
     for _ in range(_TURNS):

@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -47,20 +47,7 @@ _SHORT_BAG, _LONGEST_TRIAL_BAG = 3, 4096
 _NO_DERIVATIVE = re.compile("no autograd formula|derivative for .* is not implemented")
 
 
-@dataclass(frozen=True)
-class KernelFunction:
-    call: Function
-    takes_batch: bool  # true for (weights, batch), and false for (weight, indices, offsets)
-    keywords: frozenset[str]  # those of _KEYWORDS that it has
-
-    def __call__(
-        self, workload: Workload, inputs: tuple[object, ...], weights: torch.Tensor | None
-    ) -> object:
-        known = {"mode": workload.pooling, "per_sample_weights": weights, "workload": workload}
-        return self.call(*inputs, **{name: known[name] for name in self.keywords})
-
-
-def read_function(function: Function, name: str) -> KernelFunction:
+def backend_of(function: Function, name: str) -> type[Backend]:
     if isinstance(function, type):
         if not issubclass(function, torch.autograd.Function):
             raise UserError(
@@ -68,7 +55,7 @@ def read_function(function: Function, name: str) -> KernelFunction:
             )
         function = function.apply
     try:
-        signature = _signature(function)
+        signature = inspect.signature(_described(function))
     except (TypeError, ValueError):
         raise UserError(f"{name} has no signature; call it from a function of {_FORMS}") from None
     # What a partial has bound is the author's choice, and is not overruled.
@@ -92,7 +79,9 @@ def read_function(function: Function, name: str) -> KernelFunction:
         )
     if _autograd_class(function) and keywords:
         function = partial(_call_by_position, function, signature)
-    return KernelFunction(function, len(inputs) == 2, keywords)
+    adapter = _BatchFunction if len(inputs) == 2 else _BagFunction
+    members = {"function": staticmethod(function), "keywords": keywords}
+    return type(adapter.__name__, (adapter,), members)
 
 
 def _inputs(signature: inspect.Signature) -> list[str]:
@@ -106,16 +95,10 @@ def _inputs(signature: inspect.Signature) -> list[str]:
     ]
 
 
-def _signature(function: Function) -> inspect.Signature:
+def _described(function: Function) -> Function:
     """Modules and autograd functions take any arguments, and pass them on to their `forward`."""
     if isinstance(function, partial):
-        return inspect.signature(
-            partial(_described(function.func), *function.args, **function.keywords)
-        )
-    return inspect.signature(_described(function))
-
-
-def _described(function: Function) -> Function:
+        return partial(_described(function.func), *function.args, **function.keywords)
     if isinstance(function, torch.nn.Module):
         forward: Function = getattr(function, "_orig_mod", function).forward  # if it is compiled
         return forward
@@ -139,15 +122,19 @@ def _call_by_position(
     return apply(*arguments.args)
 
 
-def backend_of(function: KernelFunction) -> type[Backend]:
-    adapter = _BatchFunction if function.takes_batch else _BagFunction
-    return type(adapter.__name__, (adapter,), {"function": function})
-
-
 class _Function(Backend):
-    function: ClassVar[KernelFunction]
+    function: ClassVar[Function]
+    keywords: ClassVar[frozenset[str]]  # those of _KEYWORDS that it has
+    takes_batch = False  # true for (weights, batch), and false for (weight, indices, offsets)
     honours = TorchBag.honours
     narrow_sums: tuple[str, ...] = ("backward",)  # autograd gives a gradient the rows' type
+
+    @classmethod
+    def call_for(
+        cls, workload: Workload, inputs: tuple[object, ...], weights: torch.Tensor | None
+    ) -> object:
+        known = {"mode": workload.pooling, "per_sample_weights": weights, "workload": workload}
+        return cls.function(*inputs, **{name: known[name] for name in cls.keywords})
 
     @classmethod
     def unsupported(cls, workload: Workload, device: torch.device, phase: str) -> str | None:
@@ -161,7 +148,7 @@ class _Function(Backend):
             return scratch
         element = element_bytes(workload.weights_dtype)
         if _Trial(cls, workload, device).has_dense_gradient():
-            leaves = workload.feature_tables if cls.function.takes_batch else range(workload.tables)
+            leaves = workload.feature_tables if cls.takes_batch else range(workload.tables)
             return scratch + element * sum(workload.rows[t] * workload.dim[t] for t in leaves)
         # A sparse gradient has a row for each lookup, and a 16-bit one is summed in float32.
         elements = int(max(Footprint(workload).looked_up_elements))
@@ -175,7 +162,7 @@ class _Function(Backend):
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
         self._trained: dict[int, _TrainedTable] = {}  # empty until training starts
-        self.call: Callable[..., object] = partial(self.function, workload)
+        self.call: Callable[..., object] = partial(self.call_for, workload)
 
     def _claimed(self, output: object, weight: torch.Tensor) -> torch.Tensor:
         """A function claims a precision by the type that it returns."""
@@ -248,6 +235,8 @@ class _BagFunction(_Function, TorchBag):
 
 class _BatchFunction(_Function):
     """The function gets each feature's table and the whole batch, and lays out the output."""
+
+    takes_batch = True
 
     def __init__(self, workload: Workload, tables: Tables, device: torch.device) -> None:
         super().__init__(workload, tables, device)
@@ -400,7 +389,7 @@ class _Trial:
 
     def __init__(self, adapter: type[_Function], workload: Workload, device: torch.device) -> None:
         self._adapter, self._workload, self._device = adapter, workload, device
-        self._keywords = adapter.function.keywords
+        self._keywords = adapter.keywords
         is_told = workload.pooling == "sum" or bool(self._keywords & {"mode", "workload"})
         self._is_told_pooling = is_told
         self._rows = few_rows(workload, range(workload.tables), _FEWEST_TRIAL_ROWS)
@@ -447,15 +436,14 @@ class _Trial:
         return output
 
     def _call(self, inputs: tuple[Any, ...], weights: torch.Tensor | None) -> object:
-        function = self._adapter.function
         try:
-            output = function(self._workload, inputs, weights)
+            output = self._adapter.call_for(self._workload, inputs, weights)
         except Exception as error:
             if isinstance(error, NotImplementedError) or "workload" not in self._keywords:
                 raise
             # It may size its work by the workload's rows or batch sizes, which these inputs lack.
-            output = function(self._tiny, inputs, weights)
-        tables = inputs[0] if function.takes_batch else [inputs[0]]
+            output = self._adapter.call_for(self._tiny, inputs, weights)
+        tables = inputs[0] if self._adapter.takes_batch else [inputs[0]]
         followed = [*tables, weights] if self._workload.weight_gradients else tables
         self._calls.append((_plain_tensor(output), followed))
         return output
@@ -479,7 +467,7 @@ class _Trial:
         return False
 
     def why_declined(self, phase: str) -> str | None:
-        workload, takes_batch = self._workload, self._adapter.function.takes_batch
+        workload, takes_batch = self._workload, self._adapter.takes_batch
         if not takes_batch and workload.pooling == "none":
             return (
                 "a function of (weight, indices, offsets) pools its bags; for --pooling none, "

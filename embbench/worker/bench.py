@@ -6,17 +6,15 @@ from dataclasses import replace
 from functools import partial
 
 from embbench.errors import UserError
-from embbench.report.records import Profile
 from embbench.worker import users_code
 from embbench.worker.clocks import devices, host_time
 from embbench.worker.clocks.clock import Call, DeviceTimer, Sample, total
-from embbench.worker.kernel import Lookup
 from embbench.worker.loading import interpreted_kernels
 from embbench.worker.messages import Measurements, Membership, Task
-from embbench.worker.phases import PHASES, PhaseGroup
+from embbench.worker.phases import PHASES, Iteration, PhaseGroup
 from embbench.worker.profiler import Event, attribute, record_calls
 from embbench.worker.rank import Rank
-from embbench.worker.sampling import Sampler, WarmUp, no_collection
+from embbench.worker.sampling import Sampler, no_collection
 from embbench.worker.sites import Expanding, SingleProcess, Site
 from embbench.worker.verify.verifier import Verifier, check_edges
 
@@ -49,7 +47,6 @@ class Bench:
     def verify(self, phases: PhaseGroup, process: int) -> None:
         """Check these phases, and make them the ones to time."""
         self._phases = [PHASES[name] for name in phases]
-        self._process = process
         self._pool = host_time.PoolWatch(self._task.settings.threads, is_alone=self._is_alone)
         self._lead = self._phases[0]  # the phases of a group make the same passes
         self._label = f"embbench {self._task.case_id('+'.join(phases))}"
@@ -74,15 +71,14 @@ class Bench:
                 verifier.draw_ahead(dict(enumerate(numbers, self._last_sample_call + 1)))
 
     @contextmanager
-    def _lookups(self, number: int, call: int | None) -> Iterator[list[Lookup]]:
-        """A fresh input for each kernel, which its verifier sees again after the call."""
+    def _iteration(self, number: int, call: int | None) -> Iterator[Iteration]:
+        """With a fresh input for each kernel, which its verifier sees again after the call."""
         with ExitStack() as stack:
-            yield [stack.enter_context(each.timed(number, call)) for each in self._verifiers]
+            lookups = [stack.enter_context(each.timed(number, call)) for each in self._verifiers]
+            yield self._site.iteration(number, lookups, self._lead.trains)
 
     def _time_batch(self, number: int, is_sample: bool) -> dict[str, Sample]:
-        with self._lookups(number, self._next_sample_call() if is_sample else None) as lookups:
-            samples = self._time(number, lookups)
-        del lookups
+        samples = self._time(number, self._next_sample_call() if is_sample else None)
         if not self._has_device_time:
             return samples
         calls = [self._next_sample_call()] if is_sample else []
@@ -107,44 +103,42 @@ class Bench:
     @contextmanager
     def _prepared(self, number: int, calls: list[int]) -> Iterator[Call]:
         """Uses up a number from `calls`, if one is left."""
-        with self._lookups(number, calls.pop() if calls else None) as lookups:
-            yield self._lead.prepare(self._site.iteration(number, lookups, self._lead.trains))
+        with self._iteration(number, calls.pop() if calls else None) as iteration:
+            yield self._lead.prepare(iteration)
 
-    def _time(self, number: int, lookups: list[Lookup]) -> dict[str, Sample]:
+    def _time(self, number: int, call: int | None) -> dict[str, Sample]:
         """A sample of each phase, from one iteration."""
-        iteration = self._site.iteration(number, lookups, self._lead.trains)
         stopwatch = self._site.stopwatch
-        if len(self._phases) == 1:
-            return {self._lead.name: stopwatch.time(self._lead.prepare(iteration))}
-        passes = {name: stopwatch.time(getattr(iteration, name)) for name in self._lead.passes}
+        with self._iteration(number, call) as iteration:
+            if len(self._phases) == 1:
+                return {self._lead.name: stopwatch.time(self._lead.prepare(iteration))}
+            passes = {name: stopwatch.time(getattr(iteration, name)) for name in self._lead.passes}
         return {phase.name: total([passes[name] for name in phase.timed]) for phase in self._phases}
 
     def sample(self, steady_errors: dict[str, float] | None = None) -> None:
         with self._clock.labelled(self._label), self._pool.watching():
-            self._sampler.run(self._task.settings, self._warm_up(), steady_errors)
+            self._warm_up_to_sample()
+            self._sampler.run(self._task.settings, steady_errors)
         self._core_wait_share = self._pool.share_spent_waiting()
-        self._peak_memory = self._clock.peak_memory()  # before the copies that the checks make
 
-    def _warm_up(self) -> WarmUp:
+    def _warm_up_to_sample(self) -> None:
         """Every batch is visited, since a kernel may compile itself for each new shape. But the
         checked calls were a warm-up too. If all batches have their shape, then on a CPU one more
         call is enough for the heap to grow, and a few milliseconds for the caches to fill.
         """
         settings, site = self._task.settings, self._site
-        whole = WarmUp(settings.warm_up_s, max(site.batches, settings.warmup_calls))
-        if not self._is_alone:
-            return whole
-        hosts = [inputs.host for inputs in site.kernels[0].inputs]
-        shapes = {(host.matrix.tobytes(), host.index_starts.tobytes()) for host in hosts}
-        return WarmUp(
-            _CACHES_WARM_S if settings.stops_when_steady else whole.seconds,
-            settings.warmup_calls if len(shapes) == 1 else whole.calls,
-            retakes=site.batches,
-        )
+        seconds, calls = settings.warm_up_s, max(site.batches, settings.warmup_calls)
+        if self._is_alone:
+            hosts = [inputs.host for inputs in site.kernels[0].inputs]
+            if len({(host.matrix.tobytes(), host.index_starts.tobytes()) for host in hosts}) == 1:
+                calls = settings.warmup_calls
+            if settings.stops_when_steady:
+                seconds = _CACHES_WARM_S
+        self._sampler.warm_up(seconds, calls, retakes=site.batches if self._is_alone else 0)
 
     def warm_up(self) -> float:
         """Returns the seconds that one iteration takes."""
-        return self._sampler.warm_up(WarmUp(self._task.settings.warm_up_s, self._site.batches))
+        return self._sampler.warm_up(self._task.settings.warm_up_s, self._site.batches)
 
     def take_turn(self, samples: int, is_last: bool) -> None:
         """Take a few samples, while the other side waits."""
@@ -152,23 +146,24 @@ class Bench:
             self._sampler.take(samples)
         if is_last:
             self._sampler.probe()
-            self._peak_memory = self._clock.peak_memory()
 
     def finish(self) -> Measurements:
         """Return the times, but only once the timed calls and the kernel's present state have
         passed their checks.
         """
+        peak = self._clock.peak_memory()  # before the copies that the checks make
         users_code.check_imports()  # a kernel may import its library only when it is called
         self._pool.check()
         shortest = min(self._phases, key=lambda phase: len(phase.timed))
         samples_us = self._sampler.kernel_samples_us(shortest.name)
         for verifier in self._verifiers:
-            with no_collection():  # as in the samples, so that a kernel cannot tell by it
-                verifier.check_nothing_is_deferred(shortest, self._clock, samples_us)
+            if verifier.deferred:
+                with no_collection():  # as in the samples, so that a kernel cannot tell by it
+                    verifier.deferred.check_none_is_left(shortest, self._clock, samples_us)
             verifier.after_timing()
-            if self._process == 0:
+            if verifier.process == 0:
                 check_edges(verifier.kernel, self._lead)
-        peak = self._peak_memory and max(0, self._peak_memory - self._memory_before)
+        peak = peak and max(0, peak - self._memory_before)
         return {
             phase.name: replace(
                 self._sampler.measurement(phase.name, peak, self._core_wait_share),
@@ -177,20 +172,19 @@ class Bench:
             for phase in self._phases
         }
 
-    def profile(self, keep_events: bool) -> tuple[Profile, list[Event]]:
+    def record(self) -> list[Event]:
         """Call the kernel under the profiler, in place of sampling."""
         count = max(1, min(_MOST_PROFILED_CALLS, round(_PROFILED_S / self.warm_up())))
         regions = self._site.kernels[0].backend.regions()
         events = record_calls(self._clock, self._calls(count), regions, self._device)
         self._verifiers[0].after_timing()
-        profile = attribute(events)
         # Without GPU kernels, the shares would describe only the host's time.
-        if self._device.type == "cuda" and not profile.kernels:
+        if self._device.type == "cuda" and not attribute(events).kernels:
             raise UserError(
                 "the profiler recorded no GPU kernels; CUPTI may be missing, not permitted, "
                 "or in use by another profiler"
             )
-        return profile, events if keep_events else []
+        return events
 
     def _calls(self, count: int) -> Iterator[Call]:
         for call in range(count):

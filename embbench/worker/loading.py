@@ -36,9 +36,9 @@ def load_backend(target: str) -> type[Backend]:
         )
     if not (isinstance(kernel, type) and issubclass(kernel, Backend)):
         # A git: side of embbench itself brings its own adapters, so they are imported only now.
-        from embbench.backends.function import backend_of, read_function
+        from embbench.backends.function import backend_of
 
-        return backend_of(read_function(kernel, f"--backend {place}:{name}"))
+        return backend_of(kernel, f"--backend {place}:{name}")
     for method in ("unsupported", "scratch_bytes", "extra_work", "caveats"):
         if not isinstance(inspect.getattr_static(kernel, method), classmethod | staticmethod):
             raise UserError(f"--backend {place}:{name}: {name}.{method} must be a @classmethod")

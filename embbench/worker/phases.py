@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Literal, Protocol
 
+from embbench.lists import grouped
 from embbench.report.settings import Settings
 from embbench.workload.summary import Traffic
 from embbench.workload.values import choice
@@ -84,8 +85,4 @@ def phase_groups(phases: Iterable[str], settings: Settings) -> list[PhaseGroup]:
     """
     if settings.device != "cpu" or settings.cache != "warm":
         return [(name,) for name in phases]
-    groups: dict[tuple[Pass, ...], PhaseGroup] = {}
-    for name in phases:
-        passes = PHASES[name].passes
-        groups[passes] = (*groups.get(passes, ()), name)
-    return list(groups.values())
+    return list(map(tuple, grouped(phases, lambda name: PHASES[name].passes).values()))

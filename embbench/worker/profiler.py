@@ -5,11 +5,11 @@ generate_vbe_metadata's thousands of aten::mul are generate_vbe_metadata.
 """
 
 import json
+import math
 import re
-from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -19,6 +19,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from embbench.backends.protocol import Region
+from embbench.lists import grouped
 from embbench.report.records import OUTSIDE_KERNELS, OUTSIDE_OPERATORS, PARTS, Profile, Share
 from embbench.system import scratch
 from embbench.worker.clocks.clock import Call, Clock, added
@@ -53,20 +54,23 @@ _PART_BY_NAME = (
 @dataclass
 class _Frame:
     end: float
-    owner: str | None  # the operator that is charged
-    region: str | None
+    owner: str = _PYTHON  # the operator that is charged
+    region: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return _short(self.owner), part_of(self.owner, self.region)
 
 
-@dataclass
 class _Call:
     """One profiled call. Its times are by name and part."""
 
-    start: float
-    host_end: float
-    end: float  # of its last kernel, if that is later
-    host: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
-    device: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
-    events: Counter[str] = field(default_factory=Counter)  # by the operator that they lie in
+    def __init__(self, start: float, duration: float) -> None:
+        self.start, self.host_end = start, start + duration
+        self.duration = duration  # until its last kernel ends, if that is later
+        self.host: dict[tuple[str, str], float] = defaultdict(float, {(_PYTHON, "other"): duration})
+        self.device: dict[tuple[str, str], float] = defaultdict(float)
+        self.events = Counter([_PYTHON])  # by the operator that they lie in
 
 
 def record_calls(
@@ -105,8 +109,8 @@ def part_of(name: str, region: str | None = None, default: str = "other") -> str
 
 
 def attribute(events: list[Event]) -> Profile:
-    calls = _calls(events, keeps_aten=lambda caller: True)
-    total = sum(call.end - call.start for call in calls)
+    calls = _calls(events, keeps_aten=lambda caller: caller != _PYTHON)
+    total = sum(call.duration for call in calls)
     host = added(item for call in calls for item in call.host.items())
     device = added(item for call in calls for item in call.device.items())
     host.pop((_PYTHON, "other"), None)
@@ -125,7 +129,7 @@ def operator_times(record: Callable[[], list[Event]], call_us: float) -> dict[st
     for _ in range(_MOST_TRACES):
         if len(calls) < _ENOUGH_CALLS:
             # Autograd's nodes do not hide what they call, since a user's whole kernel may be one.
-            calls += _calls(record(), keeps_aten=lambda caller: bool(_OF_A_LIBRARY.match(caller)))
+            calls += _calls(record(), keeps_aten=_OF_A_LIBRARY.match)
     if kernels := _undisturbed([call.device for call in calls]):
         return kernels | {OUTSIDE_KERNELS: max(0, call_us - sum(kernels.values()))}
     times = _undisturbed([call.host for call in calls])
@@ -146,69 +150,48 @@ def _undisturbed(by_call: list[dict[tuple[str, str], float]]) -> dict[str, float
     return {name: sorted(times.get(name, 0) for times in by_name)[quartile] for name in names}
 
 
-def _calls(events: list[Event], keeps_aten: Callable[[str], bool]) -> list[_Call]:
+def _calls(events: list[Event], keeps_aten: Callable[[str], object]) -> list[_Call]:
     """`keeps_aten` says whether an operator is charged for the aten operators that it calls."""
     spans = sorted(
         (event for event in events if event["ph"] == "X"),
         key=lambda event: (event["ts"], -event["dur"]),
     )
-    calls = []
+    by_launch = grouped((event for event in spans if event["cat"] in _DEVICE_WORK), _launch_of)
+    # By thread, the frames that are open. On a GPU, backward runs in another thread.
+    stacks: dict[object, list[_Frame]] = defaultdict(lambda: [_Frame(math.inf)])
+    calls: list[_Call] = []
     for event in spans:
-        if event["name"] == CALL and event["cat"] == "user_annotation":
-            end = event["ts"] + event["dur"]
-            calls.append(_Call(event["ts"], end, end))
-            calls[-1].host[_PYTHON, "other"] = event["dur"]
-            calls[-1].events[_PYTHON] = 1
-    starts = [call.start for call in calls]
-    launches = {}
-    for event, parent, frame in _nested(spans, keeps_aten):
-        call = calls[bisect_right(starts, event["ts"]) - 1]
-        if not call.start <= event["ts"] < call.host_end:
+        name, kind, start, duration = event["name"], event["cat"], event["ts"], event["dur"]
+        is_region = kind == "user_annotation" and name.startswith(REGION_PREFIX)
+        if kind == "user_annotation" and name == CALL:
+            calls.append(_Call(start, duration))
+        is_in_call = calls and start < calls[-1].host_end
+        if not (is_in_call and (is_region or kind in ("cpu_op", *_LAUNCHES))):
             continue
-        call.events[_key(parent)[0]] += 1
-        if event["cat"] in _LAUNCHES:
-            launches[event.get("args", {}).get("correlation")] = (call, frame)
-        elif (parent.owner, parent.region) != (frame.owner, frame.region):
-            call.host[_key(frame)] += event["dur"]
-            call.host[_key(parent)] -= event["dur"]
-    for event in (event for event in spans if event["cat"] in _DEVICE_WORK):
-        if launch := launches.get(event.get("args", {}).get("correlation")):
-            call, frame = launch
-            call.end = max(call.end, event["ts"] + event["dur"])
-            part = part_of(event["name"], frame.region, _key(frame)[1])
-            call.device[_short(event["name"]), part] += event["dur"]
+        call, stack = calls[-1], stacks[event["tid"]]
+        while stack[-1].end <= start + 1e-3:
+            stack.pop()
+        parent = stack[-1]
+        frame = _Frame(start + duration, parent.owner, parent.region)
+        stack.append(frame)
+        if is_region:
+            frame.region = name.removeprefix(REGION_PREFIX)
+        elif kind in _LAUNCHES:
+            for kernel in by_launch.pop(_launch_of(event), ()):
+                call.duration = max(call.duration, kernel["ts"] + kernel["dur"] - call.start)
+                part = part_of(kernel["name"], frame.region, frame.key[1])
+                call.device[_short(kernel["name"]), part] += kernel["dur"]
+        elif not (name.startswith("aten::") and keeps_aten(parent.owner)):
+            frame.owner = name
+        call.events[_short(parent.owner)] += 1
+        if frame.key != parent.key:
+            call.host[frame.key] += duration
+            call.host[parent.key] -= duration
     return calls
 
 
-def _nested(
-    spans: list[Event], keeps_aten: Callable[[str], bool]
-) -> Iterator[tuple[Event, _Frame, _Frame]]:
-    """Each host event, with the frame around it and the frame that it opens.
-
-    On a GPU, backward runs in another thread.
-    """
-    stacks: dict[object, list[_Frame]] = defaultdict(lambda: [_Frame(float("inf"), None, None)])
-    for event in spans:
-        name = event["name"]
-        is_region = event["cat"] == "user_annotation" and name.startswith(REGION_PREFIX)
-        if not is_region and event["cat"] not in ("cpu_op", *_LAUNCHES):
-            continue
-        stack = stacks[event["tid"]]
-        while stack[-1].end <= event["ts"] + 1e-3:
-            stack.pop()
-        parent = stack[-1]
-        frame = _Frame(event["ts"] + event["dur"], parent.owner, parent.region)
-        is_kept = parent.owner and name.startswith("aten::") and keeps_aten(parent.owner)
-        if is_region:
-            frame.region = name.removeprefix(REGION_PREFIX)
-        elif event["cat"] == "cpu_op" and not is_kept:
-            frame.owner = name
-        stack.append(frame)
-        yield event, parent, frame
-
-
-def _key(frame: _Frame) -> tuple[str, str]:
-    return _short(frame.owner or _PYTHON), part_of(frame.owner or "", frame.region)
+def _launch_of(event: Event) -> object:
+    return event.get("args", {}).get("correlation")
 
 
 @cache

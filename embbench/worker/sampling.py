@@ -15,7 +15,8 @@ Controls and probes time fixed work, to show how fast the machine is. Its speed 
 process's life, so each sample is given the control that follows it. Probes are the device's own,
 such as a copy on a GPU, and only their median is kept.
 
-In `ab` the runner sets the pace instead. It calls `warm_up`, then `take` in turns, then `probe`.
+In `ab` the runner sets the pace instead. It calls `take` in turns, and then `probe`, in place of
+`run`.
 """
 
 import gc
@@ -45,16 +46,6 @@ _FEWEST_KEPT, _LEAST_SHARE_KEPT = 9, 0.1
 # A long call is interrupted more often than a short one. If the others are this much quicker, the
 # kernel's own calls differ, and keeping the quick ones would flatter it.
 _MOST_GAIN = 3
-
-
-@dataclass(frozen=True)
-class WarmUp:
-    """It lasts at least this long, and makes at least this many calls."""
-
-    seconds: float
-    calls: int
-    # A heap may go on growing for a few calls. Up to this many samples that it slowed are retaken.
-    retakes: int = 0
 
 
 @dataclass(slots=True)
@@ -94,12 +85,9 @@ class Sampler:
         self._since_control: list[_Iteration] = []
         self._probes_us: dict[str, list[float]] = defaultdict(list)
 
-    def run(
-        self, settings: Settings, warm_up: WarmUp, steady_errors: dict[str, float] | None
-    ) -> None:
+    def run(self, settings: Settings, steady_errors: dict[str, float] | None) -> None:
         """It may stop once each phase's median has no more than its relative error."""
         now = self._site.now
-        self.warm_up(warm_up)
         end = now() + settings.time_s
         self.probe()
         while len(self._iterations) < settings.min_samples or self._has_room_before(end):
@@ -113,14 +101,18 @@ class Sampler:
         self._control()
         self._leave_out_disturbed(settings.min_samples)
 
-    def warm_up(self, least: WarmUp) -> float:
-        """Make unrecorded iterations, and return the seconds that one takes, or else zero."""
+    def warm_up(self, seconds: float, calls: int, retakes: int = 0) -> float:
+        """Make at least so many unrecorded iterations for at least so long, and return the seconds
+        that one takes, or else zero.
+
+        A heap may go on growing for a few calls. Up to `retakes` samples that it slows are retaken.
+        """
         batches, ends = self._site.batches, [self._site.now()]
-        while len(ends) <= least.calls or ends[-1] - ends[0] < least.seconds:
+        while len(ends) <= calls or ends[-1] - ends[0] < seconds:
             self._time_batch((len(ends) - 1) % batches, False)
             ends.append(self._site.now())
         iteration_s = median([end - start for start, end in pairwise(ends)] or [0.0])
-        self._rotation_s, self._retakes = iteration_s * batches, least.retakes
+        self._rotation_s, self._retakes = iteration_s * batches, retakes
         return iteration_s
 
     def probe(self) -> None:

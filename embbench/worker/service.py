@@ -107,12 +107,12 @@ def measure(task: Task, process: int) -> Measurements:
 
 
 def profile(task: Task, phase: str, keep_events: bool) -> tuple[Profile, list[Event]]:
-    return _verified(task, phase).profile(keep_events)
+    events = _verified(task, phase).record()
+    return profiler.attribute(events), events if keep_events else []
 
 
 def operator_times(task: Task, phase: str, call_us: float) -> dict[str, float]:
-    profiled = _verified(task, phase)
-    return profiler.operator_times(lambda: profiled.profile(keep_events=True)[1], call_us)
+    return profiler.operator_times(_verified(task, phase).record, call_us)
 
 
 def _verified(task: Task, phase: str) -> Bench:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from embbench.backends.protocol import Backend, decline
+from embbench.lists import distinct
 from embbench.notes import MEASURED_KINDS, Note, substitute_needed
 from embbench.params.reporter import report_params
 from embbench.report.records import Load, Loads, Reuse, WorkloadRecord
@@ -69,9 +70,9 @@ def _of_model(task: Task, of_calls: list[PlannedCase]) -> PlannedCase:
             return PlannedCase(replace(case.record, reason=f"{table}: {case.record.reason}"))
         if call.part.owner in task.ranks_here:
             needs.append(astuple(case.need))
-    caveats = dict.fromkeys(note for case in of_calls for note in case.record.caveats)
-    extra_work = dict.fromkeys(note for case in of_calls for note in case.record.extra_work)
-    record = replace(case.record, caveats=list(caveats), extra_work=list(extra_work))
+    caveats = distinct(note for case in of_calls for note in case.record.caveats)
+    extra_work = distinct(note for case in of_calls for note in case.record.extra_work)
+    record = replace(case.record, caveats=caveats, extra_work=extra_work)
     return PlannedCase(record, Need(*np.sum(needs, axis=0).tolist()))
 
 

@@ -7,7 +7,7 @@ import pytest
 from embbench.report.settings import Settings
 from embbench.worker import sampling
 from embbench.worker.clocks.clock import Sample
-from embbench.worker.sampling import Sampler, WarmUp
+from embbench.worker.sampling import Sampler
 
 
 def sampler_of(time_batch, now, probes=dict, control=lambda: 2.0, draw_ahead=list, waited_ns=int):
@@ -32,7 +32,8 @@ class FakeClock:
 
 
 def run(sampler, settings, steady_errors=None):
-    sampler.run(settings, WarmUp(settings.warm_up_s, 3), steady_errors)
+    sampler.warm_up(settings.warm_up_s, 3)
+    sampler.run(settings, steady_errors)
 
 
 def sampled(seconds):
@@ -154,5 +155,6 @@ def test_a_few_samples_that_grew_the_heap_are_retaken(monkeypatch, growing_calls
 
     monkeypatch.setattr(sampling, "_page_faults", faults)
     sampler = sampler_of(clock.time_batch, lambda: clock.seconds)
-    sampler.run(Settings(time_s=0), WarmUp(0, 1, retakes=3), None)
+    sampler.warm_up(0, 1, retakes=3)
+    sampler.run(Settings(time_s=0), None)
     assert sampler.measurement("phase", None, None).samples_us == samples

@@ -49,10 +49,8 @@ class FbgemmNbit(Backend):
     @classmethod
     def scratch_bytes(cls, workload: Workload, device: torch.device, trains: bool) -> int:
         """The padding of its rows."""
-        alignment, shapes = (
-            _row_alignment(workload, device),
-            zip(workload.rows, workload.dim, strict=True),
-        )
+        alignment = _row_alignment(workload, device)
+        shapes = zip(workload.rows, workload.dim, strict=True)
         return sum(rows * (-row_bytes(workload, dim) % alignment) for rows, dim in shapes)
 
     @classmethod

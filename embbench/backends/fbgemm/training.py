@@ -54,19 +54,17 @@ def location(workload: Workload, device: torch.device) -> Any:
     return EmbeddingLocation[on_gpu[workload.placement]]
 
 
-def _bounds_check_mode(workload: Workload) -> Any:
-    return BoundsCheckMode(BOUNDS_CHECK_MODES.index(workload.bounds_check_mode))
-
-
-def _mode_in_effect(workload: Workload) -> Any:
+def _mode_in_effect(workload: Workload) -> str:
     """The module prefers its variable to its argument."""
-    exported = os.environ.get(BOUNDS_CHECK_VARIABLE)
-    return BoundsCheckMode(int(exported)) if exported else _bounds_check_mode(workload)
+    if exported := os.environ.get(BOUNDS_CHECK_VARIABLE):
+        mode: int = BoundsCheckMode(int(exported))
+        return BOUNDS_CHECK_MODES[mode]
+    return workload.bounds_check_mode
 
 
 def _overruled_mode(workload: Workload) -> str | None:
     """The variable may replace the default, but not a mode that the workload asks for."""
-    asked, in_effect = workload.bounds_check_mode, BOUNDS_CHECK_MODES[_mode_in_effect(workload)]
+    asked, in_effect = workload.bounds_check_mode, _mode_in_effect(workload)
     if asked in (Workload.bounds_check_mode, in_effect):
         return None
     return (
@@ -86,7 +84,7 @@ def common_arguments(workload: Workload, device: torch.device) -> dict[str, Any]
     return {
         "pooling_mode": PoolingMode[workload.pooling.upper()],
         "output_dtype": SparseType(workload.output_dtype),
-        "bounds_check_mode": _bounds_check_mode(workload),
+        "bounds_check_mode": BoundsCheckMode(BOUNDS_CHECK_MODES.index(workload.bounds_check_mode)),
         "cache_load_factor": workload.cache_ratio,
         "device": device,
     }
@@ -173,7 +171,7 @@ class FbgemmTraining(Backend):
         if workload.dense:
             return {} if phase == "forward" else _DENSE_STEP
         if phase == "forward":
-            return {} if _mode_in_effect(workload) == BoundsCheckMode.NONE else BOUNDS_CHECK
+            return {} if _mode_in_effect(workload) == "none" else BOUNDS_CHECK
         # The CPU kernels take the setting, and round to nearest all the same.
         is_stochastic = workload.stochastic_rounding and device.type != "cpu"
         if is_stochastic and workload.weights_dtype == "fp16":
@@ -194,8 +192,8 @@ class FbgemmTraining(Backend):
         with PrefaultedZeros() if device.type == "cpu" else nullcontext():
             self._module = build_module(workload, device)
         placed: list[torch.Tensor] = self._module.split_embedding_weights()
-        self._weights = [placed[place] for _, place in sorted(_places(workload).items())]
-        for table, weights in enumerate(self._weights):
+        self._weights = dict(zip(_places(workload), placed, strict=True))
+        for table, weights in self._weights.items():
             tables.fill(table, weights)
         self._feature_dims = workload.feature_dims
         if workload.dense:  # its gradient has the rows' type

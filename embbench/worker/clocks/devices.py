@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from embbench.backends.registry import BUILT_IN
+from embbench.backends.registry import FBGEMM, TRITON
 from embbench.errors import UserError
 from embbench.report.settings import Settings
 from embbench.system import variants
@@ -70,8 +70,7 @@ def clock_for(
 
 def loaded_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    libraries = [entry.library.module for entry in BUILT_IN.values() if entry.library]
-    for name in ("torch", "numpy", *dict.fromkeys(libraries)):
+    for name in ("torch", "numpy", FBGEMM.module, TRITON.module):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
     toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}

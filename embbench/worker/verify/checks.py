@@ -21,7 +21,7 @@ from embbench.worker.verify.reference import (
     mistaken_bags,
     stepped,
 )
-from embbench.worker.verify.tolerance import Stage, WrongResultError, check, during, sums_ulp
+from embbench.worker.verify.tolerance import Stage, WrongResultError, check, during
 from embbench.workload.batches import starts_of
 from embbench.workload.draws import Ints
 
@@ -84,9 +84,8 @@ def checked_step(kernel: LoadedBackend, step: Step, process: int) -> None:
         lookup = checked_forward(kernel, inputs, process, None if step.probes else rows_of)
     expected = []  # of the per-sample weights' gradients, from the rows before their update
     if inputs.workload.weight_gradients and not step.probes:
-        ulp = sums_ulp(kernel, "backward")
         expected = [
-            (positions, expected_weight_gradients(step, ulp, rows_of, table, positions))
+            (positions, expected_weight_gradients(kernel, step, rows_of, table, positions))
             for table, positions in _sampled(inputs, inputs.host.index_starts, process)
         ]
     lookup.gradient, before = step.gradient(), checksum(inputs.batch)

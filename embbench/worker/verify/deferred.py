@@ -15,6 +15,7 @@ than the samples did.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import torch
@@ -43,12 +44,12 @@ _MOST_UNREAD_STEPS = 32
 @dataclass(frozen=True)
 class _Try:
     timed_us: float
-    reads_us: tuple[float, float]  # the first after the step, and a second
-    forwards_us: tuple[float, float]  # likewise, or zeros
+    first_read_us: float  # after the step
+    second_read_us: float
 
     def leaves_work_to_reads(self, margin: float = 1) -> bool:
-        first_us, second_us = self.reads_us
-        return first_us > margin * (0.25 * self.timed_us + 3 * second_us + _COLD_READ_US)
+        honest_us = 0.25 * self.timed_us + 3 * self.second_read_us + _COLD_READ_US
+        return self.first_read_us > margin * honest_us
 
 
 class DeferredWork:
@@ -64,29 +65,16 @@ class DeferredWork:
         }
         self._reads = list(first_rows.items())[-_MOST_TABLES:]
         self.charged: list[tuple[int, torch.Tensor]] = []  # reads that are timed with backward
-        self._reads_may_be_slow = kernel.workload.placement == "uvm-cached"  # they flush the cache
 
     def charge(self) -> None:
         """Finds out whether the kernel finishes its update when rows are read."""
-        if self.charged or self._reads_may_be_slow:
-            return
-        for _ in range(_TRIES_TO_CHARGE):
-            step = self._try(PHASES["backward"], self._time, with_forward=False)
-            if not step.leaves_work_to_reads():
-                return
-        self.charged = self._reads
+        tries = (self._try(PHASES["backward"], self._time) for _ in range(_TRIES_TO_CHARGE))
+        if not self.charged and all(step.leaves_work_to_reads() for step in tries):
+            self.charged = self._reads
 
     def check_none_is_left(self, phase: Phase, clock: Clock, samples_us: list[float]) -> None:
         """`samples_us` are the phase's on that clock, and of that batch."""
-        if self._reads_may_be_slow:
-            return
-
-        def why_unfinished() -> str | None:
-            step = self._try(
-                phase, lambda call: clock.time(call).elapsed_us, with_forward=bool(phase.untimed)
-            )
-            return _why_unfinished(step, phase, samples_us)
-
+        why_unfinished = partial(self._why_unfinished, phase, clock, median(samples_us))
         if not why_unfinished():
             return
         pool = PoolWatch(torch.get_num_threads())
@@ -101,8 +89,28 @@ class DeferredWork:
         if reason:
             raise UnfairKernelError(f"{reason}. Finish the update inside backward")
 
-    def _try(self, phase: Phase, time_us: Callable[[Call], float], *, with_forward: bool) -> _Try:
-        backend = self._kernel.backend
+    def _why_unfinished(self, phase: Phase, clock: Clock, usual_us: float) -> str | None:
+        step = self._try(phase, lambda call: clock.time(call).elapsed_us)
+        first_us = second_us = 0.0  # of the next two forward passes, unless the phase times those
+        if phase.untimed:
+            forward = partial(self._kernel.backend.forward, self._inputs.batch)
+            first_us, second_us = self._time(forward), self._time(forward)
+        leaves_work_to_forward = first_us > step.timed_us + 1.5 * second_us + _COLD_READ_US
+        # The margin keeps a kernel that was just short of being charged from failing here.
+        if step.leaves_work_to_reads(margin=2) or leaves_work_to_forward:
+            left_us = first_us - second_us + step.first_read_us - step.second_read_us
+            return (
+                f"{phase.name} returned after {duration(step.timed_us)}, and left about "
+                f"{duration(left_us)} of work to the next call"
+            )
+        if step.timed_us > _MOST_OVER_THE_SAMPLES * usual_us + _COLD_READ_US:
+            return (
+                f"{phase.name} took {duration(usual_us)} in the samples, but "
+                f"{duration(step.timed_us)} whenever its rows were read afterwards"
+            )
+        return None
+
+    def _try(self, phase: Phase, time_us: Callable[[Call], float]) -> _Try:
         with self._new_lookup() as lookup:
             call = phase.prepare(lookup)
             wait_for(self._kernel.device)
@@ -113,14 +121,9 @@ class DeferredWork:
             lookup.output = lookup.gradient = torch.empty(0)
             lookup.batch = self._inputs.batch
             for table, rows in self._reads:
-                backend.read_rows(table, rows)
+                self._kernel.backend.read_rows(table, rows)
 
-        def forward() -> None:
-            backend.forward(lookup.batch)
-
-        reads_us = self._time(read), self._time(read)
-        forwards_us = (self._time(forward), self._time(forward)) if with_forward else (0, 0)
-        return _Try(timed_us, reads_us, forwards_us)
+        return _Try(timed_us, self._time(read), self._time(read))
 
     def _time(self, call: Call) -> float:
         def to_its_end() -> None:
@@ -128,21 +131,3 @@ class DeferredWork:
             wait_for(self._kernel.device)
 
         return elapsed_us(to_its_end)
-
-
-def _why_unfinished(step: _Try, phase: Phase, samples_us: list[float]) -> str | None:
-    first_us, second_us = step.forwards_us
-    leaves_work_to_forward = first_us > step.timed_us + 1.5 * second_us + _COLD_READ_US
-    # The margin keeps a kernel that was just short of being charged from failing here.
-    if step.leaves_work_to_reads(margin=2) or leaves_work_to_forward:
-        left_us = first_us - second_us + step.reads_us[0] - step.reads_us[1]
-        return (
-            f"{phase.name} returned after {duration(step.timed_us)}, and left about "
-            f"{duration(left_us)} of work to the next call"
-        )
-    if step.timed_us > _MOST_OVER_THE_SAMPLES * median(samples_us) + _COLD_READ_US:
-        return (
-            f"{phase.name} took {duration(median(samples_us))} in the samples, but "
-            f"{duration(step.timed_us)} whenever its rows were read afterwards"
-        )
-    return None

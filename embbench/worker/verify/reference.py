@@ -23,7 +23,6 @@ from embbench.worker.verify.tolerance import (
     ULP,
     gradient_error,
     sum_tolerance,
-    sums_ulp,
 )
 from embbench.workload.spec import OPTIMIZERS, Workload
 
@@ -61,8 +60,7 @@ def expected_bags(
     lengths: torch.Tensor,
 ) -> Expected:
     """The pooled rows of the bags that have these starts and lengths in `indices`."""
-    workload, ulp = kernel.workload, sums_ulp(kernel, "forward")
-    dim, device = workload.dim[table], indices.device
+    dim, device = kernel.workload.dim[table], indices.device
     ends = lengths.cumsum(0)  # if these bags' lookups were put one after another
     shifts = starts + lengths - ends
     sums = torch.zeros(len(lengths), dim, dtype=torch.float64, device=device)
@@ -78,8 +76,8 @@ def expected_bags(
         largest_term.scatter_reduce_(0, slots, rows.abs().amax(dim=1), "amax")
         sums.index_add_(0, slots, rows)
     counts = lengths.double().unsqueeze(1)
-    tolerance = sum_tolerance(workload, ulp, sums, counts, largest_term.unsqueeze(1))
-    divisor = counts.clamp(min=1) if workload.pooling == "mean" else 1
+    tolerance = sum_tolerance(kernel, "forward", sums, counts, largest_term.unsqueeze(1))
+    divisor = counts.clamp(min=1) if kernel.workload.pooling == "mean" else 1
     return sums / divisor, tolerance / divisor
 
 
@@ -124,7 +122,7 @@ def mistaken_bags(inputs: Inputs, rows_of: RowSource, table: int, bag: torch.Ten
 
 
 def expected_weight_gradients(
-    step: Step, ulp: float, rows_of: RowSource, table: int, positions: torch.Tensor
+    kernel: LoadedBackend, step: Step, rows_of: RowSource, table: int, positions: torch.Tensor
 ) -> Expected:
     """For each lookup, the dot product of its row, before the update, and its bag's gradient."""
     inputs, workload = step.inputs, step.inputs.workload
@@ -133,7 +131,7 @@ def expected_weight_gradients(
     if workload.pooling == "mean":
         terms /= inputs.bounds(bags)[1].unsqueeze(1)
     values, largest = terms.sum(dim=1, keepdim=True), terms.abs().amax(dim=1, keepdim=True)
-    tolerance = sum_tolerance(workload, ulp, values, terms.new_tensor(dim), 2 * largest + 1e-3)
+    tolerance = sum_tolerance(kernel, "backward", values, terms.new_tensor(dim), 2 * largest + 1e-3)
     # A kernel may divide or clip the gradient in its own type, which rounds every term.
     if workload.pooling == "mean" or workload.max_gradient:
         tolerance += ULP[workload.output_dtype] * terms.abs().sum(dim=1, keepdim=True)
@@ -167,7 +165,7 @@ class Reference:
     ) -> None:
         """`rows` are by table, distinct and in rising order. Their values are kept on `device`."""
         self._workload = workload
-        self._kernel, self._features = kernel, kernel.features_by_table
+        self._kernel = kernel
         self._rows = rows
         self._device = device
         self._width = max(workload.dim[table] for table in rows)
@@ -243,7 +241,7 @@ class Reference:
             mask = 2 ** min(last - first, 64 * count).bit_length() - 1
             hashed = rows.new_full((mask + 1,), -1, dtype=torch.int32)
             hashed[rows & mask] = torch.arange(count, dtype=torch.int32, device=rows.device)
-            for positions, piece in step.lookups(self._features[table]):
+            for positions, piece in step.lookups(self._kernel.features_by_table[table]):
                 ids = piece.long()
                 slots = hashed.index_select(0, ids & mask)
                 places = ((slots >= 0) & (ids >= first) & (ids <= last)).nonzero().squeeze(1)
@@ -279,8 +277,9 @@ class Reference:
         pooled, drifted = factors @ rows, sizes @ drift
         largest_term = ((rows.abs() + drift + 1) * sizes.T).max()
         length = rows.new_tensor(len(rows))
-        ulp = sums_ulp(self._kernel, "forward")
-        rounding = sum_tolerance(self._workload, ulp, pooled.abs() + drifted, length, largest_term)
+        rounding = sum_tolerance(
+            self._kernel, "forward", pooled.abs() + drifted, length, largest_term
+        )
         divisor = length if self._workload.pooling == "mean" else 1
         return pooled / divisor, rounding / divisor, drifted / divisor
 

@@ -21,7 +21,7 @@ def uses_fp16(workload: Workload) -> bool:
     return "fp16" in (workload.weights_dtype, workload.output_dtype)
 
 
-def sums_ulp(kernel: LoadedBackend, phase: str) -> float:
+def _sums_ulp(kernel: LoadedBackend, phase: str) -> float:
     """The precision that a kernel claims for the terms and partial sums of one pass: the finer of
     its rows' and its output's, unless it says that its sums are as narrow as its rows.
     """
@@ -31,17 +31,18 @@ def sums_ulp(kernel: LoadedBackend, phase: str) -> float:
 
 
 def sum_tolerance(
-    workload: Workload,
-    ulp: float,
+    kernel: LoadedBackend,
+    phase: str,
     sums: torch.Tensor,
     lengths: torch.Tensor,
     largest_term: torch.Tensor,
 ) -> torch.Tensor:
-    """The tolerance of sums of `lengths` terms that have this precision, before a mean's division.
+    """The tolerance of that pass's sums of `lengths` terms, before a mean's division.
 
     A coarser output excuses only the rounding of the finished sum. A kernel that narrows the terms
     or their partial sums then fails wherever they nearly cancel.
     """
+    workload, ulp = kernel.workload, _sums_ulp(kernel, phase)
     root, sizes = lengths.sqrt(), sums.abs()
     # The roundings of distinct terms mostly cancel. When a long bag repeats one row, they can all
     # go one way, each by half a unit of the sum so far.
@@ -61,7 +62,7 @@ def gradient_error(kernel: LoadedBackend, lengths: torch.Tensor) -> torch.Tensor
     workload, root = kernel.workload, lengths.double().sqrt()
     # Without a claim, long bags get no more for 16-bit sums, which would hide other mistakes.
     growth = root if "backward" in kernel.backend.narrow_sums else root.clamp(max=4)
-    error = 8 * ULP["fp32"] * root + sums_ulp(kernel, "backward") / 2 * growth
+    error = 8 * ULP["fp32"] * root + _sums_ulp(kernel, "backward") / 2 * growth
     # FBGEMM's CUDA kernel stores a mean's divided gradient in the output's type.
     if workload.pooling == "mean":
         error += ULP[workload.output_dtype] / 2

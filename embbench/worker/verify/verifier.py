@@ -17,12 +17,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import count
 
 import torch
 
 from embbench.backends.protocol import Backend, decline
 from embbench.notes import CheckNote, Note
-from embbench.worker.clocks.clock import Clock
 from embbench.worker.fresh import shufflers_of
 from embbench.worker.kernel import Inputs, LoadedBackend, Lookup
 from embbench.worker.phases import Phase
@@ -65,7 +65,8 @@ class Verifier:
         self.kernel, self._batches = kernel, kernel.inputs
         self._checksums = [(inputs, checksum(inputs.batch)) for inputs in self._batches]
         self._training: _Training | None = None
-        self._spare_calls = 0
+        self.deferred: DeferredWork | None = None
+        self._spare_calls = count(-1, -1)
         self._drawn: dict[int | None, tuple[Lookup, _TimedCall]] = {}  # ahead of time, by call
         self._unchecked: list[_TimedCall] = []
 
@@ -73,17 +74,18 @@ class Verifier:
         # One reference follows the optimizer's state through the training phases, which come last.
         if not self._training:
             self.check_first_calls(phase, process)
-        if self._training:
-            self._deferred.charge()
+        if self.deferred:
+            self.deferred.charge()
 
     def check_first_calls(self, phase: Phase, process: int) -> None:
-        kernel, self._process = self.kernel, process
+        kernel, self.process = self.kernel, process
         # The spots' values. Made beforehand, so that no small tensor is kept from a timed call.
         width = max(kernel.workload.dim)
         self._outputs = torch.empty(_CALLS_BETWEEN_CHECKS, width, device=kernel.device)
         chosen = checks.batches_to_check(self._batches, process)
         if phase.trains:
-            self._deferred = DeferredWork(kernel, partial(self.timed, 0))
+            if kernel.workload.placement != "uvm-cached":  # whose reads flush the cache
+                self.deferred = DeferredWork(kernel, partial(self.timed, 0))
             self._training = _Training(kernel, process)
             self._training.check_first_steps(chosen)
             return
@@ -107,9 +109,8 @@ class Verifier:
     def _call_number(self, call: int | None) -> int:
         """Calls that are no samples count down from 0, since their number differs by side."""
         if call is None:
-            self._spare_calls += 1
-            call = -self._spare_calls
-        return self._process * _CALLS_OF_A_PROCESS + call
+            call = next(self._spare_calls)
+        return self.process * _CALLS_OF_A_PROCESS + call
 
     def _fresh(self, number: int, call: int | None) -> Inputs:
         return self._shufflers[number].draw(self._call_number(call))[0]
@@ -117,7 +118,7 @@ class Verifier:
     def _draw(self, number: int, call: int | None) -> tuple[Lookup, _TimedCall]:
         if self._training:
             lookup, timed = self._training.draw(number, self._call_number(call))
-            lookup.reads = self._deferred.charged
+            lookup.reads = self.deferred.charged if self.deferred else ()
             return lookup, timed
         original, fresh = self._batches[number], self._fresh(number, call)
         # Long bags are watched less often, which bounds the cost, but the first one always is.
@@ -149,12 +150,6 @@ class Verifier:
                 spots.check_untrained_spots(self.kernel, watched, self._outputs)
         self._unchecked.clear()
 
-    def check_nothing_is_deferred(
-        self, phase: Phase, clock: Clock, samples_us: list[float]
-    ) -> None:
-        if self._training:
-            self._deferred.check_none_is_left(phase, clock, samples_us)
-
     def after_timing(self) -> None:
         for inputs, before in self._checksums:
             checks.check_unchanged(inputs, before)
@@ -162,10 +157,10 @@ class Verifier:
         if self._training:
             self._training.check_last_step()
         else:
-            self._check_last_calls(self._process % len(self._batches))
+            self._check_last_calls(self.process % len(self._batches))
 
     def _check_last_calls(self, number: int) -> None:
-        check_call = partial(checks.checked_forward, self.kernel, process=self._process)
+        check_call = partial(checks.checked_forward, self.kernel, process=self.process)
         with during(Stage.AFTER_TIMING):  # on an input that the kernel cannot tell from a timed one
             check_call(self._fresh(number, None))
         inputs = self._batches[number]
