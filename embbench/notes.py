@@ -114,6 +114,7 @@ class InputNote(Wording):
         "These calls ran without gradients, as in validation, so only their forward is timed."
     )
     EARLIER_CAPTURE = "Left out, as they remain from an earlier capture to the same path: {files}."
+    RANKS_EVEN = "The samples are divided evenly over the --ranks."
     FIXED_BATCH_SPLIT = (
         "Without VBE, a capture sees only the sum of the ranks' batch sizes, "
         "so they are assumed to be equal."

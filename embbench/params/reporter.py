@@ -23,8 +23,8 @@ from embbench.params.stats import (
 )
 from embbench.workload.batches import FeatureInput
 from embbench.workload.byte_counts import table_bytes
-from embbench.workload.draws import Ints, Skew, count_unique, expected_rows, fit_exponent
-from embbench.workload.inputs import batches_of, draw_matrices, steps_of
+from embbench.workload.draws import Ints, Skew, count_unique, expected_rows, fit_exponent, rounded
+from embbench.workload.inputs import batches_of, draw_matrices, steps_of, stored_batches
 from embbench.workload.spec import Workload
 from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import (
@@ -54,6 +54,7 @@ _DEGREES_PER_JUMP = 0.6  # under 1, since neighbouring jumps share a step
 # Normal noise has a std of 1.08 times its mean jump, without the largest few jumps.
 # A median is 1.25 times as noisy as a mean, and a difference of two is sqrt(2) times as noisy.
 _NOISE_OF_TWO_MEDIANS = 1.08 * 1.25 * math.sqrt(2)
+_EVEN_SHARES = (InputNote.FIXED_BATCH_SPLIT, InputNote.RANKS_EVEN)
 
 
 def report_params(workload: Workload, typical: Ints, inputs: Iterable[FeatureInput]) -> Params:
@@ -67,8 +68,10 @@ def report_params(workload: Workload, typical: Ints, inputs: Iterable[FeatureInp
     kept = workload.job and workload.job.kept
     if not kept or workload.typical_step in kept:
         return counted
-    # Only the step's total is known, so each feature's bags are like those of the nearest step.
-    nearest = min(kept, key=lambda step: abs(step - workload.typical_step))
+    # Only the step's total is known, so each feature's bags are like those of a similar step.
+    stored = stored_batches(workload)
+    assert stored
+    nearest = StepWork(stored.steps).most_like(workload.typical_step, kept)
     for number, real in enumerate(batches_of(workload).features(nearest)):
         shared = features[number]
         if len(real.lengths) and shared.indices:
@@ -201,7 +204,7 @@ def _of_sizes(workload: Workload, typical: Ints) -> Params:
     if len(job) == 1:
         return params
     # Where the ranks got even shares of a sum, only rounding would set one apart.
-    tells_ranks = not InputNote.FIXED_BATCH_SPLIT.is_among(workload.notes)
+    tells_ranks = not any(kind.is_among(workload.notes) for kind in _EVEN_SHARES)
     params = replace(params, worst=worst_step(workload, work, position, tells_ranks))
     if not tells_ranks:
         return params
@@ -217,12 +220,10 @@ def _with_lookups_and_drifts(
     counted = job.counted()
     if job.lookups is not None and counted.lookups is not None and len(counted):
         clear += clear_drifts(workload, counted.lookups, "lookups")
-        overall, per_feature = stats_by_feature(counted.lookups, job.lookups[typical])
-        means, by_lookups = _mean_lookups(job, counted), _lookups_drifts(job, counted)
-        each = zip(params.per_feature, per_feature, means, by_lookups, strict=True)
+        overall, per_feature = stats_by_feature(_in_all_steps(job, counted), job.lookups[typical])
+        each = zip(params.per_feature, per_feature, _lookups_drifts(job, counted), strict=True)
         features = [
-            replace(known, lookups=replace(stats, mean=mean), lookups_drift=drift)
-            for known, stats, mean, drift in each
+            replace(known, lookups=stats, lookups_drift=drift) for known, stats, drift in each
         ]
         overall = replace(overall, mean=float(job.lookups.mean()))
         params = replace(params, lookups=overall, per_feature=features, drift_steps=len(counted))
@@ -232,18 +233,22 @@ def _with_lookups_and_drifts(
     return replace(params, drifting=list(furthest.values()))
 
 
-def _mean_lookups(job: StepSizes, counted: StepSizes) -> list[float]:
-    """Each feature's mean batch size in all steps, times its mean bag in a fair sample of them.
+def _in_all_steps(job: StepSizes, counted: StepSizes) -> Ints:
+    """The lookups. A step that was not counted gets each feature's mean bag in a fair sample.
 
     A capture counts every Nth step and also the largest ones, which are no fair sample.
     """
-    made, kept = np.array(job.made_in()), counted.numbers
-    for stride in kept[kept > 0] if len(kept) < len(made) else ():
+    assert counted.lookups is not None
+    if len(counted) == len(job):
+        return counted.lookups
+    made, kept, fair = np.array(job.made_in()), counted.numbers, counted
+    for stride in kept[kept > 0]:
         if np.isin(made[made % stride == 0], kept).all():
-            counted = counted.of_steps(kept[kept % stride == 0])
+            fair = counted.of_steps(kept[kept % stride == 0])
             break
-    means: list[float] = (job.sizes.mean(axis=(0, 2)) * counted.bag_sizes()).round(6).tolist()
-    return means
+    lookups = rounded(job.sizes * np.array(fair.bag_sizes())[:, None])
+    lookups[job.numbers.searchsorted(kept)] = counted.lookups
+    return lookups
 
 
 def _means_of_tenths(counts: Ints) -> list[list[float]]:

@@ -48,6 +48,7 @@ from embbench.workload.steps import (
 )
 from embbench.workload.summary import Shard
 from embbench.workload.sweeps import swept_name
+from embbench.workload.values import Matrix
 
 _MEASURED_IN_A_TRACE = ("batch_sizes", "features", "bag_size")
 _ONLY_FOR_DRAWS = ("batch_size", "batch_std", "batch_dist", "redraw", "bag_std")
@@ -172,6 +173,8 @@ def _prepared(entry: WorkloadEntry, flags: Fields) -> _Call | None:
         entry = replace(
             entry, fields=entry.fields | {"name": f"{name}.{entry.fields['name']}"}, part=part
         )
+    if "select_features" in flags:  # a report's shards are those of all its tables, in their order
+        entry = replace(entry, part=replace(entry.part, origins=()))
     if "owner" in entry.fields:
         raise UserError("owner is not a key of a spec; pass --owner with a --plan")
     is_one_ranks = (
@@ -239,6 +242,16 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
         # These describe the steps that it timed, and --step chooses among them all.
         for name in (*_MEASURED_IN_A_TRACE, *(("steps", "batches") if "step" in flags else ())):
             stored_spec.pop(name, None)
+        if "select_features" in flags and "feature_tables" in stored_spec:
+            # It describes only the features that it kept, so the flag chooses among those.
+            names = _names(stored_spec, len(stored_spec["feature_tables"]))
+            in_the_file = stored_spec.get("select_features") or range(len(names))
+            in_the_model = dict(enumerate(trace.model_names))
+            model_names = list(map(in_the_model.get, in_the_file, map(without_columns, names)))
+            if not (chosen := _numbers(flags["select_features"], names, model_names)):
+                return None
+            stored_spec = _selected(stored_spec, chosen)
+            flags = flags | {"select_features": tuple(in_the_file[number] for number in chosen)}
     given, recorded = stored_spec | flags, trace.fields
     stored, notes = trace.batches(given)
     if "batch_sizes" in given:
@@ -258,6 +271,8 @@ def _replayed(entry: WorkloadEntry, flags: Fields, trace: Trace) -> _Call | None
         job = replace(job, by_owner=None)  # a rank's count is of all its features
     if "batch_scale" in given and stored.has_ids:
         notes.append(InputNote.IDS_SCALED.note())
+    if "batch_scale" not in given and job.sizes.shape[2] != stored.steps.sizes.shape[2]:
+        notes.append(InputNote.RANKS_EVEN.note())
     fields = _recorded_under(recorded, _for_its_module(entry, recorded, given))
     return _Call(entry, given, fields, job, notes, stored)
 
@@ -387,7 +402,7 @@ def _note_on_steps(
 
 def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
     fields, job = dict(call.fields), call.job
-    step = fields.pop("step", None)
+    step, stored_lookups = fields.pop("step", None), fields.pop("step_lookups", None)
     workload = build(fields)
     if job is None and workload.redraw:
         job = StepSizes.checked(inputs.draw_matrices(workload))
@@ -403,10 +418,13 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
             )
         return inputs.changed(workload, typical_step=number)
     choice = choice or choose_steps(job, call.fields, workload.bag_size)
-    if job.lookups is not None and "bag_size" not in fields:
-        workload = replace(workload, bag_size=choice.job.bag_sizes())
-    if step is None and len(job) > 1:
-        return inputs.at_steps(workload, choice)
+    step_lookups: tuple[Matrix, ...] = ()
+    if job.lookups is not None and (stored_lookups or "bag_size" not in fields):
+        step_lookups = job.of_steps(choice.timed).lookup_matrices()
+        if step is not None or not stored_lookups:  # or else it has its whole job's mean
+            workload = replace(workload, bag_size=choice.job.bag_sizes())
+    if step is None and (len(job) > 1 or stored_lookups):
+        return inputs.at_steps(replace(workload, step_lookups=step_lookups), choice)
     # Its batches have that step's sizes, and each has its own ids.
     (number,) = choice.timed
     steps = (number,) if number or step is not None else ()

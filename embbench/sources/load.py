@@ -107,12 +107,8 @@ class Loader:
         return replace(model, whole=whole), *plan_of(model, self._options.plan)
 
     def captured_models(self) -> Iterator[tuple[str, WorkloadEntry]]:
-        """The name and an entry of each captured model whose calls can be joined.
-
-        A feature's number counts within each call, and so selects nothing of a whole model.
-        """
-        by_number = any(isinstance(each, int) for each in self._flags.get("select_features", ()))
-        if not (self._options.plan or self._options.sweeps or "owner" in self._flags or by_number):
+        """The name and an entry of each captured model whose calls can be joined."""
+        if not (self._options.plan or self._options.sweeps or "owner" in self._flags):
             for source in self._sources:
                 entries = source.entries(self._flags)
                 name = self._flags.get("name")
@@ -125,10 +121,15 @@ class Loader:
         its calls.
         """
         assert entry.joined
-        whole = entry.joined()
-        if isinstance(whole.trace, JoinedCapture) and "select_features" not in self._flags:
+        whole, flags = entry.joined(), dict(self._flags)
+        assert isinstance(whole.trace, JoinedCapture)
+        if "step" in flags:
+            flags["step"] = step
+        if wanted := flags.get("select_features"):
+            flags["select_features"] = whole.trace.numbered_in_their_calls(wanted) or wanted
+        else:
             whole = replace(whole, fields=whole.fields | whole.trace.distinct_features())
-        return chosen_model(whole, self._flags | ({"step": step} if "step" in self._flags else {}))
+        return chosen_model(whole, flags)
 
     def _flags_with(self, swept: dict[str, str]) -> tuple[Fields, list[Note]]:
         if both := sorted(self._options.overrides.keys() & swept.keys()):

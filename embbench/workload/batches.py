@@ -202,14 +202,20 @@ def borrowed(
             break
     # np.resize starts over where there are too few values, and gives zeros for none.
     real = one_after_another(parts)
-    usual = np.split(np.resize(real.lengths, sizes.sum()), sizes.cumsum()[:-1])
-    by_rank = zip(lookups, usual, strict=True)
-    lengths = [shared_out(total, bags if bags.any() else bags + 1) for total, bags in by_rank]
+    lengths = adding_up_to(lookups, sizes, np.resize(real.lengths, sizes.sum()))
     ids = real.ids()
     if is_scaled and 0 < len(ids) < count:
         ids = extended(ids, count, step)
     weights = None if real.weights is None else np.resize(real.weights, count)
-    return FeatureInput(np.concatenate(lengths), [np.resize(ids, count)], weights)
+    return FeatureInput(lengths, [np.resize(ids, count)], weights)
+
+
+def adding_up_to(lookups: Ints, sizes: Ints, lengths: Ints) -> Ints:
+    """One feature's bag lengths, stretched so that each rank's `sizes` bags hold its `lookups`."""
+    by_rank = zip(lookups, np.split(lengths, sizes.cumsum()[:-1]), strict=True)
+    return np.concatenate(
+        [shared_out(total, bags if bags.any() else bags + 1) for total, bags in by_rank]
+    )
 
 
 def shared_out(total: int, weights: Floats | Ints) -> Ints:

@@ -41,6 +41,10 @@ def parse_fields(
                     job = value if isinstance(value, StepSizes) else StepSizes.checked(value)
                 else:
                     parsed[name] = FIELDS[name].parse(value)
+    if lookups := parsed.get("step_lookups"):
+        if job is None or list(map(np.shape, lookups)) != list(map(np.shape, job.sizes)):
+            raise UserError("step_lookups needs step_sizes of the same shape")
+        job = replace(job, lookups=np.array(lookups))
     if job is None:
         return parsed
     # Until its steps are chosen, a job's first matrix stands in for its shape.
@@ -69,7 +73,7 @@ def override(base: Fields, changes: Fields) -> Fields:
         merged |= {"features": len(matrix), "ranks": len(matrix[0]), "batch_size": means}
     merged |= changes
     has_other_bags = "bag_size" in changes or ("bag_size" in base and "step_sizes" in changes)
-    if has_other_bags and "step_sizes" in merged:
+    if has_other_bags and "step_sizes" in merged and "step_lookups" not in changes:
         merged["step_sizes"] = replace(merged["step_sizes"], lookups=None)
     return merged
 

@@ -17,6 +17,7 @@ from embbench.workload.batches import (
     HostBatch,
     InverseIndices,
     Weights,
+    adding_up_to,
     borrowed,
     in_rows,
     of_ranks,
@@ -40,7 +41,8 @@ from embbench.workload.values import check_cells
 _OF_A_PART = LISTS | {"batch_sizes": "feature", "select_features": "feature", "shards": "table"}
 _WHICH_BATCHES = (
     *("trace", "trace_files", "select_features", "batch_scale", "draw_features", "draw_tables"),
-    *("row_ranges", "served_ranks", "steps", "step_sizes", "redraw", "inputs", "job", "shards"),
+    *("row_ranges", "served_ranks", "steps", "step_sizes", "step_lookups", "redraw"),
+    *("inputs", "job", "shards"),
 )
 
 
@@ -127,7 +129,8 @@ class _Timed(Batches):
             numbers = recipe.steps if recipe.steps and recipe.has_steps else range(recipe.batches)
             matrices = draw_matrices(recipe)
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
-            job = StepSizes(each, np.array(numbers))
+            lookups = np.array(recipe.step_lookups) if recipe.step_lookups else None
+            job = StepSizes(each, np.array(numbers), lookups)
         # A step's place in the list seeds whatever is drawn for it.
         self._positions = {number: position for position, number in enumerate(numbers)}
         self.uncut, self._cut = job, _cut_sizes(recipe, job)
@@ -176,7 +179,13 @@ class _Timed(Batches):
             lengths = real.lengths
         else:
             bits, bags = stream(recipe.seed, Purpose.BAGS, *place), self.uncut.cells(step)[number]
-            lengths = sizes(bits, bags.sum(), recipe.bag_size[number], recipe.bag_std[number])
+            if self.uncut.lookups is None:
+                lengths = sizes(bits, bags.sum(), recipe.bag_size[number], recipe.bag_std[number])
+            else:
+                lookups = self.uncut.lookups[self._positions[step], number]
+                mean = float(lookups.sum() / max(1, bags.sum()))
+                lengths = sizes(bits, bags.sum(), mean, recipe.bag_std[number])
+                lengths = adding_up_to(lookups, bags, lengths)
         return FeatureInput(lengths, _draw_ids(recipe, number, place, int(lengths.sum())))
 
     def _real(self, step: int, number: int) -> FeatureInput:
@@ -281,6 +290,7 @@ def at_steps(workload: Workload, choice: StepChoice, stored: Batches | None = No
         to_draw = {
             "batch_sizes": steps.first_matrix(),
             "step_sizes": steps.matrices(),
+            "step_lookups": workload.step_lookups and steps.lookup_matrices(),
             "redraw": False,
         }
     return changed(
@@ -360,6 +370,7 @@ def part_of(workload: Workload, tables: Sequence[int], **fields: Any) -> Workloa
         if whole.has_steps:
             steps = whole.steps or tuple(range(whole.batches))
             part |= {"step_sizes": matrices, "steps": steps, "redraw": False}
+            part["step_lookups"] = tuple(_picked(each, features) for each in whole.step_lookups)
     part |= {
         "features": len(features),
         "feature_tables": tuple(

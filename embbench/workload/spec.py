@@ -178,6 +178,11 @@ class Workload:
     step_sizes: tuple[Matrix, ...] = _of_a_file(
         (), lambda matrices: matrices, "A matrix for each step."
     )
+    step_lookups: tuple[Matrix, ...] = _of_a_file(
+        (),
+        listed(partial(values.matrix, may_be_zero=True), most=MAX_BATCHES),
+        "The lookups in each cell of those, which take the place of bag_size.",
+    )
     batches: int = option(3, whole(1, MAX_BATCHES), "How many different batches to time.")
     seed: int = option(0, whole(0, 2**64 - 1), "Seed of all drawn inputs.")
     pooling: str = _choice(

@@ -129,6 +129,10 @@ class StepSizes:
     def matrices(self) -> tuple[values.Matrix, ...]:
         return tuple(map(self.matrix, range(len(self))))
 
+    def lookup_matrices(self) -> tuple[values.Matrix, ...]:
+        assert self.lookups is not None
+        return replace(self, sizes=self.lookups).matrices()
+
     def first_matrix(self) -> values.Matrix:
         return self.matrix(next(place for place, sizes in enumerate(self.sizes) if sizes.any()))
 
@@ -185,6 +189,14 @@ class StepWork:
             timed = np.array([light, self.typical(), heavy])
         with_ids = made[np.isin(self.steps.numbers[made], self.steps.kept or ())]
         return sorted({self._stand_in(position, with_ids) for position in timed.tolist()})
+
+    def most_like(self, step: int, others: Iterable[int]) -> int:
+        """Of the steps with about as much work, the nearest in time. All are given by number."""
+        logs = np.log1p(self.totals)
+        distances = abs(logs - logs[self.steps.position_of(step)]).clip(min=np.log(_MOST_UNLIKE))
+        return min(
+            others, key=lambda other: (distances[self.steps.position_of(other)], abs(other - step))
+        )
 
     def _stand_in(self, position: int, with_ids: Ints) -> int:
         """The step with real ids that is nearest in work, unless none is near."""

@@ -176,10 +176,47 @@ def test_the_figures_of_selected_features_owe_nothing_to_the_others(cli, capture
     assert [load.in_worst_step for load in selected.per_owner] == [3 * 35, 3 * 36]
 
 
-def test_a_feature_number_counts_in_each_call_and_describes_no_whole_model(cli, job):
-    described = cli("params", "job", "--select-features=1", "--format=json").json
-    assert [each["features"] for each in described["workloads"].values()] == [1, 1]
-    assert "model" not in described
+def test_a_feature_number_means_the_same_features_in_the_calls_and_in_their_model(job):
+    model = embbench.describe("job", select_features="0").model
+    assert [feature.table_name for feature in model.per_feature] == ["big", "small"]
+
+
+@pytest.mark.parametrize("wanted", ["f1,f0", "1,0", "f1"])
+def test_features_of_a_report_are_selected_with_their_own_ids(cli, capture, monkeypatch, wanted):
+    (ids,) = capture(0, ["a", "b"], [[[1, 2], [3, 4]]])
+    scripted(monkeypatch, lambda call: 10)
+    assert cli("run", "job/prod.rank0.npz", *STEP, "-o", "r.json").code == 0
+    (selected,) = parts(None, "r.json", select_features=wanted)
+    (batch,) = numbered_batches(selected).values()
+    assert (selected.table_names[0], selected.batch_sizes[0]) == ("b", (3, 4))
+    assert np.array_equal(batch.indices[batch.span_of(0)], ids[9:])
+
+
+def test_no_rank_is_the_busiest_by_the_remainders_of_an_even_split(capture):
+    for rank in (0, 1):
+        capture(rank, [f"t{rank}"], [[[5, 4 + step]] for step in range(0, 60, 4)])
+    model = embbench.describe("job", ranks=4).model
+    assert (model.busiest_rank, model.worst.rank) == (None, None)
+
+
+def test_a_row_shard_is_given_no_lookups_that_were_not_counted(job):
+    (call,) = parts("row-wise", owner=1)
+    described = embbench.describe("job", plan="row-wise", owner=1)
+    assert described.lookups is None
+    assert described.indices == len(numbered_batches(call)[described.typical_step].indices)
+
+
+def test_a_features_lookups_include_a_spike_whose_ids_another_rank_did_not_keep(capture):
+    for rank, spike in ((0, 5), (1, 7)):
+        capture(rank, [f"t{rank}"], [[[4, 100 if n == spike else 4]] for n in range(12)], every=4)
+    for feature in embbench.describe("job").model.per_feature:
+        assert (feature.lookups.min, feature.lookups.mean, feature.lookups.max) == (12, 24, 300)
+
+
+def test_stored_params_of_a_folder_give_its_models_worst_step(cli, job):
+    cli("params", "job", "-o", "p.json")
+    (worst,) = parts(None, "p.json", step="worst")
+    assert worst.batch_sizes == ((20, 20), (19, 19), (1, 2), (2, 1))
 
 
 def test_a_rank_keeps_its_work_if_its_first_step_has_none(capture):

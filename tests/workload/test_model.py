@@ -89,6 +89,31 @@ def test_a_name_selects_its_column_shards_in_a_stored_call(cli):
     assert shards.feature_names == ("user[0:4]", "user[4:8]")
 
 
+@pytest.mark.parametrize("plan", [None, "round-robin", "p.json"])
+def test_each_timed_step_of_a_log_has_the_lookups_that_it_logged(cli, plan):
+    def lookups(step, rank):
+        return [100 + rank, 5000 if step == 13 else 40 + step]
+
+    Path("p.json").write_text('["data-parallel", 0]')
+    Path("a.log").write_text(
+        "".join(
+            f"step={step} rank={rank} stride_per_key=[8, 9] length_per_key={lookups(step, rank)}\n"
+            for step in range(20)
+            for rank in (0, 1)
+        )
+    )
+    for call in load(WorkloadOptions(("a.log",), plan=plan)):
+        Path("call.json").write_text(json.dumps(call.to_spec()))
+        batches, (again,) = numbered_batches(call), load_workloads(["call.json"], {})
+        assert len(batches) == 3
+        for step, batch in batches.items():
+            assert batch.lookups_by_cell().tolist() == [
+                [lookups(step, rank)[int(name[1:])] for rank in call.served_ranks or (0, 1)]
+                for name in map(call.feature_name, range(call.features))
+            ]
+            assert np.array_equal(numbered_batches(again)[step].indices, batch.indices)
+
+
 def test_a_task_carries_no_sizes_of_the_steps_that_it_does_not_time():
     job = {"batch_sizes": np.arange(1, 60_001).reshape(10_000, 3, 2) % 50 + 1}
     calls = load(WorkloadOptions((), MODEL | job, plan="row-wise"))

@@ -86,8 +86,7 @@ def _change(
     change = FeatureChange(
         name, "unchanged", _ratio(*bags), before, after, _ratio(*lookups), *lookups
     )
-    # Were nothing changed, the two would spread alike. Growth must not widen its margin.
-    std = min((side.lookups and side.lookups.std) or 0 for side in (base, head))
+    std = (base.lookups and base.lookups.std) or 0  # not head's, or growth would widen its margin
     measures = zip(get_args(Measure), (bags, lookups), (0, 2 * std * sampling), strict=True)
     moves = [
         replace(change, verdict="grew" if new > old else "shrank", measure=measure)

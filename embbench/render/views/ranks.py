@@ -52,7 +52,7 @@ _NAMED_TABLES = 3
 _LIST_WIDTH = 72
 _COUNTED = (
     "Load is the bytes that a rank's lookups move. "
-    "These are counted, not timed, and are of forward in the typical step."
+    "These are counted, not timed, and are of forward in one step."
 )
 
 

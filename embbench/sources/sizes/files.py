@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from embbench import formats
 from embbench.errors import UserError, blaming
 from embbench.lists import by_number, grouped
 from embbench.notes import Note
@@ -237,7 +238,7 @@ def _records_of(content: Any, source: Source, path: Path, step: object) -> Recor
     match content:
         case str():
             return tables.records_of(grids.grid_of_text(content), source.reading, name)
-        case {"per_feature": _, "version": _}:
+        case {"per_feature": _, "version": _} | {"format": formats.PARAMS_FORMAT}:
             return _records_of_arrays(_of_params(Source((path,)).text, step), name)
         case dict() if _has_sizes_key(content):
             return _records_of_arrays(content, name)
@@ -249,7 +250,10 @@ def _records_of(content: Any, source: Source, path: Path, step: object) -> Recor
 
 def _of_params(text: str, step: object) -> dict[str, Any]:
     """Of a job's steps, stored params hold the typical one and the worst."""
-    params, *_ = decode_params(text).workloads.values()
+    stored = decode_params(text)
+    params, *others = (stored.whole_models() or stored.workloads).values()
+    if others:
+        raise UserError("these params are of several workloads; give the files that they describe")
     matrix, number = params.batch_size_per_feature_per_rank, params.typical_step
     if params.worst and step in ("worst", params.worst_step):
         matrix, number = params.worst.batch_size_per_feature_per_rank, params.worst_step
@@ -323,7 +327,8 @@ def _takes(source: Source) -> bool:
         return True
     keys = source.top_level()
     is_table = is_json and ("stride_per_key" in keys or grids.is_table(keys))
-    return is_table or "per_feature" in keys or isinstance(source.document, list)
+    is_params = "per_feature" in keys or keys.get("format") == formats.PARAMS_FORMAT
+    return is_table or is_params or isinstance(source.document, list)
 
 
 ARRAYS_READER = Reader(_takes_arrays, _read)

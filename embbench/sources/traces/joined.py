@@ -6,7 +6,7 @@ see the same bags and share their ids. Copies and replicas each see the samples 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -209,6 +209,14 @@ class JoinedCapture(Trace, Batches):
             for table in self._tables
         ]
         return model.Model(Workload(table_names=self.fields["table_names"]), tables, self.replicas)
+
+    def numbered_in_their_calls(self, numbers: Collection[object]) -> tuple[int, ...]:
+        """The features that have one of these numbers in some file."""
+        return tuple(
+            feature
+            for feature, shards in enumerate(self._features)
+            if any(held.feature in numbers for held in shards)
+        )
 
     def distinct_features(self) -> Fields:
         """Selects each feature once, however many tables read it, in the order of the files."""
