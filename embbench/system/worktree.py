@@ -3,6 +3,7 @@ changed. The user's working tree, index and branches are never touched.
 """
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,8 @@ from embbench.system.git import GitError, git, run_git, why_git_declines
 
 _WITHOUT_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 _SUBMODULE_MODE = "160000"
-# Runs $1 beside a watcher, which kills all that they have started once the caller's end of stdin
-# closes, as it does even when the caller is killed outright.
+# Runs $1 beside a watcher, which kills both once the caller's end of stdin closes, as it does even
+# when the caller is killed outright.
 _UNTIL_STDIN_CLOSES = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec sh -c "$1" 3<&-'
 _CACHE_VARIABLES = (
     "TORCH_EXTENSIONS_DIR",
@@ -98,14 +99,19 @@ def _forget_vanished() -> None:
 
 def build(command: str, folder: Path, label: str, variables: dict[str, str]) -> None:
     watched = ["/bin/sh", "-c", _UNTIL_STDIN_CLOSES, "sh", command]
-    code = subprocess.call(
+    with subprocess.Popen(
         watched,
         cwd=folder,
         env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=2,
         start_new_session=True,
-    )
+    ) as process:
+        try:
+            code = process.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     if code:
         raise UserError(f"--build exited with {code} for {label}")
 

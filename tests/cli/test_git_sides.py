@@ -212,7 +212,7 @@ def test_a_build_ends_when_ab_is_killed(repository):
 def test_what_a_build_leaves_running_ends_with_it(tmp_path):
     os.mkfifo(fifo := tmp_path / "held")
     with open(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as held:
-        worktree.build("exec 4>held; sleep 600 &", tmp_path, "git:HEAD", {})
+        worktree.build('trap "" TERM; exec 4>held; sleep 600 & kill 0', tmp_path, "git:HEAD", {})
         assert eventually(lambda: held.read() == b"", 20)  # None while a writer has it open
 
 
