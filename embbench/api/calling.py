@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -66,7 +67,13 @@ def _result_of_dist(front: Front, sources: Any, options: object) -> Any:
         letter = folder / "letter.pickle"
         letter.write_bytes(pickle.dumps((front, sources, options)))
         script = [sys.executable, "-m", __name__, str(letter)]
-        if code := subprocess.call(script, env=os.environ | variables, stdout=subprocess.DEVNULL):
+        rank = subprocess.Popen(script, env=os.environ | variables, stdout=subprocess.DEVNULL)
+        try:
+            code = rank.wait()
+        finally:  # after an interruption, it saves what it has and stops the other ranks
+            rank.send_signal(signal.SIGINT)
+            rank.wait()
+        if code:
             raise UserError(f"the process of rank 0 ended with the exit code {code}")
         reply = pickle.loads(letter.read_bytes())
     if isinstance(reply, BaseException):

@@ -1,5 +1,8 @@
 import json
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.resources import files
@@ -135,3 +138,37 @@ def test_dist_takes_the_flags_as_keywords(tmp_path, capfd):
     steps = np.ones((5, 3, 4), int)
     with pytest.raises(embbench.UserError, match=r"^the matrix has 4 ranks"):  # read as steps
         embbench.dist(nproc=3, batch_sizes=steps, rows=9)
+
+
+INTERRUPTS_ITS_CALLER = """
+import os, signal, time
+import psutil
+import embbench
+
+def pooled(weight, indices, offsets):
+    if os.environ["RANK"] == "0" and not os.path.exists("sent"):
+        open("sent", "w").close()
+        os.kill(int(os.environ["CALLER"]), signal.SIGINT)
+    time.sleep(600)
+
+if __name__ == "__main__":
+    os.environ["CALLER"] = str(os.getpid())
+    try:
+        embbench.dist(nproc=2, batch_sizes=[[4, 2]], rows=9, backend=[pooled])
+    except KeyboardInterrupt:
+        left = [name for name in os.listdir() if name.startswith("embbench-scratch")]
+        print(psutil.Process().children(recursive=True), left)
+"""
+
+
+def test_an_interrupted_dist_returns_once_its_ranks_have_cleaned_up(tmp_path):
+    (tmp_path / "script.py").write_text(INTERRUPTS_ITS_CALLER)
+    done = subprocess.run(
+        [sys.executable, "script.py"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.stdout == "[] []\n", done.stderr
