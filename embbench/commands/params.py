@@ -188,8 +188,6 @@ def _params_of(workload: Workload) -> Params:
     if workload.is_whole_model:
         return reporter.expected_params(workload)
     job, owner = workload.job, workload.part.owner or 0
-    if job and workload.row_ranges:  # only the ids tell how many lookups fall into these rows
-        job = replace(job, lookups=None, by_owner=None)
     if workload.part and job and job.by_owner is not None and job.by_owner.shape[1] > 1:
         # Those are the ranks' loads under the captured plan, and this is a call of another.
         assert job.lookups is not None

@@ -225,7 +225,8 @@ def _with_lookups_and_drifts(
         features = [
             replace(known, lookups=stats, lookups_drift=drift) for known, stats, drift in each
         ]
-        overall = replace(overall, mean=float(job.lookups.mean()))
+        if len(counted) < len(job):  # the calls' totals are known in every step
+            overall, _ = stats_by_feature(job.lookups, job.lookups[typical])
         params = replace(params, lookups=overall, per_feature=features, drift_steps=len(counted))
     furthest: dict[str, Drift] = {}
     for drift in sorted(clear, key=lambda drift: -distance_between(drift.before, drift.after)):

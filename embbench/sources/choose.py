@@ -48,7 +48,6 @@ from embbench.workload.steps import (
 )
 from embbench.workload.summary import Shard
 from embbench.workload.sweeps import swept_name
-from embbench.workload.values import Matrix
 
 _MEASURED_IN_A_TRACE = ("batch_sizes", "features", "bag_size")
 _ONLY_FOR_DRAWS = ("batch_size", "batch_std", "batch_dist", "redraw", "bag_std")
@@ -304,7 +303,8 @@ def _check_names_exist(
     found |= set(map(without_columns, found))
     for name in wanted:
         if isinstance(name, str) and name not in found:
-            known = [n for e in entries for n in (e.trace or e).fields.get("feature_names", ())]
+            described = ((entry.trace or entry).fields | entry.fields for entry in entries)
+            known = [each for fields in described for each in fields.get("feature_names", ())]
             advice = suggestion(name, known) if known else "Its features are f0, f1 and so on."
             raise UserError(f"--select-features: there is no feature {name!r}. {advice}")
 
@@ -418,16 +418,16 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
             )
         return inputs.changed(workload, typical_step=number)
     choice = choice or choose_steps(job, call.fields, workload.bag_size)
-    step_lookups: tuple[Matrix, ...] = ()
     if job.lookups is not None and (stored_lookups or "bag_size" not in fields):
-        step_lookups = job.of_steps(choice.timed).lookup_matrices()
+        if stored_lookups or not call.entry.part:  # a profile has only each call's total
+            workload = replace(workload, step_lookups=job.of_steps(choice.timed).lookup_matrices())
         if step is not None or not stored_lookups:  # or else it has its whole job's mean
             workload = replace(workload, bag_size=choice.job.bag_sizes())
-    if step is None and (len(job) > 1 or stored_lookups):
-        return inputs.at_steps(replace(workload, step_lookups=step_lookups), choice)
+    if step is None and len(job) > 1:
+        return inputs.at_steps(workload, choice)
     # Its batches have that step's sizes, and each has its own ids.
     (number,) = choice.timed
-    steps = (number,) if number or step is not None else ()
+    steps = (number,) if number or step is not None else workload.steps
     matrix = choice.job.matrix(0)
     workload = replace(workload, batch_sizes=matrix, steps=steps, redraw=False, typical_step=number)
     return inputs.changed(workload, job=job if step is None else None)

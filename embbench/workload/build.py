@@ -42,8 +42,9 @@ def parse_fields(
                 else:
                     parsed[name] = FIELDS[name].parse(value)
     if lookups := parsed.get("step_lookups"):
-        if job is None or list(map(np.shape, lookups)) != list(map(np.shape, job.sizes)):
-            raise UserError("step_lookups needs step_sizes of the same shape")
+        job = job or StepSizes.checked([parsed.get("batch_sizes")])
+        if list(map(np.shape, lookups)) != list(map(np.shape, job.sizes)):
+            raise UserError("step_lookups must have a matrix like that of each step")
         job = replace(job, lookups=np.array(lookups))
     if job is None:
         return parsed

@@ -129,11 +129,13 @@ class _Timed(Batches):
             numbers = recipe.steps if recipe.steps and recipe.has_steps else range(recipe.batches)
             matrices = draw_matrices(recipe)
             each = np.broadcast_to(matrices, (len(numbers), *matrices.shape[1:]))
-            lookups = np.array(recipe.step_lookups) if recipe.step_lookups else None
+            lookups = (
+                np.broadcast_to(recipe.step_lookups, each.shape) if recipe.step_lookups else None
+            )
             job = StepSizes(each, np.array(numbers), lookups)
         # A step's place in the list seeds whatever is drawn for it.
         self._positions = {number: position for position, number in enumerate(numbers)}
-        self.uncut, self._cut = job, _cut_sizes(recipe, job)
+        self.uncut, self._cut = job, _cut_sizes(recipe, job, _shares(recipe))
         super().__init__(self.timed_of(self._cut))
 
     def timed_of(self, job: StepSizes) -> StepSizes:
@@ -237,12 +239,12 @@ def _shares(recipe: Workload) -> Floats:
     return np.take(shares or [1.0] * recipe.tables, recipe.feature_tables)
 
 
-def _cut_sizes(recipe: Workload, job: StepSizes) -> StepSizes:
+def _cut_sizes(recipe: Workload, job: StepSizes, shares: Floats) -> StepSizes:
     if recipe.served_ranks:
         job = job.of_ranks(recipe.served_ranks)
     if job.lookups is None or not recipe.row_ranges:
         return job
-    return replace(job, lookups=rounded(job.lookups * _shares(recipe)[:, None]))
+    return replace(job, lookups=rounded(job.lookups * shares[:, None]))
 
 
 def stored_batches(workload: Workload) -> Batches | None:
@@ -261,14 +263,18 @@ def changed(workload: Workload, stored: Batches | None = None, **fields: Any) ->
     recipe = replace(recipe, **of_its_file, inputs=timed)
     if not _is_cut(recipe):
         return recipe
+    shares = _shares(recipe)
     if stored and recipe.row_ranges and len(timed.steps):  # real ids need not fall evenly
-        lookups = [timed.batch(step).lookups_by_cell() for step in timed.steps.numbers.tolist()]
-        timed.steps = replace(timed.steps, lookups=np.stack(lookups))
+        numbers = timed.steps.numbers.tolist()
+        lookups = np.stack([timed.batch(step).lookups_by_cell() for step in numbers])
+        timed.steps = replace(timed.steps, lookups=lookups)
+        in_all_rows = _cut_sizes(recipe, timed.uncut.of_steps(numbers), np.ones_like(shares))
+        shares = np.divide(timed.steps.bag_sizes(), np.maximum(in_all_rows.bag_sizes(), 1e-9))
     left = {
-        "bag_size": tuple((_shares(recipe) * recipe.bag_size).tolist()),
+        "bag_size": tuple((shares * recipe.bag_size).tolist()),
         "step_sizes": timed.steps.matrices() if recipe.step_sizes else (),
         "ranks": timed.steps.sizes.shape[2],
-        "job": recipe.job and _cut_sizes(recipe, recipe.job),
+        "job": recipe.job and _cut_sizes(recipe, recipe.job, shares),
     } | _first_batch(timed.steps)
     return replace(recipe, **left, uncut={name: getattr(recipe, name) for name in left})
 
@@ -370,7 +376,7 @@ def part_of(workload: Workload, tables: Sequence[int], **fields: Any) -> Workloa
         if whole.has_steps:
             steps = whole.steps or tuple(range(whole.batches))
             part |= {"step_sizes": matrices, "steps": steps, "redraw": False}
-            part["step_lookups"] = tuple(_picked(each, features) for each in whole.step_lookups)
+        part["step_lookups"] = tuple(_picked(each, features) for each in whole.step_lookups)
     part |= {
         "features": len(features),
         "feature_tables": tuple(

@@ -41,6 +41,11 @@ class StepSizes:
         numbers = np.arange(len(sizes)) if numbers is None else np.asarray(numbers, dtype=np.int64)
         if len(numbers) != len(sizes) or len(np.unique(numbers)) < len(numbers):
             raise UserError(f"each of the {len(sizes):,} matrices needs a step number of its own")
+        if lookups is not None and (is_odd := (lookups > 0) & (sizes == 0)).any():
+            step, feature, rank = np.argwhere(is_odd)[0]
+            raise UserError(
+                f"step {numbers[step]}, feature {feature}, rank {rank} has lookups, but no bags"
+            )
         steps = cls(sizes, numbers, lookups)
         return steps if (np.diff(numbers) > 0).all() else steps.at(np.argsort(numbers))
 

@@ -121,7 +121,9 @@ def listed(
         _check_length(len(value) if is_nested else _length(value), most)
         value = list(value) if is_nested else plain(value)
         if isinstance(value, str):
-            value = [item.strip() for item in value.strip().strip("[]").split(",")]
+            if (value := value.strip()).startswith("["):  # a name such as item[0:8] only ends so
+                value = value.strip("[]")
+            value = [item.strip() for item in value.split(",")]
         items = value if isinstance(value, list | tuple) else [value]
         if not items and not may_be_empty:
             raise UserError("the list is empty")

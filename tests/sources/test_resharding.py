@@ -199,11 +199,10 @@ def test_no_rank_is_the_busiest_by_the_remainders_of_an_even_split(capture):
     assert (model.busiest_rank, model.worst.rank) == (None, None)
 
 
-def test_a_row_shard_is_given_no_lookups_that_were_not_counted(job):
-    (call,) = parts("row-wise", owner=1)
-    described = embbench.describe("job", plan="row-wise", owner=1)
-    assert described.lookups is None
-    assert described.indices == len(numbered_batches(call)[described.typical_step].indices)
+def test_a_row_shard_gets_the_share_of_the_lookups_that_its_ids_have(job):
+    """The ids are below 100, and so all in the first of two shards of 100 rows."""
+    by_rank = [embbench.describe("job", plan="row-wise", rows=200, owner=n) for n in (0, 1)]
+    assert [each.lookups.total for each in by_rank] == [3 * 84, 0]
 
 
 def test_a_features_lookups_include_a_spike_whose_ids_another_rank_did_not_keep(capture):

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from embbench.commands.explain.table_costs import CountedCall
 from embbench.commands.options import MeasureOptions
 from embbench.commands.run import select
+from embbench.params.reporter import report_params
 from embbench.sources import entries
 from embbench.sources.load import Loader, load, stored_workload
 from embbench.sources.options import WorkloadOptions
+from embbench.workload.inputs import typical_inputs
 from embbench.workload.model import count_sharding
 from tests.support.fake_client import scripted
 from tests.support.helpers import load_workloads, numbered_batches
@@ -87,12 +90,16 @@ def test_a_name_selects_its_column_shards_in_a_stored_call(cli):
     Path("call.json").write_text(json.dumps(call.to_spec()))
     (shards,) = load_workloads(["call.json"], {"select_features": "user"})
     assert shards.feature_names == ("user[0:4]", "user[4:8]")
+    (shard,) = load_workloads(["call.json"], {"select_features": "user[4:8]"})
+    assert shard.feature_names == ("user[4:8]",)
 
 
+@pytest.mark.parametrize("flags", [{}, {"step": 13}])
 @pytest.mark.parametrize("plan", [None, "round-robin", "p.json"])
-def test_each_timed_step_of_a_log_has_the_lookups_that_it_logged(cli, plan):
+def test_each_timed_step_of_a_log_has_the_lookups_that_it_logged(cli, plan, flags):
     def lookups(step, rank):
-        return [100 + rank, 5000 if step == 13 else 40 + step]
+        step = flags.get("step", step)  # whose batches are numbered from 0
+        return [100 + 900 * rank, 5000 if step == 13 else 40 + step]
 
     Path("p.json").write_text('["data-parallel", 0]')
     Path("a.log").write_text(
@@ -102,7 +109,7 @@ def test_each_timed_step_of_a_log_has_the_lookups_that_it_logged(cli, plan):
             for rank in (0, 1)
         )
     )
-    for call in load(WorkloadOptions(("a.log",), plan=plan)):
+    for call in load(WorkloadOptions(("a.log",), flags, plan=plan)):
         Path("call.json").write_text(json.dumps(call.to_spec()))
         batches, (again,) = numbered_batches(call), load_workloads(["call.json"], {})
         assert len(batches) == 3
@@ -112,6 +119,22 @@ def test_each_timed_step_of_a_log_has_the_lookups_that_it_logged(cli, plan):
                 for name in map(call.feature_name, range(call.features))
             ]
             assert np.array_equal(numbered_batches(again)[step].indices, batch.indices)
+
+
+def test_lookups_without_bags_are_refused(cli):
+    Path("a.log").write_text("step=7 rank=0 stride_per_key=[8, 0] length_per_key=[8, 32]\n")
+    assert cli("params", "a.log").is_refusal("step 7, feature 1, rank 0")
+
+
+def test_a_log_is_explained_by_the_lookups_of_all_its_steps(cli):
+    lines = [
+        f"step={n} rank=0 stride_per_key=[8] length_per_key=[{8 + 800 * (n == 2)}]\n"
+        for n in range(4)
+    ]
+    Path("a.log").write_text("".join(lines))
+    (call,) = load_workloads(["a.log"], {})
+    counted = CountedCall(call, report_params(call, *typical_inputs(call)))
+    assert counted.lookups.ravel().tolist() == [8, 8, 808, 8]
 
 
 def test_a_task_carries_no_sizes_of_the_steps_that_it_does_not_time():

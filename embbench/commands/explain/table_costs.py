@@ -61,7 +61,7 @@ class CountedCall:
         ]
         self.job = job = steps_of(workload)
         self.bags = job.sizes.sum(axis=2)  # [step, feature]
-        if workload.trace and job.lookups is not None:
+        if (workload.trace or workload.step_lookups) and job.lookups is not None:
             self.lookups = job.lookups.sum(axis=2)
         else:
             each = zip(params.per_feature, workload.bag_size, strict=True)
