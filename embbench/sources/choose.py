@@ -121,6 +121,8 @@ def chosen_model(entry: WorkloadEntry, flags: Fields) -> Model:
     named = zip(whole.table_names, tables, strict=True)
     notes = with_subjects([([name], table.notes) for name, table in named])
     tables = [replace(table, notes=of_table) for table, of_table in zip(tables, notes, strict=True)]
+    if "select_features" in flags:
+        model = replace(model, predictions={})
     if whole.trace and whole.ranks != model.ranks:
         model = replace(model, replicas=[range(whole.ranks)], recorded_ranks=model.ranks)
     # The whole stands for its first pooled table, where bytes are counted.
@@ -172,8 +174,8 @@ def _prepared(entry: WorkloadEntry, flags: Fields) -> _Call | None:
         entry = replace(
             entry, fields=entry.fields | {"name": f"{name}.{entry.fields['name']}"}, part=part
         )
-    if "select_features" in flags:  # a report's shards are those of all its tables, in their order
-        entry = replace(entry, part=replace(entry.part, origins=()))
+    if "select_features" in flags:  # a report's shards and prediction are of all its tables
+        entry = replace(entry, part=replace(entry.part, origins=(), prediction=None))
     if "owner" in entry.fields:
         raise UserError("owner is not a key of a spec; pass --owner with a --plan")
     is_one_ranks = (
@@ -211,6 +213,8 @@ def _drawn(entry: WorkloadEntry, flags: Fields) -> _Call | None:
             )
         notes.append(InputNote.SIZES_REDRAWN.note())
     job = fields.pop("step_sizes", None)
+    if entry.part and not job and len(fields.get("steps", ())) == 1:  # a call of a single step
+        job = StepSizes.checked([fields["batch_sizes"]])
     if job and "steps" in fields:
         job = StepSizes.checked(job.sizes, fields["steps"], job.lookups)
     if fields.pop("batch_scale", None):
@@ -356,7 +360,7 @@ def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
         if timed := tuple(step for step in of_model.timed if step in made):
             choice = StepChoice(job, timed, of_model.typical)
     build_it = _built_from_a_trace if entry.trace else _built_to_draw
-    workload = build_it(replace(call, job=job), choice)
+    workload = replace(build_it(replace(call, job=job), choice), part=entry.part)
     assumed: tuple[str, ...] = ()
     # Once flags have given the tables and the bags, the user describes a model.
     if entry.has_sizes_alone and not call.fields.keys() >= {"rows", "dim", "bag_size"}:
@@ -379,7 +383,6 @@ def _built(call: _Call, of_model: StepChoice | None) -> Workload | None:
         phases=entry.phases or workload.phases,
         note_on_steps=_note_on_steps(workload, of_model, notes),
         assumed=assumed,
-        part=entry.part,
         shards=origins if len(origins) == workload.tables else workload.shards,
     )
     return inputs.as_often_as(workload, made, of_model.job) if job and of_model else workload
@@ -392,7 +395,8 @@ def _note_on_steps(
     if of_model:
         job, timed, typical = of_model.job, of_model.timed, of_model.typical
     if not (job and len(job) > len(timed) > 0):
-        return InputNote.STEP_TIMED.note(step=timed[0]) if len(timed) == 1 else None
+        is_the_only_step = len(timed) == 1 and (of_model or workload.part.frequency == 1)
+        return InputNote.STEP_TIMED.note(step=timed[0]) if is_the_only_step else None
     worst = job.numbers[StepWork(job, (1,) if of_model else workload.bag_size).worst()]
 
     named = f"{'step' if len(timed) == 1 else 'steps'} {listed(timed)}"
@@ -419,8 +423,7 @@ def _built_to_draw(call: _Call, choice: StepChoice | None) -> Workload:
         return inputs.changed(workload, typical_step=number)
     choice = choice or choose_steps(job, call.fields, workload.bag_size)
     if job.lookups is not None and (stored_lookups or "bag_size" not in fields):
-        if stored_lookups or not call.entry.part:  # a profile has only each call's total
-            workload = replace(workload, step_lookups=job.of_steps(choice.timed).lookup_matrices())
+        workload = replace(workload, step_lookups=job.of_steps(choice.timed).lookup_matrices())
         if step is not None or not stored_lookups:  # or else it has its whole job's mean
             workload = replace(workload, bag_size=choice.job.bag_sizes())
     if step is None and len(job) > 1:

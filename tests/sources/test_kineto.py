@@ -286,3 +286,42 @@ def test_tables_count_once_in_memory_whichever_kinds_of_call_are_timed(
             cli("params", "job", *flags, "--format=json").json["model"]["table_bytes"]
             == 2 * 100 * 8 * 4
         )
+
+
+def with_a_rare_module(cli):
+    """Four steps. The first module's bags grow, and the second is called only in step 2."""
+    usual, rare = lookups(2), lookups(5)
+
+    def run_step(step):
+        (usual(scale=step) + (rare() if step == 2 else 0)).backward()
+
+    return record("p.json", run_step, [1, 2, 3, 4])
+
+
+def test_every_timed_step_has_its_own_lookups_also_in_its_report(cli, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    assert cli("run", with_a_rare_module(cli), "--backend=torch", "-o", "r.json").code == 0
+    for source in ("p.json", "r.json"):
+        usual, rare = load_workloads([source], {})
+        assert [len(batch.indices) for batch in timed_batches(usual)] == [24, 48, 72, 96]
+        assert (rare.part.frequency, rare.note_on_steps) == (0.25, None)
+        usual, rare = load_workloads([source], {"step": 2})
+        assert (len(timed_batches(usual)[0].indices), rare.part.frequency) == (48, 1)
+
+
+def test_other_batch_sizes_leave_a_call_as_rare_as_it_was(cli):
+    calls = load_workloads([with_a_rare_module(cli)], {"batch_sizes": "9;9"})
+    assert [call.part.frequency for call in calls] == [1, 0.25]
+
+
+def test_a_module_that_never_had_gradients_runs_only_forward(cli):
+    trained = lookups(2)
+    frozen = FbgemmTraining(VBE, Tables(VBE, CPU), CPU)
+
+    def run_step(_):
+        with torch.no_grad():
+            frozen.forward(to_device(VBE, timed_batches(VBE)[0], CPU))
+        trained().backward()
+
+    calls = load_workloads([record("p.json", run_step, [1, 2])], {})
+    assert [call.phases for call in calls] == [("forward",), ()]

@@ -167,13 +167,18 @@ def _modules(source: Source) -> tuple[dict[int, list[Module]], tuple[Note, ...]]
 def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
     held, notes = source.once(_modules)
     model = flags.get("name", source.model_name if source.place.is_file() else source.job_name)
-    has_trained = any(not module.is_validation for modules in held.values() for module in modules)
+    every = list(chain(*held.values()))
+    steps = {
+        ending: {step for module in modules for step in module.calls}
+        for ending, modules in grouped(every, lambda module: module.ending).items()
+    }
+    shows_autograd = any(module.first.lookup.has_autograd for module in every)
     entries = []
     # What the profile does not say is mostly the same for all its modules, so it has one note.
     defaults = ["zipf"]
     assumed = {
         "rows": "a table for each feature, with an equal share of the weights' total size",
-        "bag_size": "one step's mean bag in every feature",
+        "bag_size": "a step's mean bag in every feature",
     }
     for rank, modules in held.items():
         prefix, owner = (f"{model}.rank{rank}", rank) if len(held) > 1 else (model, None)
@@ -181,9 +186,14 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
             f"{prefix}.{each.first.kernel.kind}{each.ending}" for each in modules
         )
         for name, module in zip(names, modules, strict=True):
-            if not (module.is_validation and has_trained and "step" in flags):
-                entry = _entry(name, module, flags, defaults, assumed)
-                entries.append(replace(entry, part=ModelPart(model + module.ending, owner)))
+            if module.is_validation and "" in steps and "step" in flags:
+                continue
+            entry = _entry(name, module, flags, defaults, assumed)
+            if shows_autograd and not module.first.lookup.has_autograd:
+                entry = replace(entry, phases=("forward",))
+            frequency = round(len(module.calls) / len(steps[module.ending]), 6)
+            part = ModelPart(model + module.ending, owner, frequency=frequency)
+            entries.append(replace(entry, part=part))
     notes = lacking_note("the profile", flags, *defaults, **assumed) + notes
     return [replace(entry, notes=notes + entry.notes) for entry in entries]
 
@@ -225,16 +235,18 @@ def _entry(
     rows = _rows(kernel, fmean(flags.get("dim", fields.get("dim", Workload.dim))))
     layout = "vbe" if module.is_vbe else "padded"
     fields |= {"name": name, "batch_sizes": job, "rows": rows, "layout": layout}
-    if "step" not in flags:  # and otherwise the job's lookups give that step's
-        fields["bag_size"] = module.calls[choose_steps(job, {}).typical].bag_size
+    fields["bag_size"] = module.calls[choose_steps(job, {}).typical].bag_size
+    fields = parse_fields(fields)
+    if any(call.bag_size != module.first.bag_size for call in module.calls.values()):
+        fields["step_lookups"] = job.lookup_matrices()
     notes = kernel.notes
     if module.first.lookup.step is None and len(job) > 1:
         notes += (InputNote.NO_STEP_MARKS.note(),)
     is_inference = kernel.kind == "nbit"
     return WorkloadEntry(
-        parse_fields(fields),
+        fields,
         backends=(INFERENCE_BACKEND,) if is_inference else (),
-        phases=("forward",) if is_inference or module.is_validation else (),
+        phases=("forward",) if is_inference else (),
         notes=notes,
         shared_module=module.shared,
         settled=frozenset({"name"}),
