@@ -121,7 +121,7 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
     fields = _tables(config, notes)
     fields |= _batch_sizes(config, notes, flags, "-config-estimation-" in source.path.name)
     fields |= _bags(config, notes, flags, fields.get("batch_sizes", [[1]] * config.T))
-    fields |= _skew(config, notes)
+    fields |= _skew(config, notes, flags)
     fields |= {
         "name": named_after(source.path),
         "features": config.T,
@@ -234,18 +234,22 @@ def _bags(config: _Config, notes: list[Note], flags: Fields, matrix: Ints) -> Fi
     return {"bag_size": means, "bag_std": stds.round(4)}
 
 
-def _skew(config: _Config, notes: list[Note]) -> Fields:
+def _skew(config: _Config, notes: list[Note], flags: Fields) -> Fields:
     each = config.indices_params_list
     laws = _per_feature(config, "indices_params_list", each, config.indices_params or _Indices())
+    dtype = {
+        "index_dtype": "int32" if any("int32" in str(law.index_dtype) for law in laws) else None
+    }
+    if "zipf" in flags:  # which replaces the file's law, with its heavy hitters
+        return dtype
     if not each and config.T > 1:
         notes.append(InputNote.NO_FEATURE_SKEW.note())
     notes.append(InputNote.NO_INDEX_ORDER.note())
-    return {
+    return dtype | {
         "zipf": [law.zipf_s or 0 for law in laws],
         # The other rows' ranks count on from the heavy hitters'.
         "zipf_offset": [(law.zipf_q or 1) + len(law.heavy_hitters or ()) for law in laws],
         "heavy_hitters": [law.heavy_hitters or () for law in laws],
-        "index_dtype": "int32" if any("int32" in str(law.index_dtype) for law in laws) else None,
     }
 
 

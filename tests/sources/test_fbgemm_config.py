@@ -169,3 +169,9 @@ def test_a_weighted_config_has_its_weights_gradient(cli):
     Path("c.json").write_text(cli("params", "small", "--weighted", "--format=fbgemm").out)
     assert load_workloads(["c.json"], {})[0].weight_gradients
     assert not load_workloads(["c.json"], {"weighted": False})[0].weight_gradients
+
+
+def test_zipf_replaces_the_whole_skew_of_a_config(tmp_path):
+    config = TYPED | {"indices_params": {"heavy_hitters": [0.5], "zipf_q": 1, "zipf_s": 1.1}}
+    workload = load(tmp_path / "c.json", config, zipf=0, ranks=1)
+    assert (workload.zipf, workload.heavy_hitters) == ((0,) * 3, ((),) * 3)

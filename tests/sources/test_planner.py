@@ -501,3 +501,28 @@ def test_a_printed_plan_that_is_cut_off_is_refused(cli, lost_lines):
     Path("model.log").write_text(TWO_MODULES)
     Path("job.log").write_text("\n".join(printed_plan().splitlines()[:-lost_lines]))
     assert cli("params", "model.log", "--plan=job.log").is_refusal("cut off")
+
+
+def test_a_renamed_model_is_matched_though_its_column_shards_are_alike(cli, log, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    flags = ("--sweep=owner=0-3", "--backend=torch", "--phase=forward")
+    cli("run", log, *flags, "-o", "old.json")
+    cli("run", log, *flags, "--name=new", "-o", "new.json")
+    cases = cli("compare", "old.json", "new.json", "--format=json").json["cases"]
+    assert {case["ratio"] for case in cases} == {1}
+
+
+def test_selected_features_have_no_prediction(log):
+    assert all(call.part.prediction for call in load_workloads([log], {"owner": 0}))
+    (call,) = load_workloads([log], {"owner": 0, "select_features": "tall"})
+    assert call.part.prediction is None
+
+
+def test_several_bags_of_a_sample_are_not_taken_for_a_larger_batch(cli, log, monkeypatch):
+    scripted(monkeypatch, lambda call: 10)
+    text = re.sub(r"(?m)^(.*bags\.wide .*?10\.0\s+)1\.0", r"\g<1>4.0", Path(log).read_text())
+    Path("several.log").write_text(text)
+    flags = ("--select-features=wide,hosted", "--backend=torch", "--phase=forward")
+    report = cli("explain", "several.log", *flags, "--format=json").json
+    assert report["explanation"]["deduplication"] == []
+    assert "repeats-unknown" in [note["kind"] for note in report["caveats"]]

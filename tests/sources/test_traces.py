@@ -180,3 +180,9 @@ def test_damaged_and_inflating_files(cli, tmp_path):
     assert cli("params", "cut.pt.gz").is_refusal("cut.pt.gz", "ended")
     assert cli("params", "bomb.npz").is_refusal("500 times")
     assert cli("params", "absent.npz").is_refusal("absent.npz", "No such file")
+
+
+def test_no_rank_is_the_busiest_by_an_even_split_of_saved_batches(cli):
+    torch.save([(torch.arange(n), torch.arange(n + 1)) for n in range(5, 65, 4)], "t.pt")
+    described = cli("params", "t.pt", "--ranks=4", "--format=json").json
+    assert (described["busiest_rank"], described["worst"]["rank"]) == (None, None)

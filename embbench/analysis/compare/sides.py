@@ -2,7 +2,7 @@
 case of base is set against which case of head.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -253,9 +253,17 @@ def _renames(base: Side, head: Side) -> dict[str, str]:
     before, after = base.workloads, head.workloads
     gone = grouped(sorted(before.keys() - after), lambda name: str(work(before[name])))
     new = grouped(after.keys() - before, lambda name: str(work(after[name])))
-    return {
-        old[0]: new[key][0] for key, old in gone.items() if len(old) == len(new.get(key, ())) == 1
-    }
+    renames = {}
+    for key, olds in gone.items():
+        for old in olds:
+            alike = new.get(key, [])
+            if len(olds) > 1 or len(alike) > 1:  # a table's column shards differ only in their rank
+                owner = before[old].in_model.owner
+                alike = [name for name in alike if after[name].in_model.owner == owner]
+            if len(alike) == 1:
+                renames[old] = alike[0]
+    uses = Counter(renames.values())
+    return {old: name for old, name in renames.items() if uses[name] == 1}
 
 
 def _renamed(

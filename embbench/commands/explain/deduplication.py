@@ -88,7 +88,10 @@ def _ways_to_deduplicate(
         params = results.blank.workloads[call.name].params
         if call.pooling == "none" or not params.indices:
             continue
-        if _is_deduplicated(call, np.array(params.batch_size_per_feature_per_rank)):
+        matrix = np.array(params.batch_size_per_feature_per_rank)
+        if call.part.batch_size and matrix.max() > call.part.batch_size + 1:  # 1 is for rounding
+            without[RunNote.REPEATS_UNKNOWN].append(call.name)  # since a sample has several bags
+        elif _is_deduplicated(call, matrix):
             ways[call.name] = partial(as_given, call)
         elif call.dense:  # that module takes no VBE batch
             continue

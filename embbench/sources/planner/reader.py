@@ -76,12 +76,14 @@ def _read(source: Source, flags: Fields) -> list[WorkloadEntry]:
         or flags.get("max_rows", math.inf) < max(table.rows for table in tables)
         or any(name in flags and name not in settling for name in _SCALING)
     )
-    has_smaller_batches = any(size < planned for table in tables for size in table.batch_sizes)
+    has_other_batches = any(
+        set(table.batch_sizes) - {planned} or table.bags_per_sample != 1 for table in tables
+    )
     part = ModelPart(
         name,
         is_scaled=is_scaled,
         is_unsharded=True,
-        batch_size=round(wanted) if has_smaller_batches else None,
+        batch_size=round(wanted) if has_other_batches else None,
     )
     notes = [*plan.notes, *_lacking(plan, flags)]
     notes += [InputNote.PLAN_SCALED.note()] if is_scaled else []

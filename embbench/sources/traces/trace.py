@@ -81,6 +81,10 @@ class SavedBatches(Trace):
                 "--batches N takes the first N"
             )
         notes = self._rename_division(given)
+        own = self._first.batch_size_per_feature_per_rank
+        own_ranks = len((given.get("trace_batch_sizes", [[0]]) if own is None else own)[0])
+        if given.get("ranks", own_ranks) != own_ranks and "batch_scale" not in given:
+            notes.append(InputNote.RANKS_EVEN.note())
         takes_first = "steps" not in given and "step" not in given
         numbers = list(self._batches)[: given.get("batches") if takes_first else None]
         batches, kinds, inverse = {}, set(), {}
