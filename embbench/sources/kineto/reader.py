@@ -238,7 +238,7 @@ def _entry(
     fields["bag_size"] = module.calls[choose_steps(job, {}).typical].bag_size
     fields = parse_fields(fields)
     if any(call.bag_size != module.first.bag_size for call in module.calls.values()):
-        fields["step_lookups"] = job.lookup_matrices()
+        fields["step_lookups"] = True  # the job holds them, and they outrank that mean
     notes = kernel.notes
     if module.first.lookup.step is None and len(job) > 1:
         notes += (InputNote.NO_STEP_MARKS.note(),)
