@@ -235,7 +235,8 @@ def _with_lookups_and_drifts(
 
 
 def _in_all_steps(job: StepSizes, counted: StepSizes) -> Ints:
-    """The lookups. A step that was not counted gets each feature's mean bag in a fair sample.
+    """The lookups. A step that was not counted gets the bag sizes of the last one in a fair sample.
+    One mean for all those steps would hide how the bags vary.
 
     A capture counts every Nth step and also the largest ones, which are no fair sample.
     """
@@ -247,7 +248,11 @@ def _in_all_steps(job: StepSizes, counted: StepSizes) -> Ints:
         if np.isin(made[made % stride == 0], kept).all():
             fair = counted.of_steps(kept[kept % stride == 0])
             break
-    lookups = rounded(job.sizes * np.array(fair.bag_sizes())[:, None])
+    assert fair.lookups is not None
+    bags = fair.sizes.sum(axis=2)
+    means = np.where(bags, fair.lookups.sum(axis=2) / np.maximum(bags, 1), fair.bag_sizes())
+    last = (fair.numbers.searchsorted(job.numbers, side="right") - 1).clip(min=0)
+    lookups = rounded(job.sizes * means[last, :, None])
     lookups[job.numbers.searchsorted(kept)] = counted.lookups
     return lookups
 

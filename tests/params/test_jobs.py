@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ import embbench
 from embbench.analysis.job_findings import findings, notable_features
 from embbench.commands.params import typical_step_notes
 from embbench.params import stats
-from embbench.params.reporter import clear_drifts, worst_step
-from embbench.workload.steps import StepWork
+from embbench.params.reporter import clear_drifts, known_params, worst_step
+from embbench.workload.steps import StepSizes, StepWork
 from embbench.workload.summary import Drift
 from tests.support.fake_client import serve_in_process
 from tests.support.helpers import QUICK, load_workloads
@@ -367,3 +368,13 @@ def test_a_page_plots_only_the_whole_model_and_only_what_varies(cli):
     Path("even.json").write_text(json.dumps({"batch_sizes": [[[4, 4], [4, 4]]] * 5}))
     page = cli("params", "even.json", "--format=html").out
     assert page.count("<figure>") == page.count('href="#plots"') == 0
+
+
+def test_bags_vary_as_much_in_the_steps_that_were_not_counted():
+    lookups = np.random.default_rng(0).integers(100, 300, (1000, 1, 1))
+    job = StepSizes(
+        np.full_like(lookups, 10), np.arange(1000), lookups, kept=tuple(range(0, 1000, 10))
+    )
+    (workload,) = load_workloads([], {"batch_sizes": [10]})
+    (feature,) = known_params(replace(workload, job=job)).per_feature
+    assert feature.lookups.std == pytest.approx(lookups.std(), rel=0.1)
