@@ -44,9 +44,13 @@ def _read(source: Source, changes: Fields) -> list[WorkloadEntry]:
         fields = stored_fields(record.spec, [source.path.parent])
         notes = record.caveats or list(map(untyped, record.notes))
         lacks_steps = InputNote.STEPS_TIMED.is_among(notes) and "trace" not in fields
-        if lacks_steps and changes.get("step") == "worst":
+        step = changes.get("step", "typical")
+        # A seldom made call rightly lacks the steps in which it is not made.
+        is_needed = step == "worst" or record.in_model.frequency == 1
+        if lacks_steps and is_needed and step not in ("typical", *fields.get("steps", ())):
             raise UserError(
-                "--step worst: the report holds only the steps that were timed; give the job's file"
+                f"--step {step}: the report holds only the steps that were timed; give the job's "
+                "file"
             )
         if any(note.kind == _DENSE_NOTE for note in notes):  # before 0.4, only this note said so
             fields |= DENSE

@@ -325,3 +325,15 @@ def test_a_module_that_never_had_gradients_runs_only_forward(cli):
 
     calls = load_workloads([record("p.json", run_step, [1, 2])], {})
     assert [call.phases for call in calls] == [("forward",), ()]
+
+
+def test_a_report_refuses_a_step_that_it_holds_of_only_some_calls(cli, monkeypatch):
+    usual, rare = lookups(2), lookups(5)
+
+    def run_step(step):
+        (usual(scale=step) + (rare(scale=9) if step == 12 else 0)).backward()
+
+    scripted(monkeypatch, lambda call: 10)
+    cli("run", record("p.json", run_step, range(1, 13)), "--backend=torch", "-o", "r.json")
+    assert cli("params", "r.json", "--step=12").is_refusal("only the steps that were timed")
+    assert len(load_workloads(["r.json"], {"step": 6})) == 1
