@@ -195,17 +195,24 @@ class StepWork:
         with_ids = made[np.isin(self.steps.numbers[made], self.steps.kept or ())]
         return sorted({self._stand_in(position, with_ids) for position in timed.tolist()})
 
+    def _distances_from(self, position: int) -> Floats:
+        """How unlike this step each one is: the logarithm of the ratio of their work."""
+        logs = np.log1p(self.totals)
+        distances: Floats = abs(logs - logs[position])
+        return distances
+
     def most_like(self, step: int, others: Iterable[int]) -> int:
         """Of the steps with about as much work, the nearest in time. All are given by number."""
-        logs = np.log1p(self.totals)
-        distances = abs(logs - logs[self.steps.position_of(step)]).clip(min=np.log(_MOST_UNLIKE))
+        distances = self._distances_from(self.steps.position_of(step)).clip(
+            min=np.log(_MOST_UNLIKE)
+        )
         return min(
             others, key=lambda other: (distances[self.steps.position_of(other)], abs(other - step))
         )
 
     def _stand_in(self, position: int, with_ids: Ints) -> int:
         """The step with real ids that is nearest in work, unless none is near."""
-        distances = abs(np.log1p(self.totals[with_ids]) - np.log1p(self.totals[position]))
+        distances = self._distances_from(position)[with_ids]
         if position in with_ids or not (distances <= np.log(_MOST_UNLIKE)).any():
             return position
         return int(with_ids[distances.argmin()])

@@ -246,9 +246,8 @@ class ModelPart:
     prediction: Prediction | None = None  # for the whole rank
     is_scaled: bool = False  # if so, the prediction is for another size
     is_unsharded: bool = False  # a plan's tables whole, which no rank holds
-    batch_size: int | None = (
-        None  # of a rank, where the planner gives features other numbers of bags
-    )
+    # A rank's batch size, where the planner gives features other numbers of bags.
+    batch_size: int | None = None
     origins: tuple[Shard, ...] = ()  # for each table, in a report
     frequency: float = 1.0  # the share of the model's steps in which the call is made
     ranks: int = 0  # how many ranks of the model make calls, if that is known

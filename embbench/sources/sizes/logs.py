@@ -94,7 +94,7 @@ class Line:
     """What a line says. Two writers that share a stream may leave two of these in one."""
 
     place: str
-    quote: str  # its place, and the start of its text
+    start: str  # of its text
     context: str  # its text without the sizes and names
     sizes: str | None  # None where they are cut off
     lookups: str | None
@@ -106,6 +106,10 @@ class Line:
     launchers_rank: int = ABSENT
     world_size: int = 0
     count: int = 0  # of its writer's earlier lines, which stands in for a step
+
+    @property
+    def quote(self) -> str:
+        return f"{self.place} ({self.start!r})"
 
     @property
     def writer(self) -> int:
@@ -296,14 +300,7 @@ def _line(place: str, text: str, fields_key: re.Pattern[str], groups: dict[str, 
         )
     start = text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "..."
     return Line(
-        place,
-        f"{place} ({start!r})",
-        context,
-        sizes,
-        lookups,
-        shape,
-        fitting[-1] if fitting else (),
-        **labels,
+        place, start, context, sizes, lookups, shape, fitting[-1] if fitting else (), **labels
     )
 
 
